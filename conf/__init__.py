@@ -1,0 +1,1 @@
+"""The config groups. Hydra reaches them as pkg://optforge.conf."""

@@ -1,0 +1,3 @@
+# Memory-efficient attention only.
+name: efficient
+kernel: null  # hub id of a prebuilt kernel, for transformers models

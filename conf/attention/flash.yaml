@@ -1,0 +1,3 @@
+# FlashAttention only.
+name: flash
+kernel: null  # hub id of a prebuilt kernel, for transformers models

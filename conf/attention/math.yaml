@@ -1,0 +1,3 @@
+# Plain matmuls and softmax.
+name: math
+kernel: null  # hub id of a prebuilt kernel, for transformers models

@@ -1,0 +1,3 @@
+# Recompute every block in backward.
+name: full
+modules: []  # class names to wrap in place of the repeated blocks

@@ -1,0 +1,3 @@
+# Keep every activation.
+name: none
+modules: []  # class names to wrap in place of the repeated blocks

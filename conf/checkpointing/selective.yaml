@@ -1,0 +1,3 @@
+# Keep matmul and attention results, recompute the rest.
+name: selective
+modules: []  # class names to wrap in place of the repeated blocks

@@ -1,0 +1,3 @@
+# torch.compile with Inductor.
+name: default
+scope: block  # or model

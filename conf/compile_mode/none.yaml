@@ -1,0 +1,3 @@
+# Eager PyTorch.
+name: none
+scope: block  # or model

@@ -1,0 +1,3 @@
+# torch.compile with Inductor's own CUDA graphs.
+name: reduce-overhead
+scope: block  # or model

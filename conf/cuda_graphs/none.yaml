@@ -1,0 +1,2 @@
+# No capture.
+name: none

@@ -1,0 +1,12 @@
+kind: hf
+path: null  # hub id, or a local parquet, CSV or JSON file or folder, or an image folder
+val_path: null
+name: null  # the subset of a hub set
+split: train
+val_split: null  # null takes validation or test if there is one
+field: null  # the column with the text, prompt, chat or image; null looks for the usual names
+target_field: null  # the column with the answer
+label_field: null  # the column with the class
+val_fraction: 0.05  # held out when there is no validation set
+encoding: null  # null reads UTF-8, and UTF-16 or UTF-32 with a byte order mark
+workers: null  # loader processes; null is 2 on a GPU and 0 on a CPU

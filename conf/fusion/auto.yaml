@@ -1,0 +1,6 @@
+# Every speed-up that keeps the maths.
+name: auto
+optimizer: true
+vocab_loss: true
+activations: true
+cpu_matmul: true

@@ -1,0 +1,6 @@
+# Run the model and the optimizer exactly as given.
+name: none
+optimizer: false
+vocab_loss: false
+activations: false
+cpu_matmul: false

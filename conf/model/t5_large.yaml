@@ -1,0 +1,12 @@
+# @package _global_
+defaults:
+  - override /data: synthetic
+
+model:
+  kind: preset
+  name: t5_large
+  tokenizer: null
+  config: {}
+  freeze: []  # names or patterns of the parameters that do not train
+  lora: null  # a rank, or the arguments of peft.LoraConfig
+  lr: 1.0e-4  # the default of optimizer.lr

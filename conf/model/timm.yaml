@@ -1,0 +1,14 @@
+# @package _global_
+defaults:
+  - override /data: synthetic
+
+model:
+  kind: timm
+  name: null  # timm name, hub id or folder
+  pretrained: true
+  revision: null
+  classes: null
+  config: {}  # further arguments of timm.create_model
+  freeze: []  # names or patterns of the parameters that do not train
+  lora: null  # a rank, or the arguments of peft.LoraConfig
+  lr: 1.0e-4  # the default of optimizer.lr

@@ -1,0 +1,2 @@
+kind: constant
+warmup: 0  # steps

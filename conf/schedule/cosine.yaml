@@ -1,0 +1,2 @@
+kind: cosine
+warmup: 0  # steps

@@ -1,0 +1,2 @@
+kind: linear
+warmup: 0  # steps

@@ -1,0 +1,5 @@
+# FSDP2: weights are gathered one block at a time.
+name: full
+shard_size: null  # hybrid: ranks that share one copy of the model
+scope: block  # or model: gather all weights at once
+check_order: true  # refuse, and do not hang, when ranks run different blocks

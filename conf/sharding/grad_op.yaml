@@ -1,0 +1,5 @@
+# FSDP2: weights stay gathered from forward to backward.
+name: grad_op
+shard_size: null  # hybrid: ranks that share one copy of the model
+scope: block  # or model: gather all weights at once
+check_order: true  # refuse, and do not hang, when ranks run different blocks

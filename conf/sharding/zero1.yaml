@@ -1,0 +1,5 @@
+# DeepSpeed: optimizer state is sharded.
+name: zero1
+shard_size: null  # hybrid: ranks that share one copy of the model
+scope: block  # or model: gather all weights at once
+check_order: true  # refuse, and do not hang, when ranks run different blocks

@@ -1,0 +1,5 @@
+# DeepSpeed: optimizer state, gradients and weights are sharded.
+name: zero3
+shard_size: null  # hybrid: ranks that share one copy of the model
+scope: block  # or model: gather all weights at once
+check_order: true  # refuse, and do not hang, when ranks run different blocks

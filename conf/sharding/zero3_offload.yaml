@@ -1,0 +1,5 @@
+# ZeRO-3 with the optimizer and the weights on the host.
+name: zero3_offload
+shard_size: null  # hybrid: ranks that share one copy of the model
+scope: block  # or model: gather all weights at once
+check_order: true  # refuse, and do not hang, when ranks run different blocks

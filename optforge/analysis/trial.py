@@ -1,0 +1,244 @@
+"""A few updates of one model, as a plain loop or under a recipe, reduced to what can be compared."""
+
+import copy
+import zlib
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from optforge.backends.optimizers import needs_closure, parameters_of
+from optforge.errors import RecipeError
+from optforge.recipe.recipe import Recipe
+from optforge.runtime.trees import as_arguments, tensors_in
+from optforge.runtime.world import World
+from optforge.training.apply import apply_recipe
+from optforge.training.pieces import Piece, Splitter, rows_of, samples_in
+from optforge.training.run import Run, trainer_of
+from optforge.training.tally import score
+from optforge.transforms.cpu_matmul import speed_up_cpu_matmuls
+from optforge.transforms.huggingface import causal_part
+from optforge.transforms.patches import Patches
+
+_RATE_NAMES = ("dropout", "pdrop", "drop_prob", "drop_rate", "layerdrop")
+_MOST_OVERFLOWS = 32
+
+
+@dataclass
+class Trace:
+    """On the CPU, by parameter name."""
+
+    losses: list[float] = field(default_factory=list)
+    grad_norms: list[float] = field(default_factory=list)
+    before: dict[str, Tensor] = field(default_factory=dict)
+    after: dict[str, Tensor] = field(default_factory=dict)
+    state_norms: dict[str, dict[str, float]] = field(default_factory=dict)
+    gradients: dict[str, Tensor] = field(default_factory=dict)  # plain loops only: root mean square over the steps
+    repeated_batches: bool = False
+    applied: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass
+class Trials:
+    make_model: Callable[[], nn.Module]
+    batches: list[tuple[Any, Any]]  # global
+    make_optimizer: Callable[..., torch.optim.Optimizer]
+    world: World
+    seed: int
+    options: dict[str, Any]  # keywords of apply_recipe
+    make_stored_model: Callable[[], tuple[nn.Module, Any]] | None = None  # a model on meta, and its weights
+    dropout_layers: int = 0
+    seeds_each_piece: bool = False
+
+    def model(self) -> nn.Module:
+        torch.manual_seed(self.seed)
+        return self._made_repeatable(self.make_model())
+
+    def pieces(self, model: nn.Module, batch: tuple[Any, Any], micro_batch: int | None, ranks: int) -> list[Piece]:
+        options = (self.options.get(key) for key in ("loss_fn", "count_fn", "split_fn"))
+        split = Splitter(micro_batch, *options, causal_part(model) is not None)  # type: ignore[call-arg, arg-type]
+        return [piece for rank in range(ranks) for piece in split(*self._share(batch, rank, ranks))]
+
+    def plain_backward(
+        self, model: nn.Module, pieces: list[Piece], loss_fn: Any, half: torch.dtype | None = None
+    ) -> Tensor:
+        """The gradients of the mean over the pieces, in ordinary PyTorch. One piece is the plain loop itself."""
+        device, scale = self.world.device, 1024.0 if half == torch.float16 else 1.0
+        total_loss, total_count = torch.zeros((), device=device), 0.0
+        for piece in [piece for piece in pieces if piece.nominal] or pieces:
+            placed = piece.to(device)
+            args, kwargs = as_arguments(placed.inputs)
+            with torch.autocast(device.type, half) if half else nullcontext():
+                scored = score(model(*args, **kwargs), placed.target, loss_fn)
+            seen = None if self.options.get("count_fn") else scored.averaged_items
+            sums = isinstance(seen, str) or getattr(loss_fn, "reduction", None) == "sum"
+            count = 1.0 if sums or len(pieces) == 1 else float(seen if isinstance(seen, Tensor) else piece.count)
+            (scored.loss * (count * scale)).backward()
+            total_loss, total_count = total_loss + scored.loss.detach() * count, 1.0 if sums else total_count + count
+        if total_count * scale != 1:
+            criterion = list(loss_fn.parameters()) if isinstance(loss_fn, nn.Module) else []
+            for weight in {*model.parameters(), *criterion}:
+                if weight.grad is not None:
+                    weight.grad /= total_count * scale
+        return total_loss / total_count
+
+    def plain(
+        self, recipe: Recipe, split: tuple[int | None, int], half: torch.dtype | None = None, noise: float = 0
+    ) -> Trace:
+        """`split` is the micro-batch and the ranks to cut each batch for. `half` and `noise` show what rounding does."""
+        model, loss_fn = self.model().to(self.world.device), self.loss_fn()
+        for weight in model.parameters():
+            if weight.is_floating_point() and weight.dtype.itemsize < 4:
+                weight.data = weight.data.float()
+            if noise and weight.is_floating_point():
+                weight.data *= 1 + noise * torch.randn_like(weight)
+        optimizer = self.make_optimizer(list(model.parameters()))
+        scheduler = self.options["scheduler"](optimizer) if self.options.get("scheduler") else None
+        names = {weight: name for name, weight in model.named_parameters()}
+        trace = Trace(before=_copy(model.state_dict()))
+
+        def closure() -> Tensor:
+            optimizer.zero_grad()
+            loss = self.plain_backward(model, self.pieces(model, batch, *split), loss_fn, half)
+            trained = [weight for weight in parameters_of(optimizer) if weight.grad is not None]
+            dense: list[Tensor] = [weight.grad.to_dense() for weight in trained]  # type: ignore[union-attr]
+            norm = torch.stack(
+                [torch.linalg.vector_norm(g, dtype=None if g.is_complex() else torch.float64) for g in dense]
+            ).norm()
+            if len(trace.losses) == step:
+                trace.losses.append(loss.item())
+                trace.grad_norms.append(norm.item())
+                for weight, gradient in zip(trained, dense, strict=True):
+                    if weight in names:
+                        squares = gradient.abs().square().cpu() / len(self.batches)
+                        trace.gradients[names[weight]] = squares + trace.gradients.get(names[weight], 0)
+            if recipe.clip_norm:
+                for weight in trained:
+                    weight.grad.mul_(min(1.0, recipe.clip_norm / (norm.item() + 1e-6)))  # type: ignore[union-attr]
+            return loss
+
+        with Patches() as patches:
+            if half and self.world.device.type == "cpu":
+                speed_up_cpu_matmuls(half, patches)
+            for step, batch in enumerate(self.batches):  # noqa: B007
+                with patches.in_scope():
+                    if needs_closure(optimizer):
+                        optimizer.step(closure)  # type: ignore[arg-type]
+                    else:
+                        closure()
+                        optimizer.step()
+                if scheduler:
+                    scheduler.step()
+        trace.gradients = {name: squares.sqrt_() for name, squares in trace.gradients.items()}
+        trace.after = _copy(model.state_dict())
+        trace.state_norms = _roots(
+            _state_squares(optimizer, [names.get(weight) for weight in parameters_of(optimizer)])
+        )
+        return trace
+
+    def under(self, recipe: Recipe) -> Trace:
+        """Every rank calls it. The first gets the weights."""
+        weights = None
+        if self.make_stored_model:
+            model, weights = self.make_stored_model()
+            self._made_repeatable(model)
+        else:
+            model = self.model()
+        optimizer = self.make_optimizer(list(model.parameters()))
+        names = {weight: name for name, weight in model.named_parameters()}
+        order = [names.get(weight) for weight in parameters_of(optimizer)]
+        del names
+        options = {**self.options, "loss_fn": self.loss_fn()}
+        with apply_recipe(model, optimizer, recipe, device=self.world.device, weights=weights, **options) as run:
+            trace = Trace(before=run.state_dict(rank0_only=True))
+            for batch in self.batches:
+                share = self._share(batch, run.data_rank, run.data_ranks)
+                result = run.step(*share)
+                # fp16 skips updates until its loss scale is low enough.
+                while (
+                    result.skipped
+                    and recipe.precision.name == "fp16"
+                    and run.applied["skipped_steps"] < _MOST_OVERFLOWS
+                ):
+                    result, trace.repeated_batches = run.step(*share), True
+                trace.losses.append(result.loss.item())
+                trace.grad_norms.append(result.grad_norm.item())
+            trace.after, trace.applied = run.state_dict(rank0_only=True), run.applied
+            trace.state_norms = _sharded_state_norms(run, order)
+        return trace
+
+    def loss_fn(self) -> Any:
+        loss_fn = self.options.get("loss_fn")
+        return copy.deepcopy(loss_fn).to(self.world.device) if isinstance(loss_fn, nn.Module) else loss_fn
+
+    def _share(self, batch: tuple[Any, Any], rank: int, ranks: int) -> tuple[Any, Any]:
+        if ranks == 1:
+            return batch
+        size = samples_in(*batch)
+        each = -(-size // ranks)
+        if self.options.get("split_fn"):
+            shares = list(self.options["split_fn"](*batch, each))
+            return shares[rank] if rank < len(shares) else (None, None)
+        rows = slice(rank * each, (rank + 1) * each)
+        return (rows_of(batch[0], rows, size), rows_of(batch[1], rows, size)) if rank * each < size else (None, None)
+
+    def _made_repeatable(self, model: nn.Module) -> nn.Module:
+        """Dropout masks differ with the split, the dtype and the compiler, so dropout is switched off on both sides."""
+        if not isinstance(model, nn.Module):
+            raise RecipeError("make_model has to be a function that builds a new nn.Module each time it is called.")
+        self.dropout_layers = 0
+        for module in model.modules():
+            for name, value in list(vars(module).items()):
+                is_rate = (
+                    name.endswith(_RATE_NAMES)
+                    or "dropout_p" in name
+                    or (name == "p" and "Drop" in type(module).__name__)
+                )
+                if is_rate and isinstance(value, float) and value > 0:
+                    setattr(module, name, 0.0)
+                    self.dropout_layers += 1
+        if self.seeds_each_piece:
+            model.register_forward_pre_hook(_seed_from_inputs, with_kwargs=True)
+        return model
+
+
+def _seed_from_inputs(_: nn.Module, args: Any, kwargs: Any) -> None:
+    first = tensors_in((args, kwargs))[0]
+    signs = first > 0 if first.is_floating_point() else first  # the same in every precision
+    torch.manual_seed(zlib.crc32(signs.cpu().contiguous().numpy().tobytes()))
+
+
+def _copy(state: dict[str, Any]) -> dict[str, Tensor]:
+    return {name: value.to("cpu", copy=True) for name, value in state.items() if isinstance(value, Tensor)}
+
+
+def _state_squares(optimizer: torch.optim.Optimizer, names: list[str | None]) -> dict[tuple[str, str], float]:
+    squares = {}
+    for name, weight in zip(names, parameters_of(optimizer), strict=True):
+        for key, value in optimizer.state.get(weight, {}).items():
+            if name and isinstance(value, Tensor) and value.shape == weight.shape and value.ndim:
+                local = value.to_local() if hasattr(value, "to_local") else value.to_dense()
+                squares[name, key] = local.abs().double().square().sum().item()
+    return squares
+
+
+def _sharded_state_norms(run: Run, names: list[str | None]) -> dict[str, dict[str, float]]:
+    backend = trainer_of(run).backend
+    shards = getattr(backend, "sharded", ())
+    sharded = {name for name, weight in zip(names, parameters_of(run.optimizer), strict=True) if weight in shards}
+    replicas = run.applied.get("mesh", {}).get("replicate", 1)
+    total: dict[tuple[str, str], float] = {}
+    for squares in backend.world.gather(_state_squares(run.optimizer, names)):
+        for (name, key), value in squares.items():
+            total[name, key] = total.get((name, key), 0.0) + value / (replicas if name in sharded else run.data_ranks)
+    return _roots(total)
+
+
+def _roots(squares: dict[tuple[str, str], float]) -> dict[str, dict[str, float]]:
+    norms: dict[str, dict[str, float]] = {}
+    for (name, key), value in squares.items():
+        norms.setdefault(name, {})[key] = value**0.5
+    return norms

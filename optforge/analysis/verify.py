@@ -1,0 +1,188 @@
+"""Checks that a recipe trains a model as a plain fp32 loop does."""
+
+import gc
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from optforge.analysis.coupling import couples_samples, is_random
+from optforge.analysis.differences import Check, Errors, errors, judge
+from optforge.analysis.trial import Trace, Trials
+from optforge.errors import RecipeError
+from optforge.recipe.recipe import GROUPS, Fusion, Recipe, Sharding
+from optforge.recipe.rules import check_hardware, check_ranks
+from optforge.runtime.devices import machine_of, pick_device
+from optforge.runtime.launcher import default_ranks, launch
+from optforge.runtime.world import World, launched_ranks
+
+_LABELS = {
+    "loss": "loss",
+    "grad_norm": "gradient norm",
+    "update": "update",
+    "optimizer_state": "optimizer state",
+    "buffer": "buffer",
+}
+_WORST_SHOWN = 3
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """True if the recipe passed. Printing it gives the report."""
+
+    ok: bool
+    checks: tuple[Check, ...]  # worst first, by error over tolerance
+    causes: tuple[str, ...]  # on failure, the recipe groups without which it passes
+    coupled: bool  # whether the result depends on how the batch is split
+    notes: tuple[str, ...]
+    applied: dict[str, Any]
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def worst(self, quantity: str = "update", count: int = _WORST_SHOWN) -> list[Check]:
+        return [check for check in self.checks if check.quantity == quantity][:count]
+
+    def __str__(self) -> str:
+        lines = [f"{'':16}{'error':>9}{'allowed':>9}  worst"]
+        for quantity, label in _LABELS.items():
+            for index, check in enumerate(self.worst(quantity, _WORST_SHOWN if quantity == "update" else 1)):
+                mark = "" if check.ok else "  <- too far"
+                lines.append(f"{'' if index else label:16}{check.error:9.1e}{check.tolerance:9.1e}  {check.name}{mark}")
+        return "\n".join([*lines, "", *self.notes, self.summary()])
+
+    def summary(self) -> str:
+        if self.ok:
+            return "PASS: the recipe trains this model as the plain fp32 loop does."
+        worst = next((check for check in self.worst() if not check.ok), self.checks[0])
+        return f"FAIL: the {_LABELS[worst.quantity]} of {worst.name} differs from the plain loop. Cause: {', '.join(self.causes)}."
+
+
+def verify(
+    make_model: Callable[[], nn.Module],
+    make_batch: Callable[[], tuple[Any, Any]],
+    recipe: Recipe,
+    *,
+    optimizer: Callable[..., torch.optim.Optimizer],
+    loss_fn: Callable[[Any, Any], Any] | None = None,
+    ranks: int | None = None,
+    steps: int = 3,
+    tolerance: float | None = None,
+    seed: int = 0,
+    device: str | torch.device | None = None,
+    scheduler: Callable[[torch.optim.Optimizer], Any] | None = None,
+    blocks: Any = None,
+    count_fn: Any = None,
+    split_fn: Any = None,
+) -> Verdict:
+    """Train a few steps under `recipe` and as a plain loop, and compare. It starts the ranks unless they exist."""
+    for name, value in {"make_model": make_model, "make_batch": make_batch, "optimizer": optimizer}.items():
+        if not callable(value) or isinstance(value, nn.Module):
+            raise RecipeError(f"verify builds everything several times, so pass {name} as a function, not an instance.")
+    if steps < 1:
+        raise RecipeError(f"steps={steps} compares nothing. Use 1 or more.")
+    chosen = pick_device(device)
+    check_hardware(recipe, machine_of(chosen))
+    exist = torch.distributed.is_initialized() or launched_ranks() > 1
+    if exist and ranks not in (None, launched_ranks()):
+        raise RecipeError(f"ranks={ranks}, but {launched_ranks()} are running. Leave ranks out.")
+    ranks = launched_ranks() if exist else ranks or default_ranks(recipe.sharding.name, chosen)
+    check_ranks(recipe, ranks)
+    options = {"loss_fn": loss_fn, "scheduler": scheduler, "blocks": blocks, "count_fn": count_fn, "split_fn": split_fn}
+
+    def on_each_rank() -> Verdict:
+        world = World(pick_device(chosen.type if ranks > 1 else chosen), alone=recipe.sharding.name == "none")
+        with torch.random.fork_rng([world.device] if world.device.type == "cuda" else []):
+            torch.manual_seed(seed)
+            batches = world.broadcast([_pair(make_batch()) for _ in range(steps)] if world.rank == 0 else None)
+            return verify_trials(Trials(make_model, batches, optimizer, world, seed, options), recipe, tolerance)
+
+    return on_each_rank() if exist or ranks == 1 else launch(ranks, on_each_rank)[0]
+
+
+def verify_trials(trials: Trials, recipe: Recipe, tolerance: float | None) -> Verdict:
+    """Every rank calls it and gets the verdict. The first runs the plain loops and judges."""
+    world = trials.world
+    first = _Judge(trials, recipe, tolerance) if world.rank == 0 else None
+    trials.seeds_each_piece = world.broadcast(trials.seeds_each_piece)
+
+    def attempt(candidate: Recipe) -> tuple[list[Check], dict[str, Any]]:
+        gc.collect()
+        trace = trials.under(candidate)
+        return world.broadcast(first.checks(trace, candidate) if first else None), trace.applied
+
+    checks, applied = attempt(recipe)
+    ok, causes = checks[0].ok, []
+    if not ok:
+        plainer = _plainer_recipes(recipe, world.size)
+        causes = [group for group, candidate in plainer.items() if attempt(candidate)[0][0].ok]
+        if not causes and world.size > 1:
+            causes = ["sharding (splitting the batch over ranks; if the loss is no plain mean, pass count_fn)"]
+        causes = causes or [f"no single group; tried {', '.join(plainer) or 'a plain recipe'}"]
+    coupled, notes = world.broadcast((first.coupled, tuple(first.notes)) if first else None)
+    return Verdict(ok, tuple(checks), tuple(causes), coupled, notes, applied)
+
+
+class _Judge:
+    def __init__(self, trials: Trials, recipe: Recipe, tolerance: float | None) -> None:
+        self.trials, self.tolerance = trials, tolerance
+        self.notes: list[str] = []
+        self._references: dict[tuple[int | None, int], Trace] = {}
+        self._controls: dict[tuple[Any, ...], Errors] = {}
+        probe = trials.model().to(trials.world.device)
+        if any(weight.dtype.itemsize < 4 and weight.is_floating_point() for weight in probe.parameters()):
+            probe.float()
+        if trials.dropout_layers:
+            self.notes.append(f"Dropout is off on both sides ({trials.dropout_layers} rates).")
+        trials.seeds_each_piece = is_random(trials, probe)
+        self.coupled = not trials.seeds_each_piece and couples_samples(trials, probe)
+        if trials.seeds_each_piece:
+            self.notes.append("The model draws random numbers, so both sides run the same pieces with the same seeds.")
+        if self.coupled:
+            self.notes.append(
+                "The model or its loss couples the samples of a batch, so its result depends on the split. "
+                "The reference is a plain loop over the same pieces."
+            )
+
+    def checks(self, trace: Trace, recipe: Recipe) -> list[Check]:
+        trials, precision = self.trials, recipe.precision.name
+        split = (recipe.micro_batch, trials.world.size) if self.coupled or trials.seeds_each_piece else (None, 1)
+        if split not in self._references:
+            self._references[split] = trials.plain(recipe, split)
+        reference = self._references[split]
+        found = errors(trace, reference)
+        checks = judge(found, precision, None, self.tolerance)
+        if checks[0].ok or self.tolerance:
+            return checks
+        key = (precision[:4], split)
+        if key not in self._controls:
+            half = {"bf16": torch.bfloat16, "fp16": torch.float16, "tf32": torch.float16}.get(precision[:4])
+            noise = 0 if half else 4 * torch.finfo(torch.float32).eps
+            self._controls[key] = errors(trials.plain(recipe, split, half, noise), reference)
+        widened = judge(found, precision, self._controls[key], None)
+        if widened[0].ok and len(self._controls) == 1:
+            self.notes.append(
+                f"The tolerances are widened to what {precision[:4]} rounding does to the plain loop itself."
+            )
+        return widened
+
+
+def _plainer_recipes(recipe: Recipe, ranks: int) -> dict[str, Recipe]:
+    """The recipe with one group at a time set to its plainest option."""
+    plainest = Recipe(fusion=Fusion("none"), sharding=Sharding("ddp" if ranks > 1 else "none"))
+    candidates = {}
+    for group in (*GROUPS, "micro_batch"):
+        if getattr(recipe, group) != getattr(plainest, group):
+            try:
+                candidates[group] = replace(recipe, **{group: getattr(plainest, group)})
+            except RecipeError:
+                continue
+    return candidates
+
+
+def _pair(batch: Any) -> tuple[Any, Any]:
+    if not isinstance(batch, tuple | list) or len(batch) != 2:
+        raise RecipeError("make_batch has to return (inputs, target); the target may be None.")
+    return batch[0], batch[1]

@@ -1,0 +1,80 @@
+"""What a back end does, written for one device. The others override the parts that differ."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from optforge.backends.gradients import norm_of
+from optforge.backends.lockstep import Lockstep
+from optforge.backends.optimizers import parameters_of, rebind
+from optforge.backends.weights import Weights
+from optforge.recipe.recipe import Recipe
+from optforge.runtime.world import World
+from optforge.transforms.patches import Patches
+from optforge.transforms.precision import Dtypes
+
+
+@dataclass
+class Setup:
+    model: nn.Module
+    optimizer: torch.optim.Optimizer
+    blocks: list[nn.Module]
+    recipe: Recipe
+    dtypes: Dtypes
+    world: World
+    lockstep: Lockstep
+    weights: Weights
+    patches: Patches
+
+
+class Backend:
+    name = "single"
+
+    def __init__(self, setup: Setup) -> None:
+        self.setup = setup
+        self.model, self.optimizer, self.world = setup.model, setup.optimizer, setup.world
+        self.counts_as_use = True  # false while this rank runs a batch only to keep the others company
+        self.details: dict[str, Any] = {}
+        self.distribute()
+
+    def distribute(self) -> None:
+        """Put the weights where they belong, and point the optimizer at them."""
+        self.setup.weights.place_all()
+        rebind(self.optimizer, {weight: weight for weight in parameters_of(self.optimizer)})
+
+    def call(self, function: Callable[[], Any]) -> Any:
+        """Run a forward pass, during which the weights outside the blocks are whole."""
+        return function()
+
+    def start_piece(self) -> None:
+        """Forget any forward pass that had no backward."""
+
+    def backward(self, loss: Tensor, last: bool) -> None:
+        """Add to the gradients, averaged over the ranks."""
+        loss.backward()
+
+    def usage(self) -> bytes:
+        """For each parameter, whether this rank's batches gave it a gradient."""
+        return b""
+
+    def step(self, used: bytes, apply: Callable[[], None]) -> None:
+        """Call `apply` with gradients on the optimizer's parameters, unless the back end itself skips the update."""
+        apply()
+
+    def clear_gradients(self) -> None:
+        self.optimizer.zero_grad()
+        self.model.zero_grad()
+
+    def total_norm(self, weights: Iterable[Tensor]) -> Tensor:
+        return norm_of([weight.grad for weight in weights if weight.grad is not None], self.world.device)
+
+    def whole(self, tensor: Tensor) -> Tensor:
+        """An entry of the model's state dict, gathered if it is sharded."""
+        return tensor.detach()
+
+    def hidden_bytes(self) -> int:
+        """Memory that stays allocated and that Python cannot reach."""
+        return 0

@@ -1,0 +1,180 @@
+"""FSDP2: torch.distributed.fsdp.fully_shard."""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
+
+from optforge.backends.lockstep import Action
+from optforge.backends.optimizers import check_survives_sharding, parameters_of, rebind
+from optforge.backends.units import Unit, UnitBackend
+from optforge.runtime import private
+from optforge.runtime.trees import map_tensors, tensors_in
+
+
+class _Root(nn.Module):
+    """FSDP's root. It runs the loss too, and shows FSDP the tensors in an output of any type."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, function: Callable[[], Any]) -> tuple[Callable[[], Any], list[Tensor]]:
+        return _boxed(function())
+
+
+def _boxed(output: Any) -> tuple[Callable[[], Any], list[Tensor]]:
+    # FSDP hooks these tensors, and a hook on a view is lost if the view is later changed in place.
+    output = map_tensors(lambda t: t.clone() if t.requires_grad and private.is_view(t) else t, output)
+    return lambda: output, tensors_in(output)
+
+
+class FsdpBackend(UnitBackend):
+    name = "fsdp2"
+
+    def distribute(self) -> None:
+        setup, option = self.setup, self.setup.recipe.sharding.name
+        self.frees_after_forward = option != "grad_op"
+        self.mesh = self._make_mesh()
+        self.shard_group = self.mesh.get_group("shard")
+        whole = {weight for weight in self.names if weight in self.sparse or not weight.ndim or weight.is_complex()}
+        names = {weight: name for weight, name in self.names.items() if weight not in whole}
+        self.refuse_gradient_hooks()
+        check_survives_sharding(
+            self.optimizer,
+            names,
+            option,
+            self.world.device,
+            lambda t: [self._cut(t)],
+            lambda parts: self.whole(parts[0]),
+        )
+        self.make_units(list(names))
+        self.root: Any = _Root(self.model)
+        self._user_hooks = [private.gradient_hooks(weight) for weight in names]
+        self._watched: set[int] = set()
+        self.manage(names)
+        self._places = {unit: self._places_of(unit) for unit in self.units}
+
+        setup.weights.place(
+            [*(weight for weight in self.names if weight in whole), *self.model.buffers(), *setup.weights.outside]
+        )
+        in_optimizer = set(parameters_of(self.optimizer))
+        for unit in [*self.units[1:], self.units[0]]:
+            self._shard(unit, whole)
+            for old, (_, owner, attribute) in zip(unit.weights, self._places[unit], strict=True):
+                if old in in_optimizer:
+                    rebind(self.optimizer, {old: getattr(owner, attribute)}, self._cut_state)
+                old.data = old.new_empty(0)  # whoever still holds it would keep the whole weight alive
+        rebind(self.optimizer, {weight: weight for weight in (*whole, *setup.weights.outside)})
+        current = dict(self.model.named_parameters())
+        self.manage(current[name] for name in names.values())
+        self.sharded = set(self.slots)
+        self.route_direct_calls()
+
+    def _make_mesh(self) -> DeviceMesh:
+        sharding, size = self.setup.recipe.sharding, self.world.size
+        if sharding.name != "hybrid":
+            self.details["mesh"] = {"replicate": 1, "shard": size}
+            return init_device_mesh(self.world.device.type, (size,), mesh_dim_names=("shard",))
+        on_one_node = size // 2 if size >= 4 and size % 2 == 0 else size
+        shard = sharding.shard_size or (self.world.local_size if self.world.local_size < size else on_one_node)
+        self.details["mesh"] = {"replicate": size // shard, "shard": shard}
+        if shard == size and self.world.rank == 0:
+            print(f"sharding=hybrid on {size} rank(s) has one replica, so it acts as sharding=full.", file=sys.stderr)
+        return init_device_mesh(self.world.device.type, (size // shard, shard), mesh_dim_names=("replicate", "shard"))
+
+    def _places_of(self, unit: Unit) -> list[tuple[int, nn.Module, str]]:
+        """Slot, owner and attribute of each weight: FSDP swaps the objects as it gathers them."""
+        paths = [self.names[weight].rpartition(".") for weight in unit.weights]
+        return [
+            (self.slots[weight], self.model.get_submodule(owner), attribute)
+            for weight, (owner, _, attribute) in zip(unit.weights, paths, strict=True)
+        ]
+
+    def _shard(self, unit: Unit, whole: set[Tensor]) -> None:
+        self.setup.weights.place(unit.weights)
+        for weight in unit.weights:
+            weight.data = weight.data.contiguous()
+        module = unit.module if unit.index else self.root
+        if unit.index:
+            module.register_forward_hook(torch.compiler.disable(functools.partial(self._after_forward, unit)))
+        offload = self.setup.recipe.sharding.name == "offload"
+        fully_shard(
+            module,
+            mesh=self.mesh,
+            reshard_after_forward=self.frees_after_forward and unit.index > 0,
+            offload_policy=CPUOffloadPolicy(pin_memory=self.world.device.type == "cuda")
+            if offload
+            else OffloadPolicy(),
+            ignored_params=whole,  # type: ignore[arg-type]
+        )
+        module.register_forward_pre_hook(torch.compiler.disable(functools.partial(self._before_forward, unit)))
+        if unit.index:
+            check = torch.compiler.disable(lambda *_: self.check_order(Action.FORWARD, unit) if self._in_call else None)
+            module.register_forward_pre_hook(check, prepend=True)
+            module.register_forward_hook(torch.compiler.disable(lambda _, args, box: box[0]()))
+
+    def _before_forward(self, unit: Unit, *_: Any) -> None:
+        gathered = []
+        for slot, owner, attribute in self._places[unit]:
+            weight = getattr(owner, attribute)
+            gathered.append(weight)
+            if slot not in self._watched and weight.requires_grad and not isinstance(weight, DTensor):
+                self._watched.add(slot)
+                self.watch(weight, slot)
+                for hook in self._user_hooks[slot]:
+                    weight.register_hook(hook)
+        self.fill(unit, gathered)
+
+    def _after_forward(self, unit: Unit, _: nn.Module, args: Any, output: Any) -> Any:
+        box = _boxed(output)
+        self.watch_backward(unit, box[1])
+        return box
+
+    def call_root(self, function: Callable[[], Any]) -> Any:
+        output = self.root(function)[0]()
+        if not torch.is_grad_enabled():
+            self._reshard()
+        return output
+
+    def start_piece(self) -> None:
+        if self._fillers:
+            self._reshard()
+        super().start_piece()
+
+    def backward(self, loss: Tensor, last: bool) -> None:
+        # Reduced for every piece: waiting for the last would keep whole gradients on each rank.
+        self.with_fillers(loss).backward()
+
+    def step(self, used: bytes, apply: Callable[[], None]) -> None:
+        self._reshard()
+        super().step(used, apply)
+
+    def is_released(self, tensor: Tensor) -> bool:
+        return isinstance(tensor, DTensor)
+
+    def whole(self, tensor: Tensor) -> Tensor:
+        tensor = tensor.detach()
+        return tensor.to(self.world.device).full_tensor() if isinstance(tensor, DTensor) else tensor  # type: ignore[attr-defined]
+
+    def _reshard(self) -> None:
+        """A forward pass with no backward leaves weights gathered, and they would go stale."""
+        for module in (self.root, *(unit.module for unit in self.units[1:])):
+            module.reshard()
+
+    def _cut(self, tensor: Tensor) -> Tensor:
+        placements = [Replicate(), Shard(0)][-self.mesh.ndim :]
+        return distribute_tensor(tensor.to(self.world.device, copy=True), self.mesh, placements, src_data_rank=None)
+
+    def _cut_state(self, weight: Tensor, value: Tensor) -> Tensor:
+        if value.shape == weight.shape:
+            cut = self._cut(value)
+        else:
+            cut = distribute_tensor(value.to(self.world.device), self.mesh, src_data_rank=None)
+        return cut.cpu() if self.setup.recipe.sharding.name == "offload" else cut

@@ -1,0 +1,110 @@
+"""What the back ends with several ranks share: which parameters were used, and the few that stay whole."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from optforge.backends.base import Backend, Setup
+from optforge.backends.gradients import average_gradient, norm_of
+from optforge.backends.optimizers import parameters_of
+from optforge.errors import RecipeError
+from optforge.runtime import private
+
+
+class ParallelBackend(Backend):
+    """Ranks must reduce the same gradients, so one that did not use a parameter reduces zeros for it.
+
+    A parameter that no rank used then gets its gradient taken away again: in a plain loop it has none, and the optimizer
+    would otherwise decay it and count a step.
+    """
+
+    def __init__(self, setup: Setup) -> None:
+        model = setup.model
+        self.names: dict[Tensor, str] = {weight: name for name, weight in model.named_parameters()}
+        self.slots: dict[Tensor, int] = {}  # the place in `usage` of each parameter whose gradient the back end reduces
+        self.shard_group: Any = None
+        self.sharded: set[Tensor] = set()
+        self.sparse = {
+            module.weight
+            for module in model.modules()
+            if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse
+        }
+        self._used = bytearray()
+        self.zeros: dict[torch.dtype, Tensor] = {}
+        if setup.world.size > 1:
+            _refuse_per_rank_changes(model)
+        super().__init__(setup)
+
+    def manage(self, weights: Iterable[Tensor]) -> None:
+        self.slots = {weight: slot for slot, weight in enumerate(weights)}
+        self._used = bytearray(len(self.slots))
+
+    def zero_gradient(self, shape: torch.Size, dtype: torch.dtype) -> Tensor:
+        if dtype not in self.zeros:
+            self.zeros[dtype] = torch.zeros((), dtype=dtype, device=self.world.device)
+        return self.zeros[dtype].expand(shape)
+
+    def watch(self, weight: Tensor, slot: int) -> None:
+        def note(gradient: Tensor | None) -> None:
+            if gradient is not None:
+                self.on_gradient(slot, gradient)
+
+        self.setup.patches.callback(weight.register_hook(note).remove)
+
+    def on_gradient(self, slot: int, gradient: Tensor) -> None:
+        zero = self.zeros.get(gradient.dtype)
+        is_filler = zero is not None and not gradient.is_sparse and gradient.data_ptr() == zero.data_ptr()
+        if self.counts_as_use and not is_filler:
+            self._used[slot] = 1
+
+    def loose_parameters(self) -> list[Tensor]:
+        """Trained whole on every rank: sparse embeddings, a criterion's weights, whatever was unfrozen later."""
+        return [weight for weight in parameters_of(self.optimizer) if weight.requires_grad and weight not in self.slots]
+
+    def usage(self) -> bytes:
+        return bytes(self._used) + bytes(weight.grad is not None for weight in self.loose_parameters())
+
+    def step(self, used: bytes, apply: Callable[[], None]) -> None:
+        self.settle_gradients(used)
+        apply()
+
+    def settle_gradients(self, used: bytes) -> None:
+        for weight, slot in self.slots.items():
+            if not used[slot]:
+                weight.grad = None
+        for weight, was_used in zip(self.loose_parameters(), used[len(self._used) :], strict=True):
+            if was_used and self.world.size > 1:
+                average_gradient(weight, self.world, weight in self.sparse)
+
+    def clear_gradients(self) -> None:
+        super().clear_gradients()
+        self._used = bytearray(len(self._used))
+
+    def total_norm(self, weights: Iterable[Tensor]) -> Tensor:
+        weights = list(weights)
+        whole = super().total_norm(weight for weight in weights if weight not in self.sharded)
+        if not self.sharded:
+            return whole
+        shards = [weight.grad for weight in weights if weight in self.sharded and weight.grad is not None]
+        squared = self.world.sum(norm_of(shards, self.world.device).square(), self.shard_group)
+        return (squared + whole.square()).sqrt()
+
+    def refuse_gradient_hooks(self) -> None:
+        for weight, name in self.names.items():
+            if private.has_post_accumulate_hooks(weight):
+                raise RecipeError(
+                    f"{name} has a post-accumulate-grad hook, and under sharding={self.setup.recipe.sharding.name} "
+                    "no rank holds its whole gradient. Remove the hook, or use sharding=ddp."
+                )
+
+
+def _refuse_per_rank_changes(model: nn.Module) -> None:
+    for name, module in model.named_modules():
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag) and (module.max_norm or module.scale_grad_by_freq):
+            option = "max_norm" if module.max_norm else "scale_grad_by_freq"
+            raise RecipeError(
+                f"{name} has {option}, which acts on the rows in one rank's batch, so the ranks would not train it as "
+                f"one process does. Drop {option}, or use sharding=none."
+            )

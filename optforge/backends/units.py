@@ -1,0 +1,188 @@
+"""What FSDP2 and DeepSpeed share: the model as units whose gradients every rank reduces in the same order."""
+
+import traceback
+from collections import Counter
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from optforge.backends.lockstep import Action
+from optforge.backends.parallel import ParallelBackend
+from optforge.errors import RecipeError
+from optforge.runtime import private
+from optforge.runtime.trees import tensors_in
+from optforge.transforms.patches import forward_of
+
+
+@dataclass(eq=False)
+class Unit:
+    index: int
+    name: str
+    module: nn.Module
+    weights: list[Tensor]
+    in_backward: bool = False
+
+
+class _Filler(torch.autograd.Function):
+    """Gives each parameter of a unit a zero gradient on top of its real one, if any.
+
+    Autograd runs later nodes first. Made as the unit's forward pass starts, this node runs as its backward pass ends, so
+    the unit's gradients all become ready then, in one order, whichever of them this rank's batch used.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, backend: "UnitBackend", unit: Unit | None, *weights: Tensor) -> Tensor:
+        ctx.backend, ctx.unit = backend, unit
+        ctx.kinds = [(weight.shape, weight.dtype) for weight in weights]
+        return torch.zeros((), device=backend.world.device)
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:
+        gathered = ctx.unit is None or ctx.unit.in_backward
+        return None, None, *(ctx.backend.zero_gradient(*kind) if gathered else None for kind in ctx.kinds)
+
+
+class UnitBackend(ParallelBackend):
+    """Unit 0 holds the weights that are in no block, or in more than one."""
+
+    gathers_weights = True
+    frees_after_forward = True
+
+    def make_units(self, weights: list[Tensor]) -> None:
+        owners = Counter(weight for module in self.model.modules() for weight in module.parameters(recurse=False))
+        paths = Counter(weight for _, weight in self.model.named_parameters(remove_duplicate=False))
+        module_paths = Counter(module for _, module in self.model.named_modules(remove_duplicate=False))
+        module_names = {module: name for name, module in self.model.named_modules()}
+        remaining = dict.fromkeys(weights)
+        self.units = [Unit(0, "the model", self.model, [])]
+        for block in self.setup.blocks if self.setup.recipe.sharding.scope == "block" else []:
+            inside = Counter(weight for _, weight in block.named_parameters(remove_duplicate=False))
+            shares = any(paths[weight] != count * module_paths[block] for weight, count in inside.items())
+            # Hooks such as weight_norm's would run before the block's own weights are gathered.
+            hooked = private.has_forward_hooks(block) and any(owners[w] for w in block.parameters(recurse=False))
+            own = [weight for weight in inside if weight in remaining]
+            if own and not shares and not hooked:
+                self.units.append(Unit(len(self.units), module_names[block], block, own))
+                for weight in own:
+                    del remaining[weight]
+        self.units[0].weights = list(remaining)
+        self.setup.lockstep.unit_names = [unit.name for unit in self.units]
+        self.details["blocks_sharded"] = len(self.units) - 1
+        self._fillers: list[Tensor] = []
+        self._in_call = False
+        self._checks_order = self.gathers_weights and self.setup.recipe.sharding.check_order and self.world.size > 1
+
+    def route_direct_calls(self) -> None:
+        """Lets the user call the model itself, as `generate` does."""
+        inner = forward_of(self.model)
+
+        def forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+            if self._in_call:
+                return inner(module, *args, **kwargs)
+            return self.call(lambda: inner(module, *args, **kwargs))
+
+        self.setup.patches.set_forward(self.model, forward)
+
+    def call_root(self, function: Callable[[], Any]) -> Any:
+        raise NotImplementedError
+
+    def is_released(self, tensor: Tensor) -> bool:
+        """Whether this is a parameter of which only a shard is here now."""
+        raise NotImplementedError
+
+    def call(self, function: Callable[[], Any]) -> Any:
+        self.check_order(Action.FORWARD, self.units[0])
+        self._in_call = True
+        try:
+            with self._recasting_weights():
+                return self.call_root(function)
+        except (RuntimeError, IndexError) as error:
+            if name := self._released_in(error):
+                raise self.used_outside_block(name) from error
+            raise
+        finally:
+            self._in_call = False
+
+    def start_piece(self) -> None:
+        self._fillers.clear()
+        for unit in self.units:
+            unit.in_backward = False
+
+    def fill(self, unit: Unit, weights: list[Tensor]) -> None:
+        trainable = [weight for weight in weights if weight.requires_grad]
+        if self._in_call and trainable and self.world.size > 1 and torch.is_grad_enabled():
+            self._fillers.append(_Filler.apply(self, unit if unit.index and self.gathers_weights else None, *trainable))
+
+    def with_fillers(self, loss: Tensor) -> Tensor:
+        self.check_order(Action.BACKWARD, self.units[0])
+        fillers, self._fillers = self._fillers, []
+        return loss + torch.stack(fillers).sum() if fillers else loss
+
+    def check_order(self, action: Action, unit: Unit) -> None:
+        if self._checks_order:
+            self.setup.lockstep.agree(action, unit.index)
+
+    def watch_backward(self, unit: Unit, outputs: list[Tensor]) -> None:
+        """Call it before the back end hooks the same outputs, so that the check comes before its collective."""
+        pending = True
+
+        def begin(_: Tensor) -> None:
+            nonlocal pending
+            if pending:
+                pending, unit.in_backward = False, True
+                self.check_order(Action.BACKWARD, unit)
+
+        for output in outputs:
+            if output.requires_grad and not output.is_leaf:
+                output.register_hook(begin)
+
+    def used_outside_block(self, name: str) -> RecipeError:
+        return RecipeError(
+            f"{name} is used outside the forward pass that gathers it, and under "
+            f"sharding={self.setup.recipe.sharding.name} only a shard of it is there. Use sharding.scope=model and "
+            "read it in the model or in the loss_fn of run.step, or use sharding=zero2 or sharding=ddp."
+        )
+
+    def _released_in(self, error: BaseException) -> str | None:
+        names = {weight: name for name, weight in self.model.named_parameters()}
+        for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
+            values = list(frame.f_locals.values())
+            if isinstance(owner := frame.f_locals.get("self"), nn.Module):
+                values += owner.parameters(recurse=False)
+            candidates = tensors_in([value for value in values if isinstance(value, Tensor | tuple)])
+            if found := next((names[t] for t in candidates if t in names and self.is_released(t)), None):
+                return found
+        return "A block's parameter" if "DTensor" in str(error) else None
+
+    def _recasting_weights(self) -> AbstractContextManager[Any]:
+        """Autocast would keep a half copy of every gathered weight for backward, which undoes the sharding."""
+        setup = self.setup
+        mixed = setup.dtypes.compute != setup.dtypes.storage
+        if (
+            not (mixed and self.gathers_weights and self.frees_after_forward)
+            or setup.recipe.compile_mode.name != "none"
+        ):
+            return nullcontext()
+        return torch.autograd.graph.saved_tensors_hooks(_pack, _unpack)
+
+
+def _pack(tensor: Tensor) -> tuple[Any, ...]:
+    source = private.cast_source(tensor) if type(tensor) is Tensor else None
+    if isinstance(source, nn.Parameter) and source.is_contiguous():
+        return source, tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset()
+    # A parameter stays itself: the back end swaps its data when it gathers it again.
+    return (tensor if tensor.is_leaf else tensor.detach()), private.version(tensor)
+
+
+def _unpack(packed: tuple[Any, ...]) -> Tensor:
+    if len(packed) == 2:
+        tensor, version = packed
+        if private.version(tensor) != version:  # autograd does not check this for tensors that hooks hold
+            raise RuntimeError("A tensor needed for gradient computation has been modified by an inplace operation.")
+        return tensor
+    source, dtype, *geometry = packed
+    return source.detach().to(dtype).as_strided(*geometry)

@@ -1,0 +1,130 @@
+"""Brings weights to the device, equal on all ranks, a few at a time. Those on the meta device are read from files."""
+
+import functools
+import os
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor, nn
+
+from optforge.errors import RecipeError
+from optforge.runtime import private
+from optforge.runtime.world import World
+from optforge.transforms.huggingface import pretrained_parts
+
+Source = str | os.PathLike[str] | Mapping[str, Tensor]
+_Stored = dict[str, tuple[tuple[int, ...], Callable[[], Tensor]]]
+
+
+class Weights:
+    def __init__(self, model: nn.Module, source: Source | None, world: World, outside: list[Tensor]) -> None:
+        """Checks that every meta tensor can be loaded, and changes nothing. `outside` is what is not in the model."""
+        self.model, self.world, self.outside = model, world, outside
+        self._placed: set[int] = set()
+        self._readers: dict[int, Callable[[], Tensor]] = {}
+        stored = _index(source) if source is not None else {}
+        aliases, tensors = defaultdict(list), {}
+        named = (*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False))
+        for name, tensor in named:
+            aliases[id(tensor)] += [name, *_other_names(model, name)]
+            tensors[id(tensor)] = tensor
+        if source is not None and not any(tensor.is_meta for tensor in tensors.values()):
+            raise RecipeError("weights= fills a model on the meta device, and this one has its values. Drop weights=.")
+        in_state = {id(getattr(*slot)) for slot in private.stored_buffers(model)}
+        for key, tensor in tensors.items():
+            name = next((name for name in aliases[key] if name in stored), None)
+            if name is not None and (tensor.is_meta or key in in_state):
+                if stored[name][0] != tuple(tensor.shape):
+                    raise RecipeError(
+                        f"{name} has the shape {stored[name][0]} in the weights and {tuple(tensor.shape)} in the "
+                        "model. Pass the weights of this model."
+                    )
+                self._readers[key] = stored[name][1]
+            elif tensor.is_meta:
+                self._readers[key] = _recomputed_buffer(model, aliases[key][0], source)
+
+    def place(self, tensors: Iterable[Tensor]) -> None:
+        """Each tensor stays the same object, so ties and the optimizer's references hold."""
+        for tensor in tensors:
+            if id(tensor) in self._placed:
+                continue
+            self._placed.add(id(tensor))
+            if read := self._readers.pop(id(tensor), None):
+                value = read().to(self.world.device, tensor.dtype, copy=True)
+                loaded = nn.Parameter(value, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else value
+                vars(loaded).update(vars(tensor))
+                torch.utils.swap_tensors(tensor, loaded)
+            else:
+                tensor.data = tensor.data.to(self.world.device)
+                self.world.copy_from_first(tensor)
+            if tensor.is_leaf:
+                tensor.grad = None
+
+    def place_all(self) -> None:
+        self.place([*self.model.parameters(), *self.model.buffers(), *self.outside])
+
+
+def _index(source: Source) -> _Stored:
+    if isinstance(source, Mapping):
+        return {name: (tuple(value.shape), value.detach) for name, value in source.items()}
+    path = Path(source).expanduser()
+    files = sorted(path.glob("*.safetensors")) if path.is_dir() else [path]
+    if not files or not files[0].exists():
+        raise RecipeError(
+            f"There is no .safetensors file at {path}. Pass such a file, a folder of them or a state dict."
+        )
+    stored: _Stored = {}
+    for file in files:
+        try:
+            with safe_open(file, "pt") as opened:
+                for name in opened.keys():  # noqa: SIM118
+                    stored[name] = tuple(opened.get_slice(name).get_shape()), functools.partial(_read, file, name)
+        except SafetensorError as error:
+            raise RecipeError(f"{file} is not a whole safetensors file ({error}). Save or download it again.") from None
+    return stored
+
+
+def _read(file: Path, name: str) -> Tensor:
+    # Opened for each tensor, so that the pages read do not stay mapped.
+    with safe_open(file, "pt") as opened:
+        return opened.get_tensor(name)
+
+
+def _other_names(model: nn.Module, name: str) -> list[str]:
+    """A transformers checkpoint may lack the prefix of the base model, and knows nothing of a PEFT wrapper."""
+    prefix = next((part.base_model_prefix for part in pretrained_parts(model)), None)
+    plain = name.removeprefix("base_model.model.").replace(".base_layer.", ".")
+    return [plain, plain.removeprefix(f"{prefix}.")] if prefix else []
+
+
+def _recomputed_buffer(model: nn.Module, name: str, source: Source | None) -> Callable[[], Tensor]:
+    """A buffer outside the state dict, such as a rotary table, is worked out again by its module if that is possible."""
+    owner_name, _, attribute = name.rpartition(".")
+    owner = model.get_submodule(owner_name)
+    empty = getattr(owner, attribute)
+    if source is None:
+        raise RecipeError(
+            f"{name} is on the meta device. Pass weights= with a safetensors file or folder to load from."
+        )
+    if isinstance(empty, nn.Parameter) or (owner, attribute) in private.stored_buffers(owner):
+        raise RecipeError(f"The weights have no {name}. Pass the weights of this model, or build that part off meta.")
+    initialisers: list[Any] = [functools.partial(part._init_weights, owner) for part in pretrained_parts(model)[:1]]
+    initialisers += [
+        getattr(owner, method) for method in ("reset_parameters", "init_weights") if hasattr(owner, method)
+    ]
+    only_meta = all(weight.is_meta for weight in owner.parameters())
+    for initialise in initialisers if empty.is_floating_point() and only_meta else []:
+        setattr(owner, attribute, torch.full(empty.shape, float("nan"), dtype=empty.dtype))
+        initialise()
+        value = getattr(owner, attribute)
+        setattr(owner, attribute, empty)
+        if not value.is_meta and not value.isnan().any():
+            return value.detach
+    raise RecipeError(
+        f"The buffer {name} is on the meta device and in no state dict, so nothing can fill it. "
+        'Create it with device="cpu", fill it in a reset_parameters method, or add it to the weights.'
+    )

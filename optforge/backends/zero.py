@@ -1,0 +1,310 @@
+"""The DeepSpeed engine: ZeRO stages 1 to 3.
+
+The engine partitions, reduces, offloads and gathers. It does not see the user's model, only holders of its parameters,
+and it does not see the user's optimizer: when it steps its flat partition, the user's optimizer steps a view of that
+partition for each parameter. So groups, schedulers, clipping and loss scaling are those of every other back end.
+"""
+
+import functools
+import logging
+import os
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from optforge.backends.lockstep import Action
+from optforge.backends.optimizers import check_survives_sharding, parameters_of, rebind
+from optforge.backends.units import Unit, UnitBackend
+from optforge.errors import RecipeError, first_line
+from optforge.runtime import private
+from optforge.runtime.trees import tensors_in, with_tensors
+from optforge.transforms.patches import forward_of
+
+_BUCKET_ELEMENTS = 50_000_000
+
+
+class _Holder(nn.Module):
+    """A unit as the engine sees it: its parameters, and a forward pass from tensors to tensors."""
+
+    def __init__(self, weights: list[Tensor]) -> None:
+        super().__init__()
+        for index, weight in enumerate(weights):
+            private.set_parameter(self, f"weight{index}", weight)  # type: ignore[arg-type]
+
+    def forward(self, function: Callable[..., tuple[Tensor, ...]], *tensors: Tensor) -> tuple[Tensor, ...]:
+        return function(*tensors)
+
+
+def _through(holder: Callable[..., Any], function: Callable[[Any], Any], inputs: Any) -> Any:
+    """`function(inputs)` by way of a holder, whose hooks then see the tensors in containers of any type."""
+    outputs = []
+
+    def flat(*tensors: Tensor) -> tuple[Tensor, ...]:
+        outputs.append(function(with_tensors(inputs, tensors)))
+        return tuple(tensors_in(outputs[0]))
+
+    tensors = holder(flat, *tensors_in(inputs))
+    return with_tensors(outputs.pop(), tensors)
+
+
+class _PartitionStep(torch.optim.Optimizer):
+    def __init__(self, weights: list[Tensor]) -> None:
+        super().__init__(weights, {"lr": 0.0})
+        self.on_step: Callable[[Tensor], None] | None = None
+
+    def step(self, closure: Any = None) -> None:  # type: ignore[override]
+        (partition,) = self.param_groups[0]["params"]
+        assert self.on_step is not None
+        self.on_step(partition)
+
+
+class ZeroBackend(UnitBackend):
+    name = "deepspeed"
+
+    def distribute(self) -> None:
+        setup, option = self.setup, self.setup.recipe.sharding.name
+        self.stage = int(option[4])
+        self.gathers_weights = self.stage == 3
+        self.deepspeed = _import_deepspeed(self.world.device, option)
+        held = [w for w in self.names if w not in self.sparse and w.is_floating_point() and w.numel()]
+        self.trainable = [weight for weight in held if weight.requires_grad]
+        self._check_trainable(option)
+        self.make_units(held if self.gathers_weights else self.trainable)
+        self.manage(self.trainable)
+        for weight, slot in self.slots.items():
+            self.watch(weight, slot)
+
+        in_units = {weight for unit in self.units for weight in unit.weights}
+        setup.weights.place([*(w for w in self.names if w not in in_units), *self.model.buffers()])
+        setup.weights.place(setup.weights.outside)
+        config = self._config(option)
+        self.deepspeed.init_distributed(dist_init_required=False, verbose=False)
+        self._holders = [self._hold(unit, config) for unit in self.units]
+        self._holders[0].blocks = nn.ModuleList(self._holders[1:])
+        self._partition_step = _PartitionStep(self.trainable)
+        self.engine = self.deepspeed.initialize(model=self._holders[0], optimizer=self._partition_step, config=config)[
+            0
+        ]
+        setup.patches.callback(self.engine.destroy)
+
+        self._make_views()
+        rebind(self.optimizer, {w: w for w in parameters_of(self.optimizer) if w not in self.views})
+        self._bind_views()
+        for unit in self.units[1:]:
+            self._route_block(unit)
+        self.route_direct_calls()
+        self._note_versions()
+        self.details.update(zero_stage=self.stage, mesh={"replicate": 1, "shard": self.world.size})
+
+    def _check_trainable(self, option: str) -> None:
+        for weight in self.trainable:
+            if weight.dtype != self.setup.dtypes.storage:
+                raise RecipeError(
+                    f"sharding={option} keeps one dtype for all trainable weights, and {self.names[weight]} is "
+                    f"{weight.dtype}. Call model.float() first, or use sharding=ddp."
+                )
+        if not self.trainable:
+            raise RecipeError(f"sharding={option} found no dense, trainable weight to shard. Use sharding=ddp.")
+        self.refuse_gradient_hooks()
+        names = {weight: self.names[weight] for weight in self.trainable}
+        check_survives_sharding(
+            self.optimizer,
+            names,
+            option,
+            torch.device("cpu"),
+            lambda t: [p.clone() for p in t.flatten().chunk(2)],
+            torch.cat,
+        )
+
+    def _config(self, option: str) -> dict[str, Any]:
+        total = sum(weight.numel() for weight in self.trainable)
+        largest_unit = max(sum(weight.numel() for weight in unit.weights) for unit in self.units)
+        bucket = min(_BUCKET_ELEMENTS, max(total // 8, 4096)) // 4 * 4  # the default would be 2 GB for any model
+        zero: dict[str, Any] = {"stage": self.stage, "reduce_bucket_size": bucket}
+        host = {"device": "cpu", "pin_memory": self.world.device.type == "cuda"}
+        if option.endswith("_offload"):
+            zero["offload_optimizer"] = host
+        if self.stage == 3:
+            zero.update(sub_group_size=total + 1, stage3_param_persistence_threshold=0, stage3_max_reuse_distance=0)
+            zero["stage3_prefetch_bucket_size"] = min(_BUCKET_ELEMENTS, largest_unit)
+            zero["sub_group_size"] += len(self.trainable) * self.world.size  # one partition, padding included
+            if option.endswith("_offload"):
+                zero["offload_param"] = host
+        else:
+            zero["compute_grad_norm"] = False
+        config = {
+            "zero_optimization": zero,
+            "train_micro_batch_size_per_gpu": 1,  # only its throughput log would read this
+            "managed_gradient_accumulation": False,
+            "gradient_clipping": 0.0,  # it defaults to 1.0
+            "zero_allow_untested_optimizer": True,
+            "zero_force_ds_cpu_optimizer": False,
+        }
+        if self.setup.dtypes.storage == torch.bfloat16:
+            switches = ("enabled", "bf16_master_weights_and_grads", "bf16_optimizer_states")
+            config["bf16"] = {**dict.fromkeys(switches, True), "check_grad_overflow": False}
+        return config
+
+    def _hold(self, unit: Unit, config: dict[str, Any]) -> _Holder:
+        self.setup.weights.place(unit.weights)
+        for weight in unit.weights:
+            weight.data = weight.data.contiguous()
+        holder = _Holder(unit.weights)
+        if self.stage == 3 and unit.weights:  # partitioned now, so that the next unit finds room
+            self.deepspeed.zero.Init(module=holder, config_dict_or_path=config, remote_device=self._weights_home())
+        return holder
+
+    def _weights_home(self) -> str | None:
+        return "cpu" if self.setup.recipe.sharding.name.endswith("_offload") else None
+
+    def _make_views(self) -> None:
+        """For each parameter: its elements on this rank, as a slice of it and as a view of the partition."""
+        self.views: dict[Tensor, Tensor] = {}
+        self._elements: dict[Tensor, slice] = {}
+        self._in_partition: dict[Tensor, slice] = {}
+        partition, spans = _partition_layout(self.engine.optimizer, self.stage, self.trainable, self.world.rank)
+        for weight, (start, offset, count) in spans.items():
+            self._elements[weight], self._in_partition[weight] = (
+                slice(start, start + count),
+                slice(offset, offset + count),
+            )
+            self.views[weight] = nn.Parameter(partition.detach()[self._in_partition[weight]])
+        self.sharded = set(self.views.values())
+
+    def _bind_views(self) -> None:
+        def cut(weight: Tensor, value: Tensor) -> Tensor:
+            return value.flatten()[self._elements[weight]].to(self.views[weight].device, copy=True)
+
+        rebind(self.optimizer, self.views, cut)
+
+    def _route_block(self, unit: Unit) -> None:
+        inner, holder = forward_of(unit.module), self._holders[unit.index]
+
+        def gathered(module: nn.Module, inputs: Any) -> Any:
+            self.fill(unit, unit.weights)
+            return inner(module, *inputs[0], **inputs[1])
+
+        @torch.compiler.disable(recursive=False)
+        def forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+            if not self.gathers_weights:
+                self._fill_up_to(unit.index)
+                return inner(module, *args, **kwargs)
+            self.check_order(Action.FORWARD, unit)
+            output = _through(holder, functools.partial(gathered, module), (args, kwargs))
+            self.watch_backward(unit, tensors_in(output))
+            return output
+
+        self.setup.patches.set_forward(unit.module, forward)
+
+    @torch.compiler.disable
+    def _fill_up_to(self, index: int) -> None:
+        """With whole weights, a block that this rank skips is filled in its turn, so ranks may run different blocks."""
+        for unit in self.units[self._filled : index + 1]:
+            self.fill(unit, unit.weights)
+        self._filled = max(self._filled, index + 1)
+
+    def call_root(self, function: Callable[[], Any]) -> Any:
+        def run(_: Any) -> Any:
+            self._filled = 0
+            self._fill_up_to(0)
+            output = function()
+            if not self.gathers_weights:
+                self._fill_up_to(len(self.units))
+            return output
+
+        if self.gathers_weights:
+            self._refuse_changes_to_shards()
+        # The engine switches off an autocast that is not its own; `function` enters ours again.
+        with torch.autocast(self.world.device.type, enabled=False):
+            return _through(self.engine, run, None)
+
+    def on_gradient(self, slot: int, gradient: Tensor) -> None:
+        if not gradient.numel():
+            raise self.used_outside_block(self.names[self.trainable[slot]])
+        super().on_gradient(slot, gradient)
+
+    def backward(self, loss: Tensor, last: bool) -> None:
+        self.engine.backward(self.with_fillers(loss))
+
+    def loose_parameters(self) -> list[Tensor]:
+        return [weight for weight in super().loose_parameters() if weight not in self.sharded]
+
+    def step(self, used: bytes, apply: Callable[[], None]) -> None:
+        def on_step(partition: Tensor) -> None:
+            assert partition.grad is not None
+            for weight, view in self.views.items():
+                if used[self.slots[weight]] and view.numel():
+                    view.grad = partition.grad[self._in_partition[weight]]
+                if not self.gathers_weights and self._may_have_changed(weight):
+                    view.data.copy_(weight.detach().view(-1)[self._elements[weight]])
+            self.settle_gradients(used)
+            apply()
+
+        self._bind_views()  # for groups that were added since
+        self._partition_step.on_step = on_step
+        self.engine.step()
+        self._note_versions()
+
+    def _may_have_changed(self, weight: Tensor) -> bool:
+        """The engine would overwrite a change that the user made to a weight between steps with its own copy."""
+        return self.views[weight].device == weight.device or private.version(weight) != self._versions[weight]
+
+    def _note_versions(self) -> None:
+        self._versions = {weight: private.version(weight) for unit in self.units for weight in unit.weights}
+
+    def _refuse_changes_to_shards(self) -> None:
+        for weight, version in self._versions.items():
+            unfrozen = weight.requires_grad and weight not in self.slots
+            if unfrozen or private.version(weight) != version:
+                raise RecipeError(
+                    f"{self.names[weight]} was {'unfrozen' if unfrozen else 'changed in place'} after apply_recipe, "
+                    "which ZeRO-3 cannot follow. Do that first, or use sharding=full or sharding=zero2."
+                )
+
+    def is_released(self, tensor: Tensor) -> bool:
+        return hasattr(tensor, "ds_numel") and not tensor.numel()
+
+    def whole(self, tensor: Tensor) -> Tensor:
+        if not self.is_released(tensor):
+            return tensor.detach()
+        with self.deepspeed.zero.GatheredParameters([tensor]):
+            return tensor.detach().clone()
+
+
+def _import_deepspeed(device: torch.device, option: str) -> Any:
+    os.environ.setdefault("DS_ACCELERATOR", device.type)
+    os.environ.setdefault("LOCAL_RANK", str(device.index or 0))
+    try:
+        import deepspeed
+    except ImportError as error:
+        raise RecipeError(
+            f"sharding={option} needs DeepSpeed, which cannot be imported ({first_line(error)}). "
+            "On Linux run pip install deepspeed; elsewhere use sharding=full."
+        ) from None
+    logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
+    if (chosen := deepspeed.get_accelerator().device_name()) != device.type:
+        raise RecipeError(f"DeepSpeed is set up for {chosen}, not {device.type}. Set DS_ACCELERATOR={device.type}.")
+    # Private: otherwise it spends minutes compiling a shared-memory operator that gloo does not need.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    return deepspeed
+
+
+def _partition_layout(
+    zero: Any, stage: int, weights: list[Any], rank: int
+) -> tuple[Tensor, dict[Tensor, tuple[int, int, int]]]:
+    """Private: this rank's flat partition, and for each weight its first element here, its offset and their count."""
+    spans, offset = {}, 0
+    if stage == 3:
+        for weight in zero.fp16_groups[0]:
+            size = weight.partition_numel()
+            spans[weight] = rank * size, offset, max(0, min(size, weight.ds_numel - rank * size))
+            offset += size
+        return zero.fp32_partitioned_groups_flat[0], spans
+    for weight in weights:
+        spans[weight] = 0, 0, 0
+        if (mapping := weight._hp_mapping) is not None:
+            within, placed = mapping.lp_fragment_address, mapping.hp_fragment_address
+            spans[weight] = within.start, placed.start, within.numel
+    return zero.single_partition_of_fp32_groups[0], spans

@@ -1,0 +1,1 @@
+"""What a callable costs, found on fake tensors."""

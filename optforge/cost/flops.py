@@ -1,0 +1,32 @@
+"""Counts the arithmetic that a model needs, whatever a recipe adds to it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
+
+from optforge.runtime import private
+from optforge.runtime.trees import as_arguments, map_tensors
+
+
+def training_flops(model: nn.Module, inputs: Any, target: Any, loss_of: Callable[[Any, Any], Tensor]) -> int:
+    """Matmul and convolution FLOPs of one forward and backward pass. Causal attention counts in full, as is usual."""
+    counter = FlopCounterMode(display=False)
+    # The counter has no formulas for the CPU's fused attention and LSTM kernels, so steer around them.
+    mkldnn, torch.backends.mkldnn.enabled = torch.backends.mkldnn.enabled, False  # type: ignore[assignment]
+    try:
+        with private.fake_tensor_mode(), sdpa_kernel(SDPBackend.MATH), counter:
+            state = map_tensors(_fake, {**dict(model.named_parameters()), **dict(model.named_buffers())})
+            inputs, target = map_tensors(_fake, (inputs, target))
+            loss_of(torch.func.functional_call(model, state, *as_arguments(inputs)), target).backward()
+    finally:
+        torch.backends.mkldnn.enabled = mkldnn
+    return counter.get_total_flops()
+
+
+def _fake(tensor: Tensor) -> Tensor:
+    dtype = torch.float32 if tensor.is_floating_point() else tensor.dtype
+    return torch.empty(tensor.shape, dtype=dtype, device="cpu", requires_grad=tensor.requires_grad)

@@ -1,0 +1,1 @@
+"""Ordinary datasets that know nothing of recipes."""

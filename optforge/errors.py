@@ -1,0 +1,32 @@
+"""The one error that users are meant to see, and helpers that word it."""
+
+import difflib
+from collections.abc import Iterable
+from importlib import import_module
+from typing import Any
+
+
+class RecipeError(ValueError):
+    """Something was refused. The message names the cause and the fix."""
+
+
+def suggest(word: object, valid: Iterable[str]) -> str:
+    """The nearest valid name, if one is near, and the list of them."""
+    names = list(valid)
+    near = difflib.get_close_matches(str(word).lower(), names, n=1, cutoff=0.5)
+    listing = f"Choose from: {', '.join(names[:30])}{', ...' if len(names) > 30 else '.'}"
+    return f"Did you mean '{near[0]}'? {listing}" if near else listing
+
+
+def first_line(error: BaseException) -> str:
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)
+
+
+def import_extra(module: str, extra: str, needed_by: str) -> Any:
+    try:
+        return import_module(module)
+    except ImportError as error:
+        raise RecipeError(
+            f"{needed_by} needs {module}, which cannot be imported ({first_line(error)}).\n"
+            f'Install it: pip install {module}, or pip install ".[{extra}]" in the optforge checkout.'
+        ) from None

@@ -1,0 +1,43 @@
+"""What a model tells the data about the samples that it takes."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, Protocol
+
+IGNORE = -100  # a label that the loss leaves out, as in torch and transformers
+
+Objective = Literal["causal", "masked", "seq2seq", "classification", "image", "image_text", "custom"]
+
+
+class Tokenizer(Protocol):
+    vocab_size: int
+    fingerprint: str  # equal for two tokenizers that give the same tokens
+
+    def special_id(self, role: Literal["eos", "mask"]) -> int | None: ...
+
+    def encode(self, texts: Sequence[str], special: bool = False) -> list[Sequence[int]]:
+        """`special` adds what the model expects around a text, such as [CLS] and [SEP]."""
+
+    def encode_with_ends(self, text: str) -> tuple[Sequence[int], Sequence[int]]:
+        """The tokens, and the position in the text at which each ends."""
+
+    def decode(self, ids: Sequence[int]) -> str: ...
+
+    def chat_template(self) -> str | None: ...
+
+    def render_chat(self, messages: Sequence[Mapping[str, Any]], open_reply: bool) -> str: ...
+
+
+@dataclass(frozen=True)
+class Interface:
+    objective: Objective
+    vocab_size: int | None = None
+    context: int | None = None
+    classes: int | None = None
+    class_ids: Mapping[str, int] = field(default_factory=dict)
+    tokenizer: Callable[[], Tokenizer] | None = None  # not called for synthetic data, which needs no download
+    pad_id: int = 0
+    image_size: int = 224
+    channels: int = 3
+    image_mean: tuple[float, ...] = (0.5, 0.5, 0.5)
+    image_std: tuple[float, ...] = (0.5, 0.5, 0.5)

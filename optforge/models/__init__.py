@@ -1,0 +1,1 @@
+"""Ordinary modules that know nothing of recipes."""

@@ -1,0 +1,104 @@
+"""GPT-2, with an optional key/value cache for decoding."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+
+@dataclass(frozen=True)
+class GptConfig:
+    vocab_size: int = 256
+    context: int = 1024
+    layers: int = 4
+    width: int = 128
+    heads: int = 4
+    dropout: float = 0.0
+    norm_eps: float = 1e-5
+
+
+@dataclass(frozen=True)
+class LayerCache:
+    keys: Tensor  # (batch, heads, capacity, head size), as are the values
+    values: Tensor
+    slots: Tensor  # where the new tokens go
+    visible: Tensor  # (batch, 1, new tokens, capacity): the slots that each new token attends to
+
+
+class Attention(nn.Module):
+    def __init__(self, config: GptConfig) -> None:
+        super().__init__()
+        self.heads, self.dropout = config.heads, config.dropout
+        self.c_attn = nn.Linear(config.width, 3 * config.width)
+        self.c_proj = nn.Linear(config.width, config.width)
+
+    def forward(self, x: Tensor, cache: LayerCache | None) -> Tensor:
+        parts = self.c_attn(x).chunk(3, dim=-1)
+        query, key, value = (part.unflatten(-1, (self.heads, -1)).transpose(1, 2) for part in parts)
+        if cache is None:
+            dropout = self.dropout if self.training else 0.0
+            mixed = F.scaled_dot_product_attention(query, key, value, dropout_p=dropout, is_causal=True)
+        else:
+            cache.keys[:, :, cache.slots], cache.values[:, :, cache.slots] = key, value
+            mixed = F.scaled_dot_product_attention(query, cache.keys, cache.values, attn_mask=cache.visible)
+        return self.c_proj(mixed.transpose(1, 2).flatten(2))
+
+
+class Mlp(nn.Module):
+    def __init__(self, config: GptConfig) -> None:
+        super().__init__()
+        self.c_fc = nn.Linear(config.width, 4 * config.width)
+        self.c_proj = nn.Linear(4 * config.width, config.width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.c_proj(F.gelu(self.c_fc(x), approximate="tanh"))
+
+
+class Block(nn.Module):
+    def __init__(self, config: GptConfig) -> None:
+        super().__init__()
+        self.ln_1 = nn.LayerNorm(config.width, eps=config.norm_eps)
+        self.attn = Attention(config)
+        self.ln_2 = nn.LayerNorm(config.width, eps=config.norm_eps)
+        self.mlp = Mlp(config)
+        self.drop = nn.Dropout(config.dropout)
+
+    def forward(self, x: Tensor, cache: LayerCache | None = None) -> Tensor:
+        x = x + self.drop(self.attn(self.ln_1(x), cache))
+        return x + self.drop(self.mlp(self.ln_2(x)))
+
+
+class Gpt(nn.Module):
+    """The parameters have the names of the published checkpoints."""
+
+    def __init__(self, config: GptConfig) -> None:
+        super().__init__()
+        self.config = config
+        self.wte = nn.Embedding(config.vocab_size, config.width)
+        self.wpe = nn.Embedding(config.context, config.width)
+        self.drop = nn.Dropout(config.dropout)
+        self.h = nn.ModuleList(Block(config) for _ in range(config.layers))
+        self.ln_f = nn.LayerNorm(config.width, eps=config.norm_eps)
+        self.lm_head = nn.Linear(config.width, config.vocab_size, bias=False)
+        self.lm_head.weight = self.wte.weight
+        for name, weight in self.named_parameters():
+            if weight.ndim == 2:  # the layers that add to the residual stream start smaller
+                nn.init.normal_(weight, std=0.02 / math.sqrt(2 * config.layers) if "c_proj" in name else 0.02)
+            elif name.endswith("bias"):
+                nn.init.zeros_(weight)
+
+    def get_output_embeddings(self) -> nn.Linear:
+        return self.lm_head
+
+    def forward(
+        self, input_ids: Tensor, positions: Tensor | None = None, cache: list[LayerCache] | None = None
+    ) -> Tensor:
+        """Logits for every position, or with a cache for the last only."""
+        if positions is None:
+            positions = torch.arange(input_ids.shape[1], device=input_ids.device)
+        x = self.drop(self.wte(input_ids) + self.wpe(positions))
+        for index, block in enumerate(self.h):
+            x = block(x) if cache is None else block(x, cache[index])
+        return self.lm_head(self.ln_f(x if cache is None else x[:, -1:]))

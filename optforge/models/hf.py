@@ -1,0 +1,134 @@
+"""Builds transformers models, under version 4.46 and 5."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from optforge.errors import RecipeError, import_extra, suggest
+from optforge.interface import Interface
+from optforge.models import hub
+from optforge.models.built import Built, class_loss, token_loss
+from optforge.models.tokenizer import load_tokenizer
+from optforge.recipe.job import ModelSettings
+
+_AUTO_CLASSES = {
+    "causal": "AutoModelForCausalLM",
+    "seq2seq": "AutoModelForSeq2SeqLM",
+    "masked": "AutoModelForMaskedLM",
+    "classification": "AutoModelForSequenceClassification",
+    "image": "AutoModelForImageClassification",
+}
+_HEAD_BY_ARCHITECTURE = {
+    "ForCausalLM": "causal",
+    "LMHeadModel": "causal",
+    "ForMaskedLM": "masked",
+    "ForSequenceClassification": "classification",
+    "ForImageClassification": "classification",
+}
+
+
+def import_transformers(needed_by: str) -> Any:
+    transformers = import_extra("transformers", "transformers", needed_by)
+    transformers.logging.disable_progress_bar()
+    return transformers
+
+
+def build_hf(settings: ModelSettings) -> Built:
+    transformers = import_transformers("model=hf")
+    name, revision = hub.location(str(settings.name)), settings.revision
+    with hub.loading(name):
+        config = transformers.AutoConfig.from_pretrained(name, revision=revision)
+    change_config(config, settings.config)
+    objective = _objective(config, settings)
+    if settings.classes and settings.classes != config.num_labels:
+        config.num_labels = settings.classes
+    auto, weights = getattr(transformers, _AUTO_CLASSES[objective]), None
+    # Version 5 keeps a checkpoint's own dtype unless told otherwise; the recipe decides that here.
+    fp32 = {"torch_dtype" if transformers.__version__.startswith("4.") else "dtype": torch.float32}
+    with hub.loading(name):
+        if settings.meta:
+            weights = hub.weight_files(name, revision)[0].parent
+            with _weights_on_meta():
+                model = auto.from_config(config, **fp32)
+        elif settings.pretrained:
+            new_head = bool(settings.classes)
+            model = auto.from_pretrained(
+                name, config=config, revision=revision, ignore_mismatched_sizes=new_head, **fp32
+            )
+        else:
+            model = auto.from_config(config, **fp32)
+    built = describe(model, objective, (settings.tokenizer, None) if settings.tokenizer else (name, revision))
+    built.weights = weights
+    return built
+
+
+def change_config(config: Any, changes: dict[str, Any]) -> None:
+    for key, value in changes.items():
+        if not hasattr(config, key):
+            raise RecipeError(f"{type(config).__name__} has no setting '{key}'. {suggest(key, config.to_dict())}")
+        if isinstance(value, dict) and hasattr(getattr(config, key), "to_dict"):
+            change_config(getattr(config, key), value)
+        else:
+            setattr(config, key, value)
+
+
+def describe(model: Any, objective: Any, tokenizer: tuple[str | None, str | None]) -> Built:
+    config = model.config
+    if hasattr(config, "use_cache"):
+        config.use_cache = False  # only decoding reads the cache
+    if objective == "image":
+        size = getattr(config, "image_size", 224)
+        return Built(model.train(), Interface("image", classes=config.num_labels, image_size=size), class_loss)
+    if objective == "classification" and getattr(config, "pad_token_id", None) is None:
+        config.pad_token_id = getattr(config, "eos_token_id", None) or 0  # a decoder finds its last token by this
+    interface = Interface(
+        objective,
+        vocab_size=model.get_input_embeddings().weight.shape[0],
+        context=_context(model),
+        classes=config.num_labels,
+        class_ids=dict(config.label2id or {}),
+        tokenizer=(lambda: load_tokenizer(*tokenizer)) if tokenizer[0] else None,
+        pad_id=getattr(config, "pad_token_id", None) or 0,
+    )
+    loss_fn: Any = {"seq2seq": None, "classification": class_loss}.get(objective, token_loss)
+    if objective == "causal" and getattr(config, "output_router_logits", False):
+        loss_fn = lambda output, target: token_loss(output, target) + config.router_aux_loss_coef * output.aux_loss  # noqa: E731
+    return Built(model.train(), interface, loss_fn)
+
+
+def _context(model: Any) -> int | None:
+    positions = getattr(model.config, "max_position_embeddings", None)
+    table = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
+    reserved = getattr(table, "padding_idx", None)  # RoBERTa counts its positions from after this index
+    return positions - reserved - 1 if positions and reserved is not None else positions
+
+
+def _objective(config: Any, settings: ModelSettings) -> str:
+    head: str | None = settings.head
+    if head == "auto" and settings.classes:
+        head = "classification"
+    elif head == "auto":
+        architecture = (config.architectures or [""])[0]
+        head = next((kind for suffix, kind in _HEAD_BY_ARCHITECTURE.items() if architecture.endswith(suffix)), None)
+        if head != "classification" and getattr(config, "is_encoder_decoder", False):
+            head = "seq2seq"
+    if head is None:
+        raise RecipeError(
+            f"The config of {settings.name} does not say which head it has. "
+            "Set model.head to causal, seq2seq, masked or classification."
+        )
+    return "image" if head == "classification" and hasattr(config, "num_channels") else head
+
+
+@contextmanager
+def _weights_on_meta() -> Iterator[None]:
+    """Buffers stay real, since no checkpoint holds those that a model computes as it is built."""
+
+    def to_meta(_: nn.Module, name: str, weight: nn.Parameter) -> nn.Parameter | None:
+        return None if weight.is_meta else nn.Parameter(weight.to("meta"), weight.requires_grad)
+
+    with nn.modules.module.register_module_parameter_registration_hook(to_meta):
+        yield

@@ -1,0 +1,79 @@
+"""Builds our own models."""
+
+import json
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+from torch import nn
+
+from optforge.errors import RecipeError
+from optforge.interface import Interface
+from optforge.models import hub
+from optforge.models.built import Built, class_loss, token_loss
+from optforge.models.encoder import Encoder
+from optforge.models.gpt import Gpt, GptConfig
+from optforge.models.lstm import LstmLanguageModel
+from optforge.models.tokenizer import load_tokenizer
+from optforge.recipe.job import ModelSettings
+
+_GPT2_SIZES = ("gpt2", "gpt2-medium", "gpt2-large", "gpt2-xl")
+
+
+def build_small(settings: ModelSettings) -> Built:
+    tokenizer = load_tokenizer(settings.tokenizer)
+    vocab_size, context = settings.vocab_size or tokenizer.vocab_size, settings.context
+    layers, width, dropout = settings.layers, settings.width, settings.dropout
+    if settings.kind == "encoder":
+        classes = settings.classes or 2
+        encoder = Encoder(vocab_size, context, classes, layers, width, settings.heads, dropout)
+        return Built(
+            encoder, Interface("classification", vocab_size, context, classes, tokenizer=lambda: tokenizer), class_loss
+        )
+    if settings.kind == "lstm":
+        lstm = LstmLanguageModel(vocab_size, layers, width, dropout)
+        return Built(lstm, Interface("causal", vocab_size, tokenizer=lambda: tokenizer), token_loss)
+    gpt = Gpt(GptConfig(vocab_size, context, layers, width, settings.heads, dropout))
+    return Built(gpt, Interface("causal", vocab_size, context, tokenizer=lambda: tokenizer), token_loss)
+
+
+def build_gpt2(settings: ModelSettings) -> Built:
+    name = hub.location(str(settings.name))
+    name = f"openai-community/{name}" if name in _GPT2_SIZES and not Path(name).is_dir() else name
+    with hub.loading(name):
+        model = load_gpt2(name, settings.revision, settings.dropout)
+    source = (settings.tokenizer, None) if settings.tokenizer else (name, settings.revision)
+    interface = Interface(
+        "causal", model.config.vocab_size, model.config.context, tokenizer=lambda: load_tokenizer(*source)
+    )
+    return Built(model, interface, token_loss)
+
+
+def load_gpt2(name: str, revision: str | None = None, dropout: float = 0.0) -> Gpt:
+    file = hub.fetch(name, "config.json", revision)
+    stored = json.loads(file.read_text(encoding="utf-8-sig")) if file else {}
+    usual = {
+        "model_type": "gpt2",
+        "activation_function": "gelu_new",
+        "scale_attn_weights": True,
+        "scale_attn_by_inverse_layer_idx": False,
+        "tie_word_embeddings": True,
+    }
+    if not stored or any(stored.get(key, value) != value for key, value in usual.items()):
+        raise RecipeError(f"{name} has no config.json of a standard GPT-2. For other models use model=hf.")
+    sizes = (stored[key] for key in ("vocab_size", "n_positions", "n_layer", "n_embd", "n_head"))
+    with torch.device("meta"):
+        model = Gpt(GptConfig(*sizes, dropout, stored.get("layer_norm_epsilon", 1e-5)))  # type: ignore[call-arg]
+    weights = {
+        key.removeprefix("transformer."): value
+        for file in hub.weight_files(name, revision)
+        for key, value in load_file(file).items()
+    }
+    state = {}
+    for key, _ in model.named_parameters():
+        # The checkpoints hold the blocks' matrices transposed. Copied, since the file is only mapped.
+        value = weights.pop(key).float()
+        value = value.t() if key.startswith("h.") and value.ndim == 2 else value
+        state[key] = nn.Parameter(value.clone(memory_format=torch.contiguous_format))
+    model.load_state_dict({**state, "lm_head.weight": state["wte.weight"]}, assign=True)
+    return model

@@ -1,0 +1,45 @@
+"""Partial fine-tuning: frozen parameters and LoRA."""
+
+import warnings
+from fnmatch import fnmatchcase
+from typing import Any
+
+from torch import nn
+
+from optforge.errors import RecipeError, first_line, import_extra, suggest
+
+
+def freeze(model: nn.Module, patterns: tuple[str, ...]) -> None:
+    """A pattern names a parameter or a module, whole parts of the name at a time, and may have wildcards."""
+    named = list(model.named_parameters(remove_duplicate=False))
+    for pattern in patterns:
+        matched = [weight for name, weight in named if fnmatchcase(f".{name}.", f"*.{pattern}.*")]
+        if not matched:
+            modules = [name for name, _ in model.named_modules() if name and name.count(".") < 3]
+            raise RecipeError(f"model.freeze: '{pattern}' matches no parameter. {suggest(pattern, modules)}")
+        for weight in matched:
+            weight.requires_grad_(False)
+    if not any(weight.requires_grad for weight in model.parameters()):
+        raise RecipeError("model.freeze leaves nothing to train. Freeze less.")
+
+
+def add_lora(model: nn.Module, settings: int | dict[str, Any], objective: str) -> nn.Module:
+    peft = import_extra("peft", "transformers", "model.lora")
+    arguments = {"r": settings} if isinstance(settings, int) else dict(settings)
+    if not hasattr(model, "base_model_prefix"):  # PEFT knows which layers to adapt only in transformers models
+        head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
+        fused = {m.out_proj for m in model.modules() if isinstance(m, nn.MultiheadAttention)}
+        linears = [name for name, m in model.named_modules() if isinstance(m, nn.Linear) and m not in (head, *fused)]
+        arguments.setdefault("target_modules", linears)
+    else:
+        arguments.setdefault("target_modules", "all-linear")
+        if objective == "classification":
+            arguments.setdefault("task_type", "SEQ_CLS")  # so that the new head trains too
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", message="fan_in_fan_out")
+            return peft.get_peft_model(model, peft.LoraConfig(**arguments))
+    except (TypeError, ValueError) as error:
+        raise RecipeError(
+            f"model.lora: {first_line(error)}\nIt takes a rank, or the arguments of peft.LoraConfig."
+        ) from None

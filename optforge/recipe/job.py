@@ -1,0 +1,214 @@
+"""The settings of a command-line job: what the recipe runs on."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any, Literal
+
+from optforge.errors import RecipeError, suggest
+from optforge.recipe.recipe import Recipe
+from optforge.recipe.rules import check_batch, check_ranks
+from optforge.recipe.schema import Count, Fraction, Natural, NonNegative, Positive, parse
+
+
+@dataclass(frozen=True)
+class ModelSettings:
+    kind: Literal["tiny_gpt", "gpt2", "encoder", "lstm", "hf", "timm", "custom", "preset"]
+    name: str | None = None
+    head: Literal["auto", "causal", "seq2seq", "masked", "classification"] = "auto"
+    pretrained: bool = True
+    revision: str | None = None
+    tokenizer: str | None = None
+    config: dict[str, Any] = field(default_factory=dict)
+    meta: bool = False
+    layers: Count = 4
+    width: Count = 128
+    heads: Count = 4
+    context: Count = 1024
+    vocab_size: Count | None = None
+    classes: Count | None = None
+    dropout: Fraction = 0.0
+    freeze: tuple[str, ...] = ()
+    lora: Count | dict[str, Any] | None = None
+    lr: NonNegative = 1e-3
+    loss: str | None = None
+    _target_: str | None = None
+    arguments: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class DataSettings:
+    kind: Literal["builtin", "text", "tokens", "hf", "synthetic", "custom"]
+    arguments: dict[str, Any] = field(default_factory=dict)
+    path: str | None = None
+    val_path: str | None = None
+    name: str | None = None
+    split: str = "train"
+    val_split: str | None = None
+    field: str | None = None
+    target_field: str | None = None
+    label_field: str | None = None
+    val_fraction: Fraction = 0.05
+    encoding: str | None = None
+    samples: Count = 4096
+    workers: Natural | None = None
+    _target_: str | None = None
+
+
+@dataclass(frozen=True)
+class OptimizerSettings:
+    kind: Literal["adamw", "adam", "sgd", "custom"]
+    lr: NonNegative = 1e-3
+    betas: tuple[Fraction, Fraction] = (0.9, 0.95)
+    eps: Positive | None = None
+    momentum: Fraction = 0.0
+    weight_decay: NonNegative | None = None
+    _target_: str | None = None
+    arguments: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class ScheduleSettings:
+    kind: Literal["cosine", "linear", "constant"]
+    warmup: Natural = 0
+
+
+@dataclass(frozen=True)
+class LoggerSettings:
+    kind: Literal["wandb", "none"] = "wandb"
+    project: str = "optforge"
+    entity: str | None = None
+    name: str | None = None
+    tags: tuple[str, ...] = ()
+    mode: Literal["online", "offline", "disabled"] | None = None
+
+
+@dataclass(frozen=True)
+class GenerateSettings:
+    prompts: tuple[str, ...]
+    new_tokens: Count
+    temperature: NonNegative
+    top_k: Count | None
+
+
+@dataclass(frozen=True)
+class BenchSettings:
+    train_batches: tuple[Count, ...]
+    decode_batches: tuple[Count, ...]
+    new_tokens: Count
+    accumulation: Count
+    repeats: Count
+
+
+@dataclass(frozen=True)
+class VerifySettings:
+    steps: Count
+    tolerance: Positive | None
+
+
+@dataclass(frozen=True)
+class Job:
+    recipe: Recipe
+    task: Literal["train", "evaluate", "generate", "bench", "verify"]
+    model: ModelSettings
+    data: DataSettings
+    optimizer: OptimizerSettings
+    schedule: ScheduleSettings
+    logger: LoggerSettings
+    generate: GenerateSettings
+    bench: BenchSettings
+    verify: VerifySettings
+    steps: Count
+    epochs: Count | None
+    batch_size: Count
+    seq_len: Count
+    image_size: Count | None
+    eval_every: Natural | None
+    eval_batches: Natural | None
+    log_every: Count
+    device: str
+    ranks: Count | Literal["auto"]
+    seed: Natural
+    profile: bool
+
+
+# A custom part takes every other key as an argument, even one that a built-in option uses for something else.
+_OWN_KEYS_OF_CUSTOM = {
+    "model": {"kind", "_target_", "head", "loss", "tokenizer", "vocab_size", "classes", "freeze", "lora", "lr"},
+    "data": {"kind", "_target_", "val_fraction", "workers"},
+    "optimizer": {"kind", "_target_", "lr", "weight_decay"},
+}
+
+
+def parse_job(config: Mapping[str, Any]) -> Job:
+    """Check a resolved config as far as that is possible without torch."""
+    recipe_keys = {field.name for field in fields(Recipe)}
+    values = {key: value for key, value in config.items() if key not in recipe_keys}
+    for group, own in _OWN_KEYS_OF_CUSTOM.items():
+        part = values[group]
+        if isinstance(part, Mapping) and part.get("kind") == "custom":
+            values[group] = {key: value for key, value in part.items() if key in own}
+            values[group]["arguments"] = {key: value for key, value in part.items() if key not in own}
+            if not part.get("_target_"):
+                raise RecipeError(f"{group}=custom needs {group}._target_, as in {group}._target_=my_module.MyClass.")
+    job = parse(Job, {**values, "recipe": Recipe.from_config(config)})
+    _check_model(job.model)
+    if job.task != "generate":
+        _check_paths(job)
+    elif job.recipe.sharding.name != "none":
+        raise RecipeError("task=generate runs on one device. Use sharding=none.")
+    elif not job.generate.prompts:
+        raise RecipeError("task=generate needs a prompt, as in generate.prompts='Once upon a time'.")
+    if job.profile and job.task not in ("train", "bench"):
+        raise RecipeError(f"profile=true works with task=train and task=bench, not task={job.task}.")
+    if job.task == "bench" and job.bench.accumulation > 1 and job.recipe.micro_batch:
+        raise RecipeError("bench.accumulation and micro_batch each set the micro-batches. Drop one of them.")
+    if job.task == "evaluate" and job.eval_batches == 0:
+        raise RecipeError("task=evaluate has nothing to do with eval_batches=0. Use 1 or more, or null for all.")
+    if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", job.device):
+        raise RecipeError(
+            f"Unknown option device={job.device}. {suggest(job.device, ['auto', 'cpu', 'cuda', 'cuda:N'])}"
+        )
+    if job.ranks != "auto":
+        check_job_ranks(job, job.ranks)
+    return job
+
+
+def check_job_ranks(job: Job, ranks: int) -> None:
+    check_ranks(job.recipe, ranks)
+    if ranks > 1 and ":" in job.device:
+        raise RecipeError(
+            f"device={job.device} is one GPU, and the job has {ranks} ranks. "
+            "Use device=cuda, and choose the GPUs with CUDA_VISIBLE_DEVICES."
+        )
+    if job.task == "bench":
+        for size in job.bench.train_batches:
+            check_batch(size, ranks, "bench.train_batches")
+    elif job.task != "evaluate":
+        check_batch(job.batch_size, ranks)
+
+
+def _check_model(model: ModelSettings) -> None:
+    if model.kind in ("hf", "timm", "gpt2") and not model.name:
+        raise RecipeError(f"model={model.kind} needs model.name: a hub id or a folder.")
+    if model.kind in ("tiny_gpt", "encoder") and model.width % model.heads:
+        valid = ", ".join(str(n) for n in range(1, 33) if model.width % n == 0)
+        raise RecipeError(f"model.heads={model.heads} does not divide model.width={model.width}. Use one of: {valid}.")
+    if model.meta and not model.pretrained:
+        raise RecipeError("model.meta=true loads stored weights block by block. Use model.pretrained=true with it.")
+
+
+def _check_paths(job: Job) -> None:
+    data = job.data
+    if data.kind not in ("text", "tokens", "hf"):
+        return
+    if not data.path and not (job.task == "evaluate" and data.val_path):
+        raise RecipeError(f"data={data.kind} needs data.path.")
+    for key, value in (("path", data.path), ("val_path", data.val_path)):
+        path = Path(value or ".").expanduser()
+        may_be_hub_id = data.kind == "hf" and not path.suffix and not str(value).startswith((".", "/", "~"))
+        if not path.exists() and not may_be_hub_id:
+            siblings = sorted(entry.name for entry in path.parent.iterdir()) if path.parent.is_dir() else []
+            hint = suggest(path.name, siblings).partition("Choose from")[0]
+            raise RecipeError(f"data.{key}={value} does not exist (looked from {Path.cwd()}). {hint}".strip())

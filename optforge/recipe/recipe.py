@@ -1,0 +1,103 @@
+"""The Recipe: how to train, apart from what is trained."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, fields, is_dataclass
+from typing import Any, Literal
+
+from omegaconf import DictConfig, OmegaConf
+
+from optforge.errors import RecipeError
+from optforge.recipe.rules import check_combination
+from optforge.recipe.schema import Count, Positive, parse
+
+
+@dataclass(frozen=True)
+class Precision:
+    name: Literal["fp32", "tf32", "bf16", "fp16", "bf16_true", "fp16_true"] = "fp32"
+
+
+@dataclass(frozen=True)
+class CompileMode:
+    name: Literal["none", "default", "reduce-overhead", "max-autotune"] = "none"
+    scope: Literal["block", "model"] = "block"
+
+
+@dataclass(frozen=True)
+class Checkpointing:
+    name: Literal["none", "full", "half", "selective"] = "none"
+    modules: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Sharding:
+    name: Literal[
+        "none", "ddp", "grad_op", "full", "hybrid", "offload",
+        "zero1", "zero2", "zero3", "zero2_offload", "zero3_offload",
+    ] = "none"  # fmt: skip
+    shard_size: Count | None = None
+    scope: Literal["block", "model"] = "block"
+    check_order: bool = True
+
+
+@dataclass(frozen=True)
+class CudaGraphs:
+    name: Literal["none", "step"] = "none"
+
+
+@dataclass(frozen=True)
+class Attention:
+    name: Literal["auto", "flash", "cudnn", "efficient", "math"] = "auto"
+    kernel: str | None = None
+
+
+@dataclass(frozen=True)
+class Fusion:
+    """A switch that is left unset follows `name`."""
+
+    name: Literal["auto", "none"] = "auto"
+    optimizer: bool | None = None
+    vocab_loss: bool | None = None
+    activations: bool | None = None
+    cpu_matmul: bool | None = None
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            if getattr(self, field.name) is None:
+                object.__setattr__(self, field.name, self.name == "auto")
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """Make one with `load_recipe` or `Recipe.from_config`."""
+
+    precision: Precision = Precision()
+    compile_mode: CompileMode = CompileMode()
+    checkpointing: Checkpointing = Checkpointing()
+    sharding: Sharding = Sharding()
+    cuda_graphs: CudaGraphs = CudaGraphs()
+    attention: Attention = Attention()
+    fusion: Fusion = Fusion()
+    micro_batch: Count | None = None
+    clip_norm: Positive | None = None
+
+    def __post_init__(self) -> None:
+        for group in GROUPS:
+            if not is_dataclass(getattr(self, group)):
+                value = getattr(self, group)
+                raise RecipeError(f'Build a recipe with load_recipe("{group}={value}") or Recipe.from_config.')
+        check_combination(self)
+
+    @classmethod
+    def from_config(cls, cfg: DictConfig | Mapping[str, Any]) -> "Recipe":
+        """Read the recipe's keys from a config, and leave its other keys alone."""
+        values = {}
+        for field in fields(cls):
+            if field.name in cfg:
+                value = cfg[field.name]
+                values[field.name] = (
+                    OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value
+                )
+        return parse(cls, values)
+
+
+GROUPS = tuple(field.name for field in fields(Recipe) if is_dataclass(field.default))

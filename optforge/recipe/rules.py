@@ -1,0 +1,124 @@
+"""The combinations that are refused, and why."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from optforge.errors import RecipeError
+
+if TYPE_CHECKING:
+    from optforge.recipe.recipe import Recipe
+
+INDUCTOR_GRAPH_MODES = ("reduce-overhead", "max-autotune")
+
+
+@dataclass(frozen=True)
+class Machine:
+    cuda: bool
+    capability: tuple[int, int] = (0, 0)
+
+
+# Messages are formatted with the recipe as `r`.
+COMBINATIONS: list[tuple[Callable[["Recipe"], object], str]] = [
+    (
+        lambda r: r.sharding.shard_size and r.sharding.name != "hybrid",
+        "sharding.shard_size sets the mesh of sharding=hybrid, not of sharding={r.sharding.name}. "
+        "Use sharding=hybrid, or drop sharding.shard_size.",
+    ),
+    (
+        lambda r: r.checkpointing.modules and r.checkpointing.name == "none",
+        "checkpointing.modules has no effect with checkpointing=none. Add checkpointing=full.",
+    ),
+    (
+        lambda r: r.precision.name == "fp16_true" and r.sharding.name.startswith("zero"),
+        "DeepSpeed always keeps fp32 optimizer state for fp16 weights, so sharding={r.sharding.name} cannot give "
+        "precision=fp16_true. Use precision=fp16, precision=bf16_true or sharding=full.",
+    ),
+    (
+        lambda r: r.precision.name == "bf16_true" and r.sharding.name.endswith("_offload"),
+        "DeepSpeed offloads bf16 optimizer state only with its own Adam, so sharding={r.sharding.name} cannot give "
+        "precision=bf16_true. Use precision=bf16 or sharding=offload.",
+    ),
+    (
+        lambda r: r.attention.kernel and r.attention.name != "auto",
+        "attention.kernel and attention={r.attention.name} each choose a kernel. Drop one of them.",
+    ),
+    (
+        lambda r: r.cuda_graphs.name == "step" and r.sharding.name != "none",
+        "cuda_graphs=step cannot capture the host-side work of sharding={r.sharding.name}. "
+        "Use sharding=none or cuda_graphs=none.",
+    ),
+    (
+        lambda r: r.cuda_graphs.name == "step" and r.compile_mode.name in INDUCTOR_GRAPH_MODES,
+        "compile_mode={r.compile_mode.name} makes CUDA graphs of its own, which cuda_graphs=step cannot capture. "
+        "Use compile_mode=default or cuda_graphs=none.",
+    ),
+    (
+        lambda r: r.cuda_graphs.name == "step" and r.precision.name == "fp16" and not r.fusion.optimizer,
+        "cuda_graphs=step with precision=fp16 needs the fused optimizer, which can skip an overflowed update on the "
+        "device. Use fusion.optimizer=true or precision=bf16.",
+    ),
+]
+
+HARDWARE: list[tuple[Callable[["Recipe", Machine], object], str]] = [
+    (
+        lambda r, m: r.cuda_graphs.name == "step" and not m.cuda,
+        "cuda_graphs=step needs a CUDA GPU, and this job runs on a CPU. Use cuda_graphs=none.",
+    ),
+    (
+        lambda r, m: r.precision.name == "tf32" and m.capability < (8, 0),
+        "precision=tf32 needs a CUDA GPU of the Ampere generation or later. Use precision=fp32.",
+    ),
+    (
+        lambda r, m: r.precision.name.startswith("bf16") and m.cuda and m.capability < (8, 0),
+        "This GPU has no bf16 tensor cores, which precision={r.precision.name} needs. Use precision=fp16.",
+    ),
+    (
+        lambda r, m: r.attention.name in ("cudnn", "efficient") and not m.cuda,
+        "attention={r.attention.name} needs a CUDA GPU. On a CPU use attention=auto, flash or math.",
+    ),
+    (
+        lambda r, m: r.attention.name in ("flash", "cudnn") and m.cuda and m.capability < (8, 0),
+        "attention={r.attention.name} needs a GPU of the Ampere generation or later. Use attention=efficient.",
+    ),
+    (
+        lambda r, m: r.attention.name in ("flash", "cudnn") and m.cuda and r.precision.name in ("fp32", "tf32"),
+        "On a GPU, attention={r.attention.name} needs half precision. Use precision=bf16 or attention=efficient.",
+    ),
+    (
+        lambda r, m: r.compile_mode.name in INDUCTOR_GRAPH_MODES and m.cuda and r.micro_batch,
+        "The CUDA graphs of compile_mode={r.compile_mode.name} overwrite the gradients that micro_batch accumulates. "
+        "Use compile_mode=default with cuda_graphs=step, or micro_batch=null.",
+    ),
+]
+
+
+def check_combination(recipe: "Recipe") -> None:
+    for applies, message in COMBINATIONS:
+        if applies(recipe):
+            raise RecipeError(message.format(r=recipe))
+
+
+def check_hardware(recipe: "Recipe", machine: Machine) -> None:
+    for applies, message in HARDWARE:
+        if applies(recipe, machine):
+            raise RecipeError(message.format(r=recipe))
+
+
+def check_ranks(recipe: "Recipe", ranks: int) -> None:
+    if recipe.sharding.name == "none" and ranks > 1:
+        raise RecipeError(f"sharding=none runs on one rank, not {ranks}. Use sharding=ddp, or one rank.")
+    size = recipe.sharding.shard_size
+    if size and ranks % size:
+        valid = ", ".join(str(n) for n in range(1, ranks + 1) if ranks % n == 0)
+        raise RecipeError(f"sharding.shard_size={size} does not divide {ranks} ranks. Use one of: {valid}.")
+
+
+def check_batch(batch_size: int, ranks: int, key: str = "batch_size") -> None:
+    if batch_size % ranks:
+        below = batch_size // ranks * ranks
+        sizes = " or ".join(f"{key}={n}" for n in (below, below + ranks) if n)
+        fewer = max(n for n in range(1, ranks) if batch_size % n == 0)
+        raise RecipeError(
+            f"{key}={batch_size} cannot be split evenly over {ranks} ranks. Use {sizes}, or ranks={fewer}."
+        )

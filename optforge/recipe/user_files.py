@@ -1,0 +1,33 @@
+"""Checks a user's own YAML for what Hydra would misread or report badly."""
+
+import codecs
+from collections.abc import Iterable
+from pathlib import Path
+
+from optforge.errors import RecipeError
+
+
+def check_yaml_files(folder: Path, name: str, groups: Iterable[str]) -> None:
+    if not folder.is_dir():
+        raise RecipeError(f"The config folder {folder} does not exist. Check --config-dir.")
+    for file in (
+        folder / f"{name.removesuffix('.yaml')}.yaml",
+        *(f for g in groups for f in folder.glob(f"{g}/*.yaml")),
+    ):
+        if file.is_file():
+            _check(file)
+
+
+def _check(file: Path) -> None:
+    content = file.read_bytes()
+    if b"\x00" in content:
+        raise RecipeError(f"{file}, line 1: the file is UTF-16, and Hydra reads UTF-8 only. Save it as UTF-8.")
+    try:
+        content.decode()
+    except UnicodeDecodeError as error:
+        line, byte = content.count(b"\n", 0, error.start) + 1, content[error.start]
+        raise RecipeError(f"{file}, line {line}: the byte 0x{byte:02x} is not UTF-8. Save the file as UTF-8.") from None
+    if content.startswith(codecs.BOM_UTF8) and b"@package" in content:
+        raise RecipeError(
+            f"{file}, line 1: its byte order mark hides @package from Hydra. Save it as UTF-8 without one."
+        )

@@ -1,0 +1,1 @@
+"""results.json, the console and W&B."""

@@ -1,0 +1,1 @@
+"""Devices, ranks, the launcher, clocks and memory readings."""

@@ -1,0 +1,192 @@
+"""Every use of a private torch API. tests/test_private_apis.py has a test for each."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+
+_SCALAR_ARITHMETIC = ("AddBackward", "SubBackward", "MulBackward", "DivBackward", "ToCopyBackward")
+_MEAN, _SUM = 1, 2
+
+
+def norms(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """The 2-norm of each tensor, summed in at least fp32."""
+    wide = torch.float32 if all(tensor.dtype.itemsize < 4 for tensor in tensors) else None
+    return list(torch._foreach_norm(list(tensors), 2, dtype=wide))
+
+
+def scale_(tensors: Sequence[Tensor], factor: Tensor) -> None:
+    torch._foreach_mul_(list(tensors), factor)
+
+
+def version(tensor: Tensor) -> int:
+    """Goes up when the tensor is changed in place."""
+    return tensor._version
+
+
+def gradient_hooks(parameter: Tensor) -> list[Callable[..., Any]]:
+    return list((parameter._backward_hooks or {}).values())
+
+
+def has_post_accumulate_hooks(parameter: Tensor) -> bool:
+    return bool(parameter._post_accumulate_grad_hooks)
+
+
+def has_forward_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
+
+
+def stored_buffers(module: nn.Module) -> list[tuple[nn.Module, str]]:
+    """Owner and name of each buffer that is in the state dict."""
+    return [
+        (owner, name)
+        for owner in module.modules()
+        for name, _ in owner.named_buffers(recurse=False)
+        if name not in owner._non_persistent_buffers_set
+    ]
+
+
+def cast_source(tensor: Tensor) -> Tensor | None:
+    """The parameter that `tensor` is a cast of, or a view of a cast of."""
+    node = (tensor if tensor._base is None else tensor._base).grad_fn
+    if node is None or node.name() != "ToCopyBackward0":
+        return None
+    return getattr(node.next_functions[0][0], "variable", None)
+
+
+def averaged_items(loss: Tensor) -> Tensor | str | None:
+    """Reads from the autograd graph what the one cross-entropy in `loss` divided by; "sum" if it is a plain sum."""
+    found, frontier = [], [loss.grad_fn]
+    for _ in range(5):
+        nodes: list[Any] = [node for node in frontier if node is not None]
+        found += [node for node in nodes if node.name().startswith("NllLoss") or hasattr(node, "averaged_items")]
+        arithmetic = [node for node in nodes if node.name().startswith(_SCALAR_ARITHMETIC)]
+        frontier = [child for node in arithmetic for child, _ in node.next_functions]
+    if len(set(found)) != 1:
+        return None
+    node = found[0]
+    items = node.averaged_items if hasattr(node, "averaged_items") else None
+    if node.name().startswith("NllLoss"):
+        items = {_MEAN: node._saved_total_weight, _SUM: "sum"}.get(node._saved_reduction)
+    if isinstance(items, Tensor):
+        return items.detach() if items.dtype.itemsize >= 4 else None  # a half-precision count is rounded
+    return items if node is loss.grad_fn else None
+
+
+def named_arguments(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    return {argument.name: value for argument, value in zip(operator._schema.arguments, args, strict=False)} | kwargs
+
+
+def plain_tensor_functions() -> AbstractContextManager[Any]:
+    """Treats tensor subclasses as plain tensors."""
+    return torch._C.DisableTorchFunctionSubclass()
+
+
+def fake_tensor_mode() -> Any:
+    from torch._subclasses.fake_tensor import FakeTensorMode
+
+    return FakeTensorMode(allow_non_fake_inputs=True)
+
+
+def cpu_allocations(profile: Any) -> list[tuple[int, int]]:
+    """Address and bytes of what an autograd profile saw taken (positive) and given back (negative), in order."""
+    found, pending = [], list(profile.kineto_results.experimental_event_tree())
+    while pending:
+        event = pending.pop()
+        pending += event.children
+        if event.tag == torch._C._profiler._EventType.Allocation and event.extra_fields.device.type == "cpu":
+            found.append((event.start_time_ns, event.extra_fields.ptr, event.extra_fields.alloc_size))
+    return [(address, size) for _, address, size in sorted(found)]
+
+
+def cpu_has_native(dtype: torch.dtype) -> bool:
+    if not torch.backends.mkldnn.is_available():
+        return False
+    mkldnn = torch.ops.mkldnn
+    if not (mkldnn._is_mkldnn_bf16_supported() if dtype == torch.bfloat16 else mkldnn._is_mkldnn_fp16_supported()):
+        return False
+    # oneDNN also accepts bf16 on plain AVX-512, where it emulates it.
+    emulated = torch.cpu._is_avx512_supported() and not torch.cpu._is_avx512_bf16_supported()
+    return not emulated
+
+
+def onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
+
+
+def onednn_pack(weight: Tensor, rows: int) -> Tensor:
+    """The weight in the layout that oneDNN reads fastest when it multiplies `rows` rows."""
+    return torch.ops.mkldnn._reorder_linear_weight(weight, rows)
+
+
+def unregister(library: torch.library.Library) -> None:
+    library._destroy()
+
+
+def inductor_backend(mode: str, on_graph: Callable[[], None]) -> Callable[..., Any]:
+    """torch.compile's own back end for `mode`, which also reports each graph that it compiles."""
+
+    class Reporting(torch._TorchCompileInductorWrapper):
+        def __call__(self, *args: Any, **kwargs: Any) -> Any:
+            on_graph()
+            return super().__call__(*args, **kwargs)
+
+    return Reporting(mode, None, None)
+
+
+def untraceable_errors() -> tuple[type[Exception], ...]:
+    from torch._dynamo import exc
+
+    return exc.Unsupported, exc.UserError, exc.UncapturedHigherOrderOpError
+
+
+@contextmanager
+def recompile_limit(limit: int) -> Iterator[None]:
+    from torch._dynamo import config
+
+    with config.patch(recompile_limit=max(limit, config.recompile_limit)):
+        yield
+
+
+def never_trace(tensor_class: type) -> None:
+    from torch._dynamo import config
+
+    config.nontraceable_tensor_subclasses.add(tensor_class)
+
+
+def cpp_compiler_found() -> bool:
+    from torch._inductor import cpp_builder, exc
+
+    try:
+        return bool(cpp_builder.get_cpp_compiler())
+    except exc.InvalidCxxCompiler:
+        return False
+
+
+def sparse_values(tensor: Tensor) -> Tensor:
+    """The stored values, coalesced or not, sharing the tensor's memory."""
+    return tensor._values()
+
+
+def set_parameter(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
+    """Registers a parameter without the hooks that loaders install."""
+    module._parameters[name] = parameter
+
+
+def copy_without_hooks(optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
+    """A shallow copy that neither the user's hooks nor a scheduler's wrapper of `step` can see."""
+    clone = object.__new__(type(optimizer))
+    vars(clone).update({key: value for key, value in vars(optimizer).items() if key != "step"})
+    vars(clone).update(_optimizer_step_pre_hooks={}, _optimizer_step_post_hooks={})
+    return clone
+
+
+def is_view(tensor: Tensor) -> bool:
+    return tensor._base is not None

@@ -1,0 +1,160 @@
+"""task=bench: the speed and memory of one recipe."""
+
+import gc
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from optforge.data.loader import training_order
+from optforge.data.samples import Samples
+from optforge.models.built import Built
+from optforge.models.decoding import Sampling
+from optforge.models.gpt import Gpt
+from optforge.runtime.clock import median_and_spread, time_ms
+from optforge.runtime.devices import synchronize
+from optforge.runtime.memory import track_memory
+from optforge.runtime.trees import as_arguments
+from optforge.tasks.context import Context
+from optforge.tasks.decoders import can_decode, make_decoder
+from optforge.tasks.measuring import WARM_UP_STEPS, ceiling, flops_per_token, memory_figures, profiled
+from optforge.training.inference import Inference
+from optforge.training.pieces import Piece
+from optforge.training.step_log import tokens_in
+from optforge.transforms.graphs import graphed
+
+PROMPT_TOKENS = 8
+
+
+def run_task(context: Context) -> None:
+    settings = context.job.bench
+    built = context.build_model()
+    samples, validation = context.build_data(built)
+    assert samples is not None
+    context.describe(built)
+    bench = _Bench(context, samples, flops_per_token(context, built, samples.batch([0] * 2)))
+    if validation is not None and context.job.eval_batches != 0:
+        with context.apply(built, steps=1) as run:
+            bench.metrics["val_loss"] = run.evaluate(context.validation_batches(validation)).loss.item()
+        del run
+    on_meta, decodes = built.weights is not None, can_decode(built)
+    if decodes and context.job.recipe.cuda_graphs.name == "step" and not isinstance(built.model, Gpt):
+        decodes = False
+        context.say("No decoding figures: cuda_graphs=step cannot capture the generate of a transformers model.")
+    del built
+    for size in settings.train_batches:
+        bench.train(size)
+    if on_meta:
+        context.say("No inference figures: model.meta=true never holds the whole model.")
+    elif context.world.rank == 0:
+        bench.forward()
+        for size in settings.decode_batches if decodes else ():
+            bench.decode(size)
+    context.world.exchange(0)
+    context.report(metrics=bench.finish())
+
+
+class _Bench:
+    """Each measurement gets a fresh model, so that none inherits another's compiled shapes or memory."""
+
+    def __init__(self, context: Context, samples: Samples, flops: float | None) -> None:
+        self.context, self.job, self.device = context, context.job, context.world.device
+        self.samples, self.flops = samples, flops
+        self.metrics: dict[str, Any] = defaultdict(dict, ceiling(context))
+        self.spread: dict[str, Any] = defaultdict(dict)
+
+    def train(self, size: int) -> None:
+        context, job = self.context, self.job
+        context.say(f"Training at batch {size}")
+        recipe, total = job.recipe, size * job.bench.accumulation
+        if job.bench.accumulation > 1:
+            recipe = replace(recipe, micro_batch=size // context.world.size)
+        batch = next(
+            context.batches(self.samples, training_order(len(self.samples), total, total, job.seed), prefetch=False)
+        )
+        tokens = tokens_in(batch[0])[1] * context.world.size
+        with context.apply(self._fresh(), WARM_UP_STEPS + job.bench.repeats + 2, recipe) as run:
+
+            def step() -> None:
+                run.step(*batch)
+
+            self._warm_up(f"train_{size}", step, WARM_UP_STEPS - 1)
+            with track_memory(self.device) as memory:
+                step()
+            while run.applied.get("replays") == 0 and run.applied["skipped_steps"] < 32:  # fp16 settles its scale first
+                step()
+            times = time_ms(step, self.device, job.bench.repeats)
+            for key, value in memory_figures(run, memory).items():
+                self.metrics[key] = max(self.metrics.get(key, 0), value)
+                self.metrics[f"train_{key}"][str(size)] = value
+            if job.profile and size == job.bench.train_batches[-1]:
+                tables: list[str] = []
+                with profiled(context, tables):
+                    step()
+                context.say(tables[0])
+            context.report(applied=run.applied)
+        self._record("train_step_time_ms", size, times)
+        self._record("train_tokens_per_s", size, [tokens * 1e3 / ms for ms in times])
+        if self.flops:
+            self._record(
+                "train_mfu", size, [self.flops * tokens * 1e3 / ms / self.metrics["peak_flops"] for ms in times]
+            )
+
+    def forward(self) -> None:
+        size, built = self.job.batch_size, self._fresh()
+        self.context.say(f"Forward pass at batch {size}")
+        inputs, _ = self.samples.batch([index % len(self.samples) for index in range(size)])
+        with Inference(built.model, self.job.recipe, self.device) as inference, inference.running():
+            floats = inference.dtypes.storage
+            inputs = Piece(inputs, None, 0, 0).to(self.device, None if floats == torch.float32 else floats).inputs
+            args, kwargs = as_arguments(inputs)
+            started = time.perf_counter()
+            model = graphed(built.model, inputs) if inference.captures else built.model
+
+            def call() -> None:
+                inference.start_call()
+                model(*args, **kwargs)
+
+            self._warm_up("forward", call, 3 if self.device.type == "cuda" else 1, started)
+            times = time_ms(call, self.device, self.job.bench.repeats)
+        self.metrics["forward_latency_ms"], self.spread["forward_latency_ms"] = median_and_spread(times)
+
+    def decode(self, size: int) -> None:
+        built, count = self._fresh(), self.job.bench.new_tokens
+        self.context.say(f"Decoding at batch {size}")
+        generator = torch.Generator().manual_seed(self.job.seed)
+        prompts = torch.randint(built.interface.vocab_size or 256, (size, PROMPT_TOKENS), generator=generator).tolist()
+        with Inference(built.model, self.job.recipe, self.device, decoding_rows=size) as inference:
+            decode = make_decoder(built, inference, prompts, count, Sampling())
+            steps = iter(range(8))
+            self._warm_up(f"decode_{size}", lambda: decode(lambda _: next(steps, None) is None), 1)
+            times = time_ms(lambda: decode(lambda _: False), self.device, self.job.bench.repeats)
+            weight_bytes = sum(weight.nbytes for weight in built.model.parameters())
+        self._record("decode_tokens_per_s", size, [size * count * 1e3 / ms for ms in times])
+        self._record("decode_gb_per_s", size, [weight_bytes * count / ms / 1e6 for ms in times])
+
+    def finish(self) -> dict[str, Any]:
+        """The last training batch also fills the keys that task=train reports, so that jobs compare."""
+        for key in ("step_time_ms", "tokens_per_s", "mfu"):
+            for figures in (self.metrics, self.spread):
+                if by_size := figures.get(f"train_{key}"):
+                    figures[key] = list(by_size.values())[-1]
+        return {**self.metrics, "warmup_s": sum(self.metrics["warmup_parts_s"].values()), "spread": dict(self.spread)}
+
+    def _fresh(self) -> Built:
+        gc.collect()
+        torch.cuda.empty_cache()
+        return self.context.build_model()
+
+    def _warm_up(self, name: str, function: Callable[[], None], calls: int, started: float | None = None) -> None:
+        started = started or time.perf_counter()
+        for _ in range(calls):
+            function()
+        synchronize(self.device)
+        self.metrics["warmup_parts_s"][name] = time.perf_counter() - started
+
+    def _record(self, key: str, size: int, values: list[float]) -> None:
+        self.metrics[key][str(size)], self.spread[key][str(size)] = median_and_spread(values)

@@ -1,0 +1,125 @@
+"""What every task starts from on each rank."""
+
+import math
+import random
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from optforge.data.build import Splits, build_data
+from optforge.data.loader import load, validation_order
+from optforge.data.samples import Batch, Samples
+from optforge.errors import RecipeError
+from optforge.models.build import build_model
+from optforge.models.built import Built
+from optforge.recipe.job import Job
+from optforge.recipe.recipe import Recipe
+from optforge.recipe.targets import call_target
+from optforge.reporting.events import Emit
+from optforge.runtime.world import World
+from optforge.training.apply import apply_recipe
+from optforge.training.run import Run
+
+
+@dataclass
+class Context:
+    job: Job
+    folder: Path
+    world: World
+    emit: Emit  # does nothing on ranks other than the first
+
+    def say(self, text: str) -> None:
+        self.emit({"say": text})
+
+    def report(self, **parts: dict[str, Any]) -> None:
+        self.emit({"results": parts})
+
+    def build_model(self) -> Built:
+        _seed(self.job.seed)
+        built = build_model(self.job.model)
+        _seed(self.job.seed + self.world.rank)  # each rank draws its own dropout
+        if self.job.image_size:
+            built.interface = replace(built.interface, image_size=self.job.image_size)
+        return built
+
+    def build_data(self, built: Built) -> Splits:
+        splits = build_data(self.job.data, built.interface, self.job.seq_len, self.job.seed)
+        samples = splits[0] or splits[1]
+        if built.loss_fn is None and samples is not None and samples.batch([0])[1] is not None:
+            raise RecipeError(
+                "The data has targets, and the model no loss. Set one, as in model.loss=torch.nn.MSELoss."
+            )
+        return splits
+
+    def apply(self, built: Built, steps: int, recipe: Recipe | None = None) -> Run:
+        run = apply_recipe(
+            built.model,
+            self.make_optimizer,
+            recipe or self.job.recipe,
+            loss_fn=built.loss_fn,
+            scheduler=lambda optimizer: self.make_scheduler(optimizer, steps),
+            device=self.world.device,
+            weights=built.weights,
+        )
+        self.report(applied=run.applied)
+        return run
+
+    def describe(self, built: Built) -> None:
+        weights, device, ranks = list(built.model.parameters()), self.world.device, self.world.size
+        total, trained = (sum(w.numel() for w in weights if w.requires_grad or every) for every in (True, False))
+        share = f" ({trained:,} trainable)" if trained != total else ""
+        name = self.job.model.name or self.job.model._target_ or self.job.model.kind
+        self.say(f"{name}: {total:,} parameters{share}, on {ranks} {device.type.upper()} rank{'s' * (ranks > 1)}")
+        self.report(metrics={"parameters": total, "trainable_parameters": trained})
+
+    def batches(self, samples: Samples, order: Iterable[Sequence[int]], *, prefetch: bool = True) -> Iterator[Batch]:
+        on_gpu, workers = self.world.device.type == "cuda", self.job.data.workers
+        workers = (2 if on_gpu else 0) if workers is None else workers
+        return load(samples, order, self.world.rank, self.world.size, workers=workers if prefetch else 0, pin=on_gpu)
+
+    def validation_batches(self, samples: Samples) -> Iterator[Batch]:
+        order = validation_order(len(samples), self.job.batch_size, self.job.eval_batches)
+        return self.batches(samples, order, prefetch=len(order) > 16)
+
+    def make_optimizer(self, parameters: Iterable[nn.Parameter]) -> torch.optim.Optimizer:
+        settings = self.job.optimizer
+        weights = [weight for weight in parameters if weight.requires_grad]
+        groups: list[dict[str, Any]] = [{"params": weights}]
+        if settings.weight_decay is not None:
+            groups = [
+                {"params": [w for w in weights if w.ndim >= 2], "weight_decay": settings.weight_decay},
+                {"params": [w for w in weights if w.ndim < 2], "weight_decay": 0.0},
+            ]
+        groups = [group for group in groups if group["params"]]
+        if settings.kind == "custom":
+            return call_target(str(settings._target_), "optimizer", settings.arguments, groups, lr=settings.lr)
+        if settings.kind == "sgd":
+            return torch.optim.SGD(groups, lr=settings.lr, momentum=settings.momentum)
+        eps = settings.eps or (1e-4 if self.job.recipe.precision.name == "fp16_true" else 1e-8)
+        kind = torch.optim.AdamW if settings.kind == "adamw" else torch.optim.Adam
+        return kind(groups, lr=settings.lr, betas=settings.betas, eps=eps)
+
+    def make_scheduler(self, optimizer: torch.optim.Optimizer, steps: int) -> Any:
+        warmup = self.job.schedule.warmup
+        decays: dict[str, Callable[[float], float]] = {
+            "cosine": lambda done: (1 + math.cos(math.pi * done)) / 2,
+            "linear": lambda done: 1 - done,
+            "constant": lambda done: 1.0,
+        }
+        decay = decays[self.job.schedule.kind]
+
+        def factor(step: int) -> float:
+            return (step + 1) / warmup if step < warmup else decay(min(1, (step - warmup) / max(1, steps - warmup)))
+
+        return torch.optim.lr_scheduler.LambdaLR(optimizer, factor)
+
+
+def _seed(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.manual_seed(seed)

@@ -1,0 +1,90 @@
+"""The figures that train and bench both report."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from optforge.cost.flops import training_flops
+from optforge.data.samples import Batch
+from optforge.errors import first_line
+from optforge.models.built import Built
+from optforge.runtime.devices import synchronize, usable_cores
+from optforge.runtime.hardware import peak_flops
+from optforge.runtime.memory import MemoryReading, peak_rss_bytes
+from optforge.tasks.context import Context
+from optforge.training.run import Run, trainer_of
+from optforge.training.step_log import tokens_in
+from optforge.training.tally import score
+
+# The first step creates the optimizer's state and compiles, the second lets DDP and ZeRO-3 settle, and the third is
+# captured or has its memory measured.
+WARM_UP_STEPS = 3
+_TOP_OPERATORS = 12
+
+
+def flops_per_token(context: Context, built: Built, batch: Batch) -> float | None:
+    """Call it before the recipe is applied."""
+    if context.world.rank:
+        return None
+    quiet, logging.root.manager.disable = logging.root.manager.disable, logging.CRITICAL
+    try:
+        flops = training_flops(built.model, *batch, lambda output, target: score(output, target, built.loss_fn).loss)
+    except Exception as error:  # a model may branch on values, which fake tensors lack
+        context.say(f"No MFU: the model's FLOPs cannot be counted ({first_line(error)[:120]}).")
+        return None
+    finally:
+        logging.disable(quiet)
+    return flops / tokens_in(batch[0])[1]
+
+
+def ceiling(context: Context) -> dict[str, Any]:
+    """The peak of all the job's devices. The ranks of one machine share its CPU, which the first measures alone."""
+    world, found = context.world, {}
+    world.exchange(0)
+    if world.rank == 0:
+        threads, on_cpu = torch.get_num_threads(), world.device.type == "cpu"
+        torch.set_num_threads(min(usable_cores(), threads * world.local_size) if on_cpu else threads)
+        rate, source = peak_flops(world.device, context.job.recipe.precision.name)
+        torch.set_num_threads(threads)
+        found = {"peak_flops": rate * world.size / (world.local_size if on_cpu else 1), "peak_flops_source": source}
+    return world.broadcast(found)
+
+
+def memory_figures(run: Run, reading: MemoryReading) -> dict[str, int]:
+    """Of the fullest rank."""
+    trainer, on_gpu = trainer_of(run), run.device.type == "cuda"
+    active = reading.peak_bytes + (0 if on_gpu else trainer.backend.hidden_bytes())
+    figures = {"peak_memory_bytes": active, "peak_rss_bytes": peak_rss_bytes()}
+    if on_gpu:
+        figures["peak_reserved_bytes"] = reading.peak_reserved_bytes
+    everyone = trainer.world.gather(figures)
+    return {key: max(rank[key] for rank in everyone) for key in figures}
+
+
+@contextmanager
+def profiled(context: Context, tables: list[str]) -> Iterator[None]:
+    """Writes a trace for each rank, and adds the table of the top operators to `tables`."""
+    on_gpu = context.world.device.type == "cuda"
+    kinds = torch.profiler.ProfilerActivity
+    with torch.profiler.profile(
+        activities=[kinds.CPU, kinds.CUDA] if on_gpu else [kinds.CPU], acc_events=True
+    ) as profile:
+        yield
+        synchronize(context.world.device)
+    trace = context.folder / f"trace_rank{context.world.rank}.json"
+    profile.export_chrome_trace(str(trace))
+    field = "self_device_time_total" if on_gpu else "self_cpu_time_total"
+    operators = sorted(
+        ((getattr(event, field), event.count, event.key) for event in profile.key_averages()), reverse=True
+    )
+    total = sum(time for time, _, _ in operators) or 1
+    lines = [
+        f"{time / total:6.1%} {time / 1e3:9.1f} {calls:7}  {name[:56]}"
+        for time, calls, name in operators[:_TOP_OPERATORS]
+    ]
+    tables.append(
+        "\n".join(["", " share        ms   calls  top operators, by their own time", *lines, f"Trace: {trace}"])
+    )

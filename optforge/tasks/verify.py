@@ -1,0 +1,49 @@
+"""task=verify."""
+
+from dataclasses import asdict, replace
+from typing import Any
+
+from torch import nn
+
+from optforge.analysis.trial import Trials
+from optforge.analysis.verify import verify_trials
+from optforge.data.loader import training_order
+from optforge.models.build import build_model
+from optforge.tasks.context import Context
+
+_CHECKS_KEPT = 20
+
+
+def run_task(context: Context) -> None:
+    job, steps = context.job, context.job.verify.steps
+    built = context.build_model()
+    samples, _ = context.build_data(built)
+    assert samples is not None
+    context.describe(built)
+    batches = [
+        samples.batch(rows) for rows in training_order(len(samples), job.batch_size, steps * job.batch_size, job.seed)
+    ]
+    options = {"loss_fn": built.loss_fn, "scheduler": lambda optimizer: context.make_scheduler(optimizer, steps)}
+    del built
+
+    def on_meta() -> tuple[nn.Module, Any]:
+        empty = context.build_model()
+        return empty.model, empty.weights
+
+    def whole() -> nn.Module:
+        return build_model(replace(job.model, meta=False)).model
+
+    trials = Trials(
+        whole, batches, context.make_optimizer, context.world, job.seed, options, on_meta if job.model.meta else None
+    )
+    verdict = verify_trials(trials, job.recipe, job.verify.tolerance)
+    context.say(f"\n{verdict}")
+    figures = {
+        f"{quantity}_error": max((c.error for c in verdict.checks if c.quantity == quantity), default=0.0)
+        for quantity in ("loss", "grad_norm", "update")
+    }
+    details = {key: getattr(verdict, key) for key in ("ok", "causes", "coupled", "notes")}
+    details["checks"] = [asdict(check) for check in verdict.checks[:_CHECKS_KEPT]]
+    context.report(applied=verdict.applied, metrics=figures, verify=details)
+    if not verdict.ok:
+        context.emit({"status": "failed", "reason": verdict.summary()})

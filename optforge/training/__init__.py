@@ -1,0 +1,1 @@
+"""apply_recipe and the Run that it returns."""

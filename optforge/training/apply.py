@@ -1,0 +1,120 @@
+"""apply_recipe: the one place where the order of the transforms is written."""
+
+from collections.abc import Callable, Iterable, Mapping
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch import nn
+
+from optforge.backends.base import Backend, Setup
+from optforge.backends.lockstep import Lockstep
+from optforge.backends.optimizers import parameters_of
+from optforge.backends.weights import Source, Weights
+from optforge.recipe.recipe import Recipe
+from optforge.recipe.rules import check_hardware, check_ranks
+from optforge.runtime.devices import machine_of, pick_device
+from optforge.runtime.world import World, launched_ranks
+from optforge.training import validation
+from optforge.training.captured import CapturedStep, check_capturable
+from optforge.training.passes import Passes
+from optforge.training.pieces import CountFn, SplitFn, Splitter
+from optforge.training.run import Run
+from optforge.training.trainer import Trainer
+from optforge.training.update import Updater
+from optforge.training.user_logger import open_log
+from optforge.transforms.attention import set_attention
+from optforge.transforms.blocks import Blocks, find_blocks
+from optforge.transforms.checkpointing import checkpoint_blocks
+from optforge.transforms.compile import compile_blocks
+from optforge.transforms.fusion import fuse_model, fuse_optimizer
+from optforge.transforms.huggingface import causal_part, drop_generation_cache
+from optforge.transforms.patches import Patches
+from optforge.transforms.precision import set_precision
+
+OptimizerOrFactory = torch.optim.Optimizer | Callable[[Iterable[nn.Parameter]], torch.optim.Optimizer]
+
+
+def apply_recipe(
+    model: nn.Module,
+    optimizer: OptimizerOrFactory,
+    recipe: Recipe,
+    *,
+    loss_fn: Callable[[Any, Any], Any] | None = None,
+    scheduler: Any = None,
+    device: str | torch.device | None = None,
+    blocks: Blocks | None = None,
+    count_fn: CountFn | None = None,
+    split_fn: SplitFn | None = None,
+    weights: Source | None = None,
+    logger: str | Mapping[str, Any] | Any | None = None,
+) -> Run:
+    """Put `model` and `optimizer` under `recipe`, in place. docs/python.md describes the arguments."""
+    validation.check_model(model, recipe)
+    if callable(optimizer) and not isinstance(optimizer, torch.optim.Optimizer):
+        optimizer = optimizer(list(model.parameters()))
+    if callable(scheduler) and not hasattr(scheduler, "step"):
+        scheduler = scheduler(optimizer)
+    validation.check_optimizer(optimizer, scheduler, model, recipe)
+    device = pick_device(device)
+    check_hardware(recipe, machine_of(device))
+    check_ranks(recipe, launched_ranks())
+    captures = recipe.cuda_graphs.name == "step"
+    if captures:
+        check_capturable(optimizer, bool(recipe.fusion.optimizer))
+    world = World(device, alone=recipe.sharding.name == "none")
+    validation.check_ranks_agree(model, recipe, world)
+    found = find_blocks(model, blocks)
+    placement = Weights(model, weights, world, _beside_model(model, optimizer, loss_fn))
+
+    patches = Patches()
+    with patches.undone_on_error():
+        dtypes = set_precision(model, recipe.precision.name, device, patches)
+        set_attention(model, recipe.attention, patches)
+        fusions = fuse_model(model, recipe, dtypes, patches)
+        if recipe.checkpointing.name != "none" or recipe.compile_mode.name != "none":
+            drop_generation_cache(model, patches)
+        checkpointed = checkpoint_blocks(model, found, recipe, patches)
+        compiled = compile_blocks(model, found, recipe.compile_mode, device, checkpointed, patches)
+        setup = Setup(model, optimizer, found, recipe, dtypes, world, Lockstep(world), placement, patches)
+        backend = _backend_class(recipe.sharding.name)(setup)
+        fused = bool(recipe.fusion.optimizer) and fuse_optimizer(optimizer, model, captures)
+        if fused:
+            fusions.note("optimizer")
+
+        passes = Passes(backend, loss_fn, fusions.vocabulary_loss, marks_steps=compiled.inductor_cuda_graphs)
+        split = Splitter(recipe.micro_batch, loss_fn, count_fn, split_fn, shifts_labels=causal_part(model) is not None)
+        trainer = Trainer(passes, split, Updater(backend, scheduler, fused))
+        captured = CapturedStep(trainer, fused) if captures else None
+        applied = {
+            "backend": backend.name,
+            "ranks": world.size,
+            "device": device.type,
+            "dtypes": dtypes.describe(),
+            "attention": recipe.attention.kernel or recipe.attention.name,
+            "blocks": len(found),
+            "blocks_checkpointed": len(checkpointed),
+            "fusions": fusions.names,
+        }
+        log = open_log(logger, trainer.updater, patches)
+        validation.models_in_use.add(model)
+        patches.callback(validation.models_in_use.discard, model)
+    return Run(trainer, captured, log, compiled, applied)
+
+
+def _beside_model(model: nn.Module, optimizer: torch.optim.Optimizer, loss_fn: Any) -> list[torch.Tensor]:
+    """A criterion's tensors, and whatever else the optimizer trains."""
+    of_criterion = [*loss_fn.parameters(), *loss_fn.buffers()] if isinstance(loss_fn, nn.Module) else []
+    inside = {*model.parameters(), *model.buffers()}
+    return [tensor for tensor in dict.fromkeys([*parameters_of(optimizer), *of_criterion]) if tensor not in inside]
+
+
+def _backend_class(sharding: str) -> type[Backend]:
+    """Imported on demand: FSDP2 and DeepSpeed each take seconds."""
+    if sharding == "none":
+        return Backend
+    if sharding == "ddp":
+        return import_module("optforge.backends.ddp").DdpBackend
+    if sharding.startswith("zero"):
+        return import_module("optforge.backends.zero").ZeroBackend
+    return import_module("optforge.backends.fsdp").FsdpBackend

@@ -1,0 +1,63 @@
+"""The parts of a recipe that apply to a model which only runs forward."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from optforge.recipe.recipe import Recipe
+from optforge.recipe.rules import check_hardware
+from optforge.runtime.devices import machine_of
+from optforge.transforms.attention import set_attention
+from optforge.transforms.blocks import find_blocks
+from optforge.transforms.compile import compile_blocks
+from optforge.transforms.cpu_matmul import pack_weights
+from optforge.transforms.fusion import fuse_model
+from optforge.transforms.patches import Patches
+from optforge.transforms.precision import set_precision
+
+
+class Inference:
+    def __init__(
+        self, model: nn.Module, recipe: Recipe, device: torch.device, decoding_rows: int | None = None
+    ) -> None:
+        """With `decoding_rows`, weights on a CPU are laid out for decoding that many sequences."""
+        check_hardware(recipe, machine_of(device))
+        self.model, self.recipe, self.device = model.eval().requires_grad_(False), recipe, device
+        self.captures = recipe.cuda_graphs.name == "step"
+        self._patches = patches = Patches()
+        with patches.undone_on_error():
+            # Nothing is updated, so a mixed precision needs no fp32 masters and no cast at every call.
+            name = recipe.precision.name
+            self.dtypes = set_precision(model, f"{name}_true" if name in ("bf16", "fp16") else name, device, patches)
+            model.to(device)
+            set_attention(model, recipe.attention, patches)
+            without_loss = replace(recipe, fusion=replace(recipe.fusion, vocab_loss=False))
+            self._fusions = fuse_model(model, without_loss, self.dtypes, patches)
+            packs = decoding_rows and recipe.fusion.cpu_matmul and device.type == "cpu"
+            if packs and pack_weights(model, decoding_rows or 1, patches):
+                self._fusions.note("packed_weights")
+            self._compiled = compile_blocks(model, find_blocks(model), recipe.compile_mode, device, {}, patches)
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        with self._patches.in_scope(), self.dtypes.autocast(), torch.no_grad():
+            yield
+
+    def start_call(self) -> None:
+        if self._compiled.inductor_cuda_graphs:
+            torch.compiler.cudagraph_mark_step_begin()
+
+    @property
+    def applied(self) -> dict[str, Any]:
+        facts = {"backend": "single", "ranks": 1, "device": self.device.type, "dtypes": self.dtypes.describe()}
+        return facts | {"fusions": self._fusions.names} | self._compiled.describe()
+
+    def __enter__(self) -> "Inference":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._patches.close()

@@ -1,0 +1,214 @@
+"""The Run: what a user's loop holds."""
+
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+from torch import Tensor
+
+from optforge.backends.lockstep import Action
+from optforge.errors import RecipeError
+from optforge.runtime import private
+from optforge.runtime.trees import map_tensors
+from optforge.training.captured import CapturedStep
+from optforge.training.pieces import Piece
+from optforge.training.step_log import StepLog
+from optforge.training.tally import Evaluation, Scored
+from optforge.training.trainer import Trainer
+from optforge.training.update import StepResult
+from optforge.transforms.compile import Compiled
+
+
+class Run:
+    """A model and its optimizer under a recipe. `apply_recipe` makes one. Every rank makes the same calls on it."""
+
+    def __init__(
+        self,
+        trainer: Trainer,
+        captured: CapturedStep | None,
+        log: StepLog | None,
+        compiled: Compiled,
+        applied: dict[str, Any],
+    ) -> None:
+        self.model = trainer.passes.model
+        self.optimizer = trainer.updater.optimizer
+        self.scheduler = trainer.updater.scheduler
+        self.device = trainer.world.device
+        self.data_rank, self.data_ranks = trainer.world.rank, trainer.world.size
+        self._trainer, self._captured, self._log = trainer, captured, log
+        self._compiled, self._applied = compiled, applied
+        self._awaiting_backward: tuple[Piece, bool] | None = None
+        self._in_microbatches = self._closed = False
+
+    @property
+    def applied(self) -> dict[str, Any]:
+        """What really runs. What is compiled, fused and captured is known only once the model has run."""
+        trainer = self._trainer
+        applied = {
+            **self._applied,
+            **trainer.backend.details,
+            "fusions": list(self._applied["fusions"]),
+            **self._compiled.describe(),
+            "padded_micro_batches": trainer.padded_pieces,
+            "skipped_steps": trainer.updater.skipped_steps,
+        }
+        if trainer.updater.loss_scale is not None:
+            applied["loss_scale"] = trainer.updater.loss_scale.value
+        if self._captured is not None:
+            applied |= {
+                "captured_graphs": len(self._captured.graphs.captured),
+                "replays": self._captured.graphs.replays,
+            }
+        return applied
+
+    def step(self, inputs: Any, target: Any = None) -> StepResult:
+        """One update on this rank's share of the global batch."""
+        self._require_idle("step")
+        if self._log:
+            self._log.start()
+            self._log.count(inputs)
+        with self._discarding_on_error():
+            result = (self._captured or self._trainer.step)(inputs, target)
+        if self._log:
+            self._log.finish(result)
+        return result
+
+    def microbatches(self, inputs: Any, target: Any = None) -> Iterator[tuple[Any, Any]]:
+        """The pieces of the batch, on the device. Each takes one `backward`. Several batches may share an `update`."""
+        self._require_own_loop()
+        if self._log and self._trainer.tally is None:
+            self._log.start()
+        if self._log:
+            self._log.count(inputs)
+        return self._each_piece(inputs, target)
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        """The recipe's precision, for a loss that is computed outside the model."""
+        return self._trainer.passes.dtypes.autocast()
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        self._require_open()
+        return self._trainer.passes.output(args, kwargs)
+
+    def backward(self, loss: Tensor) -> None:
+        """`loss` is the mean over the current micro-batch."""
+        self._require_own_loop()
+        if self._awaiting_backward is None:
+            raise RecipeError(
+                "Call run.backward once for each piece of `for x, y in run.microbatches(inputs, target)`. "
+                "With several losses, pass their sum."
+            )
+        if not isinstance(loss, Tensor) or loss.numel() != 1:
+            raise RecipeError("run.backward takes the mean loss of the micro-batch, as a tensor with one element.")
+        (piece, last), self._awaiting_backward = self._awaiting_backward, None
+        with self._discarding_on_error():
+            self._trainer.backward(piece, Scored(loss.reshape(()), {}, private.averaged_items(loss)), last)
+
+    def update(self) -> StepResult:
+        """Unscale, clip, step the optimizer and the scheduler, and clear the gradients."""
+        self._require_own_loop()
+        if self._in_microbatches or self._trainer.tally is None:
+            raise RecipeError("Call run.update after the whole loop over run.microbatches, not before or inside it.")
+        with self._discarding_on_error():
+            result = self._trainer.update()
+        if self._log:
+            self._log.finish(result)
+        return result
+
+    def evaluate(self, batches: Iterable[Any]) -> Evaluation:
+        """The loss and metrics over all ranks' batches, each an (inputs, target) pair, or inputs that hold their labels."""
+        self._require_idle("evaluate")
+        result = self._trainer.evaluate(_as_pair(batch) for batch in batches)
+        if self._log:
+            self._log.validated(result)
+        return result
+
+    def state_dict(self, rank0_only: bool = False) -> dict[str, Any]:
+        """A whole copy on the CPU, with the original model's keys. With `rank0_only` the other ranks get an empty dict."""
+        self._require_open()
+        self._trainer.meet(Action.STATE_DICT)
+        backend = self._trainer.backend
+        backend.start_piece()
+        keep = self.data_rank == 0 or not rank0_only
+        state = self.model.state_dict(keep_vars=True)
+        copies: dict[int, Tensor | None] = {}
+
+        def copy(tensor: Tensor) -> Tensor | None:
+            if id(tensor) not in copies:  # tied weights stay one tensor
+                whole = backend.whole(tensor)
+                copies[id(tensor)] = whole.to("cpu", copy=True) if keep else None
+            return copies[id(tensor)]
+
+        copied = map_tensors(copy, state)
+        return copied if keep else {}
+
+    def close(self) -> None:
+        """Finish logging and take the recipe's patches off the model. Sharded weights stay sharded."""
+        if self._closed:
+            return
+        self._closed = True
+        try:
+            if sys.exception() is None:  # after an error the others must not be waited for
+                self._trainer.meet(Action.CLOSE)
+        finally:
+            self._trainer.backend.setup.patches.__exit__(*sys.exc_info())
+
+    def __enter__(self) -> "Run":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _each_piece(self, inputs: Any, target: Any) -> Iterator[tuple[Any, Any]]:
+        self._in_microbatches = True
+        try:
+            with self._discarding_on_error():
+                pieces = self._trainer.start(Action.MICROBATCHES, inputs, target)
+                for index, piece in enumerate(pieces, 1):
+                    with self._trainer.passes.running(piece) as placed:
+                        self._awaiting_backward = piece, index == len(pieces)
+                        yield placed.inputs, placed.target
+                    if self._awaiting_backward is not None:
+                        raise RecipeError("A micro-batch got no run.backward(loss). Call that, not loss.backward().")
+        finally:
+            self._in_microbatches, self._awaiting_backward = False, None
+
+    @contextmanager
+    def _discarding_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            self._trainer.discard()
+            raise
+
+    def _require_open(self) -> None:
+        if self._closed:
+            raise RecipeError("This run is closed. Use it inside its `with` block, or before run.close().")
+
+    def _require_idle(self, call: str) -> None:
+        self._require_open()
+        if self._trainer.tally is not None:
+            raise RecipeError(f"run.{call} was called in the middle of an update. Call run.update() first.")
+
+    def _require_own_loop(self) -> None:
+        self._require_open()
+        if self._captured is not None:
+            raise RecipeError("cuda_graphs=step captures the whole update, so use run.step, or cuda_graphs=none.")
+        if self._trainer.needs_closure:
+            raise RecipeError(
+                f"{type(self.optimizer).__name__} runs the model several times an update, so use run.step."
+            )
+
+
+def trainer_of(run: Run) -> Trainer:
+    """For optforge's own tasks. Not public."""
+    return run._trainer
+
+
+def _as_pair(batch: Any) -> tuple[Any, Any]:
+    if isinstance(batch, Mapping | Tensor):
+        return batch, None
+    if not isinstance(batch, tuple | list) or len(batch) != 2:
+        raise RecipeError("run.evaluate takes batches that are (inputs, target) pairs, or mappings with their labels.")
+    return batch[0], batch[1]

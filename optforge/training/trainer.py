@@ -1,0 +1,208 @@
+"""Accumulates, updates and evaluates, with all ranks together even when their data is uneven."""
+
+import warnings
+import zlib
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from optforge.backends.lockstep import Action, Message
+from optforge.backends.optimizers import needs_closure
+from optforge.errors import RecipeError
+from optforge.runtime.devices import scalar
+from optforge.training.passes import Passes
+from optforge.training.pieces import Piece, Splitter
+from optforge.training.tally import Evaluation, Scored, Tally
+from optforge.training.update import StepResult, Updater
+
+_TRAINING = (Action.STEP, Action.MICROBATCHES, Action.UPDATE)
+
+
+class Trainer:
+    def __init__(self, passes: Passes, split: Splitter, updater: Updater) -> None:
+        self.passes, self.split, self.updater = passes, split, updater
+        self.backend = passes.backend
+        self.world, self.lockstep = self.backend.world, self.backend.setup.lockstep
+        self.needs_closure = needs_closure(updater.optimizer)
+        self.tally: Tally | None = None  # of the update in progress
+        self.padded_pieces = 0
+        self.joined_updates = 0
+
+    def step(self, inputs: Any, target: Any) -> StepResult:
+        if self.needs_closure:
+            return self._step_with_closure(inputs, target)
+        self.accumulate(self.start(Action.STEP, inputs, target))
+        return self.update()
+
+    def start(self, action: Action, inputs: Any, target: Any) -> list[Piece]:
+        """This rank's pieces, as many as on every other rank."""
+        pieces = self.split(inputs, target)
+        return self._start(action, pieces, self._announce(action, pieces))
+
+    def accumulate(self, pieces: list[Piece]) -> None:
+        for index, piece in enumerate(pieces, 1):
+            with self.passes.running(piece) as placed:
+                self.backward(piece, self.passes.loss(placed), last=index == len(pieces))
+
+    def backward(self, piece: Piece, scored: Scored, last: bool) -> None:
+        assert self.tally is not None
+        self.passes.backward(self.updater.scaled(self.tally.add(piece, scored)), last)
+
+    def update(self) -> StepResult:
+        return self._update(self.meet(Action.UPDATE, *self._update_summary()))
+
+    def discard(self) -> None:
+        """Drop a half-finished update, so that nothing of it reaches the next."""
+        self.tally = None
+        self.backend.clear_gradients()
+
+    def finish_tally(self, messages: list[Message]) -> tuple[Evaluation, Tensor | None, bytes]:
+        """The means, the factor that the gradients still need, and the parameters that any rank used."""
+        assert self.tally is not None
+        used, changed = self.backend.usage(), self.passes.buffers.changes()
+        if len({message.values[0] for message in messages}) > 1:
+            reports = self.world.gather((used, changed, self.tally.metric_names))
+            if any(report[2] != self.tally.metric_names or len(report[0]) != len(used) for report in reports):
+                raise RecipeError(
+                    "The ranks differ in their metrics or trainable parameters. Keep them the same on all."
+                )
+            used, changed = (bytes(map(max, zip(*(r[part] for r in reports), strict=True))) for part in (0, 1))
+        self.tally.sums = any(message.values[1] for message in messages)
+        self.passes.buffers.finish(changed)
+        tally, self.tally = self.tally, None
+        return *tally.finish(), used
+
+    def evaluate(self, batches: Iterable[tuple[Any, Any]]) -> Evaluation:
+        tally, ran = self._new_tally(1.0), False
+        modes = {module: module.training for module in self.passes.model.modules()}
+        try:
+            for pieces in self._evaluation_rounds(batches):
+                self.passes.model.eval()
+                for piece in pieces:
+                    with torch.no_grad(), self.passes.running(piece) as placed:
+                        tally.add(piece, self.passes.loss(placed))
+                        ran = True
+        finally:
+            for module, training in modes.items():
+                module.training = training
+        if not ran:
+            raise RecipeError("run.evaluate got no batch on any rank. An iterator that was used up is empty.")
+        return tally.finish()[0]
+
+    def meet(self, action: Action, *values: float) -> list[Message]:
+        """Tell the others what this rank is about to do. While they are still training, train along with no data."""
+        while True:
+            messages = self.lockstep.say(action, *values)
+            actions = {message.action for message in messages}
+            lead = min(actions)
+            follows_training = lead in _TRAINING and not {Action.STEP, Action.MICROBATCHES} <= actions
+            follows_evaluation = actions == {Action.EVALUATE, Action.FINISH_EVALUATING}
+            if len(actions) > 1 and not (follows_evaluation or (follows_training and not self.needs_closure)):
+                raise self.lockstep.disagreement(messages)
+            if action is lead or follows_evaluation:
+                return messages
+            self._join(lead, messages, action)
+
+    def _join(self, lead: Action, messages: list[Message], waiting_at: Action) -> None:
+        if lead is Action.UPDATE:
+            if not self.joined_updates:
+                warnings.warn(
+                    f"Rank {self.world.rank} is at run.{waiting_at.name.lower()} while others still train. It joins "
+                    "their updates with no data of its own. If it did not run out of data, make that call on every rank.",
+                    stacklevel=2,
+                )
+            self.joined_updates += 1
+            self._update(messages)
+            return
+        with torch.enable_grad():
+            pieces = self._start(lead, [], messages)
+            if lead is Action.STEP:
+                self.accumulate(pieces)
+                return
+            for index, piece in enumerate(pieces, 1):
+                with self.passes.running(piece) as placed:
+                    self.backward(piece, Scored(self.passes.zero_loss(placed), {}, None), last=index == len(pieces))
+
+    def _announce(self, action: Action, pieces: list[Piece]) -> list[Message]:
+        counted = sum(piece.nominal > 0 for piece in pieces)
+        return self.meet(action, counted, sum(piece.nominal for piece in pieces), len(pieces))
+
+    def _start(self, action: Action, pieces: list[Piece], messages: list[Message]) -> list[Piece]:
+        pieces, nominal = self._equalised(action, pieces, messages)
+        if self.tally is None:
+            alone = action is Action.STEP and len(pieces) == self.world.size == 1
+            self.tally = self._new_tally(nominal, alone)
+            self.passes.buffers.start()
+        return pieces
+
+    def _equalised(self, action: Action, pieces: list[Piece], messages: list[Message]) -> tuple[list[Piece], float]:
+        rows = [message.values if message.action is action else (0, 0, 0) for message in messages]
+        counted, nominals, present = ([*column] for column in zip(*rows, strict=True))
+        if not any(present):
+            raise RecipeError("The batch is empty on every rank. Pass inputs with at least one sample.")
+        sizes = present
+        if any(counted):  # a piece with no labels has a NaN loss, and maybe NaN gradients, so it is not run
+            pieces, sizes = [piece for piece in pieces if piece.nominal > 0], counted
+        model = pieces[0] if pieces else None
+        if not all(sizes):
+            donor = sizes.index(max(sizes))
+            offered = replace(pieces[0].to(torch.device("cpu")), count=0) if self.world.rank == donor else None
+            model = self.world.broadcast(offered, donor)
+        most = int(max(sizes))
+        self.padded_pieces += int(most * len(sizes) - sum(sizes))
+        assert model is not None
+        return [*pieces, *[replace(model, padding=True)] * (most - len(pieces))], sum(nominals)
+
+    def _new_tally(self, nominal: float, alone: bool = False) -> Tally:
+        trusts = self.split.count_fn is not None
+        return Tally(self.world, nominal, sums=self.split.sums_loss(), trusts_counts=trusts, alone=alone)
+
+    def _update_summary(self) -> tuple[float, float]:
+        assert self.tally is not None
+        facts = self.backend.usage() + self.passes.buffers.changes() + repr(self.tally.metric_names).encode()
+        return zlib.crc32(facts), self.tally.sums
+
+    def _update(self, messages: list[Message]) -> StepResult:
+        if any(message.action is not Action.UPDATE for message in messages):
+            messages = self.lockstep.say(Action.UPDATE, *self._update_summary())  # now with the ranks that joined
+        means, correction, used = self.finish_tally(messages)
+        norm = self.updater.apply(used, correction)
+        skipped = norm is None or self.updater.overflowed(norm)
+        self.updater.conclude(skipped)
+        norm = scalar(float("inf"), self.world.device) if norm is None else norm
+        return StepResult(means.loss, norm, means.metrics, skipped)
+
+    def _step_with_closure(self, inputs: Any, target: Any) -> StepResult:
+        results = []
+
+        def closure() -> Tensor:
+            self.backend.clear_gradients()
+            self.accumulate(self.start(Action.STEP, inputs, target))
+            means, correction, used = self.finish_tally(self.meet(Action.UPDATE, *self._update_summary()))
+
+            def prepare() -> None:
+                norm, factor = self.updater.measure(correction)
+                self.updater.rescale(factor)
+                results.append(StepResult(means.loss, norm, means.metrics, False))
+
+            self.backend.step(used, prepare)
+            return means.loss
+
+        self.updater.optimizer.step(closure)  # type: ignore[arg-type]
+        self.backend.clear_gradients()
+        self.updater.conclude(False)
+        return results[0]
+
+    def _evaluation_rounds(self, batches: Iterable[tuple[Any, Any]]) -> Iterator[list[Piece]]:
+        for inputs, target in batches:
+            pieces = self.split(inputs, target)
+            if pieces:
+                yield self._equalised(Action.EVALUATE, pieces, self._announce(Action.EVALUATE, pieces))[0]
+        while True:
+            messages = self.meet(Action.FINISH_EVALUATING)
+            if all(message.action is Action.FINISH_EVALUATING for message in messages):
+                return
+            yield self._equalised(Action.EVALUATE, [], messages)[0]

@@ -1,0 +1,109 @@
+"""One update from finished gradients: unscale, clip, step, schedule."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from optforge.backends.base import Backend
+from optforge.backends.gradients import scale_gradients
+from optforge.backends.optimizers import parameters_of
+from optforge.runtime import private
+from optforge.runtime.devices import scalar
+
+
+@dataclass(frozen=True)
+class StepResult:
+    """Over the global batch, and the same on every rank. Tensors, so that nothing waits until they are read."""
+
+    loss: Tensor
+    grad_norm: Tensor  # before clipping
+    metrics: dict[str, Tensor]
+    skipped: bool
+
+
+class LossScale:
+    """GradScaler's rule and constants. GradScaler itself cannot see gradients that DeepSpeed holds."""
+
+    _GROWTH_INTERVAL = 2000
+
+    def __init__(self, device: torch.device) -> None:
+        self.value = 2.0**16
+        self.tensor = scalar(self.value, device)
+        self._good_steps = 0
+
+    def update(self, overflowed: bool) -> None:
+        self._good_steps = 0 if overflowed else self._good_steps + 1
+        if overflowed or self._good_steps == self._GROWTH_INTERVAL:
+            self.value = max(self.value / 2, 2.0**-14) if overflowed else self.value * 2
+            self._good_steps = 0
+            self.tensor.fill_(self.value)
+
+
+class Updater:
+    def __init__(self, backend: Backend, scheduler: Any, fused: bool) -> None:
+        recipe = backend.setup.recipe
+        self.backend, self.optimizer, self.scheduler = backend, backend.optimizer, scheduler
+        self.clip_norm = recipe.clip_norm
+        self.loss_scale = LossScale(backend.world.device) if recipe.precision.name == "fp16" else None
+        self.skipped_steps = 0
+        # A fused optimizer divides the gradients as it reads them, which saves a pass over them.
+        self._folds_factor = fused and backend.name != "fsdp2" and not recipe.sharding.name.endswith("offload")
+
+    def scaled(self, loss: Tensor) -> Tensor:
+        return loss if self.loss_scale is None else loss * self.loss_scale.tensor
+
+    def measure(self, correction: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        """The true gradient norm, and the one factor that corrects, unscales and clips the gradients."""
+        factor = correction
+        if self.loss_scale is not None:
+            factor = (1.0 if factor is None else factor) / self.loss_scale.tensor
+        norm = self.backend.total_norm(parameters_of(self.optimizer))
+        norm = norm if factor is None else norm * factor
+        if self.clip_norm is not None:
+            clip = (self.clip_norm / (norm + 1e-6)).clamp(max=1.0)
+            factor = clip if factor is None else factor * clip
+        return norm, factor
+
+    def rescale(self, factor: Tensor | None) -> None:
+        if factor is not None:
+            scale_gradients((w.grad for w in parameters_of(self.optimizer) if w.grad is not None), factor)
+
+    def apply(self, used: bytes, correction: Tensor | None, on_device: bool = False) -> Tensor | None:
+        """Returns the gradient norm, or None if the back end found it not finite and skipped the update itself."""
+        norms = []
+
+        def step() -> None:
+            norm, factor = self.measure(correction)
+            norms.append(norm)
+            extras = {}
+            if self.loss_scale is not None and on_device:
+                extras["found_inf"] = (~norm.isfinite()).float()
+            elif self.overflowed(norm):
+                return
+            if factor is not None and self._folds_factor and not private.has_step_hooks(self.optimizer):
+                extras["grad_scale"] = 1 / factor
+            else:
+                self.rescale(factor)
+            vars(self.optimizer).update(extras)  # how GradScaler talks to a fused optimizer
+            try:
+                self.optimizer.step()
+            finally:
+                for name in extras:
+                    delattr(self.optimizer, name)
+
+        self.backend.step(used, step)
+        self.backend.clear_gradients()
+        return norms[0] if norms else None
+
+    def overflowed(self, norm: Tensor) -> bool:
+        return self.loss_scale is not None and not norm.isfinite().item()
+
+    def conclude(self, skipped: bool) -> None:
+        if self.loss_scale is not None:
+            self.loss_scale.update(skipped)
+        if skipped:
+            self.skipped_steps += 1
+        elif self.scheduler is not None:
+            self.scheduler.step()

@@ -1,0 +1,179 @@
+"""Activation checkpointing whose recomputation leaves no trace."""
+
+import random
+from collections import deque
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
+
+from optforge.errors import RecipeError
+from optforge.recipe.recipe import Recipe
+from optforge.runtime import private
+from optforge.runtime.trees import map_tensors
+from optforge.transforms.blocks import select_modules
+from optforge.transforms.patches import Forward, Patches, forward_of
+
+_COSTLY = ("aten::mm", "aten::addmm", "aten::bmm", "aten::baddbmm", "aten::convolution", "aten::_scaled_dot_product_")
+
+
+@dataclass(frozen=True)
+class Checkpointed:
+    plain: Forward
+    selective: bool
+    captured: bool  # a CUDA graph cannot save and restore the random state, so the random results are kept instead
+
+    def around(self, inner: Forward) -> Forward:
+        keep_costly, keep_random = self.selective, self.captured
+        traced_options: dict[str, Any] = {}
+        if keep_costly or keep_random:
+            traced_options["context_fn"] = _SELECTIVE_CONTEXTS[keep_costly, keep_random]
+
+        def forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+            if not torch.is_grad_enabled():
+                return inner(module, *args, **kwargs)
+
+            def run(*positional: Any) -> Any:
+                return inner(module, *positional, **kwargs)
+
+            if torch.compiler.is_compiling():
+                return checkpoint(run, *args, use_reentrant=False, **traced_options)
+            # Keyword tensors are passed too: they tell checkpoint which device's random state to keep.
+            return checkpoint(
+                lambda *values: run(*values[: len(args)]),
+                *args,
+                *kwargs.values(),
+                use_reentrant=False,
+                preserve_rng_state=not keep_random,
+                context_fn=lambda: _eager_contexts(module, keep_costly, keep_random),
+            )
+
+        return forward
+
+
+def checkpoint_blocks(
+    model: nn.Module, blocks: list[nn.Module], recipe: Recipe, patches: Patches
+) -> dict[nn.Module, Checkpointed]:
+    settings = recipe.checkpointing
+    if settings.name == "none":
+        return {}
+    if settings.modules:
+        blocks = select_modules(model, settings.modules, "checkpointing.modules")
+    if not blocks:
+        raise RecipeError(
+            f"checkpointing={settings.name} found no repeated blocks in {type(model).__name__}. "
+            "Name what to wrap with checkpointing.modules=[ClassName], or use checkpointing=none."
+        )
+    wrapped = {}
+    for block in blocks[:: 2 if settings.name == "half" else 1]:
+        wrapped[block] = Checkpointed(
+            forward_of(block), settings.name == "selective", recipe.cuda_graphs.name != "none"
+        )
+        patches.set_forward(block, wrapped[block].around(forward_of(block)))
+    return wrapped
+
+
+def _contexts_keeping(costly: bool, random_results: bool) -> Any:
+    def policy(_: Any, operator: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
+        name = operator.name() if hasattr(operator, "tags") else ""
+        keep = (costly and name.startswith(_COSTLY)) or (random_results and name and _is_random(operator, args, kwargs))
+        return CheckpointPolicy.MUST_SAVE if keep else CheckpointPolicy.PREFER_RECOMPUTE
+
+    def contexts() -> Any:
+        return create_selective_checkpoint_contexts(policy)
+
+    return contexts
+
+
+_SELECTIVE_CONTEXTS = {
+    (costly, rand): _contexts_keeping(costly, rand) for costly in (False, True) for rand in (False, True)
+}
+
+
+class _Stack(ExitStack):
+    """Can be entered again, as a second backward pass needs."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.parts: list[Any] = []
+
+    def __enter__(self) -> "_Stack":
+        for make in self.parts:
+            self.enter_context(make())
+        return self
+
+
+def _eager_contexts(module: nn.Module, keep_costly: bool, keep_random: bool) -> tuple[_Stack, _Stack]:
+    first, again = _Stack(), _Stack()
+    buffers = {slot: getattr(*slot).clone() for slot in private.stored_buffers(module)}
+    python_random = random.getstate()
+    again.parts.append(lambda: _rewound(buffers, python_random))
+    if keep_costly:
+        saving, reusing = _SELECTIVE_CONTEXTS[True, False]()
+        first.parts.append(lambda: saving)
+        again.parts += [lambda: _explaining_mutation(module), lambda: reusing]
+    if keep_random:
+        kept: deque[Any] = deque()
+        first.parts.append(lambda: _RandomResults(kept, reusing=False))
+        again.parts.append(lambda: _RandomResults(kept, reusing=True))
+    return first, again
+
+
+@contextmanager
+def _rewound(buffers: dict[tuple[nn.Module, str], torch.Tensor], python_random: Any) -> Iterator[None]:
+    """Recompute on copies of the buffers as they were, or BatchNorm would count each batch twice."""
+    now, random_now = {slot: getattr(*slot) for slot in buffers}, random.getstate()
+    random.setstate(python_random)
+    for slot, value in buffers.items():
+        setattr(*slot, value.clone())
+    try:
+        yield
+    finally:
+        random.setstate(random_now)
+        for slot, value in now.items():
+            setattr(*slot, value)
+
+
+@contextmanager
+def _explaining_mutation(module: nn.Module) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if "has been mutated" not in str(error):
+            raise
+        raise RecipeError(
+            f"{type(module).__name__} changes the result of a matmul or convolution in place, so "
+            "checkpointing=selective cannot keep it. Use checkpointing=full or half."
+        ) from None
+
+
+def _is_random(operator: Any, args: Any, kwargs: Any) -> bool:
+    if torch.Tag.nondeterministic_seeded not in operator.tags:
+        return False
+    return bool(private.named_arguments(operator, args, kwargs).get("dropout_p", "scaled_dot" not in operator.name()))
+
+
+class _RandomResults(private.TorchDispatchMode):
+    """Keeps what the random operators returned, and hands it back in the recomputation.
+
+    torch's selective checkpointing cannot do this in eager mode, since dropout may draw its mask in place.
+    """
+
+    def __init__(self, kept: deque[Any], reusing: bool) -> None:
+        super().__init__()
+        self.kept, self.reusing = kept, reusing
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if not _is_random(func, args, kwargs):
+            return func(*args, **kwargs)
+        if self.reusing:
+            kept = self.kept.popleft()
+            return args[0].copy_(kept) if func.name().partition(".")[0].endswith("_") else kept
+        result = func(*args, **kwargs)
+        self.kept.append(map_tensors(torch.clone, result))
+        return result

@@ -1,0 +1,122 @@
+"""torch.compile, block by block or for the whole model, with a record of what really got compiled."""
+
+import types
+import warnings
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+
+from optforge.errors import RecipeError, first_line
+from optforge.recipe.recipe import CompileMode
+from optforge.recipe.rules import INDUCTOR_GRAPH_MODES
+from optforge.runtime import private
+from optforge.transforms.checkpointing import Checkpointed
+from optforge.transforms.patches import Forward, Patches, forward_of
+
+_RECOMPILE_LIMIT = 64  # blocks of one class share an entry, and each differs in training, evaluation and shapes
+
+
+@dataclass
+class Compiled:
+    """Filled in as the blocks first run."""
+
+    mode: str
+    inductor_cuda_graphs: bool = False
+    graphs: int = 0
+    blocks: set[nn.Module] = field(default_factory=set)
+    graph_breaks: dict[str, str] = field(default_factory=dict)
+
+    def count_graph(self) -> None:
+        self.graphs += 1
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "compile_mode": self.mode,
+            "blocks_compiled": len(self.blocks),
+            "compiled_graphs": self.graphs,
+            "graph_breaks": dict(self.graph_breaks),
+            "inductor_cuda_graphs": self.inductor_cuda_graphs,
+        }
+
+
+def compile_blocks(
+    model: nn.Module,
+    blocks: list[nn.Module],
+    settings: CompileMode,
+    device: torch.device,
+    checkpointed: dict[nn.Module, Checkpointed],
+    patches: Patches,
+) -> Compiled:
+    record = Compiled(settings.name, settings.name in INDUCTOR_GRAPH_MODES and device.type == "cuda")
+    if settings.name == "none":
+        return record
+    if device.type == "cpu" and not private.cpp_compiler_found():
+        raise RecipeError(f"On a CPU, compile_mode={settings.name} needs g++. Install it, or use compile_mode=none.")
+    backend = private.inductor_backend(settings.name, record.count_graph)
+    by_class: dict[tuple[Any, ...], _BlockCompiler] = {}
+    # A model with no repeats is its own only block.
+    for block in blocks if settings.scope == "block" and blocks else [model]:
+        checkpoint = checkpointed.get(block)
+        key = type(block), checkpoint.plain if checkpoint else forward_of(block), checkpoint is None
+        if key not in by_class:
+            by_class[key] = _BlockCompiler(forward_of(block), checkpoint, backend, record, whole=block is not model)
+        patches.set_forward(block, by_class[key].as_forward())
+    patches.scopes.append(lambda: private.recompile_limit(_RECOMPILE_LIMIT))
+    return record
+
+
+class _BlockCompiler:
+    """Serves all blocks of one class. Tries for one graph first, so that a graph break is known and not silent."""
+
+    def __init__(
+        self, forward: Forward, checkpoint: Checkpointed | None, backend: Any, record: Compiled, whole: bool
+    ) -> None:
+        self.forward, self.checkpoint, self.backend, self.record, self.whole = (
+            forward,
+            checkpoint,
+            backend,
+            record,
+            whole,
+        )
+        self.compiled = self._compile(forward, fullgraph=whole)
+        self.has_graphs = False
+
+    def as_forward(self) -> Forward:
+        return lambda module, *args, **kwargs: self.run(module, args, kwargs)
+
+    def run(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        graphs_before = self.record.graphs
+        try:
+            output = self.compiled(module, *args, **kwargs)
+        except private.untraceable_errors() as error:
+            if not self.whole:
+                raise
+            self._allow_breaks(type(module).__name__, first_line(error))
+            output = self.compiled(module, *args, **kwargs)
+        self.has_graphs |= self.whole or self.record.graphs > graphs_before
+        if self.has_graphs:
+            self.record.blocks.add(module)
+        return output
+
+    def _allow_breaks(self, name: str, cause: str) -> None:
+        self.whole = False
+        outcome = "is compiled in pieces"
+        if self.checkpoint is None:
+            self.compiled = self._compile(self.forward, fullgraph=False)
+        elif self.checkpoint.selective or self.checkpoint.captured:
+            self.compiled, self.has_graphs = self.forward, False
+            outcome = "is not compiled, since this checkpointing has to see its operators"
+        else:  # a break inside a compiled checkpoint would send the whole block back to eager
+            self.compiled = self.checkpoint.around(self._compile(self.checkpoint.plain, fullgraph=False))
+        self.record.graph_breaks[name] = f"{outcome}: {cause}"
+        warnings.warn(f"{name} has a graph break and {outcome}: {cause}", stacklevel=2)
+
+    def _compile(self, forward: Forward, fullgraph: bool) -> Forward:
+        def entry(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+            return forward(module, *args, **kwargs)
+
+        # Dynamo caches by code object. A fresh one keeps other classes and other runs out of this one's limit.
+        fresh = types.FunctionType(entry.__code__.replace(), entry.__globals__, closure=entry.__closure__)
+        return torch.compile(fresh, backend=self.backend, fullgraph=fullgraph)

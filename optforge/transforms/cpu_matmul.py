@@ -1,0 +1,171 @@
+"""Sends the CPU's matmuls and convolutions down their fastest path.
+
+Without native half precision, half operands are widened to fp32 and the result is rounded back, which is the arithmetic
+that tensor cores do. On AMD CPUs with AVX-512, fp32 matmuls go to oneDNN, because MKL leaves AVX-512 unused there.
+
+The CPU kernels of those few operators are replaced in the dispatcher. Unlike a dispatch mode, that costs other operators
+nothing, and it reaches backward, recomputation and the calls that Inductor makes.
+"""
+
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, ClassVar, cast
+
+import torch
+from torch import Tensor, nn
+
+from optforge.runtime import private
+from optforge.runtime.devices import cpu_info
+from optforge.transforms.patches import Patches
+
+_MATMULS = ("mm", "mm.out", "addmm", "addmm.out")
+_ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
+_ONLY_WIDENED = (
+    *("bmm", "bmm.out", "baddbmm", "convolution", "convolution_backward"),
+    *(_ATTENTION, f"{_ATTENTION}_backward", "mkldnn_rnn_layer", "mkldnn_rnn_layer_backward"),
+)
+_SMALLEST_FOR_ONEDNN = 2**22  # multiply-adds; below this its set-up costs more than it saves
+
+
+def speed_up_cpu_matmuls(compute: torch.dtype, patches: Patches) -> list[str]:
+    """Returns the names of the paths in use."""
+    widened = compute if compute != torch.float32 and not private.cpu_has_native(compute) else None
+    onednn = onednn_is_faster() and (compute == torch.float32 or widened is not None)
+    if not (widened or onednn):
+        return []
+    patches.enter_context(_Kernels.installed(_MATMULS + (_ONLY_WIDENED if widened else ())))
+    patches.scopes.append(lambda: _Kernels.using(widened=widened, onednn=onednn))
+    return [name for name, used in (("widened_matmul", widened), ("onednn_matmul", onednn)) if used]
+
+
+def pack_weights(model: nn.Module, rows: int, patches: Patches) -> bool:
+    """For decoding, where reading the weights bounds the speed: keep a copy in the layout that oneDNN reads fastest."""
+    if not torch.backends.mkldnn.is_available():
+        return False
+    packed = {}
+    for module in model.modules():
+        transposed = type(module).__name__ == "Conv1D"  # transformers' linear layer in GPT-2
+        if isinstance(module, nn.Linear) or transposed:
+            weight = cast(Tensor, module.weight).detach()
+            weight = weight.t() if transposed else weight
+            native = weight.dtype == torch.float32 or private.cpu_has_native(weight.dtype)
+            stored = weight.contiguous() if native else weight.float().contiguous()
+            packed[_identity(weight.t())] = private.onednn_pack(stored, max(rows, 2))
+    patches.enter_context(_Kernels.installed(_MATMULS))
+    patches.scopes.append(lambda: _Kernels.using(packed=packed))
+    return bool(packed)
+
+
+def _identity(matrix: Tensor) -> tuple[Any, ...]:
+    return matrix.data_ptr(), matrix.shape, matrix.stride()
+
+
+def onednn_is_faster() -> bool:
+    wide_vectors = torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return wide_vectors and torch.backends.mkldnn.is_available() and cpu_info("vendor_id") == "AuthenticAMD"
+
+
+class _Kernels:
+    """The replaced kernels are shared by the process, and act as the originals outside `using`."""
+
+    widened: torch.dtype | None = None
+    onednn = False
+    packed: ClassVar[dict[tuple[Any, ...], Tensor]] = {}
+    _users = 0
+    _libraries: ClassVar[dict[str, torch.library.Library]] = {}
+
+    @classmethod
+    @contextmanager
+    def installed(cls, operators: tuple[str, ...]) -> Iterator[None]:
+        for name in set(operators) - set(cls._libraries):
+            kernel = _replacement(name, torch.library.get_kernel(f"aten::{name}", "CPU"))
+            cls._libraries[name] = torch.library.Library("aten", "IMPL")
+            with warnings.catch_warnings(action="ignore"):  # that a kernel is being overridden
+                cls._libraries[name].impl(name, kernel, "CPU", with_keyset=True)
+        cls._users += 1
+        try:
+            yield
+        finally:
+            cls._users -= 1
+            while not cls._users and cls._libraries:
+                private.unregister(cls._libraries.popitem()[1])
+
+    @classmethod
+    @contextmanager
+    def using(cls, **settings: Any) -> Iterator[None]:
+        with ExitStack() as restore:
+            for name, value in settings.items():
+                restore.callback(setattr, cls, name, getattr(cls, name))
+                setattr(cls, name, value)
+            yield
+
+
+def _replacement(name: str, original: Any) -> Callable[..., Any]:
+    functional = getattr(torch.ops.aten, name.removesuffix(".out")).default
+
+    def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        half = _Kernels.widened
+        if _Kernels.packed and name in _MATMULS and _is_linear(args, kwargs):
+            weight = _Kernels.packed.get(_identity(args[-1]))
+            if weight is not None:
+                bias = args[0].to(weight.dtype) if len(args) == 3 else None
+                result = private.onednn_linear(args[-2].to(weight.dtype), weight, bias)
+                return _deliver(result.to(args[-2].dtype), kwargs.get("out"))
+        if args[0].dtype == half:
+            out = kwargs.pop("out", None)
+            wide = functional(*(_cast(arg, half, torch.float32) for arg in args), **_cast(kwargs, half, torch.float32))
+            if out is not None:
+                return _deliver(wide, out)
+            if name == _ATTENTION:
+                return wide[0].to(half), wide[1]  # the log-sum-exp is always fp32
+            return _cast(wide, torch.float32, half)
+        if _Kernels.onednn and name in _MATMULS and _suits_onednn(args, kwargs):
+            result = private.onednn_linear(_row_major(args[-2]), args[-1].t(), args[0] if len(args) == 3 else None)
+            return _deliver(result, kwargs.get("out"))
+        return original.call_boxed(keys, *args, **kwargs)
+
+    return kernel
+
+
+def _deliver(result: Tensor, out: Tensor | None) -> Tensor:
+    return result if out is None else out.resize_(result.shape).copy_(result)
+
+
+def _is_linear(args: tuple[Tensor, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether this mm or addmm is valid, and is what a linear layer does. The original kernel words any error."""
+    left, right = args[-2:]
+    return (
+        left.ndim == right.ndim == 2
+        and left.shape[1] == right.shape[0]
+        and all(arg.dtype == left.dtype for arg in args)
+        and (len(args) == 2 or (args[0].shape == right.shape[1:] and args[0].is_contiguous()))
+        and kwargs.get("alpha", 1) == kwargs.get("beta", 1) == 1
+    )
+
+
+def _suits_onednn(args: tuple[Tensor, ...], kwargs: dict[str, Any]) -> bool:
+    left, right = args[-2:]
+    return (
+        left.dtype == torch.float32
+        and _is_linear(args, kwargs)
+        and left.numel() * right.shape[1] >= _SMALLEST_FOR_ONEDNN
+        and (right.is_contiguous() or right.t().is_contiguous())
+    )
+
+
+def _row_major(matrix: Tensor) -> Tensor:
+    if matrix.is_contiguous() or not matrix.t().is_contiguous():
+        return matrix.contiguous()
+    # torch transposes a matrix on one thread, but changes the layout of an image with a parallel, vectorised kernel.
+    rows, columns = matrix.shape
+    image = matrix.t().view(1, columns, rows, 1).contiguous(memory_format=torch.channels_last)
+    return image.as_strided((rows, columns), (columns, 1))
+
+
+def _cast(value: Any, source: Any, target: Any) -> Any:
+    if isinstance(value, tuple):
+        return tuple(_cast(item, source, target) for item in value)
+    if isinstance(value, dict):
+        return {key: _cast(item, source, target) for key, item in value.items()}
+    return value.to(target) if isinstance(value, Tensor) and value.dtype == source else value

@@ -1,0 +1,99 @@
+"""What each precision stores and computes in. No back end casts anything, so a name means the same on all."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
+
+from optforge.errors import RecipeError
+from optforge.transforms.patches import Patches, forward_of
+
+_HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+@dataclass(frozen=True)
+class Dtypes:
+    device: torch.device
+    storage: torch.dtype
+    compute: torch.dtype
+    uses_autocast: bool
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        if not self.uses_autocast:
+            return nullcontext()
+        # The cache would keep a cast of every weight alive, and would go stale inside a CUDA graph.
+        return torch.autocast(self.device.type, self.compute, cache_enabled=False)
+
+    def describe(self) -> dict[str, str]:
+        names = {"weights": self.storage, "compute": self.compute, "gradient_sums": self.storage}
+        return {key: str(dtype).removeprefix("torch.") for key, dtype in names.items()}
+
+
+def set_precision(model: nn.Module, name: str, device: torch.device, patches: Patches) -> Dtypes:
+    compute = _HALVES.get(name[:4], torch.float32)
+    storage = compute if name.endswith("_true") else torch.float32
+    floats = {key: weight for key, weight in model.named_parameters() if weight.is_floating_point()}
+    for key, weight in floats.items():
+        if weight.dtype == torch.float64 and compute != storage:
+            raise RecipeError(f"{key} is float64, which precision={name} cannot lower. Call model.float() first.")
+    for weight in floats.values():
+        narrows = storage != torch.float32 and weight.dtype.itemsize >= storage.itemsize
+        if weight.dtype != storage and (narrows or (weight.requires_grad and weight.dtype.itemsize < 4)):
+            weight.data = weight.data.to(storage)
+
+    in_use = {tensor.dtype for tensor in (*floats.values(), *model.buffers()) if tensor.is_floating_point()}
+    if len(in_use | {storage}) > 1 and in_use != {torch.float64}:
+        _cast_inputs_to_weights(model, patches, everywhere=compute == torch.float32)
+    if name == "tf32":
+        patches.scopes.append(_tf32_matmuls)
+    return Dtypes(device, storage, compute, uses_autocast=compute != torch.float32 and in_use != {compute})
+
+
+def _cast_inputs_to_weights(model: nn.Module, patches: Patches, everywhere: bool) -> None:
+    """Where dtypes are mixed, each layer gets its input in the dtype of its own weights."""
+    for module in model.modules():
+        own = {weight.dtype for weight in module.parameters(recurse=False) if weight.is_floating_point()}
+        is_layer = not list(module.children()) or isinstance(module, nn.MultiheadAttention)
+        if len(own) == 1 and is_layer and (everywhere or own != {torch.float32}):
+            _cast_inputs(module, own.pop(), patches)
+
+
+def _cast_inputs(module: nn.Module, dtype: torch.dtype, patches: Patches) -> None:
+    inner = forward_of(module)
+    statistics = getattr(module, "running_mean", None)
+    has_wider_statistics = isinstance(statistics, Tensor) and statistics.dtype != dtype
+
+    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        args = tuple(arg.to(dtype) if isinstance(arg, Tensor) and arg.is_floating_point() else arg for arg in args)
+        if not has_wider_statistics:
+            return inner(self, *args, **kwargs)
+        with _NormInFp32():
+            return inner(self, *args, **kwargs)
+
+    patches.set_forward(module, forward)
+
+
+class _NormInFp32(TorchFunctionMode):
+    """The norm kernels take half inputs with fp32 statistics only if the scale and shift are fp32 too."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in (F.batch_norm, F.instance_norm):
+            args = (args[0], *(arg.float() if isinstance(arg, Tensor) else arg for arg in args[1:]))
+            kwargs = {key: arg.float() if isinstance(arg, Tensor) else arg for key, arg in kwargs.items()}
+        return func(*args, **kwargs)
+
+
+@contextmanager
+def _tf32_matmuls() -> Iterator[None]:
+    before = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("high")
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(before)

@@ -1,0 +1,278 @@
+"""The plain loop that recipes are held to, and ways to run cases on ranks and jobs on the command line."""
+
+import json
+import os
+import subprocess
+import sys
+import traceback
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.nn import functional as F
+
+import optforge
+from optforge.models.gpt import Gpt, GptConfig
+from optforge.runtime.launcher import launch
+from optforge.runtime.trees import as_arguments, map_tensors
+from optforge.runtime.world import World
+
+ROOT = Path(__file__).parent.parent
+WIKITEXT = ROOT.parent / "shared" / "data" / "wikitext2"
+needs_wikitext = pytest.mark.skipif(not WIKITEXT.exists(), reason="../shared/data/wikitext2 is absent")
+
+SHARDINGS = ["ddp", "grad_op", "full", "hybrid", "offload", "zero1", "zero2", "zero3", "zero2_offload", "zero3_offload"]
+BACK_ENDS = ["ddp", "full", "zero1", "zero2", "zero3"]
+
+
+def small_gpt(**changes):
+    # The vocabulary and the widths do not divide by the ranks.
+    return Gpt(GptConfig(**{"vocab_size": 67, "context": 16, "layers": 3, "width": 18, "heads": 2, **changes}))
+
+
+def token_loss(logits, target):
+    return F.cross_entropy(logits.flatten(0, 1), target.flatten())
+
+
+def token_batches(steps=4, size=8, length=12, vocab=67):
+    """Each sample has another number of labels."""
+    generator = torch.Generator().manual_seed(1)
+    batches = []
+    for _ in range(steps):
+        tokens = torch.randint(vocab, (size, length + 1), generator=generator)
+        kept = torch.randint(1, length + 1, (size, 1), generator=generator)
+        batches.append((tokens[:, :-1], tokens[:, 1:].masked_fill(torch.arange(length) >= kept, -100)))
+    return batches
+
+
+def vector_batches(steps=4, size=8, width=6):
+    generator = torch.Generator().manual_seed(1)
+    return [tuple(torch.randn(size, width, generator=generator) for _ in range(2)) for _ in range(steps)]
+
+
+def sgd(parameters):
+    return torch.optim.SGD(parameters, lr=0.1, momentum=0.9, weight_decay=0.01)
+
+
+def adamw(parameters):
+    # A large eps, or Adam turns the rounding noise in a gradient that should be zero into a full step.
+    return torch.optim.AdamW(parameters, lr=1e-2, eps=1e-4, weight_decay=0.1)
+
+
+def rank():
+    return dist.get_rank() if dist.is_initialized() else 0
+
+
+def ranks():
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def share(batch):
+    return map_tensors(lambda tensor: tensor.tensor_split(ranks())[rank()], batch)
+
+
+@dataclass
+class Training:
+    """One model, optimizer and data, to be trained plainly and under recipes."""
+
+    model: Any = small_gpt
+    batches: Any = token_batches
+    loss_fn: Any = token_loss
+    optimizer: Any = sgd  # from the parameters, or with `by_model` from the model
+    by_model: bool = False
+    scheduler: Any = None
+    between: Any = None  # called with the step, the model and the optimizer before each step
+    options: Any = None
+    device: str = "cpu"
+
+    def build(self):
+        torch.manual_seed(0)
+        model = self.model().to(self.device)
+        optimizer = self.optimizer(model if self.by_model else model.parameters())
+        return model, optimizer, self.scheduler and self.scheduler(optimizer)
+
+    def plain(self, clip=None, pieces=1, autocast=None):
+        model, optimizer, scheduler = self.build()
+        losses, norms = [], []
+        for step, batch in enumerate(self.batches()):
+            if self.between:
+                self.between(step, model, optimizer)
+            total = 0
+            for index in range(pieces):
+                inputs, target = map_tensors(lambda t, i=index: t.tensor_split(pieces)[i].to(self.device), batch)
+                args, kwargs = as_arguments(inputs)
+                with torch.autocast(self.device, autocast, enabled=bool(autocast)):
+                    output = model(*args, **kwargs)
+                    loss = (self.loss_fn(output, target) if self.loss_fn else output.loss) / pieces
+                loss.backward()
+                total += loss.item()
+            trained = [weight for group in optimizer.param_groups for weight in group["params"] if weight.grad is not None]
+            norms.append(torch.stack([weight.grad.to_dense().norm() for weight in trained]).norm().item())
+            if clip:
+                torch.nn.utils.clip_grad_norm_(trained, clip)
+            optimizer.step()
+            optimizer.zero_grad()
+            if scheduler:
+                scheduler.step()
+            losses.append(total)
+        return Outcome({key: value.cpu() for key, value in model.state_dict().items()}, losses, norms)
+
+    def start(self, *overrides):
+        model, optimizer, scheduler = self.build()
+        options = {"loss_fn": self.loss_fn, "scheduler": scheduler, "device": self.device, **(self.options or {})}
+        return optforge.apply_recipe(model, optimizer, optforge.load_recipe(*overrides), **options)
+
+    def under(self, *overrides, own_loop=False):
+        with self.start(*overrides) as run:
+            results = []
+            for step, batch in enumerate(self.batches()):
+                if self.between:
+                    self.between(step, run.model, run.optimizer)
+                results.append(self._own_loop(run, share(batch)) if own_loop else run.step(*share(batch)))
+            return Outcome(run.state_dict(), [r.loss.item() for r in results], [r.grad_norm.item() for r in results], run.applied)
+
+    def _own_loop(self, run, batch):
+        for inputs, target in run.microbatches(*batch):
+            args, kwargs = as_arguments(inputs)
+            with run.autocast():
+                output = run(*args, **kwargs)
+                loss = self.loss_fn(output, target) if self.loss_fn else output.loss
+            run.backward(loss)
+        return run.update()
+
+    def check(self, *overrides, clip=None, pieces=1, own_loop=False, atol=1e-5):
+        outcome = self.under(*overrides, *([f"clip_norm={clip}"] if clip else []), own_loop=own_loop)
+        outcome.assert_equals(self.plain(clip, pieces), atol)
+        return outcome
+
+    def start_weights(self):
+        return {key: value.cpu() for key, value in self.build()[0].state_dict().items()}
+
+
+@dataclass
+class Outcome:
+    weights: dict
+    losses: list
+    norms: list
+    applied: Any = None
+
+    def assert_equals(self, other, atol=1e-5):
+        assert list(self.weights) == list(other.weights)
+        torch.testing.assert_close(dict(self.weights), dict(other.weights), atol=atol, rtol=0)
+        assert self.losses == pytest.approx(other.losses, rel=10 * atol)
+        assert self.norms == pytest.approx(other.norms, rel=10 * atol)
+
+    def update_error(self, other, start):
+        """The distance between the two runs' weights, as a share of how far the other's moved."""
+        mine, theirs, first = (torch.cat([w.flatten().float() for w in s.values()]) for s in (self.weights, other.weights, start))
+        return ((mine - theirs).norm() / (theirs - first).norm()).item()
+
+
+class OnRanks:
+    """Collects cases and runs them in one launch, since a launch costs far more than a case.
+
+    Each case still is a test of its own. After a failure the remaining cases get fresh ranks.
+    """
+
+    def __init__(self, count):
+        self.count, self.cases, self.failures = count, {}, None
+
+    def case(self, *parameter_lists):
+        def register(function):
+            combinations = [()]
+            for values in parameter_lists:
+                combinations = [(*done, value) for done in combinations for value in values]
+            for arguments in combinations:
+                self.cases["-".join([function.__name__, *map(str, arguments)])] = (function, arguments)
+            return function
+
+        return register
+
+    def as_test(self):
+        @pytest.mark.parametrize("name", list(self.cases))
+        def test(name, request, tmp_path_factory):
+            if self.failures is None:
+                same = [item for item in request.session.items if getattr(item, "function", None) is test]
+                self._run([item.callspec.params["name"] for item in same], tmp_path_factory.mktemp("ranks") / "done")
+            if self.failures[name]:
+                pytest.fail(self.failures[name], pytrace=False)
+
+        return test
+
+    def _run(self, names, done):
+        self.failures = {}
+        while pending := [name for name in names if name not in self.failures]:
+            done.write_text("")
+            error = None
+            try:
+                launch(self.count, _run_cases, {name: self.cases[name] for name in pending}, done)
+            except Exception as raised:
+                error = "".join(traceback.format_exception_only(raised))
+            passed = len(done.read_text())
+            self.failures |= dict.fromkeys(pending[:passed])
+            if error:
+                self.failures[pending[min(passed, len(pending) - 1)]] = error
+
+
+def _run_cases(cases, done):
+    import faulthandler
+
+    world = World(torch.device("cpu"))
+    for function, arguments in cases.values():
+        faulthandler.dump_traceback_later(240, exit=True)  # a hang fails its case
+        with warnings.catch_warnings(action="ignore"):
+            function(*arguments)
+        world.exchange(0)
+        if world.rank == 0:
+            done.write_text(done.read_text() + ".")
+        world.exchange(0)
+
+
+@dataclass
+class Finished:
+    code: int
+    output: str
+    folder: Path
+
+    @property
+    def results(self):
+        (file,) = self.folder.rglob("results.json")
+        return json.loads(file.read_text())
+
+
+def command(folder, *arguments, program=(sys.executable, "-m", "optforge"), expect=0, **environment):
+    done = subprocess.run(
+        [*program, *arguments],
+        cwd=folder,
+        env={**os.environ, "PYTHONPATH": str(ROOT), **environment},
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        timeout=600,
+    )
+    assert expect is None or done.returncode == expect, done.stdout
+    return Finished(done.returncode, done.stdout, folder)
+
+
+def job(folder, *overrides):
+    """A single-rank job in this process, which is much quicker than `command`. Returns its results."""
+    from omegaconf import OmegaConf
+
+    from optforge.recipe.loading import compose_config
+    from optforge.tasks.job import run_job
+
+    config = OmegaConf.to_container(compose_config("config", ["logger=none", *overrides]), resolve=True)
+    folder.mkdir(exist_ok=True)
+    run_job({**config, "choices": {}}, folder, isolate=False)
+    return json.loads((folder / "results.json").read_text())
+
+
+def good_job(folder, *overrides):
+    results = job(folder, *overrides)
+    assert results["status"] == "ok", (results["reason"], (folder / "rank0.log").read_text())
+    return results
