@@ -86,7 +86,8 @@ def sharding_lowers_the_measured_peak():
     ddp, full = peak("sharding=ddp"), peak("sharding=full")
     assert full < 0.6 * ddp
     assert full < peak("sharding=grad_op")
-    assert peak("sharding=full", "precision=bf16") < 1.05 * full  # no half copy of every gathered weight
+    mixed = peak("sharding=full", "precision=bf16")
+    assert mixed < 1.05 * full, (mixed, full, ddp)  # no half copy of every gathered weight
     assert peak("sharding=zero3") < 0.9 * ddp
 
 

@@ -71,6 +71,9 @@ class Backend:
     def total_norm(self, weights: Iterable[Tensor]) -> Tensor:
         return norm_of([weight.grad for weight in weights if weight.grad is not None], self.world.device)
 
+    def release(self) -> None:
+        """Free the weights that a forward pass with no backward has left gathered."""
+
     def whole(self, tensor: Tensor) -> Tensor:
         """An entry of the model's state dict, gathered if it is sharded."""
         return tensor.detach()

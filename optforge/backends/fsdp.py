@@ -43,7 +43,7 @@ class FsdpBackend(UnitBackend):
         self.frees_after_forward = option != "grad_op"
         self.mesh = self._make_mesh()
         self.shard_group = self.mesh.get_group("shard")
-        whole = {weight for weight in self.names if weight in self.sparse or not weight.ndim or weight.is_complex()}
+        whole = self.sparse | {w for w in self.names if not w.ndim or not w.numel() or w.is_complex()}
         names = {weight: name for weight, name in self.names.items() if weight not in whole}
         self.refuse_gradient_hooks()
         check_survives_sharding(
@@ -140,20 +140,18 @@ class FsdpBackend(UnitBackend):
     def call_root(self, function: Callable[[], Any]) -> Any:
         output = self.root(function)[0]()
         if not torch.is_grad_enabled():
-            self._reshard()
+            self.release()
         return output
-
-    def start_piece(self) -> None:
-        if self._fillers:
-            self._reshard()
-        super().start_piece()
 
     def backward(self, loss: Tensor, last: bool) -> None:
         # Reduced for every piece: waiting for the last would keep whole gradients on each rank.
         self.with_fillers(loss).backward()
 
     def step(self, used: bytes, apply: Callable[[], None]) -> None:
-        self._reshard()
+        self.release()
+        for group in self.optimizer.param_groups:
+            if len({isinstance(weight, DTensor) for weight in group["params"]}) > 1:  # one kernel cannot take both kinds
+                group.update({option: False for option in ("fused", "foreach") if option in group})
         super().step(used, apply)
 
     def is_released(self, tensor: Tensor) -> bool:
@@ -163,7 +161,7 @@ class FsdpBackend(UnitBackend):
         tensor = tensor.detach()
         return tensor.to(self.world.device).full_tensor() if isinstance(tensor, DTensor) else tensor  # type: ignore[attr-defined]
 
-    def _reshard(self) -> None:
+    def release(self) -> None:
         """A forward pass with no backward leaves weights gathered, and they would go stale."""
         for module in (self.root, *(unit.module for unit in self.units[1:])):
             module.reshard()

@@ -132,7 +132,7 @@ class ZeroBackend(UnitBackend):
             zero["sub_group_size"] += len(self.trainable) * self.world.size  # one partition, padding included
             if option.endswith("_offload"):
                 zero["offload_param"] = host
-        else:
+        elif "offload_optimizer" not in zero:  # with offload it insists on a norm of its own
             zero["compute_grad_norm"] = False
         config = {
             "zero_optimization": zero,
@@ -226,7 +226,17 @@ class ZeroBackend(UnitBackend):
         super().on_gradient(slot, gradient)
 
     def backward(self, loss: Tensor, last: bool) -> None:
-        self.engine.backward(self.with_fillers(loss))
+        try:
+            self.engine.backward(self.with_fillers(loss))
+        except RuntimeError as error:  # an operator that ran on a released weight saw it as empty
+            for node, weight in private.parameter_uses(loss) if "invalid gradient" in str(error) else []:
+                if f"Function {node} " in str(error) and str(list(getattr(weight, "ds_shape", ()))) in str(error):
+                    raise self.used_outside_block(self.names[weight]) from error
+            raise
+
+    def release(self) -> None:
+        if self.gathers_weights:
+            self.engine.empty_partition_cache()
 
     def loose_parameters(self) -> list[Tensor]:
         return [weight for weight in super().loose_parameters() if weight not in self.sharded]

@@ -61,6 +61,19 @@ def cast_source(tensor: Tensor) -> Tensor | None:
     return getattr(node.next_functions[0][0], "variable", None)
 
 
+def parameter_uses(tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
+    """Each parameter that `tensor` was computed from, with the name of the autograd node that read it."""
+    pending, seen = [tensor.grad_fn] if tensor.grad_fn else [], set()
+    while pending:
+        node = pending.pop()
+        for child, _ in node.next_functions:
+            if hasattr(child, "variable"):
+                yield node.name(), child.variable  # type: ignore[union-attr]
+            elif child is not None and child not in seen:
+                seen.add(child)
+                pending.append(child)
+
+
 def averaged_items(loss: Tensor) -> Tensor | str | None:
     """Reads from the autograd graph what the one cross-entropy in `loss` divided by; "sum" if it is a plain sum."""
     found, frontier = [], [loss.grad_fn]
@@ -82,6 +95,14 @@ def averaged_items(loss: Tensor) -> Tensor | str | None:
 
 def named_arguments(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
     return {argument.name: value for argument, value in zip(operator._schema.arguments, args, strict=False)} | kwargs
+
+
+def written_arguments(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    """The arguments that an operator changes in place."""
+    if not operator._schema.is_mutable:
+        return []
+    values = named_arguments(operator, args, kwargs)
+    return [values.get(a.name) for a in operator._schema.arguments if a.alias_info and a.alias_info.is_write]
 
 
 def plain_tensor_functions() -> AbstractContextManager[Any]:

@@ -53,7 +53,7 @@ def apply_recipe(
     validation.check_model(model, recipe)
     if callable(optimizer) and not isinstance(optimizer, torch.optim.Optimizer):
         optimizer = optimizer(list(model.parameters()))
-    if callable(scheduler) and not hasattr(scheduler, "step"):
+    if isinstance(scheduler, type) or (callable(scheduler) and not hasattr(scheduler, "step")):
         scheduler = scheduler(optimizer)
     validation.check_optimizer(optimizer, scheduler, model, recipe)
     device = pick_device(device)

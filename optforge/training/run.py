@@ -126,10 +126,10 @@ class Run:
 
     def state_dict(self, rank0_only: bool = False) -> dict[str, Any]:
         """A whole copy on the CPU, with the original model's keys. With `rank0_only` the other ranks get an empty dict."""
-        self._require_open()
+        self._require_idle("state_dict")
         self._trainer.meet(Action.STATE_DICT)
         backend = self._trainer.backend
-        backend.start_piece()
+        backend.release()
         keep = self.data_rank == 0 or not rank0_only
         state = self.model.state_dict(keep_vars=True)
         copies: dict[int, Tensor | None] = {}

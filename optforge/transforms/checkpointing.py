@@ -16,9 +16,9 @@ from optforge.recipe.recipe import Recipe
 from optforge.runtime import private
 from optforge.runtime.trees import map_tensors
 from optforge.transforms.blocks import select_modules
+from optforge.transforms.kept_results import KeptResults, is_costly, is_random
 from optforge.transforms.patches import Forward, Patches, forward_of
 
-_COSTLY = ("aten::mm", "aten::addmm", "aten::bmm", "aten::baddbmm", "aten::convolution", "aten::_scaled_dot_product_")
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Checkpointed:
         keep_costly, keep_random = self.selective, self.captured
         traced_options: dict[str, Any] = {}
         if keep_costly or keep_random:
-            traced_options["context_fn"] = _SELECTIVE_CONTEXTS[keep_costly, keep_random]
+            traced_options["context_fn"] = _TRACED_CONTEXTS[keep_costly, keep_random]
 
         def forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
             if not torch.is_grad_enabled():
@@ -79,8 +79,8 @@ def checkpoint_blocks(
 
 def _contexts_keeping(costly: bool, random_results: bool) -> Any:
     def policy(_: Any, operator: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
-        name = operator.name() if hasattr(operator, "tags") else ""
-        keep = (costly and name.startswith(_COSTLY)) or (random_results and name and _is_random(operator, args, kwargs))
+        known = hasattr(operator, "tags")  # not a higher-order operator
+        keep = known and ((costly and is_costly(operator)) or (random_results and is_random(operator, args, kwargs)))
         return CheckpointPolicy.MUST_SAVE if keep else CheckpointPolicy.PREFER_RECOMPUTE
 
     def contexts() -> Any:
@@ -89,7 +89,7 @@ def _contexts_keeping(costly: bool, random_results: bool) -> Any:
     return contexts
 
 
-_SELECTIVE_CONTEXTS = {
+_TRACED_CONTEXTS = {
     (costly, rand): _contexts_keeping(costly, rand) for costly in (False, True) for rand in (False, True)
 }
 
@@ -112,14 +112,10 @@ def _eager_contexts(module: nn.Module, keep_costly: bool, keep_random: bool) -> 
     buffers = {slot: getattr(*slot).clone() for slot in private.stored_buffers(module)}
     python_random = random.getstate()
     again.parts.append(lambda: _rewound(buffers, python_random))
-    if keep_costly:
-        saving, reusing = _SELECTIVE_CONTEXTS[True, False]()
-        first.parts.append(lambda: saving)
-        again.parts += [lambda: _explaining_mutation(module), lambda: reusing]
-    if keep_random:
-        kept: deque[Any] = deque()
-        first.parts.append(lambda: _RandomResults(kept, reusing=False))
-        again.parts.append(lambda: _RandomResults(kept, reusing=True))
+    if keep_costly or keep_random:
+        results = KeptResults(keep_costly, keep_random)
+        first.parts.append(results.keeping)
+        again.parts.append(results.reusing)
     return first, again
 
 
@@ -138,42 +134,3 @@ def _rewound(buffers: dict[tuple[nn.Module, str], torch.Tensor], python_random: 
             setattr(*slot, value)
 
 
-@contextmanager
-def _explaining_mutation(module: nn.Module) -> Iterator[None]:
-    try:
-        yield
-    except RuntimeError as error:
-        if "has been mutated" not in str(error):
-            raise
-        raise RecipeError(
-            f"{type(module).__name__} changes the result of a matmul or convolution in place, so "
-            "checkpointing=selective cannot keep it. Use checkpointing=full or half."
-        ) from None
-
-
-def _is_random(operator: Any, args: Any, kwargs: Any) -> bool:
-    if torch.Tag.nondeterministic_seeded not in operator.tags:
-        return False
-    return bool(private.named_arguments(operator, args, kwargs).get("dropout_p", "scaled_dot" not in operator.name()))
-
-
-class _RandomResults(private.TorchDispatchMode):
-    """Keeps what the random operators returned, and hands it back in the recomputation.
-
-    torch's selective checkpointing cannot do this in eager mode, since dropout may draw its mask in place.
-    """
-
-    def __init__(self, kept: deque[Any], reusing: bool) -> None:
-        super().__init__()
-        self.kept, self.reusing = kept, reusing
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if not _is_random(func, args, kwargs):
-            return func(*args, **kwargs)
-        if self.reusing:
-            kept = self.kept.popleft()
-            return args[0].copy_(kept) if func.name().partition(".")[0].endswith("_") else kept
-        result = func(*args, **kwargs)
-        self.kept.append(map_tensors(torch.clone, result))
-        return result

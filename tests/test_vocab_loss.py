@@ -1,0 +1,110 @@
+"""The chunked vocabulary loss is the same loss, and takes no output away."""
+
+import pytest
+import torch
+from torch.nn import functional as F
+
+import optforge
+from optforge.models.lstm import LstmLanguageModel
+from optforge.transforms import chunked_loss
+from tests.helpers import Training, small_gpt, token_batches, token_loss
+
+
+@pytest.fixture(autouse=True)
+def _many_chunks(monkeypatch):
+    monkeypatch.setattr(chunked_loss, "_FEWEST_ROWS", 7)
+    monkeypatch.setattr(chunked_loss, "_CPU_SLICE", 16)
+    monkeypatch.setitem(chunked_loss._CHUNK_LOGITS, "cpu", 1)
+
+
+class Doubling(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, logits):
+        return logits * 2
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * 2
+
+
+def changed_in_place(logits, target):
+    rows = logits.view(-1, 67)
+    logits /= 2
+    return F.cross_entropy(rows, target.flatten())
+
+
+def with_gradient_penalty(logits, target):
+    loss = token_loss(logits, target)
+    (gradient,) = torch.autograd.grad(loss, with_gradient_penalty.weight(), create_graph=True)
+    return loss + gradient.square().sum()
+
+
+FUSED = {
+    "plain": token_loss,
+    "shifted": lambda y, t: F.cross_entropy(y[..., :-1, :].contiguous().float().view(-1, y.size(-1)), t[:, 1:].reshape(-1)),
+    "sum": lambda y, t: F.cross_entropy(y.flatten(0, 1), t.flatten(), reduction="sum") / 50,
+    "ignore_index": lambda y, t: F.cross_entropy(y.reshape(-1, 67), t.clamp(min=0).flatten(), ignore_index=0),
+    "then read": lambda y, t: token_loss(y, t) + y.logsumexp(-1).square().mean(),
+}
+NOT_FUSED = {
+    "smoothing": lambda y, t: F.cross_entropy(y.flatten(0, 1), t.flatten(), label_smoothing=0.1),
+    "soft cap": lambda y, t: token_loss(y.tanh(), t),
+    "transposed": lambda y, t: F.cross_entropy(y.transpose(1, 2), t),
+    "cut vocabulary": lambda y, t: token_loss(y[..., :60], t.clamp(max=59)),
+    "custom function": lambda y, t: token_loss(Doubling.apply(y), t),
+    "in place": changed_in_place,
+}
+
+
+@pytest.mark.parametrize("name", [*FUSED, *NOT_FUSED])
+def test_any_use_of_the_logits_trains_the_same(name):
+    applied = Training(loss_fn={**FUSED, **NOT_FUSED}[name]).check().applied
+    assert ("vocab_loss" in applied["fusions"]) == (name in FUSED)
+
+
+def test_a_head_with_a_bias():
+    assert "vocab_loss" in Training(model=lambda: LstmLanguageModel(67, 1, 8, 0.0)).check().applied["fusions"]
+
+
+def test_second_derivatives():
+    def between(step, model, _):
+        with_gradient_penalty.weight = lambda: model.ln_f.weight
+
+    Training(loss_fn=with_gradient_penalty, between=between).check()
+
+
+def test_logits_kept_past_the_step_are_those_of_that_step():
+    kept, (inputs, target) = [], token_batches()[0]
+    with Training(loss_fn=lambda y, t: kept.append(y) or token_loss(y, t)).start() as run:
+        expected = run.model(inputs)
+        run.step(inputs, target)
+    torch.testing.assert_close(kept[0] + 0, expected)
+
+
+def test_all_the_logits_are_never_held():
+    batch = token_batches(1, size=16, length=16, vocab=20000)[0]
+
+    def peak(fusion):
+        with Training(model=lambda: small_gpt(vocab_size=20000, width=8)).start(f"fusion={fusion}") as run:
+            run.step(*batch)
+            with optforge.track_memory() as memory:
+                run.step(*batch)
+                run.evaluate([batch])
+            return memory.peak_bytes - memory.allocated_bytes
+
+    assert peak("auto") < 0.25 * (16 * 16 * 20000 * 4) < peak("none") / 8
+
+
+def test_padding_the_vocabulary_changes_no_probability():
+    hidden, weight = torch.randn(5, 4), torch.randn(67, 4)
+    padded = F.linear(hidden, *chunked_loss.pad_vocabulary(weight, None))
+    assert padded.shape == (5, 128)
+    torch.testing.assert_close(padded.softmax(-1)[:, :67], F.linear(hidden, weight).softmax(-1))
+
+
+def test_the_form_for_the_compiler_equals_the_eager_one(monkeypatch):
+    logits, target = torch.randn(5, 9), torch.randint(8, (5,))
+    logits[:, 8] = float("-inf")
+    eager = chunked_loss._softmax_step(logits.clone(), target, True)
+    monkeypatch.setattr(torch.compiler, "is_compiling", lambda: True)
+    torch.testing.assert_close(chunked_loss._softmax_step(logits, target, True), eager)
