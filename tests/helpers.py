@@ -91,7 +91,8 @@ class Training:
 
     def build(self):
         torch.manual_seed(0)
-        model = self.model().to(self.device)
+        model = self.model()
+        model = model if self.device == "cpu" else model.to(self.device)
         optimizer = self.optimizer(model if self.by_model else model.parameters())
         return model, optimizer, self.scheduler and self.scheduler(optimizer)
 

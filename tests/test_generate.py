@@ -16,7 +16,7 @@ def lively_gpt():
     torch.manual_seed(0)
     model = small_gpt(context=32, width=16)
     for weight in model.parameters():
-        weight.data += 0.3 * torch.randn_like(weight)
+        weight.data += torch.randn_like(weight)
     return model
 
 

@@ -1,5 +1,7 @@
 """CUDA graphs: each test runs on the CPU stand-in, and on a GPU where there is one."""
 
+import copy
+
 import pytest
 import torch
 from torch import nn
@@ -97,8 +99,10 @@ def test_changed_settings_get_a_new_graph(device):
     def between(step, model, optimizer):
         if step == 4:
             optimizer.param_groups[0]["weight_decay"] = 5.0
+        if step == 8:
+            optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))
 
-    Training(batches=lambda: token_batches(8), optimizer=adamw, between=between, device=device).check("cuda_graphs=step")
+    Training(batches=lambda: token_batches(12), optimizer=adamw, between=between, device=device).check("cuda_graphs=step")
 
 
 def test_what_cannot_be_captured_is_refused(device):

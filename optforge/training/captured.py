@@ -44,6 +44,7 @@ class CapturedStep:
         self._rates: list[Tensor] = []
         self._last_options: list[dict[str, Any]] = []
         self._changes = 0
+        self._state = self.optimizer.state
         self._stepped = False
         self._modules = list(trainer.passes.model.modules())
 
@@ -94,6 +95,8 @@ class CapturedStep:
                 f"The optimizer's {changed[0]} changes at every step, and a CUDA graph follows only the learning rate. "
                 "Keep it fixed (cycle_momentum=False in OneCycleLR), or use cuda_graphs=none."
             )
-        state = self.optimizer.state
-        trained = tuple((weight.requires_grad, id(state.get(weight))) for weight in parameters_of(self.optimizer))
+        if self.optimizer.state is not self._state:  # load_state_dict has replaced the tensors that the graphs update
+            self._state = self.optimizer.state
+            self.graphs.forget()
+        trained = tuple(weight.requires_grad for weight in parameters_of(self.optimizer))
         return repr(options), trained, tuple(module.training for module in self._modules)

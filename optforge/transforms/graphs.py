@@ -71,6 +71,11 @@ class Graphs:
         self.replays += 1
         return map_tensors(torch.clone, output)
 
+    def forget(self) -> None:
+        self.recorder = CudaRecorder(self.device)  # a memory pool ends with its last graph
+        self.captured.clear()
+        self._calls.clear()
+
     def _capture(self, static: Any) -> tuple[Callable[[], None], Any]:
         try:
             return self.recorder.capture(lambda: self.function(static))
