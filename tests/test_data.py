@@ -89,7 +89,7 @@ def test_saved_forms_give_the_same_tokens(tmp_path, encoding, newline):
         ("a.txt", "", "too short"),
         ("a.jsonl", '{"text": "a"}\n\n{"txet": "b"}\n', r"a\.jsonl, line 3: the field 'text' is missing"),
         ("a.jsonl", '{"text": "a"}\n{"text": "b\n', r"a\.jsonl, line 2: not valid JSON"),
-        ("a.jsonl", '{"texts": "a"}\n', r"line 1: .*data\.field.*Did you mean 'texts'"),
+        ("a.jsonl", '{"texts": "a"}\n', r"line 1: .*data\.field.*Choose from: texts"),
         ("a.jsonl", '{"text": {"a": 1}}\n', "holds a dict"),
         ("a.jsonl", '"just text"\n', "line 1: a record has to be an object"),
         ("a.jsonl", "\n", "no records"),

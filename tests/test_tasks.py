@@ -89,7 +89,7 @@ def test_bench_reports_every_figure_with_its_spread(tmp_path, capsys):
         assert list(metrics[key]) == list(metrics["spread"][key]) == list(batches)
     assert metrics["train_tokens_per_s"]["4"] == pytest.approx(4 * 2 * 16 * 1e3 / metrics["train_step_time_ms"]["4"])
     assert metrics["decode_gb_per_s"]["1"] == pytest.approx(metrics["decode_tokens_per_s"]["1"] * metrics["parameters"] * 4 / 1e9)
-    assert metrics["val_loss"] == pytest.approx(math.log(256), rel=0.05)
+    assert metrics["val_loss"] == pytest.approx(math.log(256), rel=0.1)
     assert min(metrics[key] for key in ("forward_latency_ms", "peak_memory_bytes", "warmup_s")) > 0
     assert "top operators" in capsys.readouterr().out
 

@@ -133,6 +133,9 @@ class Trials:
                 if scheduler:
                     scheduler.step()
         trace.gradients = {name: squares.sqrt_() for name, squares in trace.gradients.items()}
+        for alias, weight in model.named_parameters(remove_duplicate=False):
+            if names[weight] in trace.gradients:
+                trace.gradients[alias] = trace.gradients[names[weight]]
         trace.after = _copy(model.state_dict())
         trace.state_norms = _roots(
             _state_squares(optimizer, [names.get(weight) for weight in parameters_of(optimizer)])

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
+from torch.overrides import TorchFunctionMode
 
 from optforge.backends.lockstep import Action
 from optforge.backends.optimizers import check_survives_sharding, parameters_of, rebind
@@ -33,6 +34,21 @@ def _boxed(output: Any) -> tuple[Callable[[], Any], list[Tensor]]:
     # FSDP hooks these tensors, and a hook on a view is lost if the view is later changed in place.
     output = map_tensors(lambda t: t.clone() if t.requires_grad and private.is_view(t) else t, output)
     return lambda: output, tensors_in(output)
+
+
+class _FindsShardUse(TorchFunctionMode):
+    def __init__(self, backend: "FsdpBackend") -> None:
+        super().__init__()
+        self.backend = backend
+        self.names = {weight: name for name, weight in backend.model.named_parameters() if isinstance(weight, DTensor)}
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        output = func(*args, **(kwargs or {}))
+        if isinstance(output, DTensor) and output.grad_fn is not None:
+            for tensor in tensors_in((args, kwargs)):
+                if tensor in self.names:
+                    raise self.backend.used_outside_block(self.names[tensor])
+        return output
 
 
 class FsdpBackend(UnitBackend):
@@ -138,7 +154,16 @@ class FsdpBackend(UnitBackend):
         return box
 
     def call_root(self, function: Callable[[], Any]) -> Any:
-        output = self.root(function)[0]()
+        def run() -> Any:
+            try:
+                return function()
+            except RuntimeError as error:
+                if "mixed torch.Tensor and DTensor" in str(error):  # which parameter, torch does not say
+                    with torch.compiler.set_stance("force_eager"), _FindsShardUse(self):
+                        function()
+                raise
+
+        output = self.root(run)[0]()
         if not torch.is_grad_enabled():
             self.release()
         return output

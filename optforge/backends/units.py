@@ -154,11 +154,9 @@ class UnitBackend(ParallelBackend):
             if isinstance(owner := frame.f_locals.get("self"), nn.Module):
                 values += owner.parameters(recurse=False)
             candidates = tensors_in([value for value in values if isinstance(value, Tensor | tuple)])
-            derived = [tensor for tensor in candidates if self.is_released(tensor)]
-            candidates += [weight for tensor in derived for _, weight in private.parameter_uses(tensor)]
             if found := next((names[t] for t in candidates if t in names and self.is_released(t)), None):
                 return found
-        return "A block's parameter" if "DTensor" in str(error) else None
+        return None
 
     def _recasting_weights(self) -> AbstractContextManager[Any]:
         """Autocast would keep a half copy of every gathered weight for backward, which undoes the sharding."""

@@ -58,6 +58,7 @@ class Weights:
                 loaded = nn.Parameter(value, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else value
                 vars(loaded).update(vars(tensor))
                 torch.utils.swap_tensors(tensor, loaded)
+                private.reattach_gradient_hooks(tensor)
             else:
                 tensor.data = tensor.data.to(self.world.device)
                 self.world.copy_from_first(tensor)

@@ -73,8 +73,6 @@ class ZeroBackend(UnitBackend):
         self._check_trainable(option)
         self.make_units(held if self.gathers_weights else self.trainable)
         self.manage(self.trainable)
-        for weight, slot in self.slots.items():
-            self.watch(weight, slot)
 
         in_units = {weight for unit in self.units for weight in unit.weights}
         setup.weights.place([*(w for w in self.names if w not in in_units), *self.model.buffers()])
@@ -82,6 +80,8 @@ class ZeroBackend(UnitBackend):
         config = self._config(option)
         self.deepspeed.init_distributed(dist_init_required=False, verbose=False)
         self._holders = [self._hold(unit, config) for unit in self.units]
+        for weight, slot in self.slots.items():
+            self.watch(weight, slot)
         self._holders[0].blocks = nn.ModuleList(self._holders[1:])
         self._partition_step = _PartitionStep(self.trainable)
         self.engine = self.deepspeed.initialize(model=self._holders[0], optimizer=self._partition_step, config=config)[

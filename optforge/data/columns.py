@@ -29,8 +29,8 @@ def find_columns(first: Record, settings: DataSettings, interface: Interface) ->
     def column(given: str | None, usual: tuple[str, ...], key: str) -> str:
         name = given or next((name for name in usual if name in fields), None)
         if name is None or name not in fields:
-            problem = f"there is no field '{name}'" if name else f"no field is called {' or '.join(usual)}"
-            raise RecipeError(f"{where}: {problem}. Set data.{key}. {suggest(name or usual[0], fields)}")
+            problem = f"there is no field '{name}'" if name else "no field has one of the usual names"
+            raise RecipeError(f"{where}: {problem}. Set data.{key}. {suggest(name or '', fields)}")
         return name
 
     if interface.objective in ("classification", "image"):

@@ -146,7 +146,7 @@ def parse_job(config: Mapping[str, Any]) -> Job:
     recipe_keys = {field.name for field in fields(Recipe)}
     values = {key: value for key, value in config.items() if key not in recipe_keys}
     for group, own in _OWN_KEYS_OF_CUSTOM.items():
-        part = values[group]
+        part = values.get(group)
         if isinstance(part, Mapping) and part.get("kind") == "custom":
             values[group] = {key: value for key, value in part.items() if key in own}
             values[group]["arguments"] = {key: value for key, value in part.items() if key not in own}

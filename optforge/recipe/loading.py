@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from hydra import compose, initialize_config_module
+from hydra import compose, initialize_config_dir, initialize_config_module
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override
@@ -43,8 +43,8 @@ def compose_config(name: str, overrides: Sequence[str], folder: Path | None = No
             options = group_options(override.key_or_group, folder)
             if override.value() not in options:
                 raise option_error(override.key_or_group, str(override.input_line).partition("=")[2], options)
-    search = [f"hydra.searchpath=['file://{folder.resolve()}']"] if folder else []
-    with _own_hydra(), short_errors():
+    search = ["hydra.searchpath=[pkg://optforge.conf]"] if folder else []
+    with _own_hydra(folder), short_errors():
         choices = [text for text, item in zip(overrides, parsed, strict=True) if item.key_or_group in JOB_GROUPS]
         known = [text for text in choices if name != "recipe" or text.partition("=")[0] in GROUPS]
         keys = _dotted_keys(OmegaConf.to_container(compose(name, [*search, *known])))
@@ -88,12 +88,13 @@ def short_errors() -> Iterator[None]:
 
 
 @contextmanager
-def _own_hydra() -> Iterator[None]:
+def _own_hydra(folder: Path | None) -> Iterator[None]:
     """Works inside a user's running Hydra app too, and leaves it as it was."""
     state = GlobalHydra.instance()
     running, state.hydra = state.hydra, None
     try:
-        with initialize_config_module("optforge.conf", version_base="1.3"):
+        initialize = initialize_config_dir if folder else initialize_config_module
+        with initialize(str(folder.resolve()) if folder else "optforge.conf", version_base="1.3"):
             yield
     finally:
         GlobalHydra.instance().hydra = running

@@ -4,7 +4,7 @@ import math
 import types
 import typing
 from collections.abc import Mapping
-from dataclasses import dataclass, fields, is_dataclass
+from dataclasses import MISSING, dataclass, fields, is_dataclass
 from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 
 from optforge.errors import RecipeError, suggest
@@ -46,6 +46,9 @@ def parse(cls: type[T], values: Any, prefix: str = "") -> T:
     elif unknown:
         key = next(iter(unknown))
         raise RecipeError(f"Unknown key '{prefix}{key}'. {suggest(key, hints)}")
+    for field in fields(cls):  # type: ignore[arg-type]
+        if field.name not in known and field.default is field.default_factory is MISSING:
+            raise RecipeError(f"The key '{prefix}{field.name}' is missing. Set it, or put `config` in your defaults list.")
     return cls(**{key: _checked(hints[key], value, prefix + key) for key, value in known.items()})
 
 

@@ -2,6 +2,7 @@
 
 import codecs
 from collections.abc import Iterable
+from importlib.resources import files
 from pathlib import Path
 
 from optforge.errors import RecipeError
@@ -15,6 +16,8 @@ def check_yaml_files(folder: Path, name: str, groups: Iterable[str]) -> None:
         *(f for g in groups for f in folder.glob(f"{g}/*.yaml")),
     ):
         if file.is_file():
+            if files("optforge.conf").joinpath(str(file.relative_to(folder))).is_file():
+                raise RecipeError(f"{file} has the name of a built-in config, which Hydra would load instead. Rename it.")
             _check(file)
 
 

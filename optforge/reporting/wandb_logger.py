@@ -51,6 +51,7 @@ class WandbLogger:
         if (run := self._run) is None:
             return
         with self._guarded():
+            run.log({}, commit=True)  # or the last row would overwrite the summary
             run.summary.update(dict(summary))
             folder, url = Path(run.dir).parent, run.url if self._mode == "online" else None
             run.finish(exit_code=0 if ok else 1)

@@ -36,6 +36,10 @@ class RankDiedError(RuntimeError):
     pass
 
 
+class RankKilledError(RankDiedError):
+    pass
+
+
 def default_ranks(sharding: str, device: torch.device) -> int:
     if sharding == "none":
         return 1
@@ -80,6 +84,9 @@ def launch(ranks: int, function: Callable[..., Any], *args: Any) -> list[Any]:
     except SignalException:
         raise KeyboardInterrupt from None
     except ChildFailedError as error:
+        for rank, failure in error.failures.items():  # the cause of whatever the others then raised
+            if failure.exitcode < 0 and failure.exitcode != -signal.SIGTERM:
+                raise RankKilledError(f"Rank {rank} was killed by {failure.signal_name()}.") from error
         for file in sorted(errors.glob("*.error"), key=os.path.getmtime):
             raise pickle.loads(file.read_bytes()) from None
         rank, failure = error.get_first_failure()

@@ -31,6 +31,12 @@ def gradient_hooks(parameter: Tensor) -> list[Callable[..., Any]]:
     return list((parameter._backward_hooks or {}).values())
 
 
+def reattach_gradient_hooks(parameter: Tensor) -> None:
+    """After swap_tensors the hooks are still listed, but no longer called."""
+    if parameter._backward_hooks:
+        parameter._backward_hooks = parameter._backward_hooks
+
+
 def has_post_accumulate_hooks(parameter: Tensor) -> bool:
     return bool(parameter._post_accumulate_grad_hooks)
 
@@ -158,6 +164,11 @@ def inductor_backend(mode: str, on_graph: Callable[[], None]) -> Callable[..., A
         def __call__(self, *args: Any, **kwargs: Any) -> Any:
             on_graph()
             return super().__call__(*args, **kwargs)
+
+        def __eq__(self, other: object) -> bool:
+            return self is other  # or Dynamo would reuse another run's graphs, unreported
+
+        __hash__ = object.__hash__  # type: ignore[assignment]
 
     return Reporting(mode, None, None)
 

@@ -58,7 +58,7 @@ def _ranks(job: Job) -> int:
 
 
 def _execute(job: Job, ranks: int, folder: Path, report: Report, isolate: bool) -> None:
-    from optforge.runtime.launcher import RankDiedError, launch, start_server
+    from optforge.runtime.launcher import RankDiedError, RankKilledError, launch, start_server
     from optforge.tasks.rank import run_launched, run_rank
 
     events = EventFile(folder)
@@ -79,9 +79,11 @@ def _execute(job: Job, ranks: int, folder: Path, report: Report, isolate: bool) 
     try:
         with events.followed(report.handle):
             launch(ranks, run_launched, job, folder)
-    except RankDiedError as error:
+    except RankKilledError as error:
         hint = " The system may have run out of memory." if "SIGKILL" in str(error) else ""
-        report.fail("failed", f"{error}{hint}")
+        report.results.update(status="failed", reason=f"{error}{hint}")
+    except RankDiedError as error:
+        report.fail("failed", str(error))
 
 
 def _follow(config: dict[str, Any]) -> str:

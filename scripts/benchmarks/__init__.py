@@ -1,0 +1,1 @@
+"""The benchmarks behind the scripts. They are not part of the installed package."""

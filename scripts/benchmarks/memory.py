@@ -1,0 +1,79 @@
+"""Peak process memory as a corpus grows, and while a model is loaded block by block."""
+
+import argparse
+import os
+import resource
+import tempfile
+import time
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import psutil
+import torch
+from safetensors.torch import save_file
+
+import optforge
+from benchmarks.jobs import run_job
+from benchmarks.race import markdown
+from optforge.models.gpt import Gpt, GptConfig
+from optforge.runtime.launcher import launch
+
+_LARGE = GptConfig(vocab_size=8192, layers=24, width=1024, heads=16)
+_RANKS = 4
+
+
+def corpus(folder: Path) -> None:
+    text = "\n".join(topics.values()).encode()
+    rows = [("corpus (half of it one line)", "tokenizer", "process peak", "time")]
+    for megabytes in (50, 500):
+        file = folder / "corpus.txt"
+        with file.open("wb") as out:
+            for part in (text, text.replace(b"\n", b" ")):
+                for _ in range(megabytes * 10**6 // 2 // len(text)):
+                    out.write(part)
+        for tokenizer in ("null", "openai-community/gpt2"):
+            started = time.perf_counter()
+            data = ("data=text", f"data.path={file}", f"model.tokenizer={tokenizer}")
+            peak = run_job(*data, "steps=3", "batch_size=2", "eval_batches=1")["metrics"]["peak_rss_bytes"]
+            rows.append((f"{megabytes} MB", tokenizer.replace("null", "bytes"), _mib(peak), f"{time.perf_counter() - started:.0f} s"))
+    print(markdown(rows), flush=True)
+
+
+def _set_up(sharding: str, weights: str | None) -> int:
+    """The growth of this rank's peak memory from before the model is built until it is ready to train."""
+    recipe = optforge.load_recipe(f"sharding={sharding}")
+    optforge.apply_recipe(Gpt(GptConfig()), torch.optim.AdamW, recipe, device="cpu").close()  # loads the libraries
+    before = psutil.Process().memory_info().rss
+    with torch.device("meta" if weights else "cpu"):
+        model = Gpt(_LARGE)
+    with optforge.apply_recipe(model, torch.optim.AdamW, recipe, weights=weights, device="cpu"):
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - before
+
+
+def loading(folder: Path) -> None:
+    state = {name: weight.detach() for name, weight in Gpt(_LARGE).named_parameters()}
+    size = sum(weight.nbytes for weight in state.values())
+    save_file(state, folder / "model.safetensors")
+    del state
+    rows = [(f"a model of {_mib(size)} on {_RANKS} ranks", "built whole", "built on meta")]
+    for sharding in ("full", "zero3"):
+        peaks = [max(launch(_RANKS, _set_up, sharding, weights)) for weights in (None, str(folder))]
+        rows.append((f"sharding={sharding}", *(f"{_mib(peak)} ({peak / size:.2f}x)" for peak in peaks)))
+    print(markdown(rows), flush=True)
+
+
+def _mib(count: int) -> str:
+    return f"{count / 2**20:,.0f} MiB"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("measure_memory", description=__doc__)
+    parser.add_argument("what", choices=["corpus", "loading"])
+    what = parser.parse_args().what
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["OPTFORGE_CACHE"] = f"{folder}/cache"
+        {"corpus": corpus, "loading": loading}[what](Path(folder))
+
+
+if __name__ == "__main__":
+    main()
