@@ -1,7 +1,9 @@
 import os
 import tempfile
 
-os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", KINETO_LOG_LEVEL="6", TOKENIZERS_PARALLELISM="false")
+os.environ.update(
+    WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", KINETO_LOG_LEVEL="6", TOKENIZERS_PARALLELISM="false"
+)
 os.environ["OPTFORGE_CACHE"] = tempfile.mkdtemp(prefix="optforge-test-cache-")
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ["OMP_NUM_THREADS"] = "1"

@@ -10,7 +10,13 @@ from torch.overrides import TorchFunctionMode
 from optforge.runtime import private
 from optforge.runtime.trees import tensors_in
 
-_HOST_READS = {torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.item, torch.Tensor.__bool__, torch.Tensor.__float__}
+_HOST_READS = {
+    torch.Tensor.tolist,
+    torch.Tensor.numpy,
+    torch.Tensor.item,
+    torch.Tensor.__bool__,
+    torch.Tensor.__float__,
+}
 _WAITING_TAGS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 
@@ -71,7 +77,9 @@ class CpuRecorder:
         def replay():
             with torch.no_grad(), torch.autocast("cpu", enabled=False):
                 for func, args, kwargs, recorded in recording.operations:
-                    for destination, source in zip(tensors_in(recorded), tensors_in(func(*args, **kwargs)), strict=False):
+                    for destination, source in zip(
+                        tensors_in(recorded), tensors_in(func(*args, **kwargs)), strict=False
+                    ):
                         if destination.untyped_storage().data_ptr() != source.untyped_storage().data_ptr():
                             destination.copy_(source)
 

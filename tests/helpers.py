@@ -111,7 +111,9 @@ class Training:
                     loss = (self.loss_fn(output, target) if self.loss_fn else output.loss) / pieces
                 loss.backward()
                 total += loss.item()
-            trained = [weight for group in optimizer.param_groups for weight in group["params"] if weight.grad is not None]
+            trained = [
+                weight for group in optimizer.param_groups for weight in group["params"] if weight.grad is not None
+            ]
             norms.append(torch.stack([weight.grad.to_dense().norm() for weight in trained]).norm().item())
             if clip:
                 torch.nn.utils.clip_grad_norm_(trained, clip)
@@ -134,7 +136,9 @@ class Training:
                 if self.between:
                     self.between(step, run.model, run.optimizer)
                 results.append(self._own_loop(run, share(batch)) if own_loop else run.step(*share(batch)))
-            return Outcome(run.state_dict(), [r.loss.item() for r in results], [r.grad_norm.item() for r in results], run.applied)
+            return Outcome(
+                run.state_dict(), [r.loss.item() for r in results], [r.grad_norm.item() for r in results], run.applied
+            )
 
     def _own_loop(self, run, batch):
         for inputs, target in run.microbatches(*batch):
@@ -169,7 +173,9 @@ class Outcome:
 
     def update_error(self, other, start):
         """The distance between the two runs' weights, as a share of how far the other's moved."""
-        mine, theirs, first = (torch.cat([w.flatten().float() for w in s.values()]) for s in (self.weights, other.weights, start))
+        mine, theirs, first = (
+            torch.cat([w.flatten().float() for w in s.values()]) for s in (self.weights, other.weights, start)
+        )
         return ((mine - theirs).norm() / (theirs - first).norm()).item()
 
 

@@ -52,7 +52,9 @@ CRITERIA = {
 
 @two.case(CRITERIA, [False, True])
 def criteria_are_counted_by_their_own_rules(name, own_loop):
-    training = regression(Stack, batches=class_batches, loss_fn=CRITERIA[name], optimizer=lambda w: torch.optim.SGD(w, 0.01))
+    training = regression(
+        Stack, batches=class_batches, loss_fn=CRITERIA[name], optimizer=lambda w: torch.optim.SGD(w, 0.01)
+    )
     training.check("sharding=ddp", "micro_batch=1", own_loop=own_loop)
 
 
@@ -91,7 +93,9 @@ def a_short_last_window_of_batches(sharding):
                 run.backward(token_loss(run(inputs), target))
             if index >= 3:
                 run.update()
-        torch.testing.assert_close(run.state_dict(), Training(batches=lambda: merged).plain().weights, atol=1e-5, rtol=0)
+        torch.testing.assert_close(
+            run.state_dict(), Training(batches=lambda: merged).plain().weights, atol=1e-5, rtol=0
+        )
 
 
 @two.case(BACK_ENDS)

@@ -49,7 +49,9 @@ class Stack(nn.Module):
 
 
 def regression(model, **changes):
-    return Training(**{"model": model, "batches": vector_batches, "loss_fn": nn.MSELoss(), "optimizer": adamw, **changes})
+    return Training(
+        **{"model": model, "batches": vector_batches, "loss_fn": nn.MSELoss(), "optimizer": adamw, **changes}
+    )
 
 
 def signed_batches():
@@ -214,7 +216,9 @@ def a_custom_output_works_in_the_users_loop(sharding):
         def forward(self, x):
             return Boxed(super().forward(x))
 
-    regression(Wrapped, loss_fn=lambda box, target: F.mse_loss(box.value, target)).check(f"sharding={sharding}", own_loop=True)
+    regression(Wrapped, loss_fn=lambda box, target: F.mse_loss(box.value, target)).check(
+        f"sharding={sharding}", own_loop=True
+    )
 
 
 @two.case(BACK_ENDS)
@@ -255,7 +259,9 @@ def a_weight_used_outside_its_block(sharding, how):
 
 
 def normalised(momentum=0.1):
-    return nn.Sequential(*(nn.Sequential(nn.Linear(6, 6, bias=False), nn.BatchNorm1d(6, momentum=momentum), nn.Tanh()) for _ in range(2)))
+    return nn.Sequential(
+        *(nn.Sequential(nn.Linear(6, 6, bias=False), nn.BatchNorm1d(6, momentum=momentum), nn.Tanh()) for _ in range(2))
+    )
 
 
 @two.case(BACK_ENDS, [0.1, None])
@@ -301,7 +307,9 @@ def sparse_embeddings(sharding, kind):
         return getattr(torch.optim, kind)((model if kind == "SGD" else model[0]).parameters(), lr=0.1)
 
     model = lambda: nn.Sequential(nn.Embedding(40, 6, sparse=True), Stack())  # noqa: E731
-    regression(model, batches=batches, optimizer=optimizer, by_model=True).check(f"sharding={sharding}", "micro_batch=3")
+    regression(model, batches=batches, optimizer=optimizer, by_model=True).check(
+        f"sharding={sharding}", "micro_batch=3"
+    )
 
 
 @two.case(BACK_ENDS)
@@ -323,7 +331,9 @@ def recurrent_and_attention_layers(sharding):
 def a_tied_vocabulary_of_seven(sharding):
     from tests.helpers import small_gpt, token_batches
 
-    Training(model=lambda: small_gpt(vocab_size=7), batches=lambda: token_batches(vocab=7)).check(f"sharding={sharding}")
+    Training(model=lambda: small_gpt(vocab_size=7), batches=lambda: token_batches(vocab=7)).check(
+        f"sharding={sharding}"
+    )
 
 
 @two.case(BACK_ENDS, ["bf16", "bf16_true"])
@@ -351,7 +361,9 @@ def a_rank_that_runs_out_of_data(sharding, loop):
         loss = run.evaluate([share(batches[0])]).loss
         state = run.state_dict()
         assert run.applied["padded_micro_batches"] == 2
-    torch.testing.assert_close(state, regression(Stack, batches=lambda: [*batches[:2], short]).plain().weights, atol=1e-5, rtol=0)
+    torch.testing.assert_close(
+        state, regression(Stack, batches=lambda: [*batches[:2], short]).plain().weights, atol=1e-5, rtol=0
+    )
     plain = Stack()
     plain.load_state_dict(state)
     torch.testing.assert_close(loss, F.mse_loss(plain(batches[0][0]), batches[0][1]))
@@ -359,7 +371,10 @@ def a_rank_that_runs_out_of_data(sharding, loop):
 
 @two.case()
 def calls_that_differ_between_ranks_are_named():
-    with regression(Stack).start("sharding=full") as run, pytest.raises(RecipeError, match=r"run\.state_dict.*run\.evaluate"):
+    with (
+        regression(Stack).start("sharding=full") as run,
+        pytest.raises(RecipeError, match=r"run\.state_dict.*run\.evaluate"),
+    ):
         run.state_dict() if rank() == 0 else run.evaluate(vector_batches())
 
 

@@ -62,8 +62,18 @@ def test_the_headline_command(tmp_path, monkeypatch):
     assert (results["format"], results["status"], results["config"]["choices"]["sharding"]) == (1, "ok", "hybrid")
     assert (results["applied"]["backend"], results["applied"]["mesh"]) == ("fsdp2", {"replicate": 2, "shard": 2})
     assert len(metrics["losses"]) == 12 and metrics["losses"][-1] < metrics["losses"][0] - 1
-    assert 0 < metrics["mfu"] < 1 and metrics["peak_rss_bytes"] > metrics["peak_memory_bytes"] > 4 * metrics["parameters"]
-    for text in ("step  6/12  validation loss", "step time", "tokens/s", "MFU", "peak memory", "warm-up", "wandb sync "):
+    assert (
+        0 < metrics["mfu"] < 1 and metrics["peak_rss_bytes"] > metrics["peak_memory_bytes"] > 4 * metrics["parameters"]
+    )
+    for text in (
+        "step  6/12  validation loss",
+        "step time",
+        "tokens/s",
+        "MFU",
+        "peak memory",
+        "warm-up",
+        "wandb sync ",
+    ):
         assert text in done.output
     assert "\x1b" not in done.output and "Warning" not in done.output
     assert sorted(file.name for file in tmp_path.rglob("rank*.log")) == [f"rank{n}.log" for n in range(4)]
@@ -93,7 +103,9 @@ def test_two_jobs_at_once_and_torchrun_give_the_losses_of_one_rank(tmp_path):
         assert len(list(finished.folder.glob("outputs/*/*"))) == len(list(finished.folder.rglob("config.yaml"))) == 1
 
 
-@pytest.mark.parametrize(("fault", "message"), [("raise", "Rank 1 raised KeyError"), ("kill", "Rank 1 was killed by SIGKILL")])
+@pytest.mark.parametrize(
+    ("fault", "message"), [("raise", "Rank 1 raised KeyError"), ("kill", "Rank 1 was killed by SIGKILL")]
+)
 def test_a_failure_on_another_rank_is_recorded(tmp_path, fault, message):
     (tmp_path / "faulty.py").write_text(FAULTY)
     model = ("model=custom", "model._target_=faulty.Model", "model.head=causal", f"+model.fault={fault}")
@@ -105,7 +117,10 @@ def test_a_failure_on_another_rank_is_recorded(tmp_path, fault, message):
 
 def test_a_sweep_goes_on_after_a_refusal(tmp_path):
     command(tmp_path, "-m", "precision=tf32,fp32", *SMALL)
-    assert [json.loads(file.read_text())["status"] for file in sorted(tmp_path.rglob("results.json"))] == ["refused", "ok"]
+    assert [json.loads(file.read_text())["status"] for file in sorted(tmp_path.rglob("results.json"))] == [
+        "refused",
+        "ok",
+    ]
 
 
 def test_a_terminal_gets_a_bar_and_ctrl_c_leaves_no_process(tmp_path):
@@ -212,11 +227,25 @@ def test_installed_outside_the_checkout(tmp_path, source):
         wanted = str(next(tmp_path.glob("*.whl")))
     command(tmp_path, "--without-pip", "env", program=(sys.executable, "-m", "venv"))
     python = tmp_path / "env/bin/python"
-    command(tmp_path, "--python", str(python), "install", "--no-deps", wanted, program=(sys.executable, "-m", "pip"), PYTHONPATH="")
+    command(
+        tmp_path,
+        "--python",
+        str(python),
+        "install",
+        "--no-deps",
+        wanted,
+        program=(sys.executable, "-m", "pip"),
+        PYTHONPATH="",
+    )
     (next(tmp_path.glob("env/lib/*/site-packages")) / "libraries.pth").write_text(str(Path(pytest.__file__).parents[1]))
-    assert str(tmp_path) in command(tmp_path, program=(python, "-c", "import optforge; print(optforge)"), PYTHONPATH="").output
+    assert (
+        str(tmp_path)
+        in command(tmp_path, program=(python, "-c", "import optforge; print(optforge)"), PYTHONPATH="").output
+    )
     assert "zero3_offload" in command(tmp_path, "--help", program=(python, "-m", "optforge"), PYTHONPATH="").output
-    done = command(tmp_path, *SMALL, "precision=bf16", "sharding=hybrid", program=(tmp_path / "env/bin/optforge",), PYTHONPATH="")
+    done = command(
+        tmp_path, *SMALL, "precision=bf16", "sharding=hybrid", program=(tmp_path / "env/bin/optforge",), PYTHONPATH=""
+    )
     assert done.results["status"] == "ok"
 
 

@@ -12,7 +12,9 @@ two = OnRanks(2)
 
 @two.case(["full", "zero3", "zero2", "ddp"])
 def compiled_and_checkpointed_blocks_match(sharding):
-    outcome = Training().check(f"sharding={sharding}", "compile_mode=default", "checkpointing=selective", "micro_batch=2")
+    outcome = Training().check(
+        f"sharding={sharding}", "compile_mode=default", "checkpointing=selective", "micro_batch=2"
+    )
     assert (outcome.applied["blocks_compiled"], outcome.applied["graph_breaks"]) == (3, {})
     assert outcome.applied["compiled_graphs"] == 1
     small_gpt().load_state_dict(outcome.weights, strict=True)
@@ -33,7 +35,9 @@ def whole_model_scope(sharding):
 
 
 def test_whole_model_scope_keeps_the_vocabulary_loss():
-    applied = Training(model=lambda: small_gpt(layers=1)).check("compile_mode=default", "compile_mode.scope=model").applied
+    applied = (
+        Training(model=lambda: small_gpt(layers=1)).check("compile_mode=default", "compile_mode.scope=model").applied
+    )
     assert applied["blocks_compiled"] == 1
     assert "vocab_loss" in applied["fusions"]
 

@@ -15,7 +15,9 @@ def on_gpu(**changes):
     return Training(**{"model": lambda: small_gpt(width=64), "device": "cuda", **changes})
 
 
-@pytest.mark.parametrize(("precision", "allowed"), [("tf32", 0.005), ("bf16", 0.03), ("fp16", 0.005), ("bf16_true", 0.3)])
+@pytest.mark.parametrize(
+    ("precision", "allowed"), [("tf32", 0.005), ("bf16", 0.03), ("fp16", 0.005), ("bf16_true", 0.3)]
+)
 def test_each_precision_is_close_to_fp32_and_not_equal(precision, allowed):
     training = on_gpu()
     outcome = training.under(f"precision={precision}", "micro_batch=3")

@@ -24,7 +24,9 @@ def test_compiled_dropout_draws_anew_on_each_replay():
 
 
 def test_inductors_own_graphs():
-    assert on_gpu(batches=lambda: token_batches(6)).check("compile_mode=reduce-overhead").applied["inductor_cuda_graphs"]
+    assert (
+        on_gpu(batches=lambda: token_batches(6)).check("compile_mode=reduce-overhead").applied["inductor_cuda_graphs"]
+    )
 
 
 def test_compiled_and_captured_decoding():

@@ -53,7 +53,9 @@ def test_global_batches_do_not_depend_on_the_ranks(ranks):
         return [inputs for inputs, _ in load(samples, training_order(10, 6, 20, seed=3), rank, count)]
 
     shares = zip(*(batches(rank, ranks) for rank in range(ranks)), strict=True)
-    torch.testing.assert_close([torch.cat([part for part in step if part is not None]) for step in shares], batches(0, 1))
+    torch.testing.assert_close(
+        [torch.cat([part for part in step if part is not None]) for step in shares], batches(0, 1)
+    )
 
 
 def test_each_epoch_has_each_sample_once_in_a_new_order():
@@ -83,7 +85,11 @@ def test_saved_forms_give_the_same_tokens(tmp_path, encoding, newline):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.txt", ("plain\n" * 20000 + "café").encode("cp1252"), r"a\.txt, line 20001: the byte 0xe9.*data.encoding=cp1252"),
+        (
+            "a.txt",
+            ("plain\n" * 20000 + "café").encode("cp1252"),
+            r"a\.txt, line 20001: the byte 0xe9.*data.encoding=cp1252",
+        ),
         ("a.txt", TEXT.encode("utf-16-le"), r"a\.txt, line 1: .*UTF-16"),
         ("a.txt", "short", r"a\.txt is too short: it has 5 tokens"),
         ("a.txt", "", "too short"),
@@ -104,7 +110,13 @@ def test_bad_files_are_named_with_line_and_cause(tmp_path, name, content, messag
 
 
 def test_a_folder_is_read_in_order(tmp_path):
-    for name, content in {"b.txt": "second", "a.md": "first", "c/d.jsonl": '{"text": "third"}', ".hidden": "no", "e.png": "no"}.items():
+    for name, content in {
+        "b.txt": "second",
+        "a.md": "first",
+        "c/d.jsonl": '{"text": "third"}',
+        ".hidden": "no",
+        "e.png": "no",
+    }.items():
         written(tmp_path / name, content)
     assert bytes(tokens(tmp_path)) == b"first\n\nsecond\n\nthird"
 
@@ -173,7 +185,9 @@ def test_a_chat_uses_the_template_and_learns_the_answers_only(tmp_path):
 @pytest.mark.parametrize(("tokenizer", "end"), [(SMOL, "<|im_end|>\n"), (GPT2, "<|endoftext|>")])
 def test_prompts_with_answers(tmp_path, tokenizer, end):
     path = written(tmp_path / "a.jsonl", json_lines([{"q": "Two and two?", "a": "Four."}]))
-    assert learnt(dataset(path, tokenizer=tokenizer, seq_len=64, field="q", target_field="a"), tokenizer) == f"Four.{end}"
+    assert (
+        learnt(dataset(path, tokenizer=tokenizer, seq_len=64, field="q", target_field="a"), tokenizer) == f"Four.{end}"
+    )
 
 
 def test_records_are_padded_to_few_lengths_and_cuts_are_reported(tmp_path):
@@ -185,7 +199,9 @@ def test_records_are_padded_to_few_lengths_and_cuts_are_reported(tmp_path):
 
 def test_masked_windows(tmp_path):
     name = "distilbert/distilbert-base-uncased"
-    inputs, target = everything(dataset(written(tmp_path / "a.txt", TEXT * 40), objective="masked", tokenizer=name, seq_len=42))
+    inputs, target = everything(
+        dataset(written(tmp_path / "a.txt", TEXT * 40), objective="masked", tokenizer=name, seq_len=42)
+    )
     ids = inputs["input_ids"]
     assert set(ids[:, 0].tolist()) == {101} and set(ids[:, -1].tolist()) == {102}
     assert set((target != IGNORE).sum(1).tolist()) == {6}
@@ -195,7 +211,9 @@ def test_masked_windows(tmp_path):
 ROWS = [{"review": "bad, très", "stars": "low"}, {"review": "NA", "stars": "high"}, {"review": "007", "stars": "low"}]
 
 
-@pytest.mark.parametrize("form", ["a.csv", "semicolon.csv", "a.json", "a.jsonl", "a [1].parquet", "folder [1]/train.parquet", "saved"])
+@pytest.mark.parametrize(
+    "form", ["a.csv", "semicolon.csv", "a.json", "a.jsonl", "a [1].parquet", "folder [1]/train.parquet", "saved"]
+)
 def test_tables(tmp_path, form):
     import datasets
 
@@ -220,7 +238,14 @@ def test_tables(tmp_path, form):
         dataset(location, "hf", classes=1, **options)
 
 
-@pytest.mark.parametrize(("rows", "message"), [("a,b,1\n", "line 3: 3 values under 2"), ("a,\n", "line 3: the field 'label' is missing"), ("a,-1\n", "line 3: the label")])
+@pytest.mark.parametrize(
+    ("rows", "message"),
+    [
+        ("a,b,1\n", "line 3: 3 values under 2"),
+        ("a,\n", "line 3: the field 'label' is missing"),
+        ("a,-1\n", "line 3: the label"),
+    ],
+)
 def test_bad_csv_rows(tmp_path, rows, message):
     with pytest.raises(RecipeError, match=message):
         dataset(written(tmp_path / "a.csv", f"text,label\nfine,0\n{rows}"), "hf", "classification")

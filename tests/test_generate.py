@@ -64,7 +64,9 @@ def test_sampling_follows_temperature_and_top_k():
 
 def test_a_seed_repeats_a_sample_and_the_text_is_streamed(tmp_path, capsys):
     def sample(seed):
-        return good_job(tmp_path, "task=generate", "generate.temperature=1", "generate.new_tokens=16", f"seed={seed}")["generate"]
+        return good_job(tmp_path, "task=generate", "generate.temperature=1", "generate.new_tokens=16", f"seed={seed}")[
+            "generate"
+        ]
 
     first = sample(1)
     assert first == sample(1) != sample(2)
@@ -76,7 +78,9 @@ def test_greedy_gpt2_tokens_equal_those_of_transformers(tmp_path, model):
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     prompts = ["The capital of France is", "Hello"]
-    tokenizer, reference = (auto.from_pretrained("openai-community/gpt2") for auto in (AutoTokenizer, AutoModelForCausalLM))
+    tokenizer, reference = (
+        auto.from_pretrained("openai-community/gpt2") for auto in (AutoTokenizer, AutoModelForCausalLM)
+    )
     encoded = [tokenizer(prompt, return_tensors="pt") for prompt in prompts]
     expected = [reference.generate(**ids, max_new_tokens=16, do_sample=False)[0, -16:].tolist() for ids in encoded]
     results = good_job(tmp_path, "task=generate", *model, f"generate.prompts={prompts}", "generate.new_tokens=16")
@@ -85,7 +89,11 @@ def test_greedy_gpt2_tokens_equal_those_of_transformers(tmp_path, model):
 
 @pytest.mark.parametrize(
     ("overrides", "message"),
-    [(["generate.new_tokens=2000"], "context of 1024"), (["model=lstm"], "needs model=gpt2"), (["generate.prompts=['']"], "empty")],
+    [
+        (["generate.new_tokens=2000"], "context of 1024"),
+        (["model=lstm"], "needs model=gpt2"),
+        (["generate.prompts=['']"], "empty"),
+    ],
 )
 def test_refusals(tmp_path, overrides, message):
     assert message in job(tmp_path, "task=generate", *overrides)["reason"]

@@ -21,7 +21,9 @@ from tests.test_generate import PROMPTS, decode
 def device(request, monkeypatch):
     if request.param == "cpu":
         monkeypatch.setattr(graphs, "CudaRecorder", CpuRecorder)
-        monkeypatch.setattr(rules, "HARDWARE", [rule for rule in rules.HARDWARE if "needs a CUDA GPU, and" not in rule[1]])
+        monkeypatch.setattr(
+            rules, "HARDWARE", [rule for rule in rules.HARDWARE if "needs a CUDA GPU, and" not in rule[1]]
+        )
     return request.param
 
 
@@ -67,16 +69,23 @@ def test_other_shapes_train_correctly(device):
         full, short = token_batches(7), token_batches(4, size=3, length=5)
         return [*full[:4], short[0], full[4], *short[1:], *full[5:]]
 
-    assert Training(batches=batches, optimizer=adamw, device=device).check("cuda_graphs=step").applied["captured_graphs"] == 2
+    assert (
+        Training(batches=batches, optimizer=adamw, device=device).check("cuda_graphs=step").applied["captured_graphs"]
+        == 2
+    )
 
 
 def test_batch_norm_counts_each_batch_once(device):
-    regression(normalised, batches=lambda: vector_batches(6), device=device).check("cuda_graphs=step", "checkpointing=full")
+    regression(normalised, batches=lambda: vector_batches(6), device=device).check(
+        "cuda_graphs=step", "checkpointing=full"
+    )
 
 
 @pytest.mark.parametrize("checkpointing", ["none", "full", "selective"])
 def test_dropout_draws_anew_on_each_replay_and_is_reused_in_recomputation(device, checkpointing):
-    training = Training(model=lambda: small_gpt(dropout=0.3, width=16), batches=lambda: token_batches(1) * 6, device=device)
+    training = Training(
+        model=lambda: small_gpt(dropout=0.3, width=16), batches=lambda: token_batches(1) * 6, device=device
+    )
     training.check("cuda_graphs=step", f"checkpointing={checkpointing}")  # the plain loop draws from the same seed
 
 
@@ -102,7 +111,9 @@ def test_changed_settings_get_a_new_graph(device):
         if step == 8:
             optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))
 
-    Training(batches=lambda: token_batches(12), optimizer=adamw, between=between, device=device).check("cuda_graphs=step")
+    Training(batches=lambda: token_batches(12), optimizer=adamw, between=between, device=device).check(
+        "cuda_graphs=step"
+    )
 
 
 def test_what_cannot_be_captured_is_refused(device):

@@ -99,7 +99,9 @@ def lbfgs_gets_its_closure():
             return loss
 
         optimizer.step(closure)
-    torch.testing.assert_close(training.under("sharding=ddp", "micro_batch=3").weights, model.state_dict(), atol=1e-4, rtol=0)
+    torch.testing.assert_close(
+        training.under("sharding=ddp", "micro_batch=3").weights, model.state_dict(), atol=1e-4, rtol=0
+    )
     with pytest.raises(RecipeError, match="LBFGS needs whole"):
         training.start("sharding=full")
 
@@ -137,7 +139,9 @@ def freezing_and_unfreezing_on_the_way(sharding):
             model.blocks[0].requires_grad_(True)
             optimizer.add_param_group({"params": model.blocks[0].parameters(), "lr": 0.02})
 
-    training = regression(model, between=between, optimizer=lambda weights: adamw([w for w in weights if w.requires_grad]))
+    training = regression(
+        model, between=between, optimizer=lambda weights: adamw([w for w in weights if w.requires_grad])
+    )
     if sharding == "zero3":
         with pytest.raises(RecipeError, match=r"blocks\.0\.first\.weight was unfrozen"):
             training.under("sharding=zero3")

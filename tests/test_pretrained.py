@@ -26,21 +26,41 @@ two = OnRanks(2)
 SIZES = {"vocab_size": 67, "hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2}
 TINY = {
     "gpt2": lambda: transformers.GPT2LMHeadModel(
-        transformers.GPT2Config(vocab_size=67, n_embd=16, n_layer=2, n_head=2, attn_pdrop=0, embd_pdrop=0, resid_pdrop=0)
+        transformers.GPT2Config(
+            vocab_size=67, n_embd=16, n_layer=2, n_head=2, attn_pdrop=0, embd_pdrop=0, resid_pdrop=0
+        )
     ),
-    "llama": lambda: transformers.LlamaForCausalLM(transformers.LlamaConfig(**SIZES, num_key_value_heads=1, tie_word_embeddings=True)),
-    "gemma2": lambda: transformers.Gemma2ForCausalLM(transformers.Gemma2Config(**SIZES, num_key_value_heads=1, head_dim=8)),
+    "llama": lambda: transformers.LlamaForCausalLM(
+        transformers.LlamaConfig(**SIZES, num_key_value_heads=1, tie_word_embeddings=True)
+    ),
+    "gemma2": lambda: transformers.Gemma2ForCausalLM(
+        transformers.Gemma2Config(**SIZES, num_key_value_heads=1, head_dim=8)
+    ),
     "t5": lambda: transformers.T5ForConditionalGeneration(
-        transformers.T5Config(vocab_size=67, d_model=16, d_kv=8, d_ff=24, num_layers=2, num_heads=2, decoder_start_token_id=0, dropout_rate=0)
+        transformers.T5Config(
+            vocab_size=67,
+            d_model=16,
+            d_kv=8,
+            d_ff=24,
+            num_layers=2,
+            num_heads=2,
+            decoder_start_token_id=0,
+            dropout_rate=0,
+        )
     ),
     "distilbert": lambda: transformers.DistilBertForMaskedLM(
-        transformers.DistilBertConfig(vocab_size=67, dim=16, hidden_dim=24, n_layers=2, n_heads=2, dropout=0, attention_dropout=0)
+        transformers.DistilBertConfig(
+            vocab_size=67, dim=16, hidden_dim=24, n_layers=2, n_heads=2, dropout=0, attention_dropout=0
+        )
     ),
 }
 
 
 def labelled_batches():
-    return [({"input_ids": inputs.contiguous(), "labels": target.where(torch.arange(12) > 1, 1)}, None) for inputs, target in token_batches()]
+    return [
+        ({"input_ids": inputs.contiguous(), "labels": target.where(torch.arange(12) > 1, 1)}, None)
+        for inputs, target in token_batches()
+    ]
 
 
 def with_own_loss(name):
@@ -71,7 +91,9 @@ def its_own_gradient_checkpointing_and_generate(sharding):
     Training(model=model, batches=labelled_batches, loss_fn=None).check(f"sharding={sharding}")
     training, prompt = with_own_loss("llama"), torch.tensor([[3, 4]])
     with training.start(f"sharding={sharding}") as run:
-        assert torch.equal(run.model.generate(prompt, max_new_tokens=3), training.build()[0].generate(prompt, max_new_tokens=3))
+        assert torch.equal(
+            run.model.generate(prompt, max_new_tokens=3), training.build()[0].generate(prompt, max_new_tokens=3)
+        )
 
 
 def test_compiled_blocks_share_one_graph():
@@ -80,19 +102,40 @@ def test_compiled_blocks_share_one_graph():
 
 
 def tiny(name, **config):
-    return ["model=hf", f"model.name={name}", "model.pretrained=false", *(f"+model.config.{k}={v}" for k, v in config.items())]
+    return [
+        "model=hf",
+        f"model.name={name}",
+        "model.pretrained=false",
+        *(f"+model.config.{k}={v}" for k, v in config.items()),
+    ]
 
 
-SMOL = tiny("HuggingFaceTB/SmolLM2-135M-Instruct", hidden_size=18, head_dim=2, intermediate_size=24, num_hidden_layers=2)
+SMOL = tiny(
+    "HuggingFaceTB/SmolLM2-135M-Instruct", hidden_size=18, head_dim=2, intermediate_size=24, num_hidden_layers=2
+)
 DISTILBERT = tiny("distilbert/distilbert-base-uncased", dim=24, hidden_dim=24, n_layers=2)
 JOBS = {
     "gpt2": [*tiny("openai-community/gpt2", n_embd=24, n_layer=2), "precision=bf16"],
     "smollm2": [*SMOL, "precision=fp16"],
-    "smollm2 lora chat": [*SMOL, "model.lora=2", "data=text", "data.path=CHAT", "seq_len=128", "micro_batch=1", "optimizer.lr=1e-2"],
+    "smollm2 lora chat": [
+        *SMOL,
+        "model.lora=2",
+        "data=text",
+        "data.path=CHAT",
+        "seq_len=128",
+        "micro_batch=1",
+        "optimizer.lr=1e-2",
+    ],
     "t5": tiny("google-t5/t5-small", d_model=16, d_ff=24, d_kv=4, num_layers=2, num_decoder_layers=2),
     "distilbert masked": DISTILBERT,
     "distilbert classifier lora": [*DISTILBERT, "model.classes=3", "data=synthetic", "model.lora=2"],
-    "resnet": ["model=timm", "model.name=resnet18", "model.pretrained=false", "+model.config.channels=[8,8,16,16]", "image_size=64"],
+    "resnet": [
+        "model=timm",
+        "model.name=resnet18",
+        "model.pretrained=false",
+        "+model.config.channels=[8,8,16,16]",
+        "image_size=64",
+    ],
 }
 
 
@@ -101,12 +144,29 @@ def passes_verify(name, sharding):
     from omegaconf import OmegaConf
 
     with tempfile.TemporaryDirectory() as folder:
-        chats = [[{"role": "user", "content": "Count."}, {"role": "assistant", "content": "one " * n}] for n in range(1, 40, 3)]
+        chats = [
+            [{"role": "user", "content": "Count."}, {"role": "assistant", "content": "one " * n}]
+            for n in range(1, 40, 3)
+        ]
         Path(folder, "chat.jsonl").write_text("\n".join(json.dumps({"messages": chat}) for chat in chats))
-        overrides = ["task=verify", "seq_len=16", "batch_size=4", "checkpointing=full", f"sharding={sharding}", *JOBS[name]]
+        overrides = [
+            "task=verify",
+            "seq_len=16",
+            "batch_size=4",
+            "checkpointing=full",
+            f"sharding={sharding}",
+            *JOBS[name],
+        ]
         config = compose_config("config", [text.replace("CHAT", f"{folder}/chat.jsonl") for text in overrides])
         events = []
-        verify.run_task(Context(parse_job(OmegaConf.to_container(config, resolve=True)), Path(folder), World(torch.device("cpu")), events.append))
+        verify.run_task(
+            Context(
+                parse_job(OmegaConf.to_container(config, resolve=True)),
+                Path(folder),
+                World(torch.device("cpu")),
+                events.append,
+            )
+        )
     verdict = events[-1]["results"]["verify"] if "results" in events[-1] else None
     assert verdict and verdict["ok"], [event["say"] for event in events if "say" in event]
     assert verdict["coupled"] == (name == "resnet")
@@ -156,7 +216,9 @@ def test_lora_and_freeze_choose_what_trains():
 
 def test_revision_and_tokenizer_are_passed_on(monkeypatch):
     asked, real = [], transformers.AutoConfig.from_pretrained
-    monkeypatch.setattr(transformers.AutoConfig, "from_pretrained", lambda name, **options: asked.append(options) or real(name))
+    monkeypatch.setattr(
+        transformers.AutoConfig, "from_pretrained", lambda name, **options: asked.append(options) or real(name)
+    )
     settings = {"pretrained": False, "config": {"n_layer": 1, "n_embd": 12}, "tokenizer": "google-t5/t5-small"}
     built = build_model(ModelSettings("hf", name="openai-community/gpt2", revision="some-branch", **settings))
     assert asked[0] == {"revision": "some-branch"} and built.interface.tokenizer().vocab_size == 32100
@@ -178,7 +240,14 @@ def test_custom_model_and_data_from_the_working_folder(tmp_path, monkeypatch):
     )
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
-    parts = ["model=custom", "model._target_=my_parts.model", "+model.width=3", "data=custom", "data._target_=my_parts.data", "+data.samples=99"]
+    parts = [
+        "model=custom",
+        "model._target_=my_parts.model",
+        "+model.width=3",
+        "data=custom",
+        "data._target_=my_parts.data",
+        "+data.samples=99",
+    ]
     assert "model.loss" in job(tmp_path, *parts)["reason"]
     assert good_job(tmp_path, *parts, "model.loss=torch.nn.MSELoss", "optimizer.lr=0.2")["metrics"]["val_loss"] < 0.05
 
@@ -205,25 +274,27 @@ def test_a_hub_kernel_is_used_or_the_reason_is_given(monkeypatch):
     pytest.importorskip("kernels")
     from types import SimpleNamespace
 
-    from transformers.integrations import hub_kernels, sdpa_attention
+    from transformers.integrations import hub_kernels
 
     calls = []
 
-    def attention(*args, **kwargs):
+    def attention(query, key, value, softmax_scale=None, causal=False, **_):
         calls.append(1)
-        return sdpa_attention.sdpa_attention_forward(*args, **kwargs)
+        heads_first = (part.transpose(1, 2) for part in (query, key, value))
+        options = {"is_causal": causal, "scale": softmax_scale, "enable_gqa": True}
+        return nn.functional.scaled_dot_product_attention(*heads_first, **options).transpose(1, 2)
 
     def get_kernel(name, **_):
         if name.endswith("absent"):
             raise FileNotFoundError("no build for this system")
-        return SimpleNamespace(attention=attention)
+        return SimpleNamespace(flash_attn_func=attention, flash_attn_varlen_func=attention)
 
     monkeypatch.setattr(hub_kernels, "get_kernel", get_kernel)
     with pytest.raises(RecipeError, match="no build for this system"):
         with_own_loss("llama").start("attention.kernel=kernels-community/absent")
     with pytest.raises(RecipeError, match="not a transformers model"):
         Training().start("attention.kernel=kernels-community/absent")
-    with_own_loss("llama").check("attention.kernel='kernels-community/mock:attention'")
+    with_own_loss("llama").check("attention.kernel=kernels-community/mock")
     assert len(calls) == 8
 
 
@@ -266,7 +337,9 @@ def no_rank_holds_a_whole_meta_model(sharding):
     with run:
         assert run.step(*share(token_batches()[0])).loss.isfinite()
     # ZeRO-3 also sets aside a master copy and a gradient buffer for its half.
-    assert 0.5 < (memory.peak_bytes - before) / size < {"full": 0.75, "zero3": 2.3}[sharding], (memory.peak_bytes - before) / size
+    assert 0.5 < (memory.peak_bytes - before) / size < {"full": 0.75, "zero3": 2.3}[sharding], (
+        memory.peak_bytes - before
+    ) / size
 
 
 def test_model_meta_from_the_command_line(tmp_path):
@@ -278,7 +351,12 @@ def test_model_meta_from_the_command_line(tmp_path):
 
 @pytest.mark.parametrize(
     ("weights", "message"),
-    [(None, "Pass weights="), ({}, "have no wte.weight"), ({"wte.weight": torch.ones(2)}, r"shape \(2,\)"), ("absent", "no .safetensors")],
+    [
+        (None, "Pass weights="),
+        ({}, "have no wte.weight"),
+        ({"wte.weight": torch.ones(2)}, r"shape \(2,\)"),
+        ("absent", "no .safetensors"),
+    ],
 )
 def test_weights_that_do_not_fit_are_named(weights, message):
     with pytest.raises(RecipeError, match=message):

@@ -32,10 +32,20 @@ def test_hooks_are_seen():
 
     def seen():
         weight = layer.weight
-        return [bool(private.gradient_hooks(weight)), private.has_post_accumulate_hooks(weight), private.has_forward_hooks(layer), private.has_step_hooks(optimizer)]
+        return [
+            bool(private.gradient_hooks(weight)),
+            private.has_post_accumulate_hooks(weight),
+            private.has_forward_hooks(layer),
+            private.has_step_hooks(optimizer),
+        ]
 
     assert not any(seen())
-    for register in (layer.weight.register_hook, layer.weight.register_post_accumulate_grad_hook, layer.register_forward_hook, optimizer.register_step_pre_hook):
+    for register in (
+        layer.weight.register_hook,
+        layer.weight.register_post_accumulate_grad_hook,
+        layer.register_forward_hook,
+        optimizer.register_step_pre_hook,
+    ):
         register(print)
     assert all(seen()) and not private.has_step_hooks(private.copy_without_hooks(optimizer))
 
@@ -60,7 +70,9 @@ def test_buffers_and_parameters():
 def test_reading_the_autograd_graph():
     weight, target = nn.Parameter(torch.ones(3, 4)), torch.tensor([1, -100, 2])
     assert private.cast_source(weight.bfloat16().t()) is weight and private.cast_source(weight * 2) is None
-    assert [(name, found is weight) for name, found in private.parameter_uses(weight.exp().sum())] == [("ExpBackward0", True)]
+    assert [(name, found is weight) for name, found in private.parameter_uses(weight.exp().sum())] == [
+        ("ExpBackward0", True)
+    ]
     assert private.averaged_items(2 * F.cross_entropy(weight, target) + 1) == 2
     assert private.averaged_items(F.cross_entropy(weight, target, reduction="sum")) == "sum"
     assert private.averaged_items(F.cross_entropy(weight, target, reduction="sum") / 2) is None
@@ -111,7 +123,7 @@ def test_a_library_can_be_unregistered():
 def test_compiler_settings():
     from torch._dynamo import config
 
-    with private.recompile_limit(99):
+    with private.dynamo_settings(99):
         assert config.recompile_limit == 99
     assert config.recompile_limit < 99 and private.cpp_compiler_found()
     assert all(issubclass(error, Exception) for error in private.untraceable_errors())

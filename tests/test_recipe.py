@@ -23,8 +23,15 @@ def test_every_option_has_a_file_that_agrees_with_the_dataclass(group):
 
 
 def test_a_recipe_is_typed_frozen_and_hashable():
-    recipe = load_recipe("precision=bf16", "checkpointing=full", "checkpointing.modules=[Mlp]", "clip_norm=1", "micro_batch=2")
-    assert (recipe.precision.name, recipe.checkpointing.modules, recipe.clip_norm, recipe.micro_batch) == ("bf16", ("Mlp",), 1.0, 2)
+    recipe = load_recipe(
+        "precision=bf16", "checkpointing=full", "checkpointing.modules=[Mlp]", "clip_norm=1", "micro_batch=2"
+    )
+    assert (recipe.precision.name, recipe.checkpointing.modules, recipe.clip_norm, recipe.micro_batch) == (
+        "bf16",
+        ("Mlp",),
+        1.0,
+        2,
+    )
     assert len({recipe, load_recipe(), Recipe()}) == 2
     with pytest.raises(dataclasses.FrozenInstanceError):
         recipe.micro_batch = 3
@@ -84,7 +91,10 @@ main()
 
 @pytest.mark.parametrize(
     ("include", "overrides"),
-    [("recipe", ["precision=bf16", "micro_batch=2"]), ("recipe@train", ["precision@train.precision=bf16", "train.micro_batch=2"])],
+    [
+        ("recipe", ["precision=bf16", "micro_batch=2"]),
+        ("recipe@train", ["precision@train.precision=bf16", "train.micro_batch=2"]),
+    ],
 )
 def test_a_users_hydra_app_keeps_its_own_groups(tmp_path, include, overrides):
     (tmp_path / "conf/model").mkdir(parents=True)

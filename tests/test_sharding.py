@@ -6,7 +6,20 @@ import torch.distributed as dist
 
 import optforge
 from optforge.training.run import trainer_of
-from tests.helpers import BACK_ENDS, SHARDINGS, OnRanks, Training, adamw, rank, ranks, sgd, share, small_gpt, token_batches, token_loss
+from tests.helpers import (
+    BACK_ENDS,
+    SHARDINGS,
+    OnRanks,
+    Training,
+    adamw,
+    rank,
+    ranks,
+    sgd,
+    share,
+    small_gpt,
+    token_batches,
+    token_loss,
+)
 
 two, three, four = OnRanks(2), OnRanks(3), OnRanks(4)
 
@@ -68,7 +81,11 @@ def shards_are_smaller(sharding):
         assert weights == pytest.approx(1 if sharding in ("ddp", "zero1", "zero2", "zero2_offload") else 0.5, abs=0.02)
         if sharding.startswith("zero"):
             engine = trainer_of(run).backend.engine
-            assert (type(engine).__name__, engine.zero_optimization_stage(), engine.global_steps) == ("DeepSpeedEngine", int(sharding[4]), 1)
+            assert (type(engine).__name__, engine.zero_optimization_stage(), engine.global_steps) == (
+                "DeepSpeedEngine",
+                int(sharding[4]),
+                1,
+            )
             assert bool(engine.zero_offload_optimizer()) == sharding.endswith("offload")
 
 

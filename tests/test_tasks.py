@@ -40,7 +40,11 @@ def test_epochs_set_the_steps(tmp_path):
 
 @pytest.mark.parametrize(
     ("schedule", "factors"),
-    [("constant", [0.5, 1, 1, 1, 1, 1]), ("linear", [0.5, 1, 1, 0.75, 0.5, 0.25]), ("cosine", [0.5, 1, 1, 0.8536, 0.5, 0.1464])],
+    [
+        ("constant", [0.5, 1, 1, 1, 1, 1]),
+        ("linear", [0.5, 1, 1, 0.75, 0.5, 0.25]),
+        ("cosine", [0.5, 1, 1, 0.8536, 0.5, 0.1464]),
+    ],
 )
 def test_schedules_and_weight_decay(tmp_path, monkeypatch, schedule, factors):
     rates, decayed, make = [], set(), Context.make_optimizer
@@ -48,18 +52,30 @@ def test_schedules_and_weight_decay(tmp_path, monkeypatch, schedule, factors):
     def spying(self, parameters):
         optimizer = make(self, parameters)
         optimizer.register_step_pre_hook(lambda *_: rates.append(optimizer.param_groups[0]["lr"]))
-        decayed.update((weight.ndim, group["weight_decay"]) for group in optimizer.param_groups for weight in group["params"])
+        decayed.update(
+            (weight.ndim, group["weight_decay"]) for group in optimizer.param_groups for weight in group["params"]
+        )
         return optimizer
 
     monkeypatch.setattr(Context, "make_optimizer", spying)
-    good_job(tmp_path, *SMALL, "steps=6", f"schedule={schedule}", "schedule.warmup=2", "optimizer.lr=0.01", "optimizer.weight_decay=0.3")
+    good_job(
+        tmp_path,
+        *SMALL,
+        "steps=6",
+        f"schedule={schedule}",
+        "schedule.warmup=2",
+        "optimizer.lr=0.01",
+        "optimizer.weight_decay=0.3",
+    )
     assert rates == pytest.approx([0.01 * factor for factor in factors], rel=1e-3)
     assert decayed == {(2, 0.3), (1, 0.0)}
 
 
 def test_flops_are_counted_for_attention_and_lstm():
     batch, (tokens, length, width) = token_batches(1)[0], (8 * 12, 12, 18)
-    assert training_flops(small_gpt(), *batch, token_loss) == 6 * tokens * (3 * (12 * width**2 + 2 * length * width) + 67 * width)
+    assert training_flops(small_gpt(), *batch, token_loss) == 6 * tokens * (
+        3 * (12 * width**2 + 2 * length * width) + 67 * width
+    )
     lstm = training_flops(LstmLanguageModel(67, 1, width, 0.0), *batch, token_loss)
     assert lstm == pytest.approx(6 * tokens * (8 * width**2 + 67 * width), rel=0.02)
 
@@ -67,7 +83,9 @@ def test_flops_are_counted_for_attention_and_lstm():
 @needs_wikitext
 def test_pretrained_gpt2_has_the_reference_loss(tmp_path):
     data = ("data=text", f"data.val_path={WIKITEXT / 'test.txt'}", "seq_len=1024", "batch_size=1", "eval_batches=8")
-    assert good_job(tmp_path, "task=evaluate", "model=gpt2", *data)["metrics"]["val_loss"] == pytest.approx(3.27796, abs=1e-3)
+    assert good_job(tmp_path, "task=evaluate", "model=gpt2", *data)["metrics"]["val_loss"] == pytest.approx(
+        3.27796, abs=1e-3
+    )
 
 
 def test_our_gpt2_loads_a_folder_and_equals_transformers(tmp_path):
@@ -85,10 +103,17 @@ def test_our_gpt2_loads_a_folder_and_equals_transformers(tmp_path):
 def test_bench_reports_every_figure_with_its_spread(tmp_path, capsys):
     sizes = ("bench.train_batches=[2,4]", "bench.decode_batches=[1,3]", "bench.new_tokens=12", "bench.accumulation=2")
     metrics = good_job(tmp_path, "task=bench", *SMALL, *sizes, "profile=true")["metrics"]
-    for key, batches in {"train_tokens_per_s": "24", "train_mfu": "24", "decode_tokens_per_s": "13", "decode_gb_per_s": "13"}.items():
+    for key, batches in {
+        "train_tokens_per_s": "24",
+        "train_mfu": "24",
+        "decode_tokens_per_s": "13",
+        "decode_gb_per_s": "13",
+    }.items():
         assert list(metrics[key]) == list(metrics["spread"][key]) == list(batches)
     assert metrics["train_tokens_per_s"]["4"] == pytest.approx(4 * 2 * 16 * 1e3 / metrics["train_step_time_ms"]["4"])
-    assert metrics["decode_gb_per_s"]["1"] == pytest.approx(metrics["decode_tokens_per_s"]["1"] * metrics["parameters"] * 4 / 1e9)
+    assert metrics["decode_gb_per_s"]["1"] == pytest.approx(
+        metrics["decode_tokens_per_s"]["1"] * metrics["parameters"] * 4 / 1e9
+    )
     assert metrics["val_loss"] == pytest.approx(math.log(256), rel=0.1)
     assert min(metrics[key] for key in ("forward_latency_ms", "peak_memory_bytes", "warmup_s")) > 0
     assert "top operators" in capsys.readouterr().out
@@ -101,7 +126,10 @@ def test_bench_of_a_model_that_does_not_decode(tmp_path):
 
 def test_profile_writes_a_trace(tmp_path, capsys):
     good_job(tmp_path, *SMALL, "steps=5", "profile=true")
-    assert any(event["name"] == "aten::addmm" for event in json.loads((tmp_path / "trace_rank0.json").read_text())["traceEvents"])
+    assert any(
+        event["name"] == "aten::addmm"
+        for event in json.loads((tmp_path / "trace_rank0.json").read_text())["traceEvents"]
+    )
     assert "aten::" in capsys.readouterr().out
 
 

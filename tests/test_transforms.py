@@ -1,5 +1,8 @@
 """Each technique takes effect."""
 
+import platform
+import sys
+
 import pytest
 import torch
 from torch import nn
@@ -12,7 +15,7 @@ from optforge.models.lstm import LstmLanguageModel
 from optforge.runtime import private
 from optforge.transforms import cpu_matmul
 from optforge.transforms.blocks import find_blocks
-from tests.helpers import Training, adamw, small_gpt, token_batches, vector_batches
+from tests.helpers import Training, adamw, command, small_gpt, token_batches, vector_batches
 from tests.test_any_model import Block, Experts, Stack, regression
 
 
@@ -29,7 +32,10 @@ def operators(run, batch):
         (Experts, ["blocks.0", "blocks.1", "blocks.2"]),
         (lambda: Encoder(9, 9, 2, 1, 4, 2, 0.0), ["blocks.0"]),
         (lambda: nn.Sequential(nn.Linear(2, 3), nn.ReLU(), nn.Linear(3, 2)), ["0", "2"]),
-        (lambda: nn.Transformer(4, 2, 2, 2, 4, batch_first=True), [f"{s}.layers.{n}" for s in ("encoder", "decoder") for n in "01"]),
+        (
+            lambda: nn.Transformer(4, 2, 2, 2, 4, batch_first=True),
+            [f"{s}.layers.{n}" for s in ("encoder", "decoder") for n in "01"],
+        ),
         (lambda: nn.ModuleList(nn.ModuleList([Block(), Block()]) for _ in range(2)), ["0.0", "0.1", "1.0", "1.1"]),
         (lambda: nn.ModuleDict({"a": Block(), "b": Block()}), ["a", "b"]),
         (Block, []),
@@ -40,29 +46,36 @@ def test_repeated_blocks_are_found(model, names):
     assert find_blocks(built) == [built.get_submodule(name) for name in names]
 
 
-def test_checkpointing_trades_memory_for_recomputation():
+def test_checkpointing_saves_memory():
     batch = token_batches(1, size=8, length=64)[0]
-    peaks, matmuls = {}, {}
+    peaks = {}
     for option in ("none", "half", "selective", "full"):
         with Training(model=lambda: small_gpt(context=64, layers=8, width=32)).start(f"checkpointing={option}") as run:
-            matmuls[option] = sum(event.name == "aten::addmm" and event.cpu_parent.name != "aten::addmm" and bool(event.cpu_children) for event in operators(run, batch))
+            run.step(*batch)
             with optforge.track_memory() as memory:
                 run.step(*batch)
             peaks[option] = memory.peak_bytes - memory.allocated_bytes
     assert peaks["full"] < 0.4 * peaks["none"]
-    assert peaks["full"] < min(peaks["half"], peaks["selective"]) <= max(peaks["half"], peaks["selective"]) < 0.8 * peaks["none"]
-    assert matmuls["none"] < matmuls["half"] < matmuls["full"]
+    assert (
+        peaks["full"]
+        < min(peaks["half"], peaks["selective"])
+        <= max(peaks["half"], peaks["selective"])
+        < 0.8 * peaks["none"]
+    )
 
 
 def test_selective_checkpointing_repeats_no_matmul():
     from torch.utils.flop_counter import FlopCounterMode
 
     def flops(option):
-        with Training().start(f"checkpointing={option}", "fusion=none") as run, FlopCounterMode(display=False) as counter:
+        with (
+            Training().start(f"checkpointing={option}", "fusion=none") as run,
+            FlopCounterMode(display=False) as counter,
+        ):
             run.step(*(part.contiguous() for part in token_batches()[0]))
         return counter.get_total_flops()
 
-    assert flops("none") == flops("selective") < flops("full")
+    assert flops("none") == flops("selective") < flops("half") < flops("full")
 
 
 def test_selective_checkpointing_with_a_bias_added_in_place():
@@ -82,7 +95,10 @@ def test_checkpointing_reuses_the_dropout_mask(option):
 
 
 def test_checkpointing_modules_names_what_to_wrap():
-    assert Training().check("checkpointing=full", "checkpointing.modules=[Mlp,Attention]").applied["blocks_checkpointed"] == 6
+    assert (
+        Training().check("checkpointing=full", "checkpointing.modules=[Mlp,Attention]").applied["blocks_checkpointed"]
+        == 6
+    )
     with pytest.raises(RecipeError, match="Did you mean 'Mlp'"):
         Training().start("checkpointing=full", "checkpointing.modules=[Mlpp]")
     with pytest.raises(RecipeError, match=r"checkpointing\.modules"):
@@ -112,10 +128,26 @@ def test_fusion_none_changes_nothing():
 
 def test_each_fusion_has_a_switch():
     def fusions(*overrides):
-        return set(Training(optimizer=adamw).under(*overrides).applied["fusions"]) - {"onednn_matmul"}
+        return set(Training(optimizer=adamw).under(*overrides).applied["fusions"]) - {"onednn_matmul", "cpu_heap"}
 
     assert fusions() == {"optimizer", "vocab_loss"}
     assert fusions("fusion.vocab_loss=false") == fusions("fusion=none", "fusion.optimizer=true") == {"optimizer"}
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc")
+def test_freed_memory_is_kept_for_the_next_step(tmp_path):
+    code = """
+import resource, sys, torch
+from tests.helpers import *
+batch = token_batches(1, size=32, length=128)[0]
+with Training(model=lambda: small_gpt(context=128, width=128)).start(f"fusion.cpu_heap={sys.argv[1]}") as run:
+    faults = [run.step(*batch) and resource.getrusage(resource.RUSAGE_SELF).ru_minflt for _ in range(12)]
+print(sorted(after - before for before, after in zip(faults, faults[1:]))[5])
+"""
+    kept, trimmed = (
+        int(command(tmp_path, on, program=(sys.executable, "-c", code)).output) for on in ("true", "false")
+    )
+    assert kept < trimmed / 4
 
 
 def convolutional():
@@ -125,7 +157,11 @@ def convolutional():
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 @pytest.mark.parametrize(
     "training",
-    [Training(), regression(convolutional, optimizer=torch.optim.SGD), Training(model=lambda: LstmLanguageModel(67, 2, 8, 0.0))],
+    [
+        Training(),
+        regression(convolutional, optimizer=torch.optim.SGD),
+        Training(model=lambda: LstmLanguageModel(67, 2, 8, 0.0)),
+    ],
     ids=["gpt", "convolution", "lstm"],
 )
 def test_half_matmuls_are_widened_where_the_cpu_lacks_them(monkeypatch, precision, training):
@@ -184,7 +220,9 @@ def test_fp32_with_frozen_half_weights():
 
 
 def test_a_float64_model_stays_float64():
-    regression(lambda: Stack().double(), batches=lambda: [(x.double(), y.double()) for x, y in vector_batches()]).check()
+    regression(
+        lambda: Stack().double(), batches=lambda: [(x.double(), y.double()) for x, y in vector_batches()]
+    ).check()
 
 
 def test_track_memory_sees_the_peak_and_the_present():

@@ -17,12 +17,16 @@ from tests.test_any_model import Stack, normalised
 def verify_gpt(*overrides, model=small_gpt, ranks=1):
     batches = iter(token_batches())
     recipe = optforge.load_recipe(*overrides)
-    return optforge.verify(model, lambda: next(batches), recipe, optimizer=torch.optim.AdamW, loss_fn=token_loss, ranks=ranks)
+    return optforge.verify(
+        model, lambda: next(batches), recipe, optimizer=torch.optim.AdamW, loss_fn=token_loss, ranks=ranks
+    )
 
 
 def verify_regression(model, *overrides, loss_fn=F.mse_loss, **options):
     recipe = optforge.load_recipe(*overrides)
-    return optforge.verify(model, lambda: vector_batches()[0], recipe, optimizer=torch.optim.Adam, loss_fn=loss_fn, **options)
+    return optforge.verify(
+        model, lambda: vector_batches()[0], recipe, optimizer=torch.optim.Adam, loss_fn=loss_fn, **options
+    )
 
 
 @pytest.fixture(autouse=True)
@@ -33,7 +37,13 @@ def _no_group_left_open():
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16", "bf16_true"])
 def test_right_recipes_pass_with_dropout(precision):
-    verdict = verify_gpt(f"precision={precision}", "micro_batch=3", "checkpointing=full", "clip_norm=0.5", model=lambda: small_gpt(dropout=0.2))
+    verdict = verify_gpt(
+        f"precision={precision}",
+        "micro_batch=3",
+        "checkpointing=full",
+        "clip_norm=0.5",
+        model=lambda: small_gpt(dropout=0.2),
+    )
     assert verdict and not verdict.coupled, str(verdict)
     assert "Dropout is off" in str(verdict) and "PASS" in str(verdict)
 

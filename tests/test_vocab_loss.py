@@ -41,7 +41,9 @@ def with_gradient_penalty(logits, target):
 
 FUSED = {
     "plain": token_loss,
-    "shifted": lambda y, t: F.cross_entropy(y[..., :-1, :].contiguous().float().view(-1, y.size(-1)), t[:, 1:].reshape(-1)),
+    "shifted": lambda y, t: F.cross_entropy(
+        y[..., :-1, :].contiguous().float().view(-1, y.size(-1)), t[:, 1:].reshape(-1)
+    ),
     "sum": lambda y, t: F.cross_entropy(y.flatten(0, 1), t.flatten(), reduction="sum") / 50,
     "ignore_index": lambda y, t: F.cross_entropy(y.reshape(-1, 67), t.clamp(min=0).flatten(), ignore_index=0),
     "then read": lambda y, t: token_loss(y, t) + y.logsumexp(-1).square().mean(),

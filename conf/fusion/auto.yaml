@@ -4,3 +4,4 @@ optimizer: true
 vocab_loss: true
 activations: true
 cpu_matmul: true
+cpu_heap: true

@@ -4,3 +4,4 @@ optimizer: false
 vocab_loss: false
 activations: false
 cpu_matmul: false
+cpu_heap: false

@@ -175,7 +175,9 @@ class FsdpBackend(UnitBackend):
     def step(self, used: bytes, apply: Callable[[], None]) -> None:
         self.release()
         for group in self.optimizer.param_groups:
-            if len({isinstance(weight, DTensor) for weight in group["params"]}) > 1:  # one kernel cannot take both kinds
+            if (
+                len({isinstance(weight, DTensor) for weight in group["params"]}) > 1
+            ):  # one kernel cannot take both kinds
                 group.update({option: False for option in ("fused", "foreach") if option in group})
         super().step(used, apply)
 

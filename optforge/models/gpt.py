@@ -35,13 +35,14 @@ class Attention(nn.Module):
         self.c_proj = nn.Linear(config.width, config.width)
 
     def forward(self, x: Tensor, cache: LayerCache | None) -> Tensor:
-        parts = self.c_attn(x).chunk(3, dim=-1)
-        query, key, value = (part.unflatten(-1, (self.heads, -1)).transpose(1, 2) for part in parts)
+        parts = self.c_attn(x).view(*x.shape[:2], 3, self.heads, -1).unbind(2)
+        query, key, value = (part.transpose(1, 2) for part in parts)
         if cache is None:
             dropout = self.dropout if self.training else 0.0
             mixed = F.scaled_dot_product_attention(query, key, value, dropout_p=dropout, is_causal=True)
         else:
-            cache.keys[:, :, cache.slots], cache.values[:, :, cache.slots] = key, value
+            cache.keys.index_copy_(2, cache.slots, key)
+            cache.values.index_copy_(2, cache.slots, value)
             mixed = F.scaled_dot_product_attention(query, cache.keys, cache.values, attn_mask=cache.visible)
         return self.c_proj(mixed.transpose(1, 2).flatten(2))
 
@@ -63,11 +64,14 @@ class Block(nn.Module):
         self.attn = Attention(config)
         self.ln_2 = nn.LayerNorm(config.width, eps=config.norm_eps)
         self.mlp = Mlp(config)
-        self.drop = nn.Dropout(config.dropout)
+        self.dropout = config.dropout
 
     def forward(self, x: Tensor, cache: LayerCache | None = None) -> Tensor:
         x = x + self.drop(self.attn(self.ln_1(x), cache))
         return x + self.drop(self.mlp(self.ln_2(x)))
+
+    def drop(self, x: Tensor) -> Tensor:
+        return F.dropout(x, self.dropout) if self.training and self.dropout else x
 
 
 class Gpt(nn.Module):

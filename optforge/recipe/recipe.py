@@ -59,6 +59,7 @@ class Fusion:
     vocab_loss: bool | None = None
     activations: bool | None = None
     cpu_matmul: bool | None = None
+    cpu_heap: bool | None = None
 
     def __post_init__(self) -> None:
         for field in fields(self):

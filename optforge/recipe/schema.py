@@ -48,7 +48,9 @@ def parse(cls: type[T], values: Any, prefix: str = "") -> T:
         raise RecipeError(f"Unknown key '{prefix}{key}'. {suggest(key, hints)}")
     for field in fields(cls):  # type: ignore[arg-type]
         if field.name not in known and field.default is field.default_factory is MISSING:
-            raise RecipeError(f"The key '{prefix}{field.name}' is missing. Set it, or put `config` in your defaults list.")
+            raise RecipeError(
+                f"The key '{prefix}{field.name}' is missing. Set it, or put `config` in your defaults list."
+            )
     return cls(**{key: _checked(hints[key], value, prefix + key) for key, value in known.items()})
 
 

@@ -17,7 +17,9 @@ def check_yaml_files(folder: Path, name: str, groups: Iterable[str]) -> None:
     ):
         if file.is_file():
             if files("optforge.conf").joinpath(str(file.relative_to(folder))).is_file():
-                raise RecipeError(f"{file} has the name of a built-in config, which Hydra would load instead. Rename it.")
+                raise RecipeError(
+                    f"{file} has the name of a built-in config, which Hydra would load instead. Rename it."
+                )
             _check(file)
 
 

@@ -145,7 +145,7 @@ def cpu_has_native(dtype: torch.dtype) -> bool:
 
 
 def onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
+    return torch.ops.mkldnn._linear_pointwise.default(inputs, weight, bias, "none", [], "")
 
 
 def onednn_pack(weight: Tensor, rows: int) -> Tensor:
@@ -180,10 +180,13 @@ def untraceable_errors() -> tuple[type[Exception], ...]:
 
 
 @contextmanager
-def recompile_limit(limit: int) -> Iterator[None]:
+def dynamo_settings(limit: int) -> Iterator[None]:
+    """Allows `limit` recompiles, and Python side effects in a checkpointed block, which then happen once."""
     from torch._dynamo import config
 
-    with config.patch(recompile_limit=max(limit, config.recompile_limit)):
+    with config.patch(
+        recompile_limit=max(limit, config.recompile_limit), skip_fwd_side_effects_in_bwd_under_checkpoint=True
+    ):
         yield
 
 

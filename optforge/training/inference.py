@@ -28,6 +28,9 @@ class Inference:
         check_hardware(recipe, machine_of(device))
         self.model, self.recipe, self.device = model.eval().requires_grad_(False), recipe, device
         self.captures = recipe.cuda_graphs.name == "step"
+        # Inference mode is the faster, but Dynamo and a captured graph's buffers want ordinary tensors.
+        eager = recipe.compile_mode.name == "none" and not self.captures
+        self._no_autograd = torch.inference_mode if eager else torch.no_grad
         self._patches = patches = Patches()
         with patches.undone_on_error():
             # Nothing is updated, so a mixed precision needs no fp32 masters and no cast at every call.
@@ -44,7 +47,7 @@ class Inference:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        with self._patches.in_scope(), self.dtypes.autocast(), torch.no_grad():
+        with self._patches.in_scope(), self.dtypes.autocast(), self._no_autograd():
             yield
 
     def start_call(self) -> None:

@@ -1,7 +1,6 @@
 """Activation checkpointing whose recomputation leaves no trace."""
 
 import random
-from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -14,11 +13,9 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 from optforge.errors import RecipeError
 from optforge.recipe.recipe import Recipe
 from optforge.runtime import private
-from optforge.runtime.trees import map_tensors
 from optforge.transforms.blocks import select_modules
 from optforge.transforms.kept_results import KeptResults, is_costly, is_random
 from optforge.transforms.patches import Forward, Patches, forward_of
-
 
 
 @dataclass(frozen=True)
@@ -132,5 +129,3 @@ def _rewound(buffers: dict[tuple[nn.Module, str], torch.Tensor], python_random: 
         random.setstate(random_now)
         for slot, value in now.items():
             setattr(*slot, value)
-
-

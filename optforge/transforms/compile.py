@@ -63,7 +63,7 @@ def compile_blocks(
         if key not in by_class:
             by_class[key] = _BlockCompiler(forward_of(block), checkpoint, backend, record, whole=block is not model)
         patches.set_forward(block, by_class[key].as_forward())
-    patches.scopes.append(lambda: private.recompile_limit(_RECOMPILE_LIMIT))
+    patches.scopes.append(lambda: private.dynamo_settings(_RECOMPILE_LIMIT))
     return record
 
 

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from optforge.runtime import private
 from optforge.runtime.devices import cpu_info
-from optforge.transforms.patches import Patches
+from optforge.transforms.patches import Patches, forward_of
 
 _MATMULS = ("mm", "mm.out", "addmm", "addmm.out")
 _ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
@@ -34,7 +34,7 @@ def speed_up_cpu_matmuls(compute: torch.dtype, patches: Patches) -> list[str]:
     onednn = onednn_is_faster() and (compute == torch.float32 or widened is not None)
     if not (widened or onednn):
         return []
-    patches.enter_context(_Kernels.installed(_MATMULS + (_ONLY_WIDENED if widened else ())))
+    _Kernels.install(_MATMULS + (_ONLY_WIDENED if widened else ()), patches)
     patches.scopes.append(lambda: _Kernels.using(widened=widened, onednn=onednn))
     return [name for name, used in (("widened_matmul", widened), ("onednn_matmul", onednn)) if used]
 
@@ -51,10 +51,24 @@ def pack_weights(model: nn.Module, rows: int, patches: Patches) -> bool:
             weight = weight.t() if transposed else weight
             native = weight.dtype == torch.float32 or private.cpu_has_native(weight.dtype)
             stored = weight.contiguous() if native else weight.float().contiguous()
-            packed[_identity(weight.t())] = private.onednn_pack(stored, max(rows, 2))
-    patches.enter_context(_Kernels.installed(_MATMULS))
+            packed[_identity(weight.t())] = layout = private.onednn_pack(stored, max(rows, 2))
+            if native and (transposed or type(module) is nn.Linear):
+                _call_directly(module, layout, patches)
+    _Kernels.install(_MATMULS, patches)
     patches.scopes.append(lambda: _Kernels.using(packed=packed))
     return bool(packed)
+
+
+def _call_directly(module: nn.Module, packed: Tensor, patches: Patches) -> None:
+    """Skips the way through addmm. The weights flush the caches, so between two layers even that much Python counts."""
+    plain, bias, dtype = forward_of(module), cast(Tensor | None, module.bias), packed.dtype
+
+    def forward(self: nn.Module, inputs: Tensor) -> Tensor:
+        if torch.compiler.is_compiling() or inputs.dtype != dtype:
+            return plain(self, inputs)
+        return private.onednn_linear(inputs, packed, bias)
+
+    patches.set_forward(module, forward)
 
 
 def _identity(matrix: Tensor) -> tuple[Any, ...]:
@@ -76,20 +90,20 @@ class _Kernels:
     _libraries: ClassVar[dict[str, torch.library.Library]] = {}
 
     @classmethod
-    @contextmanager
-    def installed(cls, operators: tuple[str, ...]) -> Iterator[None]:
+    def install(cls, operators: tuple[str, ...], patches: Patches) -> None:
         for name in set(operators) - set(cls._libraries):
             kernel = _replacement(name, torch.library.get_kernel(f"aten::{name}", "CPU"))
             cls._libraries[name] = torch.library.Library("aten", "IMPL")
             with warnings.catch_warnings(action="ignore"):  # that a kernel is being overridden
                 cls._libraries[name].impl(name, kernel, "CPU", with_keyset=True)
         cls._users += 1
-        try:
-            yield
-        finally:
-            cls._users -= 1
-            while not cls._users and cls._libraries:
-                private.unregister(cls._libraries.popitem()[1])
+        patches.callback(cls._uninstall)
+
+    @classmethod
+    def _uninstall(cls) -> None:
+        cls._users -= 1
+        while not cls._users and cls._libraries:
+            private.unregister(cls._libraries.popitem()[1])
 
     @classmethod
     @contextmanager

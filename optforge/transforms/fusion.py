@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from optforge.recipe.recipe import Recipe
+from optforge.transforms.cpu_heap import keep_freed_memory
 from optforge.transforms.cpu_matmul import speed_up_cpu_matmuls
 from optforge.transforms.patches import Patches
 from optforge.transforms.precision import Dtypes
@@ -27,6 +28,8 @@ def fuse_model(model: nn.Module, recipe: Recipe, dtypes: Dtypes, patches: Patche
     fusions, switches = Fusions(), recipe.fusion
     if switches.cpu_matmul and dtypes.device.type == "cpu":
         fusions.names += speed_up_cpu_matmuls(dtypes.compute, patches)
+    if switches.cpu_heap and dtypes.device.type == "cpu" and keep_freed_memory(patches):
+        fusions.note("cpu_heap")
     if switches.activations:
         for module in model.modules():
             # transformers spells this GELU out in eight operators, each of which keeps an activation.

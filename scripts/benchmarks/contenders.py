@@ -80,13 +80,21 @@ def shifted(tokens: Tensor) -> Tensor:
 def with_optforge(work: Work, *overrides: str, theirs: bool = False) -> Step:
     recipe = optforge.load_recipe(f"precision={work.precision}", *overrides)
     model, loss_fn = (their_model(work), None) if theirs else (our_model(work), token_loss)
-    run = optforge.apply_recipe(model, torch.optim.AdamW(model.parameters(), _RATE), recipe, loss_fn=loss_fn, device=work.device)
+    run = optforge.apply_recipe(
+        model, torch.optim.AdamW(model.parameters(), _RATE), recipe, loss_fn=loss_fn, device=work.device
+    )
     if theirs:
         return lambda tokens: run.step({"input_ids": tokens, "labels": tokens}).loss
     return lambda tokens: run.step(tokens, shifted(tokens)).loss
 
 
-def loop(work: Work, loss_of: Step, optimizer: Any, backward: Callable[[Tensor], Any] = Tensor.backward, autocast: bool = True) -> Step:
+def loop(
+    work: Work,
+    loss_of: Step,
+    optimizer: Any,
+    backward: Callable[[Tensor], Any] = Tensor.backward,
+    autocast: bool = True,
+) -> Step:
     def step(tokens: Tensor) -> Tensor:
         with torch.autocast(work.device, work.half, enabled=autocast and bool(work.half)):
             loss = loss_of(tokens)
@@ -149,7 +157,9 @@ def train(work: Work, name: str, overrides: list[str]) -> dict[str, Any]:
     warmup_s = time.perf_counter() - started
     with optforge.track_memory(device) as memory:
         losses.append(step(tokens).item())
-    peak = memory.peak_reserved_bytes if "cuda_graphs=step" in overrides else memory.peak_bytes  # a replay allocates nothing
+    peak = (
+        memory.peak_reserved_bytes if "cuda_graphs=step" in overrides else memory.peak_bytes
+    )  # a replay allocates nothing
     ms = statistics.median(time_ms(lambda: step(tokens), device, work.steps))
     figures = {"tokens_per_s": tokens.numel() * 1e3 / ms, "peak_bytes": peak, "rss_bytes": peak_rss_bytes()}
     return figures | {"warmup_s": warmup_s, "check": losses}
@@ -160,8 +170,12 @@ def decode(work: Work, name: str, overrides: list[str]) -> dict[str, Any]:
     prompts = torch.randint(256, 5000, (work.batch, 8), generator=torch.Generator().manual_seed(0))
     if name == "optforge":
         model = our_model(work)
-        inference = Inference(model, optforge.load_recipe(f"precision={work.precision}", *overrides), device, work.batch)
-        decoder = make_decoder(Built(model, Interface("causal"), None), inference, prompts.tolist(), work.length, Sampling())
+        inference = Inference(
+            model, optforge.load_recipe(f"precision={work.precision}", *overrides), device, work.batch
+        )
+        decoder = make_decoder(
+            Built(model, Interface("causal"), None), inference, prompts.tolist(), work.length, Sampling()
+        )
 
         def generate(count: int) -> Tensor:
             steps: list[Tensor] = []
@@ -172,7 +186,9 @@ def decode(work: Work, name: str, overrides: list[str]) -> dict[str, Any]:
         inputs = {"input_ids": prompts.to(device), "attention_mask": torch.ones_like(prompts).to(device)}
 
         def generate(count: int) -> Tensor:
-            return theirs.generate(**inputs, max_new_tokens=count, do_sample=False, eos_token_id=None, pad_token_id=0)[:, 8:]
+            return theirs.generate(**inputs, max_new_tokens=count, do_sample=False, eos_token_id=None, pad_token_id=0)[
+                :, 8:
+            ]
 
     started, outputs = time.perf_counter(), []
     generate(8)

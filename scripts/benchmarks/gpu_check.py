@@ -21,7 +21,9 @@ Row = tuple[str, ...]
 
 def _start(arguments: list[str], log: Path) -> subprocess.Popen[bytes]:
     with log.open("w") as file:
-        return subprocess.Popen([sys.executable, *arguments], stdout=file, stderr=subprocess.STDOUT, start_new_session=True)
+        return subprocess.Popen(
+            [sys.executable, *arguments], stdout=file, stderr=subprocess.STDOUT, start_new_session=True
+        )
 
 
 def _finished(process: subprocess.Popen[bytes], deadline: float) -> bool:
@@ -37,7 +39,9 @@ def _tests(logs: Path, deadline: float) -> list[Row]:
     """Side by side, since nothing here is timed."""
     files = [file for file in sorted(Path("tests").glob("test_*.py")) if "mark.cuda" in file.read_text()]
     running = {
-        file: _start(["-m", "pytest", "-m", "cuda", str(file), f"--junitxml={logs / file.stem}.xml"], logs / f"{file.stem}.log")
+        file: _start(
+            ["-m", "pytest", "-m", "cuda", str(file), f"--junitxml={logs / file.stem}.xml"], logs / f"{file.stem}.log"
+        )
         for file in files
     }
     rows: list[Row] = []
@@ -60,7 +64,9 @@ def _benchmark(name: str, rounds: int, logs: Path, deadline: float) -> list[Row]
     process = _start(["-c", code], log)
     if not _finished(process, deadline) or process.returncode:
         return [(name, "", "", "OUT OF TIME" if process.returncode is None else "CRASHED")]
-    return [tuple(row) for row in json.loads(next(line for line in log.read_text().splitlines() if line.startswith("[[")))]
+    return [
+        tuple(row) for row in json.loads(next(line for line in log.read_text().splitlines() if line.startswith("[[")))
+    ]
 
 
 def main() -> None:
@@ -70,14 +76,18 @@ def main() -> None:
     parser.add_argument("--logs", type=Path, help="folder for the full output; a temporary one by default")
     options = parser.parse_args()
     if not torch.cuda.is_available():
-        raise SystemExit("gpu_check needs a CUDA GPU, and torch sees none. Nothing was run; scripts/test covers the CPU.")
+        raise SystemExit(
+            "gpu_check needs a CUDA GPU, and torch sees none. Nothing was run; scripts/test covers the CPU."
+        )
     logs = options.logs or Path(tempfile.mkdtemp(prefix="optforge-gpu-check-"))
     logs.mkdir(parents=True, exist_ok=True)
     started = time.monotonic()
     rows = _tests(logs, started + 0.45 * options.seconds)
     for name in reversed(GPU_SUITES):  # the quickest first
         rows += _benchmark(name, options.rounds, logs, started + options.seconds)
-    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, {time.monotonic() - started:.0f} s. Logs: {logs}\n")
+    print(
+        f"{torch.cuda.get_device_name()}, torch {torch.__version__}, {time.monotonic() - started:.0f} s. Logs: {logs}\n"
+    )
     print(markdown([HEADER, *rows]))
     raise SystemExit(any(row[-1] != "met" for row in rows))
 

@@ -35,7 +35,14 @@ def corpus(folder: Path) -> None:
             started = time.perf_counter()
             data = ("data=text", f"data.path={file}", f"model.tokenizer={tokenizer}")
             peak = run_job(*data, "steps=3", "batch_size=2", "eval_batches=1")["metrics"]["peak_rss_bytes"]
-            rows.append((f"{megabytes} MB", tokenizer.replace("null", "bytes"), _mib(peak), f"{time.perf_counter() - started:.0f} s"))
+            rows.append(
+                (
+                    f"{megabytes} MB",
+                    tokenizer.replace("null", "bytes"),
+                    _mib(peak),
+                    f"{time.perf_counter() - started:.0f} s",
+                )
+            )
     print(markdown(rows), flush=True)
 
 

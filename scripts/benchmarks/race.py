@@ -30,7 +30,12 @@ class Target:
 
     def row(self) -> tuple[str, ...]:
         met = self.value <= self.bound if self.at_most else self.value >= self.bound
-        return self.what, f"{self.value:,.3g}" if self.value < 1e3 else f"{self.value:,.0f}", f"{'<=' if self.at_most else '>='} {self.bound:,g}", "met" if met else "MISSED"
+        return (
+            self.what,
+            f"{self.value:,.3g}" if self.value < 1e3 else f"{self.value:,.0f}",
+            f"{'<=' if self.at_most else '>='} {self.bound:,g}",
+            "met" if met else "MISSED",
+        )
 
 
 @dataclass
@@ -64,9 +69,14 @@ class Race:
         rows = [(self.title, "tokens/s", "range", "tensor peak", "process peak", "warm-up")]
         for label, rounds in self.rounds.items():
             speeds = [figures["tokens_per_s"] for figures in rounds]
-            memory = [f"{self.median(label, key) / 2**30:.2f} GiB" if key in rounds[0] else "" for key in ("peak_bytes", "rss_bytes")]
+            memory = [
+                f"{self.median(label, key) / 2**30:.2f} GiB" if key in rounds[0] else ""
+                for key in ("peak_bytes", "rss_bytes")
+            ]
             spread = f"{min(speeds):,.0f} to {max(speeds):,.0f}"
-            rows.append((label, f"{self.median(label):,.0f}", spread, *memory, f"{self.median(label, 'warmup_s'):.1f} s"))
+            rows.append(
+                (label, f"{self.median(label):,.0f}", spread, *memory, f"{self.median(label, 'warmup_s'):.1f} s")
+            )
         return markdown(rows)
 
     def _once(self, entry: Entry) -> dict[str, Any]:
@@ -88,7 +98,9 @@ class Race:
         wanted = self.rounds[first][0]["check"]
         for label, rounds in self.rounds.items():
             for figures in rounds:
-                if not all(math.isclose(a, b, rel_tol=tolerance) for a, b in zip(figures["check"], wanted, strict=True)):
+                if not all(
+                    math.isclose(a, b, rel_tol=tolerance) for a, b in zip(figures["check"], wanted, strict=True)
+                ):
                     raise SystemExit(f"{self.title}: {label} gave {figures['check'][:8]} and {first} {wanted[:8]}.")
 
 

@@ -46,7 +46,9 @@ def _share_of_memory_ceiling(race: Race) -> None:
     work = race.work
     rate = race.median("optforge") / work.batch * sum(w.numel() for w in _gpt2().parameters()) * (2 if work.half else 4)
     ceiling = measured_bandwidth(torch.device(work.device))
-    print(f"optforge: {rate / 1e9:,.1f} GB/s of weights, {rate / ceiling:.0%} of the memory ceiling of {ceiling / 1e9:,.1f}.\n")
+    print(
+        f"optforge: {rate / 1e9:,.1f} GB/s of weights, {rate / ceiling:.0%} of the memory ceiling of {ceiling / 1e9:,.1f}.\n"
+    )
 
 
 def _shown(race: Race, rounds: int) -> Race:
@@ -69,11 +71,17 @@ def train(rounds: int) -> list[Target]:
 def widened(rounds: int) -> list[Target]:
     work = Work("tiny_gpt", 16, 128, "bf16", steps=9)
     entries = {"optforge": Entry("optforge"), "optforge, fp32": Entry("optforge", work=replace(work, precision="fp32"))}
+    entries["optforge, compiled"] = Entry("optforge", ("compile_mode=default",))
     entries |= {name: Entry(name, work=replace(work, steps=1)) for name in ("Accelerate", "Fabric")}
     race = _shown(Race("tiny_gpt, bf16, AVX2 only", work, entries, AVX2_ONLY), rounds)
     return [
-        *(Target(f"bf16 with no native bf16: tokens/s over {peer}", race.ratio("optforge", peer), 15) for peer in ("Accelerate", "Fabric")),
-        Target("bf16 with no native bf16: step time over our fp32", race.ratio("optforge, fp32", "optforge"), 1.6, True),
+        *(
+            Target(f"bf16 with no native bf16: tokens/s over {peer}", race.ratio("optforge", peer), 15)
+            for peer in ("Accelerate", "Fabric")
+        ),
+        Target(
+            "bf16 with no native bf16: step time over our fp32", race.ratio("optforge, fp32", "optforge"), 1.6, True
+        ),
     ]
 
 
@@ -83,7 +91,9 @@ def decode(rounds: int) -> list[Target]:
         work = Work(GPT2, batch, 128, steps=1, decodes=True)
         race = _shown(Race(f"GPT-2 decoding, fp32, batch {batch}", work, _entries("optforge", "transformers")), rounds)
         _share_of_memory_ceiling(race)
-        targets.append(Target(f"decoding, batch {batch}: tokens/s over generate", race.ratio("optforge", "transformers"), 2))
+        targets.append(
+            Target(f"decoding, batch {batch}: tokens/s over generate", race.ratio("optforge", "transformers"), 2)
+        )
     return targets
 
 
@@ -93,7 +103,9 @@ def long_sequences(rounds: int) -> list[Target]:
         title = f"{model.partition('/')[2]}, fp32, 2 x 1024"
         race = _shown(Race(title, Work(model, 2, 1024, steps=1), _entries(ours, "Accelerate")), rounds)
         targets.append(Target(f"{title}: tokens/s over Accelerate", race.ratio(ours, "Accelerate"), 1))
-        targets.append(Target(f"{title}: tensor peak over Accelerate's", race.ratio(ours, "Accelerate", "peak_bytes"), 0.85, True))
+        targets.append(
+            Target(f"{title}: tensor peak over Accelerate's", race.ratio(ours, "Accelerate", "peak_bytes"), 0.85, True)
+        )
     return targets
 
 
@@ -109,7 +121,9 @@ def overhead(rounds: int) -> list[Target]:
         optimizer.step()
         optimizer.zero_grad()
 
-    with optforge.apply_recipe(model, optimizer, optforge.load_recipe("fusion=none"), loss_fn=token_loss, device="cpu") as run:
+    with optforge.apply_recipe(
+        model, optimizer, optforge.load_recipe("fusion=none"), loss_fn=token_loss, device="cpu"
+    ) as run:
         steps = [by_hand, lambda: run.step(inputs, target)]
         ratios = []
         for number in range(40 * rounds):
@@ -124,13 +138,20 @@ def checkpointing(rounds: int) -> list[Target]:
     batch, runs, sizes = (inputs, torch.randint(4, (8,))), {}, {}
     for option in ("none", "half", "selective", "full"):
         recipe = optforge.load_recipe(f"checkpointing={option}")
-        runs[option] = optforge.apply_recipe(Encoder(256, 256, 4, 8, 128, 4, 0.0), torch.optim.AdamW, recipe, loss_fn=class_loss, device="cpu")
+        runs[option] = optforge.apply_recipe(
+            Encoder(256, 256, 4, 8, 128, 4, 0.0), torch.optim.AdamW, recipe, loss_fn=class_loss, device="cpu"
+        )
         runs[option].step(*batch)
         with optforge.track_memory("cpu") as memory:
             runs[option].step(*batch)
         sizes[option] = memory.peak_bytes - memory.allocated_bytes
-    times = [{option: time_ms(lambda run=run: run.step(*batch), CPU, 1)[0] for option, run in runs.items()} for _ in range(2 * rounds)]  # type: ignore[misc]
-    rows = [(o, f"{sizes[o] / 2**20:.1f} MiB", f"{statistics.median(t[o] / t['none'] for t in times):.2f}x") for o in runs]
+    times = [
+        {option: time_ms(lambda run=run: run.step(*batch), CPU, 1)[0] for option, run in runs.items()}
+        for _ in range(2 * rounds)
+    ]  # type: ignore[misc]
+    rows = [
+        (o, f"{sizes[o] / 2**20:.1f} MiB", f"{statistics.median(t[o] / t['none'] for t in times):.2f}x") for o in runs
+    ]
     print(markdown([("encoder, 8 blocks, 8 x 256", "activations", "step time"), *rows]))
     for run in runs.values():
         run.close()
@@ -139,21 +160,32 @@ def checkpointing(rounds: int) -> list[Target]:
 
 def gpu_train(rounds: int) -> list[Target]:
     entries = {"optforge": Entry("optforge", GPU_RECIPE), **_entries("hand-tuned", "Accelerate")}
-    race = _shown(Race("GPT-2, bf16, 12 x 1024", Work("gpt2_shape", 12, 1024, "bf16", "cuda", steps=30), entries), rounds)
+    race = _shown(
+        Race("GPT-2, bf16, 12 x 1024", Work("gpt2_shape", 12, 1024, "bf16", "cuda", steps=30), entries), rounds
+    )
     _share_of_matmul_ceiling(race, "optforge")
     return [Target("GPU training: tokens/s over the hand-tuned loop", race.ratio("optforge", "hand-tuned"), 1.1)]
 
 
 def gpu_decode(rounds: int) -> list[Target]:
     work = Work("gpt2_shape", 1, 128, "bf16", "cuda", steps=3, decodes=True)
-    race = _shown(Race("GPT-2 decoding, bf16, batch 1", work, {"optforge": Entry("optforge", GPU_RECIPE), **_entries("transformers")}), rounds)
+    race = _shown(
+        Race(
+            "GPT-2 decoding, bf16, batch 1",
+            work,
+            {"optforge": Entry("optforge", GPU_RECIPE), **_entries("transformers")},
+        ),
+        rounds,
+    )
     _share_of_memory_ceiling(race)
     return [Target("GPU decoding: tokens/s over generate", race.ratio("optforge", "transformers"), 6)]
 
 
 def gpu_graphs(rounds: int) -> list[Target]:
     entries = {option: Entry("optforge", (f"cuda_graphs={option}",)) for option in ("step", "none")}
-    race = _shown(Race("tiny_gpt, bf16, by cuda_graphs", Work("tiny_gpt", 16, 128, "bf16", "cuda", steps=100), entries), rounds)
+    race = _shown(
+        Race("tiny_gpt, bf16, by cuda_graphs", Work("tiny_gpt", 16, 128, "bf16", "cuda", steps=100), entries), rounds
+    )
     return [Target("GPU tiny_gpt: tokens/s with graphs over without", race.ratio("step", "none"), 2)]
 
 
@@ -172,8 +204,14 @@ def main() -> None:
     usable = suites if on_gpu else CPU_SUITES
     if unknown := [name for name in options.suites if name not in usable]:
         parser.error(f"this machine cannot run '{unknown[0]}'; choose from {', '.join(usable)}")
-    print(f"{device_name(torch.device('cuda' if on_gpu else 'cpu'))}, {usable_cores()} cores, torch {torch.__version__}\n")
-    targets = [target for name in options.suites or (GPU_SUITES if on_gpu else CPU_SUITES) for target in suites[name](options.rounds)]
+    print(
+        f"{device_name(torch.device('cuda' if on_gpu else 'cpu'))}, {usable_cores()} cores, torch {torch.__version__}\n"
+    )
+    targets = [
+        target
+        for name in options.suites or (GPU_SUITES if on_gpu else CPU_SUITES)
+        for target in suites[name](options.rounds)
+    ]
     print(markdown([HEADER, *(target.row() for target in targets)]))
 
 

@@ -26,8 +26,14 @@ def write_chats(text: Path, file: Path) -> None:
     with file.open("w") as out:
         for number, words in enumerate(paragraphs[:200]):
             cut = 4 + number % 9
-            turns = {"user": f"Go on: {' '.join(words[:cut])}", "assistant": " ".join(words[cut : cut + 2 + number * 7 % 40])}
-            print(json.dumps({"messages": [{"role": role, "content": content} for role, content in turns.items()]}), file=out)
+            turns = {
+                "user": f"Go on: {' '.join(words[:cut])}",
+                "assistant": " ".join(words[cut : cut + 2 + number * 7 % 40]),
+            }
+            print(
+                json.dumps({"messages": [{"role": role, "content": content} for role, content in turns.items()]}),
+                file=out,
+            )
 
 
 def main() -> None:
@@ -37,7 +43,10 @@ def main() -> None:
     options = parser.parse_args()
     rows = [("model", "recipe", "loss", "gradient norm", "worst update", "verdict")]
     with tempfile.TemporaryDirectory() as folder:
-        paths = {"data.path=TEXT": f"data.path='{options.text.resolve()}'", "data.path=CHATS": f"data.path='{folder}/chats.jsonl'"}
+        paths = {
+            "data.path=TEXT": f"data.path='{options.text.resolve()}'",
+            "data.path=CHATS": f"data.path='{folder}/chats.jsonl'",
+        }
         write_chats(options.text, Path(folder, "chats.jsonl"))
         for name, model in MODELS.items():
             for recipe in RECIPES if options.only in name else ():
