@@ -193,7 +193,8 @@ def test_presets_have_the_published_sizes(name, parameters):
 @pytest.mark.parametrize(
     "overrides",
     [
-        "model=clip_l14 +model.config={text_config:{num_hidden_layers:1,vocab_size:99},vision_config:{num_hidden_layers:1,image_size:28}}",
+        "model=clip_l14 +model.config={text_config:{num_hidden_layers:1,vocab_size:99},"
+        "vision_config:{num_hidden_layers:1,image_size:28}}",
         "model=t5_large +model.config={num_layers:1,num_decoder_layers:1,vocab_size:99}",
         "model=vit_h14 +model.config={depth:1,img_size:28}",
     ],

@@ -20,11 +20,11 @@ def is_random(trials: Trials, model: nn.Module) -> bool:
 
     before = states()
     first = trials.pieces(model, trials.batches[0], None, 1)
-    twice = [_gradient(trials, model, first)]
+    once = _gradient(trials, model, first)
     if states() == before:
         return False
-    twice.append(_gradient(trials, model, first))  # some models draw a number that they then do not use
-    return not torch.allclose(*twice, rtol=1e-4, atol=1e-6 * float(twice[0].abs().max()))
+    again = _gradient(trials, model, first)  # some models draw a number that they then do not use
+    return not torch.allclose(once, again, rtol=1e-4, atol=1e-6 * float(once.abs().max()))
 
 
 def couples_samples(trials: Trials, model: nn.Module) -> bool:

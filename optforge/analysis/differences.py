@@ -37,8 +37,10 @@ _NEGLIGIBLE_GRADIENT = 1e-4  # of the model's typical gradient
 Errors = dict[tuple[str, str], float]
 
 
-def errors(trace: Trace, reference: Trace) -> Errors:
+def errors(trace: Trace, reference: Trace) -> tuple[Errors, dict[str, float]]:
+    """The relative errors, and for each update how much of its error storing the weights may cause."""
     found: Errors = {}
+    rounding = {}
     for quantity, values, wanted in (
         ("loss", trace.losses, reference.losses),
         ("grad_norm", trace.grad_norms, reference.grad_norms),
@@ -58,7 +60,7 @@ def errors(trace: Trace, reference: Trace) -> Errors:
         elif name in sizes:
             if 0 < sizes[name] < floor:  # zero in exact arithmetic, as for a key's bias, and Adam magnifies the noise
                 continue
-            found["update", name] = _update_error(name, trace, reference, max(sizes[name], floor))
+            found["update", name], rounding[name] = _update_error(name, trace, reference, max(sizes[name], floor))
             pairs = [
                 (trace.state_norms.get(name, {}).get(key, 0.0), norm)
                 for key, norm in reference.state_norms.get(name, {}).items()
@@ -70,10 +72,12 @@ def errors(trace: Trace, reference: Trace) -> Errors:
             quantity = "buffer" if wanted_move.any() else "update"
             size = max(wanted_move.norm().item(), _wide(after).norm().item() if quantity == "buffer" else 0)
             found[quantity, name] = _ratio((moved - wanted_move).norm().item(), size)
-    return found
+    return found, rounding
 
 
-def judge(found: Errors, precision: str, control: Errors | None, fixed: float | None) -> list[Check]:
+def judge(
+    found: Errors, rounding: dict[str, float], precision: str, control: Errors | None, fixed: float | None
+) -> list[Check]:
     """Worst first. `control` holds the errors of a plain loop that only rounds as this precision does."""
     column = {"fp32": 0, "tf32": 1, "fp16": 1, "bf16": 2}[precision[:4]]
     noise: dict[str, list[float]] = {}
@@ -85,13 +89,14 @@ def judge(found: Errors, precision: str, control: Errors | None, fixed: float | 
     for (quantity, name), error in found.items():
         seen = max(typical.get(quantity, 0.0), (control or {}).get((quantity, name), 0.0))
         tolerance = max(_TOLERANCES[quantity][column], min(_CONTROL_MARGIN * seen, _CEILINGS[quantity]))
+        tolerance += rounding.get(name, 0.0) if quantity == "update" else 0.0
         checks.append(Check(quantity, name, error, fixed or tolerance))
     return sorted(checks, key=lambda check: -check.error / check.tolerance)
 
 
-def _update_error(name: str, trace: Trace, reference: Trace, typical_gradient: float) -> float:
+def _update_error(name: str, trace: Trace, reference: Trace, typical_gradient: float) -> tuple[float, float]:
     gradient = reference.gradients[name]
-    # Adam moves an element with a tiny gradient by a full step in a direction that rounding picks, so those count less.
+    # Adam moves an element whose first gradient is tiny by a full step, in a direction that rounding picks.
     weight = torch.where(gradient == 0, 1.0, (gradient / max(typical_gradient, 1e-30)).clamp(max=1))
     moved, wanted = ((_wide(t.after[name]) - _wide(t.before[name])) * weight for t in (trace, reference))
     stored = trace.after[name]
@@ -102,7 +107,8 @@ def _update_error(name: str, trace: Trace, reference: Trace, typical_gradient: f
         * len(trace.losses) ** 0.5
         * (_wide(stored) * weight * (wanted != 0)).norm().item()
     )
-    return _ratio(max((moved - wanted).norm().item() - rounding, 0.0), wanted.norm().item())
+    size = wanted.norm().item()
+    return _ratio((moved - wanted).norm().item(), size), _ratio(rounding, size)
 
 
 def _wide(tensor: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """A few updates of one model, as a plain loop or under a recipe, reduced to what can be compared."""
 
 import copy
+import math
 import zlib
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -36,7 +37,7 @@ class Trace:
     before: dict[str, Tensor] = field(default_factory=dict)
     after: dict[str, Tensor] = field(default_factory=dict)
     state_norms: dict[str, dict[str, float]] = field(default_factory=dict)
-    gradients: dict[str, Tensor] = field(default_factory=dict)  # plain loops only: root mean square over the steps
+    gradients: dict[str, Tensor] = field(default_factory=dict)  # plain loops only: each element's first nonzero size
     repeated_batches: bool = False
     applied: dict[str, Any] = field(default_factory=dict)
 
@@ -88,7 +89,7 @@ class Trials:
     def plain(
         self, recipe: Recipe, split: tuple[int | None, int], half: torch.dtype | None = None, noise: float = 0
     ) -> Trace:
-        """`split` is the micro-batch and the ranks to cut each batch for. `half` and `noise` show what rounding does."""
+        """`split` is the micro-batch and the ranks to cut batches for. `half` and `noise` show what rounding does."""
         model, loss_fn = self.model().to(self.world.device), self.loss_fn()
         for weight in model.parameters():
             if weight.is_floating_point() and weight.dtype.itemsize < 4:
@@ -97,7 +98,7 @@ class Trials:
                 weight.data *= 1 + noise * torch.randn_like(weight)
         optimizer = self.make_optimizer(list(model.parameters()))
         scheduler = self.options["scheduler"](optimizer) if self.options.get("scheduler") else None
-        names = {weight: name for name, weight in model.named_parameters()}
+        names: dict[Tensor, str] = {weight: name for name, weight in model.named_parameters()}
         trace = Trace(before=_copy(model.state_dict()))
 
         def closure() -> Tensor:
@@ -105,19 +106,18 @@ class Trials:
             loss = self.plain_backward(model, self.pieces(model, batch, *split), loss_fn, half)
             trained = [weight for weight in parameters_of(optimizer) if weight.grad is not None]
             dense: list[Tensor] = [weight.grad.to_dense() for weight in trained]  # type: ignore[union-attr]
-            norm = torch.stack(
-                [torch.linalg.vector_norm(g, dtype=None if g.is_complex() else torch.float64) for g in dense]
-            ).norm()
+            norm = math.hypot(*map(_norm, dense))
             if len(trace.losses) == step:
                 trace.losses.append(loss.item())
-                trace.grad_norms.append(norm.item())
+                trace.grad_norms.append(norm)
                 for weight, gradient in zip(trained, dense, strict=True):
                     if weight in names:
-                        squares = gradient.abs().square().cpu() / len(self.batches)
-                        trace.gradients[names[weight]] = squares + trace.gradients.get(names[weight], 0)
+                        size = gradient.abs().cpu()
+                        first = trace.gradients.get(names[weight])
+                        trace.gradients[names[weight]] = size if first is None else first.where(first > 0, size)
             if recipe.clip_norm:
                 for weight in trained:
-                    weight.grad.mul_(min(1.0, recipe.clip_norm / (norm.item() + 1e-6)))  # type: ignore[union-attr]
+                    weight.grad.mul_(min(1.0, recipe.clip_norm / (norm + 1e-6)))  # type: ignore[union-attr]
             return loss
 
         with Patches() as patches:
@@ -132,7 +132,6 @@ class Trials:
                         optimizer.step()
                 if scheduler:
                     scheduler.step()
-        trace.gradients = {name: squares.sqrt_() for name, squares in trace.gradients.items()}
         for alias, weight in model.named_parameters(remove_duplicate=False):
             if names[weight] in trace.gradients:
                 trace.gradients[alias] = trace.gradients[names[weight]]
@@ -151,7 +150,7 @@ class Trials:
         else:
             model = self.model()
         optimizer = self.make_optimizer(list(model.parameters()))
-        names = {weight: name for name, weight in model.named_parameters()}
+        names: dict[Tensor, str] = {weight: name for name, weight in model.named_parameters()}
         order = [names.get(weight) for weight in parameters_of(optimizer)]
         del names
         options = {**self.options, "loss_fn": self.loss_fn()}
@@ -214,6 +213,12 @@ def _seed_from_inputs(_: nn.Module, args: Any, kwargs: Any) -> None:
     torch.manual_seed(zlib.crc32(signs.cpu().contiguous().numpy().tobytes()))
 
 
+def _norm(tensor: Tensor) -> float:
+    """In parts: one long fp32 sum loses digits, and a float64 copy of a large tensor is slow."""
+    parts = tensor.flatten().split(2**16)
+    return math.hypot(*(part.to(torch.promote_types(part.dtype, torch.float32)).norm().item() for part in parts))
+
+
 def _copy(state: dict[str, Any]) -> dict[str, Tensor]:
     return {name: value.to("cpu", copy=True) for name, value in state.items() if isinstance(value, Tensor)}
 
@@ -224,7 +229,7 @@ def _state_squares(optimizer: torch.optim.Optimizer, names: list[str | None]) ->
         for key, value in optimizer.state.get(weight, {}).items():
             if name and isinstance(value, Tensor) and value.shape == weight.shape and value.ndim:
                 local = value.to_local() if hasattr(value, "to_local") else value.to_dense()
-                squares[name, key] = local.abs().double().square().sum().item()
+                squares[name, key] = _norm(local) ** 2
     return squares
 
 

@@ -14,7 +14,7 @@ from optforge.analysis.trial import Trace, Trials
 from optforge.errors import RecipeError
 from optforge.recipe.recipe import GROUPS, Fusion, Recipe, Sharding
 from optforge.recipe.rules import check_hardware, check_ranks
-from optforge.runtime.devices import machine_of, pick_device
+from optforge.runtime.devices import machine_of, pick_device, threads_of
 from optforge.runtime.launcher import default_ranks, launch
 from optforge.runtime.world import World, launched_ranks
 
@@ -57,7 +57,8 @@ class Verdict:
         if self.ok:
             return "PASS: the recipe trains this model as the plain fp32 loop does."
         worst = next((check for check in self.worst() if not check.ok), self.checks[0])
-        return f"FAIL: the {_LABELS[worst.quantity]} of {worst.name} differs from the plain loop. Cause: {', '.join(self.causes)}."
+        what, causes = f"{_LABELS[worst.quantity]} of {worst.name}", ", ".join(self.causes)
+        return f"FAIL: the {what} differs from the plain loop. Cause: {causes}."
 
 
 def verify(
@@ -105,28 +106,30 @@ def verify(
 def verify_trials(trials: Trials, recipe: Recipe, tolerance: float | None) -> Verdict:
     """Every rank calls it and gets the verdict. The first runs the plain loops and judges."""
     world = trials.world
-    first = _Judge(trials, recipe, tolerance) if world.rank == 0 else None
+    with threads_of(world.local_size):
+        first = _Judge(trials, tolerance) if world.rank == 0 else None
     trials.seeds_each_piece = world.broadcast(trials.seeds_each_piece)
 
     def attempt(candidate: Recipe) -> tuple[list[Check], dict[str, Any]]:
         gc.collect()
         trace = trials.under(candidate)
-        return world.broadcast(first.checks(trace, candidate) if first else None), trace.applied
+        with threads_of(world.local_size):
+            return world.broadcast(first.checks(trace, candidate) if first else None), trace.applied
 
     checks, applied = attempt(recipe)
     ok, causes = checks[0].ok, []
+    coupled, notes = world.broadcast((first.coupled, tuple(first.notes)) if first else None)
     if not ok:
         plainer = _plainer_recipes(recipe, world.size)
         causes = [group for group, candidate in plainer.items() if attempt(candidate)[0][0].ok]
         if not causes and world.size > 1:
             causes = ["sharding (splitting the batch over ranks; if the loss is no plain mean, pass count_fn)"]
         causes = causes or [f"no single group; tried {', '.join(plainer) or 'a plain recipe'}"]
-    coupled, notes = world.broadcast((first.coupled, tuple(first.notes)) if first else None)
     return Verdict(ok, tuple(checks), tuple(causes), coupled, notes, applied)
 
 
 class _Judge:
-    def __init__(self, trials: Trials, recipe: Recipe, tolerance: float | None) -> None:
+    def __init__(self, trials: Trials, tolerance: float | None) -> None:
         self.trials, self.tolerance = trials, tolerance
         self.notes: list[str] = []
         self._references: dict[tuple[int | None, int], Trace] = {}
@@ -152,17 +155,22 @@ class _Judge:
         if split not in self._references:
             self._references[split] = trials.plain(recipe, split)
         reference = self._references[split]
-        found = errors(trace, reference)
-        checks = judge(found, precision, None, self.tolerance)
+        found, rounding = errors(trace, reference)
+        if lost := [name for name, share in rounding.items() if share > 0.5]:
+            self.notes.append(
+                f"The updates of {len(lost)} parameters, such as {lost[0]}, are largely lost to rounding as the weights "
+                "are stored, so they are hardly checked. Use a higher rate, or fp32 master weights."
+            )
+        checks = judge(found, rounding, precision, None, self.tolerance)
         if checks[0].ok or self.tolerance:
             return checks
         key = (precision[:4], split)
         if key not in self._controls:
             half = {"bf16": torch.bfloat16, "fp16": torch.float16, "tf32": torch.float16}.get(precision[:4])
             noise = 0 if half else 4 * torch.finfo(torch.float32).eps
-            self._controls[key] = errors(trials.plain(recipe, split, half, noise), reference)
-        widened = judge(found, precision, self._controls[key], None)
-        if widened[0].ok and len(self._controls) == 1:
+            self._controls[key] = errors(trials.plain(recipe, split, half, noise), reference)[0]
+        widened = judge(found, rounding, precision, self._controls[key], None)
+        if widened[0].ok:
             self.notes.append(
                 f"The tolerances are widened to what {precision[:4]} rounding does to the plain loop itself."
             )

@@ -16,7 +16,7 @@ _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 
 
 class BufferSync:
-    """BatchNorm ends each update as if one process had run all the pieces, rank after rank. Other buffers follow rank 0."""
+    """BatchNorm ends an update as if one process had run the pieces, rank by rank. Other buffers follow rank 0."""
 
     def __init__(self, model: nn.Module, world: World) -> None:
         self.world = world
@@ -69,7 +69,7 @@ class BufferSync:
         return statistics.double(), torch.stack([norm.num_batches_tracked for norm in self._norms]).double()
 
     def _chain_norms(self) -> None:
-        """A rank's pieces turn x into kept * x + added. Composing those maps in rank order gives one process's result."""
+        """A rank's pieces turn x into kept * x + added. Composed in rank order, they give one process's result."""
         (start, counted), (end, counted_now) = self._before, self._read_norms()
         rank, sizes = self.world.rank, [2 * norm.num_features for norm in self._norms]
         batches = counted.new_zeros(self.world.size, len(self._norms))

@@ -3,12 +3,12 @@
 import functools
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 from torch.overrides import TorchFunctionMode
 
@@ -40,7 +40,9 @@ class _FindsShardUse(TorchFunctionMode):
     def __init__(self, backend: "FsdpBackend") -> None:
         super().__init__()
         self.backend = backend
-        self.names = {weight: name for name, weight in backend.model.named_parameters() if isinstance(weight, DTensor)}
+        self.names: dict[Tensor, str] = {
+            weight: name for name, weight in backend.model.named_parameters() if isinstance(weight, DTensor)
+        }
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         output = func(*args, **(kwargs or {}))
@@ -191,7 +193,7 @@ class FsdpBackend(UnitBackend):
     def release(self) -> None:
         """A forward pass with no backward leaves weights gathered, and they would go stale."""
         for module in (self.root, *(unit.module for unit in self.units[1:])):
-            module.reshard()
+            cast(FSDPModule, module).reshard()
 
     def _cut(self, tensor: Tensor) -> Tensor:
         placements = [Replicate(), Shard(0)][-self.mesh.ndim :]

@@ -1,4 +1,4 @@
-"""Before each group of collectives the ranks say what they are about to do, so that they disagree aloud and never hang."""
+"""Before each group of collectives the ranks say what they will do, so that they disagree aloud and never hang."""
 
 from dataclasses import dataclass
 from enum import IntEnum

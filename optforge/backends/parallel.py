@@ -16,7 +16,7 @@ from optforge.runtime import private
 class ParallelBackend(Backend):
     """Ranks must reduce the same gradients, so one that did not use a parameter reduces zeros for it.
 
-    A parameter that no rank used then gets its gradient taken away again: in a plain loop it has none, and the optimizer
+    A parameter that no rank used then loses its gradient again: in a plain loop it has none, and the optimizer
     would otherwise decay it and count a step.
     """
 

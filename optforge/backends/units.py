@@ -30,8 +30,8 @@ class Unit:
 class _Filler(torch.autograd.Function):
     """Gives each parameter of a unit a zero gradient on top of its real one, if any.
 
-    Autograd runs later nodes first. Made as the unit's forward pass starts, this node runs as its backward pass ends, so
-    the unit's gradients all become ready then, in one order, whichever of them this rank's batch used.
+    Autograd runs later nodes first. Made as the unit's forward pass starts, this node runs as its backward pass ends,
+    so the unit's gradients all become ready then, in one order, whichever of them this rank's batch used.
     """
 
     @staticmethod
@@ -64,7 +64,7 @@ class UnitBackend(ParallelBackend):
             shares = any(paths[weight] != count * module_paths[block] for weight, count in inside.items())
             # Hooks such as weight_norm's would run before the block's own weights are gathered.
             hooked = private.has_forward_hooks(block) and any(owners[w] for w in block.parameters(recurse=False))
-            own = [weight for weight in inside if weight in remaining]
+            own: list[Tensor] = [weight for weight in inside if weight in remaining]
             if own and not shares and not hooked:
                 self.units.append(Unit(len(self.units), module_names[block], block, own))
                 for weight in own:
@@ -148,7 +148,7 @@ class UnitBackend(ParallelBackend):
         )
 
     def _released_in(self, error: BaseException) -> str | None:
-        names = {weight: name for name, weight in self.model.named_parameters()}
+        names: dict[Tensor, str] = {weight: name for name, weight in self.model.named_parameters()}
         for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
             values = list(frame.f_locals.values())
             if isinstance(owner := frame.f_locals.get("self"), nn.Module):

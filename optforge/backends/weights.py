@@ -27,10 +27,11 @@ class Weights:
         self._placed: set[int] = set()
         self._readers: dict[int, Callable[[], Tensor]] = {}
         stored = _index(source) if source is not None else {}
-        aliases, tensors = defaultdict(list), {}
+        aliases: dict[int, list[str]] = defaultdict(list)
+        tensors = {}
         named = (*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False))
-        for name, tensor in named:
-            aliases[id(tensor)] += [name, *_other_names(model, name)]
+        for alias, tensor in named:
+            aliases[id(tensor)] += [alias, *_other_names(model, alias)]
             tensors[id(tensor)] = tensor
         if source is not None and not any(tensor.is_meta for tensor in tensors.values()):
             raise RecipeError("weights= fills a model on the meta device, and this one has its values. Drop weights=.")
@@ -103,7 +104,7 @@ def _other_names(model: nn.Module, name: str) -> list[str]:
 
 
 def _recomputed_buffer(model: nn.Module, name: str, source: Source | None) -> Callable[[], Tensor]:
-    """A buffer outside the state dict, such as a rotary table, is worked out again by its module if that is possible."""
+    """A buffer outside the state dict, such as a rotary table, is worked out again by its module, if it can."""
     owner_name, _, attribute = name.rpartition(".")
     owner = model.get_submodule(owner_name)
     empty = getattr(owner, attribute)

@@ -89,6 +89,7 @@ class ZeroBackend(UnitBackend):
         ]
         setup.patches.callback(self.engine.destroy)
 
+        self._filled = 0  # units that have their filler in this forward pass
         self._make_views()
         rebind(self.optimizer, {w: w for w in parameters_of(self.optimizer) if w not in self.views})
         self._bind_views()

@@ -41,7 +41,8 @@ def _check_fit(settings: DataSettings, interface: Interface, seq_len: int) -> No
         )
     if interface.context is not None and seq_len > interface.context:
         raise RecipeError(
-            f"seq_len={seq_len} is past the model's context of {interface.context} tokens. Use seq_len={interface.context} or less."
+            f"seq_len={seq_len} is past the model's context of {interface.context} tokens. "
+            f"Use seq_len={interface.context} or less."
         )
     usable = {"classification": ("text", "hf"), "image": ("hf",), "image_text": ()}.get(interface.objective)
     if usable is not None and settings.kind not in (*usable, "synthetic"):
@@ -72,7 +73,10 @@ class _Builder:
         found = [files.list_files(location) if location else None for location in locations]
         in_json = {file.suffix.lower() in files.JSON_SUFFIXES for part in found for file in part or []}
         if in_json == {True}:
-            sources = [part and self._json_source(str(name), part) for name, part in zip(locations, found, strict=True)]
+            sources = [
+                self._json_source(str(name), part) if part else None
+                for name, part in zip(locations, found, strict=True)
+            ]
             return self._from_records(*sources)
         if self.interface.objective not in _READS_TEXT:
             raise RecipeError(

@@ -24,7 +24,7 @@ class _Custom(Samples):
             hasattr(dataset, name) for name in ("__len__", "__getitem__")
         ):
             raise RecipeError(
-                f"data._target_ gave a {type(dataset).__name__}. It has to give a dataset with __len__ and __getitem__, "
+                f"data._target_ gave a {type(dataset).__name__}. It needs __len__ and __getitem__, "
                 "so that the batches do not depend on the ranks. For a stream, call apply_recipe in your own loop."
             )
         if not len(dataset):

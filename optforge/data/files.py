@@ -112,9 +112,9 @@ def _record(where: str, value: Any) -> Record:
 
 def _why_not_text(character: str, encoding: str) -> str:
     if character == "\x00":
-        return "it has a NUL byte, so it is binary or UTF-16 with no byte order mark. For that, set data.encoding=utf-16-le."
+        return "a NUL byte, so it is binary, or UTF-16 with no byte order mark. For that, set data.encoding=utf-16-le."
     byte = ord(character) - 0xDC00
-    return f"the byte 0x{byte:02x} is not valid {encoding}. If Windows saved it, set data.encoding=cp1252; or save it as UTF-8."
+    return f"the byte 0x{byte:02x} is not valid {encoding}. For Windows-1252, set data.encoding=cp1252."
 
 
 def _opened(file: Path) -> Any:

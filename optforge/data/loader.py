@@ -2,6 +2,7 @@
 
 import multiprocessing
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -63,5 +64,5 @@ class _Batches(Dataset[Batch]):
         return self.samples.batch(indices) if indices else (None, None)
 
 
-def _unchanged(batch: Batch) -> Batch:
+def _unchanged(batch: Any) -> Any:
     return batch

@@ -43,8 +43,8 @@ class Records(Samples):
         check_vocabulary(facts["largest"], interface, source.name)
         if facts["cut"] or facts["dropped"]:
             warnings.warn(
-                f"{source.name}: {facts['cut']} record(s) are cut to seq_len={seq_len}, and {facts['dropped']} are left "
-                "out because nothing to learn remains.",
+                f"{source.name}: {facts['cut']} record(s) are cut to seq_len={seq_len}, and {facts['dropped']} are "
+                "left out because nothing to learn remains.",
                 stacklevel=2,
             )
 

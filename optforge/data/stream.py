@@ -77,7 +77,7 @@ def _pieces(parts: Iterable[str]) -> Iterator[str]:
 
 
 class Windows(Samples):
-    """Consecutive windows. A causal model predicts each next token, an encoder masked ones, a seq2seq model the next window."""
+    """A causal model predicts each next token, an encoder the masked ones, a seq2seq model the next window."""
 
     def __init__(self, file: Path, dtype: Any, source: str, interface: Interface, seq_len: int, seed: int) -> None:
         self.file, self.dtype, self.interface, self.seq_len, self.seed = file, dtype, interface, seq_len, seed
@@ -88,8 +88,8 @@ class Windows(Samples):
         self.span = {"causal": seq_len + 1, "seq2seq": 2 * seq_len}.get(interface.objective, self.stride)
         if tokens < self.span:
             raise RecipeError(
-                f"{source} is too short: it has {tokens} tokens, and one sample at seq_len={seq_len} takes {self.span}. "
-                "Use more text or a smaller seq_len."
+                f"{source} is too short: it has {tokens} tokens, and one sample at seq_len={seq_len} takes "
+                f"{self.span}. Use more text or a smaller seq_len."
             )
         self.count = (tokens - self.span) // self.stride + 1
         check_vocabulary(_largest(file, dtype), interface, source)

@@ -127,7 +127,7 @@ def _objective(config: Any, settings: ModelSettings) -> str:
 def _weights_on_meta() -> Iterator[None]:
     """Buffers stay real, since no checkpoint holds those that a model computes as it is built."""
 
-    def to_meta(_: nn.Module, name: str, weight: nn.Parameter) -> nn.Parameter | None:
+    def to_meta(_: nn.Module, name: str, weight: nn.Parameter) -> Any:
         return None if weight.is_meta else nn.Parameter(weight.to("meta"), weight.requires_grad)
 
     with nn.modules.module.register_module_parameter_registration_hook(to_meta):

@@ -25,9 +25,9 @@ def freeze(model: nn.Module, patterns: tuple[str, ...]) -> None:
 
 def add_lora(model: nn.Module, settings: int | dict[str, Any], objective: str) -> nn.Module:
     peft = import_extra("peft", "transformers", "model.lora")
-    arguments = {"r": settings} if isinstance(settings, int) else dict(settings)
+    arguments: dict[str, Any] = {"r": settings} if isinstance(settings, int) else dict(settings)
     if not hasattr(model, "base_model_prefix"):  # PEFT knows which layers to adapt only in transformers models
-        head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
+        head = getattr(model, "get_output_embeddings", lambda: None)()
         fused = {m.out_proj for m in model.modules() if isinstance(m, nn.MultiheadAttention)}
         linears = [name for name, m in model.named_modules() if isinstance(m, nn.Linear) and m not in (head, *fused)]
         arguments.setdefault("target_modules", linears)

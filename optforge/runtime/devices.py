@@ -3,6 +3,8 @@
 import functools
 import os
 import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -47,6 +49,17 @@ def cpu_info(field: str) -> str:
 
 def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@contextmanager
+def threads_of(ranks: int) -> Iterator[None]:
+    """For a rank that works while the others on its machine wait."""
+    own = torch.get_num_threads()
+    torch.set_num_threads(max(own, min(usable_cores(), own * ranks)))
+    try:
+        yield
+    finally:
+        torch.set_num_threads(own)
 
 
 def synchronize(device: torch.device) -> None:

@@ -76,7 +76,7 @@ def peak_rss_bytes() -> int:
 
 
 def _peak(live: dict[int, int], changes: list[tuple[int, int]]) -> int:
-    """The profiler misses the frees of older blocks and those on gloo's threads. Such a block ends when it is reused."""
+    """The profiler misses frees of older blocks and frees on gloo's threads. Such a block ends when it is reused."""
     addresses = sorted(live)
     peak = total = sum(live.values())
     for address, size in changes:

@@ -27,7 +27,7 @@ def loopback_environment() -> dict[str, str]:
 
 
 class World:
-    """Tensors travel on the default group. Messages travel on a gloo group of their own, so they never wait for a GPU."""
+    """Tensors travel on the default group. Messages have a gloo group of their own, so they never wait for a GPU."""
 
     def __init__(self, device: torch.device, *, alone: bool = False) -> None:
         self.device = device

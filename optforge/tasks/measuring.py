@@ -11,7 +11,7 @@ from optforge.cost.flops import training_flops
 from optforge.data.samples import Batch
 from optforge.errors import first_line
 from optforge.models.built import Built
-from optforge.runtime.devices import synchronize, usable_cores
+from optforge.runtime.devices import synchronize, threads_of
 from optforge.runtime.hardware import peak_flops
 from optforge.runtime.memory import MemoryReading, peak_rss_bytes
 from optforge.tasks.context import Context
@@ -45,10 +45,9 @@ def ceiling(context: Context) -> dict[str, Any]:
     world, found = context.world, {}
     world.exchange(0)
     if world.rank == 0:
-        threads, on_cpu = torch.get_num_threads(), world.device.type == "cpu"
-        torch.set_num_threads(min(usable_cores(), threads * world.local_size) if on_cpu else threads)
-        rate, source = peak_flops(world.device, context.job.recipe.precision.name)
-        torch.set_num_threads(threads)
+        on_cpu = world.device.type == "cpu"
+        with threads_of(world.local_size):
+            rate, source = peak_flops(world.device, context.job.recipe.precision.name)
         found = {"peak_flops": rate * world.size / (world.local_size if on_cpu else 1), "peak_flops_source": source}
     return world.broadcast(found)
 

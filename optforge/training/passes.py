@@ -28,7 +28,7 @@ class Passes:
 
     @contextmanager
     def running(self, piece: Piece) -> Iterator[Piece]:
-        """Gives the piece on the device. Padding leaves no trace in the buffers or in which parameters count as used."""
+        """Gives the piece on the device. Padding leaves no trace in the buffers or in which weights count as used."""
         if self._marks_steps:
             torch.compiler.cudagraph_mark_step_begin()
         self.backend.start_piece()

@@ -117,7 +117,7 @@ class Run:
         return result
 
     def evaluate(self, batches: Iterable[Any]) -> Evaluation:
-        """The loss and metrics over all ranks' batches, each an (inputs, target) pair, or inputs that hold their labels."""
+        """The loss and metrics over all ranks' batches: (inputs, target) pairs, or inputs that hold their labels."""
         self._require_idle("evaluate")
         result = self._trainer.evaluate(_as_pair(batch) for batch in batches)
         if self._log:
@@ -125,7 +125,7 @@ class Run:
         return result
 
     def state_dict(self, rank0_only: bool = False) -> dict[str, Any]:
-        """A whole copy on the CPU, with the original model's keys. With `rank0_only` the other ranks get an empty dict."""
+        """A whole copy on the CPU, with the original model's keys. With `rank0_only` the other ranks get {}."""
         self._require_idle("state_dict")
         self._trainer.meet(Action.STATE_DICT)
         backend = self._trainer.backend

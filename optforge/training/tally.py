@@ -61,10 +61,12 @@ class Tally:
         device, loss, metrics = self.world.device, scored.loss, scored.metrics
         if self._totals is not None and sorted(metrics) != self.metric_names:
             raise RecipeError(
-                f"loss_fn returned the metrics {self.metric_names} and then {sorted(metrics)}. Return the same each time."
+                f"loss_fn returned the metrics {self.metric_names} and then {sorted(metrics)}. "
+                "Return the same each time."
             )
         self.metric_names = sorted(metrics)
-        values = torch.stack([scalar(value, device) for value in (1, loss, *map(metrics.get, self.metric_names))])
+        numbers: list[Any] = [1, loss, *(metrics[name] for name in self.metric_names)]
+        values = torch.stack([scalar(number, device) for number in numbers])
         if self._alone:
             self._totals = values
             return loss

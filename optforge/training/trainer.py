@@ -111,7 +111,7 @@ class Trainer:
             if not self.joined_updates:
                 warnings.warn(
                     f"Rank {self.world.rank} is at run.{waiting_at.name.lower()} while others still train. It joins "
-                    "their updates with no data of its own. If it did not run out of data, make that call on every rank.",
+                    "their updates with no data. If it did not run out of data, make that call on every rank.",
                     stacklevel=2,
                 )
             self.joined_updates += 1

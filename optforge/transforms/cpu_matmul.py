@@ -3,8 +3,8 @@
 Without native half precision, half operands are widened to fp32 and the result is rounded back, which is the arithmetic
 that tensor cores do. On AMD CPUs with AVX-512, fp32 matmuls go to oneDNN, because MKL leaves AVX-512 unused there.
 
-The CPU kernels of those few operators are replaced in the dispatcher. Unlike a dispatch mode, that costs other operators
-nothing, and it reaches backward, recomputation and the calls that Inductor makes.
+The CPU kernels of those few operators are replaced in the dispatcher. Unlike a dispatch mode, that costs other
+operators nothing, and it reaches backward, recomputation and the calls that Inductor makes.
 """
 
 import warnings

@@ -24,7 +24,7 @@ def causal_part(model: nn.Module) -> Any:
 
 
 def drop_generation_cache(model: nn.Module, patches: Patches) -> None:
-    """A recomputed block would append its keys to the cache twice, and a compiled one would recompile for each layer."""
+    """A recomputed block would add its keys to the cache twice, and a compiled one recompile for each layer."""
     for part in pretrained_parts(model):
         if getattr(part.config, "use_cache", False):
             patches.set_attribute(part.config, "use_cache", False)

@@ -1,7 +1,8 @@
 """Keeps the results of some operators in a checkpointed block, and hands them back when it is recomputed.
 
 torch's selective checkpointing is used under compile only. In eager mode it fails when a kept result is changed in
-place, and misses the change when F.linear adds its bias to a non-contiguous input's product, which gives wrong gradients.
+place, and misses the change when F.linear adds its bias to the product of a non-contiguous input, which gives wrong
+gradients.
 """
 
 from collections import deque

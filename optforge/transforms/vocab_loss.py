@@ -58,7 +58,7 @@ class VocabularyLoss:
 
 def find_vocabulary_head(model: nn.Module) -> nn.Linear | None:
     owner = causal_part(model) if pretrained_parts(model) else model
-    head = owner.get_output_embeddings() if hasattr(owner, "get_output_embeddings") else None
+    head = getattr(owner, "get_output_embeddings", lambda: None)()
     return head if type(head) is nn.Linear and "forward" not in vars(head) else None
 
 

@@ -46,9 +46,7 @@ def _share_of_memory_ceiling(race: Race) -> None:
     work = race.work
     rate = race.median("optforge") / work.batch * sum(w.numel() for w in _gpt2().parameters()) * (2 if work.half else 4)
     ceiling = measured_bandwidth(torch.device(work.device))
-    print(
-        f"optforge: {rate / 1e9:,.1f} GB/s of weights, {rate / ceiling:.0%} of the memory ceiling of {ceiling / 1e9:,.1f}.\n"
-    )
+    print(f"optforge: {rate / 1e9:,.1f} GB/s, {rate / ceiling:.0%} of the memory ceiling of {ceiling / 1e9:,.1f}.\n")
 
 
 def _shown(race: Race, rounds: int) -> Race:

@@ -1,4 +1,4 @@
-"""task=verify on pretrained models, each under three back ends with a precision and a checkpointing option among them."""
+"""task=verify on pretrained models, each under three back ends, with a precision and checkpointing among them."""
 
 import argparse
 import json
