@@ -14,13 +14,13 @@ import torch
 
 def pytest_collection_modifyitems(items):
     for item in items:
-        if "cuda" in item.keywords and not torch.cuda.is_available():
+        if item.get_closest_marker("cuda") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))
 
 
 @pytest.fixture(autouse=True)
 def _cpu_unless_marked(request, monkeypatch):
     """On a machine with a GPU, the CPU tests still test the CPU."""
-    if "cuda" not in request.keywords:
+    if not request.node.get_closest_marker("cuda"):
         monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")

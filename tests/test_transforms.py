@@ -209,6 +209,21 @@ def test_an_fp32_buffer_mixed_into_half_activations(precision):
     assert torch.equal(outcome.weights["table"], torch.linspace(1, 1.001, 6))
 
 
+def test_a_true_half_model_with_an_fp32_criterion():
+    batches = lambda: [(inputs, target.argmax(1)) for inputs, target in vector_batches()]  # noqa: E731
+    training = regression(Stack, batches=batches, loss_fn=nn.CrossEntropyLoss(torch.arange(1.0, 7)))
+    for own_loop in (False, True):
+        outcome = training.under("precision=bf16_true", "micro_batch=3", own_loop=own_loop)
+        assert outcome.losses == pytest.approx(training.plain().losses, rel=0.02)
+
+
+def test_a_refused_recipe_leaves_the_weights_as_they_were():
+    model = Block()
+    with pytest.raises(RecipeError, match="no repeated blocks"):
+        optforge.apply_recipe(model, adamw, optforge.load_recipe("precision=bf16_true", "checkpointing=full"))
+    assert model.first.weight.dtype == torch.float32
+
+
 def test_fp32_with_frozen_half_weights():
     def model():
         built = Stack().bfloat16()

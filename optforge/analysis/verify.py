@@ -158,8 +158,8 @@ class _Judge:
         found, rounding = errors(trace, reference)
         if lost := [name for name, share in rounding.items() if share > 0.5]:
             self.notes.append(
-                f"The updates of {len(lost)} parameters, such as {lost[0]}, are largely lost to rounding as the weights "
-                "are stored, so they are hardly checked. Use a higher rate, or fp32 master weights."
+                f"The updates of {len(lost)} parameters, such as {lost[0]}, are largely lost to rounding in "
+                "storage, so they are hardly checked. Use a higher rate, or fp32 master weights."
             )
         checks = judge(found, rounding, precision, None, self.tolerance)
         if checks[0].ok or self.tolerance:

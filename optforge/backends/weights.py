@@ -24,6 +24,7 @@ class Weights:
     def __init__(self, model: nn.Module, source: Source | None, world: World, outside: list[Tensor]) -> None:
         """Checks that every meta tensor can be loaded, and changes nothing. `outside` is what is not in the model."""
         self.model, self.world, self.outside = model, world, outside
+        self.casts: dict[int, torch.dtype] = {}
         self._placed: set[int] = set()
         self._readers: dict[int, Callable[[], Tensor]] = {}
         stored = _index(source) if source is not None else {}
@@ -54,14 +55,15 @@ class Weights:
             if id(tensor) in self._placed:
                 continue
             self._placed.add(id(tensor))
+            dtype = self.casts.get(id(tensor), tensor.dtype)
             if read := self._readers.pop(id(tensor), None):
-                value = read().to(self.world.device, tensor.dtype, copy=True)
+                value = read().to(self.world.device, dtype, copy=True)
                 loaded = nn.Parameter(value, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else value
                 vars(loaded).update(vars(tensor))
                 torch.utils.swap_tensors(tensor, loaded)
                 private.reattach_gradient_hooks(tensor)
             else:
-                tensor.data = tensor.data.to(self.world.device)
+                tensor.data = tensor.data.to(self.world.device, dtype)
                 self.world.copy_from_first(tensor)
             if tensor.is_leaf:
                 tensor.grad = None

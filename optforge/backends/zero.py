@@ -101,7 +101,7 @@ class ZeroBackend(UnitBackend):
 
     def _check_trainable(self, option: str) -> None:
         for weight in self.trainable:
-            if weight.dtype != self.setup.dtypes.storage:
+            if self.setup.dtypes.casts.get(id(weight), weight.dtype) != self.setup.dtypes.storage:
                 raise RecipeError(
                     f"sharding={option} keeps one dtype for all trainable weights, and {self.names[weight]} is "
                     f"{weight.dtype}. Call model.float() first, or use sharding=ddp."

@@ -70,6 +70,7 @@ def apply_recipe(
     patches = Patches()
     with patches.undone_on_error():
         dtypes = set_precision(model, recipe.precision.name, device, patches)
+        placement.casts = dtypes.casts
         set_attention(model, recipe.attention, patches)
         fusions = fuse_model(model, recipe, dtypes, patches)
         if recipe.checkpointing.name != "none" or recipe.compile_mode.name != "none":

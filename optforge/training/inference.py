@@ -36,6 +36,8 @@ class Inference:
             # Nothing is updated, so a mixed precision needs no fp32 masters and no cast at every call.
             name = recipe.precision.name
             self.dtypes = set_precision(model, f"{name}_true" if name in ("bf16", "fp16") else name, device, patches)
+            for weight in model.parameters():
+                weight.data = weight.data.to(self.dtypes.casts.get(id(weight), weight.dtype))
             model.to(device)
             set_attention(model, recipe.attention, patches)
             without_loss = replace(recipe, fusion=replace(recipe.fusion, vocab_loss=False))

@@ -38,25 +38,25 @@ class Passes:
             yield piece.to(self.dtypes.device, floats)
 
     def output(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        def forward() -> Any:
-            with self.dtypes.autocast():
-                return self.model(*args, **kwargs)
-
         with self.in_scope():
-            return self.backend.call(forward)
+            return self.backend.call(lambda: self._forward(args, kwargs))
 
     def loss(self, piece: Piece) -> Scored:
         args, kwargs = as_arguments(piece.inputs)
         results = []
 
         def forward() -> Tensor:
-            with self._deferring(), self.dtypes.autocast():
-                results.append(self._score(self.model(*args, **kwargs), piece.target))
+            with self._deferring(), self.dtypes.autocast(for_loss=True):
+                results.append(self._score(self._forward(args, kwargs), piece.target))
             return results[0].loss
 
         with self.in_scope():
             loss = self.backend.call(forward)
         return replace(results.pop(), loss=loss)  # as the back end has hooked it
+
+    def _forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        with self.dtypes.autocast():
+            return self.model(*args, **kwargs)
 
     def _score(self, output: Any, target: Any) -> Scored:
         if (

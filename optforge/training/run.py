@@ -85,7 +85,7 @@ class Run:
 
     def autocast(self) -> AbstractContextManager[Any]:
         """The recipe's precision, for a loss that is computed outside the model."""
-        return self._trainer.passes.dtypes.autocast()
+        return self._trainer.passes.dtypes.autocast(for_loss=True)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         self._require_open()

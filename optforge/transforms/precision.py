@@ -21,13 +21,16 @@ class Dtypes:
     device: torch.device
     storage: torch.dtype
     compute: torch.dtype
-    uses_autocast: bool
+    model_needs_autocast: bool
+    casts: dict[int, torch.dtype]  # by the id of each weight; made as it is placed, once nothing can be refused
 
-    def autocast(self) -> AbstractContextManager[Any]:
-        if not self.uses_autocast:
+    def autocast(self, *, for_loss: bool = False) -> AbstractContextManager[Any]:
+        """A model that is all half runs without, but its loss still gets fp32 from autocast."""
+        if self.compute == torch.float32:
             return nullcontext()
+        enabled = for_loss or self.model_needs_autocast
         # The cache would keep a cast of every weight alive, and would go stale inside a CUDA graph.
-        return torch.autocast(self.device.type, self.compute, cache_enabled=False)
+        return torch.autocast(self.device.type, self.compute, enabled, cache_enabled=False)
 
     def describe(self) -> dict[str, str]:
         names = {"weights": self.storage, "compute": self.compute, "gradient_sums": self.storage}
@@ -41,23 +44,26 @@ def set_precision(model: nn.Module, name: str, device: torch.device, patches: Pa
     for key, weight in floats.items():
         if weight.dtype == torch.float64 and compute != storage:
             raise RecipeError(f"{key} is float64, which precision={name} cannot lower. Call model.float() first.")
+    casts = {}
     for weight in floats.values():
         narrows = storage != torch.float32 and weight.dtype.itemsize >= storage.itemsize
         if weight.dtype != storage and (narrows or (weight.requires_grad and weight.dtype.itemsize < 4)):
-            weight.data = weight.data.to(storage)
+            casts[id(weight)] = storage
 
-    in_use = {tensor.dtype for tensor in (*floats.values(), *model.buffers()) if tensor.is_floating_point()}
+    in_use = {casts.get(id(t), t.dtype) for t in (*floats.values(), *model.buffers()) if t.is_floating_point()}
     if len(in_use | {storage}) > 1 and in_use != {torch.float64}:
-        _cast_inputs_to_weights(model, patches, everywhere=compute == torch.float32)
+        _cast_inputs_to_weights(model, casts, patches, everywhere=compute == torch.float32)
     if name == "tf32":
         patches.scopes.append(_tf32_matmuls)
-    return Dtypes(device, storage, compute, uses_autocast=compute != torch.float32 and in_use != {compute})
+    return Dtypes(device, storage, compute, in_use != {compute}, casts)
 
 
-def _cast_inputs_to_weights(model: nn.Module, patches: Patches, everywhere: bool) -> None:
+def _cast_inputs_to_weights(
+    model: nn.Module, casts: dict[int, torch.dtype], patches: Patches, everywhere: bool
+) -> None:
     """Where dtypes are mixed, each layer gets its input in the dtype of its own weights."""
     for module in model.modules():
-        own = {weight.dtype for weight in module.parameters(recurse=False) if weight.is_floating_point()}
+        own = {casts.get(id(w), w.dtype) for w in module.parameters(recurse=False) if w.is_floating_point()}
         is_layer = not list(module.children()) or isinstance(module, nn.MultiheadAttention)
         if len(own) == 1 and is_layer and (everywhere or own != {torch.float32}):
             _cast_inputs(module, own.pop(), patches)
