@@ -6,6 +6,7 @@ defaults:
   - optimizer: adamw
   - schedule: cosine
   - logger: wandb
+  - sweep: none
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
 
@@ -22,6 +23,26 @@ device: auto  # cpu, cuda, cuda:1
 ranks: auto
 seed: 0
 profile: false
+objective: tokens_per_s  # what a job returns to a sweeper, and what comparisons rank by
+timeout_s: null
+resume: null  # a checkpoint, the folder that holds it, or auto for the newest in save.dir
+max_restarts: 0
+stall_s: 600  # with max_restarts: ranks that report nothing for this long are restarted
+
+save:
+  dir: null  # null is checkpoints/ in the job's folder
+  every: null
+  keep: 2  # null keeps all
+  best: false  # also keep the one with the lowest validation loss
+  final: null  # null saves at the end, unless the job is part of a sweep
+  background: true
+
+export:
+  dir: null  # null is export/ in the job's folder
+  merge: false  # fold LoRA adapters into the weights
+
+compare:
+  paths: []
 
 generate:
   prompts: ["The meaning of life is"]
@@ -56,7 +77,7 @@ hydra:
         optforge model=gpt2 data=text data.path=book.txt compile_mode=default
         optforge -m precision=fp32,bf16 sharding=none,full
 
-      Tasks (task=NAME): train, evaluate, generate, bench, verify
+      Tasks (task=NAME): train, evaluate, generate, bench, verify, compare, export
 
       Groups (GROUP=OPTION):
 

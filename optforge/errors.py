@@ -10,6 +10,10 @@ class RecipeError(ValueError):
     """Something was refused. The message names the cause and the fix."""
 
 
+class TrainingStoppedError(RecipeError):
+    """The request was sound, but the training cannot go on: the disk is full, or the weights are not finite."""
+
+
 def suggest(word: object, valid: Iterable[str]) -> str:
     """The nearest valid name, if one is near, and the list of them."""
     names = list(valid)

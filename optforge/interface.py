@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal, Protocol
 
 IGNORE = -100  # a label that the loss leaves out, as in torch and transformers
@@ -26,6 +27,9 @@ class Tokenizer(Protocol):
     def chat_template(self) -> str | None: ...
 
     def render_chat(self, messages: Sequence[Mapping[str, Any]], open_reply: bool) -> str: ...
+
+    def save(self, folder: Path) -> None:
+        """Writes the files that transformers loads it from."""
 
 
 @dataclass(frozen=True)

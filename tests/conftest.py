@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 
@@ -13,6 +14,7 @@ import torch
 
 
 def pytest_collection_modifyitems(items):
+    gc.freeze()  # a collection over all the imported modules takes half a second
     for item in items:
         if item.get_closest_marker("cuda") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))

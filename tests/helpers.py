@@ -1,5 +1,7 @@
 """The plain loop that recipes are held to, and ways to run cases on ranks and jobs on the command line."""
 
+import functools
+import gc
 import json
 import os
 import subprocess
@@ -27,6 +29,9 @@ needs_wikitext = pytest.mark.skipif(not WIKITEXT.exists(), reason="../shared/dat
 
 SHARDINGS = ["ddp", "grad_op", "full", "hybrid", "offload", "zero1", "zero2", "zero3", "zero2_offload", "zero3_offload"]
 BACK_ENDS = ["ddp", "full", "zero1", "zero2", "zero3"]
+
+
+recipe_of = functools.cache(optforge.load_recipe)  # composing one takes longer than most cases
 
 
 def small_gpt(**changes):
@@ -127,7 +132,7 @@ class Training:
     def start(self, *overrides):
         model, optimizer, scheduler = self.build()
         options = {"loss_fn": self.loss_fn, "scheduler": scheduler, "device": self.device, **(self.options or {})}
-        return optforge.apply_recipe(model, optimizer, optforge.load_recipe(*overrides), **options)
+        return optforge.apply_recipe(model, optimizer, recipe_of(*overrides), **options)
 
     def under(self, *overrides, own_loop=False):
         with self.start(*overrides) as run:
@@ -233,6 +238,8 @@ def _run_cases(cases, done):
         faulthandler.dump_traceback_later(240, exit=True)  # a hang fails its case
         with warnings.catch_warnings(action="ignore"):
             function(*arguments)
+        gc.collect()
+        gc.freeze()  # keeps what the case imported out of later collections
         world.exchange(0)
         if world.rank == 0:
             done.write_text(done.read_text() + ".")
@@ -271,11 +278,12 @@ def job(folder, *overrides):
     from omegaconf import OmegaConf
 
     from optforge.recipe.loading import compose_config
+    from optforge.reporting.results import Origin
     from optforge.tasks.job import run_job
 
     config = OmegaConf.to_container(compose_config("config", ["logger=none", *overrides]), resolve=True)
     folder.mkdir(exist_ok=True)
-    run_job({**config, "choices": {}}, folder, isolate=False)
+    run_job({**config, "choices": {}}, folder, Origin(list(overrides)))
     return json.loads((folder / "results.json").read_text())
 
 

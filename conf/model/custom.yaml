@@ -5,6 +5,7 @@ loss: null  # dotted path of a loss function or criterion class
 tokenizer: null
 vocab_size: null
 classes: null
+weights: null  # a checkpoint to take the weights from
 freeze: []  # names or patterns of the parameters that do not train
 lora: null  # a rank, or the arguments of peft.LoraConfig
 lr: 1.0e-3  # the default of optimizer.lr

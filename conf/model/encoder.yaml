@@ -12,6 +12,7 @@ model:
   tokenizer: null
   classes: 4
   dropout: 0.0
+  weights: null  # a checkpoint to take the weights from
   freeze: []  # names or patterns of the parameters that do not train
   lora: null  # a rank, or the arguments of peft.LoraConfig
   lr: 1.0e-3  # the default of optimizer.lr

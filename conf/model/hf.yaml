@@ -7,6 +7,7 @@ tokenizer: null
 classes: null
 config: {}  # changes to the config, as in +model.config.n_layer=2
 meta: false  # build on the meta device and load block by block
+weights: null  # a checkpoint to take the weights from
 freeze: []  # names or patterns of the parameters that do not train
 lora: null  # a rank, or the arguments of peft.LoraConfig
 lr: 5.0e-5  # the default of optimizer.lr

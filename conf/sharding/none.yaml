@@ -3,3 +3,5 @@ name: none
 shard_size: null  # hybrid: ranks that share one copy of the model
 scope: block  # or model: gather all weights at once
 check_order: true  # refuse, and do not hang, when ranks run different blocks
+compression: none  # of gradients: bf16 or powersgd
+powersgd_rank: 4

@@ -26,6 +26,7 @@ from optforge.transforms.patches import Patches
 
 _RATE_NAMES = ("dropout", "pdrop", "drop_prob", "drop_rate", "layerdrop")
 _MOST_OVERFLOWS = 32
+_SECOND_MOMENTS = ("exp_avg_sq", "max_exp_avg_sq", "square_avg", "sum")  # judged by their root, as the update uses them
 
 
 @dataclass
@@ -248,5 +249,5 @@ def _sharded_state_norms(run: Run, names: list[str | None]) -> dict[str, dict[st
 def _roots(squares: dict[tuple[str, str], float]) -> dict[str, dict[str, float]]:
     norms: dict[str, dict[str, float]] = {}
     for (name, key), value in squares.items():
-        norms.setdefault(name, {})[key] = value**0.5
+        norms.setdefault(name, {})[key] = value ** (0.25 if key in _SECOND_MOMENTS else 0.5)
     return norms

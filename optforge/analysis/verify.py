@@ -37,6 +37,7 @@ class Verdict:
     causes: tuple[str, ...]  # on failure, the recipe groups without which it passes
     coupled: bool  # whether the result depends on how the batch is split
     notes: tuple[str, ...]
+    reference: str  # the plain loop that the errors are against: "fp32", or an autocast
     applied: dict[str, Any]
 
     def __bool__(self) -> bool:
@@ -55,7 +56,7 @@ class Verdict:
 
     def summary(self) -> str:
         if self.ok:
-            return "PASS: the recipe trains this model as the plain fp32 loop does."
+            return f"PASS: the recipe trains this model as the plain {self.reference} loop does."
         worst = next((check for check in self.worst() if not check.ok), self.checks[0])
         what, causes = f"{_LABELS[worst.quantity]} of {worst.name}", ", ".join(self.causes)
         return f"FAIL: the {what} differs from the plain loop. Cause: {causes}."
@@ -89,7 +90,7 @@ def verify(
     exist = torch.distributed.is_initialized() or launched_ranks() > 1
     if exist and ranks not in (None, launched_ranks()):
         raise RecipeError(f"ranks={ranks}, but {launched_ranks()} are running. Leave ranks out.")
-    ranks = launched_ranks() if exist else ranks or default_ranks(recipe.sharding.name, chosen)
+    ranks = launched_ranks() if exist else ranks or default_ranks(recipe, chosen)
     check_ranks(recipe, ranks)
     options = {"loss_fn": loss_fn, "scheduler": scheduler, "blocks": blocks, "count_fn": count_fn, "split_fn": split_fn}
 
@@ -118,14 +119,14 @@ def verify_trials(trials: Trials, recipe: Recipe, tolerance: float | None) -> Ve
 
     checks, applied = attempt(recipe)
     ok, causes = checks[0].ok, []
-    coupled, notes = world.broadcast((first.coupled, tuple(first.notes)) if first else None)
+    findings = world.broadcast((first.coupled, tuple(first.notes), first.reference) if first else None)
     if not ok:
         plainer = _plainer_recipes(recipe, world.size)
         causes = [group for group, candidate in plainer.items() if attempt(candidate)[0][0].ok]
         if not causes and world.size > 1:
             causes = ["sharding (splitting the batch over ranks; if the loss is no plain mean, pass count_fn)"]
         causes = causes or [f"no single group; tried {', '.join(plainer) or 'a plain recipe'}"]
-    return Verdict(ok, tuple(checks), tuple(causes), coupled, notes, applied)
+    return Verdict(ok, tuple(checks), tuple(causes), *findings, applied)  # type: ignore[call-arg]
 
 
 class _Judge:
@@ -133,7 +134,8 @@ class _Judge:
         self.trials, self.tolerance = trials, tolerance
         self.notes: list[str] = []
         self._references: dict[tuple[int | None, int], Trace] = {}
-        self._controls: dict[tuple[Any, ...], Errors] = {}
+        self._controls: dict[tuple[Any, ...], tuple[Trace, Errors]] = {}
+        self.reference = "fp32"
         probe = trials.model().to(trials.world.device)
         if any(weight.dtype.itemsize < 4 and weight.is_floating_point() for weight in probe.parameters()):
             probe.float()
@@ -150,7 +152,8 @@ class _Judge:
             )
 
     def checks(self, trace: Trace, recipe: Recipe) -> list[Check]:
-        trials, precision = self.trials, recipe.precision.name
+        trials = self.trials
+        precision = "bf16" if recipe.sharding.compression == "bf16" else recipe.precision.name
         split = (recipe.micro_batch, trials.world.size) if self.coupled or trials.seeds_each_piece else (None, 1)
         if split not in self._references:
             self._references[split] = trials.plain(recipe, split)
@@ -164,16 +167,26 @@ class _Judge:
         checks = judge(found, rounding, precision, None, self.tolerance)
         if checks[0].ok or self.tolerance:
             return checks
-        key = (precision[:4], split)
-        if key not in self._controls:
-            half = {"bf16": torch.bfloat16, "fp16": torch.float16, "tf32": torch.float16}.get(precision[:4])
-            noise = 0 if half else 4 * torch.finfo(torch.float32).eps
-            self._controls[key] = errors(trials.plain(recipe, split, half, noise), reference)[0]
-        widened = judge(found, rounding, precision, self._controls[key], None)
+        name = precision[:4]
+        half = {"bf16": torch.bfloat16, "fp16": torch.float16, "tf32": torch.float16}.get(name)
+        if (name, split) not in self._controls:
+            control = trials.plain(recipe, split, half, 0 if half else 4 * torch.finfo(torch.float32).eps)
+            self._controls[name, split] = control, errors(control, reference)[0]
+        control, noise = self._controls[name, split]
+        widened = judge(found, rounding, precision, noise, None)
         if widened[0].ok:
-            self.notes.append(
-                f"The tolerances are widened to what {precision[:4]} rounding does to the plain loop itself."
-            )
+            self.notes.append(f"The tolerances are widened to what {name} rounding does to the plain loop itself.")
+        # No tolerance can be wide enough for a model that autocast moves this far, and still catch a fault.
+        elif name in ("bf16", "fp16") and not judge(noise, rounding, precision, None, None)[0].ok:
+            beside = judge(*errors(trace, control), precision, noise, None)
+            if beside[0].ok:
+                self.reference = f"{name} autocast"
+                apart = max(error for (quantity, _), error in noise.items() if quantity == "loss")
+                self.notes.append(
+                    f"This model is sensitive to {name}: under torch's own autocast, the plain loop's loss is "
+                    f"{apart:.1%} from that in fp32. So the errors are those against the autocast loop."
+                )
+                return beside
         return widened
 
 

@@ -13,6 +13,7 @@ from optforge.backends.optimizers import parameters_of, rebind
 from optforge.backends.weights import Weights
 from optforge.recipe.recipe import Recipe
 from optforge.runtime.world import World
+from optforge.storage.shards import Shard
 from optforge.transforms.patches import Patches
 from optforge.transforms.precision import Dtypes
 
@@ -77,6 +78,28 @@ class Backend:
     def whole(self, tensor: Tensor) -> Tensor:
         """An entry of the model's state dict, gathered if it is sharded."""
         return tensor.detach()
+
+    def shard_of(self, tensor: Tensor) -> Shard:
+        """What this rank holds of an entry of the state dict, or of one of the optimizer's parameters."""
+        return Shard.whole(tensor)
+
+    def weights_behind_optimizer(self) -> dict[Tensor, Tensor]:
+        """For each of the optimizer's parameters, the weight that it stands for."""
+        return {weight: weight for weight in parameters_of(self.optimizer)}
+
+    def beside(self, weight: Tensor, value: Tensor) -> Tensor:
+        """A copy of `value` that the optimizer can use together with its parameter `weight`."""
+        return value.to(weight.device, copy=True)
+
+    def weights_loaded(self) -> None:
+        """Called after new values were written into the shards of the model's weights."""
+
+    def own_state(self) -> dict[str, Any]:
+        """What else this rank carries from step to step."""
+        return {}
+
+    def set_own_state(self, state: dict[str, Any]) -> None:
+        """`state` may be that of another back end."""
 
     def hidden_bytes(self) -> int:
         """Memory that stays allocated and that Python cannot reach."""

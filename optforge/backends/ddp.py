@@ -1,10 +1,15 @@
 """torch's DistributedDataParallel."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from optforge.backends.compression import carried_by, compress
 from optforge.backends.parallel import ParallelBackend
+from optforge.runtime import private
+from optforge.runtime.trees import map_tensors
 
 
 class _Holder(nn.Module):
@@ -23,13 +28,26 @@ class DdpBackend(ParallelBackend):
 
     def distribute(self) -> None:
         super().distribute()
-        self.manage(weight for weight in self.names if weight.requires_grad and weight not in self.sparse)
+        sharding = self.setup.recipe.sharding
+        low_rank = sharding.compression == "powersgd"  # its hook fails on scalars
+        dense = [weight for weight in self.names if weight.requires_grad and weight not in self.sparse]
+        self.manage(weight for weight in reversed(dense) if weight.ndim or not low_rank)
+        self.details["compression"] = sharding.compression
+        self._low_rank: Any = None
         self._arrived: set[int] = set()
         for weight, slot in self.slots.items():
             self.watch(weight, slot)
         self.ddp: DistributedDataParallel | None = None
         if self.slots:
-            self.ddp = DistributedDataParallel(_Holder(list(self.slots)), init_sync=False, gradient_as_bucket_view=True)
+            # PowerSGD chains collectives from callbacks, which several buckets could start in different orders.
+            self.ddp = DistributedDataParallel(
+                _Holder(list(self.slots)),
+                init_sync=False,
+                gradient_as_bucket_view=True,
+                bucket_cap_mb=2**30 if low_rank else None,
+            )
+            private.fix_ddp_buckets(self.ddp)
+            self._low_rank = compress(self.ddp, sharding)
             self.setup.patches.callback(setattr, self, "ddp", None)
 
     def on_gradient(self, slot: int, gradient: Tensor) -> None:
@@ -48,6 +66,17 @@ class DdpBackend(ParallelBackend):
             torch.autograd.backward(missing, [self.zero_gradient(weight.shape, weight.dtype) for weight in missing])
             for weight in frozen:
                 weight.requires_grad_(False)
+
+    def own_state(self) -> dict[str, Any]:
+        return {self._low_rank_key(): carried_by(self._low_rank)} if self._low_rank else {}
+
+    def set_own_state(self, state: dict[str, Any]) -> None:
+        if self._low_rank:
+            carried = state.get(self._low_rank_key(), {})
+            vars(self._low_rank).update(map_tensors(lambda tensor: tensor.to(self.world.device), carried))
+
+    def _low_rank_key(self) -> str:
+        return f"powersgd{self.setup.recipe.sharding.powersgd_rank}"
 
     def hidden_bytes(self) -> int:
         return sum(weight.nbytes for weight in self.slots)  # the buckets

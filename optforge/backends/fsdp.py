@@ -8,8 +8,9 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, OffloadPolicy, fully_shard
-from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
+from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
+from torch.distributed.tensor import Shard as ShardedBy
 from torch.overrides import TorchFunctionMode
 
 from optforge.backends.lockstep import Action
@@ -17,6 +18,7 @@ from optforge.backends.optimizers import check_survives_sharding, parameters_of,
 from optforge.backends.units import Unit, UnitBackend
 from optforge.runtime import private
 from optforge.runtime.trees import map_tensors, tensors_in
+from optforge.storage.shards import Shard
 
 
 class _Root(nn.Module):
@@ -60,6 +62,7 @@ class FsdpBackend(UnitBackend):
         setup, option = self.setup, self.setup.recipe.sharding.name
         self.frees_after_forward = option != "grad_op"
         self.mesh = self._make_mesh()
+        self.details["compression"] = setup.recipe.sharding.compression
         self.shard_group = self.mesh.get_group("shard")
         whole = self.sparse | {w for w in self.names if not w.ndim or not w.numel() or w.is_complex()}
         names = {weight: name for weight, name in self.names.items() if weight not in whole}
@@ -123,6 +126,7 @@ class FsdpBackend(UnitBackend):
         if unit.index:
             module.register_forward_hook(torch.compiler.disable(functools.partial(self._after_forward, unit)))
         offload = self.setup.recipe.sharding.name == "offload"
+        compresses = self.setup.recipe.sharding.compression == "bf16"
         fully_shard(
             module,
             mesh=self.mesh,
@@ -130,6 +134,7 @@ class FsdpBackend(UnitBackend):
             offload_policy=CPUOffloadPolicy(pin_memory=self.world.device.type == "cuda")
             if offload
             else OffloadPolicy(),
+            mp_policy=MixedPrecisionPolicy(reduce_dtype=torch.bfloat16 if compresses else None),
             ignored_params=whole,  # type: ignore[arg-type]
         )
         module.register_forward_pre_hook(torch.compiler.disable(functools.partial(self._before_forward, unit)))
@@ -190,13 +195,22 @@ class FsdpBackend(UnitBackend):
         tensor = tensor.detach()
         return tensor.to(self.world.device).full_tensor() if isinstance(tensor, DTensor) else tensor  # type: ignore[attr-defined]
 
+    def shard_of(self, tensor: Tensor) -> Shard:
+        if not isinstance(tensor, DTensor):
+            return Shard.whole(tensor)
+        rows = -(-len(tensor) // self.mesh["shard"].size()) * self.mesh.get_local_rank("shard")
+        return Shard(tensor.detach().to_local(), rows * tensor.shape[1:].numel(), tensor.shape)  # type: ignore[attr-defined]
+
+    def beside(self, weight: Tensor, value: Tensor) -> Tensor:
+        return self._cut_state(weight, value) if isinstance(weight, DTensor) else super().beside(weight, value)
+
     def release(self) -> None:
         """A forward pass with no backward leaves weights gathered, and they would go stale."""
         for module in (self.root, *(unit.module for unit in self.units[1:])):
             cast(FSDPModule, module).reshard()
 
     def _cut(self, tensor: Tensor) -> Tensor:
-        placements = [Replicate(), Shard(0)][-self.mesh.ndim :]
+        placements = [Replicate(), ShardedBy(0)][-self.mesh.ndim :]
         return distribute_tensor(tensor.to(self.world.device, copy=True), self.mesh, placements, src_data_rank=None)
 
     def _cut_state(self, weight: Tensor, value: Tensor) -> Tensor:

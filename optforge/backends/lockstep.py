@@ -18,7 +18,9 @@ class Action(IntEnum):
     EVALUATE = 5
     FINISH_EVALUATING = 6
     STATE_DICT = 7
-    CLOSE = 8
+    SAVE = 8
+    LOAD = 9
+    CLOSE = 10
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,12 @@ _ELEMENTWISE = (
     *(optim.SGD, optim.Adam, optim.AdamW, optim.Adagrad, optim.Adamax, optim.NAdam),
     *(optim.RAdam, optim.RMSprop, optim.Adadelta, optim.ASGD, optim.Rprop),
 )
+_COUNTERS = ("step", "mu_product", "eta", "mu")  # one number for a parameter of any size
+
+
+def is_per_element(weight: Tensor, key: str, value: Any) -> bool:
+    """Whether an entry of the optimizer's state has a value for each element of its parameter."""
+    return isinstance(value, Tensor) and not value.is_sparse and value.shape == weight.shape and key not in _COUNTERS
 
 
 def parameters_of(optimizer: optim.Optimizer) -> list[Tensor]:
@@ -44,7 +50,7 @@ def rebind(
                 if isinstance(value, Tensor) and value.ndim:
                     value = value.to(new.dtype) if value.is_floating_point() else value
                     state[key] = shard_like(old, value) if shard_like else value.to(new.device)
-                elif isinstance(value, Tensor) and key not in ("step", "mu_product", "eta", "mu") and not new.ndim:
+                elif isinstance(value, Tensor) and key not in _COUNTERS and not new.ndim:
                     state[key] = value.to(new.device, new.dtype)
 
 

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from optforge.errors import RecipeError
 from optforge.runtime import private
 from optforge.runtime.world import World
+from optforge.storage.reading import MODEL, checkpoints_in, is_checkpoint, open_checkpoint
 from optforge.transforms.huggingface import pretrained_parts
 
 Source = str | os.PathLike[str] | Mapping[str, Tensor]
@@ -76,10 +77,14 @@ def _index(source: Source) -> _Stored:
     if isinstance(source, Mapping):
         return {name: (tuple(value.shape), value.detach) for name, value in source.items()}
     path = Path(source).expanduser()
+    if is_checkpoint(path) or checkpoints_in(path):
+        checkpoint = open_checkpoint(path)
+        shapes = checkpoint.shapes(MODEL)
+        return {name: (shape, functools.partial(checkpoint.read_whole, MODEL + name)) for name, shape in shapes.items()}
     files = sorted(path.glob("*.safetensors")) if path.is_dir() else [path]
     if not files or not files[0].exists():
         raise RecipeError(
-            f"There is no .safetensors file at {path}. Pass such a file, a folder of them or a state dict."
+            f"There is no .safetensors file at {path}. Pass one, a folder of them, a checkpoint or a state dict."
         )
     stored: _Stored = {}
     for file in files:

@@ -8,6 +8,7 @@ partition for each parameter. So groups, schedulers, clipping and loss scaling a
 import functools
 import logging
 import os
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -20,6 +21,7 @@ from optforge.backends.units import Unit, UnitBackend
 from optforge.errors import RecipeError, first_line
 from optforge.runtime import private
 from optforge.runtime.trees import tensors_in, with_tensors
+from optforge.storage.shards import Shard
 from optforge.transforms.patches import forward_of
 
 _BUCKET_ELEMENTS = 50_000_000
@@ -173,6 +175,7 @@ class ZeroBackend(UnitBackend):
             )
             self.views[weight] = nn.Parameter(partition.detach()[self._in_partition[weight]])
         self.sharded = set(self.views.values())
+        self._viewed = {view: weight for weight, view in self.views.items()}
 
     def _bind_views(self) -> None:
         def cut(weight: Tensor, value: Tensor) -> Tensor:
@@ -283,6 +286,21 @@ class ZeroBackend(UnitBackend):
         with self.deepspeed.zero.GatheredParameters([tensor]):
             return tensor.detach().clone()
 
+    def shard_of(self, tensor: Tensor) -> Shard:
+        if (weight := self._viewed.get(tensor)) is not None:
+            return Shard(tensor.detach(), self._elements[weight].start, getattr(weight, "ds_shape", weight.shape))
+        return _stage_3_shard(tensor, self.world.rank) if hasattr(tensor, "ds_tensor") else Shard.whole(tensor)
+
+    def weights_behind_optimizer(self) -> dict[Tensor, Tensor]:
+        self._bind_views()
+        return {held: self._viewed.get(held, held) for held in parameters_of(self.optimizer)}
+
+    def weights_loaded(self) -> None:
+        for weight, view in self.views.items():
+            values = self.shard_of(weight).values
+            view.data.copy_(values if self.gathers_weights else values.view(-1)[self._elements[weight]])
+        self._note_versions()
+
 
 def _import_deepspeed(device: torch.device, option: str) -> Any:
     os.environ.setdefault("DS_ACCELERATOR", device.type)
@@ -295,11 +313,19 @@ def _import_deepspeed(device: torch.device, option: str) -> Any:
             "On Linux run pip install deepspeed; elsewhere use sharding=full."
         ) from None
     logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
+    # DeepSpeed calls these by their old names, and torch would say so at every collective.
+    warnings.filterwarnings("ignore", r"`torch\.distributed\.(all_gather_into|reduce_scatter)_tensor`", FutureWarning)
     if (chosen := deepspeed.get_accelerator().device_name()) != device.type:
         raise RecipeError(f"DeepSpeed is set up for {chosen}, not {device.type}. Set DS_ACCELERATOR={device.type}.")
     # Private: otherwise it spends minutes compiling a shared-memory operator that gloo does not need.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     return deepspeed
+
+
+def _stage_3_shard(weight: Any, rank: int) -> Shard:
+    """Private: each rank has an equal slice of the weight, padded at its end."""
+    start = rank * weight.partition_numel()
+    return Shard(weight.ds_tensor.detach()[: max(0, weight.ds_numel - start)], start, weight.ds_shape)
 
 
 def _partition_layout(
@@ -309,9 +335,9 @@ def _partition_layout(
     spans, offset = {}, 0
     if stage == 3:
         for weight in zero.fp16_groups[0]:
-            size = weight.partition_numel()
-            spans[weight] = rank * size, offset, max(0, min(size, weight.ds_numel - rank * size))
-            offset += size
+            shard = _stage_3_shard(weight, rank)
+            spans[weight] = shard.start, offset, len(shard.values)
+            offset += weight.partition_numel()
         return zero.fp32_partitioned_groups_flat[0], spans
     for weight in weights:
         spans[weight] = 0, 0, 0

@@ -1,6 +1,7 @@
 """Global batches that follow from the seed alone, and each rank's share of them."""
 
 import multiprocessing
+import signal
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -11,13 +12,13 @@ from torch.utils.data import DataLoader, Dataset
 from optforge.data.samples import Batch, Samples
 
 
-def training_order(size: int, batch_size: int, total: int, seed: int) -> Iterator[list[int]]:
-    """`total` samples, shuffled anew for each epoch. Batches run on across epochs, so only the last can be short."""
+def training_order(size: int, batch_size: int, total: int, seed: int, start: int = 0) -> Iterator[list[int]]:
+    """Samples `start` to `total`, shuffled for each epoch. Batches run on across epochs, so only the last is short."""
     batch: list[int] = []
-    for epoch in range(-(-total // size)):
+    for epoch in range(start // size, -(-total // size)):
         order = np.arange(size, dtype=np.min_scalar_type(size))
         np.random.default_rng([seed, epoch]).shuffle(order)
-        for index in order[: total - epoch * size]:
+        for index in order[max(0, start - epoch * size) : total - epoch * size]:
             batch.append(int(index))
             if len(batch) == batch_size:
                 yield batch
@@ -50,6 +51,7 @@ def load(
             collate_fn=_unchanged,
             num_workers=workers,
             multiprocessing_context="fork" if can_fork else None,  # a user's dataset need not be picklable
+            worker_init_fn=_outlast_ctrl_c,
             pin_memory=pin,
             generator=torch.Generator(),  # or it would draw from the generator that dropout uses
         )
@@ -62,6 +64,11 @@ class _Batches(Dataset[Batch]):
 
     def __getitem__(self, indices: Sequence[int]) -> Batch:
         return self.samples.batch(indices) if indices else (None, None)
+
+
+def _outlast_ctrl_c(_: int) -> None:
+    """The job still needs a batch or two, to reach the step at which it saves."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
 
 
 def _unchanged(batch: Any) -> Any:

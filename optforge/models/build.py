@@ -15,18 +15,51 @@ from optforge.models.tokenizer import load_tokenizer
 from optforge.models.vision import build_timm
 from optforge.recipe.job import ModelSettings
 from optforge.recipe.targets import call_target, import_target
+from optforge.storage.module_state import load_plain
+from optforge.storage.reading import MODEL, Checkpoint
 
 
-def build_model(settings: ModelSettings) -> Built:
+def build_model(settings: ModelSettings, checkpoint: Checkpoint | None = None) -> Built:
+    """`checkpoint` is that of `model.weights`."""
     builders = {"gpt2": build_gpt2, "hf": build_hf, "timm": build_timm, "preset": build_preset, "custom": _build_custom}
     built = builders.get(settings.kind, build_small)(settings)
+    # The weights of a plain run can be the base of a LoRA run.
+    into_base = settings.lora is None or not (checkpoint and any("lora_" in key for key in checkpoint.shapes(MODEL)))
+    if checkpoint and into_base:
+        _load(built, settings, checkpoint)
     if settings.lora is not None:
         if settings.meta:
             raise RecipeError("model.lora starts its adapters beside real weights. Use model.meta=false with it.")
         built.model = add_lora(built.model, settings.lora, built.interface.objective)
+    if checkpoint and not into_base:
+        _load(built, settings, checkpoint)
     if settings.freeze:
         freeze(built.model, settings.freeze)
     return built
+
+
+def notes_on(settings: ModelSettings) -> dict[str, Any]:
+    """Settings that change what the weights mean without changing their shapes."""
+    notes = {"heads": settings.heads} if settings.kind in ("tiny_gpt", "encoder") else {}
+    return notes | {"lora_alpha": settings.lora.get("lora_alpha") if isinstance(settings.lora, dict) else None}
+
+
+def check_notes(settings: ModelSettings, checkpoint: Checkpoint) -> None:
+    stored = checkpoint.manifest["notes"].get("model", {})
+    has_adapters = any("lora_" in key for key in checkpoint.shapes(MODEL))
+    for key, value in notes_on(settings).items():
+        if stored.get(key, value) != value and (has_adapters or key != "lora_alpha"):
+            raise RecipeError(
+                f"The checkpoint {checkpoint.folder} has {key}={stored[key]}, and this model {key}={value}.\n"
+                f"{checkpoint.advice()}"
+            )
+
+
+def _load(built: Built, settings: ModelSettings, checkpoint: Checkpoint) -> None:
+    check_notes(settings, checkpoint)
+    load_plain(built.model, checkpoint)
+    if built.weights:
+        built.weights = checkpoint.folder
 
 
 def _build_custom(settings: ModelSettings) -> Built:

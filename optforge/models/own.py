@@ -18,6 +18,19 @@ from optforge.models.tokenizer import load_tokenizer
 from optforge.recipe.job import ModelSettings
 
 _GPT2_SIZES = ("gpt2", "gpt2-medium", "gpt2-large", "gpt2-xl")
+GPT2_SIZE_KEYS = ("vocab_size", "n_positions", "n_layer", "n_embd", "n_head")
+GPT2_SETTINGS = {
+    "model_type": "gpt2",
+    "activation_function": "gelu_new",
+    "scale_attn_weights": True,
+    "scale_attn_by_inverse_layer_idx": False,
+    "tie_word_embeddings": True,
+}
+
+
+def is_transposed(key: str, weight: torch.Tensor) -> bool:
+    """Published checkpoints hold the blocks' matrices transposed."""
+    return key.startswith("h.") and weight.ndim == 2
 
 
 def build_small(settings: ModelSettings) -> Built:
@@ -52,16 +65,9 @@ def build_gpt2(settings: ModelSettings) -> Built:
 def load_gpt2(name: str, revision: str | None = None, dropout: float = 0.0) -> Gpt:
     file = hub.fetch(name, "config.json", revision)
     stored = json.loads(file.read_text(encoding="utf-8-sig")) if file else {}
-    usual = {
-        "model_type": "gpt2",
-        "activation_function": "gelu_new",
-        "scale_attn_weights": True,
-        "scale_attn_by_inverse_layer_idx": False,
-        "tie_word_embeddings": True,
-    }
-    if not stored or any(stored.get(key, value) != value for key, value in usual.items()):
+    if not stored or any(stored.get(key, value) != value for key, value in GPT2_SETTINGS.items()):
         raise RecipeError(f"{name} has no config.json of a standard GPT-2. For other models use model=hf.")
-    sizes = (stored[key] for key in ("vocab_size", "n_positions", "n_layer", "n_embd", "n_head"))
+    sizes = (stored[key] for key in GPT2_SIZE_KEYS)
     with torch.device("meta"):
         model = Gpt(GptConfig(*sizes, dropout, stored.get("layer_norm_epsilon", 1e-5)))  # type: ignore[call-arg]
     weights = {
@@ -71,9 +77,9 @@ def load_gpt2(name: str, revision: str | None = None, dropout: float = 0.0) -> G
     }
     state = {}
     for key, _ in model.named_parameters():
-        # The checkpoints hold the blocks' matrices transposed. Copied, since the file is only mapped.
+        # Copied, since the file is only mapped.
         value = weights.pop(key).float()
-        value = value.t() if key.startswith("h.") and value.ndim == 2 else value
+        value = value.t() if is_transposed(key, value) else value
         state[key] = nn.Parameter(value.clone(memory_format=torch.contiguous_format))
     model.load_state_dict({**state, "lm_head.weight": state["wte.weight"]}, assign=True)
     return model

@@ -4,7 +4,9 @@ import functools
 import hashlib
 import itertools
 import json
+import shutil
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import tokenizers
@@ -41,6 +43,16 @@ class ByteTokenizer:
 
     def render_chat(self, messages: Sequence[Mapping[str, Any]], open_reply: bool) -> str:
         raise RecipeError("Bytes have no chat template. Set model.tokenizer to one that has.")
+
+    def save(self, folder: Path) -> None:
+        # A byte-level vocabulary spells the printable bytes as themselves, and the rest in order from U+0100.
+        alphabet = set(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+        stand_ins = map(chr, itertools.count(256))
+        vocabulary = {chr(byte) if chr(byte) in alphabet else next(stand_ins): byte for byte in range(256)}
+        core = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
+        core.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+        core.decoder = tokenizers.decoders.ByteLevel()
+        _save(core, {}, folder)
 
 
 class HubTokenizer:
@@ -93,6 +105,22 @@ class HubTokenizer:
     def render_chat(self, messages: Sequence[Mapping[str, Any]], open_reply: bool) -> str:
         return self._full.apply_chat_template(list(messages), tokenize=False, add_generation_prompt=open_reply)
 
+    def save(self, folder: Path) -> None:
+        for name in (*_OTHER_TOKENIZER_FILES, "merges.txt", "special_tokens_map.json", "chat_template.jinja"):
+            if file := hub.fetch(self._name, name, self._revision):
+                shutil.copyfile(file, folder / name)
+        added = {token.content for token in self._core.get_added_tokens_decoder().values()}
+        named = {f"{role}_token": name for role, names in _USUAL_TOKENS.items() for name in names if name in added}
+        _save(self._core, named | self._settings, folder)
+
+
+def _save(core: tokenizers.Tokenizer, settings: dict[str, Any], folder: Path) -> None:
+    core.save(str(folder / "tokenizer.json"))
+    # The class that reads tokenizer.json as it is, whatever the model beside it.
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", **settings}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2), encoding="utf-8")
+
 
 _OTHER_TOKENIZER_FILES = ("vocab.json", "vocab.txt", "tokenizer.model", "spiece.model")
 _USUAL_NAMES = {"eos": ["<|endoftext|>", "</s>", "[SEP]"], "mask": ["[MASK]", "<mask>"]}
+_USUAL_TOKENS = {**_USUAL_NAMES, "pad": ["[PAD]", "<pad>"], "unk": ["[UNK]", "<unk>"]}

@@ -2,11 +2,12 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, Literal
 
 from optforge.errors import RecipeError, suggest
+from optforge.recipe.objective import direction
 from optforge.recipe.recipe import Recipe
 from optforge.recipe.rules import check_batch, check_ranks
 from optforge.recipe.schema import Count, Fraction, Natural, NonNegative, Positive, parse
@@ -22,6 +23,7 @@ class ModelSettings:
     tokenizer: str | None = None
     config: dict[str, Any] = field(default_factory=dict)
     meta: bool = False
+    weights: str | None = None
     layers: Count = 4
     width: Count = 128
     heads: Count = 4
@@ -108,9 +110,34 @@ class VerifySettings:
 
 
 @dataclass(frozen=True)
+class CompareSettings:
+    paths: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class SaveSettings:
+    dir: str | None
+    every: Count | None
+    keep: Count | None
+    best: bool
+    final: bool | None
+    background: bool
+
+    @property
+    def enabled(self) -> bool:
+        return bool(self.final or self.every or self.best)
+
+
+@dataclass(frozen=True)
+class ExportSettings:
+    dir: str | None
+    merge: bool
+
+
+@dataclass(frozen=True)
 class Job:
     recipe: Recipe
-    task: Literal["train", "evaluate", "generate", "bench", "verify"]
+    task: Literal["train", "evaluate", "generate", "bench", "verify", "compare", "export"]
     model: ModelSettings
     data: DataSettings
     optimizer: OptimizerSettings
@@ -119,6 +146,9 @@ class Job:
     generate: GenerateSettings
     bench: BenchSettings
     verify: VerifySettings
+    compare: CompareSettings
+    save: SaveSettings
+    export: ExportSettings
     steps: Count
     epochs: Count | None
     batch_size: Count
@@ -131,20 +161,37 @@ class Job:
     ranks: Count | Literal["auto"]
     seed: Natural
     profile: bool
+    objective: str
+    timeout_s: Positive | None
+    resume: str | None
+    max_restarts: Natural
+    stall_s: Positive
 
 
 # A custom part takes every other key as an argument, even one that a built-in option uses for something else.
 _OWN_KEYS_OF_CUSTOM = {
-    "model": {"kind", "_target_", "head", "loss", "tokenizer", "vocab_size", "classes", "freeze", "lora", "lr"},
+    "model": {
+        "kind",
+        "_target_",
+        "head",
+        "loss",
+        "tokenizer",
+        "vocab_size",
+        "classes",
+        "freeze",
+        "lora",
+        "lr",
+        "weights",
+    },
     "data": {"kind", "_target_", "val_fraction", "workers"},
     "optimizer": {"kind", "_target_", "lr", "weight_decay"},
 }
 
 
-def parse_job(config: Mapping[str, Any]) -> Job:
+def parse_job(config: Mapping[str, Any], in_sweep: bool = False) -> Job:
     """Check a resolved config as far as that is possible without torch."""
     recipe_keys = {field.name for field in fields(Recipe)}
-    values = {key: value for key, value in config.items() if key not in recipe_keys}
+    values = {key: value for key, value in config.items() if key not in (*recipe_keys, "choices")}
     for group, own in _OWN_KEYS_OF_CUSTOM.items():
         part = values.get(group)
         if isinstance(part, Mapping) and part.get("kind") == "custom":
@@ -153,12 +200,18 @@ def parse_job(config: Mapping[str, Any]) -> Job:
             if not part.get("_target_"):
                 raise RecipeError(f"{group}=custom needs {group}._target_, as in {group}._target_=my_module.MyClass.")
     job = parse(Job, {**values, "recipe": Recipe.from_config(config)})
+    direction(job.objective)
+    if job.task == "compare":
+        if not job.compare.paths:
+            raise RecipeError("task=compare needs folders of earlier jobs, as in compare.paths=[multirun,outputs].")
+        return job
+    job = _with_checkpoints_settled(job, in_sweep)
     _check_model(job.model)
-    if job.task != "generate":
+    if job.task not in ("generate", "export"):
         _check_paths(job)
     elif job.recipe.sharding.name != "none":
-        raise RecipeError("task=generate runs on one device. Use sharding=none.")
-    elif not job.generate.prompts:
+        raise RecipeError(f"task={job.task} runs on one device. Use sharding=none.")
+    elif job.task == "generate" and not job.generate.prompts:
         raise RecipeError("task=generate needs a prompt, as in generate.prompts='Once upon a time'.")
     if job.profile and job.task not in ("train", "bench"):
         raise RecipeError(f"profile=true works with task=train and task=bench, not task={job.task}.")
@@ -187,6 +240,28 @@ def check_job_ranks(job: Job, ranks: int) -> None:
             check_batch(size, ranks, "bench.train_batches")
     elif job.task != "evaluate":
         check_batch(job.batch_size, ranks)
+
+
+def _with_checkpoints_settled(job: Job, in_sweep: bool) -> Job:
+    """Outside training only a checkpoint's weights matter, so there `resume` stands for `model.weights`."""
+    save = job.save if job.save.final is not None else replace(job.save, final=not in_sweep)
+    for key, value in (("resume", None if job.resume == "auto" else job.resume), ("model.weights", job.model.weights)):
+        if value and not Path(value).expanduser().parent.is_dir():
+            raise RecipeError(f"{key}={value} does not exist (looked from {Path.cwd()}).")
+    if job.task == "train":
+        if save.best and job.eval_batches == 0:
+            raise RecipeError("save.best ranks checkpoints by their validation loss. Use eval_batches=1 or more.")
+        return replace(job, save=save)
+    if job.max_restarts:
+        raise RecipeError(f"max_restarts continues a training from its checkpoints. Drop it for task={job.task}.")
+    if job.resume and job.model.weights:
+        raise RecipeError(f"resume and model.weights each name a checkpoint. Give task={job.task} one of them.")
+    weights = job.model.weights or (save.dir if job.resume == "auto" else job.resume)
+    if not weights and (job.resume or job.task == "export"):
+        raise RecipeError(
+            f"task={job.task} needs the checkpoint's folder, as in model.weights=outputs/.../checkpoints."
+        )
+    return replace(job, model=replace(job.model, weights=weights), resume=None)
 
 
 def _check_model(model: ModelSettings) -> None:

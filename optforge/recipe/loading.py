@@ -1,5 +1,6 @@
 """Composes overrides with Hydra, and turns its errors into short ones."""
 
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib.resources import files
@@ -19,7 +20,11 @@ from optforge.errors import RecipeError, first_line, suggest
 from optforge.recipe.recipe import GROUPS, Recipe
 from optforge.recipe.schema import option_error
 
-JOB_GROUPS = (*GROUPS, "model", "data", "optimizer", "schedule", "logger")
+JOB_GROUPS = (*GROUPS, "model", "data", "optimizer", "schedule", "logger", "sweep")
+_PLUGINS = {
+    ("hydra-optuna-sweeper", "optuna"): "sweeper/optuna",
+    ("hydra-submitit-launcher", "slurm"): "launcher/submitit_(slurm|local)",
+}
 
 
 def load_recipe(*overrides: str) -> Recipe:
@@ -30,7 +35,9 @@ def load_recipe(*overrides: str) -> Recipe:
     return Recipe.from_config(compose_config("recipe", overrides))
 
 
-def compose_config(name: str, overrides: Sequence[str], folder: Path | None = None) -> DictConfig:
+def compose_config(
+    name: str, overrides: Sequence[str], folder: Path | None = None, with_hydra: bool = False
+) -> DictConfig:
     """Compose one job. `folder` holds the user's own config files."""
     parsed = [parse_override(text) for text in overrides]
     for override in parsed:
@@ -45,17 +52,24 @@ def compose_config(name: str, overrides: Sequence[str], folder: Path | None = No
                 raise option_error(override.key_or_group, str(override.input_line).partition("=")[2], options)
     search = ["hydra.searchpath=[pkg://optforge.conf]"] if folder else []
     with _own_hydra(folder), short_errors():
-        choices = [text for text, item in zip(overrides, parsed, strict=True) if item.key_or_group in JOB_GROUPS]
-        known = [text for text in choices if name != "recipe" or text.partition("=")[0] in GROUPS]
-        keys = _dotted_keys(OmegaConf.to_container(compose(name, [*search, *known])))
-        for override in parsed:
-            key = override.key_or_group
-            plain = not (override.is_add() or override.is_force_add() or override.is_hydra_override())
-            if plain and key not in keys:
-                takes_more = ".config." in key or ".lora." in key or f"{key.partition('.')[0]}=custom" in overrides
-                fix = f"To add it, write +{override.input_line}" if takes_more else _suggest_key(key, keys)
-                raise RecipeError(f"Unknown key '{key}'. {fix}")
-        return compose(name, [*search, *overrides])
+        try:
+            return compose(name, [*search, *overrides], return_hydra_config=with_hydra)
+        except HydraException:
+            choices = [text for text, item in zip(overrides, parsed, strict=True) if item.key_or_group in JOB_GROUPS]
+            known = [text for text in choices if name != "recipe" or text.partition("=")[0] in GROUPS]
+            _name_unknown_key(parsed, _dotted_keys(OmegaConf.to_container(compose(name, [*search, *known]))))
+            raise
+
+
+def _name_unknown_key(overrides: Sequence[Override], keys: list[str]) -> None:
+    lines = [override.input_line for override in overrides]
+    for override in overrides:
+        key = override.key_or_group
+        plain = not (override.is_add() or override.is_force_add() or override.is_hydra_override())
+        if plain and key not in (*keys, "sweep"):
+            takes_more = ".config." in key or ".lora." in key or f"{key.partition('.')[0]}=custom" in lines
+            fix = f"To add it, write +{override.input_line}" if takes_more else _suggest_key(key, keys)
+            raise RecipeError(f"Unknown key '{key}'. {fix}") from None
 
 
 def parse_override(text: str) -> Override:
@@ -80,7 +94,11 @@ def short_errors() -> Iterator[None]:
     except yaml.YAMLError as error:
         raise RecipeError(f"A config file is not valid YAML: {' '.join(str(error).split())}") from None
     except (HydraException, OmegaConfBaseException) as error:
-        raise RecipeError(str(error).partition("Config search path")[0].strip() or first_line(error)) from None
+        text = str(error).partition("Config search path")[0].strip() or first_line(error)
+        for (plugin, extra), missing in _PLUGINS.items():
+            if re.search(f"(find|load) 'hydra/{missing}'", text):
+                text = f'That needs {plugin}. Install it: pip install {plugin}, or pip install ".[{extra}]".'
+        raise RecipeError(text) from None
     except RecipeError:
         raise
     except ValueError as error:  # what Hydra raises for `group: off`, which YAML reads as false

@@ -37,6 +37,8 @@ class Sharding:
     shard_size: Count | None = None
     scope: Literal["block", "model"] = "block"
     check_order: bool = True
+    compression: Literal["none", "bf16", "powersgd"] = "none"
+    powersgd_rank: Count = 4
 
 
 @dataclass(frozen=True)
@@ -102,3 +104,4 @@ class Recipe:
 
 
 GROUPS = tuple(field.name for field in fields(Recipe) if is_dataclass(field.default))
+DEFAULT_OPTIONS = {group: getattr(Recipe, group).name for group in GROUPS}

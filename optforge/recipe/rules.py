@@ -26,6 +26,25 @@ COMBINATIONS: list[tuple[Callable[["Recipe"], object], str]] = [
         "Use sharding=hybrid, or drop sharding.shard_size.",
     ),
     (
+        lambda r: r.sharding.compression == "bf16" and r.sharding.name.startswith(("none", "zero")),
+        "sharding.compression=bf16 is torch's own, which sharding={r.sharding.name} does not use. "
+        "Use sharding=ddp, full or hybrid, or sharding.compression=none.",
+    ),
+    (
+        lambda r: r.sharding.compression == "powersgd" and r.sharding.name != "ddp",
+        "sharding.compression=powersgd is a hook of DDP, not of sharding={r.sharding.name}. Use sharding=ddp.",
+    ),
+    (
+        lambda r: r.sharding.compression != "none" and r.precision.name.endswith("_true"),
+        "sharding.compression works on fp32 gradients, and those of precision={r.precision.name} are half already. "
+        "Use precision=bf16 or sharding.compression=none.",
+    ),
+    (
+        lambda r: r.sharding.compression == "powersgd" and r.precision.name == "fp16",
+        "PowerSGD carries its error from step to step, so one overflow of precision=fp16 would spoil every later "
+        "update. Use precision=bf16 or sharding.compression=bf16.",
+    ),
+    (
         lambda r: r.checkpointing.modules and r.checkpointing.name == "none",
         "checkpointing.modules has no effect with checkpointing=none. Add checkpointing=full.",
     ),

@@ -9,6 +9,8 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.table import Table
 
+from optforge.reporting.secrets import redacted
+
 
 def size(count: float) -> str:
     return f"{count / 2**30:.2f} GiB" if count >= 2**30 else f"{count / 2**20:.1f} MiB"
@@ -31,7 +33,18 @@ _FIGURES: dict[str, tuple[str, Callable[[Any], str]]] = {
     "warmup_s": ("warm-up", "{:.1f} s".format),
     "loss_scale": ("loss scale", "{:g}".format),
     "skipped_steps": ("skipped steps", str),
+    "save_stall_ms": ("stall for each save", "{:,.0f} ms".format),
+    "restarts": ("restarts", str),
+    "lost_steps": ("lost steps", str),
+    "recovery_s": ("time to recover", "{:.1f} s".format),
 }
+
+
+def labelled(metric: str) -> tuple[str, Callable[[Any], str]]:
+    """A metric's name for readers, and how its values are shown."""
+    name, _, batch = metric.partition(".")
+    label, show = _FIGURES.get(name, (name, size if name.endswith("_bytes") else "{:,.4g}".format))
+    return f"{label}, batch {batch}" if batch else label, show
 
 
 class Display:
@@ -41,7 +54,7 @@ class Display:
         self._bar: Progress | None = None
 
     def say(self, text: str, end: str = "\n") -> None:
-        self._console.print(text, end=end)
+        self._console.print(redacted(text), end=end)
 
     def start(self, steps: int) -> None:
         self._total = steps

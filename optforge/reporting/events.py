@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from optforge.reporting.secrets import redacted
+
 Event = dict[str, Any]
 Emit = Callable[[Event], None]
 
@@ -15,15 +17,16 @@ class EventFile:
     def __init__(self, folder: Path) -> None:
         self.path = folder / ".events.jsonl"
         self._position = 0
+        self._reading = threading.Lock()
 
     def emit(self, event: Event) -> None:
         with self.path.open("ab", buffering=0) as file:
-            file.write(json.dumps(event).encode() + b"\n")
+            file.write(json.dumps(redacted(event)).encode() + b"\n")
 
     def drain(self, handle: Emit) -> None:
         if not self.path.exists():
             return
-        with self.path.open("rb") as file:
+        with self._reading, self.path.open("rb") as file:
             file.seek(self._position)
             while (line := file.readline()).endswith(b"\n"):
                 self._position += len(line)

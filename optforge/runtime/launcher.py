@@ -1,17 +1,17 @@
 """Starts the ranks of a job on this machine through torch's elastic launcher."""
 
+import gc
 import logging
 import multiprocessing
 import os
 import pickle
-import shutil
 import signal
 import sys
 import tempfile
 import threading
 import traceback
-import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from multiprocessing import forkserver
 from pathlib import Path
 from types import ModuleType
@@ -20,27 +20,24 @@ from typing import Any
 import cloudpickle
 import psutil
 import torch
-from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SignalException
-from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
-from torch.distributed.launcher.api import LaunchConfig, elastic_launch
+from torch.distributed.elastic.multiprocessing import SignalException
 
 from optforge.errors import RecipeError
+from optforge.recipe.recipe import Recipe
+from optforge.runtime.agent import STOP_SIGNALS, Agent, Supervisor
 from optforge.runtime.devices import usable_cores
 from optforge.runtime.world import close_process_group, loopback_environment
 
 # Ranks are forked from a server that has these imported, which makes a launch cost little more than one import.
-_PRELOADED = ["torch", "torch._dynamo", "torch.distributed.fsdp", "torch.distributed.launcher.api"]
+_PRELOADED = ["torch", "torch._dynamo", "torch.distributed.fsdp", "optforge.runtime.launcher"]
 
 
 class RankDiedError(RuntimeError):
     pass
 
 
-class RankKilledError(RankDiedError):
-    pass
-
-
-def default_ranks(sharding: str, device: torch.device) -> int:
+def default_ranks(recipe: Recipe, device: torch.device) -> int:
+    sharding = recipe.sharding.name
     if sharding == "none":
         return 1
     if device.type == "cuda":
@@ -48,61 +45,68 @@ def default_ranks(sharding: str, device: torch.device) -> int:
     return 4 if sharding == "hybrid" else 2
 
 
-def start_server() -> None:
-    """Returns at once. The server imports while the caller does other things."""
-    multiprocessing.set_forkserver_preload(_PRELOADED)
-    forkserver.ensure_running()
+def start_server(modules: Iterable[str] = ()) -> None:
+    """Returns at once. The server imports while the caller does other things. The first call decides what."""
+    multiprocessing.set_forkserver_preload([*_PRELOADED, *modules])
+    with _signals_restored():
+        if threading.current_thread() is threading.main_thread():
+            # The server inherits this. It has to outlast a SIGTERM to the whole group, while the ranks save.
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        forkserver.ensure_running()
 
 
-def launch(ranks: int, function: Callable[..., Any], *args: Any) -> list[Any]:
+def launch(ranks: int, function: Callable[..., Any], *args: Any, supervisor: Supervisor | None = None) -> list[Any]:
     """Run `function(*args)` on each of `ranks` fresh processes, and return their results by rank."""
     start_server()
-    config = LaunchConfig(
-        min_nodes=1,
-        max_nodes=1,
-        nproc_per_node=ranks,
-        run_id=uuid.uuid4().hex,
-        rdzv_backend="c10d",
-        rdzv_endpoint="127.0.0.1:0",
-        local_addr="127.0.0.1",
-        max_restarts=0,
-        monitor_interval=0.05,
-        start_method="forkserver",
-        logs_specs=DefaultLogsSpecs(log_dir=os.devnull),
-    )
     environment = {**os.environ, **loopback_environment()}
     environment.setdefault("OMP_NUM_THREADS", str(max(1, usable_cores() // ranks)))
-    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
-    previous = logging.root.manager.disable
-    logging.disable(logging.CRITICAL)  # the agent would print a traceback for a failure that the caller reports
     work = cloudpickle.dumps((function, args))
-    # With the work pickled by value, the ranks need not import the user's script, which would run it again.
-    main, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
-    errors = Path(tempfile.mkdtemp(prefix="optforge-"))
+    with tempfile.TemporaryDirectory(prefix="optforge-") as errors, _signals_restored(), _quiet_and_without_main():
+        agent = Agent(ranks, _rank_main, (environment, os.getpid(), work, Path(errors)), supervisor or Supervisor())
+        try:
+            result = agent.run()
+        except SignalException:
+            raise KeyboardInterrupt from None
+        finally:
+            agent.meeting.shutdown()
+        if agent.interrupted:
+            raise KeyboardInterrupt
+        if not result.is_failed():
+            return [pickle.loads(result.return_values[rank]) for rank in range(ranks)]
+        if not agent.killed:  # or that is the cause of whatever the others then raised
+            for file in sorted(Path(errors).glob("*.error"), key=os.path.getmtime):
+                raise pickle.loads(file.read_bytes())
+        codes = [f"Rank {rank} exited with {failure.exitcode}." for rank, failure in result.failures.items()]
+        raise RankDiedError(agent.killed or next(iter(codes), "A rank stopped."))
+
+
+@contextmanager
+def _signals_restored() -> Iterator[None]:
+    handlers = {number: signal.getsignal(number) for number in (*STOP_SIGNALS, signal.SIGQUIT)}
     try:
-        results = elastic_launch(config, _rank_main)(environment, os.getpid(), work, errors)
-    except SignalException:
-        raise KeyboardInterrupt from None
-    except ChildFailedError as error:
-        for rank, failure in error.failures.items():  # the cause of whatever the others then raised
-            if failure.exitcode < 0 and failure.exitcode != -signal.SIGTERM:
-                raise RankKilledError(f"Rank {rank} was killed by {failure.signal_name()}.") from error
-        for file in sorted(errors.glob("*.error"), key=os.path.getmtime):
-            raise pickle.loads(file.read_bytes()) from None
-        rank, failure = error.get_first_failure()
-        cause = f"was killed by {failure.signal_name()}" if failure.exitcode < 0 else f"exited with {failure.exitcode}"
-        raise RankDiedError(f"Rank {rank} {cause}.") from error
+        yield
     finally:
-        shutil.rmtree(errors, ignore_errors=True)
-        sys.modules["__main__"] = main
-        logging.disable(previous)
         if threading.current_thread() is threading.main_thread():
             for number, handler in handlers.items():
                 signal.signal(number, handler)
-    return [pickle.loads(results[rank]) for rank in range(ranks)]
+
+
+@contextmanager
+def _quiet_and_without_main() -> Iterator[None]:
+    previous = logging.root.manager.disable
+    logging.disable(logging.CRITICAL)  # the agent would print a traceback for a failure that the caller reports
+    # With the work pickled by value, the ranks need not import the user's script, which would run it again.
+    main, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
+    try:
+        yield
+    finally:
+        sys.modules["__main__"] = main
+        logging.disable(previous)
 
 
 def _rank_main(environment: dict[str, str], parent: int, work: bytes, errors: Path) -> bytes:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the agent passes Ctrl-C on as SIGTERM
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
     # A forked rank has the environment of the first launch, plus what the agent has just set.
     from_agent = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
     kept = {key: value for key, value in os.environ.items() if key.endswith(from_agent) or "TORCHELASTIC" in key}
@@ -110,6 +114,11 @@ def _rank_main(environment: dict[str, str], parent: int, work: bytes, errors: Pa
     os.environ.update({**environment, **kept})
     torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
     threading.Thread(target=_exit_with, args=(psutil.Process(parent),), daemon=True).start()
+    if hasattr(os, "SCHED_BATCH"):
+        # A woken gloo thread would preempt the holder of its lock and then spin, for milliseconds a collective.
+        with suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    gc.freeze()  # or every collection would walk, and so copy, all that the server imported
     function, args = pickle.loads(work)
     try:
         result = cloudpickle.dumps(function(*args))
@@ -130,6 +139,6 @@ def _rank_main(environment: dict[str, str], parent: int, work: bytes, errors: Pa
 def _exit_with(parent: psutil.Process) -> None:
     try:
         while parent.is_running() and parent.status() != psutil.STATUS_ZOMBIE:
-            threading.Event().wait(0.5)
+            threading.Event().wait(0.2)
     finally:
         os._exit(1)

@@ -225,3 +225,13 @@ def copy_without_hooks(optimizer: torch.optim.Optimizer) -> torch.optim.Optimize
 
 def is_view(tensor: Tensor) -> bool:
     return tensor._base is not None
+
+
+def fix_ddp_buckets(ddp: Any) -> None:
+    """Fills the buckets in the parameters' order, now.
+
+    DDP would rearrange them after its first step. That changes the order of its sums, so the first step after a
+    resume would round differently from the same step of an unbroken run.
+    """
+    ddp.reducer._push_all_rebuilt_params()
+    ddp.reducer._rebuild_buckets()

@@ -1,9 +1,11 @@
 """The ranks of a job, and the ways in which they talk."""
 
 import atexit
+import copy
 import os
 import socket
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,7 +14,7 @@ from torch import Tensor
 
 from optforge.errors import RecipeError
 
-_control_groups: "weakref.WeakKeyDictionary[Any, Any]" = weakref.WeakKeyDictionary()
+_gloo_groups: "weakref.WeakKeyDictionary[Any, dict[str, Any]]" = weakref.WeakKeyDictionary()
 
 
 def launched_ranks() -> int:
@@ -41,9 +43,28 @@ class World:
             _open_process_group(device)
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self.local_size = int(os.environ.get("LOCAL_WORLD_SIZE", self.size))
-        if dist.group.WORLD not in _control_groups:
-            _control_groups[dist.group.WORLD] = dist.new_group(backend="gloo")
-        self.control = _control_groups[dist.group.WORLD]
+        self.control = _gloo_group("control")
+
+    def for_background(self) -> "World":
+        """The same ranks, for a second thread, whose messages must not mix with this one's."""
+        other = copy.copy(self)
+        other.control = _gloo_group("background") if self.size > 1 else None
+        return other
+
+    def on_each(self, function: Callable[[], Any]) -> list[Any]:
+        """Every rank's result. If any rank is refused, all are, so that none waits for it."""
+        try:
+            outcome = function()
+        except RecipeError as error:
+            outcome = error
+        outcomes = self.gather(outcome)
+        for outcome in outcomes:
+            if isinstance(outcome, RecipeError):
+                raise outcome
+        return outcomes
+
+    def on_first(self, function: Callable[[], Any]) -> Any:
+        return self.on_each(function if self.rank == 0 else lambda: None)[0]
 
     def exchange(self, *numbers: float) -> list[list[float]]:
         """Every rank's numbers, by rank."""
@@ -80,9 +101,20 @@ class World:
 
 
 def close_process_group() -> None:
-    _control_groups.clear()
+    _gloo_groups.clear()
     if dist.is_initialized():
         dist.destroy_process_group()
+
+
+def _gloo_group(purpose: str) -> Any:
+    groups = _gloo_groups.setdefault(dist.group.WORLD, {})
+    if purpose not in groups:
+        groups[purpose] = dist.new_group(backend="gloo")
+    return groups[purpose]
+
+
+def restart_count() -> int:
+    return int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))
 
 
 def _open_process_group(device: torch.device) -> None:
@@ -92,7 +124,10 @@ def _open_process_group(device: torch.device) -> None:
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
     else:
         try:
-            dist.init_process_group(backend)
+            store, rank, size = next(dist.rendezvous("env://"))
+            # The agent's store outlives a restart, and still holds the addresses of the ranks that died.
+            store = dist.PrefixStore(f"attempt{restart_count()}", store)
+            dist.init_process_group(backend, store=store, rank=rank, world_size=size)
         except (ValueError, dist.DistNetworkError) as error:
             raise RecipeError(
                 f"The ranks cannot meet: {str(error).splitlines()[0]}\n"

@@ -1,5 +1,6 @@
 """What every task starts from on each rank."""
 
+import functools
 import math
 import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -22,6 +23,7 @@ from optforge.recipe.recipe import Recipe
 from optforge.recipe.targets import call_target
 from optforge.reporting.events import Emit
 from optforge.runtime.world import World
+from optforge.storage.reading import Checkpoint, open_checkpoint
 from optforge.training.apply import apply_recipe
 from optforge.training.run import Run
 
@@ -32,6 +34,16 @@ class Context:
     folder: Path
     world: World
     emit: Emit  # does nothing on ranks other than the first
+    arguments: Sequence[str] = ()  # of the command line
+
+    @functools.cached_property
+    def stored_weights(self) -> Checkpoint | None:
+        """Every rank has to ask the first time."""
+        if not self.job.model.weights:
+            return None
+        checkpoint = open_checkpoint(self.job.model.weights, self.world, self.say)
+        self.say(f"Weights from {checkpoint.folder}, step {checkpoint.step}.")
+        return checkpoint
 
     def say(self, text: str) -> None:
         self.emit({"say": text})
@@ -41,7 +53,7 @@ class Context:
 
     def build_model(self) -> Built:
         _seed(self.job.seed)
-        built = build_model(self.job.model)
+        built = build_model(self.job.model, self.stored_weights)
         _seed(self.job.seed + self.world.rank)  # each rank draws its own dropout
         if self.job.image_size:
             built.interface = replace(built.interface, image_size=self.job.image_size)

@@ -2,39 +2,50 @@
 
 import os
 import signal
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from optforge.errors import RecipeError
-from optforge.recipe.job import Job, check_job_ranks, parse_job
+from optforge.recipe.job import Job, LoggerSettings, check_job_ranks, parse_job
 from optforge.recipe.rules import check_hardware
+from optforge.recipe.schema import parse
 from optforge.reporting.events import EventFile
 from optforge.reporting.report import Report
+from optforge.reporting.results import Origin
+from optforge.tasks.compare import run_comparison
 
 
 def under_torchrun() -> bool:
     return "RANK" in os.environ and "WORLD_SIZE" in os.environ
 
 
-def run_job(config: dict[str, Any], folder: Path, isolate: bool) -> str:
-    """Returns the status. With `isolate`, even a job of one rank gets a process of its own."""
+def run_job(config: dict[str, Any], folder: Path, origin: Origin, expects_zero: bool = False) -> dict[str, Any]:
+    """Returns the results. With `expects_zero`, DeepSpeed is imported once for this job and those after it."""
+    in_sweep = origin.sweep is not None
     if under_torchrun() and os.environ["RANK"] != "0":
-        return _follow(config)
-    report = Report(config, folder)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+        return {"status": _follow(config, in_sweep)}
+    report = Report(config, folder, origin)
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        job = parse_job({key: value for key, value in config.items() if key != "choices"})
-        _execute(job, _ranks(job), folder, report, isolate)
-    except RecipeError as error:
-        report.fail("refused", str(error))
-    except KeyboardInterrupt:
-        EventFile(folder).drain(report.handle)  # torchrun stops this rank when another has failed
-        report.fail("interrupted", "The job was interrupted.")
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    try:
-        return report.close()["status"]
+        try:
+            job = parse_job(config, in_sweep)
+            if job.task == "compare":
+                run_comparison(job, folder, report.results)
+                return report.results
+            _execute(job, _ranks(job), report, in_sweep, expects_zero)
+        except RecipeError as error:
+            report.fail("refused", str(error))
+            if in_sweep:  # so that the sweep's group shows every job
+                with suppress(RecipeError):
+                    report.open(parse(LoggerSettings, config["logger"], "logger."))
+        except KeyboardInterrupt:
+            EventFile(folder).drain(report.handle)  # torchrun stops this rank when another has failed
+            report.fail("interrupted", "The job was interrupted.")
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        return report.close()
     finally:
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        signal.signal(signal.SIGTERM, before)
 
 
 def _ranks(job: Job) -> int:
@@ -47,8 +58,13 @@ def _ranks(job: Job) -> int:
         ranks = int(os.environ["WORLD_SIZE"])
         if job.ranks not in ("auto", ranks):
             raise RecipeError(f"ranks={job.ranks}, but torchrun started {ranks}. Drop ranks under torchrun.")
+        if job.timeout_s or job.max_restarts:
+            raise RecipeError(
+                "timeout_s and max_restarts act on ranks that the job starts itself. Under torchrun drop them, and "
+                "restart with torchrun --max-restarts=N and save.dir=DIR save.every=N resume=auto."
+            )
     elif job.ranks == "auto":
-        ranks = 1 if ":" in job.device else default_ranks(job.recipe.sharding.name, device)
+        ranks = 1 if ":" in job.device else default_ranks(job.recipe, device)
     else:
         ranks = job.ranks
         if device.type == "cuda" and ranks > 1:
@@ -57,42 +73,50 @@ def _ranks(job: Job) -> int:
     return ranks
 
 
-def _execute(job: Job, ranks: int, folder: Path, report: Report, isolate: bool) -> None:
-    from optforge.runtime.launcher import RankDiedError, RankKilledError, launch, start_server
-    from optforge.tasks.rank import run_launched, run_rank
+def _execute(job: Job, ranks: int, report: Report, in_sweep: bool, expects_zero: bool) -> None:
+    import torch
 
-    events = EventFile(folder)
-    if under_torchrun() or (ranks == 1 and not isolate):
+    from optforge.runtime.launcher import RankDiedError, launch, start_server
+    from optforge.tasks.rank import run_launched, run_rank
+    from optforge.tasks.supervisor import JobSupervisor
+
+    folder, events = report.folder, EventFile(report.folder)
+    if under_torchrun() or not (ranks > 1 or in_sweep or job.timeout_s or job.max_restarts):
         if under_torchrun():
             _share_folder(job, folder)
-        report.open(job)
+        report.open(job.logger, job.log_every)
 
         def handle(event: dict[str, Any]) -> None:
             if "status" in event:  # another rank may have failed first
                 events.drain(report.handle)
             report.handle(event)
 
-        run_rank(job, folder, handle)
+        run_rank(job, folder, handle, report.origin.arguments)
         return
-    start_server()
-    report.open(job)
+    shared = [f"optforge.tasks.{job.task}", "optforge.tasks.rank"]
+    # Beside a GPU, importing DeepSpeed may start CUDA, which a forked process cannot use.
+    if (expects_zero or job.recipe.sharding.name.startswith("zero")) and not torch.cuda.is_available():
+        os.environ.setdefault("DS_ACCELERATOR", "cpu")
+        shared.append("deepspeed")
+    start_server(shared)
+    report.open(job.logger, job.log_every)
+    supervisor = JobSupervisor(job, report, events)
     try:
-        with events.followed(report.handle):
-            launch(ranks, run_launched, job, folder)
-    except RankKilledError as error:
-        hint = " The system may have run out of memory." if "SIGKILL" in str(error) else ""
-        report.results.update(status="failed", reason=f"{error}{hint}")
+        with events.followed(supervisor.handle):
+            launch(ranks, run_launched, job, folder, report.origin.arguments, supervisor=supervisor)
     except RankDiedError as error:
         report.fail("failed", str(error))
 
 
-def _follow(config: dict[str, Any]) -> str:
+def _follow(config: dict[str, Any], in_sweep: bool) -> str:
     """A rank of torchrun other than the first, which reports for all."""
     try:
-        job = parse_job({key: value for key, value in config.items() if key != "choices"})
+        job = parse_job(config, in_sweep)
         _ranks(job)
     except RecipeError:
         return "ok"  # the first rank is refusing the same job, and torchrun would stop it if this one failed sooner
+    if job.task == "compare":
+        return "ok"
     from optforge.tasks.rank import run_rank
 
     folder = _share_folder(job, None)

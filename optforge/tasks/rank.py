@@ -4,26 +4,28 @@ import logging
 import os
 import traceback
 import warnings
+from collections.abc import Sequence
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from optforge.errors import RecipeError, first_line
+from optforge.errors import RecipeError, TrainingStoppedError, first_line
 from optforge.recipe.job import Job
 from optforge.reporting.events import Emit, Event, EventFile
+from optforge.reporting.secrets import redacted
 from optforge.runtime.devices import device_name, pick_device
 from optforge.runtime.world import World, launched_ranks
 from optforge.tasks.context import Context
 
 
-def run_launched(job: Job, folder: Path) -> None:
-    if not run_rank(job, folder, EventFile(folder).emit):
+def run_launched(job: Job, folder: Path, arguments: Sequence[str]) -> None:
+    if not run_rank(job, folder, EventFile(folder).emit, arguments):
         os._exit(1)  # without waiting for ranks that are inside a collective; the launcher ends them
 
 
-def run_rank(job: Job, folder: Path, emit: Emit) -> bool:
+def run_rank(job: Job, folder: Path, emit: Emit, arguments: Sequence[str] = ()) -> bool:
     """Returns whether the task succeeded."""
     rank = int(os.environ.get("RANK", 0)) if launched_ranks() > 1 else 0
     path = folder / f"rank{rank}.log"
@@ -32,7 +34,7 @@ def run_rank(job: Job, folder: Path, emit: Emit) -> bool:
     with path.open("a", buffering=1, encoding="utf-8") as log, warnings.catch_warnings():
 
         def show(message: Any, category: type, filename: str, lineno: int, *_: Any) -> None:
-            log.write(warnings.formatwarning(message, category, filename, lineno))
+            log.write(redacted(warnings.formatwarning(message, category, filename, lineno)))
             if not issubclass(category, FutureWarning | DeprecationWarning):  # those are for the libraries' callers
                 tell({"say": f"Warning: {first_line(message)}"})
 
@@ -41,11 +43,11 @@ def run_rank(job: Job, folder: Path, emit: Emit) -> bool:
         try:
             world = World(pick_device(job.device), alone=job.recipe.sharding.name == "none")
             log.write(f"Rank {world.rank} of {world.size}, process {os.getpid()}, on {world.device}\n")
-            context = Context(job, folder, world, tell)
+            context = Context(job, folder, world, tell, arguments)
             context.report(system={"device_name": device_name(world.device), "threads": torch.get_num_threads()})
             import_module(f"optforge.tasks.{job.task}").run_task(context)
         except Exception as error:
-            traceback.print_exc(file=log)
+            log.write(redacted(traceback.format_exc()))
             emit(_failure(error, rank, path))
             return False
     return True
@@ -53,10 +55,11 @@ def run_rank(job: Job, folder: Path, emit: Emit) -> bool:
 
 def _failure(error: Exception, rank: int, log: Path) -> Event:
     if isinstance(error, RecipeError):  # from a loader process it comes with a traceback in its text
-        return {"status": "refused", "reason": str(error).rpartition("RecipeError: ")[2].strip()}
+        status = "failed" if isinstance(error, TrainingStoppedError) else "refused"
+        return {"status": status, "reason": str(error).rpartition("RecipeError: ")[2].strip(), "would_recur": True}
     if isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error):
         fix = "Use a smaller micro_batch, checkpointing=full, precision=bf16 or sharding=full."
-        return {"status": "out_of_memory", "reason": f"Rank {rank} ran out of memory. {fix}"}
+        return {"status": "out_of_memory", "reason": f"Rank {rank} ran out of memory. {fix}", "would_recur": True}
     frame = traceback.extract_tb(error.__traceback__)[-1]
     where = f"At {frame.filename}:{frame.lineno}. The full trace is in {log}"
     return {"status": "failed", "reason": f"Rank {rank} raised {type(error).__name__}: {first_line(error)}\n{where}"}

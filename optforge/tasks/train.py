@@ -1,78 +1,166 @@
 """task=train."""
 
+import math
 import time
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from optforge.data.loader import training_order
-from optforge.errors import RecipeError
+from optforge.data.samples import Samples
+from optforge.errors import RecipeError, TrainingStoppedError
 from optforge.runtime.clock import median_and_spread
 from optforge.runtime.memory import track_memory
 from optforge.tasks.context import Context
+from optforge.tasks.keeper import Keeper
 from optforge.tasks.measuring import WARM_UP_STEPS, ceiling, flops_per_token, memory_figures, profiled
-from optforge.training.run import trainer_of
+from optforge.tasks.stopping import check_losses, deferring_signals
+from optforge.training.run import Run, trainer_of
 from optforge.training.step_log import Row, StepLog
 
 
 def run_task(context: Context) -> None:
-    job, device = context.job, context.world.device
-    built = context.build_model()
-    samples, validation = context.build_data(built)
-    assert samples is not None
-    total = len(samples) * job.epochs if job.epochs else job.steps * job.batch_size
-    steps = -(-total // job.batch_size)
-    if job.profile and steps <= WARM_UP_STEPS:
-        raise RecipeError(f"profile=true profiles the step after the warm-up. Use steps={WARM_UP_STEPS + 1} or more.")
-    context.describe(built)
-    if validation is None:
-        context.say("There is no validation data. Set data.val_path or data.val_fraction to get a validation loss.")
-    flops = flops_per_token(context, built, samples.batch([0] * 2))
-    rows: list[Row] = []
-    profiles: list[str] = []
+    job = context.job
+    with ExitStack() as closing:
+        keeper = Keeper(context, closing)
+        built = context.build_model()
+        samples, validation = context.build_data(built)
+        assert samples is not None
+        steps = _total_steps(context, keeper, len(samples))
+        context.describe(built)
+        if validation is None:
+            fix = "Set data.val_path or data.val_fraction to get a validation loss."
+            if job.save.best:
+                raise RecipeError(f"save.best needs validation data. {fix}")
+            context.say(f"There is no validation data. {fix}")
+        flops = flops_per_token(context, built, samples.batch([0] * 2))
 
-    def note(row: Row) -> None:
-        if "loss" in row:
-            rows.append(row)
-        context.emit({"row": row})
-
-    started = time.perf_counter()
-    with context.apply(built, steps) as run, ExitStack() as whole_run:
+        started = time.perf_counter()
+        run = closing.enter_context(context.apply(built, steps))
+        loop = _Loop(context, run, keeper, samples, validation if job.eval_batches != 0 else None, steps)
         set_up_s = time.perf_counter() - started
-        log = StepLog(trainer_of(run).updater, note, job.log_every)
-        batches = context.batches(samples, training_order(len(samples), job.batch_size, total, job.seed))
-        context.emit({"steps": steps})
-        last_validation: Row = {}
-        if device.type == "cuda":
-            memory = whole_run.enter_context(track_memory(device))
-        for step in range(1, steps + 1):
-            with ExitStack() as this_step:
-                if device.type == "cpu" and step == min(WARM_UP_STEPS, steps):
-                    memory = this_step.enter_context(track_memory(device))
-                if job.profile and step == WARM_UP_STEPS + 1:
-                    this_step.enter_context(profiled(context, profiles))
-                log.start()
-                inputs, target = next(batches)
-                log.count(inputs)
-                log.finish(run.step(inputs, target))
-            if step == 1 or device.type == "cpu":  # where reading costs nothing
-                log.flush()
-            due = step == steps or (job.eval_every and step % job.eval_every == 0)
-            if due and validation is not None and job.eval_batches != 0:
-                last_validation = log.validated(run.evaluate(context.validation_batches(validation)))
-        log.flush()
-        whole_run.close()
-        metrics = _summary(rows, WARM_UP_STEPS + job.profile, set_up_s) | last_validation | memory_figures(run, memory)
-        metrics |= ceiling(context)
-        metrics["mfu"] = flops * metrics["tokens_per_s"] / metrics["peak_flops"] if flops else None
+        interrupted = loop.run_all()
+        metrics = loop.summary(set_up_s) | keeper.finish(loop.progress)
+        if "tokens_per_s" in metrics and not interrupted:
+            metrics |= ceiling(context)
+            metrics["mfu"] = flops * metrics["tokens_per_s"] / metrics["peak_flops"] if flops else None
         context.report(applied=run.applied, metrics=metrics)
-    for table in profiles:
+        if interrupted:
+            reason = f"The job was interrupted after step {run.steps}. Continue it with resume={keeper.folder}"
+            context.emit({"status": "interrupted", "reason": reason})
+    for table in loop.profiles:
         context.say(table)
 
 
-def _summary(rows: list[Row], untimed: int, set_up_s: float) -> dict[str, Any]:
-    timed = rows[untimed:] or rows[-1:]
-    metrics: dict[str, Any] = {"loss": rows[-1]["loss"], "timed_steps": len(rows[untimed:]), "spread": {}}
-    for key in ("step_time_ms", "tokens_per_s", "samples_per_s"):
-        metrics[key], metrics["spread"][key] = median_and_spread([row[key] for row in timed])
-    metrics["warmup_s"] = set_up_s + sum(row["step_time_ms"] for row in rows[:WARM_UP_STEPS]) / 1e3
-    return metrics | {key: rows[-1][key] for key in ("loss_scale", "skipped_steps") if key in rows[-1]}
+def _total_steps(context: Context, keeper: Keeper, samples: int) -> int:
+    job, done, seen = context.job, 0, 0
+    if keeper.resumed:
+        done, seen = keeper.resumed.step, keeper.resumed.manifest["notes"]["samples_seen"]
+    steps = done + -(-(samples * job.epochs - seen) // job.batch_size) if job.epochs else job.steps
+    if steps < done:
+        key = "epochs" if job.epochs else "steps"
+        raise RecipeError(
+            f"The checkpoint is at step {done}, past the end of this job. `{key}` is the total: raise it."
+        )
+    if job.profile and steps - done <= WARM_UP_STEPS:
+        least = done + WARM_UP_STEPS + 1
+        raise RecipeError(f"profile=true profiles the step after the warm-up. Use steps={least} or more.")
+    return steps
+
+
+class _Loop:
+    def __init__(
+        self, context: Context, run: Run, keeper: Keeper, samples: Samples, validation: Samples | None, steps: int
+    ) -> None:
+        self.context, self.job, self.run, self.keeper = context, context.job, run, keeper
+        self.samples, self.validation, self.steps = samples, validation, steps
+        self.progress = keeper.restore(run, len(samples))
+        self.first = run.steps
+        self.log = StepLog(trainer_of(run).updater, self._note, self.job.log_every)
+        self.rows: list[Row] = []
+        self.profiles: list[str] = []
+        self.last_validation: Row = {}
+        self.memory: Any = None
+
+    def run_all(self) -> bool:
+        """Returns whether a signal ended it."""
+        context, job, progress = self.context, self.job, self.progress
+        seen = progress.samples_seen
+        total = len(self.samples) * job.epochs if job.epochs else seen + (self.steps - self.first) * job.batch_size
+        batches = context.batches(
+            self.samples, training_order(len(self.samples), job.batch_size, total, job.seed, seen)
+        )
+        context.emit({"steps": self.steps, "losses": progress.losses})
+        with ExitStack() as whole_run:
+            asked_to_stop = whole_run.enter_context(deferring_signals(context.world)) if job.save.enabled else bool
+            if self.run.device.type == "cuda":
+                self.memory = whole_run.enter_context(track_memory(self.run.device))
+            if self.first == self.steps:
+                self._after_step(self.steps, stopping=False)
+            for step in range(self.first + 1, self.steps + 1):
+                with self._measured(step - self.first):
+                    self.log.start()
+                    inputs, target = next(batches)
+                    self.log.count(inputs)
+                    self.log.finish(self.run.step(inputs, target))
+                progress.samples_seen = min(total, progress.samples_seen + job.batch_size)
+                context.emit({"at_step": step})
+                stopping = asked_to_stop() and step < self.steps
+                self._after_step(step, stopping)
+                if stopping:
+                    return True
+        return False
+
+    def summary(self, set_up_s: float) -> dict[str, Any]:
+        rows, untimed = self.rows, WARM_UP_STEPS + self.job.profile
+        metrics: dict[str, Any] = {"loss": self.progress.losses[-1], **self.last_validation}
+        if not rows:  # resumed at its end
+            return metrics
+        metrics |= {"timed_steps": len(rows[untimed:]), "spread": {}}
+        for key in ("step_time_ms", "tokens_per_s", "samples_per_s"):
+            metrics[key], metrics["spread"][key] = median_and_spread([row[key] for row in rows[untimed:] or rows[-1:]])
+        metrics["warmup_s"] = set_up_s + sum(row["step_time_ms"] for row in rows[:WARM_UP_STEPS]) / 1e3
+        metrics |= {key: rows[-1][key] for key in ("loss_scale", "skipped_steps") if key in rows[-1]}
+        return metrics | (memory_figures(self.run, self.memory) if self.memory else {})
+
+    def _note(self, row: Row) -> None:
+        if "loss" in row:
+            self.rows.append(row)
+            self.progress.losses.append(row["loss"])
+        self.context.emit({"row": row})
+
+    @contextmanager
+    def _measured(self, count: int) -> Iterator[None]:
+        """`count` is the step's number among those of this job."""
+        with ExitStack() as stack:
+            if self.run.device.type == "cpu" and count == min(WARM_UP_STEPS, self.steps - self.first):
+                self.keeper.saver.writer.wait()  # its copy of the weights is not the step's memory
+                self.memory = stack.enter_context(track_memory(self.run.device))
+            if self.job.profile and count == WARM_UP_STEPS + 1:
+                stack.enter_context(profiled(self.context, self.profiles))
+            yield
+
+    def _after_step(self, step: int, stopping: bool) -> None:
+        job, progress, last = self.job, self.progress, step == self.steps
+        saves = stopping or self.keeper.is_due(step, last)
+        if saves or last or step == self.first + 1 or self.run.device.type == "cpu":  # where reading costs nothing
+            self.log.flush()
+        try:
+            check_losses(progress.losses, last)
+        except TrainingStoppedError:
+            self.keeper.finish(progress)
+            raise
+        val_loss = None
+        if self.validation is not None and not stopping and (last or (job.eval_every and step % job.eval_every == 0)):
+            self.last_validation = self.log.validated(self.run.evaluate(self._reporting(self.validation)))
+            val_loss = self.last_validation["val_loss"]
+            if job.save.best and val_loss < progress.best_val_loss:
+                progress.best_step, progress.best_val_loss, saves = step, val_loss, True
+        # After a non-finite loss the weights are in doubt, and a periodic save can wait for the next.
+        if saves and (last or stopping or step == progress.best_step or math.isfinite(progress.losses[-1])):
+            self.keeper.save(step, progress, val_loss)
+
+    def _reporting(self, validation: Samples) -> Iterator[Any]:
+        for batch in self.context.validation_batches(validation):
+            self.context.emit({"alive": True})  # a long validation is no stall
+            yield batch

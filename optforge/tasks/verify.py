@@ -31,7 +31,7 @@ def run_task(context: Context) -> None:
         return empty.model, empty.weights
 
     def whole() -> nn.Module:
-        return build_model(replace(job.model, meta=False)).model
+        return build_model(replace(job.model, meta=False), context.stored_weights).model
 
     trials = Trials(
         whole, batches, context.make_optimizer, context.world, job.seed, options, on_meta if job.model.meta else None
@@ -42,7 +42,7 @@ def run_task(context: Context) -> None:
         f"{quantity}_error": max((c.error for c in verdict.checks if c.quantity == quantity), default=0.0)
         for quantity in ("loss", "grad_norm", "update")
     }
-    details = {key: getattr(verdict, key) for key in ("ok", "causes", "coupled", "notes")}
+    details = {key: getattr(verdict, key) for key in ("ok", "causes", "coupled", "notes", "reference")}
     details["checks"] = [asdict(check) for check in verdict.checks[:_CHECKS_KEPT]]
     context.report(applied=verdict.applied, metrics=figures, verify=details)
     if not verdict.ok:

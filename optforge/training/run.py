@@ -1,5 +1,6 @@
 """The Run: what a user's loop holds."""
 
+import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
@@ -11,8 +12,10 @@ from optforge.backends.lockstep import Action
 from optforge.errors import RecipeError
 from optforge.runtime import private
 from optforge.runtime.trees import map_tensors
+from optforge.storage.reading import open_checkpoint
 from optforge.training.captured import CapturedStep
 from optforge.training.pieces import Piece
+from optforge.training.saving import Saver
 from optforge.training.step_log import StepLog
 from optforge.training.tally import Evaluation, Scored
 from optforge.training.trainer import Trainer
@@ -37,7 +40,7 @@ class Run:
         self.device = trainer.world.device
         self.data_rank, self.data_ranks = trainer.world.rank, trainer.world.size
         self._trainer, self._captured, self._log = trainer, captured, log
-        self._compiled, self._applied = compiled, applied
+        self._compiled, self._applied, self._saver = compiled, applied, Saver(trainer)
         self._awaiting_backward: tuple[Piece, bool] | None = None
         self._in_microbatches = self._closed = False
 
@@ -61,6 +64,11 @@ class Run:
                 "replays": self._captured.graphs.replays,
             }
         return applied
+
+    @property
+    def steps(self) -> int:
+        """Updates so far, skipped ones and those of a loaded checkpoint included."""
+        return self._trainer.updater.steps
 
     def step(self, inputs: Any, target: Any = None) -> StepResult:
         """One update on this rank's share of the global batch."""
@@ -143,6 +151,18 @@ class Run:
         copied = map_tensors(copy, state)
         return copied if keep else {}
 
+    def save(self, dir: str | os.PathLike[str], extra: Any = None, *, background: bool = False) -> None:
+        """Write a checkpoint into the folder `dir`. With `background`, the next save, load or close waits for it."""
+        self._require_idle("save")
+        self._saver.save(dir, extra, background)
+
+    def load(self, dir: str | os.PathLike[str]) -> Any:
+        """Continue from a checkpoint, or from the newest intact one in a folder of them. Returns its `extra`."""
+        self._require_idle("load")
+        self._trainer.meet(Action.LOAD)
+        self._saver.writer.wait()
+        return self._saver.load(open_checkpoint(dir, self._trainer.world))
+
     def close(self) -> None:
         """Finish logging and take the recipe's patches off the model. Sharded weights stay sharded."""
         if self._closed:
@@ -151,6 +171,7 @@ class Run:
         try:
             if sys.exception() is None:  # after an error the others must not be waited for
                 self._trainer.meet(Action.CLOSE)
+                self._saver.writer.wait()
         finally:
             self._trainer.backend.setup.patches.__exit__(*sys.exc_info())
 
@@ -204,6 +225,11 @@ class Run:
 def trainer_of(run: Run) -> Trainer:
     """For optforge's own tasks. Not public."""
     return run._trainer
+
+
+def saver_of(run: Run) -> Saver:
+    """For optforge's own tasks. Not public."""
+    return run._saver
 
 
 def _as_pair(batch: Any) -> tuple[Any, Any]:

@@ -25,7 +25,6 @@ class StepLog:
     def __init__(self, updater: Updater, emit: Callable[[Row], None], every: int = 10) -> None:
         self.updater, self.emit, self.every = updater, emit, every
         self.world = updater.backend.world
-        self.steps = 0
         self._watch = Stopwatch(self.world.device)
         self._pending: list[tuple[Row, StepResult, int, int]] = []
 
@@ -42,18 +41,17 @@ class StepLog:
 
     def finish(self, result: StepResult) -> None:
         self._watch.stop()
-        self.steps += 1
-        row = {"step": self.steps, "lr": self._rate}
+        row = {"step": self.updater.steps, "lr": self._rate}
         if self.updater.loss_scale is not None:
             row |= {"loss_scale": self.updater.loss_scale.value, "skipped_steps": self.updater.skipped_steps}
         self._pending.append((row, result, self._samples, self._tokens))
-        if self.steps % self.every == 0:
+        if self.updater.steps % self.every == 0:
             self.flush()
 
     def validated(self, result: Evaluation) -> Row:
         self.flush()
         row = {"val_loss": result.loss.item(), **{f"val_{name}": mean.item() for name, mean in result.metrics.items()}}
-        self.emit({"step": self.steps, **row})
+        self.emit({"step": self.updater.steps, **row})
         return row
 
     def flush(self) -> None:

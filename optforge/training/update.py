@@ -9,6 +9,7 @@ from torch import Tensor
 from optforge.backends.base import Backend
 from optforge.backends.gradients import scale_gradients
 from optforge.backends.optimizers import parameters_of
+from optforge.errors import RecipeError
 from optforge.runtime import private
 from optforge.runtime.devices import scalar
 
@@ -31,14 +32,16 @@ class LossScale:
     def __init__(self, device: torch.device) -> None:
         self.value = 2.0**16
         self.tensor = scalar(self.value, device)
-        self._good_steps = 0
+        self.good_steps = 0
 
     def update(self, overflowed: bool) -> None:
-        self._good_steps = 0 if overflowed else self._good_steps + 1
-        if overflowed or self._good_steps == self._GROWTH_INTERVAL:
-            self.value = max(self.value / 2, 2.0**-14) if overflowed else self.value * 2
-            self._good_steps = 0
-            self.tensor.fill_(self.value)
+        self.good_steps = 0 if overflowed else self.good_steps + 1
+        if overflowed or self.good_steps == self._GROWTH_INTERVAL:
+            self.set(max(self.value / 2, 2.0**-14) if overflowed else self.value * 2, 0)
+
+    def set(self, value: float, good_steps: int) -> None:
+        self.value, self.good_steps = value, good_steps
+        self.tensor.fill_(value)
 
 
 class Updater:
@@ -47,7 +50,7 @@ class Updater:
         self.backend, self.optimizer, self.scheduler = backend, backend.optimizer, scheduler
         self.clip_norm = recipe.clip_norm
         self.loss_scale = LossScale(backend.world.device) if recipe.precision.name == "fp16" else None
-        self.skipped_steps = 0
+        self.steps = self.skipped_steps = 0
         # A fused optimizer divides the gradients as it reads them, which saves a pass over them.
         self._folds_factor = fused and backend.name != "fsdp2" and not recipe.sharding.name.endswith("offload")
 
@@ -101,9 +104,39 @@ class Updater:
         return self.loss_scale is not None and not norm.isfinite().item()
 
     def conclude(self, skipped: bool) -> None:
+        self.steps += 1
         if self.loss_scale is not None:
             self.loss_scale.update(skipped)
         if skipped:
             self.skipped_steps += 1
         elif self.scheduler is not None:
             self.scheduler.step()
+
+    def state(self) -> dict[str, Any]:
+        scale, scheduler = self.loss_scale, self.scheduler
+        if scheduler is not None and not hasattr(scheduler, "state_dict"):
+            raise RecipeError(f"{type(scheduler).__name__} cannot be saved. Give it state_dict and load_state_dict.")
+        return {
+            "steps": self.steps,
+            "skipped_steps": self.skipped_steps,
+            "loss_scale": scale and (scale.value, scale.good_steps),
+            "scheduler_class": self._scheduler_class(),
+            "scheduler": None if scheduler is None else scheduler.state_dict(),
+        }
+
+    def check_fits(self, state: dict[str, Any], source: object) -> None:
+        if state["scheduler_class"] != self._scheduler_class():
+            raise RecipeError(
+                f"The scheduler of {source} is {state['scheduler_class']}, and this run's is "
+                f"{self._scheduler_class()}. Pass the same one to apply_recipe."
+            )
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        self.steps, self.skipped_steps = state["steps"], state["skipped_steps"]
+        if self.loss_scale is not None and state["loss_scale"]:
+            self.loss_scale.set(*state["loss_scale"])
+        if self.scheduler is not None:
+            self.scheduler.load_state_dict(state["scheduler"])
+
+    def _scheduler_class(self) -> str | None:
+        return None if self.scheduler is None else type(self.scheduler).__name__

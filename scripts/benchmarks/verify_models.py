@@ -41,7 +41,7 @@ def main() -> None:
     parser.add_argument("text", type=Path, help="English text with a paragraph on each line, such as WikiText")
     parser.add_argument("--only", default="", help="the models whose name has this in it")
     options = parser.parse_args()
-    rows = [("model", "recipe", "loss", "gradient norm", "worst update", "verdict")]
+    rows = [("model", "recipe", "loss", "gradient norm", "worst update", "against", "verdict")]
     with tempfile.TemporaryDirectory() as folder:
         paths = {
             "data.path=TEXT": f"data.path='{options.text.resolve()}'",
@@ -54,7 +54,10 @@ def main() -> None:
                 results = run_job("task=verify", *overrides)
                 errors = [results["metrics"].get(f"{key}_error") for key in ("loss", "grad_norm", "update")]
                 verdict = results.get("reason") or "pass" + " (coupled)" * results["verify"]["coupled"]
-                rows.append((name, recipe, *("" if error is None else f"{error:.0e}" for error in errors), verdict))
+                against = results.get("verify", {}).get("reference", "")
+                rows.append(
+                    (name, recipe, *("" if error is None else f"{error:.0e}" for error in errors), against, verdict)
+                )
                 print(*rows[-1], sep="  ", flush=True)
     print("\n" + markdown(rows))
     raise SystemExit(not all(row[-1].startswith("pass") for row in rows[1:]))

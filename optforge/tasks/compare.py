@@ -1,0 +1,47 @@
+"""task=compare, and the end of a sweep."""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+from optforge.errors import RecipeError
+from optforge.recipe.job import Job, LoggerSettings
+from optforge.reporting.comparison import Comparison
+from optforge.reporting.comparison_text import print_comparison, table_of, winner_lines, write_csv
+from optforge.reporting.results import read_all_results, write_results
+from optforge.reporting.wandb_logger import WandbLogger
+
+
+def run_comparison(job: Job, folder: Path, results: dict[str, Any]) -> None:
+    found, damaged = read_all_results([Path(path).expanduser() for path in job.compare.paths])
+    for problem in damaged:
+        print(f"Warning: {problem} It is left out.", file=sys.stderr)
+    jobs = [(file, each) for file, each in found if each["config"].get("task") != "compare"]
+    if not jobs:
+        raise RecipeError(f"There is no results.json to compare under {', '.join(job.compare.paths)}.")
+    comparison = Comparison(jobs, job.objective)
+    columns, rows = table_of(comparison)
+    results["compare"] = {"rows": [dict(zip(columns, row, strict=True)) for row in rows], "notes": comparison.notes}
+    write_results(results, folder)
+    present(comparison, folder, job.logger)
+
+
+def present(
+    comparison: Comparison, folder: Path, logger: LoggerSettings, group: str | None = None, sync: str | None = None
+) -> None:
+    from optforge.reporting.charts import draw_charts
+    from optforge.reporting.page import write_page
+
+    print_comparison(comparison)
+    charts = draw_charts(comparison)
+    files = [write_csv(comparison, folder), write_page(comparison, charts, folder)]
+    pictures = {name: folder / f"{name}.png" for name in charts}
+    for name, chart in charts.items():
+        chart.savefig(pictures[name], dpi=110)
+    print(f"Comparison: {files[1]} (and .csv)", flush=True)
+    if logger.kind == "wandb":
+        run = WandbLogger(logger, {"objective": comparison.objective}, folder, "summary", group, "compare")
+        run.log_comparison(*table_of(comparison), pictures)
+        winner = comparison.winner
+        run.finish({"winner": winner.command if winner else None}, True, files, sync)
+    print(*winner_lines(comparison), sep="\n", flush=True)

@@ -1,0 +1,101 @@
+"""An optimizer's state by parameter name, the same whichever back end holds it."""
+
+from collections import defaultdict
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from optforge.backends.base import Backend
+from optforge.backends.optimizers import is_per_element
+from optforge.errors import RecipeError
+from optforge.runtime.trees import map_tensors
+from optforge.storage.reading import Checkpoint
+from optforge.storage.shards import Shard
+from optforge.transforms.fusion import move_step_counts
+
+_PREFIX = "optimizer."
+_OF_THIS_RUN = (
+    "params",
+    "param_names",
+    "fused",
+    "foreach",
+    "capturable",
+    "differentiable",
+)  # how it computes, not what
+_START_OVER = "To start over from its weights alone, use model.weights, or weights= in Python."
+
+
+class OptimizerState:
+    def __init__(self, backend: Backend, keys: dict[Tensor, str]) -> None:
+        """`keys` has the checkpoint's key of each weight."""
+        self.backend, self.optimizer = backend, backend.optimizer
+        weights = backend.weights_behind_optimizer()
+        missing = [weight for weight in weights.values() if weight not in keys]
+        if missing:
+            raise RecipeError(
+                f"The optimizer trains a tensor of shape {tuple(missing[0].shape)} that no checkpoint would hold. "
+                "Put it in the model's state dict, or give it to the optimizer before apply_recipe."
+            )
+        self.keys = {held: keys[weight] for held, weight in weights.items()}
+
+    def collect(self) -> tuple[dict[str, Shard], dict[str, Any]]:
+        """What has a value for each element, as shards, and the rest, which is whole on every rank."""
+        shards, values = {}, {}
+        for held, key in self.keys.items():
+            own = self.optimizer.state.get(held, {})
+            sharded = [name for name, value in own.items() if is_per_element(held, name, value)]
+            shards |= {f"{_PREFIX}{key}.{name}": self._shard(held, own[name]) for name in sharded}
+            rest = {name: value for name, value in own.items() if name not in sharded}
+            if own:
+                values[key] = {"sharded": sharded, "rest": map_tensors(lambda t: self.backend.whole(t).cpu(), rest)}
+        merged = {key: value for each in reversed(self.backend.world.gather(values)) for key, value in each.items()}
+        groups = [
+            {"weights": self._keys_of(group), "options": {k: v for k, v in group.items() if k not in _OF_THIS_RUN}}
+            for group in self.optimizer.param_groups
+        ]
+        return shards, {"class": type(self.optimizer).__name__, "groups": groups, "state": merged}
+
+    def check_fits(self, checkpoint: Checkpoint) -> None:
+        stored, name = checkpoint.state["optimizer"], type(self.optimizer).__name__
+        if stored["class"] != name:
+            raise RecipeError(f"{checkpoint.folder} was trained with {stored['class']}, not {name}. {_START_OVER}")
+        there = {key: index for index, group in enumerate(stored["groups"]) for key in group["weights"]}
+        here = {key: index for index, group in enumerate(self.optimizer.param_groups) for key in self._keys_of(group)}
+        for key in (key for key in here | there if here.get(key) != there.get(key)):
+            places = [f"in group {each[key]}" if key in each else "not trained" for each in (there, here)]
+            raise RecipeError(
+                f"{key.removeprefix('model.')} is {places[0]} in {checkpoint.folder}, and {places[1]} in this "
+                f"optimizer. Use the same parameter groups. {_START_OVER}"
+            )
+
+    def load(self, checkpoint: Checkpoint) -> None:
+        stored, shards = checkpoint.state["optimizer"], {}
+        self.optimizer.state = defaultdict(dict)  # a new one, which also tells a captured step to capture again
+        for held, key in self.keys.items():
+            if key not in stored["state"] or not held.numel():
+                continue
+            rest = stored["state"][key]["rest"]
+            own = map_tensors(lambda t, held=held: self.backend.beside(held, t) if t.ndim else t.clone(), dict(rest))  # type: ignore[misc]
+            for name in stored["state"][key]["sharded"]:
+                dtype = checkpoint.dtype(f"{_PREFIX}{key}.{name}")
+                own[name] = torch.zeros_like(held, dtype=held.dtype if dtype == checkpoint.dtype(key) else dtype)
+                shards[f"{_PREFIX}{key}.{name}"] = self._shard(held, own[name])
+            self.optimizer.state[held] = own
+        checkpoint.read_into(shards)
+        for group, saved in zip(self.optimizer.param_groups, stored["groups"], strict=False):
+            for name, value in saved["options"].items():
+                if isinstance(group.get(name), Tensor):
+                    group[name].copy_(torch.as_tensor(value))
+                else:
+                    group[name] = value
+        if any(group.get("fused") or group.get("capturable") for group in self.optimizer.param_groups):
+            move_step_counts(self.optimizer)
+
+    def _keys_of(self, group: dict[str, Any]) -> list[str]:
+        return [self.keys[held] for held in group["params"]]
+
+    def _shard(self, held: Tensor, value: Tensor) -> Shard:
+        local = value.to_local() if hasattr(value, "to_local") else value
+        return replace(self.backend.shard_of(held), values=local.detach())
