@@ -5,6 +5,7 @@ import tempfile
 os.environ.update(
     WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", KINETO_LOG_LEVEL="6", TOKENIZERS_PARALLELISM="false"
 )
+os.environ["TORCH_CPP_LOG_LEVEL"] = "ERROR"
 os.environ["OPTFORGE_CACHE"] = tempfile.mkdtemp(prefix="optforge-test-cache-")
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ["OMP_NUM_THREADS"] = "1"
@@ -12,12 +13,22 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 import pytest
 import torch
 
+from optforge.runtime.launcher import start_server
+
 
 def pytest_collection_modifyitems(items):
     gc.freeze()  # a collection over all the imported modules takes half a second
     for item in items:
         if item.get_closest_marker("cuda") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _fork_server():
+    """Every launch of the session then finds these imported."""
+    if not torch.cuda.is_available():
+        os.environ["DS_ACCELERATOR"] = "cpu"
+        start_server(["deepspeed", "optforge.tasks.train", "optforge.tasks.rank", "pytest"])
 
 
 @pytest.fixture(autouse=True)

@@ -1,16 +1,20 @@
 """The plain loop that recipes are held to, and ways to run cases on ranks and jobs on the command line."""
 
+import contextlib
 import functools
 import gc
+import io
 import json
 import os
 import subprocess
 import sys
+import tempfile
 import traceback
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import pytest
 import torch
@@ -27,6 +31,7 @@ ROOT = Path(__file__).parent.parent
 WIKITEXT = ROOT.parent / "shared" / "data" / "wikitext2"
 needs_wikitext = pytest.mark.skipif(not WIKITEXT.exists(), reason="../shared/data/wikitext2 is absent")
 
+SMALL = ("steps=4", "seq_len=16", "batch_size=4", "model.layers=2", "model.width=16", "eval_batches=1", "logger=none")
 SHARDINGS = ["ddp", "grad_op", "full", "hybrid", "offload", "zero1", "zero2", "zero3", "zero2_offload", "zero3_offload"]
 BACK_ENDS = ["ddp", "full", "zero1", "zero2", "zero3"]
 
@@ -74,6 +79,15 @@ def rank():
 
 def ranks():
     return dist.get_world_size() if dist.is_initialized() else 1
+
+
+@contextlib.contextmanager
+def shared_folder():
+    """One temporary folder for all ranks."""
+    world = World(torch.device("cpu"), alone=not dist.is_initialized())
+    with tempfile.TemporaryDirectory() as own:
+        yield Path(world.broadcast(own))
+        world.exchange(0)
 
 
 def share(batch):
@@ -257,6 +271,12 @@ class Finished:
         (file,) = self.folder.rglob("results.json")
         return json.loads(file.read_text())
 
+    @property
+    def jobs(self):
+        """The results of a sweep."""
+        found = [json.loads(file.read_text()) for file in self.folder.rglob("results.json")]
+        return sorted(found, key=lambda results: results["sweep"]["job"])
+
 
 def command(folder, *arguments, program=(sys.executable, "-m", "optforge"), expect=0, **environment):
     done = subprocess.run(
@@ -273,8 +293,32 @@ def command(folder, *arguments, program=(sys.executable, "-m", "optforge"), expe
     return Finished(done.returncode, done.stdout, folder)
 
 
+def main(folder, *arguments, expect=0):
+    """The command line in this process, whose ranks start at once from its fork server."""
+    from optforge import cli
+
+    output = io.StringIO()
+    with (
+        contextlib.chdir(folder),
+        mock.patch.object(sys, "argv", ["optforge", *arguments]),
+        contextlib.redirect_stdout(output),
+        contextlib.redirect_stderr(output),
+        pytest.raises(SystemExit) as leaving,
+    ):
+        cli.main()
+    assert leaving.value.code == expect, output.getvalue()
+    return Finished(expect, output.getvalue(), folder)
+
+
+def final_weights(results):
+    from optforge.storage.reading import MODEL, open_checkpoint
+
+    checkpoint = open_checkpoint(results["checkpoints"]["last"])
+    return {key: checkpoint.read_whole(MODEL + key) for key in checkpoint.shapes(MODEL)}
+
+
 def job(folder, *overrides):
-    """A single-rank job in this process, which is much quicker than `command`. Returns its results."""
+    """A job started from this process, which is much quicker than `command`. Returns its results."""
     from omegaconf import OmegaConf
 
     from optforge.recipe.loading import compose_config

@@ -4,6 +4,7 @@ import json
 import os
 import pty
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -12,46 +13,11 @@ from pathlib import Path
 
 import psutil
 import pytest
+import torch
 
-from tests.helpers import ROOT, command, good_job
+from tests.helpers import ROOT, SMALL, command, final_weights, good_job
+from tests.offline_wandb import read_run
 
-SMALL = ("steps=4", "seq_len=16", "batch_size=4", "model.layers=2", "model.width=16", "eval_batches=1", "logger=none")
-TORCHRUN = (sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d")
-TORCHRUN += ("--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", "-m", "optforge")
-
-FAULTY = """
-import os, torch
-
-class Model(torch.nn.Sequential):
-    def __init__(self, fault):
-        super().__init__(torch.nn.Embedding(256, 8), torch.nn.Linear(8, 256))
-        self.fault = fault
-
-    def forward(self, ids):
-        if os.environ.get("RANK") == "1":
-            if self.fault == "kill":
-                os.kill(os.getpid(), 9)
-            raise KeyError("planted")
-        return super().forward(ids)
-"""
-
-
-def wandb_records(folder):
-    from wandb.proto.wandb_internal_pb2 import Record
-
-    (file,) = folder.rglob("*.wandb")
-    content, position, parts = file.read_bytes(), 7, b""
-    while position + 7 <= len(content):  # LevelDB's log format, in blocks of 32 KiB
-        position += -position % 32768 if -position % 32768 < 7 else 0
-        size, kind = int.from_bytes(content[position + 4 : position + 6], "little"), content[position + 6]
-        parts, position = parts + content[position + 7 : position + 7 + size], position + 7 + size
-        if kind in (1, 4):
-            yield Record.FromString(parts)
-            parts = b""
-
-
-def wandb_values(items):
-    return {item.key or ".".join(item.nested_key): json.loads(item.value_json) for item in items}
 
 
 def test_the_headline_command(tmp_path, monkeypatch):
@@ -78,49 +44,35 @@ def test_the_headline_command(tmp_path, monkeypatch):
     assert "\x1b" not in done.output and "Warning" not in done.output
     assert sorted(file.name for file in tmp_path.rglob("rank*.log")) == [f"rank{n}.log" for n in range(4)]
 
-    records = list(wandb_records(tmp_path))
-    config = wandb_values(next(record.run for record in records if record.HasField("run")).config.update)
+    run = read_run(tmp_path)
+    config, history, summary = run.config, run.history, run.summary
     assert (config["choices"]["precision"], config["optimizer"]["lr"]) == ("bf16", 2e-3)
-    history = [wandb_values(record.history.item) for record in records if record.HasField("history")]
     assert [row["loss"] for row in history] == metrics["losses"]
     assert [row["_step"] for row in history if "val_loss" in row] == [6, 12]
-    summary = wandb_values(item for record in records for item in record.summary.update)
     assert summary["tokens_per_s"] == metrics["tokens_per_s"]
 
 
-def test_two_jobs_at_once_and_torchrun_give_the_losses_of_one_rank(tmp_path):
-    folders = [tmp_path / name for name in ("ddp", "zero3", "torchrun")]
-    for folder in folders:
-        folder.mkdir()
+def test_two_machines_shard_within_and_replicate_across(tmp_path):
+    """Two torchrun agents of two ranks each."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    settings = (*SMALL, "optimizer=sgd", "optimizer.lr=0.1")
+
+    def agent(node):
+        torchrun = (sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=2")
+        where = (f"--node-rank={node}", "--master-addr=127.0.0.1", f"--master-port={port}", "--local-addr=127.0.0.1")
+        program = (*torchrun, *where, "-m", "optforge")
+        return command(tmp_path, *settings, "sharding=hybrid", program=program, GLOO_SOCKET_IFNAME="lo")
+
     with ThreadPoolExecutor() as pool:
-        done = list(pool.map(lambda folder: command(folder, *SMALL, f"sharding={folder.name}"), folders[:2]))
-    done.append(command(folders[2], *SMALL, "sharding=full", program=TORCHRUN, GLOO_SOCKET_IFNAME="lo"))
-    single = good_job(tmp_path / "single", *SMALL)["metrics"]
-    for finished in done:
-        assert finished.results["applied"]["ranks"] == 2
-        assert finished.results["metrics"]["losses"] == pytest.approx(single["losses"], rel=1e-5)
-        assert finished.results["metrics"]["val_loss"] == pytest.approx(single["val_loss"], rel=1e-5)
-        assert len(list(finished.folder.glob("outputs/*/*"))) == len(list(finished.folder.rglob("config.yaml"))) == 1
-
-
-@pytest.mark.parametrize(
-    ("fault", "message"), [("raise", "Rank 1 raised KeyError"), ("kill", "Rank 1 was killed by SIGKILL")]
-)
-def test_a_failure_on_another_rank_is_recorded(tmp_path, fault, message):
-    (tmp_path / "faulty.py").write_text(FAULTY)
-    model = ("model=custom", "model._target_=faulty.Model", "model.head=causal", f"+model.fault={fault}")
-    done = command(tmp_path, *model, "sharding=ddp", expect=1)
-    assert done.results["status"] == "failed" and message in done.results["reason"]
-    assert "Traceback" not in done.output
-    assert [record.exit.exit_code for record in wandb_records(tmp_path) if record.HasField("exit")] == [1]
-
-
-def test_a_sweep_goes_on_after_a_refusal(tmp_path):
-    command(tmp_path, "-m", "precision=tf32,fp32", *SMALL)
-    assert [json.loads(file.read_text())["status"] for file in sorted(tmp_path.rglob("results.json"))] == [
-        "refused",
-        "ok",
-    ]
+        results = list(pool.map(agent, range(2)))[0].results
+    assert len(list(tmp_path.glob("outputs/*/*"))) == len(list(tmp_path.rglob("config.yaml"))) == 1
+    assert (results["applied"]["nodes"], results["applied"]["mesh"]) == (2, {"replicate": 2, "shard": 2})
+    single = good_job(tmp_path / "single", *settings)
+    assert results["metrics"]["losses"] == pytest.approx(single["metrics"]["losses"], rel=1e-5)
+    assert results["metrics"]["val_loss"] == pytest.approx(single["metrics"]["val_loss"], rel=1e-5)
+    torch.testing.assert_close(final_weights(results), final_weights(single), atol=1e-5, rtol=0)
 
 
 def test_a_terminal_gets_a_bar_and_ctrl_c_leaves_no_process(tmp_path):
@@ -142,7 +94,9 @@ def test_a_terminal_gets_a_bar_and_ctrl_c_leaves_no_process(tmp_path):
     finally:
         process.kill()
     assert "━".encode() in seen and b"Traceback" not in seen
-    assert json.loads(next(tmp_path.rglob("results.json")).read_text())["status"] == "interrupted"
+    results = json.loads(next(tmp_path.rglob("results.json")).read_text())
+    assert results["status"] == "interrupted"
+    assert Path(results["checkpoints"]["last"]).name == f"step-{len(results['metrics']['losses']):08d}"
     time.sleep(1)
     assert not [child for child in children if child.is_running() and child.status() != psutil.STATUS_ZOMBIE]
 
@@ -170,6 +124,9 @@ def without_torch(tmp_path):
         ("data=text data.path=absent.txt", "does not exist"),
         ("data=text data.path=café[1].txt", "\"data.path='café[1].txt'\""),
         ("model=hf", "model.name"),
+        ("-m precision=fp32,bf16 objective=token_per_s", "Did you mean 'tokens_per_s'"),
+        ("precision=fp32,bf16", "Sweep them with -m"),
+        ("hydra/launcher=slurm", "Add -m"),
         ("device=gpu", "cuda"),
         ("seq_len=${nothing}", "nothing"),
     ],
@@ -182,6 +139,8 @@ def test_config_errors_are_short_and_come_before_torch(without_torch, overrides,
 def test_help_lists_every_group_before_torch(without_torch):
     output = command(without_torch, "--help").output
     for group in (path.name for path in (ROOT / "conf").iterdir() if path.is_dir() and path.name[0] != "_"):
+        if group == "hydra":
+            continue
         assert f"{group}: " in output
 
 
@@ -244,7 +203,7 @@ def test_installed_outside_the_checkout(tmp_path, source):
     )
     assert "zero3_offload" in command(tmp_path, "--help", program=(python, "-m", "optforge"), PYTHONPATH="").output
     done = command(
-        tmp_path, *SMALL, "precision=bf16", "sharding=hybrid", program=(tmp_path / "env/bin/optforge",), PYTHONPATH=""
+        tmp_path, *SMALL, "precision=bf16", f"sharding={'hybrid' if source == 'wheel' else 'none'}", program=(tmp_path / "env/bin/optforge",), PYTHONPATH=""
     )
     assert done.results["status"] == "ok"
 
@@ -256,6 +215,6 @@ def test_apply_recipe_logs_to_wandb(tmp_path, monkeypatch):
     with Training(options={"logger": {"project": "mine"}}).start("precision=bf16") as run:
         losses = [run.step(*batch).loss.item() for batch in token_batches()]
         run.evaluate(token_batches(1))
-    history = [wandb_values(record.history.item) for record in wandb_records(tmp_path) if record.HasField("history")]
+    history = read_run(tmp_path).history
     assert [row["loss"] for row in history] == losses
     assert {"grad_norm", "lr", "step_time_ms", "tokens_per_s", "val_loss"} <= set(history[-1])

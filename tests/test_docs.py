@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from optforge.recipe.loading import compose_config
+from optforge.arguments import read_arguments
 from tests.helpers import ROOT, command
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -16,7 +16,7 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
 
 
-@pytest.mark.parametrize("name", ["python.md", "verify.md"])
+@pytest.mark.parametrize("name", ["python.md", "verify.md", "checkpoints.md"])
 def test_python_examples(tmp_path, name):
     examples = [block for block in blocks(ROOT / "docs" / name, "python") if not block.startswith("# app.py")]
     (tmp_path / "example.py").write_text("\n".join(examples))
@@ -40,5 +40,5 @@ def test_commands_compose():
     ]
     commands = [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("scripts/run ")]
     assert len(commands) > 5
-    for overrides in commands:
-        compose_config("config", overrides)
+    for arguments in commands:
+        read_arguments(arguments)

@@ -42,6 +42,10 @@ class Writer:
         world = self.world.for_background()
         warnings.filterwarnings("ignore", "torch.distributed is disabled")
 
+        if not background:
+            _write(world, folder, contents, then)
+            return
+
         def work() -> None:
             try:
                 _write(world, folder, contents, then)
@@ -50,8 +54,6 @@ class Writer:
 
         self._thread = threading.Thread(target=work, name="optforge-checkpoint")
         self._thread.start()
-        if not background:
-            self.wait()
 
     def wait(self) -> None:
         """Until the save in progress is on disk. Raises what went wrong in it."""

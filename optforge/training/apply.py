@@ -90,6 +90,7 @@ def apply_recipe(
         applied = {
             "backend": backend.name,
             "ranks": world.size,
+            "nodes": -(-world.size // world.local_size),
             "device": device.type,
             "dtypes": dtypes.describe(),
             "attention": recipe.attention.kernel or recipe.attention.name,
