@@ -7,6 +7,7 @@ defaults:
   - cuda_graphs: none
   - attention: auto
   - fusion: auto
+  - pipeline: none
   - _self_
 
 micro_batch: null  # samples a rank runs at once; null is all of its share

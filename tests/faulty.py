@@ -25,7 +25,7 @@ class Model(nn.Sequential):
         self.fault, self.at, self.once, self.token, self.calls = fault, at, once, token, 0
 
     def forward(self, ids):
-        self.calls += type(ids) is torch.Tensor  # and not the fake one that counts FLOPs
+        self.calls += type(self[0].weight).__name__ not in ("FakeTensor", "Tensor")  # tracing is no forward pass
         is_last = int(os.environ.get("RANK", 0)) == int(os.environ.get("WORLD_SIZE", 1)) - 1
         if self.fault == "nan" and self.calls >= self.at:
             return super().forward(ids) * float("nan")

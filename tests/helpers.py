@@ -90,8 +90,9 @@ def shared_folder():
         world.exchange(0)
 
 
-def share(batch):
-    return map_tensors(lambda tensor: tensor.tensor_split(ranks())[rank()], batch)
+def share(batch, run=None):
+    own, count = (run.data_rank, run.data_ranks) if run else (rank(), ranks())
+    return map_tensors(lambda tensor: tensor.tensor_split(count)[own], batch)
 
 
 @dataclass
@@ -154,7 +155,7 @@ class Training:
             for step, batch in enumerate(self.batches()):
                 if self.between:
                     self.between(step, run.model, run.optimizer)
-                results.append(self._own_loop(run, share(batch)) if own_loop else run.step(*share(batch)))
+                results.append(self._own_loop(run, share(batch)) if own_loop else run.step(*share(batch, run)))
             return Outcome(
                 run.state_dict(), [r.loss.item() for r in results], [r.grad_norm.item() for r in results], run.applied
             )

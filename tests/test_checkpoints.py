@@ -37,6 +37,16 @@ from tests.helpers import (
 two, three = OnRanks(2), OnRanks(3)
 
 
+class Marking(nn.LayerNorm):
+    def __init__(self, width):
+        super().__init__(width)
+        self.register_buffer("mark", torch.zeros((), dtype=torch.int64))
+
+    def forward(self, x):
+        self.mark.fill_(7)
+        return super().forward(x)
+
+
 class Model(nn.Module):
     """Tied, with sizes that no number of ranks divides, a frozen layer, a scalar, a buffer and a weight left unused."""
 
@@ -45,11 +55,10 @@ class Model(nn.Module):
         self.gpt = small_gpt(layers=2, dropout=dropout)
         self.gpt.wpe.requires_grad_(False)
         self.scale, self.idle = nn.Parameter(torch.ones(())), nn.Conv2d(1, 5, 3)
-        self.register_buffer("calls", torch.zeros((), dtype=torch.int64))
+        self.gpt.ln_f = Marking(18)
         self.noisy = dropout > 0
 
     def forward(self, ids):
-        self.calls.fill_(7)
         noise = 1 + (random.random() + np.random.rand()) / 100 if self.noisy else 1
         return self.gpt(ids) * self.scale * noise
 
@@ -79,7 +88,7 @@ def leg(case, recipe, folder, until, background=False):
         seed(rank() + 100 * resumes)
         if resumes:
             assert run.load(folder) == {"position": run.steps}
-        losses = [run.step(*share(batch)).loss.item() for batch in case.batches()[run.steps : until]]
+        losses = [run.step(*share(batch, run)).loss.item() for batch in case.batches()[run.steps : until]]
         run.save(folder, {"position": run.steps}, background=background)
         return run.state_dict(), losses, run.applied
 
@@ -99,6 +108,11 @@ def check_bit_identical(case, *recipe):
 @two.case(SHARDINGS)
 def a_resumed_run_is_bit_identical(sharding):
     check_bit_identical(training(dropout=0.1), f"sharding={sharding}", "clip_norm=1")
+
+
+@two.case(["1f1b", "interleaved"])
+def a_resumed_pipeline_is_bit_identical(schedule):
+    check_bit_identical(training(dropout=0.1), f"pipeline={schedule}", "clip_norm=1")
 
 
 @three.case(["ddp", "zero2"])
@@ -144,9 +158,10 @@ test_on_two_ranks, test_on_three_ranks = two.as_test(), three.as_test()
 
 @pytest.mark.parametrize("optimizer", [grouped, lambda model: sgd(model.parameters())], ids=["adamw", "sgd"])
 def test_one_training_passes_through_every_back_end(tmp_path, optimizer):
-    case = training(7, optimizer=optimizer)
+    case = training(10, optimizer=optimizer)
     legs = [(2, "sharding=full"), (3, "sharding=zero3 checkpointing=full"), (1, "sharding=none micro_batch=5")]
-    legs += [(2, "sharding=zero2"), (4, "sharding=hybrid"), (1, "sharding=none fusion=none")]
+    legs += [(2, "sharding=zero2"), (4, "sharding=hybrid"), (2, "pipeline=1f1b")]
+    legs += [(4, "pipeline=gpipe sharding=full"), (3, "pipeline=zero_bubble pipeline.stages=3"), (1, "fusion=none")]
     for number, (ranks, recipe) in enumerate(legs, 2):
         arguments = (case, recipe.split(), tmp_path, number)
         weights = leg(*arguments)[0] if ranks == 1 else launch(ranks, leg, *arguments)[0][0]
@@ -280,7 +295,9 @@ def test_loading_runs_no_code(saved, tmp_path, name):
             return os.mkdir, (str(tmp_path / "ran"),)
 
     folder = tmp_path / "step-2"
-    (folder / name).write_bytes(pickle.dumps(Payload())) if name == ".metadata" else torch.save(Payload(), folder / name)
+    (folder / name).write_bytes(pickle.dumps(Payload())) if name == ".metadata" else torch.save(
+        Payload(), folder / name
+    )
     manifest = layout.read_manifest(folder)
     manifest["files"][name] = layout.fingerprint(folder / name)  # the checksums agree
     folder.rename(layout.draft_of(folder))

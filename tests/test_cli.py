@@ -19,7 +19,6 @@ from tests.helpers import ROOT, SMALL, command, final_weights, good_job
 from tests.offline_wandb import read_run
 
 
-
 def test_the_headline_command(tmp_path, monkeypatch):
     for name in ("WANDB_MODE", "WANDB_API_KEY"):
         monkeypatch.delenv(name, raising=False)
@@ -66,7 +65,8 @@ def test_two_machines_shard_within_and_replicate_across(tmp_path):
         return command(tmp_path, *settings, "sharding=hybrid", program=program, GLOO_SOCKET_IFNAME="lo")
 
     with ThreadPoolExecutor() as pool:
-        results = list(pool.map(agent, range(2)))[0].results
+        first, _ = pool.map(agent, range(2))
+    results = first.results
     assert len(list(tmp_path.glob("outputs/*/*"))) == len(list(tmp_path.rglob("config.yaml"))) == 1
     assert (results["applied"]["nodes"], results["applied"]["mesh"]) == (2, {"replicate": 2, "shard": 2})
     single = good_job(tmp_path / "single", *settings)
@@ -203,7 +203,12 @@ def test_installed_outside_the_checkout(tmp_path, source):
     )
     assert "zero3_offload" in command(tmp_path, "--help", program=(python, "-m", "optforge"), PYTHONPATH="").output
     done = command(
-        tmp_path, *SMALL, "precision=bf16", f"sharding={'hybrid' if source == 'wheel' else 'none'}", program=(tmp_path / "env/bin/optforge",), PYTHONPATH=""
+        tmp_path,
+        *SMALL,
+        "precision=bf16",
+        f"sharding={'hybrid' if source == 'wheel' else 'none'}",
+        program=(tmp_path / "env/bin/optforge",),
+        PYTHONPATH="",
     )
     assert done.results["status"] == "ok"
 

@@ -84,7 +84,9 @@ def test_damaged_files_are_skipped_with_a_warning(tmp_path):
     assert len(json.loads(next(tmp_path.glob("outputs/*/*/results.json")).read_text())["compare"]["rows"]) == 3
 
 
-@pytest.mark.parametrize(("paths", "message"), [("[]", "needs folders"), ("[gone]", "gone does not"), (".", "no results")])
+@pytest.mark.parametrize(
+    ("paths", "message"), [("[]", "needs folders"), ("[gone]", "gone does not"), (".", "no results")]
+)
 def test_nothing_to_compare(tmp_path, paths, message):
     assert message in main(tmp_path, "task=compare", f"compare.paths={paths}", expect=2).output
 
@@ -92,7 +94,9 @@ def test_nothing_to_compare(tmp_path, paths, message):
 def test_users_text_stays_text(tmp_path):
     attack = '=HYPERLINK("x")</text><script>alert(1)</script> $\\bad$ [bold] \x1b[2J 漢'
     failed = made(1, 1, device=attack) | {"status": "failed", "reason": "@" + attack}
-    done = main(tmp_path, *stored(tmp_path, made(2, 1), made(9, 2, device="<b>$\\x$</b>"), made(4, 3, device=attack), failed))
+    done = main(
+        tmp_path, *stored(tmp_path, made(2, 1), made(9, 2, device="<b>$\\x$</b>"), made(4, 3, device=attack), failed)
+    )
     assert "\x1b" not in done.output and "[bold]" in done.output
 
     class Page(HTMLParser):

@@ -39,7 +39,11 @@ def bf16_only_rounds(sharding):
 class Odd(torch.nn.Module):
     def __init__(self):
         super().__init__()
-        self.gpt, self.scale, self.idle = small_gpt(width=64), torch.nn.Parameter(torch.ones(())), torch.nn.Linear(64, 64)
+        self.gpt, self.scale, self.idle = (
+            small_gpt(width=64),
+            torch.nn.Parameter(torch.ones(())),
+            torch.nn.Linear(64, 64),
+        )
 
     def forward(self, ids):
         return self.gpt(ids) * self.scale

@@ -6,6 +6,7 @@ from torch.profiler import profile
 
 import optforge
 from optforge.runtime.launcher import launch
+from optforge.runtime.world import launched_ranks
 from tests.helpers import SHARDINGS, Training, adamw, good_job, small_gpt, token_batches
 
 pytestmark = pytest.mark.cuda
@@ -68,3 +69,25 @@ def test_train_and_bench_jobs(tmp_path):
     assert trained["applied"]["replays"] == 48 and trained["metrics"]["val_loss"] < 4
     benched = good_job(tmp_path, "task=bench", "precision=bf16", "cuda_graphs=step")["metrics"]
     assert benched["peak_reserved_bytes"] >= benched["peak_memory_bytes"] > 0 < benched["decode_tokens_per_s"]["12"]
+
+
+@pytest.mark.parametrize("graphs", ["none", "step"])
+def test_a_resumed_job_follows_the_unbroken_one(tmp_path, graphs):
+    settings = ("steps=10", "model.dropout=0.1", "attention=math", f"cuda_graphs={graphs}")
+    whole = good_job(tmp_path / "whole", *settings, "save.every=5")["metrics"]["losses"]
+    resumed = good_job(tmp_path, *settings, f"resume={tmp_path}/whole/checkpoints/step-00000005")
+    assert resumed["metrics"]["losses"] == pytest.approx(whole, rel=1e-5)
+
+
+def _pipelines_and_compression():
+    ranks = launched_ranks()
+    training = on_gpu(optimizer=adamw)
+    for schedule in ("gpipe", "1f1b", "interleaved", "zero_bubble") if ranks > 1 else ():
+        training.check(f"pipeline={schedule}", "micro_batch=2", clip=0.1)
+    for sharding in ("ddp", "full"):
+        outcome = on_gpu().under(f"sharding={sharding}", "sharding.compression=bf16")
+        assert outcome.update_error(on_gpu().plain(), training.start_weights()) < 0.01
+
+
+def test_compression_and_with_two_gpus_pipelines():
+    launch(min(2, torch.cuda.device_count()), _pipelines_and_compression)

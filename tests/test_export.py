@@ -77,4 +77,6 @@ def test_lora_as_an_adapter_and_merged(tmp_path, llama):
     before = base(IDS).logits
     wanted = peft.PeftModel.from_pretrained(base, adapter)(IDS).logits
     assert not torch.allclose(wanted, before, atol=1e-3)
-    torch.testing.assert_close(transformers.AutoModelForCausalLM.from_pretrained(merged["pretrained"])(IDS).logits, wanted)
+    torch.testing.assert_close(
+        transformers.AutoModelForCausalLM.from_pretrained(merged["pretrained"])(IDS).logits, wanted
+    )

@@ -116,7 +116,11 @@ def undisturbed(tmp_path_factory):
 
 @pytest.mark.parametrize(
     ("fault", "reason"),
-    [("SIGKILL", "Rank 1 was killed by SIGKILL"), ("raise", "Rank 1 raised KeyError"), ("SIGSTOP", "stopped answering")],
+    [
+        ("SIGKILL", "Rank 1 was killed by SIGKILL"),
+        ("raise", "Rank 1 raised KeyError"),
+        ("SIGSTOP", "stopped answering"),
+    ],
 )
 def test_the_agent_restarts_from_the_last_checkpoint(undisturbed, tmp_path, fault, reason):
     planted = (f"+model.fault={fault}", "+model.at=6", f"+model.once={tmp_path}/once")
@@ -128,6 +132,14 @@ def test_the_agent_restarts_from_the_last_checkpoint(undisturbed, tmp_path, faul
     assert results["metrics"]["recovery_s"] == failure["recovery_s"] > 0
     run = read_run(tmp_path)
     assert [row["loss"] for row in run.history] == results["metrics"]["losses"] and run.exit_codes == [0]
+
+
+def test_a_killed_stage_recovers(tmp_path):
+    settings = faulty.settings("pipeline=1f1b", "steps=6", "save.every=2", "save.background=false")
+    planted = ("+model.fault=SIGKILL", "+model.at=14", f"+model.once={tmp_path}/once", "max_restarts=1")
+    results = good_job(tmp_path / "killed", *settings, *planted)
+    assert results["metrics"]["resumed_from_step"] == 2 and "Rank 1 was killed" in results["failures"][0]["reason"]
+    assert_same(results, good_job(tmp_path / "whole", *settings))
 
 
 def test_restarts_run_out(tmp_path):

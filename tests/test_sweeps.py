@@ -8,17 +8,13 @@ import signal
 import subprocess
 import sys
 import time
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import psutil
 import pytest
-import torch
 import yaml
 
 from optforge.arguments import read_arguments
 from optforge.recipe.loading import compose_config, group_options
-from optforge.runtime.launcher import launch
 from tests import faulty
 from tests.helpers import ROOT, SMALL, command, main
 from tests.offline_wandb import read_run
@@ -64,7 +60,9 @@ def test_the_runs_share_a_group_and_their_metric_names(grid):
     for run, job in zip(runs, grid.jobs, strict=True):
         assert run.config["choices"] == job["config"]["choices"] and run.config["optimizer"]["lr"] == 2e-3
         assert json.loads((grid.folder / run.artifacts["results.json"]).read_text()) == job
-    names = [{key for row in (*run.history, run.summary) for key in row if not key.startswith("applied")} for run in runs]
+    names = [
+        {key for row in (*run.history, run.summary) for key in row if not key.startswith("applied")} for run in runs
+    ]
     assert names[0] == names[1] == names[2] > {"loss", "tokens_per_s", "val_loss", "peak_memory_bytes"}
 
 
@@ -97,7 +95,13 @@ def test_a_timeout_is_no_crash_but_a_sweep_needs_one_success(tmp_path):
 
 
 def test_ctrl_c_keeps_what_finished_and_leaves_no_process_while_another_launch_runs(tmp_path):
-    arguments = [sys.executable, "-m", "optforge", "-m", *faulty.settings("+model.fault=none,hang,leak", "sharding=ddp")]
+    arguments = [
+        sys.executable,
+        "-m",
+        "optforge",
+        "-m",
+        *faulty.settings("+model.fault=none,hang,leak", "sharding=ddp"),
+    ]
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "start_new_session": True}
     with subprocess.Popen(arguments, cwd=tmp_path, env={**os.environ, "PYTHONPATH": str(ROOT)}, **options) as process:
         try:

@@ -28,6 +28,8 @@ _RATE_NAMES = ("dropout", "pdrop", "drop_prob", "drop_rate", "layerdrop")
 _MOST_OVERFLOWS = 32
 _SECOND_MOMENTS = ("exp_avg_sq", "max_exp_avg_sq", "square_avg", "sum")  # judged by their root, as the update uses them
 
+Split = tuple[int | None, int, int]  # the micro-batch, the ranks that share out a batch, and the pipeline's depth
+
 
 @dataclass
 class Trace:
@@ -59,9 +61,11 @@ class Trials:
         torch.manual_seed(self.seed)
         return self._made_repeatable(self.make_model())
 
-    def pieces(self, model: nn.Module, batch: tuple[Any, Any], micro_batch: int | None, ranks: int) -> list[Piece]:
+    def pieces(
+        self, model: nn.Module, batch: tuple[Any, Any], micro_batch: int | None, ranks: int, depth: int = 1
+    ) -> list[Piece]:
         options = (self.options.get(key) for key in ("loss_fn", "count_fn", "split_fn"))
-        split = Splitter(micro_batch, *options, causal_part(model) is not None)  # type: ignore[call-arg, arg-type]
+        split = Splitter(micro_batch, *options, causal_part(model) is not None, depth)  # type: ignore[call-arg, arg-type]
         return [piece for rank in range(ranks) for piece in split(*self._share(batch, rank, ranks))]
 
     def plain_backward(
@@ -87,10 +91,8 @@ class Trials:
                     weight.grad /= total_count * scale
         return total_loss / total_count
 
-    def plain(
-        self, recipe: Recipe, split: tuple[int | None, int], half: torch.dtype | None = None, noise: float = 0
-    ) -> Trace:
-        """`split` is the micro-batch and the ranks to cut batches for. `half` and `noise` show what rounding does."""
+    def plain(self, recipe: Recipe, split: Split, half: torch.dtype | None = None, noise: float = 0) -> Trace:
+        """`half` and `noise` show what rounding does."""
         model, loss_fn = self.model().to(self.world.device), self.loss_fn()
         for weight in model.parameters():
             if weight.is_floating_point() and weight.dtype.itemsize < 4:
@@ -155,6 +157,7 @@ class Trials:
         order = [names.get(weight) for weight in parameters_of(optimizer)]
         del names
         options = {**self.options, "loss_fn": self.loss_fn()}
+        options["sample"] = self._share(self.batches[0], 0, self.world.size // recipe.pipeline.depth)
         with apply_recipe(model, optimizer, recipe, device=self.world.device, weights=weights, **options) as run:
             trace = Trace(before=run.state_dict(rank0_only=True))
             for batch in self.batches:
@@ -236,13 +239,14 @@ def _state_squares(optimizer: torch.optim.Optimizer, names: list[str | None]) ->
 
 def _sharded_state_norms(run: Run, names: list[str | None]) -> dict[str, dict[str, float]]:
     backend = trainer_of(run).backend
-    shards = getattr(backend, "sharded", ())
-    sharded = {name for name, weight in zip(names, parameters_of(run.optimizer), strict=True) if weight in shards}
-    replicas = run.applied.get("mesh", {}).get("replicate", 1)
+    starts = {name: backend.shard_of(w).start for name, w in zip(names, parameters_of(run.optimizer), strict=True)}
+    own = {(name, key, starts[name]): value for (name, key), value in _state_squares(run.optimizer, names).items()}
+    parts: dict[tuple[str, str, int], float] = {}  # what several ranks hold counts once
+    for theirs in backend.setup.everyone.gather(own):
+        parts |= {part: max(value, parts.get(part, 0.0)) for part, value in theirs.items()}
     total: dict[tuple[str, str], float] = {}
-    for squares in backend.world.gather(_state_squares(run.optimizer, names)):
-        for (name, key), value in squares.items():
-            total[name, key] = total.get((name, key), 0.0) + value / (replicas if name in sharded else run.data_ranks)
+    for (name, key, _), value in parts.items():
+        total[name, key] = total.get((name, key), 0.0) + value
     return _roots(total)
 
 

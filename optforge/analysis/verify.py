@@ -10,9 +10,9 @@ from torch import nn
 
 from optforge.analysis.coupling import couples_samples, is_random
 from optforge.analysis.differences import Check, Errors, errors, judge
-from optforge.analysis.trial import Trace, Trials
+from optforge.analysis.trial import Split, Trace, Trials
 from optforge.errors import RecipeError
-from optforge.recipe.recipe import GROUPS, Fusion, Recipe, Sharding
+from optforge.recipe.recipe import GROUPS, Fusion, Recipe, Sharding, runs_alone
 from optforge.recipe.rules import check_hardware, check_ranks
 from optforge.runtime.devices import machine_of, pick_device, threads_of
 from optforge.runtime.launcher import default_ranks, launch
@@ -95,7 +95,7 @@ def verify(
     options = {"loss_fn": loss_fn, "scheduler": scheduler, "blocks": blocks, "count_fn": count_fn, "split_fn": split_fn}
 
     def on_each_rank() -> Verdict:
-        world = World(pick_device(chosen.type if ranks > 1 else chosen), alone=recipe.sharding.name == "none")
+        world = World(pick_device(chosen.type if ranks > 1 else chosen), alone=runs_alone(recipe))
         with torch.random.fork_rng([world.device] if world.device.type == "cuda" else []):
             torch.manual_seed(seed)
             batches = world.broadcast([_pair(make_batch()) for _ in range(steps)] if world.rank == 0 else None)
@@ -133,7 +133,7 @@ class _Judge:
     def __init__(self, trials: Trials, tolerance: float | None) -> None:
         self.trials, self.tolerance = trials, tolerance
         self.notes: list[str] = []
-        self._references: dict[tuple[int | None, int], Trace] = {}
+        self._references: dict[Split, Trace] = {}
         self._controls: dict[tuple[Any, ...], tuple[Trace, Errors]] = {}
         self.reference = "fp32"
         probe = trials.model().to(trials.world.device)
@@ -154,7 +154,9 @@ class _Judge:
     def checks(self, trace: Trace, recipe: Recipe) -> list[Check]:
         trials = self.trials
         precision = "bf16" if recipe.sharding.compression == "bf16" else recipe.precision.name
-        split = (recipe.micro_batch, trials.world.size) if self.coupled or trials.seeds_each_piece else (None, 1)
+        depth = recipe.pipeline.depth
+        follows_split = self.coupled or trials.seeds_each_piece
+        split = (recipe.micro_batch, trials.world.size // depth, depth) if follows_split else (None, 1, 1)
         if split not in self._references:
             self._references[split] = trials.plain(recipe, split)
         reference = self._references[split]
@@ -196,8 +198,13 @@ def _plainer_recipes(recipe: Recipe, ranks: int) -> dict[str, Recipe]:
     candidates = {}
     for group in (*GROUPS, "micro_batch"):
         if getattr(recipe, group) != getattr(plainest, group):
+            changes = {group: getattr(plainest, group)}
+            if group == "pipeline" and recipe.sharding.name == "none":
+                changes["sharding"] = plainest.sharding  # the ranks still need something to do
+            elif group == "sharding" and ranks == recipe.pipeline.depth:
+                continue
             try:
-                candidates[group] = replace(recipe, **{group: getattr(plainest, group)})
+                candidates[group] = replace(recipe, **changes)
             except RecipeError:
                 continue
     return candidates

@@ -25,7 +25,8 @@ class Setup:
     blocks: list[nn.Module]
     recipe: Recipe
     dtypes: Dtypes
-    world: World
+    world: World  # the ranks that share out the batch
+    everyone: World  # more than those under a pipeline
     lockstep: Lockstep
     weights: Weights
     patches: Patches
@@ -33,6 +34,7 @@ class Setup:
 
 class Backend:
     name = "single"
+    has_dtensors = False
 
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
@@ -82,6 +84,10 @@ class Backend:
     def shard_of(self, tensor: Tensor) -> Shard:
         """What this rank holds of an entry of the state dict, or of one of the optimizer's parameters."""
         return Shard.whole(tensor)
+
+    def holds(self, weight: Tensor) -> bool:
+        """Whether this rank takes part in updating one of the optimizer's parameters."""
+        return weight.numel() > 0
 
     def weights_behind_optimizer(self) -> dict[Tensor, Tensor]:
         """For each of the optimizer's parameters, the weight that it stands for."""

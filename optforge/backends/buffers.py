@@ -23,12 +23,12 @@ class BufferSync:
         several = world.size > 1
         modules = dict(model.named_modules()) if several else {}
         self._norms: list[Any] = [m for m in modules.values() if isinstance(m, _BATCH_NORMS) and m.track_running_stats]
-        self._stored = private.stored_buffers(model) if several else []
+        self._stored = private.stored_buffers(model)
         paths = {module: name for name, module in modules.items()}
         self._others = {
             f"{paths[owner]}.{name}".lstrip("."): (owner, name)
             for owner, name in self._stored
-            if not (owner in self._norms and name in _STATISTICS)
+            if several and not (owner in self._norms and name in _STATISTICS)
         }
         self._warned = False
 
@@ -60,9 +60,11 @@ class BufferSync:
     @contextmanager
     def unchanged(self) -> Iterator[None]:
         saved = [getattr(*slot).clone() for slot in self._stored]
-        yield
-        for slot, value in zip(self._stored, saved, strict=True):
-            getattr(*slot).data.copy_(value)
+        try:
+            yield
+        finally:
+            for slot, value in zip(self._stored, saved, strict=True):
+                getattr(*slot).data.copy_(value)
 
     def _read_norms(self) -> tuple[Tensor, Tensor]:
         statistics = torch.cat([part for norm in self._norms for part in (norm.running_mean, norm.running_var)])

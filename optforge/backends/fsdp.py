@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
-from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
-from torch.distributed.tensor import Shard as ShardedBy
+from torch.distributed.tensor import DTensor
 from torch.overrides import TorchFunctionMode
 
+from optforge.backends import dtensors
 from optforge.backends.lockstep import Action
 from optforge.backends.optimizers import check_survives_sharding, parameters_of, rebind
 from optforge.backends.units import Unit, UnitBackend
@@ -57,6 +57,7 @@ class _FindsShardUse(TorchFunctionMode):
 
 class FsdpBackend(UnitBackend):
     name = "fsdp2"
+    has_dtensors = True
 
     def distribute(self) -> None:
         setup, option = self.setup, self.setup.recipe.sharding.name
@@ -64,7 +65,7 @@ class FsdpBackend(UnitBackend):
         self.mesh = self._make_mesh()
         self.details["compression"] = setup.recipe.sharding.compression
         self.shard_group = self.mesh.get_group("shard")
-        whole = self.sparse | {w for w in self.names if not w.ndim or not w.numel() or w.is_complex()}
+        whole = self.sparse | {w for w in self.names if not dtensors.can_be_cut(w)}
         names = {weight: name for weight, name in self.names.items() if weight not in whole}
         self.refuse_gradient_hooks()
         check_survives_sharding(
@@ -72,7 +73,7 @@ class FsdpBackend(UnitBackend):
             names,
             option,
             self.world.device,
-            lambda t: [self._cut(t)],
+            lambda t: [dtensors.cut(t, self.mesh)],
             lambda parts: self.whole(parts[0]),
         )
         self.make_units(list(names))
@@ -181,25 +182,17 @@ class FsdpBackend(UnitBackend):
 
     def step(self, used: bytes, apply: Callable[[], None]) -> None:
         self.release()
-        for group in self.optimizer.param_groups:
-            if (
-                len({isinstance(weight, DTensor) for weight in group["params"]}) > 1
-            ):  # one kernel cannot take both kinds
-                group.update({option: False for option in ("fused", "foreach") if option in group})
+        dtensors.unfuse_mixed_groups(self.optimizer)
         super().step(used, apply)
 
     def is_released(self, tensor: Tensor) -> bool:
         return isinstance(tensor, DTensor)
 
     def whole(self, tensor: Tensor) -> Tensor:
-        tensor = tensor.detach()
-        return tensor.to(self.world.device).full_tensor() if isinstance(tensor, DTensor) else tensor  # type: ignore[attr-defined]
+        return dtensors.whole(tensor)
 
     def shard_of(self, tensor: Tensor) -> Shard:
-        if not isinstance(tensor, DTensor):
-            return Shard.whole(tensor)
-        rows = -(-len(tensor) // self.mesh["shard"].size()) * self.mesh.get_local_rank("shard")
-        return Shard(tensor.detach().to_local(), rows * tensor.shape[1:].numel(), tensor.shape)  # type: ignore[attr-defined]
+        return dtensors.shard_of(tensor)
 
     def beside(self, weight: Tensor, value: Tensor) -> Tensor:
         return self._cut_state(weight, value) if isinstance(weight, DTensor) else super().beside(weight, value)
@@ -209,13 +202,6 @@ class FsdpBackend(UnitBackend):
         for module in (self.root, *(unit.module for unit in self.units[1:])):
             cast(FSDPModule, module).reshard()
 
-    def _cut(self, tensor: Tensor) -> Tensor:
-        placements = [Replicate(), ShardedBy(0)][-self.mesh.ndim :]
-        return distribute_tensor(tensor.to(self.world.device, copy=True), self.mesh, placements, src_data_rank=None)
-
     def _cut_state(self, weight: Tensor, value: Tensor) -> Tensor:
-        if value.shape == weight.shape:
-            cut = self._cut(value)
-        else:
-            cut = distribute_tensor(value.to(self.world.device), self.mesh, src_data_rank=None)
+        cut = dtensors.cut_state(weight, value, self.mesh)
         return cut.cpu() if self.setup.recipe.sharding.name == "offload" else cut

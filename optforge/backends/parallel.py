@@ -26,15 +26,11 @@ class ParallelBackend(Backend):
         self.slots: dict[Tensor, int] = {}  # the place in `usage` of each parameter whose gradient the back end reduces
         self.shard_group: Any = None
         self.sharded: set[Tensor] = set()
-        self.sparse = {
-            module.weight
-            for module in model.modules()
-            if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse
-        }
+        self.sparse = sparse_weights(model)
         self._used = bytearray()
         self.zeros: dict[torch.dtype, Tensor] = {}
         if setup.world.size > 1:
-            _refuse_per_rank_changes(model)
+            refuse_per_rank_changes(model)
         super().__init__(setup)
 
     def manage(self, weights: Iterable[Tensor]) -> None:
@@ -100,7 +96,11 @@ class ParallelBackend(Backend):
                 )
 
 
-def _refuse_per_rank_changes(model: nn.Module) -> None:
+def sparse_weights(model: nn.Module) -> set[Tensor]:
+    return {m.weight for m in model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag) and m.sparse}
+
+
+def refuse_per_rank_changes(model: nn.Module) -> None:
     for name, module in model.named_modules():
         if isinstance(module, nn.Embedding | nn.EmbeddingBag) and (module.max_norm or module.scale_grad_by_freq):
             option = "max_norm" if module.max_norm else "scale_grad_by_freq"

@@ -27,6 +27,7 @@ class Weights:
         self.model, self.world, self.outside = model, world, outside
         self.casts: dict[int, torch.dtype] = {}
         self._placed: set[int] = set()
+        self._are_equal = False
         self._readers: dict[int, Callable[[], Tensor]] = {}
         stored = _index(source) if source is not None else {}
         aliases: dict[int, list[str]] = defaultdict(list)
@@ -59,18 +60,42 @@ class Weights:
             dtype = self.casts.get(id(tensor), tensor.dtype)
             if read := self._readers.pop(id(tensor), None):
                 value = read().to(self.world.device, dtype, copy=True)
-                loaded = nn.Parameter(value, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else value
-                vars(loaded).update(vars(tensor))
-                torch.utils.swap_tensors(tensor, loaded)
-                private.reattach_gradient_hooks(tensor)
+                _swap_in(tensor, value)
             else:
                 tensor.data = tensor.data.to(self.world.device, dtype)
-                self.world.copy_from_first(tensor)
+                if not self._are_equal:
+                    self.world.copy_from_first(tensor)
             if tensor.is_leaf:
                 tensor.grad = None
 
+    def make_equal(self) -> None:
+        """Gives all ranks the first one's values where they lie, so that each can then place its own part alone."""
+        for tensor in (*self.model.parameters(), *self.model.buffers(), *self.outside):
+            if not tensor.is_meta:
+                self.world.copy_from_first(tensor)
+        self._are_equal = True
+
+    def leave_out(self, weight: Tensor) -> None:
+        """Keeps its shape and none of its memory. It reads as NaN, so that no use of it goes unnoticed."""
+        value = nothing(weight.shape, self.casts.get(id(weight), weight.dtype), self.world.device)
+        if weight.is_meta:
+            _swap_in(weight, value)
+        weight.data, weight.grad = value, None
+        vars(weight)["on_another_stage"] = True
+
     def place_all(self) -> None:
         self.place([*self.model.parameters(), *self.model.buffers(), *self.outside])
+
+
+def nothing(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.full((), float("nan") if dtype.is_floating_point else 0, dtype=dtype, device=device).expand(shape)
+
+
+def _swap_in(tensor: Tensor, value: Tensor) -> None:
+    loaded = nn.Parameter(value, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else value
+    vars(loaded).update(vars(tensor))
+    torch.utils.swap_tensors(tensor, loaded)
+    private.reattach_gradient_hooks(tensor)
 
 
 def _index(source: Source) -> _Stored:

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from optforge.errors import RecipeError, suggest
 from optforge.recipe.objective import direction
-from optforge.recipe.recipe import Recipe
+from optforge.recipe.recipe import Recipe, runs_alone
 from optforge.recipe.rules import check_batch, check_ranks
 from optforge.recipe.schema import Count, Fraction, Natural, NonNegative, Positive, parse
 
@@ -209,8 +209,8 @@ def parse_job(config: Mapping[str, Any], in_sweep: bool = False) -> Job:
     _check_model(job.model)
     if job.task not in ("generate", "export"):
         _check_paths(job)
-    elif job.recipe.sharding.name != "none":
-        raise RecipeError(f"task={job.task} runs on one device. Use sharding=none.")
+    elif not runs_alone(job.recipe):
+        raise RecipeError(f"task={job.task} runs on one device. Use sharding=none and pipeline=none.")
     elif job.task == "generate" and not job.generate.prompts:
         raise RecipeError("task=generate needs a prompt, as in generate.prompts='Once upon a time'.")
     if job.profile and job.task not in ("train", "bench"):
@@ -237,9 +237,9 @@ def check_job_ranks(job: Job, ranks: int) -> None:
         )
     if job.task == "bench":
         for size in job.bench.train_batches:
-            check_batch(size, ranks, "bench.train_batches")
+            check_batch(size, ranks, job.recipe.pipeline.depth, "bench.train_batches")
     elif job.task != "evaluate":
-        check_batch(job.batch_size, ranks)
+        check_batch(job.batch_size, ranks, job.recipe.pipeline.depth)
 
 
 def _with_checkpoints_settled(job: Job, in_sweep: bool) -> Job:

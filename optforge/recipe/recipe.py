@@ -70,6 +70,30 @@ class Fusion:
 
 
 @dataclass(frozen=True)
+class Pipeline:
+    name: Literal["none", "gpipe", "1f1b", "interleaved", "zero_bubble"] = "none"
+    stages: Count = 2
+    chunks: Count | None = None  # unset is 2 for interleaved, and else 1
+    split_points: tuple[str, ...] = ()
+    memory_limit_mb: Positive | None = None
+    max_in_flight: Count | None = None
+    send_dtype: Literal["bf16"] | None = None
+
+    def __post_init__(self) -> None:
+        if self.chunks is None:
+            object.__setattr__(self, "chunks", 2 if self.name == "interleaved" else 1)
+
+    @property
+    def depth(self) -> int:
+        """Ranks that share one batch."""
+        return 1 if self.name == "none" else self.stages
+
+    @property
+    def pieces(self) -> int:
+        return self.stages * (self.chunks or 1)
+
+
+@dataclass(frozen=True)
 class Recipe:
     """Make one with `load_recipe` or `Recipe.from_config`."""
 
@@ -80,6 +104,7 @@ class Recipe:
     cuda_graphs: CudaGraphs = CudaGraphs()
     attention: Attention = Attention()
     fusion: Fusion = Fusion()
+    pipeline: Pipeline = Pipeline()
     micro_batch: Count | None = None
     clip_norm: Positive | None = None
 
@@ -101,6 +126,10 @@ class Recipe:
                     OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value
                 )
         return parse(cls, values)
+
+
+def runs_alone(recipe: Recipe) -> bool:
+    return recipe.sharding.name == recipe.pipeline.name == "none"
 
 
 GROUPS = tuple(field.name for field in fields(Recipe) if is_dataclass(field.default))

@@ -79,6 +79,43 @@ COMBINATIONS: list[tuple[Callable[["Recipe"], object], str]] = [
     ),
 ]
 
+PIPELINES: list[tuple[Callable[["Recipe"], object], str]] = [
+    (lambda r: r.pipeline.stages < 2, "A pipeline has two or more stages. Use pipeline.stages=2 or pipeline=none."),
+    (
+        lambda r: r.sharding.name not in ("none", "ddp", "grad_op", "full"),
+        "A pipeline's stages can be replicated or sharded over the remaining ranks, but not with "
+        "sharding={r.sharding.name}. Use sharding=ddp, grad_op or full.",
+    ),
+    (
+        lambda r: r.sharding.compression != "none",
+        "A pipeline reduces its gradients without torch's hooks. Use sharding.compression=none.",
+    ),
+    (
+        lambda r: r.cuda_graphs.name != "none",
+        "cuda_graphs=step cannot capture the sends between a pipeline's stages. Use cuda_graphs=none.",
+    ),
+    (
+        lambda r: r.compile_mode.name != "none" and r.compile_mode.scope == "model",
+        "No rank of a pipeline runs the whole model. Use compile_mode.scope=block.",
+    ),
+    (
+        lambda r: r.pipeline.name in ("gpipe", "1f1b") and r.pipeline.chunks != 1,
+        "pipeline={r.pipeline.name} holds one chunk on each rank. Use pipeline=interleaved, or pipeline.chunks=1.",
+    ),
+    (
+        lambda r: r.pipeline.name == "interleaved" and r.pipeline.chunks == 1,
+        "pipeline=interleaved with one chunk has nothing to interleave. Use pipeline.chunks=2, or pipeline=1f1b.",
+    ),
+    (
+        lambda r: r.pipeline.max_in_flight and r.pipeline.name != "gpipe",
+        "pipeline.max_in_flight caps pipeline=gpipe; pipeline={r.pipeline.name} has its own limit. Drop it.",
+    ),
+    (
+        lambda r: r.pipeline.split_points and len(r.pipeline.split_points) != r.pipeline.pieces - 1,
+        "pipeline.split_points has to cut the model into {r.pipeline.pieces} pieces, so it names one module fewer.",
+    ),
+]
+
 HARDWARE: list[tuple[Callable[["Recipe", Machine], object], str]] = [
     (
         lambda r, m: r.cuda_graphs.name == "step" and not m.cuda,
@@ -105,6 +142,11 @@ HARDWARE: list[tuple[Callable[["Recipe", Machine], object], str]] = [
         "On a GPU, attention={r.attention.name} needs half precision. Use precision=bf16 or attention=efficient.",
     ),
     (
+        lambda r, m: r.compile_mode.name in INDUCTOR_GRAPH_MODES and m.cuda and r.pipeline.name != "none",
+        "The CUDA graphs of compile_mode={r.compile_mode.name} would overwrite a pipeline's micro-batches in flight. "
+        "Use compile_mode=default.",
+    ),
+    (
         lambda r, m: r.compile_mode.name in INDUCTOR_GRAPH_MODES and m.cuda and r.micro_batch,
         "The CUDA graphs of compile_mode={r.compile_mode.name} overwrite the gradients that micro_batch accumulates. "
         "Use compile_mode=default with cuda_graphs=step, or micro_batch=null.",
@@ -113,7 +155,7 @@ HARDWARE: list[tuple[Callable[["Recipe", Machine], object], str]] = [
 
 
 def check_combination(recipe: "Recipe") -> None:
-    for applies, message in COMBINATIONS:
+    for applies, message in COMBINATIONS + (PIPELINES if recipe.pipeline.name != "none" else []):
         if applies(recipe):
             raise RecipeError(message.format(r=recipe))
 
@@ -125,7 +167,12 @@ def check_hardware(recipe: "Recipe", machine: Machine) -> None:
 
 
 def check_ranks(recipe: "Recipe", ranks: int) -> None:
-    if recipe.sharding.name == "none" and ranks > 1:
+    depth = recipe.pipeline.depth
+    if ranks % depth:
+        raise RecipeError(f"pipeline.stages={depth} does not divide {ranks} rank(s). Use {depth} ranks, or a multiple.")
+    if recipe.sharding.name == "none" and ranks > depth > 1:
+        raise RecipeError(f"pipeline.stages={depth} uses {depth} of {ranks} ranks. Add sharding=ddp, or use {depth}.")
+    if recipe.sharding.name == "none" and ranks > depth:
         raise RecipeError(f"sharding=none runs on one rank, not {ranks}. Use sharding=ddp, or one rank.")
     size = recipe.sharding.shard_size
     if size and ranks % size:
@@ -133,11 +180,12 @@ def check_ranks(recipe: "Recipe", ranks: int) -> None:
         raise RecipeError(f"sharding.shard_size={size} does not divide {ranks} ranks. Use one of: {valid}.")
 
 
-def check_batch(batch_size: int, ranks: int, key: str = "batch_size") -> None:
+def check_batch(batch_size: int, ranks: int, depth: int, key: str = "batch_size") -> None:
+    ranks //= depth
     if batch_size % ranks:
         below = batch_size // ranks * ranks
         sizes = " or ".join(f"{key}={n}" for n in (below, below + ranks) if n)
         fewer = max(n for n in range(1, ranks) if batch_size % n == 0)
         raise RecipeError(
-            f"{key}={batch_size} cannot be split evenly over {ranks} ranks. Use {sizes}, or ranks={fewer}."
+            f"{key}={batch_size} cannot be split evenly over {ranks} ranks. Use {sizes}, or ranks={fewer * depth}."
         )

@@ -30,6 +30,12 @@ _FIGURES: dict[str, tuple[str, Callable[[Any], str]]] = {
     "forward_latency_ms": ("forward latency", "{:,.2f} ms".format),
     "peak_memory_bytes": ("peak memory", size),
     "peak_reserved_bytes": ("peak reserved", size),
+    "stage_time_ms": ("time of each stage", lambda times: ", ".join(f"{time:,.0f}" for time in times) + " ms"),
+    "stage_peak_memory_bytes": ("peak of each stage", lambda peaks: ", ".join(map(size, peaks))),
+    "in_flight": ("micro-batches in flight", lambda counts: ", ".join(map(str, counts))),
+    "bubble_ratio": ("bubble", "{:.1%}".format),
+    "pipeline_efficiency": ("efficiency", "{:.1%}".format),
+    "stage_imbalance": ("imbalance", "{:.2f}x".format),
     "warmup_s": ("warm-up", "{:.1f} s".format),
     "loss_scale": ("loss scale", "{:g}".format),
     "skipped_steps": ("skipped steps", str),
@@ -104,6 +110,8 @@ def _rows(metrics: Mapping[str, Any]) -> Iterator[tuple[str, str, str]]:
             note = f"± {show(spread)}" if spread else ""
             if key == "loss":
                 note = f"from {show(metrics['losses'][0])}"
+            if key == "bubble_ratio":
+                note = f"ideally {show(metrics['ideal_bubble_ratio'])}"
             if key == "mfu":
                 note = f"of {metrics['peak_flops'] / 1e12:,.3g} TFLOP/s, {metrics['peak_flops_source']}"
             yield label, show(value), note

@@ -85,7 +85,7 @@ class Report:
             self._display.table(metrics)
             self._display.say(f"Results: {files[0]}")
         if self._wandb:
-            summary = {key: value for key, value in metrics.items() if not isinstance(value, list)}
+            summary = {key: value for key, value in metrics.items() if key != "losses"}
             summary |= {key: results[key] for key in ("status", "reason", "applied") if key in results}
             self._wandb.finish(summary, ok, files, quiet=bool(self.origin.sweep))
         return results

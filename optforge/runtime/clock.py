@@ -28,6 +28,14 @@ class Stopwatch:
             laps[-1][1].synchronize()
         return [start.elapsed_time(end) for start, end in laps]
 
+    def spans_ms(self) -> list[tuple[float, float]]:
+        """When each lap began and ended, from the start of the first."""
+        origin = self._laps[0][0]
+        if not self._cuda:
+            return [((start - origin) * 1e3, (end - origin) * 1e3) for start, end in self._laps]
+        self._laps[-1][1].synchronize()
+        return [(origin.elapsed_time(start), origin.elapsed_time(end)) for start, end in self._laps]
+
     def _mark(self) -> Any:
         if not self._cuda:
             return time.perf_counter()

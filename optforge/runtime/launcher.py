@@ -23,7 +23,7 @@ import torch
 from torch.distributed.elastic.multiprocessing import SignalException
 
 from optforge.errors import RecipeError
-from optforge.recipe.recipe import Recipe
+from optforge.recipe.recipe import Recipe, runs_alone
 from optforge.runtime.agent import STOP_SIGNALS, Agent, Supervisor
 from optforge.runtime.devices import usable_cores
 from optforge.runtime.world import close_process_group, loopback_environment
@@ -37,12 +37,11 @@ class RankDiedError(RuntimeError):
 
 
 def default_ranks(recipe: Recipe, device: torch.device) -> int:
-    sharding = recipe.sharding.name
-    if sharding == "none":
+    if runs_alone(recipe):
         return 1
     if device.type == "cuda":
         return torch.cuda.device_count()
-    return 4 if sharding == "hybrid" else 2
+    return recipe.pipeline.depth * {"none": 1, "hybrid": 4}.get(recipe.sharding.name, 2)
 
 
 def start_server(modules: Iterable[str] = ()) -> None:

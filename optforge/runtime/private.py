@@ -190,6 +190,13 @@ def dynamo_settings(limit: int) -> Iterator[None]:
         yield
 
 
+def repeatable_compiled_backward() -> AbstractContextManager[Any]:
+    """Lets a compiled block's backward pass run twice, by not reusing the memory of what it saved."""
+    from torch._functorch import config
+
+    return config.patch(donated_buffer=False)
+
+
 def never_trace(tensor_class: type) -> None:
     from torch._dynamo import config
 

@@ -5,7 +5,7 @@ import copy
 import os
 import socket
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from torch import Tensor
 
 from optforge.errors import RecipeError
 
-_gloo_groups: "weakref.WeakKeyDictionary[Any, dict[str, Any]]" = weakref.WeakKeyDictionary()
+_groups: "weakref.WeakKeyDictionary[Any, dict[Any, Any]]" = weakref.WeakKeyDictionary()
 
 
 def launched_ranks() -> int:
@@ -34,6 +34,8 @@ class World:
     def __init__(self, device: torch.device, *, alone: bool = False) -> None:
         self.device = device
         self.rank, self.size, self.local_size = 0, 1, 1
+        self.members: Sequence[int] = [0]  # their ranks in the default group
+        self.group: Any = None
         self.control: Any = None
         if device.type == "cuda":
             torch.cuda.set_device(device)
@@ -43,12 +45,34 @@ class World:
             _open_process_group(device)
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self.local_size = int(os.environ.get("LOCAL_WORLD_SIZE", self.size))
-        self.control = _gloo_group("control")
+        self.members = range(self.size)
+        self.control = _group("control", self.members)
+
+    def subset(self, choices: Iterable[Sequence[int]]) -> "World | None":
+        """The one of these sets of ranks that this rank is in. All ranks call it, with the same sets."""
+        found = None
+        for members in choices:
+            groups = [_group(purpose, members) for purpose in ("tensors", "control")]
+            if self.rank in members:
+                found = copy.copy(self)
+                found.members, found.rank, found.size = members, members.index(self.rank), len(members)
+                found.group, found.control = groups
+        return found
+
+    def grid(self, stages: int) -> tuple["World", "World"]:
+        """The ranks that hold this rank's stage, which are neighbours, and those that share its batch."""
+        if stages == 1:
+            return self, World(self.device, alone=True)
+        width = self.size // stages
+        across = self.subset(range(start, start + width) for start in range(0, self.size, width))
+        along = self.subset(range(start, self.size, width) for start in range(width))
+        assert across and along
+        return across, along
 
     def for_background(self) -> "World":
         """The same ranks, for a second thread, whose messages must not mix with this one's."""
         other = copy.copy(self)
-        other.control = _gloo_group("background") if self.size > 1 else None
+        other.control = _group("background", self.members) if self.size > 1 else None
         return other
 
     def on_each(self, function: Callable[[], Any]) -> list[Any]:
@@ -84,33 +108,34 @@ class World:
     def broadcast(self, value: Any, source: int = 0) -> Any:
         box = [value]
         if self.size > 1:
-            dist.broadcast_object_list(box, source, group=self.control)
+            dist.broadcast_object_list(box, self.members[source], group=self.control)
         return box[0]
 
     def sum(self, tensor: Tensor, group: Any = None) -> Tensor:
         """Sums in place."""
         if self.size > 1:
-            dist.all_reduce(tensor, group=group)
+            dist.all_reduce(tensor, group=group or self.group)
         return tensor
 
-    def copy_from_first(self, tensor: Tensor) -> None:
+    def copy_from_first(self, tensor: Tensor, source: int = 0) -> None:
         if self.size > 1 and tensor.numel():
             staged = tensor.detach().to(self.device).contiguous()
-            dist.broadcast(staged.view(-1).view(torch.uint8), 0)
+            dist.broadcast(staged.view(-1).view(torch.uint8), self.members[source], self.group)
             tensor.data.copy_(staged)
 
 
 def close_process_group() -> None:
-    _gloo_groups.clear()
+    _groups.clear()
     if dist.is_initialized():
         dist.destroy_process_group()
 
 
-def _gloo_group(purpose: str) -> Any:
-    groups = _gloo_groups.setdefault(dist.group.WORLD, {})
-    if purpose not in groups:
-        groups[purpose] = dist.new_group(backend="gloo")
-    return groups[purpose]
+def _group(purpose: str, members: Sequence[int]) -> Any:
+    """Made once, and shared by the runs of a process."""
+    groups, key = _groups.setdefault(dist.group.WORLD, {}), (purpose, *members)
+    if key not in groups:
+        groups[key] = dist.new_group(list(members), backend=None if purpose == "tensors" else "gloo")
+    return groups[key]
 
 
 def restart_count() -> int:

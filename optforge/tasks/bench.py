@@ -20,7 +20,7 @@ from optforge.runtime.memory import track_memory
 from optforge.runtime.trees import as_arguments
 from optforge.tasks.context import Context
 from optforge.tasks.decoders import can_decode, make_decoder
-from optforge.tasks.measuring import WARM_UP_STEPS, ceiling, flops_per_token, memory_figures, profiled
+from optforge.tasks.measuring import WARM_UP_STEPS, ceiling, flops_per_token, memory_figures, profiled, stage_figures
 from optforge.training.inference import Inference
 from optforge.training.pieces import Piece
 from optforge.training.step_log import tokens_in
@@ -37,7 +37,7 @@ def run_task(context: Context) -> None:
     context.describe(built)
     bench = _Bench(context, samples, flops_per_token(context, built, samples.batch([0] * 2)))
     if validation is not None and context.job.eval_batches != 0:
-        with context.apply(built, steps=1) as run:
+        with context.apply(built, 1, validation) as run:
             bench.metrics["val_loss"] = run.evaluate(context.validation_batches(validation)).loss.item()
         del run
     on_meta, decodes = built.weights is not None, can_decode(built)
@@ -71,12 +71,12 @@ class _Bench:
         context.say(f"Training at batch {size}")
         recipe, total = job.recipe, size * job.bench.accumulation
         if job.bench.accumulation > 1:
-            recipe = replace(recipe, micro_batch=size // context.world.size)
+            recipe = replace(recipe, micro_batch=size // context.grid[0].size)
         batch = next(
             context.batches(self.samples, training_order(len(self.samples), total, total, job.seed), prefetch=False)
         )
-        tokens = tokens_in(batch[0])[1] * context.world.size
-        with context.apply(self._fresh(), WARM_UP_STEPS + job.bench.repeats + 2, recipe) as run:
+        tokens = tokens_in(batch[0])[1] * context.grid[0].size
+        with context.apply(self._fresh(), WARM_UP_STEPS + job.bench.repeats + 2, self.samples, recipe, total) as run:
 
             def step() -> None:
                 run.step(*batch)
@@ -88,13 +88,14 @@ class _Bench:
                 step()
             times = time_ms(step, self.device, job.bench.repeats)
             for key, value in memory_figures(run, memory).items():
-                self.metrics[key] = max(self.metrics.get(key, 0), value)
+                self.metrics[key] = max(self.metrics.get(key, value), value)
                 self.metrics[f"train_{key}"][str(size)] = value
             if job.profile and size == job.bench.train_batches[-1]:
                 tables: list[str] = []
                 with profiled(context, tables):
                     step()
                 context.say(tables[0])
+            self.metrics |= stage_figures(context, run, len(times), median_and_spread(times)[0])
             context.report(applied=run.applied)
         self._record("train_step_time_ms", size, times)
         self._record("train_tokens_per_s", size, [tokens * 1e3 / ms for ms in times])

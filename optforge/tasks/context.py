@@ -45,6 +45,11 @@ class Context:
         self.say(f"Weights from {checkpoint.folder}, step {checkpoint.step}.")
         return checkpoint
 
+    @functools.cached_property
+    def grid(self) -> tuple[World, World]:
+        """The ranks that share out a batch, and those along this rank's pipeline."""
+        return self.world.grid(self.job.recipe.pipeline.depth)
+
     def say(self, text: str) -> None:
         self.emit({"say": text})
 
@@ -68,7 +73,11 @@ class Context:
             )
         return splits
 
-    def apply(self, built: Built, steps: int, recipe: Recipe | None = None) -> Run:
+    def apply(
+        self, built: Built, steps: int, samples: Samples, recipe: Recipe | None = None, batch_size: int | None = None
+    ) -> Run:
+        share = max(1, (batch_size or self.job.batch_size) // self.grid[0].size)
+        pipelined = self.job.recipe.pipeline.name != "none"
         run = apply_recipe(
             built.model,
             self.make_optimizer,
@@ -77,8 +86,12 @@ class Context:
             scheduler=lambda optimizer: self.make_scheduler(optimizer, steps),
             device=self.world.device,
             weights=built.weights,
+            sample=samples.batch([index % len(samples) for index in range(share)]) if pipelined else None,
         )
         self.report(applied=run.applied)
+        if pipelined:
+            ends = [dict.fromkeys((layers[0], layers[-1])) for layers in run.applied["pipeline"]["layers"]]
+            self.say(f"Pipeline: {' | '.join(' to '.join(each) for each in ends)}")
         return run
 
     def describe(self, built: Built) -> None:
@@ -92,7 +105,10 @@ class Context:
     def batches(self, samples: Samples, order: Iterable[Sequence[int]], *, prefetch: bool = True) -> Iterator[Batch]:
         on_gpu, workers = self.world.device.type == "cuda", self.job.data.workers
         workers = (2 if on_gpu else 0) if workers is None else workers
-        return load(samples, order, self.world.rank, self.world.size, workers=workers if prefetch else 0, pin=on_gpu)
+        across, along = self.grid
+        batches = load(samples, order, across.rank, across.size, workers=workers if prefetch else 0, pin=on_gpu)
+        # A user's dataset may be random, and the stages have to see the same batch.
+        return map(along.broadcast, batches) if self.job.data.kind == "custom" else batches
 
     def validation_batches(self, samples: Samples) -> Iterator[Batch]:
         order = validation_order(len(samples), self.job.batch_size, self.job.eval_batches)

@@ -12,7 +12,7 @@ def run_task(context: Context) -> None:
     if validation is None:
         raise RecipeError("task=evaluate has no validation data. Set data.val_path.")
     context.describe(built)
-    with context.apply(built, steps=1) as run:
+    with context.apply(built, 1, validation) as run:
         log = StepLog(trainer_of(run).updater, lambda row: context.emit({"row": row}))
         figures = log.validated(run.evaluate(context.validation_batches(validation)))
         job = context.job

@@ -52,15 +52,35 @@ def ceiling(context: Context) -> dict[str, Any]:
     return world.broadcast(found)
 
 
-def memory_figures(run: Run, reading: MemoryReading) -> dict[str, int]:
+def memory_figures(run: Run, reading: MemoryReading) -> dict[str, Any]:
     """Of the fullest rank."""
     trainer, on_gpu = trainer_of(run), run.device.type == "cuda"
     active = reading.peak_bytes + (0 if on_gpu else trainer.backend.hidden_bytes())
     figures = {"peak_memory_bytes": active, "peak_rss_bytes": peak_rss_bytes()}
     if on_gpu:
         figures["peak_reserved_bytes"] = reading.peak_reserved_bytes
-    everyone = trainer.world.gather(figures)
-    return {key: max(rank[key] for rank in everyone) for key in figures}
+    everyone = trainer.backend.setup.everyone.gather(figures)
+    most: dict[str, Any] = {key: max(rank[key] for rank in everyone) for key in figures}
+    if len(everyone) > run.data_ranks:
+        most["stage_peak_memory_bytes"] = [rank["peak_memory_bytes"] for rank in everyone[:: run.data_ranks]]
+    return most
+
+
+def stage_figures(context: Context, run: Run, steps: int, step_time_ms: float) -> dict[str, Any]:
+    """Of a pipeline's last `steps`. With profile=true it also draws the last."""
+    if context.job.recipe.pipeline.name == "none":
+        return {}
+    from optforge.backends.pipeline.figures import last_timeline, pipeline_figures
+
+    backend: Any = trainer_of(run).backend
+    timeline = last_timeline(backend) if context.job.profile else None
+    if timeline and context.world.rank == 0:
+        from optforge.reporting.timeline import draw_timeline
+
+        path = draw_timeline(timeline, f"pipeline={context.job.recipe.pipeline.name}", context.folder)
+        context.say(f"Timeline: {path}")
+        context.emit({"picture": "timeline", "path": str(path)})
+    return pipeline_figures(backend, steps, step_time_ms)
 
 
 @contextmanager

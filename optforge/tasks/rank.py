@@ -13,6 +13,7 @@ import torch
 
 from optforge.errors import RecipeError, TrainingStoppedError, first_line
 from optforge.recipe.job import Job
+from optforge.recipe.recipe import runs_alone
 from optforge.reporting.events import Emit, Event, EventFile
 from optforge.reporting.secrets import redacted
 from optforge.runtime.devices import device_name, pick_device
@@ -41,7 +42,7 @@ def run_rank(job: Job, folder: Path, emit: Emit, arguments: Sequence[str] = ()) 
         warnings.showwarning = show  # type: ignore[assignment]
         logging.getLogger("hydra.utils").disabled = True
         try:
-            world = World(pick_device(job.device), alone=job.recipe.sharding.name == "none")
+            world = World(pick_device(job.device), alone=runs_alone(job.recipe))
             log.write(f"Rank {world.rank} of {world.size}, process {os.getpid()}, on {world.device}\n")
             context = Context(job, folder, world, tell, arguments)
             context.report(system={"device_name": device_name(world.device), "threads": torch.get_num_threads()})

@@ -13,7 +13,7 @@ from optforge.runtime.clock import median_and_spread
 from optforge.runtime.memory import track_memory
 from optforge.tasks.context import Context
 from optforge.tasks.keeper import Keeper
-from optforge.tasks.measuring import WARM_UP_STEPS, ceiling, flops_per_token, memory_figures, profiled
+from optforge.tasks.measuring import WARM_UP_STEPS, ceiling, flops_per_token, memory_figures, profiled, stage_figures
 from optforge.tasks.stopping import check_losses, deferring_signals
 from optforge.training.run import Run, trainer_of
 from optforge.training.step_log import Row, StepLog
@@ -36,7 +36,7 @@ def run_task(context: Context) -> None:
         flops = flops_per_token(context, built, samples.batch([0] * 2))
 
         started = time.perf_counter()
-        run = closing.enter_context(context.apply(built, steps))
+        run = closing.enter_context(context.apply(built, steps, samples))
         loop = _Loop(context, run, keeper, samples, validation if job.eval_batches != 0 else None, steps)
         set_up_s = time.perf_counter() - started
         interrupted = loop.run_all()
@@ -116,9 +116,15 @@ class _Loop:
         metrics: dict[str, Any] = {"loss": self.progress.losses[-1], **self.last_validation}
         if not rows:  # resumed at its end
             return metrics
+        timed = rows[untimed:] or rows[-1:]
         metrics |= {"timed_steps": len(rows[untimed:]), "spread": {}}
         for key in ("step_time_ms", "tokens_per_s", "samples_per_s"):
-            metrics[key], metrics["spread"][key] = median_and_spread([row[key] for row in rows[untimed:] or rows[-1:]])
+            metrics[key], metrics["spread"][key] = median_and_spread([row[key] for row in timed])
+        metrics["peak_samples_per_s"] = max(row["samples_per_s"] for row in timed)
+        seconds = sum(row["step_time_ms"] for row in timed) / 1e3
+        samples = sum(row["samples_per_s"] * row["step_time_ms"] for row in timed) / 1e3
+        metrics["mean_samples_per_s"] = samples / seconds
+        metrics |= stage_figures(self.context, self.run, metrics["timed_steps"], metrics["step_time_ms"])
         metrics["warmup_s"] = set_up_s + sum(row["step_time_ms"] for row in rows[:WARM_UP_STEPS]) / 1e3
         metrics |= {key: rows[-1][key] for key in ("loss_scale", "skipped_steps") if key in rows[-1]}
         return metrics | (memory_figures(self.run, self.memory) if self.memory else {})

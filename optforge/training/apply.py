@@ -1,6 +1,7 @@
 """apply_recipe: the one place where the order of the transforms is written."""
 
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from importlib import import_module
 from typing import Any
 
@@ -11,7 +12,9 @@ from optforge.backends.base import Backend, Setup
 from optforge.backends.lockstep import Lockstep
 from optforge.backends.optimizers import parameters_of
 from optforge.backends.weights import Source, Weights
-from optforge.recipe.recipe import Recipe
+from optforge.cost.layers import Skeleton
+from optforge.errors import RecipeError, first_line
+from optforge.recipe.recipe import Recipe, runs_alone
 from optforge.recipe.rules import check_hardware, check_ranks
 from optforge.runtime.devices import machine_of, pick_device
 from optforge.runtime.world import World, launched_ranks
@@ -30,7 +33,7 @@ from optforge.transforms.compile import compile_blocks
 from optforge.transforms.fusion import fuse_model, fuse_optimizer
 from optforge.transforms.huggingface import causal_part, drop_generation_cache
 from optforge.transforms.patches import Patches
-from optforge.transforms.precision import set_precision
+from optforge.transforms.precision import Dtypes, set_precision
 
 OptimizerOrFactory = torch.optim.Optimizer | Callable[[Iterable[nn.Parameter]], torch.optim.Optimizer]
 
@@ -47,6 +50,7 @@ def apply_recipe(
     count_fn: CountFn | None = None,
     split_fn: SplitFn | None = None,
     weights: Source | None = None,
+    sample: tuple[Any, Any] | None = None,
     logger: str | Mapping[str, Any] | Any | None = None,
 ) -> Run:
     """Put `model` and `optimizer` under `recipe`, in place. docs/python.md describes the arguments."""
@@ -62,35 +66,48 @@ def apply_recipe(
     captures = recipe.cuda_graphs.name == "step"
     if captures:
         check_capturable(optimizer, bool(recipe.fusion.optimizer))
-    world = World(device, alone=recipe.sharding.name == "none")
-    validation.check_ranks_agree(model, recipe, world)
+    pipelined = recipe.pipeline.name != "none"
+    if pipelined and weights is not None and sample is None:
+        raise RecipeError("A pipeline loads each stage's own weights, so it needs a batch first. Pass sample=(x, y).")
+    everyone = World(device, alone=runs_alone(recipe))
+    world, along = everyone.grid(recipe.pipeline.depth)
+    validation.check_ranks_agree(model, recipe, everyone)
     found = find_blocks(model, blocks)
-    placement = Weights(model, weights, world, _beside_model(model, optimizer, loss_fn))
+    placement = Weights(model, weights, everyone, _beside_model(model, optimizer, loss_fn))
 
     patches = Patches()
     with patches.undone_on_error():
         dtypes = set_precision(model, recipe.precision.name, device, patches)
         placement.casts = dtypes.casts
         set_attention(model, recipe.attention, patches)
-        fusions = fuse_model(model, recipe, dtypes, patches)
-        if recipe.checkpointing.name != "none" or recipe.compile_mode.name != "none":
+        if recipe.checkpointing.name != "none" or recipe.compile_mode.name != "none" or pipelined:
             drop_generation_cache(model, patches)
+        skeleton = _skeleton(model, dtypes) if pipelined else None
+        fusions = fuse_model(model, _with_usable_fusions(recipe), dtypes, patches)
         checkpointed = checkpoint_blocks(model, found, recipe, patches)
-        compiled = compile_blocks(model, found, recipe.compile_mode, device, checkpointed, patches)
-        setup = Setup(model, optimizer, found, recipe, dtypes, world, Lockstep(world), placement, patches)
-        backend = _backend_class(recipe.sharding.name)(setup)
+        to_compile = found or [module for module in model.children() if pipelined and list(module.parameters())]
+        compiled = compile_blocks(model, to_compile, recipe.compile_mode, device, checkpointed, patches)
+        setup = Setup(model, optimizer, found, recipe, dtypes, world, everyone, Lockstep(world), placement, patches)
+        backend = _backend_class(recipe)(setup, *((along, skeleton, checkpointed) if pipelined else ()))
         fused = bool(recipe.fusion.optimizer) and fuse_optimizer(optimizer, model, captures)
         if fused:
             fusions.note("optimizer")
 
         passes = Passes(backend, loss_fn, fusions.vocabulary_loss, marks_steps=compiled.inductor_cuda_graphs)
-        split = Splitter(recipe.micro_batch, loss_fn, count_fn, split_fn, shifts_labels=causal_part(model) is not None)
-        trainer = Trainer(passes, split, Updater(backend, scheduler, fused))
+        split = Splitter(recipe.micro_batch, loss_fn, count_fn, split_fn, causal_part(model) is not None, along.size)
+        updater = Updater(backend, scheduler, fused)
+        trainer = Trainer(passes, split, updater)
+        if pipelined:
+            from optforge.training.pipelined import PipelineTrainer
+
+            trainer = PipelineTrainer(passes, split, updater, holds_logits=fusions.vocabulary_loss is None)
+            if sample is not None:
+                trainer.prepare(everyone.broadcast(split(*sample)))
         captured = CapturedStep(trainer, fused) if captures else None
         applied = {
             "backend": backend.name,
-            "ranks": world.size,
-            "nodes": -(-world.size // world.local_size),
+            "ranks": everyone.size,
+            "nodes": -(-everyone.size // everyone.local_size),
             "device": device.type,
             "dtypes": dtypes.describe(),
             "attention": recipe.attention.kernel or recipe.attention.name,
@@ -111,8 +128,27 @@ def _beside_model(model: nn.Module, optimizer: torch.optim.Optimizer, loss_fn: A
     return [tensor for tensor in dict.fromkeys([*parameters_of(optimizer), *of_criterion]) if tensor not in inside]
 
 
-def _backend_class(sharding: str) -> type[Backend]:
+def _skeleton(model: nn.Module, dtypes: Dtypes) -> Skeleton:
+    try:
+        return Skeleton(model, dtypes.casts, dtypes.device)
+    except (RuntimeError, TypeError) as error:
+        raise RecipeError(
+            f"A pipeline traces a copy of the model, and {type(model).__name__} cannot be copied "
+            f"({first_line(error)[:160]}). Use pipeline=none."
+        ) from None
+
+
+def _with_usable_fusions(recipe: Recipe) -> Recipe:
+    """The chunked loss takes the head's gradient at once, which zero_bubble puts off."""
+    fusion = replace(recipe.fusion, vocab_loss=False)
+    return replace(recipe, fusion=fusion) if recipe.pipeline.name == "zero_bubble" else recipe
+
+
+def _backend_class(recipe: Recipe) -> Callable[..., Backend]:
     """Imported on demand: FSDP2 and DeepSpeed each take seconds."""
+    sharding = recipe.sharding.name
+    if recipe.pipeline.name != "none":
+        return import_module("optforge.backends.pipeline.backend").PipelineBackend
     if sharding == "none":
         return Backend
     if sharding == "ddp":

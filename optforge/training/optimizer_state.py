@@ -50,7 +50,9 @@ class OptimizerState:
             rest = {name: value for name, value in own.items() if name not in sharded}
             if own:
                 values[key] = {"sharded": sharded, "rest": map_tensors(lambda t: self.backend.whole(t).cpu(), rest)}
-        merged = {key: value for each in reversed(self.backend.world.gather(values)) for key, value in each.items()}
+        merged = {
+            key: value for each in reversed(self.backend.setup.everyone.gather(values)) for key, value in each.items()
+        }
         groups = [
             {"weights": self._keys_of(group), "options": {k: v for k, v in group.items() if k not in _OF_THIS_RUN}}
             for group in self.optimizer.param_groups
@@ -74,7 +76,7 @@ class OptimizerState:
         stored, shards = checkpoint.state["optimizer"], {}
         self.optimizer.state = defaultdict(dict)  # a new one, which also tells a captured step to capture again
         for held, key in self.keys.items():
-            if key not in stored["state"] or not held.numel():
+            if key not in stored["state"] or not self.backend.holds(held):
                 continue
             rest = stored["state"][key]["rest"]
             own = map_tensors(lambda t, held=held: self.backend.beside(held, t) if t.ndim else t.clone(), dict(rest))  # type: ignore[misc]

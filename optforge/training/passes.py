@@ -33,9 +33,11 @@ class Passes:
             torch.compiler.cudagraph_mark_step_begin()
         self.backend.start_piece()
         self.backend.counts_as_use = not piece.padding
-        floats = None if self.dtypes.storage == torch.float32 else self.dtypes.storage
         with self.buffers.unchanged() if piece.padding else nullcontext():
-            yield piece.to(self.dtypes.device, floats)
+            yield self.placed(piece)
+
+    def placed(self, piece: Piece) -> Piece:
+        return piece.to(self.dtypes.device, None if self.dtypes.storage == torch.float32 else self.dtypes.storage)
 
     def output(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with self.in_scope():

@@ -15,6 +15,8 @@ from optforge.runtime.trees import map_tensors, tensors_in
 CountFn = Callable[[Any, Any], float | Tensor]
 SplitFn = Callable[[Any, Any, int], Iterable[tuple[Any, Any]]]
 
+_PIECES_A_STAGE = 4  # with no micro_batch, since a pipeline with one piece would idle most of the time
+
 
 @dataclass(frozen=True)
 class Piece:
@@ -48,6 +50,7 @@ class Splitter:
     count_fn: CountFn | None
     split_fn: SplitFn | None
     shifts_labels: bool
+    depth: int = 1  # of the pipeline
     reads_on_host: bool = True  # false for a captured step
 
     def __call__(self, inputs: Any, target: Any) -> list[Piece]:
@@ -59,12 +62,13 @@ class Splitter:
         return self._setting("reduction") == "sum"
 
     def _split(self, inputs: Any, target: Any) -> Iterable[tuple[Any, Any]]:
-        if self.micro_batch is None:
+        if self.micro_batch is None and self.depth == 1:
             return [(inputs, target)]
-        if self.split_fn:
-            return self.split_fn(inputs, target, self.micro_batch)
         size = samples_in(inputs, target)
-        if size <= self.micro_batch:
+        each = self.micro_batch or -(-size // (_PIECES_A_STAGE * self.depth))
+        if self.split_fn:
+            return self.split_fn(inputs, target, each)
+        if size <= each:
             return [(inputs, target)]
         for tensor in tensors_in((inputs, target)):
             if tensor.ndim and len(tensor) not in (1, size):
@@ -72,8 +76,8 @@ class Splitter:
                     f"micro_batch cuts the first dimension, but the batch has tensors of {size} and of {len(tensor)} "
                     "rows. Pass split_fn(inputs, target, micro_batch) to apply_recipe, or use micro_batch=null."
                 )
-        starts = range(0, size, self.micro_batch)
-        return [tuple(rows_of(part, slice(s, s + self.micro_batch), size) for part in (inputs, target)) for s in starts]  # type: ignore[misc]
+        starts = range(0, size, each)
+        return [tuple(rows_of(part, slice(s, s + each), size) for part in (inputs, target)) for s in starts]  # type: ignore[misc]
 
     def _piece(self, inputs: Any, target: Any) -> Piece:
         count, most = (

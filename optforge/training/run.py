@@ -138,7 +138,7 @@ class Run:
         self._trainer.meet(Action.STATE_DICT)
         backend = self._trainer.backend
         backend.release()
-        keep = self.data_rank == 0 or not rank0_only
+        keep = backend.setup.everyone.rank == 0 or not rank0_only
         state = self.model.state_dict(keep_vars=True)
         copies: dict[int, Tensor | None] = {}
 
@@ -161,7 +161,7 @@ class Run:
         self._require_idle("load")
         self._trainer.meet(Action.LOAD)
         self._saver.writer.wait()
-        return self._saver.load(open_checkpoint(dir, self._trainer.world))
+        return self._saver.load(open_checkpoint(dir, self._saver.world))
 
     def close(self) -> None:
         """Finish logging and take the recipe's patches off the model. Sharded weights stay sharded."""
@@ -216,6 +216,8 @@ class Run:
         self._require_open()
         if self._captured is not None:
             raise RecipeError("cuda_graphs=step captures the whole update, so use run.step, or cuda_graphs=none.")
+        if self._trainer.backend.name == "pipeline":
+            raise RecipeError("A pipeline's schedule orders the forward and backward passes, so use run.step.")
         if self._trainer.needs_closure:
             raise RecipeError(
                 f"{type(self.optimizer).__name__} runs the model several times an update, so use run.step."

@@ -24,7 +24,8 @@ _OUTSIDE = "outside."  # trained beside the model, as a criterion's weights are
 
 class Saver:
     def __init__(self, trainer: Trainer) -> None:
-        self.trainer, self.backend, self.updater, self.world = trainer, trainer.backend, trainer.updater, trainer.world
+        self.trainer, self.backend, self.updater = trainer, trainer.backend, trainer.updater
+        self.world = trainer.backend.setup.everyone
         self.writer = Writer(self.world)
 
     def save(

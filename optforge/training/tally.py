@@ -82,6 +82,12 @@ class Tally:
         self._totals = weighted if self._totals is None else self._totals + weighted
         return loss * (weight * (self.world.size / self.nominal))
 
+    def take_from(self, ranks: World, source: int) -> None:
+        """For a pipeline, where only the last stage sees the loss."""
+        own = None if self._totals is None else self._totals.cpu()
+        totals, self.metric_names, self.sums = ranks.broadcast((own, self.metric_names, self.sums), source)
+        self._totals = totals.to(self.world.device)
+
     def finish(self) -> tuple[Evaluation, Tensor | None]:
         """The means over all ranks, and the factor that the gradients still need."""
         assert self._totals is not None

@@ -81,16 +81,19 @@ class Trainer:
         try:
             for pieces in self._evaluation_rounds(batches):
                 self.passes.model.eval()
-                for piece in pieces:
-                    with torch.no_grad(), self.passes.running(piece) as placed:
-                        tally.add(piece, self.passes.loss(placed))
-                        ran = True
+                self.score_all(pieces, tally)
+                ran = True
         finally:
             for module, training in modes.items():
                 module.training = training
         if not ran:
             raise RecipeError("run.evaluate got no batch on any rank. An iterator that was used up is empty.")
         return tally.finish()[0]
+
+    def score_all(self, pieces: list[Piece], tally: Tally) -> None:
+        for piece in pieces:
+            with torch.no_grad(), self.passes.running(piece) as placed:
+                tally.add(piece, self.passes.loss(placed))
 
     def meet(self, action: Action, *values: float) -> list[Message]:
         """Tell the others what this rank is about to do. While they are still training, train along with no data."""

@@ -52,7 +52,7 @@ class Updater:
         self.loss_scale = LossScale(backend.world.device) if recipe.precision.name == "fp16" else None
         self.steps = self.skipped_steps = 0
         # A fused optimizer divides the gradients as it reads them, which saves a pass over them.
-        self._folds_factor = fused and backend.name != "fsdp2" and not recipe.sharding.name.endswith("offload")
+        self._folds_factor = fused and not backend.has_dtensors and not recipe.sharding.name.endswith("offload")
 
     def scaled(self, loss: Tensor) -> Tensor:
         return loss if self.loss_scale is None else loss * self.loss_scale.tensor

@@ -26,7 +26,7 @@ def open_log(logger: Any, updater: Updater, patches: Patches) -> StepLog | None:
         raise RecipeError(
             f'logger={logger!r} is not known. Pass "wandb", a mapping such as {{"project": ...}} or a run.'
         )
-    if updater.backend.world.rank != 0 or (settings and settings.kind == "none"):
+    if updater.backend.setup.everyone.rank != 0 or (settings and settings.kind == "none"):
         return None
     own = WandbLogger(settings, unparse(updater.backend.setup.recipe), Path.cwd()) if settings else None
 

@@ -19,7 +19,7 @@ def check_model(model: Any, recipe: Any) -> None:
         raise RecipeError(f"recipe is a {type(recipe).__name__}. Make one with load_recipe or Recipe.from_config.")
     if not isinstance(model, nn.Module):
         raise RecipeError(f"model is a {type(model).__name__}, not an nn.Module. Pass the model itself.")
-    sharded = any(hasattr(weight, "ds_id") or hasattr(weight, "device_mesh") for weight in model.parameters())
+    sharded = any(hasattr(w, mark) for w in model.parameters() for mark in ("ds_id", "device_mesh", "on_another_stage"))
     if sharded or model in models_in_use or isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
         raise RecipeError("This model is already sharded, wrapped or in an open run. Pass a fresh, plain model.")
     for name, weight in model.named_parameters():
@@ -40,10 +40,11 @@ def check_optimizer(optimizer: Any, scheduler: Any, model: nn.Module, recipe: Re
             "ReduceLROnPlateau needs a validation loss, so the run cannot step it. Leave it out of apply_recipe and "
             "call scheduler.step(run.evaluate(batches).loss) yourself."
         )
-    if needs_closure(optimizer) and (recipe.sharding.name not in ("none", "ddp") or recipe.precision.name == "fp16"):
+    in_parts = recipe.sharding.name not in ("none", "ddp") or recipe.pipeline.name != "none"
+    if needs_closure(optimizer) and (in_parts or recipe.precision.name == "fp16"):
         raise RecipeError(
             f"{name} needs whole, unscaled gradients of {next(iter(dict(model.named_parameters())))} and the rest. "
-            "Use sharding=none or ddp, and a precision other than fp16."
+            "Use sharding=none or ddp, no pipeline, and a precision other than fp16."
         )
     epsilons = [group["eps"] for group in optimizer.param_groups if isinstance(group.get("eps"), float)]
     if recipe.precision.name == "fp16_true" and min(epsilons, default=1) < 2**-24:

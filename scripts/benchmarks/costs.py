@@ -32,7 +32,9 @@ def job_start() -> None:
     tiny = "steps=1 seq_len=16 batch_size=2 model.layers=1 model.width=16 eval_batches=0"
     with tempfile.TemporaryDirectory() as folder:
         sweep = ["-m", "seed=0,1,2,3,4,5", "sharding=ddp,full,zero2", *tiny.split(), f"hydra.sweep.dir={folder}"]
-        subprocess.run([sys.executable, "-m", "optforge", *sweep, "logger.mode=offline"], check=True, capture_output=True)
+        subprocess.run(
+            [sys.executable, "-m", "optforge", *sweep, "logger.mode=offline"], check=True, capture_output=True
+        )
         times: dict[str, list[float]] = {}
         for before, file in pairwise(sorted(Path(folder).glob("*/results.json"), key=lambda f: int(f.parent.name))):
             sharding = json.loads(file.read_text())["config"]["sharding"]["name"]

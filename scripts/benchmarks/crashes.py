@@ -38,7 +38,13 @@ class Outcome:
 
 def settings(sharding: str, kills: int) -> list[str]:
     model = "model.layers=2 model.width=48 model.dropout=0.1 data=synthetic data.samples=26 seq_len=32 batch_size=4"
-    return [*model.split(), f"sharding={sharding}", f"steps={(kills + 2) * STEPS_A_KILL}", "eval_every=4", "logger=none"]
+    return [
+        *model.split(),
+        f"sharding={sharding}",
+        f"steps={(kills + 2) * STEPS_A_KILL}",
+        "eval_every=4",
+        "logger=none",
+    ]
 
 
 def plan_kills(count: int, seed: int) -> list[Kill]:
@@ -129,7 +135,9 @@ def main() -> None:
                 equal &= all(map(torch.equal, _weights(outcome.results), _weights(wanted)))
                 all_equal &= equal
                 victims = ", ".join(kill.victim + " in a save" * in_save for kill, in_save in outcome.made)
-                recovery = ", ".join(f"{failure['recovery_s']:.1f} s" for failure in outcome.results.get("failures", []))
+                recovery = ", ".join(
+                    f"{failure['recovery_s']:.1f} s" for failure in outcome.results.get("failures", [])
+                )
                 verdict = "bit-identical" if equal else "DIFFERENT"
                 print(f"sharding={sharding}: {verdict} after killing {victims}; last recoveries {recovery}", flush=True)
     raise SystemExit(not all_equal)

@@ -1,0 +1,45 @@
+"""Tensors that FSDP2 has cut by rows over a mesh's "shard" dimension."""
+
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
+from torch.distributed.tensor import Shard as ShardedBy
+from torch.optim import Optimizer
+
+from optforge.storage.shards import Shard
+
+
+def cut(tensor: Tensor, mesh: DeviceMesh) -> Tensor:
+    placements = [Replicate(), ShardedBy(0)][-mesh.ndim :]
+    return distribute_tensor(tensor.to(mesh.device_type, copy=True), mesh, placements, src_data_rank=None)
+
+
+def cut_state(weight: Tensor, value: Tensor, mesh: DeviceMesh) -> Tensor:
+    """An optimizer's state for `weight`: cut as it is, or else whole on every rank."""
+    if value.shape == weight.shape:
+        return cut(value, mesh)
+    return distribute_tensor(value.to(mesh.device_type), mesh, src_data_rank=None)
+
+
+def whole(tensor: Tensor) -> Tensor:
+    tensor = tensor.detach()
+    return tensor.to(tensor.device_mesh.device_type).full_tensor() if isinstance(tensor, DTensor) else tensor  # type: ignore[attr-defined]
+
+
+def shard_of(tensor: Tensor) -> Shard:
+    if not isinstance(tensor, DTensor):
+        return Shard.whole(tensor)
+    mesh = tensor.device_mesh
+    rows = -(-len(tensor) // mesh.size(mesh.ndim - 1)) * mesh.get_local_rank("shard")
+    return Shard(tensor.detach().to_local(), rows * tensor.shape[1:].numel(), tensor.shape)  # type: ignore[attr-defined]
+
+
+def can_be_cut(weight: Tensor) -> bool:
+    return bool(weight.ndim and weight.numel() and not weight.is_complex())
+
+
+def unfuse_mixed_groups(optimizer: Optimizer) -> None:
+    """One kernel cannot take both sharded and whole tensors."""
+    for group in optimizer.param_groups:
+        if len({isinstance(weight, DTensor) for weight in group["params"]}) > 1:
+            group.update({option: False for option in ("fused", "foreach") if option in group})
