@@ -106,6 +106,10 @@ def _execute(job: Job, ranks: int, report: Report, in_sweep: bool, expects_zero:
             launch(ranks, run_launched, job, folder, report.origin.arguments, supervisor=supervisor)
     except RankDiedError as error:
         report.fail("failed", str(error))
+    except KeyboardInterrupt:
+        if report.results["status"] == "failed" and not supervisor.would_recur:  # a rank only lost its stopped peer
+            report.results["status"] = "ok"
+        raise
 
 
 def _follow(config: dict[str, Any], in_sweep: bool) -> str:

@@ -108,8 +108,9 @@ class _Loop:
                 stopping = asked_to_stop() and step < self.steps
                 self._after_step(step, stopping)
                 if stopping:
-                    return True
-        return False
+                    break
+            self.keeper.saver.writer.wait()  # while a signal still cannot cut the save short
+        return self.run.steps < self.steps
 
     def summary(self, set_up_s: float) -> dict[str, Any]:
         rows, untimed = self.rows, WARM_UP_STEPS + self.job.profile
