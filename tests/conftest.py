@@ -27,8 +27,8 @@ def pytest_collection_modifyitems(items):
 def _fork_server():
     """Every launch of the session then finds these imported."""
     if not torch.cuda.is_available():
-        os.environ["DS_ACCELERATOR"] = "cpu"
-        start_server(["deepspeed", "optforge.tasks.train", "optforge.tasks.rank", "pytest"])
+        own = ["backends.zero_preload", "backends.pipeline.backend", "tasks.train", "tasks.rank"]
+        start_server([*(f"optforge.{name}" for name in own), "transformers.modeling_utils", "tests.helpers"])
 
 
 @pytest.fixture(autouse=True)

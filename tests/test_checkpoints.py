@@ -137,11 +137,17 @@ def no_rank_gathers_the_model():
             run.save(folder)
             files = sorted(file.stat().st_size for file in folder.glob("*.distcp"))
             assert 3 * size < sum(files) < 3.3 * size and files[0] > 0.9 * files[1]
+            run.optimizer.state.clear()
             with optforge.track_memory() as memory:
                 before = memory.allocated_bytes
                 run.load(folder)
                 run.save(folder)
-            assert memory.peak_bytes - before < 0.3 * size
+            assert memory.peak_bytes - before < 1.3 * size, (
+                sharding,
+                memory.peak_bytes,
+                before,
+                size,
+            )  # half of each of Adam's moments, and a little
 
 
 @two.case()
@@ -156,16 +162,19 @@ def a_problem_on_one_rank_is_raised_on_all():
 test_on_two_ranks, test_on_three_ranks = two.as_test(), three.as_test()
 
 
-@pytest.mark.parametrize("optimizer", [grouped, lambda model: sgd(model.parameters())], ids=["adamw", "sgd"])
-def test_one_training_passes_through_every_back_end(tmp_path, optimizer):
-    case = training(10, optimizer=optimizer)
+def legs_of(cases, recipe, folder, until):
+    return [leg(case, recipe, folder / str(index), until)[0] for index, case in enumerate(cases)]
+
+
+def test_one_training_passes_through_every_back_end(tmp_path):
+    cases = [training(10), training(10, optimizer=lambda model: sgd(model.parameters()))]
     legs = [(2, "sharding=full"), (3, "sharding=zero3 checkpointing=full"), (1, "sharding=none micro_batch=5")]
     legs += [(2, "sharding=zero2"), (4, "sharding=hybrid"), (2, "pipeline=1f1b")]
     legs += [(4, "pipeline=gpipe sharding=full"), (3, "pipeline=zero_bubble pipeline.stages=3"), (1, "fusion=none")]
     for number, (ranks, recipe) in enumerate(legs, 2):
-        arguments = (case, recipe.split(), tmp_path, number)
-        weights = leg(*arguments)[0] if ranks == 1 else launch(ranks, leg, *arguments)[0][0]
-    torch.testing.assert_close(weights, case.plain().weights, atol=1e-5, rtol=0)
+        arguments = (cases, recipe.split(), tmp_path, number)
+        weights = legs_of(*arguments) if ranks == 1 else launch(ranks, legs_of, *arguments)[0]
+    torch.testing.assert_close(weights, [case.plain().weights for case in cases], atol=1e-5, rtol=0)
 
 
 class Counting(nn.Module):

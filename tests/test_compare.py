@@ -25,7 +25,9 @@ def made(speed, memory, spread=1.0, **settings):
         else:
             config[key] = value
     results["arguments"] = [f"{key}={value}" for key, value in settings.items()]
-    results["metrics"].update(tokens_per_s=speed, peak_memory_bytes=memory, spread={"tokens_per_s": spread})
+    results["metrics"].update(
+        timed_steps=9, tokens_per_s=speed, peak_memory_bytes=memory, spread={"tokens_per_s": spread}
+    )
     return results
 
 

@@ -249,11 +249,14 @@ def the_smallest_memory_limit_is_named_and_fits():
     least = float(re.search(r"would is ([\d.]+)\. ", str(raised.value))[1])
     with pytest.raises(optforge.RecipeError, match="smallest limit"):
         case.start("pipeline=gpipe", f"pipeline.memory_limit_mb={least - 0.02}")
+    with optforge.track_memory() as memory:
+        others = memory.allocated_bytes
     with case.start("pipeline=gpipe", f"pipeline.memory_limit_mb={least}") as run:
         run.step(*token_batches(1)[0])
         with optforge.track_memory() as memory:
             run.step(*token_batches(1)[0])
-        assert memory.peak_bytes == pytest.approx(run.applied["pipeline"]["predicted_memory_bytes"][rank()], rel=0.25)
+        predicted = run.applied["pipeline"]["predicted_memory_bytes"][rank()]
+        assert 0.75 < (memory.peak_bytes - others) / predicted < 1.25, (memory.peak_bytes, others, predicted)
 
 
 @two.case()

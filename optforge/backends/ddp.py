@@ -73,7 +73,8 @@ class DdpBackend(ParallelBackend):
     def set_own_state(self, state: dict[str, Any]) -> None:
         if self._low_rank:
             carried = state.get(self._low_rank_key(), {})
-            vars(self._low_rank).update(map_tensors(lambda tensor: tensor.to(self.world.device), carried))
+            for name, value in map_tensors(lambda tensor: tensor.to(self.world.device), carried).items():
+                setattr(self._low_rank, name, value)
 
     def _low_rank_key(self) -> str:
         return f"powersgd{self.setup.recipe.sharding.powersgd_rank}"

@@ -69,7 +69,7 @@ class ZeroBackend(UnitBackend):
         setup, option = self.setup, self.setup.recipe.sharding.name
         self.stage = int(option[4])
         self.gathers_weights = self.stage == 3
-        self.deepspeed = _import_deepspeed(self.world.device, option)
+        self.deepspeed = import_deepspeed(self.world.device, option)
         held = [w for w in self.names if w not in self.sparse and w.is_floating_point() and w.numel()]
         self.trainable = [weight for weight in held if weight.requires_grad]
         self._check_trainable(option)
@@ -302,7 +302,7 @@ class ZeroBackend(UnitBackend):
         self._note_versions()
 
 
-def _import_deepspeed(device: torch.device, option: str) -> Any:
+def import_deepspeed(device: torch.device, option: str) -> Any:
     os.environ.setdefault("DS_ACCELERATOR", device.type)
     os.environ.setdefault("LOCAL_RANK", str(device.index or 0))
     try:

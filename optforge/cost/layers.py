@@ -2,7 +2,6 @@
 
 import copy
 import math
-import random
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
@@ -13,6 +12,7 @@ from torch import Tensor, nn
 from torch.utils.flop_counter import flop_registry
 
 from optforge.runtime import private
+from optforge.runtime.randomness import random_state, set_random_state
 from optforge.runtime.trees import as_arguments, map_tensors, tensors_in
 
 
@@ -69,10 +69,9 @@ class Skeleton:
         for name, module in modules.items():
             module.forward = recorder.around(name, module, module.forward)
         args, kwargs = as_arguments(map_tensors(torch.clone, inputs))
-        python_random = random.getstate()
+        before = random_state(self.device)
         try:
             with (
-                torch.random.fork_rng([self.device] if self.device.type == "cuda" else []),
                 torch.enable_grad(),
                 torch.autograd.graph.saved_tensors_hooks(recorder.note_saved, lambda _: torch.empty(0)),
                 autocast(),
@@ -80,12 +79,12 @@ class Skeleton:
             ):
                 output = self.model(*args, **kwargs)
         finally:
-            random.setstate(python_random)
+            set_random_state(before, self.device)
             for name, module in modules.items():
                 vars(module).pop("forward") if forwards[name] is None else setattr(module, "forward", forwards[name])
         result = recorder.current
         result.needs, result.output = recorder.sources_of(tensors_in(output)), map_tensors(_on_meta, output)
-        replaced = [name for (owner, name), before in between.items() if getattr(owner, name) is not before]
+        replaced = [name for (owner, name), old in between.items() if getattr(owner, name) is not old]
         return Trace(recorder.calls, result, [*recorder.changed_buffers, *replaced])
 
 

@@ -96,8 +96,7 @@ def _execute(job: Job, ranks: int, report: Report, in_sweep: bool, expects_zero:
     shared = [f"optforge.tasks.{job.task}", "optforge.tasks.rank"]
     # Beside a GPU, importing DeepSpeed may start CUDA, which a forked process cannot use.
     if (expects_zero or job.recipe.sharding.name.startswith("zero")) and not torch.cuda.is_available():
-        os.environ.setdefault("DS_ACCELERATOR", "cpu")
-        shared.append("deepspeed")
+        shared.append("optforge.backends.zero_preload")
     start_server(shared)
     report.open(job.logger, job.log_every)
     supervisor = JobSupervisor(job, report, events)

@@ -1,17 +1,16 @@
 """What goes into a checkpoint of a run, and how it comes back."""
 
+import math
 import os
-import random
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import torch
 from torch import Tensor
 
 from optforge.backends.lockstep import Action
 from optforge.errors import TrainingStoppedError
+from optforge.runtime.randomness import random_state, set_random_state
 from optforge.storage.module_state import ModuleState
 from optforge.storage.reading import MODEL, Checkpoint
 from optforge.storage.unpickling import pack
@@ -46,7 +45,7 @@ class Saver:
         files: dict[str, bytes] = {}
 
         def pack_files() -> None:
-            own = {"extra": extra, "random": _random_state(self.world.device), "backend": self.backend.own_state()}
+            own = {"extra": extra, "random": random_state(self.world.device), "backend": self.backend.own_state()}
             files[f"rank{self.world.rank}.pt"] = pack(own, "`extra`")
             if self.world.rank == 0:
                 state = {"optimizer": optimizer, "objects": module.objects, **self.updater.state()}
@@ -87,7 +86,7 @@ class Saver:
         self.updater.set_state(checkpoint.state)
         self.backend.set_own_state(own["backend"] if same_ranks else {})
         if has_own:  # a further rank keeps its own, or it would draw the same dropout as the first
-            _set_random_state(own["random"], self.world.device)
+            set_random_state(own["random"], self.world.device)
         return own["extra"]
 
     def check_finite(self) -> None:
@@ -97,7 +96,12 @@ class Saver:
         def check() -> None:
             for name, weight in self.backend.model.named_parameters():
                 values = self.backend.shard_of(weight).values
-                if weight.requires_grad and values.is_floating_point() and values.numel() and not values.max() < np.inf:
+                if (
+                    weight.requires_grad
+                    and values.is_floating_point()
+                    and values.numel()
+                    and not values.max() < math.inf
+                ):
                     raise TrainingStoppedError(
                         f"{name} is not finite after step {self.updater.steps}, so it is not saved, and the earlier "
                         "checkpoints are untouched. Use a lower learning rate, clip_norm or a wider precision."
@@ -115,21 +119,3 @@ class Saver:
 
     def _optimizer(self, tensors: dict[str, Tensor]) -> OptimizerState:
         return OptimizerState(self.backend, {tensor: key for key, tensor in tensors.items()})
-
-
-def _random_state(device: torch.device) -> dict[str, Any]:
-    kind, keys, *rest = np.random.get_state()
-    state = {
-        "python": random.getstate(),
-        "numpy": (kind, np.asarray(keys).tolist(), *rest),
-        "cpu": torch.get_rng_state(),
-    }
-    return state | ({"cuda": torch.cuda.get_rng_state(device)} if device.type == "cuda" else {})
-
-
-def _set_random_state(state: dict[str, Any], device: torch.device) -> None:
-    random.setstate(state["python"])
-    np.random.set_state(state["numpy"])
-    torch.set_rng_state(state["cpu"])
-    if device.type == "cuda" and "cuda" in state:
-        torch.cuda.set_rng_state(state["cuda"], device)

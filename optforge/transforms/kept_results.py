@@ -5,6 +5,7 @@ place, and misses the change when F.linear adds its bias to the product of a non
 gradients.
 """
 
+import functools
 from collections import deque
 from dataclasses import dataclass
 from typing import Any
@@ -43,8 +44,10 @@ class KeptResults:
         return _Mode(self._keep)
 
     def reusing(self) -> Any:
+        """Each result is handed back once. Any further recomputation starts from nothing."""
         self._by_storage.clear()
-        return _Mode(self._reuse)
+        results, self.results = self.results, deque()
+        return _Mode(functools.partial(self._reuse, results))
 
     def _keep(self, operator: Any, args: Any, kwargs: Any) -> Any:
         for tensor in tensors_in(private.written_arguments(operator, args, kwargs)):
@@ -60,9 +63,9 @@ class KeptResults:
                     self._by_storage[tensor.untyped_storage().data_ptr()] = self.results[-1]
         return output
 
-    def _reuse(self, operator: Any, args: Any, kwargs: Any) -> Any:
+    def _reuse(self, results: deque[_Result], operator: Any, args: Any, kwargs: Any) -> Any:
         kept = (self.random and is_random(operator, args, kwargs)) or (self.costly and is_costly(operator))
-        value = self.results.popleft().value if kept and self.results else None
+        value = results.popleft().value if kept and results else None
         if value is None:
             return operator(*args, **kwargs)
         written = private.written_arguments(operator, args, kwargs)

@@ -80,8 +80,10 @@ def _save_and_load(sharding: str, folder: str) -> dict[str, Any]:
             saver_of(run).writer.wait()
         figures["blocking"], figures["background"] = (statistics.median(stalls[key]) for key in (False, True))
         for name, call in (("staged", lambda: run.save(folder, background=True)), ("load", lambda: run.load(folder))):
+            if name == "load":
+                run.optimizer.state.clear()  # as in a run that has just started
             with optforge.track_memory(CPU) as memory:
-                figures["held"] = memory.allocated_bytes
+                figures.setdefault("held", memory.allocated_bytes)
                 call()
             figures[name] = memory.peak_bytes
             saver_of(run).writer.wait()

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch.distributed import pipelining
+from torch.utils.checkpoint import GraphExecGroup
 
 from optforge.backends.pipeline.pieces import ModelPiece, Work
 from optforge.recipe.recipe import Pipeline
@@ -74,7 +75,8 @@ class _Stage(pipelining.PipelineStage):
             super().backward_one_chunk(bwd_chunk_id, *args, **kwargs)
 
     def backward_weight_one_chunk(self, bwd_chunk_id: int, *args: Any, **kwargs: Any) -> None:
-        with self._timed("weights", bwd_chunk_id, -1):
+        # Without the group, a checkpointed block would be recomputed for each of its weights.
+        with self._timed("weights", bwd_chunk_id, -1), GraphExecGroup():
             super().backward_weight_one_chunk(bwd_chunk_id, *args, **kwargs)
 
     def backward_maybe_with_nosync(self, *args: Any, **kwargs: Any) -> Any:
