@@ -27,7 +27,7 @@ class Model(nn.Sequential):
     def forward(self, ids):
         self.calls += type(self[0].weight).__name__ not in ("FakeTensor", "Tensor")  # tracing is no forward pass
         is_last = int(os.environ.get("RANK", 0)) == int(os.environ.get("WORLD_SIZE", 1)) - 1
-        if self.fault == "nan" and self.calls >= self.at:
+        if self.fault == "diverge" and self.calls >= self.at:
             return super().forward(ids) * float("nan")
         if is_last and self.calls == self.at and not (self.once and Path(self.once).exists()):
             if self.once:

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 
 def read_run(folder):
-    (file,) = folder.glob("wandb/*/*.wandb") if (folder / "wandb").exists() else folder.rglob("*.wandb")
+    (file,) = folder.glob("wandb/offline-*/*.wandb") if (folder / "wandb").exists() else folder.rglob("*.wandb")
     records = list(_records(file))
     run = next(record.run for record in records if record.HasField("run"))
     return SimpleNamespace(

@@ -142,12 +142,12 @@ def no_rank_gathers_the_model():
                 before = memory.allocated_bytes
                 run.load(folder)
                 run.save(folder)
-            assert memory.peak_bytes - before < 1.3 * size, (
+            assert memory.peak_bytes - before < 1.6 * size, (
                 sharding,
                 memory.peak_bytes,
                 before,
                 size,
-            )  # half of each of Adam's moments, and a little
+            )  # half of each of Adam's moments, and under ZeRO the writer's copy of its half of the weights
 
 
 @two.case()

@@ -157,7 +157,7 @@ def test_sigterm_on_one_rank_saves_on_all(undisturbed, tmp_path):
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 def test_a_loss_that_stays_nan_stops_the_job_and_replaces_nothing(tmp_path, precision):
     saving = ("steps=50", "save.every=1", "save.keep=1", "max_restarts=3", f"precision={precision}")
-    results = job(tmp_path, *faulty.settings("+model.fault=nan", "+model.at=4", *saving))
+    results = job(tmp_path, *faulty.settings("+model.fault=diverge", "+model.at=4", *saving))
     assert results["status"] == "failed" and "not been finite since step 4" in results["reason"]
     assert "failures" not in results and len(results["metrics"]["losses"]) == 8
     assert steps_in(tmp_path / "checkpoints") == [3]

@@ -21,8 +21,8 @@ from tests.offline_wandb import read_run
 
 
 def sweep_folder(done):
-    (file,) = done.folder.rglob("multirun.yaml")
-    return file.parent
+    (folder,) = done.folder.glob("multirun/*/*")
+    return folder
 
 
 @pytest.fixture(scope="module")

@@ -101,7 +101,8 @@ class UnitBackend(ParallelBackend):
             with self._recasting_weights():
                 return self.call_root(function)
         except (RuntimeError, IndexError) as error:
-            if name := self._released_in(error):
+            lost_a_peer = isinstance(error, torch.distributed.DistError) or "gloo" in str(error).lower()
+            if not lost_a_peer and (name := self._released_in(error)):
                 raise self.used_outside_block(name) from error
             raise
         finally:

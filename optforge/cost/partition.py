@@ -18,7 +18,7 @@ def partition(items: int, runs: int, cuts: Collection[int], measure: Measure) ->
         if run == runs - 1:
             own = measure(run, first, items)
             return own, own**2, (first, items)
-        options = [(math.inf, math.inf, (first, items))]
+        options: list[tuple[float, float, tuple[int, ...]]] = [(math.inf, math.inf, (first, items))]
         for cut in (cut for cut in cuts if first < cut < items):
             own, (worst, squares, bounds) = measure(run, first, cut), best(run + 1, cut)
             options.append((max(own, worst), own**2 + squares, (first, *bounds)))  # of equals, the more even

@@ -150,6 +150,7 @@ def _fill_settings(entries: list[Entry]) -> list[str]:
     choices = [_flattened(c["choices"]) if isinstance(c.get("choices"), Mapping) else {} for c in configs]
     values = [_flattened({key: part for key, part in config.items() if key not in _NOT_COMPARED}) for config in configs]
     keys = [g for g in dict.fromkeys(g for c in choices for g in c) if len({c.get(g) for c in choices}) > 1]
+    keys = [group for group in dict.fromkeys(key for config in configs for key in config) if group in keys]
     keys = [group for group in keys if group not in _NOT_COMPARED]
     for key in dict.fromkeys(key for each in values for key in each):
         by_option = defaultdict(set)

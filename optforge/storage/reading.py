@@ -6,6 +6,7 @@ import os
 import re
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -132,7 +133,7 @@ def open_checkpoint(
     """The checkpoint at `path`, or the newest intact one in it. `tell` hears of those that are passed over."""
     folder = Path(path).expanduser()
     candidates = world.on_first(lambda: _candidates(folder)) if world else _candidates(folder)
-    for candidate, earlier in zip(candidates, [*candidates[1:], None], strict=True):
+    for candidate, earlier in zip_longest(candidates, candidates[1:]):
         try:
             return Checkpoint(candidate, world)
         except DamagedError as error:

@@ -42,7 +42,8 @@ class OptimizerState:
 
     def collect(self) -> tuple[dict[str, Shard], dict[str, Any]]:
         """What has a value for each element, as shards, and the rest, which is whole on every rank."""
-        shards, values = {}, {}
+        shards: dict[str, Shard] = {}
+        values = {}
         for held, key in self.keys.items():
             own = self.optimizer.state.get(held, {})
             sharded = [name for name, value in own.items() if is_per_element(held, name, value)]

@@ -137,16 +137,15 @@ class PipelineBackend(Backend):
         everyone = self.setup.everyone.gather(bytes(weight.grad is not None for weight in self.holders))
         was_used = dict(zip(self.holders, map(max, zip(*everyone, strict=True)), strict=True))
         weights = [weight for weight in weights if was_used[weight] and self.holds(weight)]
-        for weight in weights:
-            weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
+        gradients = {w: torch.zeros_like(w) if w.grad is None else w.grad for w in weights}
         if self.world.size > 1:
-            for work in [dist.all_reduce(w.grad, group=self.world.group, async_op=True) for w in weights]:
+            for work in [dist.all_reduce(each, group=self.world.group, async_op=True) for each in gradients.values()]:
                 work.wait()  # type: ignore[union-attr]
-            for weight in weights:
-                weight.grad /= self.world.size  # type: ignore[operator]
-        for weight in weights:
-            if sharers := self._tied.get(self.holders[weight]):
-                sharers.sum(weight.grad)  # type: ignore[arg-type]
+            for gradient in gradients.values():
+                gradient /= self.world.size
+        for weight, gradient in gradients.items():
+            sharers = self._tied.get(self.holders[weight])
+            weight.grad = sharers.sum(gradient) if sharers else gradient
         dtensors.unfuse_mixed_groups(self.optimizer)
         apply()
 
@@ -222,7 +221,7 @@ class PipelineBackend(Backend):
             self.setup.weights.place(weights)
             rebind(self.optimizer, {weight: weight for weight in weights})
             return piece
-        paths = Counter(weight for _, weight in self.model.named_parameters(remove_duplicate=False))
+        paths: Counter[Tensor] = Counter(weight for _, weight in self.model.named_parameters(remove_duplicate=False))
         shared = read_from_afar.union(*plan.weights[:index], *plan.weights[index + 1 :])
         sharded = {
             name: weight
