@@ -346,6 +346,7 @@ def no_rank_holds_a_whole_meta_model(sharding):
 def test_model_meta_from_the_command_line(tmp_path):
     TINY["llama"]().save_pretrained(tmp_path / "model", max_shard_size="4KB")
     overrides = ["model=hf", f"model.name={tmp_path / 'model'}", "data=synthetic", "steps=2", "seq_len=8"]
+    overrides.append("save.final=false")
     plain, meta = (good_job(tmp_path, *overrides, f"model.meta={meta}")["metrics"]["losses"] for meta in (False, True))
     assert meta == plain
 

@@ -44,6 +44,11 @@ def adamw_matches_in_both_loops(sharding):
         Training(optimizer=adamw).check(f"sharding={sharding}", "micro_batch=3", clip=0.1, own_loop=own_loop)
 
 
+@two.case(BACK_ENDS)
+def sgd_without_momentum_matches(sharding):
+    Training(optimizer=lambda parameters: torch.optim.SGD(parameters, 0.1)).check(f"sharding={sharding}")
+
+
 @four.case(["null", 1], [None, 0.1])
 def hybrid_is_two_by_two(micro_batch, clip):
     outcome = Training().check("sharding=hybrid", f"micro_batch={micro_batch}", clip=clip)
@@ -92,13 +97,15 @@ def shards_are_smaller(sharding):
 @two.case()
 def sharding_lowers_the_measured_peak():
     def peak(*overrides):
+        with optforge.track_memory() as memory:
+            others = memory.allocated_bytes
         with Training(model=lambda: small_gpt(width=192, layers=8), optimizer=adamw).start(*overrides) as run:
             batch = share(token_batches(size=2)[0])
             for _ in range(2):
                 run.step(*batch)
             with optforge.track_memory() as memory:
                 run.step(*batch)
-            return memory.peak_bytes + trainer_of(run).backend.hidden_bytes()
+            return memory.peak_bytes - others + trainer_of(run).backend.hidden_bytes()
 
     ddp, full = peak("sharding=ddp"), peak("sharding=full")
     assert full < 0.6 * ddp

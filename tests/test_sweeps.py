@@ -127,10 +127,12 @@ def test_ctrl_c_keeps_what_finished_and_leaves_no_process_while_another_launch_r
 def test_optuna_minimises_what_should_be_small(tmp_path):
     space = ("precision=fp32", "compile_mode=none", "checkpointing=none", "micro_batch=1,4", "ranks=1,2")
     trials = ("hydra.sweeper.n_trials=6", "seed=3")
-    done = main(tmp_path, "sweep=optuna", "objective=peak_memory_bytes", *SMALL, "steps=1", *space, *trials)
+    done = main(
+        tmp_path, "sweep=optuna", "objective=peak_memory_bytes", *SMALL, "steps=1", "seq_len=256", *space, *trials
+    )
     peaks = [job["metrics"]["peak_memory_bytes"] for job in done.jobs if job["status"] == "ok"]
     best = yaml.safe_load((sweep_folder(done) / "optimization_results.yaml").read_text())
-    assert len(set(peaks)) > 1 and len(peaks) < len(done.jobs) == 6  # ranks=2 is refused
+    assert max(peaks) > 1.5 * min(peaks) and len(peaks) < len(done.jobs) == 6  # ranks=2 is refused
     assert best["best_value"] == min(peaks) and "micro_batch=1" in done.output.splitlines()[-1]
 
 

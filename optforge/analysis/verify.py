@@ -201,7 +201,7 @@ def _plainer_recipes(recipe: Recipe, ranks: int) -> dict[str, Recipe]:
             changes = {group: getattr(plainest, group)}
             if group == "pipeline" and recipe.sharding.name == "none":
                 changes["sharding"] = plainest.sharding  # the ranks still need something to do
-            elif group == "sharding" and ranks == recipe.pipeline.depth:
+            elif group == "sharding" and ranks == recipe.pipeline.depth > 1:
                 continue
             try:
                 candidates[group] = replace(recipe, **changes)

@@ -53,7 +53,9 @@ class WandbLogger:
                 mode=self._mode,
                 reinit="create_new",
                 # Its metadata has the command line in it.
-                settings=wandb.Settings(silent=True, console="off", x_disable_meta=redacted(sys.argv) != sys.argv),
+                settings=wandb.Settings(
+                    silent=True, console="off", x_save_requirements=False, x_disable_meta=redacted(sys.argv) != sys.argv
+                ),
             )
 
     def log(self, row: Mapping[str, Any]) -> None:

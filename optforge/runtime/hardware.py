@@ -33,7 +33,7 @@ def measured_flops(device: torch.device, precision: str) -> float:
     on_cpu = device.type == "cpu"
     if on_cpu and dtype != torch.float32 and not private.cpu_has_native(dtype):
         dtype = torch.float32
-    size = 1536 if on_cpu else 8192
+    size = 128 * round(6 * torch.get_num_threads() ** 0.5) if on_cpu else 8192
     matrix = torch.randn(size, size, device=device, generator=torch.Generator(device)).to(dtype)
     before = torch.get_float32_matmul_precision()
     torch.set_float32_matmul_precision("high" if precision == "tf32" else before)

@@ -89,7 +89,7 @@ def apply_recipe(
         compiled = compile_blocks(model, to_compile, recipe.compile_mode, device, checkpointed, patches)
         setup = Setup(model, optimizer, found, recipe, dtypes, world, everyone, Lockstep(world), placement, patches)
         backend = _backend_class(recipe)(setup, *((along, skeleton, checkpointed) if pipelined else ()))
-        fused = bool(recipe.fusion.optimizer) and fuse_optimizer(optimizer, model, captures)
+        fused = bool(recipe.fusion.optimizer) and fuse_optimizer(optimizer, model, captures, backend.has_dtensors)
         if fused:
             fusions.note("optimizer")
 

@@ -46,12 +46,12 @@ def _tanh_gelu(inputs: Tensor) -> Tensor:
     return F.gelu(inputs, approximate="tanh")
 
 
-def fuse_optimizer(optimizer: torch.optim.Optimizer, model: nn.Module, captured: bool) -> bool:
+def fuse_optimizer(optimizer: torch.optim.Optimizer, model: nn.Module, captured: bool, dtensors: bool) -> bool:
     """Switch torch's Adam, AdamW or SGD to its fused kernel. Returns whether the optimizer is fused."""
     groups = optimizer.param_groups
     kind = type(optimizer)
-    # Fused SGD fails if one parameter gets its first gradient after the others have momentum.
-    safe_sgd = kind is torch.optim.SGD and (captured or not any(group["momentum"] for group in groups))
+    # Fused SGD fails if one parameter gets its first gradient after the others have momentum, and on DTensors.
+    safe_sgd = kind is torch.optim.SGD and not dtensors and (captured or not any(group["momentum"] for group in groups))
     weights = [weight for group in groups for weight in group["params"] if weight.requires_grad]
     if (
         not (safe_sgd or kind in (torch.optim.Adam, torch.optim.AdamW))
