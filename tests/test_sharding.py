@@ -3,8 +3,10 @@
 import pytest
 import torch
 import torch.distributed as dist
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import optforge
+from optforge.runtime import private
 from optforge.training.run import trainer_of
 from tests.helpers import (
     BACK_ENDS,
@@ -97,22 +99,39 @@ def shards_are_smaller(sharding):
 @two.case()
 def sharding_lowers_the_measured_peak():
     def peak(*overrides):
-        with optforge.track_memory() as memory:
-            others = memory.allocated_bytes
         with Training(model=lambda: small_gpt(width=192, layers=8), optimizer=adamw).start(*overrides) as run:
             batch = share(token_batches(size=2)[0])
             for _ in range(2):
                 run.step(*batch)
             with optforge.track_memory() as memory:
                 run.step(*batch)
-            return memory.peak_bytes - others + trainer_of(run).backend.hidden_bytes()
+            return memory.peak_bytes + trainer_of(run).backend.hidden_bytes()
 
     ddp, full = peak("sharding=ddp"), peak("sharding=full")
     assert full < 0.6 * ddp
     assert full < peak("sharding=grad_op")
-    mixed = peak("sharding=full", "precision=bf16")
-    assert mixed < 1.05 * full, (mixed, full, ddp)  # no half copy of every gathered weight
     assert peak("sharding=zero3") < 0.9 * ddp
+
+
+@two.case(["ddp", "full", "zero3"])
+def sharding_keeps_no_half_copy_of_the_gathered_weights(sharding):
+    copies = []
+
+    class Casts(private.TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            result = operator(*args, **(kwargs or {}))
+            if operator is torch.ops.aten._to_copy.default and result.shape == (72, 18):  # a block's widest weight
+                copies.append(StorageWeakRef(result.untyped_storage()))
+            return result
+
+    with Training().start(f"sharding={sharding}", "precision=bf16", "fusion=none") as run:
+        for inputs, target in run.microbatches(*share(token_batches()[0])):
+            with Casts():
+                logits = run(inputs)
+            kept = sum(not copy.expired() for copy in copies)
+            run.backward(token_loss(logits.float(), target))
+        run.update()
+    assert (len(copies), kept) == (3, 3 if sharding == "ddp" else 0)
 
 
 @two.case(["ddp", "full", "hybrid", "zero2", "zero3", "zero3_offload"], ["bf16", "fp16"])
