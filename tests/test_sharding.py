@@ -110,10 +110,11 @@ def sharding_lowers_the_measured_peak():
     ddp, full = peak("sharding=ddp"), peak("sharding=full")
     assert full < 0.6 * ddp
     assert full < peak("sharding=grad_op")
+    assert peak("sharding=full", "precision=bf16") < 1.05 * full
     assert peak("sharding=zero3") < 0.9 * ddp
 
 
-@two.case(["ddp", "full", "zero3"])
+@two.case(["zero3", "full", "ddp"])  # ZeRO-3 first: its F.linear must not reach the others
 def sharding_keeps_no_half_copy_of_the_gathered_weights(sharding):
     copies = []
 

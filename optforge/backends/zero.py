@@ -80,6 +80,8 @@ class ZeroBackend(UnitBackend):
         setup.weights.place([*(w for w in self.names if w not in in_units), *self.model.buffers()])
         setup.weights.place(setup.weights.outside)
         config = self._config(option)
+        # Stage 3 replaces F.linear for the whole process, and would leave it so for every later run.
+        setup.patches.callback(setattr, nn.functional, "linear", nn.functional.linear)
         self.deepspeed.init_distributed(dist_init_required=False, verbose=False)
         self._holders = [self._hold(unit, config) for unit in self.units]
         for weight, slot in self.slots.items():

@@ -16,15 +16,15 @@ _HEAD = """<!doctype html>
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
 <title>optforge comparison</title>
 <style>
-body { font: 15px/1.45 system-ui, sans-serif; color: #1c2127; background: #fff; max-width: 62em; margin: 2em auto;
+body { font: 15px/1.45 system-ui, sans-serif; color: #1c2127; background: #fff; max-width: 76em; margin: 2em auto;
        padding: 0 1em }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums }
-th, td { padding: .25em .7em; border-bottom: 1px solid #dde1e6; text-align: left; vertical-align: top }
+th, td { padding: .25em .5em; border-bottom: 1px solid #dde1e6; text-align: left; vertical-align: top }
 .ranked td, .ranked th { white-space: nowrap } .figure { text-align: right } .winner { background: #e7f4f8 }
 pre { background: #f3f5f7; padding: .7em; white-space: pre-wrap; overflow-wrap: anywhere }
 .scroll { overflow-x: auto } .small { color: #5c6670; font-size: .88em }
 .note { border-left: 3px solid #d9822b; padding-left: .7em }
-svg { width: 100%; height: auto; margin-top: 1.5em }
+svg { width: 100%; max-width: 62em; height: auto; margin-top: 1.5em }
 </style>
 <h1>optforge comparison</h1>"""
 _CAPTIONS = {
