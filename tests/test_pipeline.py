@@ -100,6 +100,10 @@ def checkpointing_matches(schedule, option):
 @two.case(["1f1b", "zero_bubble"])
 def compiled_blocks_match(schedule):
     case = vectors(lambda: nn.Sequential(*(Residual() for _ in range(4))))
+    if schedule == "zero_bubble" and torch.__version__ < "2.13":
+        with pytest.raises(optforge.RecipeError, match=r"torch 2\.13"):
+            case.start("pipeline=zero_bubble", "compile_mode=default")
+        return
     assert case.check(f"pipeline={schedule}", "compile_mode=default", "micro_batch=4").applied["blocks_compiled"] == 2
 
 

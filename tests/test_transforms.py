@@ -171,9 +171,12 @@ def test_half_matmuls_are_widened_where_the_cpu_lacks_them(monkeypatch, precisio
     assert 1e-5 < outcome.update_error(training.plain(), training.start_weights()) < 0.03
     with training.start(f"precision={precision}") as run:
         heavy = ("aten::mm", "aten::addmm", "aten::convolution", "aten::convolution_backward")
-        events = [event for event in operators(run, training.batches()[0]) if event.name in heavy]
+        with profile(record_shapes=True) as recorded:
+            run.step(*training.batches()[0])
+    dtypes = {event.correlation_id(): event.dtypes() for event in recorded.profiler.kineto_results.events()}
+    events = [event for event in recorded.events() if event.name in heavy]
     innermost = [event for event in events if not any(child.name in heavy for child in event.cpu_children)]
-    assert innermost and {event.input_dtypes[0] for event in innermost} == {"float"}
+    assert innermost and {dtypes[event.id][0] for event in innermost} == {"float"}
 
 
 def test_the_replaced_kernels_go_when_the_run_closes(monkeypatch):
@@ -184,6 +187,7 @@ def test_the_replaced_kernels_go_when_the_run_closes(monkeypatch):
         assert cpu_matmul._Kernels.widened is None  # outside a step they act as the originals
     assert cpu_matmul._Kernels._users == before
 
+    monkeypatch.setattr(cpu_matmul, "_has_avx512", lambda: True)
 
 def test_onednn_matmuls_match(monkeypatch):
     monkeypatch.setattr(cpu_matmul, "onednn_is_faster", lambda: True)

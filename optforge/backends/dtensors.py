@@ -35,7 +35,7 @@ def shard_of(tensor: Tensor) -> Shard:
 
 
 def can_be_cut(weight: Tensor) -> bool:
-    return bool(weight.ndim and weight.numel() and not weight.is_complex())
+    return bool(weight.ndim and weight.numel() and weight.is_floating_point())
 
 
 def unfuse_mixed_groups(optimizer: Optimizer) -> None:

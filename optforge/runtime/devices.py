@@ -5,12 +5,20 @@ import os
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 
 import torch
 
 from optforge.errors import RecipeError
 from optforge.recipe.rules import Machine
+
+
+standing_in_for_gpu: ContextVar[bool] = ContextVar("standing_in_for_gpu", default=False)  # while a step is traced
+
+
+def runs_as_gpu(tensor: torch.Tensor) -> bool:
+    return tensor.is_cuda or standing_in_for_gpu.get()
 
 
 def pick_device(wanted: str | torch.device | None) -> torch.device:

@@ -153,6 +153,11 @@ def onednn_pack(weight: Tensor, rows: int) -> Tensor:
     return torch.ops.mkldnn._reorder_linear_weight(weight, rows)
 
 
+def onednn_extent(packed: Tensor) -> tuple[int, int]:
+    """The address and the bytes of a packed weight."""
+    return torch.ops.mkldnn.data_ptr(packed), torch.ops.mkldnn._nbytes(packed)
+
+
 def unregister(library: torch.library.Library) -> None:
     library._destroy()
 

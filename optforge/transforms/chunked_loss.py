@@ -8,10 +8,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from optforge.runtime.devices import runs_as_gpu
+from optforge.transforms.cpu_matmul import adds_product_in_place
+
 _CHUNK_LOGITS = {"cpu": 2**23, "cuda": 2**28}
 _FEWEST_ROWS = 128  # with fewer, reading the weight takes longer than multiplying by it
 _CPU_SLICE = 4096  # vocabulary entries whose weight gradient stays in the cache while it is summed
-_TENSOR_CORE_MULTIPLE = 64
+_TILE = 64  # matmul kernels work on multiples of this
 
 
 @dataclass(frozen=True)
@@ -60,7 +63,7 @@ def _sum_over_chunks(
         torch.zeros(tensor.shape, device=tensor.device) if need and tensor is not None else None
         for tensor, need in zip((hidden, weight, bias), needs, strict=True)
     )
-    vocabulary, on_gpu = len(weight), hidden.is_cuda
+    vocabulary, on_gpu = len(weight), runs_as_gpu(hidden)
     hidden, weight = hidden.to(options.dtype), weight.to(options.dtype)
     bias = None if bias is None else bias.to(options.dtype)
     if on_gpu:
@@ -68,8 +71,8 @@ def _sum_over_chunks(
     kept = target != options.ignore_index
     target = target * kept
     softmax_step = _compiled_softmax_step() if options.compiled and on_gpu else _softmax_step
-    chunks = -(-len(hidden) // max(_FEWEST_ROWS, _CHUNK_LOGITS[hidden.device.type] // vocabulary))
-    size = -(-len(hidden) // chunks)
+    chunks = -(-len(hidden) // max(_FEWEST_ROWS, _CHUNK_LOGITS["cuda" if on_gpu else "cpu"] // vocabulary))
+    size = -(-len(hidden) // (chunks * _TILE)) * _TILE
     total = torch.zeros((), device=hidden.device)
     for start in range(0, len(hidden), size):
         rows = slice(start, start + size)
@@ -78,19 +81,25 @@ def _sum_over_chunks(
         if d_hidden is not None:
             d_hidden[rows] = (d_logits @ weight) * kept[rows, None]
         if d_weight is not None:
-            kept_hidden = hidden[rows] * kept[rows, None]
-            width = len(weight) if on_gpu else _CPU_SLICE
-            for part, d_part in zip(d_weight.split(width), d_logits.split(width, dim=1), strict=True):
-                part += (d_part.t() @ kept_hidden)[: len(part)]
+            _add_product(d_weight, d_logits, hidden[rows] * kept[rows, None], on_gpu)
         if d_bias is not None:
             d_bias += (kept[rows].to(options.dtype) @ d_logits)[:vocabulary]
         del d_logits
     return total, [d_hidden, d_weight, d_bias]
 
 
+def _add_product(d_weight: Tensor, d_logits: Tensor, hidden: Tensor, on_gpu: bool) -> None:
+    if not on_gpu and adds_product_in_place(hidden):
+        d_weight.addmm_(d_logits.t(), hidden)
+        return
+    width = d_logits.shape[1] if on_gpu else _CPU_SLICE
+    for part, d_part in zip(d_weight.split(width), d_logits.split(width, dim=1), strict=True):
+        part += (d_part.t() @ hidden)[: len(part)]
+
+
 def pad_vocabulary(weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
     """Tensor cores are far slower on an odd size. The added logits are -inf, so they change no probability."""
-    extra = -len(weight) % _TENSOR_CORE_MULTIPLE
+    extra = -len(weight) % _TILE
     if not extra:
         return weight, bias
     bias = weight.new_zeros(len(weight)) if bias is None else bias

@@ -1,12 +1,14 @@
 """Sends the CPU's matmuls and convolutions down their fastest path.
 
 Without native half precision, half operands are widened to fp32 and the result is rounded back, which is the arithmetic
-that tensor cores do. On AMD CPUs with AVX-512, fp32 matmuls go to oneDNN, because MKL leaves AVX-512 unused there.
+that tensor cores do. On AMD CPUs fp32 matmuls go to oneDNN: all of them with AVX-512, which MKL leaves unused there, and
+otherwise those as wide as a vocabulary, which MKL runs at half its rate.
 
 The CPU kernels of those few operators are replaced in the dispatcher. Unlike a dispatch mode, that costs other
 operators nothing, and it reaches backward, recomputation and the calls that Inductor makes.
 """
 
+import functools
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -17,6 +19,7 @@ from torch import Tensor, nn
 
 from optforge.runtime import private
 from optforge.runtime.devices import cpu_info
+from optforge.transforms.cpu_heap import use_huge_pages
 from optforge.transforms.patches import Patches, forward_of
 
 _MATMULS = ("mm", "mm.out", "addmm", "addmm.out")
@@ -26,6 +29,7 @@ _ONLY_WIDENED = (
     *(_ATTENTION, f"{_ATTENTION}_backward", "mkldnn_rnn_layer", "mkldnn_rnn_layer_backward"),
 )
 _SMALLEST_FOR_ONEDNN = 2**22  # multiply-adds; below this its set-up costs more than it saves
+_WIDE = 2**14  # columns
 
 
 def speed_up_cpu_matmuls(compute: torch.dtype, patches: Patches) -> list[str]:
@@ -51,7 +55,9 @@ def pack_weights(model: nn.Module, rows: int, patches: Patches) -> bool:
             weight = weight.t() if transposed else weight
             native = weight.dtype == torch.float32 or private.cpu_has_native(weight.dtype)
             stored = weight.contiguous() if native else weight.float().contiguous()
-            packed[_identity(weight.t())] = layout = private.onednn_pack(stored, max(rows, 2))
+            # With AVX-512 the layout for two rows is the faster even for one.
+            packed[_identity(weight.t())] = layout = private.onednn_pack(stored, max(rows, 1 + _has_avx512()))
+            use_huge_pages(*private.onednn_extent(layout))
             if native and (transposed or type(module) is nn.Linear):
                 _call_directly(module, layout, patches)
     _Kernels.install(_MATMULS, patches)
@@ -76,8 +82,17 @@ def _identity(matrix: Tensor) -> tuple[Any, ...]:
 
 
 def onednn_is_faster() -> bool:
-    wide_vectors = torch.backends.cpu.get_cpu_capability() == "AVX512"
-    return wide_vectors and torch.backends.mkldnn.is_available() and cpu_info("vendor_id") == "AuthenticAMD"
+    return torch.backends.mkldnn.is_available() and cpu_info("vendor_id") == "AuthenticAMD"
+
+
+def adds_product_in_place(matrix: Tensor) -> bool:
+    """Whether addmm_, which stays with MKL, is as fast as the matmul that this module would choose."""
+    return matrix.is_cpu and matrix.dtype == torch.float32 and not (_Kernels.onednn and _has_avx512())
+
+
+@functools.cache
+def _has_avx512() -> bool:
+    return torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 class _Kernels:
@@ -163,6 +178,7 @@ def _suits_onednn(args: tuple[Tensor, ...], kwargs: dict[str, Any]) -> bool:
     return (
         left.dtype == torch.float32
         and _is_linear(args, kwargs)
+        and (_has_avx512() or right.shape[1] >= _WIDE)
         and left.numel() * right.shape[1] >= _SMALLEST_FOR_ONEDNN
         and (right.is_contiguous() or right.t().is_contiguous())
     )

@@ -69,6 +69,11 @@ class PipelineBackend(Backend):
                 lambda parts: dtensors.whole(parts[0]),
             )
         if self.settings.name == "zero_bubble":
+            if self.setup.recipe.compile_mode.name != "none" and torch.__version__ < "2.13":
+                raise RecipeError(
+                    "pipeline=zero_bubble needs torch 2.13 or later to put off the backward pass of a compiled block. "
+                    "Use compile_mode=none or pipeline=1f1b."
+                )
             self.setup.patches.scopes.append(private.repeatable_compiled_backward)
         self.setup.weights.make_equal()
         shards = self.world.size if self.has_dtensors else 1
