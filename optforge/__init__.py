@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any
 from optforge.errors import RecipeError
 
 if TYPE_CHECKING:
+    from optforge.analysis.estimate.estimator import estimate
+    from optforge.analysis.plan.search import plan
     from optforge.analysis.verify import verify
     from optforge.recipe.loading import load_recipe
     from optforge.recipe.recipe import Recipe
@@ -15,13 +17,15 @@ if TYPE_CHECKING:
     from optforge.transforms.graphs import graphed
 
 __version__ = "0.1.0"
-__all__ = ["Recipe", "RecipeError", "Run", "apply_recipe", "graphed", "load_recipe", "track_memory", "verify"]
+__all__ = ["Recipe", "RecipeError", "Run", "apply_recipe", "estimate", "graphed", "load_recipe", "plan", "track_memory", "verify"]
 
 # Loaded on first use, so that `import optforge` does not import torch.
 _HOMES = {
     "Recipe": "recipe.recipe",
     "Run": "training.run",
     "apply_recipe": "training.apply",
+    "estimate": "analysis.estimate.estimator",
+    "plan": "analysis.plan.search",
     "graphed": "transforms.graphs",
     "load_recipe": "recipe.loading",
     "track_memory": "runtime.memory",

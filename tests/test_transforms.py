@@ -187,10 +187,10 @@ def test_the_replaced_kernels_go_when_the_run_closes(monkeypatch):
         assert cpu_matmul._Kernels.widened is None  # outside a step they act as the originals
     assert cpu_matmul._Kernels._users == before
 
-    monkeypatch.setattr(cpu_matmul, "_has_avx512", lambda: True)
 
 def test_onednn_matmuls_match(monkeypatch):
     monkeypatch.setattr(cpu_matmul, "onednn_is_faster", lambda: True)
+    monkeypatch.setattr(cpu_matmul, "_has_avx512", lambda: True)
     monkeypatch.setattr(cpu_matmul, "_SMALLEST_FOR_ONEDNN", 1)
     Training().check("micro_batch=3")
     with Training().start() as run:

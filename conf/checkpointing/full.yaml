@@ -1,3 +1,4 @@
 # Recompute every block in backward.
 name: full
 modules: []  # class names to wrap in place of the repeated blocks
+blocks: null  # wrap only this many, from the first on

@@ -1,3 +1,4 @@
 # Recompute every other block.
 name: half
 modules: []  # class names to wrap in place of the repeated blocks
+blocks: null  # wrap only this many, from the first on

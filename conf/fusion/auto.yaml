@@ -5,3 +5,4 @@ vocab_loss: true
 activations: true
 cpu_matmul: true
 cpu_heap: true
+cpu_embedding: true

@@ -5,3 +5,4 @@ vocab_loss: false
 activations: false
 cpu_matmul: false
 cpu_heap: false
+cpu_embedding: false

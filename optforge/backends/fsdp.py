@@ -16,6 +16,7 @@ from optforge.backends import dtensors
 from optforge.backends.lockstep import Action
 from optforge.backends.optimizers import check_survives_sharding, parameters_of, rebind
 from optforge.backends.units import Unit, UnitBackend
+from optforge.recipe.recipe import hybrid_shard_size
 from optforge.runtime import private
 from optforge.runtime.trees import map_tensors, tensors_in
 from optforge.storage.shards import Shard
@@ -104,8 +105,7 @@ class FsdpBackend(UnitBackend):
         if sharding.name != "hybrid":
             self.details["mesh"] = {"replicate": 1, "shard": size}
             return init_device_mesh(self.world.device.type, (size,), mesh_dim_names=("shard",))
-        on_one_node = size // 2 if size >= 4 and size % 2 == 0 else size
-        shard = sharding.shard_size or (self.world.local_size if self.world.local_size < size else on_one_node)
+        shard = hybrid_shard_size(sharding, size, self.world.local_size)
         self.details["mesh"] = {"replicate": size // shard, "shard": shard}
         if shard == size and self.world.rank == 0:
             print(f"sharding=hybrid on {size} rank(s) has one replica, so it acts as sharding=full.", file=sys.stderr)

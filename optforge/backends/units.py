@@ -168,7 +168,12 @@ class UnitBackend(ParallelBackend):
             or setup.recipe.compile_mode.name != "none"
         ):
             return nullcontext()
-        return torch.autograd.graph.saved_tensors_hooks(_pack, _unpack)
+        return without_saved_casts()
+
+
+def without_saved_casts() -> AbstractContextManager[Any]:
+    """Saves a weight in place of its cast, which the backward pass then makes again."""
+    return torch.autograd.graph.saved_tensors_hooks(_pack, _unpack)
 
 
 def _pack(tensor: Tensor) -> tuple[Any, ...]:

@@ -19,12 +19,12 @@ from optforge.backends.lockstep import Action
 from optforge.backends.optimizers import check_survives_sharding, parameters_of, rebind
 from optforge.backends.units import Unit, UnitBackend
 from optforge.errors import RecipeError, first_line
+from optforge.recipe.recipe import LARGEST_ZERO_BUCKET, zero_bucket_elements
 from optforge.runtime import private
 from optforge.runtime.trees import tensors_in, with_tensors
 from optforge.storage.shards import Shard
 from optforge.transforms.patches import forward_of
 
-_BUCKET_ELEMENTS = 50_000_000
 
 
 class _Holder(nn.Module):
@@ -126,14 +126,13 @@ class ZeroBackend(UnitBackend):
     def _config(self, option: str) -> dict[str, Any]:
         total = sum(weight.numel() for weight in self.trainable)
         largest_unit = max(sum(weight.numel() for weight in unit.weights) for unit in self.units)
-        bucket = min(_BUCKET_ELEMENTS, max(total // 8, 4096)) // 4 * 4  # the default would be 2 GB for any model
-        zero: dict[str, Any] = {"stage": self.stage, "reduce_bucket_size": bucket}
+        zero: dict[str, Any] = {"stage": self.stage, "reduce_bucket_size": zero_bucket_elements(total)}
         host = {"device": "cpu", "pin_memory": self.world.device.type == "cuda"}
         if option.endswith("_offload"):
             zero["offload_optimizer"] = host
         if self.stage == 3:
             zero.update(sub_group_size=total + 1, stage3_param_persistence_threshold=0, stage3_max_reuse_distance=0)
-            zero["stage3_prefetch_bucket_size"] = min(_BUCKET_ELEMENTS, largest_unit)
+            zero["stage3_prefetch_bucket_size"] = min(LARGEST_ZERO_BUCKET, largest_unit)
             zero["sub_group_size"] += len(self.trainable) * self.world.size  # one partition, padding included
             if option.endswith("_offload"):
                 zero["offload_param"] = host

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from optforge.data import files
-from optforge.data.cache import cached
+from optforge.runtime.cache import cached
 from optforge.data.columns import Columns, label_of
 from optforge.data.records import RecordSource
 from optforge.data.samples import Batch, Samples

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from optforge.data.cache import cached
+from optforge.runtime.cache import cached
 from optforge.data.columns import Columns, label_of, messages_of, text_of
 from optforge.data.files import Record
 from optforge.data.samples import Batch, Samples, check_vocabulary, text_batch

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from optforge.data.cache import cached
+from optforge.runtime.cache import cached
 from optforge.data.samples import Batch, Samples, check_vocabulary, text_batch
 from optforge.errors import RecipeError
 from optforge.interface import IGNORE, Interface, Tokenizer

@@ -26,6 +26,7 @@ class CompileMode:
 class Checkpointing:
     name: Literal["none", "full", "half", "selective"] = "none"
     modules: tuple[str, ...] = ()
+    blocks: Count | None = None
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,7 @@ class Fusion:
     activations: bool | None = None
     cpu_matmul: bool | None = None
     cpu_heap: bool | None = None
+    cpu_embedding: bool | None = None
 
     def __post_init__(self) -> None:
         for field in fields(self):
@@ -132,5 +134,16 @@ def runs_alone(recipe: Recipe) -> bool:
     return recipe.sharding.name == recipe.pipeline.name == "none"
 
 
+def hybrid_shard_size(sharding: Sharding, ranks: int, on_this_node: int) -> int:
+    on_one_node = ranks // 2 if ranks >= 4 and ranks % 2 == 0 else ranks
+    return sharding.shard_size or (on_this_node if on_this_node < ranks else on_one_node)
+
+
+def zero_bucket_elements(trained_elements: int) -> int:
+    """DeepSpeed's default would be 2 GB for any model."""
+    return min(LARGEST_ZERO_BUCKET, max(trained_elements // 8, 4096)) // 4 * 4
+
+
+LARGEST_ZERO_BUCKET = 50_000_000
 GROUPS = tuple(field.name for field in fields(Recipe) if is_dataclass(field.default))
 DEFAULT_OPTIONS = {group: getattr(Recipe, group).name for group in GROUPS}

@@ -45,6 +45,11 @@ COMBINATIONS: list[tuple[Callable[["Recipe"], object], str]] = [
         "update. Use precision=bf16 or sharding.compression=bf16.",
     ),
     (
+        lambda r: r.checkpointing.blocks and r.checkpointing.name in ("none", "half"),
+        "checkpointing={r.checkpointing.name} sets the number of blocks itself. "
+        "Use checkpointing=full or selective with checkpointing.blocks.",
+    ),
+    (
         lambda r: r.checkpointing.modules and r.checkpointing.name == "none",
         "checkpointing.modules has no effect with checkpointing=none. Add checkpointing=full.",
     ),

@@ -1,30 +1,47 @@
 """The ceilings of the device in use."""
 
+import json
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import psutil
 import torch
 
+from optforge.recipe.hardware import Hardware, hardware_table, unit_of
 from optforge.runtime import private
+from optforge.runtime.cache import cached
 from optforge.runtime.clock import time_ms
-from optforge.runtime.devices import device_name
+from optforge.runtime.devices import device_name, machine_of
 
-# Dense TFLOP/s as NVIDIA publishes them: fp32, tf32, half. The first name that matches counts.
-_PUBLISHED_TFLOPS = {
-    "H100 PCIe": (51, 378, 756),
-    "H100 80GB HBM3": (67, 494, 989),
-    "H200 NVL": (60, 417, 835),
-    "H200": (67, 494, 989),
-    "A100": (19.5, 156, 312),
-    "L40S": (91.6, 183, 362),
-    "Tesla T4": (8.1, 8.1, 65),
-}
+
+def published(device: torch.device) -> Hardware | None:
+    return next((gpu for gpu in hardware_table().values() if gpu.device_name == device_name(device)), None)
 
 
 def peak_flops(device: torch.device, precision: str) -> tuple[float, str]:
     """FLOP/s at this precision, and whether the figure is "published" or "measured"."""
-    if device.type == "cuda":
-        for name, rates in _PUBLISHED_TFLOPS.items():
-            if name in device_name(device):
-                return rates[{"fp32": 0, "tf32": 1}.get(precision, 2)] * 1e12, "published"
+    if gpu := published(device):
+        return gpu.flops(unit_of(precision)), "published"
     return measured_flops(device, precision), "measured"
+
+
+def local_hardware(device: torch.device) -> Hardware:
+    """The table's entry for this device, or else its measured ceilings, which are cached."""
+    on_gpu = device.type == "cuda"
+    total = torch.cuda.get_device_properties(device).total_memory if on_gpu else psutil.virtual_memory().total
+    own: dict[str, Any] = {"name": "local", "memory_gb": total / 2**30, "device_name": device_name(device)}
+    own["gpus_per_node"] = torch.cuda.device_count() if on_gpu else 2**20
+    if gpu := published(device):
+        return replace(gpu, **own)
+
+    def measure(folder: Path) -> None:
+        half = "fp16" if on_gpu else "bf16"
+        rates = {f"{unit_of(name)}_tflops": measured_flops(device, name) / 1e12 for name in ("fp32", "tf32", half)}
+        (folder / "ceilings.json").write_text(json.dumps(rates | {"memory_gb_per_s": measured_bandwidth(device) / 1e9}))
+
+    folder = cached(("ceilings", device_name(device), torch.get_num_threads(), torch.__version__), measure)
+    return Hardware(capability=machine_of(device).capability, **own, **json.loads((folder / "ceilings.json").read_text()))
 
 
 def measured_flops(device: torch.device, precision: str) -> float:

@@ -1,7 +1,6 @@
 """Starts the ranks of a job on this machine through torch's elastic launcher."""
 
 import gc
-import logging
 import multiprocessing
 import os
 import pickle
@@ -26,6 +25,7 @@ from optforge.errors import RecipeError
 from optforge.recipe.recipe import Recipe, runs_alone
 from optforge.runtime.agent import STOP_SIGNALS, Agent, Supervisor
 from optforge.runtime.devices import usable_cores
+from optforge.runtime.quiet import no_logging
 from optforge.runtime.world import close_process_group, loopback_environment
 
 # Ranks are forked from a server that has these imported, which makes a launch cost little more than one import.
@@ -60,7 +60,7 @@ def launch(ranks: int, function: Callable[..., Any], *args: Any, supervisor: Sup
     environment = {**os.environ, **loopback_environment()}
     environment.setdefault("OMP_NUM_THREADS", str(max(1, usable_cores() // ranks)))
     work = cloudpickle.dumps((function, args))
-    with tempfile.TemporaryDirectory(prefix="optforge-") as errors, _signals_restored(), _quiet_and_without_main():
+    with tempfile.TemporaryDirectory(prefix="optforge-") as errors, _signals_restored(), no_logging(), _without_main():
         agent = Agent(ranks, _rank_main, (environment, os.getpid(), work, Path(errors)), supervisor or Supervisor())
         try:
             result = agent.run()
@@ -91,16 +91,13 @@ def _signals_restored() -> Iterator[None]:
 
 
 @contextmanager
-def _quiet_and_without_main() -> Iterator[None]:
-    previous = logging.root.manager.disable
-    logging.disable(logging.CRITICAL)  # the agent would print a traceback for a failure that the caller reports
+def _without_main() -> Iterator[None]:
     # With the work pickled by value, the ranks need not import the user's script, which would run it again.
     main, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
     try:
         yield
     finally:
         sys.modules["__main__"] = main
-        logging.disable(previous)
 
 
 def _rank_main(environment: dict[str, str], parent: int, work: bytes, errors: Path) -> bytes:

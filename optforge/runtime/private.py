@@ -247,3 +247,39 @@ def fix_ddp_buckets(ddp: Any) -> None:
     """
     ddp.reducer._push_all_rebuilt_params()
     ddp.reducer._rebuild_buckets()
+
+
+def next_node_number() -> int:
+    """The number that the next autograd node will get."""
+    return torch.autograd._get_sequence_nr()
+
+
+def running_node_number() -> int | None:
+    """The number of the autograd node that is running, or None outside a backward pass."""
+    node = torch._C._current_autograd_node()
+    return None if node is None else node._sequence_nr()
+
+
+def returns_its_arguments(operator: Any) -> bool:
+    """Whether an operator works in place and makes no tensor of its own."""
+    schema = operator._schema
+    return schema.is_mutable and all(result.alias_info and result.alias_info.is_write for result in schema.returns)
+
+
+def value_dependent_errors() -> tuple[type[Exception], ...]:
+    """What fake tensors raise when a result's shape or value depends on the values that they lack."""
+    from torch._subclasses import fake_tensor
+
+    return fake_tensor.DynamicOutputShapeException, fake_tensor.DataDependentOutputException
+
+
+def without_cpu_autocast() -> AbstractContextManager[Any]:
+    return torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU))
+
+
+def returns_anything(operator: Any) -> bool:
+    return bool(operator._schema.returns)
+
+
+def returns_several(operator: Any) -> bool:
+    return len(operator._schema.returns) > 1

@@ -1,6 +1,5 @@
 """The figures that train and bench both report."""
 
-import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -14,6 +13,7 @@ from optforge.models.built import Built
 from optforge.runtime.devices import synchronize, threads_of
 from optforge.runtime.hardware import peak_flops
 from optforge.runtime.memory import MemoryReading, peak_rss_bytes
+from optforge.runtime.quiet import no_logging
 from optforge.tasks.context import Context
 from optforge.training.run import Run, trainer_of
 from optforge.training.step_log import tokens_in
@@ -29,14 +29,12 @@ def flops_per_token(context: Context, built: Built, batch: Batch) -> float | Non
     """Call it before the recipe is applied."""
     if context.world.rank:
         return None
-    quiet, logging.root.manager.disable = logging.root.manager.disable, logging.CRITICAL
     try:
-        flops = training_flops(built.model, *batch, lambda output, target: score(output, target, built.loss_fn).loss)
+        with no_logging():
+            flops = training_flops(built.model, *batch, lambda out, target: score(out, target, built.loss_fn).loss)
     except Exception as error:  # a model may branch on values, which fake tensors lack
         context.say(f"No MFU: the model's FLOPs cannot be counted ({first_line(error)[:120]}).")
         return None
-    finally:
-        logging.disable(quiet)
     return flops / tokens_in(batch[0])[1]
 
 

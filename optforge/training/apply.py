@@ -83,7 +83,7 @@ def apply_recipe(
         if recipe.checkpointing.name != "none" or recipe.compile_mode.name != "none" or pipelined:
             drop_generation_cache(model, patches)
         skeleton = _skeleton(model, dtypes) if pipelined else None
-        fusions = fuse_model(model, _with_usable_fusions(recipe), dtypes, patches)
+        fusions = fuse_model(model, with_usable_fusions(recipe), dtypes, patches)
         checkpointed = checkpoint_blocks(model, found, recipe, patches)
         to_compile = found or [module for module in model.children() if pipelined and list(module.parameters())]
         compiled = compile_blocks(model, to_compile, recipe.compile_mode, device, checkpointed, patches)
@@ -138,7 +138,7 @@ def _skeleton(model: nn.Module, dtypes: Dtypes) -> Skeleton:
         ) from None
 
 
-def _with_usable_fusions(recipe: Recipe) -> Recipe:
+def with_usable_fusions(recipe: Recipe) -> Recipe:
     """The chunked loss takes the head's gradient at once, which zero_bubble puts off."""
     fusion = replace(recipe.fusion, vocab_loss=False)
     return replace(recipe, fusion=fusion) if recipe.pipeline.name == "zero_bubble" else recipe

@@ -65,7 +65,7 @@ class Splitter:
         if self.micro_batch is None and self.depth == 1:
             return [(inputs, target)]
         size = samples_in(inputs, target)
-        each = self.micro_batch or -(-size // (_PIECES_A_STAGE * self.depth))
+        each = micro_batch_size(self.micro_batch, size, self.depth)
         if self.split_fn:
             return self.split_fn(inputs, target, each)
         if size <= each:
@@ -116,6 +116,10 @@ class Splitter:
         if isinstance(self.loss_fn, functools.partial):
             return self.loss_fn.keywords.get(name)
         return getattr(self.loss_fn, name, None)
+
+
+def micro_batch_size(setting: int | None, samples: int, depth: int) -> int:
+    return setting or (samples if depth == 1 else -(-samples // (_PIECES_A_STAGE * depth)))
 
 
 def samples_in(inputs: Any, target: Any) -> int:

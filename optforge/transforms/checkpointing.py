@@ -65,8 +65,10 @@ def checkpoint_blocks(
             f"checkpointing={settings.name} found no repeated blocks in {type(model).__name__}. "
             "Name what to wrap with checkpointing.modules=[ClassName], or use checkpointing=none."
         )
+    if settings.blocks and settings.blocks > len(blocks):
+        raise RecipeError(f"checkpointing.blocks={settings.blocks}, but there are {len(blocks)}. Use that, or fewer.")
     wrapped = {}
-    for block in blocks[:: 2 if settings.name == "half" else 1]:
+    for block in blocks[: settings.blocks : 2 if settings.name == "half" else 1]:
         wrapped[block] = Checkpointed(
             forward_of(block), settings.name == "selective", recipe.cuda_graphs.name != "none"
         )

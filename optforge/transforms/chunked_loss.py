@@ -72,7 +72,8 @@ def _sum_over_chunks(
     target = target * kept
     softmax_step = _compiled_softmax_step() if options.compiled and on_gpu else _softmax_step
     chunks = -(-len(hidden) // max(_FEWEST_ROWS, _CHUNK_LOGITS["cuda" if on_gpu else "cpu"] // vocabulary))
-    size = -(-len(hidden) // (chunks * _TILE)) * _TILE
+    size = -(-len(hidden) // chunks)
+    size += -size % _TILE if size > _TILE else 0
     total = torch.zeros((), device=hidden.device)
     for start in range(0, len(hidden), size):
         rows = slice(start, start + size)

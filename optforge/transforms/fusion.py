@@ -7,11 +7,14 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from optforge.recipe.recipe import Recipe
+from optforge.runtime import private
 from optforge.transforms.cpu_heap import keep_freed_memory
 from optforge.transforms.cpu_matmul import speed_up_cpu_matmuls
 from optforge.transforms.patches import Patches
 from optforge.transforms.precision import Dtypes
 from optforge.transforms.vocab_loss import VocabularyLoss, find_vocabulary_head
+
+_LARGE_TABLE = 2**20  # elements
 
 
 @dataclass
@@ -30,6 +33,11 @@ def fuse_model(model: nn.Module, recipe: Recipe, dtypes: Dtypes, patches: Patche
         fusions.names += speed_up_cpu_matmuls(dtypes.compute, patches)
     if switches.cpu_heap and dtypes.device.type == "cpu" and keep_freed_memory(patches):
         fusions.note("cpu_heap")
+    if switches.cpu_embedding and dtypes.device.type == "cpu":
+        for module in model.modules():
+            if _is_large_plain_embedding(module):
+                patches.set_forward(module, _embedding_adding_rows)
+                fusions.note("cpu_embedding")
     if switches.activations:
         for module in model.modules():
             # transformers spells this GELU out in eight operators, each of which keeps an activation.
@@ -40,6 +48,19 @@ def fuse_model(model: nn.Module, recipe: Recipe, dtypes: Dtypes, patches: Patche
         compiled = recipe.compile_mode.name != "none"
         fusions.vocabulary_loss = VocabularyLoss(head, compiled, patches, lambda: fusions.note("vocab_loss"))
     return fusions
+
+
+def _is_large_plain_embedding(module: nn.Module) -> bool:
+    if type(module) is not nn.Embedding or "forward" in vars(module):
+        return False
+    return module.weight.numel() >= _LARGE_TABLE and not (module.sparse or module.max_norm or module.scale_grad_by_freq)
+
+
+def _embedding_adding_rows(module: nn.Embedding, input: Tensor) -> Tensor:
+    """Once the table has a gradient, a further micro-batch adds its rows to that, and makes no second whole one."""
+    weight = module.weight
+    adds = not torch.compiler.is_compiling() and weight.is_leaf and type(weight.grad) is Tensor
+    return F.embedding(input, weight, module.padding_idx, sparse=adds and not private.gradient_hooks(weight))
 
 
 def _tanh_gelu(inputs: Tensor) -> Tensor:

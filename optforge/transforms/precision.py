@@ -37,8 +37,12 @@ class Dtypes:
         return {key: str(dtype).removeprefix("torch.") for key, dtype in names.items()}
 
 
+def compute_dtype(precision: str) -> torch.dtype:
+    return _HALVES.get(precision[:4], torch.float32)
+
+
 def set_precision(model: nn.Module, name: str, device: torch.device, patches: Patches) -> Dtypes:
-    compute = _HALVES.get(name[:4], torch.float32)
+    compute = compute_dtype(name)
     storage = compute if name.endswith("_true") else torch.float32
     floats = {key: weight for key, weight in model.named_parameters() if weight.is_floating_point()}
     for key, weight in floats.items():

@@ -1,6 +1,5 @@
 """Which rank holds which weights under a pipeline, and how their gradients come together."""
 
-import logging
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -23,6 +22,7 @@ from optforge.backends.pipeline.schedules import Runner
 from optforge.cost.layers import Skeleton, Source, Trace
 from optforge.errors import RecipeError, first_line
 from optforge.runtime import private
+from optforge.runtime.quiet import no_logging
 from optforge.runtime.trees import layout
 from optforge.runtime.world import World
 from optforge.storage.shards import Shard
@@ -202,16 +202,14 @@ class PipelineBackend(Backend):
         return tuple(sorted({piece % self.along.size for piece, names in enumerate(held) if name in names}))
 
     def _trace(self, inputs: Any) -> Trace:
-        quiet, logging.root.manager.disable = logging.root.manager.disable, logging.CRITICAL
         try:
-            return self.skeleton.trace(self.layers, inputs, self.setup.dtypes.autocast)
+            with no_logging():
+                return self.skeleton.trace(self.layers, inputs, self.setup.dtypes.autocast)
         except Exception as error:  # whatever the model's own code raises
             raise RecipeError(
                 f"{type(self.model).__name__} cannot be split, since it does not run on weights that have no values "
                 f"({type(error).__name__}: {first_line(error)[:160]}). If it branches on them, use pipeline=none."
             ) from error
-        finally:
-            logging.disable(quiet)
 
     def _make_piece(self, plan: Plan, index: int, read_from_afar: set[str]) -> ModelPiece:
         """Places its weights, and under FSDP2 shards those that only one of its layers has."""

@@ -1,0 +1,2 @@
+# The device that `device` picks on this machine. What the table lacks is measured.
+name: local

@@ -1,0 +1,153 @@
+"""Runs the ranks of a step through their micro-batches, in the order of the pipeline's schedule if there is one."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from optforge.analysis.estimate.rank import Rank, Setting
+from optforge.analysis.estimate.sharding import rank_class
+from optforge.backends.pipeline.plan import Plan
+from optforge.cost.ledger import Ledger
+from optforge.recipe.recipe import Pipeline
+
+_PIECES_PLAYED = 3  # without a pipeline, further micro-batches repeat the second
+
+
+class Action(NamedTuple):
+    kind: str  # "forward", "backward", or under zero_bubble "inputs" and then "weights"
+    piece: int
+    micro_batch: int
+
+
+@dataclass
+class Step:
+    setting: Setting
+    micro_batches: int
+    plan: Plan | None = None
+    received_bytes: tuple[int, ...] = ()  # by each piece, for one micro-batch
+
+    @property
+    def pipeline(self) -> Pipeline:
+        return self.setting.recipe.pipeline
+
+    def memory(self, stage: int, steps: int) -> Rank:
+        """The rank after that many steps. Its ledger's marks are those of the last."""
+        rank = self._rank(stage, Ledger())
+        count = self.micro_batches if self.plan else min(self.micro_batches, _PIECES_PLAYED)
+        for piece in self._pieces(stage) if self.plan else ():
+            nbytes = min(count, self.pipeline.max_in_flight or count) * sum(self.received_bytes[piece : piece + 2])
+            rank.ledger.take(("received", piece), nbytes, "communication", "the pipeline's buffers")
+        for _ in range(steps):
+            rank.ledger.marks = [(len(rank.ledger.entries), rank.clock.device)]
+            for action in actions_of(self.pipeline, stage, count):
+                if action.kind != "inputs":  # its activations stay for the weights' gradients
+                    self._do(rank, action, count)
+            rank.update()
+        return rank
+
+    def time(self) -> tuple[float, dict[str, float]]:
+        """Milliseconds, and what the slowest rank spends them on."""
+        if self.plan:
+            return self._pipelined_time()
+        rank, count = self._rank(0, None), min(self.micro_batches, _PIECES_PLAYED)
+        for _ in range(2):  # in the second the host is as far ahead as it gets
+            start, middle = Counter(rank.clock.spent), Counter[str]()
+            for action in actions_of(self.pipeline, 0, count):
+                before = Counter(rank.clock.spent)
+                self._do(rank, action, count)
+                middle.update(rank.clock.spent - before if action.micro_batch == 1 else {})
+            rank.update()
+        spent = {name: ms + middle[name] * (self.micro_batches - count) for name, ms in (rank.clock.spent - start).items()}
+        return sum(spent.values()), spent
+
+    def _pipelined_time(self) -> tuple[float, dict[str, float]]:
+        settings, pace, count = self.pipeline, self.setting.pace, self.micro_batches
+        ranks = [self._rank(stage, None) for stage in range(settings.stages)]
+        costs: dict[tuple[str, int], Counter[str]] = {}
+        for piece in range(settings.pieces):
+            rank = ranks[piece % settings.stages]
+            for kind in ("forward", "backward"):
+                before = Counter(rank.clock.spent)
+                self._do(rank, Action(kind, piece, min(1, count - 1)), count)
+                costs[kind, piece] = rank.clock.spent - before
+            costs["inputs", piece] = costs["weights", piece] = Counter({n: ms / 2 for n, ms in costs[kind, piece].items()})  # type: ignore[misc]
+        sends = [pace.collective_ms("send", nbytes, 2, self.setting.replicas) for nbytes in self.received_bytes]
+        orders = [actions_of(settings, stage, count) for stage in range(settings.stages)]
+        ends = _ends(orders, {key: cost.total() for key, cost in costs.items()}, sends)
+
+        assert self.plan
+        holders = Counter(name for names in self.plan.weights for name in names)
+        tied = sum(self.setting.traced.tape.weights[name].nbytes for name, held in holders.items() if held > 1)
+        spent = []
+        for rank, order in zip(ranks, orders, strict=True):
+            before = Counter(rank.clock.spent)
+            rank.clock.send(pace.collective_ms("all_reduce", tied, 2 if tied else 1, self.setting.replicas))
+            rank.update()
+            spent.append((rank.clock.spent - before, sum((costs[action[:2]] for action in order), Counter[str]())))
+        total = max(ends) + max(update.total() for update, _ in spent)  # the gradient norm waits for every stage
+        busiest = max((update + passes for update, passes in spent), key=Counter.total)
+        return total, {**busiest, "bubble": total - busiest.total()}
+
+    def _pieces(self, stage: int) -> range:
+        return range(stage, self.pipeline.pieces, self.pipeline.stages)
+
+    def _rank(self, stage: int, ledger: Ledger | None) -> Rank:
+        plan, weights = self.plan, self.setting.traced.tape.weights
+        held = {name for piece in self._pieces(stage) for name in plan.weights[piece]} if plan else weights
+        return rank_class(self.setting.recipe)(self.setting, held, ledger)
+
+    def _do(self, rank: Rank, action: Action, count: int) -> None:
+        calls, plan, tag = range(len(rank.tape.calls)), self.plan, action[1:]
+        if plan:
+            is_last = action.piece == self.pipeline.pieces - 1
+            calls = calls[plan.bounds[action.piece] : None if is_last else plan.bounds[action.piece + 1]]
+        rank.is_first_piece, rank.is_last_piece = action.micro_batch == 0, action.micro_batch == count - 1
+        if action.kind != "forward":
+            rank.backward(tag, calls, plan.weights[action.piece] if plan else rank.weights)
+            return
+        if plan:
+            rank.ledger.take((tag, "input"), self.received_bytes[action.piece], "activations", "the stage's input")
+        rank.forward(tag, calls)
+
+
+def actions_of(settings: Pipeline, stage: int, count: int) -> list[Action]:
+    if settings.name == "none":
+        return [Action(kind, 0, index) for index in range(count) for kind in ("forward", "backward")]
+    if settings.name == "gpipe":
+        size = settings.max_in_flight or count
+        waves = [range(count)[start : start + size] for start in range(0, count, size)]
+        return [Action(kind, stage, index) for wave in waves for kind in ("forward", "backward") for index in wave]
+    stages, chunks = settings.stages, settings.chunks or 1
+    per_round = count // max(1, count // stages) if chunks > 1 else count
+    rounds = [range(start, start + per_round) for start in range(0, count, per_round)]
+    pieces, splits = range(stage, settings.pieces, stages), settings.name == "zero_bubble"
+    forwards = [Action("forward", piece, index) for each in rounds for piece in pieces for index in each]
+    kind = "inputs" if splits else "backward"
+    backwards = [Action(kind, piece, index) for each in rounds for piece in pieces[::-1] for index in each]
+    ahead = (chunks - 1) * per_round + (2 if settings.name == "interleaved" else 1) * (stages - 1 - stage)
+    order, put_off = forwards[:ahead], []
+    for number, backward in enumerate(backwards):
+        order += [*forwards[ahead + number : ahead + number + 1], backward]
+        put_off += [backward._replace(kind="weights")] * splits
+        order += [put_off.pop(0)] if len(put_off) > stage else []
+    return order + put_off
+
+
+def _ends(orders: list[list[Action]], durations: dict[tuple[str, int], float], sends: list[float]) -> list[float]:
+    """When each stage is done, if every action waits for the one whose result it needs."""
+    done: dict[Action, float] = {}
+    clocks, places = [0.0] * len(orders), [0] * len(orders)
+    while len(done) < sum(map(len, orders)):
+        before = len(done)
+        for stage, order in enumerate(orders):
+            for action in order[places[stage] :]:
+                forward = action.kind == "forward"
+                source = action._replace(piece=action.piece + (-1 if forward else 1))
+                if action.kind != "weights" and 0 <= source.piece < len(sends) - 1:
+                    if source not in done:
+                        break
+                    clocks[stage] = max(clocks[stage], done[source] + sends[max(action.piece, source.piece)])
+                done[action] = clocks[stage] = clocks[stage] + durations[action[:2]]
+                places[stage] += 1
+        assert len(done) > before, "the schedule waits for itself"
+    return clocks

@@ -1,0 +1,280 @@
+"""What each back end adds to a rank: the buffers that it holds, and the collectives that it starts."""
+
+import math
+from collections.abc import Collection, Hashable
+
+from optforge.analysis.estimate.rank import Rank
+from optforge.cost.ledger import Ledger
+from optforge.cost.pace import Cost
+from optforge.cost.tape import Phase
+from optforge.recipe.recipe import Recipe, hybrid_shard_size, zero_bucket_elements
+
+_DDP_BUCKET_BYTES = 25 * 2**20
+_POWERSGD_SHARE = 0.05
+_UNIT_HOOKS, _WEIGHT_HOOKS = 40, 5  # what gathering or reducing a unit costs the host, in operators
+_ROOT = ""
+
+
+def rank_class(recipe: Recipe) -> type[Rank]:
+    name = recipe.sharding.name
+    if name == "none":
+        return Rank
+    if recipe.pipeline.name != "none":
+        return StageRank
+    if name.startswith("zero"):
+        return Zero3Rank if name.startswith("zero3") else ZeroRank
+    return DdpRank if name == "ddp" else FsdpRank
+
+
+class _ByUnit(Rank):
+    """A unit is a block, or all that is outside the blocks."""
+
+    def place(self) -> None:
+        blocks = self.tape.blocks if self.recipe.sharding.scope == "block" else {}
+        in_blocks = {name for names in blocks.values() for name in names}
+        self.units = {_ROOT: [name for name in self.weights if name not in in_blocks]}
+        self.units |= {block: names for block, names in blocks.items() if names}
+        self.sent_share = {"none": 1, "bf16": 0.5, "powersgd": _POWERSGD_SHARE}[self.recipe.sharding.compression]
+
+    def bytes_of(self, names: Collection[str], trained_only: bool = False) -> int:
+        return sum(self.weights[name].nbytes for name in names if self.weights[name].trainable or not trained_only)
+
+    def start(self, kind: str, nbytes: float) -> float:
+        return self.clock.send(self.pace.collective_ms(kind, nbytes, self.setting.replicas))
+
+
+class DdpRank(_ByUnit):
+    def place(self) -> None:
+        super().place()
+        Rank.place(self)
+        self._waiting = 0
+        for unit, names in self.units.items():
+            self.ledger.take(("bucket", unit), self.bytes_of(names, True), "communication", "DDP's buckets")
+
+    def on_gradient(self, key: Hashable, name: str) -> None:
+        super().on_gradient(key, name)
+        if self.is_last_piece:  # it becomes a view of its bucket
+            self.ledger.give(("gradient", name))
+
+    def after(self, phase: Phase, call: int) -> None:
+        if phase == "backward" and self.is_last_piece and (names := self.units.get(self.tape.calls[call])):
+            self._reduce(names, _DDP_BUCKET_BYTES)
+
+    def finish_backward(self) -> None:
+        if self.is_last_piece:
+            self._reduce(self.units[_ROOT], 0)
+
+    def _reduce(self, names: list[str], least: int) -> None:
+        self.traffic(2 * self.bytes_of(names, True), len(names))
+        self._waiting += self.bytes_of(names, True)
+        if self._waiting >= least:
+            self.start("all_reduce", self._waiting * self.sent_share)
+            self._waiting = 0
+
+
+class FsdpRank(_ByUnit):
+    def place(self) -> None:
+        super().place()
+        sharding, replicas = self.recipe.sharding, self.setting.replicas
+        nodes_own = min(replicas, self.pace.hardware.gpus_per_node)
+        self.shards = hybrid_shard_size(sharding, replicas, nodes_own) if sharding.name == "hybrid" else replicas
+        self.order = [name for name in self.tape.calls if name in self.units]
+        self._ready: dict[str, float] = {}  # when each gather under way will end
+        self._whole: set[str] = set()
+        self._reduced = 0.0
+        self._last_gathered = _ROOT
+        for name in self.weights:
+            self.home.take(name, self.shard_bytes([name]), "parameters", name)
+
+    @property
+    def home(self) -> Ledger:
+        return self.host if self.offloads else self.ledger
+
+    def share_of(self, name: str) -> float:
+        rows = self.weights[name].rows or 1
+        return math.ceil(rows / self.shards) / rows
+
+    def shard_bytes(self, names: Collection[str]) -> int:
+        return round(sum(self.weights[n].nbytes * self.share_of(n) for n in names) * self.setting.shard_widening)
+
+    def accumulated_bytes(self, held: Collection[str]) -> float:
+        return super().accumulated_bytes(held) / self.shards
+
+    def before(self, phase: Phase, call: int) -> None:
+        if _ROOT not in self._whole:
+            self._unshard(_ROOT, phase)
+            self._gather(self.order[0]) if self.order else None
+        unit, forward = self.tape.calls[call], phase == "forward"
+        if unit in self.units:
+            self._unshard(unit, phase)
+            place = self.order.index(unit) + (1 if forward else -1)
+            if 0 <= place < len(self.order):
+                self._gather(self.order[place], allocates=not forward)
+        elif not forward and call == len(self.tape.calls) - 1 and self.order:
+            self._gather(self.order[-1], allocates=True)
+
+    def after(self, phase: Phase, call: int) -> None:
+        unit = self.tape.calls[call]
+        if unit in self.units and phase == "backward":
+            self._reduce(unit)
+        elif unit in self.units and self.recipe.sharding.name != "grad_op":
+            self._reshard(unit)
+        elif phase == "forward" and call == len(self.tape.calls) - 1:
+            self.ledger.give(("gathered", self._last_gathered))
+
+    def on_gradient(self, key: Hashable, name: str) -> None:
+        self.ledger.rename(key, ("whole gradient", name))
+
+    def finish_backward(self) -> None:
+        self._reduce(_ROOT)
+        self.clock.wait(self._reduced)
+        self.ledger.give("to reduce")
+
+    def update(self) -> None:
+        super().update()
+        for unit in self.units:
+            self.home.give(("gradient shard", unit))
+
+    def _gather(self, unit: str, allocates: bool = False) -> None:
+        """In the forward pass the host runs ahead, so the transfer starts before the buffer counts."""
+        if unit in self._whole:
+            return
+        nbytes = self.bytes_of(self.units[unit])
+        if unit not in self._ready:
+            ms = self.pace.collective_ms("all_gather", nbytes, self.shards)
+            self._ready[unit] = self.clock.send(ms + self.to_or_from_host_ms(nbytes / self.shards))
+        if allocates and self.shards > 1 and ("gathered", unit) not in self.ledger.live:
+            self.ledger.take(("gathered", unit), nbytes, "communication", "all-gather", "gather")
+            self._copy_on_gloo(nbytes)
+
+    def _unshard(self, unit: str, phase: Phase) -> None:
+        names = self.units[unit]
+        self._work(Cost(host_ms=self.pace.host_ms * (_UNIT_HOOKS + _WEIGHT_HOOKS * len(names))))
+        if unit in self._whole:
+            return
+        self._gather(unit, allocates=True)
+        self.clock.wait(self._ready.pop(unit))
+        self.traffic(2 * self.bytes_of(names))
+        self._whole.add(unit)
+        for name in names:
+            self.ledger.take(("whole", name), self.weights[name].nbytes, "parameters", name)
+        # In the forward pass a buffer stays until the next unit's is in use.
+        self.ledger.give(("gathered", self._last_gathered if phase == "forward" and unit != _ROOT else None))
+        self.ledger.give(("gathered", unit if phase == "backward" else None))
+        self._last_gathered = unit
+
+    def _reshard(self, unit: str) -> None:
+        self._whole.discard(unit)
+        for name in self.units[unit]:
+            self.ledger.give(("whole", name))
+
+    def _reduce(self, unit: str) -> None:
+        self._reshard(unit)
+        names = [name for name in self.units[unit] if self.weights[name].trainable]
+        nbytes = round(self.bytes_of(names) * self.setting.reduce_widening * self.sent_share)
+        self.clock.wait(self._reduced)  # its buffer is the one that is reused
+        self.ledger.give("to reduce")
+        self.ledger.take("to reduce", nbytes, "communication", "reduce-scatter")
+        for name in names:
+            self.ledger.give(("whole gradient", name))
+        self.traffic(self.bytes_of(names) + nbytes)
+        self._work(Cost(host_ms=self.pace.host_ms * (_UNIT_HOOKS + _WEIGHT_HOOKS * len(names))))
+        self.ledger.take("reduced", self.shard_bytes(names), "gradients", unit or "the rest", "reduce")
+        self._copy_on_gloo(nbytes)
+        if self.offloads:
+            self.ledger.give("reduced")
+            self.host.take(("gradient shard", unit), self.shard_bytes(names), "gradients")
+        self.ledger.rename("reduced", ("gradient shard", unit))
+        ms = self.pace.collective_ms("reduce_scatter", nbytes, self.shards) + self.to_or_from_host_ms(nbytes / self.shards)
+        ms += self.pace.collective_ms("all_reduce", nbytes / self.shards, self.setting.replicas // self.shards, self.shards)
+        self._reduced = self.clock.send(ms)
+
+    def _copy_on_gloo(self, nbytes: int) -> None:
+        if not self.pace.runs_beside_host and self.shards > 1:
+            self.ledger.borrow(nbytes, "communication", "gloo")
+
+
+class Zero3Rank(FsdpRank):
+    """Gathers as FSDP2 does, and keeps a second copy of its shards and a bucket."""
+
+    def place(self) -> None:
+        super().place()
+        _hold_zero_buffers(self)
+
+    def update(self) -> None:
+        self.home.take("flat gradient", self.shard_bytes(self.trained), "gradients", "DeepSpeed")
+        super().update()
+        self.home.give("flat gradient")
+
+
+class ZeroRank(_ByUnit):
+    """Stages 1 and 2: whole weights, and a partition of the optimizer. Stage 2 also partitions the gradients."""
+
+    def place(self) -> None:
+        super().place()
+        Rank.place(self)
+        self.partitions_gradients = self.recipe.sharding.name != "zero1"
+        self.partition_bytes = _hold_zero_buffers(self)
+
+    def share_of(self, name: str) -> float:
+        return 1 / self.setting.replicas
+
+    def on_gradient(self, key: Hashable, name: str) -> None:
+        super().on_gradient(key, name)
+        if self.partitions_gradients:
+            home = self.host if self.offloads else self.ledger
+            home.take(("partition", name), self.weights[name].nbytes // self.setting.replicas, "gradients", name)
+            self.ledger.give(("gradient", name))
+
+    def after(self, phase: Phase, call: int) -> None:
+        if phase == "backward" and (names := self.units.get(self.tape.calls[call])):
+            self._reduce(names)
+
+    def finish_backward(self) -> None:
+        self._reduce(self.units[_ROOT])
+
+    def update(self) -> None:
+        home = self.host if self.offloads else self.ledger
+        home.take("flat gradient", self.partition_bytes, "gradients", "DeepSpeed")
+        for name in self.trained:
+            home.give(("partition", name))
+            self.ledger.give(("gradient", name))
+        super().update()
+        home.give("flat gradient")
+        self.clock.send(self.to_or_from_host_ms(self.partition_bytes))
+        self.clock.wait(self.start("all_gather", self.bytes_of(self.trained)))
+
+    def _reduce(self, names: list[str]) -> None:
+        """DeepSpeed's own default: an all-reduce that the backward pass waits for."""
+        if self.partitions_gradients or self.is_last_piece:
+            nbytes = self.bytes_of(names, True)
+            self.traffic(4 * nbytes, 3 * len(names))
+            self.clock.send(self.to_or_from_host_ms(nbytes / self.setting.replicas))
+            self.clock.wait(self.start("all_reduce", nbytes))
+
+
+class StageRank(Rank):
+    """One of several ranks with the same stage. Under FSDP2 too its weights and gradients stay whole during a step."""
+
+    def place(self) -> None:
+        super().place()
+        self.shards = 1 if self.recipe.sharding.name == "ddp" else self.setting.replicas
+        for name in self.weights if self.shards > 1 else ():
+            self.ledger.take(("shard", name), self.weights[name].nbytes // self.shards, "parameters", name)
+
+    def share_of(self, name: str) -> float:
+        return 1 / self.shards
+
+    def update(self) -> None:
+        nbytes = sum(self.weights[name].nbytes for name in self.trained)  # gathering and scattering cost the same
+        self.clock.send(self.pace.collective_ms("all_reduce", nbytes, self.setting.replicas))
+        super().update()
+
+
+def _hold_zero_buffers(rank: _ByUnit) -> int:
+    """Returns the bytes of a partition."""
+    nbytes, elements = rank.bytes_of(rank.trained), sum(rank.weights[name].numel for name in rank.trained)
+    partition = nbytes // rank.setting.replicas
+    (rank.host if rank.offloads else rank.ledger).take("masters", partition, "optimizer_state", "DeepSpeed")
+    rank.ledger.take("bucket", zero_bucket_elements(elements) * nbytes // elements, "communication", "DeepSpeed")
+    return partition

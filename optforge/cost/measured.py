@@ -1,0 +1,159 @@
+"""Times each distinct operator on this machine's device, and remembers it."""
+
+import json
+import math
+import os
+import statistics
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from optforge.cost.curves import learned_curve
+from optforge.cost.operators import Op, Spec, thawed
+from optforge.cost.pace import Cost, Pace
+from optforge.cost.tape import Event, Tape
+from optforge.cost.work import work_of
+from optforge.recipe.hardware import Hardware
+from optforge.runtime import private
+from optforge.runtime.cache import cached
+from optforge.runtime.clock import time_ms
+from optforge.runtime.devices import device_name, usable_cores
+from optforge.runtime.launcher import launch
+from optforge.runtime.world import World
+
+Scope = Callable[[], AbstractContextManager[Any]]
+_BUDGET_MS, _MOST_REPEATS = 20, 7
+_LIST_BYTES = 2**28  # of a foreach operator only this much is timed, so that the model need not fit
+_MESSAGES = (2**12, 2**23)
+_HOST = "host"
+
+
+class MeasuredPace(Pace):
+    def __init__(
+        self, hardware: Hardware, device: torch.device, ranks: int, tf32: bool, scope: Scope, settings: object
+    ) -> None:
+        """`scope` puts the recipe's kernels in place, and `settings` tells one scope from another."""
+        super().__init__(hardware, learned_curve, tf32)
+        self.device, self.scope = device, scope
+        self.runs_beside_host = device.type == "cuda"
+        self.ranks = 1 if self.runs_beside_host else ranks  # that share the CPU, and so are timed together
+        key = ("operators", device_name(device), usable_cores(), torch.get_num_threads(), torch.__version__)
+        self._file = cached((*key, self.ranks, settings), lambda _: None) / "times.json"
+        self._times: dict[str, Any] = json.loads(self._file.read_text()) if self._file.exists() else {}
+
+    def prepare(self, tapes: Iterable[Tape]) -> None:
+        ops = {event.op for tape in tapes for event in tape.events if not event.is_view}
+        named = {repr(op): op for op in ops if work_of(op).launches}
+        missing = {name: named[name] for name in sorted(named) if name not in self._times}
+        if missing or _HOST not in self._times:
+            arguments = missing, self.device, self.scope, _HOST not in self._times, self.ranks == 1
+            self._times |= launch(self.ranks, _time_all, *arguments)[0] if self.ranks > 1 else _time_all(*arguments)
+            draft = self._file.with_suffix(f".{os.getpid()}")
+            draft.write_text(json.dumps(self._times))
+            draft.replace(self._file)
+        self.host_ms = self._times[_HOST]
+        if failed := sorted({op.base for name, op in named.items() if self._times[name] is None}):
+            self.notes = [f"These could not be timed alone, and have their learned times: {', '.join(failed)}."]
+
+    def of_operator(self, op: Op) -> Cost:
+        learned, ms = super().of_operator(op), self._times.get(repr(op))
+        if ms is None:
+            return learned
+        by_compute = learned.compute_ms > 0
+        return learned._replace(compute_ms=ms * by_compute, memory_ms=ms * (not by_compute))
+
+    def of_fused(self, kernels: list[Event], nbytes: float, apart: float) -> Cost:
+        if self.runs_beside_host:
+            return super().of_fused(kernels, nbytes, apart)
+        times = [self._eager(event).device_ms for event in kernels]  # on a CPU the arithmetic stays
+        return Cost(0, max(*times, sum(times) * nbytes / (apart or 1)), self.host_ms, 1)
+
+    def collective_ms(self, kind: str, nbytes: float, ranks: int, stride: int = 1) -> float:
+        if self.runs_beside_host or ranks == 1:
+            return super().collective_ms(kind, nbytes, ranks, stride)
+        (small, large), (start, end) = _MESSAGES, self._times["all_gather" if kind == "send" else kind]
+        return start + max(0, end - start) * nbytes / (large - small)
+
+
+def _time_all(ops: dict[str, Op], device: torch.device, scope: Scope, with_machine: bool, alone: bool) -> dict[str, Any]:
+    world = World(device, alone=alone)
+    times: dict[str, Any] = {}
+    with torch.random.fork_rng([device] if device.type == "cuda" else []), scope():
+        for name, op in ops.items():
+            world.exchange(0)
+            try:
+                times[name] = _time_operator(op, device)
+            except (RuntimeError, IndexError, NotImplementedError):  # it needs inputs that only its forward can make
+                times[name] = None
+        if with_machine:
+            times |= {_HOST: _host_ms(device), **(_collectives(world) if world.size > 1 else {})}
+    return times
+
+
+def _time_operator(op: Op, device: torch.device) -> float:
+    def make(spec: Spec) -> Tensor:
+        values = torch.zeros(spec.span, dtype=spec.dtype, device=device)  # zero is a valid index
+        return (values.uniform_(0.1, 1) if spec.dtype.is_floating_point else values).as_strided(*spec[:2])
+
+    args, share = op.args, 1.0
+    if work_of(op).kind == "foreach" and work_of(op).nbytes > _LIST_BYTES:
+        count = len(args[0])
+        step = min(count, math.ceil(work_of(op).nbytes / _LIST_BYTES)) | 1  # odd, as weights and biases alternate
+        args = tuple(arg[::step] if isinstance(arg, tuple) and len(arg) == count else arg for arg in args)
+        share = sum(spec.numel for spec in args[0]) / sum(spec.numel for spec in op.args[0])
+    kwargs = {name: device if name == "device" else thawed(value, make) for name, value in op.kwargs}
+    arguments = thawed(args, make)
+    if device.type == "cuda":
+        _as_on_cuda(op, arguments, kwargs)
+    return _median_ms(lambda: op.operator(*arguments, **kwargs), device) / share
+
+
+def _as_on_cuda(op: Op, arguments: list[Any], kwargs: dict[str, Any]) -> None:
+    """Replaces what a backward kernel takes from its forward kernel, which differs from the traced stand-in."""
+    if op.base == "native_layer_norm_backward":
+        arguments[3:5] = (statistic.float() for statistic in arguments[3:5])
+    if op.base.startswith("_scaled_dot_product") and op.base.endswith("backward"):
+        named = private.named_arguments(op.operator, arguments, kwargs)
+        parts = [named[name] for name in ("query", "key", "value")]
+        parts += [] if "flash" in op.base else [named["attn_bias"], True]
+        forward = getattr(torch.ops.aten, op.base.removesuffix("_backward"))
+        result = forward(*parts, named["dropout_p"], named.get("is_causal", False))
+        seed, offset = result[2:4] if "efficient" in op.base else result[6:8]
+        real = {"out": result[0], "logsumexp": result[1], "philox_seed": seed, "philox_offset": offset}
+        real |= {} if "efficient" in op.base else {"cum_seq_q": result[2], "cum_seq_k": result[3]}
+        arguments[:] = [real.get(name, value) for name, value in zip(named, arguments, strict=False)]
+
+
+def _median_ms(function: Callable[[], Any], device: torch.device) -> float:
+    first = time_ms(function, device, 2)[1]
+    repeats = min(_MOST_REPEATS, int(_BUDGET_MS / (first + 1e-6)))
+    if device.type == "cuda":  # keeps the GPU busy until all is queued, so that no launch is timed
+        torch.ones(2**27, device=device).neg_().neg_()
+    return statistics.median(time_ms(function, device, max(1, repeats)))
+
+
+def _host_ms(device: torch.device) -> float:
+    """From layers so small that only the host counts. Each costs about as much as eight operators."""
+    layers = 32
+    model = nn.Sequential(*(part for _ in range(layers) for part in (nn.Linear(8, 8), nn.ReLU()))).to(device)
+    inputs = torch.ones(4, 8, device=device)
+    return statistics.median(time_ms(lambda: model(inputs).sum().backward(), device, 15)) / (8 * layers)
+
+
+def _collectives(world: World) -> dict[str, list[float]]:
+    found: dict[str, list[float]] = {}
+    for size in _MESSAGES:
+        part = torch.ones(size // 4 // world.size)
+        whole = part.repeat(world.size)
+        calls = {
+            "all_reduce": lambda whole=whole: dist.all_reduce(whole),
+            "all_gather": lambda whole=whole, part=part: dist.all_gather_into_tensor(whole, part),
+            "reduce_scatter": lambda whole=whole, part=part: dist.reduce_scatter_tensor(part, whole),
+        }
+        for kind, call in calls.items():
+            found.setdefault(kind, []).append(statistics.median(time_ms(call, world.device, 9)))
+    return found

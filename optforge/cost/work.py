@@ -1,0 +1,150 @@
+"""What an operator asks of a device: arithmetic, memory traffic, and memory that it takes only while it runs."""
+
+import functools
+import math
+from typing import NamedTuple
+
+import torch
+
+from optforge.cost.operators import Op, Spec, specs_in
+from optforge.runtime import private
+
+_NO_KERNEL = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "_local_scalar_dense")
+_SHAPE_ONLY = ("zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full", "fill_", "zero_")
+_GATHERS = ("embedding", "index", "index_select", "gather", "nll_loss_forward", "nll_loss2d_forward")
+_MATMULS = ("mm", "addmm", "addmm_", "bmm", "baddbmm", "mv", "addmv")
+_REDUCTIONS = ("sum", "mean", "amax", "amin", "max", "min", "argmax", "var", "var_mean", "linalg_vector_norm", "any", "all")
+_TENSORS_A_LAUNCH = 48  # of a foreach operator, roughly
+
+
+class Work(NamedTuple):
+    kind: str  # operators of one kind share a fitted curve
+    unit: str  # the ceiling of its arithmetic: fp32, tf32 or half
+    flops: float
+    nbytes: float
+    depth: float = math.inf  # the length of its sums; short ones run slower
+    breadth: float = math.inf  # its independent results; few leave the GPU partly idle
+    launches: int = 1
+
+    @property
+    def is_arithmetic(self) -> bool:
+        return self.kind.startswith(("matmul", "attention", "convolution", "recurrent"))
+
+
+@functools.cache
+def work_of(op: Op, tf32: bool = False) -> Work:
+    base, inputs, outputs = op.base, op.inputs, op.outputs
+    if base in _NO_KERNEL or not outputs:
+        return Work("none", "fp32", 0, 0, launches=0)
+    written = sum(spec.nbytes for spec in outputs)
+    moved = written + sum(spec.nbytes for spec in inputs[base == "copy_" :])
+    is_half = (inputs or outputs)[0].dtype.itemsize < 4
+    if base in _MATMULS:
+        return _matmul(op, "half" if is_half else "tf32" if tf32 else "fp32", moved)
+    if base.startswith("_scaled_dot_product"):
+        return _attention(op, "half" if is_half else "fp32", moved)
+    if base.startswith("convolution"):
+        return _convolution(op, "half" if is_half else "tf32", moved)  # cuDNN uses TF32 unless told not to
+    if "rnn_layer" in base:
+        matrices = inputs[1].numel + inputs[2].numel
+        flops = 2 * math.prod(inputs[0].shape[:-1]) * matrices * (2 if base.endswith("backward") else 1)
+        return Work("recurrent", "half" if is_half else "tf32", flops, moved, launches=2 * inputs[0].shape[0])
+    if base.startswith(("_foreach_", "_fused_")):
+        return Work("foreach", "fp32", 0, moved, launches=-(-len(op.args[0]) // _TENSORS_A_LAUNCH))
+    if base in _SHAPE_ONLY or base == "nll_loss_backward":
+        return Work("pointwise", "fp32", 0, written)
+    if base in _GATHERS:
+        return Work("pointwise", "fp32", 0, 2 * written)
+    if base in ("scatter_add_", "index_put_", "index_add_", "index_copy_", "scatter_"):
+        return Work("strided", "fp32", 0, 3 * inputs[-1].nbytes)
+    return Work(_memory_kind(op), "fp32", max(spec.numel for spec in (*inputs, *outputs)), moved)
+
+
+@functools.cache
+def scratch_on_gpu(op: Op) -> int:
+    """The workspace of an attention kernel, or the contiguous copies that a kernel makes of its inputs."""
+    base, inputs = op.base, op.inputs
+    if base.startswith("_scaled_dot_product") and base.endswith("backward"):
+        return 4 * inputs[1].numel  # the query's gradient is summed in fp32
+    if "layer_norm" in base or "softmax" in base:
+        return sum(spec.dtype.itemsize * spec.numel for spec in inputs[:2] if not _is_contiguous(spec))
+    if base in _MATMULS:
+        return sum(spec.nbytes for spec in inputs[-2:] if 1 not in spec.strides[-2:] and spec.numel > 1)
+    return 0
+
+
+@functools.cache
+def scratch_when_widened(op: Op) -> int:
+    """The fp32 copies that fusion.cpu_matmul makes of half operands."""
+    specs = [*op.inputs, *op.outputs] if work_of(op).is_arithmetic else []
+    return sum(4 * spec.numel for spec in specs if spec.dtype in (torch.float16, torch.bfloat16))
+
+
+@functools.cache
+def model_flops(op: Op) -> float:
+    """As MFU counts them: causal attention in full, and its backward pass at twice the forward."""
+    work = work_of(op)
+    if work.kind.startswith("attention"):
+        named = private.named_arguments(op.operator, op.args, dict(op.kwargs))
+        return (8 if work.kind.endswith("backward") else 4) * named["query"].numel * named["key"].shape[-2]
+    return work.flops if work.is_arithmetic or work.kind == "depthwise" else 0
+
+
+@functools.cache
+def is_fusable(op: Op) -> bool:
+    """Whether Inductor writes the kernel itself, and so can merge it with its neighbours."""
+    work = work_of(op)
+    return not work.is_arithmetic and work.kind not in ("foreach", "depthwise")
+
+
+def _memory_kind(op: Op) -> str:
+    base, inputs = op.base, op.inputs
+    for family in ("softmax", "layer_norm", "batch_norm", "dropout"):
+        if family in base:
+            return f"{family}_backward" if "backward" in base else family
+    if base in _REDUCTIONS:
+        return "reduction"
+    # Only tensors of one shape, layout and dtype get the vectorised kernel.
+    tensors = [spec for spec in (*inputs, *op.outputs) if spec.numel > 1]
+    layouts = {tuple(step for n, step in zip(s.shape, s.strides, strict=True) if n > 1) for s in tensors}
+    if len(layouts) > 1 or len({spec.numel for spec in tensors}) > 1 or any(s.span != s.numel for s in tensors):
+        return "strided"
+    return "cast" if len({spec.dtype for spec in tensors if spec.dtype != torch.bool}) > 1 else "pointwise"
+
+
+def _matmul(op: Op, unit: str, moved: int) -> Work:
+    left, right = op.inputs[-2:]
+    depth, breadth = left.shape[-1], op.outputs[0].numel
+    leading = [max(spec.strides[-2:]) for spec in (left, right, op.outputs[0])]
+    odd = unit == "half" and any(step % 8 for step in leading)  # tensor cores load 16 bytes at a time
+    return Work(f"matmul_{'unaligned' if odd else unit}", unit, 2 * depth * breadth, moved, depth, breadth)
+
+
+def _attention(op: Op, unit: str, moved: int) -> Work:
+    named = private.named_arguments(op.operator, op.args, dict(op.kwargs))
+    query, keys, backward = named["query"], named["key"].shape[-2], op.base.endswith("backward")
+    share = 0.5 if named.get("is_causal") else 1
+    kernel = op.base.split("_")[4]
+    kind = f"attention_{'fp32' if unit == 'fp32' else kernel}{'_backward' * backward}"
+    return Work(kind, unit, (10 if backward else 4) * query.numel * keys * share, moved, keys * share, query.numel)
+
+
+def _convolution(op: Op, unit: str, moved: int) -> Work:
+    backward = op.base.endswith("backward")
+    image, weight = op.args[backward : backward + 2]
+    result = op.args[0] if backward else next(specs_in(op.result))
+    depth = math.prod(weight.shape[1:])
+    is_transposed, groups = op.args[6 + backward], op.args[8 + backward]
+    flops = 2 * depth * (image if is_transposed else result).numel * (sum(op.args[-1][:2]) if backward else 1)
+    if groups > 1 and weight.shape[1] == 1:
+        return Work("depthwise", "fp32", flops, moved, depth, result.numel)
+    return Work(f"convolution_{unit}", unit, flops, moved, depth, result.numel)
+
+
+def _is_contiguous(spec: Spec) -> bool:
+    expected = 1
+    for size, step in zip(spec.shape[::-1], spec.strides[::-1], strict=True):
+        if size > 1 and step != expected:
+            return False
+        expected *= size
+    return True

@@ -1,0 +1,104 @@
+"""Rebuilds the published training runs of runs.csv as workloads."""
+
+import csv
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.nn import functional as F
+
+import optforge
+from optforge.analysis.estimate.estimator import Estimator
+from optforge.analysis.estimate.schedule import Step
+from optforge.analysis.estimate.tracing import Workload
+from optforge.models.gpt import Gpt, GptConfig
+from optforge.models.presets import build_preset
+from optforge.recipe.hardware import hardware_table
+from optforge.recipe.job import ModelSettings
+
+Run = dict[str, str]
+GPUS = {
+    "H100-SXM-80GB": hardware_table()["h100"],
+    "A100-SXM-80GB": hardware_table()["a100"],
+    "A100-SXM-40GB": hardware_table()["a100_40gb"],
+    "H100-96GB-HBM2e-500W": replace(hardware_table()["h100"], memory_gb=95, memory_gb_per_s=2400),
+}
+_PRESETS = {  # and the classes that the source checkpoints
+    "llama-3.2-1b": ("llama32_1b", "LlamaMLP,LlamaRMSNorm"),
+    "gpt2-large": ("gpt2_large", ""),
+    "t5-large": ("t5_large", "T5LayerFF,T5LayerNorm"),
+    "vit-h14-224": ("vit_h14", "Block"),
+    "convnextv2-huge": ("convnextv2_huge", "GlobalResponseNormMlp"),
+}
+_PRECISIONS = {"fp32": "fp32", "amp_fp16": "fp16", "fp16": "fp16_true"}
+_MPT = {  # layers, width and heads
+    **{"125m": (12, 768, 12), "350m": (24, 1024, 16), "760m": (24, 1536, 12), "1b": (24, 2048, 16)},
+    **{"3b": (32, 2560, 20), "7b": (32, 4096, 32), "13b": (40, 5120, 40), "30b": (48, 7168, 56), "70b": (80, 8192, 64)},
+}
+_LLAMA_8B = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "head_dim": 128}
+
+
+def read_runs(file: Path) -> list[Run]:
+    with file.open() as lines:
+        return list(csv.DictReader(lines))
+
+
+def rebuilt(run: Run) -> tuple[Workload, optforge.Recipe]:
+    return _on_one_gpu(run) if run["suite"].startswith("mre") else _sharded(run)
+
+
+def step_of(run: Run, estimator: Estimator, recipe: optforge.Recipe) -> Step:
+    step = estimator.step(recipe, int(run["n_gpus"]))
+    if not run["suite"].startswith("mre"):  # they gather in bf16 from fp32 shards
+        step.setting.shard_widening, step.setting.reduce_widening = 2, 1 if "PURE" in run["variant"] else 2
+    return step
+
+
+def _on_one_gpu(run: Run) -> tuple[Workload, optforge.Recipe]:
+    (preset, classes), size = _PRESETS[run["model"]], int(run["global_batch"])
+    overrides = ["fusion=none", f"precision={_PRECISIONS[run['precision']]}"]
+    overrides += ["checkpointing=full", f"checkpointing.modules=[{classes}]"] * (run["ac"] != "none")
+
+    def make_model() -> Any:
+        model = build_preset(ModelSettings("preset", preset)).model
+        if run["seq_len"]:
+            model.config.use_cache = True
+        return model.half() if run["precision"] == "fp16" else model
+
+    def take(count: int) -> tuple[Any, Any]:
+        if run["seq_len"]:
+            ids = torch.ones(count, int(run["seq_len"]), dtype=torch.int64)
+            return {"input_ids": ids, "labels": ids.clone()}, None
+        dtype = torch.float16 if run["precision"] == "fp16" else torch.float32
+        return torch.zeros(count, 3, 224, 224, dtype=dtype), torch.zeros(count, dtype=torch.int64)
+
+    def adam(weights: Any) -> torch.optim.Adam:
+        return torch.optim.Adam(weights, 1e-4, eps=1e-6, weight_decay=1e-4 if run["seq_len"] else 0)
+
+    options = {"loss_fn": None if run["seq_len"] else F.cross_entropy}
+    return Workload(make_model, take, size, adam, options), optforge.load_recipe(*overrides)
+
+
+def _sharded(run: Run) -> tuple[Workload, optforge.Recipe]:
+    length, is_mpt = int(run["seq_len"]), run["suite"] == "foundry"
+    overrides = ["fusion=none", "precision=bf16_true", "sharding=full", "clip_norm=1", f"micro_batch={run['micro_batch']}"]
+    overrides += [f"checkpointing={ {'none': 'none', 'block': 'full', 'selective_op': 'selective'}[run['ac']] }"]
+    overrides += ["compile_mode=default"] * (run["compile"] == "true")
+
+    def make_model() -> Any:
+        if is_mpt:
+            return Gpt(GptConfig(50368, length, *_MPT[run["model"].removeprefix("mpt-")]))
+        return build_preset(ModelSettings("preset", "llama32_1b", config=_LLAMA_8B | {"tie_word_embeddings": False})).model
+
+    def loss_fn(output: Any, target: torch.Tensor) -> torch.Tensor:
+        with torch.autocast("cpu", enabled=False):
+            return F.cross_entropy((output if is_mpt else output.logits.float()).flatten(0, 1), target.flatten())
+
+    def take(count: int) -> tuple[Any, Any]:
+        return torch.ones(count, length, dtype=torch.int64), torch.ones(count, length, dtype=torch.int64)
+
+    def adamw(weights: Any) -> torch.optim.AdamW:
+        return torch.optim.AdamW(weights, foreach=not is_mpt)
+
+    return Workload(make_model, take, int(run["global_batch"]), adamw, {"loss_fn": loss_fn}), optforge.load_recipe(*overrides)
