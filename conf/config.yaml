@@ -6,6 +6,7 @@ defaults:
   - optimizer: adamw
   - schedule: cosine
   - logger: wandb
+  - hardware: local
   - sweep: none
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
@@ -61,6 +62,20 @@ verify:
   steps: 3
   tolerance: null  # null follows from the precision
 
+estimate:
+  mode: learned  # roofline, measured
+  check: false  # also run the step, and print both
+  cases: []  # overrides, a string for each estimate; they all go into one CSV
+
+plan:
+  objective: speed  # memory
+  memory_limit_gb: null  # for each rank; null is what the device has
+  allow_lossy: false  # also try the *_true precisions and gradient compression
+  measure: 0  # run this many of the best here, and verify the winner
+  top: 8  # recipes listed
+  hardware: null  # all compares the GPUs
+  prices: {t4: null, l4: null, a10g: null, l40s: null, a100_40gb: null, a100: null, h100: null, h200: null, b200: null}  # a GPU-hour
+
 hydra:
   job:
     name: optforge
@@ -75,9 +90,10 @@ hydra:
 
         optforge precision=bf16 sharding=hybrid
         optforge model=gpt2 data=text data.path=book.txt compile_mode=default
+        optforge task=plan model=llama32_1b hardware=h100 ranks=8
         optforge -m precision=fp32,bf16 sharding=none,full
 
-      Tasks (task=NAME): train, evaluate, generate, bench, verify, compare, export
+      Tasks (task=NAME): train, evaluate, generate, bench, verify, compare, export, estimate, plan
 
       Groups (GROUP=OPTION):
 

@@ -10,5 +10,7 @@ defaults:
   - pipeline: none
   - _self_
 
-micro_batch: null  # samples a rank runs at once; null is all of its share
+micro_batch: null  # samples a rank runs at once; null is all of its share, auto the most that fit
+memory_limit_gb: null  # that micro_batch=auto keeps each rank under; null is what the device has
+allow_resplit: false  # let plan and micro_batch=auto split a model whose samples are coupled, as by BatchNorm
 clip_norm: null  # null is no clipping

@@ -7,7 +7,7 @@ from optforge.errors import RecipeError
 
 if TYPE_CHECKING:
     from optforge.analysis.estimate.estimator import estimate
-    from optforge.analysis.plan.search import plan
+    from optforge.analysis.plan.planner import plan
     from optforge.analysis.verify import verify
     from optforge.recipe.loading import load_recipe
     from optforge.recipe.recipe import Recipe
@@ -17,7 +17,18 @@ if TYPE_CHECKING:
     from optforge.transforms.graphs import graphed
 
 __version__ = "0.1.0"
-__all__ = ["Recipe", "RecipeError", "Run", "apply_recipe", "estimate", "graphed", "load_recipe", "plan", "track_memory", "verify"]
+__all__ = [
+    "Recipe",
+    "RecipeError",
+    "Run",
+    "apply_recipe",
+    "estimate",
+    "graphed",
+    "load_recipe",
+    "plan",
+    "track_memory",
+    "verify",
+]
 
 # Loaded on first use, so that `import optforge` does not import torch.
 _HOMES = {
@@ -25,7 +36,7 @@ _HOMES = {
     "Run": "training.run",
     "apply_recipe": "training.apply",
     "estimate": "analysis.estimate.estimator",
-    "plan": "analysis.plan.search",
+    "plan": "analysis.plan.planner",
     "graphed": "transforms.graphs",
     "load_recipe": "recipe.loading",
     "track_memory": "runtime.memory",

@@ -64,7 +64,7 @@ def _run(cfg: DictConfig, arguments: Arguments) -> dict[str, Any]:
     config = cast(dict[str, Any], OmegaConf.to_container(cfg, resolve=True))
     choices = settings.runtime.choices.items()
     config["choices"] = {group: name for group, name in choices if not group.startswith(("hydra/", "sweep"))}
-    overrides = [text for text in settings.overrides.task if not text.startswith("sweep=")]
+    overrides = [text for text in settings.overrides.task if not (sweep and text.startswith("sweep="))]
     origin = Origin([*arguments.config_flags, *overrides])
     if sweep:
         swept = [text for text in overrides if text.partition("=")[0].lstrip("+") in sweep.keys]

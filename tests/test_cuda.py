@@ -5,9 +5,12 @@ import torch
 from torch.profiler import profile
 
 import optforge
+from optforge.analysis.estimate.estimator import Estimator
+from optforge.analysis.measure import measure
 from optforge.runtime.launcher import launch
 from optforge.runtime.world import launched_ranks
 from tests.helpers import SHARDINGS, Training, adamw, good_job, small_gpt, token_batches
+from tests.test_estimate import workload
 
 pytestmark = pytest.mark.cuda
 
@@ -91,3 +94,24 @@ def _pipelines_and_compression():
 
 def test_compression_and_with_two_gpus_pipelines():
     launch(min(2, torch.cuda.device_count()), _pipelines_and_compression)
+
+
+@pytest.mark.parametrize("overrides", ["fusion=none", "precision=bf16 checkpointing=selective micro_batch=3"])
+def test_an_estimate_has_the_peak_of_a_real_step(overrides):
+    work, recipe = workload(16, 1024, width=1024, heads=16), optforge.load_recipe(*overrides.split())
+    real = measure(work, recipe, 1, torch.device("cuda"))
+    found = Estimator(work, "local", "measured").estimate(recipe, 1)
+    assert found.peak_active_bytes == pytest.approx(real.peak_active_bytes, rel=0.03)
+    assert found.peak_reserved_bytes == pytest.approx(real.peak_reserved_bytes, rel=0.1)
+
+
+def test_auto_halves_when_the_gpu_is_fuller_than_it_should_be():
+    training = on_gpu(model=lambda: small_gpt(context=1024, width=512), batches=lambda: token_batches(2, 64, 1024))
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction(2**31 / torch.cuda.mem_get_info()[1])
+    try:
+        with pytest.warns(UserWarning, match="ran out of memory"):
+            outcome = training.under("micro_batch=auto")
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    outcome.assert_equals(training.plain())

@@ -156,7 +156,8 @@ class _Judge:
         precision = "bf16" if recipe.sharding.compression == "bf16" else recipe.precision.name
         depth = recipe.pipeline.depth
         follows_split = self.coupled or trials.seeds_each_piece
-        split = (recipe.micro_batch, trials.world.size // depth, depth) if follows_split else (None, 1, 1)
+        micro_batch = trace.applied["micro_batch"] if recipe.micro_batch == "auto" else recipe.micro_batch
+        split = (micro_batch, trials.world.size // depth, depth) if follows_split else (None, 1, 1)
         if split not in self._references:
             self._references[split] = trials.plain(recipe, split)
         reference = self._references[split]

@@ -1,7 +1,7 @@
 """Keeps the buffers that a forward pass changes equal on all ranks."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -57,14 +57,23 @@ class BufferSync:
                     self._warned = True
                     warnings.warn(f"The buffer {name} depends on each rank's batch; all take rank 0's.", stacklevel=2)
 
+    def snapshot(self) -> Callable[[], None]:
+        """Returns what puts the buffers back as they are now."""
+        saved = [getattr(*slot).clone() for slot in self._stored]
+
+        def restore() -> None:
+            for slot, value in zip(self._stored, saved, strict=True):
+                getattr(*slot).data.copy_(value)
+
+        return restore
+
     @contextmanager
     def unchanged(self) -> Iterator[None]:
-        saved = [getattr(*slot).clone() for slot in self._stored]
+        restore = self.snapshot()
         try:
             yield
         finally:
-            for slot, value in zip(self._stored, saved, strict=True):
-                getattr(*slot).data.copy_(value)
+            restore()
 
     def _read_norms(self) -> tuple[Tensor, Tensor]:
         statistics = torch.cat([part for norm in self._norms for part in (norm.running_mean, norm.running_var)])

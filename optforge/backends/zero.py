@@ -26,7 +26,6 @@ from optforge.storage.shards import Shard
 from optforge.transforms.patches import forward_of
 
 
-
 class _Holder(nn.Module):
     """A unit as the engine sees it: its parameters, and a forward pass from tensors to tensors."""
 

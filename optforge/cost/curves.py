@@ -6,8 +6,12 @@ import math
 from importlib.resources import files
 from typing import Any, NamedTuple
 
-from optforge.cost.work import Work
+from optforge.cost.work import ARITHMETIC, Work
 from optforge.recipe.hardware import Hardware
+
+# How much slower arithmetic kernels, and all others, run in a real step than in the timings, which are of the simplest
+# layouts. scripts/validate_estimates fits them to whole runs.
+SLOWDOWNS = (1.03, 1.37)
 
 # What stands in for a kind that has no timings of its own.
 _LIKE = {
@@ -36,6 +40,11 @@ class Curve(NamedTuple):
     half_breadth: float = 0.0
     sharpness: float = 64.0  # high where arithmetic and memory traffic overlap fully
 
+    def slowed(self, factor: float) -> "Curve":
+        return self._replace(
+            compute=self.compute / factor, memory=self.memory / factor, launch_ms=self.launch_ms * factor
+        )
+
     def parts_ms(self, work: Work, hardware: Hardware) -> tuple[Any, Any]:
         """For the arithmetic and for the memory traffic. Works on tensors too, for the fit."""
         slowdown = (1 + self.half_depth / work.depth) * (1 + self.half_breadth / work.breadth)
@@ -61,12 +70,16 @@ def source_of_curves(hardware: Hardware) -> str:
 
 
 @functools.cache
-def learned_curve(kind: str, hardware: Hardware) -> Curve:
+def learned_curve(kind: str, hardware: Hardware, slowdowns: tuple[float, float] = SLOWDOWNS) -> Curve:
+    return _curve_alone(kind, hardware).slowed(slowdowns[0 if kind.startswith(ARITHMETIC) else 1])
+
+
+def _curve_alone(kind: str, hardware: Hardware) -> Curve:
     gpus = fitted()["gpus"]
     for name in (source_of_curves(hardware), *gpus):
         if kind in gpus[name]:
             return Curve(**gpus[name][kind])
-    return learned_curve(_LIKE.get(kind, "pointwise"), hardware)
+    return _curve_alone(_LIKE.get(kind, "pointwise"), hardware)
 
 
 def roofline_curve(kind: str, hardware: Hardware) -> Curve:

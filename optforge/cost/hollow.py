@@ -106,7 +106,12 @@ class Hollow(private.TorchDispatchMode):
         known = _on_fake_tensors(operator, args, kwargs, may_fail=has_values)
         largest = max([_COMPUTED_ELEMENTS, *(tensor.numel() for tensor in inputs)])
         on_meta = kwargs.get("device") == torch.device("meta") or any(tensor.is_meta for tensor in inputs)
-        if known is None or known.is_view or on_meta or (has_values and all(s.numel <= largest for s in known.op.outputs)):
+        if (
+            known is None
+            or known.is_view
+            or on_meta
+            or (has_values and all(s.numel <= largest for s in known.op.outputs))
+        ):
             result = operator(*args, **kwargs)
             if not (known and known.is_view):
                 self._born.update(t.untyped_storage() for t in _tensors([result]) if not written)
@@ -133,7 +138,9 @@ class Hollow(private.TorchDispatchMode):
         self.branches[where] += 1
         if self.branches[where] > _MOST_READS:
             raise _needs_values("a loop")
-        return float(self.assumed) if operator is not _aten.equal.default and tensor.is_floating_point() else self.assumed
+        return (
+            float(self.assumed) if operator is not _aten.equal.default and tensor.is_floating_point() else self.assumed
+        )
 
     def new(self, spec: Spec) -> Tensor:
         tensor = torch.empty(0, dtype=spec.dtype, device="cpu")

@@ -79,7 +79,9 @@ class MeasuredPace(Pace):
         return start + max(0, end - start) * nbytes / (large - small)
 
 
-def _time_all(ops: dict[str, Op], device: torch.device, scope: Scope, with_machine: bool, alone: bool) -> dict[str, Any]:
+def _time_all(
+    ops: dict[str, Op], device: torch.device, scope: Scope, with_machine: bool, alone: bool
+) -> dict[str, Any]:
     world = World(device, alone=alone)
     times: dict[str, Any] = {}
     with torch.random.fork_rng([device] if device.type == "cuda" else []), scope():

@@ -20,7 +20,9 @@ class Spec(NamedTuple):
     @property
     def nbytes(self) -> int:
         """Of the distinct elements: a broadcast dimension counts once."""
-        return self.dtype.itemsize * math.prod(n for n, step in zip(self.shape, self.strides, strict=True) if step or not n)
+        return self.dtype.itemsize * math.prod(
+            n for n, step in zip(self.shape, self.strides, strict=True) if step or not n
+        )
 
     @property
     def span(self) -> int:

@@ -30,7 +30,8 @@ class Cost(NamedTuple):
 class Pace:
     """By a curve for each kind of operator."""
 
-    host_ms = 0.011  # for one operator in eager mode, with its share of Python and autograd
+    # For one operator in eager mode, with its share of Python and autograd. From a published step that the host bounds.
+    host_ms = 0.0165
     runs_beside_host = True  # and beside its collectives
 
     def __init__(self, hardware: Hardware, curve_of: Callable[[str, Hardware], Curve], tf32: bool) -> None:

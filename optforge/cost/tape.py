@@ -95,7 +95,10 @@ class Recorder:
 
     def note(self, op: Op, inputs: list[Tensor], outputs: list[Tensor]) -> None:
         self._advance()
-        reads, first_new = tuple(self._number(tensor, None) for tensor in inputs if not tensor.is_meta), len(self.buffers)
+        reads, first_new = (
+            tuple(self._number(tensor, None) for tensor in inputs if not tensor.is_meta),
+            len(self.buffers),
+        )
         for tensor in outputs:
             if not tensor.is_meta:
                 self._number(tensor, self._call)

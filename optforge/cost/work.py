@@ -9,12 +9,27 @@ import torch
 from optforge.cost.operators import Op, Spec, specs_in
 from optforge.runtime import private
 
+ARITHMETIC = ("matmul", "attention", "convolution", "recurrent")
 _NO_KERNEL = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "_local_scalar_dense")
 _SHAPE_ONLY = ("zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full", "fill_", "zero_")
 _GATHERS = ("embedding", "index", "index_select", "gather", "nll_loss_forward", "nll_loss2d_forward")
 _MATMULS = ("mm", "addmm", "addmm_", "bmm", "baddbmm", "mv", "addmv")
-_REDUCTIONS = ("sum", "mean", "amax", "amin", "max", "min", "argmax", "var", "var_mean", "linalg_vector_norm", "any", "all")
+_REDUCTIONS = (
+    "sum",
+    "mean",
+    "amax",
+    "amin",
+    "max",
+    "min",
+    "argmax",
+    "var",
+    "var_mean",
+    "linalg_vector_norm",
+    "any",
+    "all",
+)
 _TENSORS_A_LAUNCH = 48  # of a foreach operator, roughly
+_BLOCKS_AT_ONCE = 132 * 16  # of a reduction, on the largest GPUs
 
 
 class Work(NamedTuple):
@@ -28,7 +43,7 @@ class Work(NamedTuple):
 
     @property
     def is_arithmetic(self) -> bool:
-        return self.kind.startswith(("matmul", "attention", "convolution", "recurrent"))
+        return self.kind.startswith(ARITHMETIC)
 
 
 @functools.cache
@@ -62,7 +77,7 @@ def work_of(op: Op, tf32: bool = False) -> Work:
 
 @functools.cache
 def scratch_on_gpu(op: Op) -> int:
-    """The workspace of an attention kernel, or the contiguous copies that a kernel makes of its inputs."""
+    """The workspace of a kernel, or the contiguous copies that it makes of its inputs."""
     base, inputs = op.base, op.inputs
     if base.startswith("_scaled_dot_product") and base.endswith("backward"):
         return 4 * inputs[1].numel  # the query's gradient is summed in fp32
@@ -70,6 +85,8 @@ def scratch_on_gpu(op: Op) -> int:
         return sum(spec.dtype.itemsize * spec.numel for spec in inputs[:2] if not _is_contiguous(spec))
     if base in _MATMULS:
         return sum(spec.nbytes for spec in inputs[-2:] if 1 not in spec.strides[-2:] and spec.numel > 1)
+    if base == "sum" and len(op.args) > 1 and op.args[1] and inputs[0].numel:
+        return _staging_bytes(inputs[0], op.args[1], op.outputs[0].numel)
     return 0
 
 
@@ -95,6 +112,17 @@ def is_fusable(op: Op) -> bool:
     """Whether Inductor writes the kernel itself, and so can merge it with its neighbours."""
     work = work_of(op)
     return not work.is_arithmetic and work.kind not in ("foreach", "depthwise")
+
+
+def _staging_bytes(summed: Spec, dims: tuple[int, ...], columns: int) -> int:
+    """A long sum down columns, as for a bias's gradient, is shared out among blocks, which each store their part."""
+    each = summed.numel // columns // 4
+    if each < 256 or any(summed.strides[dim] == 1 for dim in dims):
+        return 0
+    blocks = max(
+        min(math.ceil(_BLOCKS_AT_ONCE / math.ceil(columns / 128)), math.ceil(each / 16)), math.ceil(each / 256)
+    )
+    return 512 * columns * blocks if blocks > 1 and columns <= 128 * _BLOCKS_AT_ONCE else 0
 
 
 def _memory_kind(op: Op) -> str:

@@ -10,13 +10,13 @@ import numpy as np
 import torch
 
 from optforge.data import files
-from optforge.runtime.cache import cached
 from optforge.data.columns import Columns, label_of
 from optforge.data.records import RecordSource
 from optforge.data.samples import Batch, Samples
 from optforge.errors import RecipeError, first_line, import_extra, suggest
 from optforge.interface import Interface
 from optforge.recipe.job import DataSettings
+from optforge.runtime.cache import cached
 
 _TABLES = (".csv", ".tsv", *files.JSON_SUFFIXES)
 _VALIDATION_SPLITS = ("validation", "valid", "val", "test")

@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from optforge.runtime.cache import cached
 from optforge.data.columns import Columns, label_of, messages_of, text_of
 from optforge.data.files import Record
 from optforge.data.samples import Batch, Samples, check_vocabulary, text_batch
 from optforge.errors import RecipeError, first_line
 from optforge.interface import IGNORE, Interface, Tokenizer
+from optforge.runtime.cache import cached
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from optforge.runtime.cache import cached
 from optforge.data.samples import Batch, Samples, check_vocabulary, text_batch
 from optforge.errors import RecipeError
 from optforge.interface import IGNORE, Interface, Tokenizer
+from optforge.runtime.cache import cached
 
 Documents = Callable[[], Iterable[Iterable[str]]]  # each document in parts of any size
 

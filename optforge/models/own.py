@@ -54,7 +54,7 @@ def build_gpt2(settings: ModelSettings) -> Built:
     name = hub.location(str(settings.name))
     name = f"openai-community/{name}" if name in _GPT2_SIZES and not Path(name).is_dir() else name
     with hub.loading(name):
-        model = load_gpt2(name, settings.revision, settings.dropout)
+        model = load_gpt2(name, settings.revision, settings.dropout, settings.pretrained)
     source = (settings.tokenizer, None) if settings.tokenizer else (name, settings.revision)
     interface = Interface(
         "causal", model.config.vocab_size, model.config.context, tokenizer=lambda: load_tokenizer(*source)
@@ -62,14 +62,17 @@ def build_gpt2(settings: ModelSettings) -> Built:
     return Built(model, interface, token_loss)
 
 
-def load_gpt2(name: str, revision: str | None = None, dropout: float = 0.0) -> Gpt:
+def load_gpt2(name: str, revision: str | None = None, dropout: float = 0.0, pretrained: bool = True) -> Gpt:
     file = hub.fetch(name, "config.json", revision)
     stored = json.loads(file.read_text(encoding="utf-8-sig")) if file else {}
     if not stored or any(stored.get(key, value) != value for key, value in GPT2_SETTINGS.items()):
         raise RecipeError(f"{name} has no config.json of a standard GPT-2. For other models use model=hf.")
     sizes = (stored[key] for key in GPT2_SIZE_KEYS)
+    config = GptConfig(*sizes, dropout, stored.get("layer_norm_epsilon", 1e-5))  # type: ignore[call-arg]
+    if not pretrained:
+        return Gpt(config)
     with torch.device("meta"):
-        model = Gpt(GptConfig(*sizes, dropout, stored.get("layer_norm_epsilon", 1e-5)))  # type: ignore[call-arg]
+        model = Gpt(config)
     weights = {
         key.removeprefix("transformer."): value
         for file in hub.weight_files(name, revision)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from optforge.errors import RecipeError, suggest
+from optforge.recipe.hardware import read_hardware
 from optforge.recipe.objective import direction
 from optforge.recipe.recipe import Recipe, runs_alone
 from optforge.recipe.rules import check_batch, check_ranks
@@ -110,6 +111,24 @@ class VerifySettings:
 
 
 @dataclass(frozen=True)
+class EstimateSettings:
+    mode: Literal["learned", "roofline", "measured"]
+    check: bool
+    cases: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class PlanSettings:
+    objective: Literal["speed", "memory"] = "speed"
+    memory_limit_gb: Positive | None = None
+    allow_lossy: bool = False
+    measure: Natural = 0
+    top: Count = 8
+    hardware: Literal["all"] | None = None
+    prices: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
 class CompareSettings:
     paths: tuple[str, ...]
 
@@ -137,7 +156,7 @@ class ExportSettings:
 @dataclass(frozen=True)
 class Job:
     recipe: Recipe
-    task: Literal["train", "evaluate", "generate", "bench", "verify", "compare", "export"]
+    task: Literal["train", "evaluate", "generate", "bench", "verify", "compare", "export", "estimate", "plan"]
     model: ModelSettings
     data: DataSettings
     optimizer: OptimizerSettings
@@ -146,6 +165,9 @@ class Job:
     generate: GenerateSettings
     bench: BenchSettings
     verify: VerifySettings
+    hardware: dict[str, Any]
+    estimate: EstimateSettings
+    plan: PlanSettings
     compare: CompareSettings
     save: SaveSettings
     export: ExportSettings
@@ -166,6 +188,11 @@ class Job:
     resume: str | None
     max_restarts: Natural
     stall_s: Positive
+
+    @property
+    def predicts(self) -> bool:
+        """Such a job is one process, whatever its `ranks`."""
+        return self.task in ("estimate", "plan")
 
 
 # A custom part takes every other key as an argument, even one that a built-in option uses for something else.
@@ -223,9 +250,22 @@ def parse_job(config: Mapping[str, Any], in_sweep: bool = False) -> Job:
         raise RecipeError(
             f"Unknown option device={job.device}. {suggest(job.device, ['auto', 'cpu', 'cuda', 'cuda:N'])}"
         )
-    if job.ranks != "auto":
+    _check_prediction(job)
+    if job.ranks != "auto" and job.task != "plan":
         check_job_ranks(job, job.ranks)
     return job
+
+
+def _check_prediction(job: Job) -> None:
+    named = read_hardware(job.hardware)
+    if named and not job.predicts:
+        raise RecipeError(
+            f"hardware={named.name} is for task=estimate and task=plan; task={job.task} runs on this machine. Drop it."
+        )
+    if named and job.task == "estimate" and job.estimate.check:
+        raise RecipeError(f"estimate.check runs the step on this machine, not on a {named.name}. Use hardware=local.")
+    if job.predicts and job.timeout_s:
+        raise RecipeError(f"timeout_s acts on ranks, and task={job.task} starts none. Drop it.")
 
 
 def check_job_ranks(job: Job, ranks: int) -> None:

@@ -20,7 +20,7 @@ from optforge.errors import RecipeError, first_line, suggest
 from optforge.recipe.recipe import GROUPS, Recipe
 from optforge.recipe.schema import option_error
 
-JOB_GROUPS = (*GROUPS, "model", "data", "optimizer", "schedule", "logger", "sweep")
+JOB_GROUPS = (*GROUPS, "model", "data", "optimizer", "schedule", "logger", "hardware", "sweep")
 _PLUGINS = {
     ("hydra-optuna-sweeper", "optuna"): "sweeper/optuna",
     ("hydra-submitit-launcher", "slurm"): "launcher/submitit_(slurm|local)",
@@ -32,7 +32,14 @@ def load_recipe(*overrides: str) -> Recipe:
     for text in overrides:
         if not isinstance(text, str):
             raise RecipeError('load_recipe takes one string for each override: load_recipe("a=b", "c=d").')
-    return Recipe.from_config(compose_config("recipe", overrides))
+    recipe = Recipe.from_config(compose_config("recipe", overrides))
+    object.__setattr__(recipe, "_named", keys_named_in(overrides))
+    return recipe
+
+
+def keys_named_in(arguments: Sequence[str]) -> frozenset[str]:
+    """The groups and top-level keys that these overrides set."""
+    return frozenset(re.split(r"[.=@]", text.lstrip("+~"))[0] for text in arguments)
 
 
 def compose_config(

@@ -107,8 +107,10 @@ class Recipe:
     attention: Attention = Attention()
     fusion: Fusion = Fusion()
     pipeline: Pipeline = Pipeline()
-    micro_batch: Count | None = None
+    micro_batch: Count | Literal["auto"] | None = None
     clip_norm: Positive | None = None
+    memory_limit_gb: Positive | None = None
+    allow_resplit: bool = False
 
     def __post_init__(self) -> None:
         for group in GROUPS:
@@ -132,6 +134,36 @@ class Recipe:
 
 def runs_alone(recipe: Recipe) -> bool:
     return recipe.sharding.name == recipe.pipeline.name == "none"
+
+
+def keys_set_in(recipe: Recipe) -> set[str]:
+    """Those that are off their defaults, or that `load_recipe` was given."""
+    changed = {field.name for field in fields(recipe) if getattr(recipe, field.name) != field.default}
+    return changed | getattr(recipe, "_named", set())
+
+
+def overrides_of(recipe: Recipe) -> list[str]:
+    """The fewest that give this recipe, but always with its precision."""
+
+    def differences(own: Any, usual: Any, prefix: str) -> list[str]:
+        values = {field.name: getattr(own, field.name) for field in fields(own)}
+        changed = {
+            key: value for key, value in values.items() if value != getattr(usual, key) and not is_dataclass(value)
+        }
+        return [f"{prefix}{key}={_written(value)}" for key, value in changed.items()]
+
+    found = []
+    for group in GROUPS:
+        part = getattr(recipe, group)
+        found += [f"{group}={part.name}"] * (part.name != DEFAULT_OPTIONS[group] or group == "precision")
+        found += differences(part, type(part)(part.name), f"{group}.")
+    return found + differences(recipe, Recipe(), "")
+
+
+def _written(value: Any) -> str:
+    if isinstance(value, tuple):
+        return f"[{','.join(value)}]"
+    return str(value).lower() if isinstance(value, bool) else str(value)
 
 
 def hybrid_shard_size(sharding: Sharding, ranks: int, on_this_node: int) -> int:

@@ -20,6 +20,7 @@ class Report:
         self._display = Display(1)
         self._wandb: WandbLogger | None = None
         self._step = 0
+        self._files: list[Path] = []  # beside results.json in the W&B artifact
         self._failed_at: float | None = None  # until the job trains again
         if origin.sweep:
             self._display.say(f"\nJob {origin.number}: {' '.join(origin.swept)}")
@@ -47,6 +48,10 @@ class Report:
                     self._wandb.log(row)
             case {"picture": name, "path": path} if self._wandb:
                 self._wandb.log_pictures({name: Path(path)})
+            case {"table": name, "columns": columns, "rows": rows} if self._wandb:
+                self._wandb.log_table(name, columns, rows)
+            case {"file": path}:
+                self._files.append(Path(path))
             case {"results": parts}:
                 for key, part in parts.items():
                     self.results.setdefault(key, {}).update(part)
@@ -82,12 +87,13 @@ class Report:
         if not ok:
             print(f"optforge: {redacted(results['reason'])}", file=sys.stderr, flush=True)
         elif not self.origin.sweep:
-            self._display.table(metrics)
+            if results["config"]["task"] not in ("estimate", "plan"):  # they print reports of their own
+                self._display.table(metrics)
             self._display.say(f"Results: {files[0]}")
         if self._wandb:
             summary = {key: value for key, value in metrics.items() if key != "losses"}
             summary |= {key: results[key] for key in ("status", "reason", "applied") if key in results}
-            self._wandb.finish(summary, ok, files, quiet=bool(self.origin.sweep))
+            self._wandb.finish(summary, ok, files + self._files, quiet=bool(self.origin.sweep))
         return results
 
     def _name(self) -> str:

@@ -71,11 +71,14 @@ class WandbLogger:
                 self._run.log({name: self._wandb.Image(str(path)) for name, path in pictures.items()}, commit=False)
 
     def log_comparison(self, columns: list[str], rows: list[list[Any]], pictures: Mapping[str, Path]) -> None:
+        self.log_table("comparison", columns, rows)
+        self.log_pictures(pictures)
+
+    def log_table(self, name: str, columns: list[str], rows: list[list[Any]]) -> None:
         if self._run is not None:
             with self._guarded():
                 table = self._wandb.Table(columns=columns, data=rows, allow_mixed_types=True)
-                self._run.log({"comparison": table}, commit=False)
-        self.log_pictures(pictures)
+                self._run.log({name: table}, commit=False)
 
     def finish(
         self,

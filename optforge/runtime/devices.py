@@ -13,7 +13,6 @@ import torch
 from optforge.errors import RecipeError
 from optforge.recipe.rules import Machine
 
-
 standing_in_for_gpu: ContextVar[bool] = ContextVar("standing_in_for_gpu", default=False)  # while a step is traced
 
 

@@ -41,7 +41,9 @@ def local_hardware(device: torch.device) -> Hardware:
         (folder / "ceilings.json").write_text(json.dumps(rates | {"memory_gb_per_s": measured_bandwidth(device) / 1e9}))
 
     folder = cached(("ceilings", device_name(device), torch.get_num_threads(), torch.__version__), measure)
-    return Hardware(capability=machine_of(device).capability, **own, **json.loads((folder / "ceilings.json").read_text()))
+    return Hardware(
+        capability=machine_of(device).capability, **own, **json.loads((folder / "ceilings.json").read_text())
+    )
 
 
 def measured_flops(device: torch.device, precision: str) -> float:

@@ -71,6 +71,10 @@ def track_memory(device: str | torch.device | None = None) -> Iterator[MemoryRea
         reading.peak_reserved_bytes = peak_rss_bytes()
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error)
+
+
 def peak_rss_bytes() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 

@@ -6,6 +6,7 @@ import os
 import socket
 import weakref
 from collections.abc import Callable, Iterable, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -17,8 +18,13 @@ from optforge.errors import RecipeError
 _groups: "weakref.WeakKeyDictionary[Any, dict[Any, Any]]" = weakref.WeakKeyDictionary()
 
 
+tracing_alone = ContextVar("tracing_alone", default=False)  # while a rank traces a run of its own
+
+
 def launched_ranks() -> int:
     """The size of the process group that exists, or that a launcher such as torchrun has prepared."""
+    if tracing_alone.get():
+        return 1
     return dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
 
 

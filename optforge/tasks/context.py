@@ -35,6 +35,7 @@ class Context:
     world: World
     emit: Emit  # does nothing on ranks other than the first
     arguments: Sequence[str] = ()  # of the command line
+    config: Any = None  # resolved, for a task that runs in the process that reports
 
     @functools.cached_property
     def stored_weights(self) -> Checkpoint | None:
@@ -115,22 +116,7 @@ class Context:
         return self.batches(samples, order, prefetch=len(order) > 16)
 
     def make_optimizer(self, parameters: Iterable[nn.Parameter]) -> torch.optim.Optimizer:
-        settings = self.job.optimizer
-        weights = [weight for weight in parameters if weight.requires_grad]
-        groups: list[dict[str, Any]] = [{"params": weights}]
-        if settings.weight_decay is not None:
-            groups = [
-                {"params": [w for w in weights if w.ndim >= 2], "weight_decay": settings.weight_decay},
-                {"params": [w for w in weights if w.ndim < 2], "weight_decay": 0.0},
-            ]
-        groups = [group for group in groups if group["params"]]
-        if settings.kind == "custom":
-            return call_target(str(settings._target_), "optimizer", settings.arguments, groups, lr=settings.lr)
-        if settings.kind == "sgd":
-            return torch.optim.SGD(groups, lr=settings.lr, momentum=settings.momentum)
-        eps = settings.eps or (1e-4 if self.job.recipe.precision.name == "fp16_true" else 1e-8)
-        kind = torch.optim.AdamW if settings.kind == "adamw" else torch.optim.Adam
-        return kind(groups, lr=settings.lr, betas=settings.betas, eps=eps)
+        return make_optimizer(self.job, parameters)
 
     def make_scheduler(self, optimizer: torch.optim.Optimizer, steps: int) -> Any:
         warmup = self.job.schedule.warmup
@@ -145,6 +131,25 @@ class Context:
             return (step + 1) / warmup if step < warmup else decay(min(1, (step - warmup) / max(1, steps - warmup)))
 
         return torch.optim.lr_scheduler.LambdaLR(optimizer, factor)
+
+
+def make_optimizer(job: Job, parameters: Iterable[nn.Parameter]) -> torch.optim.Optimizer:
+    settings = job.optimizer
+    weights = [weight for weight in parameters if weight.requires_grad]
+    groups: list[dict[str, Any]] = [{"params": weights}]
+    if settings.weight_decay is not None:
+        groups = [
+            {"params": [w for w in weights if w.ndim >= 2], "weight_decay": settings.weight_decay},
+            {"params": [w for w in weights if w.ndim < 2], "weight_decay": 0.0},
+        ]
+    groups = [group for group in groups if group["params"]]
+    if settings.kind == "custom":
+        return call_target(str(settings._target_), "optimizer", settings.arguments, groups, lr=settings.lr)
+    if settings.kind == "sgd":
+        return torch.optim.SGD(groups, lr=settings.lr, momentum=settings.momentum)
+    eps = settings.eps or (1e-4 if job.recipe.precision.name == "fp16_true" else 1e-8)
+    kind = torch.optim.AdamW if settings.kind == "adamw" else torch.optim.Adam
+    return kind(groups, lr=settings.lr, betas=settings.betas, eps=eps)
 
 
 def _seed(seed: int) -> None:

@@ -52,6 +52,10 @@ def _ranks(job: Job) -> int:
     from optforge.runtime.devices import machine_of, pick_device
     from optforge.runtime.launcher import default_ranks
 
+    if job.predicts:
+        if under_torchrun():
+            raise RecipeError(f"task={job.task} is one process. Run it with python -m optforge and ranks=N.")
+        return 1
     device = pick_device(job.device)
     check_hardware(job.recipe, machine_of(device))
     if under_torchrun():
@@ -81,7 +85,7 @@ def _execute(job: Job, ranks: int, report: Report, in_sweep: bool, expects_zero:
     from optforge.tasks.supervisor import JobSupervisor
 
     folder, events = report.folder, EventFile(report.folder)
-    if under_torchrun() or not (ranks > 1 or in_sweep or job.timeout_s or job.max_restarts):
+    if under_torchrun() or job.predicts or not (ranks > 1 or in_sweep or job.timeout_s or job.max_restarts):
         if under_torchrun():
             _share_folder(job, folder)
         report.open(job.logger, job.log_every)
@@ -91,7 +95,7 @@ def _execute(job: Job, ranks: int, report: Report, in_sweep: bool, expects_zero:
                 events.drain(report.handle)
             report.handle(event)
 
-        run_rank(job, folder, handle, report.origin.arguments)
+        run_rank(job, folder, handle, report.origin.arguments, report.results["config"])
         return
     shared = [f"optforge.tasks.{job.task}", "optforge.tasks.rank"]
     # Beside a GPU, importing DeepSpeed may start CUDA, which a forked process cannot use.

@@ -17,6 +17,7 @@ from optforge.recipe.recipe import runs_alone
 from optforge.reporting.events import Emit, Event, EventFile
 from optforge.reporting.secrets import redacted
 from optforge.runtime.devices import device_name, pick_device
+from optforge.runtime.memory import is_out_of_memory
 from optforge.runtime.world import World, launched_ranks
 from optforge.tasks.context import Context
 
@@ -26,7 +27,7 @@ def run_launched(job: Job, folder: Path, arguments: Sequence[str]) -> None:
         os._exit(1)  # without waiting for ranks that are inside a collective; the launcher ends them
 
 
-def run_rank(job: Job, folder: Path, emit: Emit, arguments: Sequence[str] = ()) -> bool:
+def run_rank(job: Job, folder: Path, emit: Emit, arguments: Sequence[str] = (), config: Any = None) -> bool:
     """Returns whether the task succeeded."""
     rank = int(os.environ.get("RANK", 0)) if launched_ranks() > 1 else 0
     path = folder / f"rank{rank}.log"
@@ -42,9 +43,9 @@ def run_rank(job: Job, folder: Path, emit: Emit, arguments: Sequence[str] = ()) 
         warnings.showwarning = show  # type: ignore[assignment]
         logging.getLogger("hydra.utils").disabled = True
         try:
-            world = World(pick_device(job.device), alone=runs_alone(job.recipe))
+            world = World(pick_device(job.device), alone=job.predicts or runs_alone(job.recipe))
             log.write(f"Rank {world.rank} of {world.size}, process {os.getpid()}, on {world.device}\n")
-            context = Context(job, folder, world, tell, arguments)
+            context = Context(job, folder, world, tell, arguments, config)
             context.report(system={"device_name": device_name(world.device), "threads": torch.get_num_threads()})
             import_module(f"optforge.tasks.{job.task}").run_task(context)
         except Exception as error:
@@ -58,8 +59,8 @@ def _failure(error: Exception, rank: int, log: Path) -> Event:
     if isinstance(error, RecipeError):  # from a loader process it comes with a traceback in its text
         status = "failed" if isinstance(error, TrainingStoppedError) else "refused"
         return {"status": status, "reason": str(error).rpartition("RecipeError: ")[2].strip(), "would_recur": True}
-    if isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error):
-        fix = "Use a smaller micro_batch, checkpointing=full, precision=bf16 or sharding=full."
+    if is_out_of_memory(error):
+        fix = "Use micro_batch=auto, checkpointing=full, precision=bf16 or sharding=full; task=plan finds what fits."
         return {"status": "out_of_memory", "reason": f"Rank {rank} ran out of memory. {fix}", "would_recur": True}
     frame = traceback.extract_tb(error.__traceback__)[-1]
     where = f"At {frame.filename}:{frame.lineno}. The full trace is in {log}"

@@ -21,7 +21,7 @@ from optforge.runtime.world import World, launched_ranks
 from optforge.training import validation
 from optforge.training.captured import CapturedStep, check_capturable
 from optforge.training.passes import Passes
-from optforge.training.pieces import CountFn, SplitFn, Splitter
+from optforge.training.pieces import CountFn, Sizer, SplitFn, Splitter
 from optforge.training.run import Run
 from optforge.training.trainer import Trainer
 from optforge.training.update import Updater
@@ -74,6 +74,8 @@ def apply_recipe(
     validation.check_ranks_agree(model, recipe, everyone)
     found = find_blocks(model, blocks)
     placement = Weights(model, weights, everyone, _beside_model(model, optimizer, loss_fn))
+    options = {"loss_fn": loss_fn, "blocks": blocks, "count_fn": count_fn, "split_fn": split_fn}
+    sizes = _micro_batch(model, optimizer, recipe, device, everyone.size, options)
 
     patches = Patches()
     with patches.undone_on_error():
@@ -94,7 +96,7 @@ def apply_recipe(
             fusions.note("optimizer")
 
         passes = Passes(backend, loss_fn, fusions.vocabulary_loss, marks_steps=compiled.inductor_cuda_graphs)
-        split = Splitter(recipe.micro_batch, loss_fn, count_fn, split_fn, causal_part(model) is not None, along.size)
+        split = Splitter(sizes, loss_fn, count_fn, split_fn, causal_part(model) is not None, along.size)
         updater = Updater(backend, scheduler, fused)
         trainer = Trainer(passes, split, updater)
         if pipelined:
@@ -126,6 +128,16 @@ def _beside_model(model: nn.Module, optimizer: torch.optim.Optimizer, loss_fn: A
     of_criterion = [*loss_fn.parameters(), *loss_fn.buffers()] if isinstance(loss_fn, nn.Module) else []
     inside = {*model.parameters(), *model.buffers()}
     return [tensor for tensor in dict.fromkeys([*parameters_of(optimizer), *of_criterion]) if tensor not in inside]
+
+
+def _micro_batch(
+    model: nn.Module, optimizer: Any, recipe: Recipe, device: torch.device, ranks: int, options: dict[str, Any]
+) -> int | Sizer | None:
+    if recipe.micro_batch != "auto":
+        return recipe.micro_batch
+    from optforge.analysis.estimate.sizing import AutoSize  # upwards, since the estimator traces apply_recipe itself
+
+    return AutoSize(model, optimizer, recipe, device, ranks, options)
 
 
 def _skeleton(model: nn.Module, dtypes: Dtypes) -> Skeleton:

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -43,9 +43,19 @@ class Piece:
         return Piece(inputs, map_tensors(move, self.target), self.count, self.nominal, self.padding)
 
 
+class Sizer(Protocol):
+    """For micro_batch=auto."""
+
+    last: int | None
+
+    def __call__(self, inputs: Any, target: Any) -> int: ...
+
+    def halve(self, inputs: Any, target: Any) -> bool: ...
+
+
 @dataclass
 class Splitter:
-    micro_batch: int | None
+    micro_batch: int | Sizer | None
     loss_fn: Any
     count_fn: CountFn | None
     split_fn: SplitFn | None
@@ -65,7 +75,8 @@ class Splitter:
         if self.micro_batch is None and self.depth == 1:
             return [(inputs, target)]
         size = samples_in(inputs, target)
-        each = micro_batch_size(self.micro_batch, size, self.depth)
+        setting = self.micro_batch(inputs, target) if callable(self.micro_batch) else self.micro_batch
+        each = micro_batch_size(setting, size, self.depth)
         if self.split_fn:
             return self.split_fn(inputs, target, each)
         if size <= each:

@@ -56,6 +56,8 @@ class Run:
             "padded_micro_batches": trainer.padded_pieces,
             "skipped_steps": trainer.updater.skipped_steps,
         }
+        if callable(trainer.split.micro_batch):
+            applied["micro_batch"] = trainer.split.micro_batch.last
         if trainer.updater.loss_scale is not None:
             applied["loss_scale"] = trainer.updater.loss_scale.value
         if self._captured is not None:

@@ -1,5 +1,6 @@
 """Accumulates, updates and evaluates, with all ranks together even when their data is uneven."""
 
+import gc
 import warnings
 import zlib
 from collections.abc import Iterable, Iterator
@@ -13,8 +14,9 @@ from optforge.backends.lockstep import Action, Message
 from optforge.backends.optimizers import needs_closure
 from optforge.errors import RecipeError
 from optforge.runtime.devices import scalar
+from optforge.runtime.memory import is_out_of_memory
 from optforge.training.passes import Passes
-from optforge.training.pieces import Piece, Splitter
+from optforge.training.pieces import Piece, Sizer, Splitter
 from optforge.training.tally import Evaluation, Scored, Tally
 from optforge.training.update import StepResult, Updater
 
@@ -34,7 +36,10 @@ class Trainer:
     def step(self, inputs: Any, target: Any) -> StepResult:
         if self.needs_closure:
             return self._step_with_closure(inputs, target)
-        self.accumulate(self.start(Action.STEP, inputs, target))
+        if callable(self.split.micro_batch) and self.backend.name == "single":
+            self._accumulate_halving(self.split.micro_batch, inputs, target)
+        else:
+            self.accumulate(self.start(Action.STEP, inputs, target))
         return self.update()
 
     def start(self, action: Action, inputs: Any, target: Any) -> list[Piece]:
@@ -108,6 +113,26 @@ class Trainer:
             if action is lead or follows_evaluation:
                 return messages
             self._join(lead, messages, action)
+
+    def _accumulate_halving(self, sizer: Sizer, inputs: Any, target: Any) -> None:
+        """A try that runs out of memory leaves nothing behind: no gradient, random number or change of a buffer."""
+        device = self.world.device
+        before = torch.get_rng_state(), torch.cuda.get_rng_state(device) if device.type == "cuda" else None
+        restore_buffers = self.passes.buffers.snapshot()
+        while True:
+            try:
+                self.accumulate(self.start(Action.STEP, inputs, target))
+                return
+            except (RuntimeError, MemoryError) as error:
+                self.discard()
+                if not is_out_of_memory(error) or not sizer.halve(inputs, target):
+                    raise
+            gc.collect()  # the traceback held the activations
+            restore_buffers()
+            torch.set_rng_state(before[0])
+            if before[1] is not None:
+                torch.cuda.empty_cache()
+                torch.cuda.set_rng_state(before[1], device)
 
     def _join(self, lead: Action, messages: list[Message], waiting_at: Action) -> None:
         if lead is Action.UPDATE:

@@ -43,7 +43,11 @@ def _read(folder: Path, name: str) -> Iterator[dict]:
 
 
 def _matmuls(folder: Path) -> Iterator[Row]:
-    for name, unit, size in (("gemm_aiconfigurator", "half", 2), ("gemm_fp16_vidur", "half", 2), ("gemm_fp32_neusight", "fp32", 4)):
+    for name, unit, size in (
+        ("gemm_aiconfigurator", "half", 2),
+        ("gemm_fp16_vidur", "half", 2),
+        ("gemm_fp32_neusight", "fp32", 4),
+    ):
         for row in _read(folder, name):
             m, n, k, count = row["m"], row["n"], row["k"], row.get("batch", 1)
             if row.get("op") == "linear":
@@ -59,7 +63,11 @@ def _attention(folder: Path) -> Iterator[Row]:
         elements, keys = row["batch"] * row["seq_len"] * row["q_heads"] * row["head_dim"], row["seq_len"] / 2
         if "A100" in row["gpu"] and row["seq_len"] >= 64:  # its H100 rows are of another kernel than torch's
             nbytes = 4 * elements * (1 + row["kv_heads"] / row["q_heads"])
-            yield row["gpu"], Work("attention_flash", "half", 4 * elements * keys, nbytes, keys, elements), row["latency_ms"]
+            yield (
+                row["gpu"],
+                Work("attention_flash", "half", 4 * elements * keys, nbytes, keys, elements),
+                row["latency_ms"],
+            )
     for row in _read(folder, "attention_fwd_bwd_cudnn_frontend"):
         elements = row["batch"] * row["seq_len"] * row["heads"] * row["head_dim"]
         keys = row["seq_len"] / (2 if row["causal"] == "true" else 1)
@@ -72,9 +80,16 @@ def _others(folder: Path) -> Iterator[Row]:
     for row in _read(folder, "conv_fp32_neusight"):
         pixels, depth = row["batch"] * row["size"] ** 2, row["in_ch"] * row["kernel"] ** 2
         nbytes, results = 4 * (pixels * (row["in_ch"] + row["out_ch"]) + depth * row["out_ch"]), pixels * row["out_ch"]
-        yield row["gpu"], Work("convolution_tf32", "tf32", 2 * depth * results, nbytes, depth, results), row["latency_ms"]
+        yield (
+            row["gpu"],
+            Work("convolution_tf32", "tf32", 2 * depth * results, nbytes, depth, results),
+            row["latency_ms"],
+        )
     for row in _read(folder, "vector_fp32_neusight"):
-        elements, kind = row["rows"] * row["cols"], {"ln": "layer_norm", "softmax": "softmax"}.get(row["op"], "pointwise")
+        elements, kind = (
+            row["rows"] * row["cols"],
+            {"ln": "layer_norm", "softmax": "softmax"}.get(row["op"], "pointwise"),
+        )
         tensors = 3 if row["op"] in ("add", "mul", "div", "pow") else 2
         if row["cols"] >= 128:
             yield row["gpu"], Work(kind, "fp32", 0, 4 * tensors * elements), row["latency_ms"]
@@ -111,7 +126,9 @@ def _rings(folder: Path) -> dict[str, dict[str, float]]:
                 rounds, ranks = 1 + (row["op"] == "all_reduce"), row["n_gpus"]
                 ideal = rounds * row["bytes"] * (ranks - 1) / ranks / (1e6 * GPUS[gpu].link_gb_per_s)
                 terms.append([term / row["latency_ms"] for term in (1, rounds * (ranks - 1), ideal)])
-        start, hop, slowdown = torch.linalg.lstsq(torch.tensor(terms), torch.ones(len(terms), 1)).solution[:, 0].tolist()
+        start, hop, slowdown = (
+            torch.linalg.lstsq(torch.tensor(terms), torch.ones(len(terms), 1)).solution[:, 0].tolist()
+        )
         rings[GPUS[gpu].name] = {"start_ms": start, "hop_ms": hop, "share": 1 / slowdown}
     return rings
 

@@ -44,7 +44,10 @@ class _Timer(private.TorchDispatchMode):
                 operator(*args, **kwargs)
                 mark.record()
             marks[-1].synchronize()
-            self.found[key] = statistics.median(a.elapsed_time(b) for a, b in zip(marks, marks[1:], strict=False)), scratch
+            self.found[key] = (
+                statistics.median(a.elapsed_time(b) for a, b in zip(marks, marks[1:], strict=False)),
+                scratch,
+            )
         return result
 
 
@@ -64,10 +67,16 @@ def _rowwise(draw: random.Random, dtype: torch.dtype) -> Iterator[Case]:
     x, y, scale = _new(batch, rows, width, dtype=dtype), _new(batch, rows, width, dtype=dtype), _new(width, dtype=dtype)
     other = torch.float16 if dtype == torch.float32 else torch.float32
     ids = torch.randint(width, (batch * rows,), device="cuda")
-    yield from (functools.partial(each, x) for each in (F.gelu, F.silu, F.relu, torch.tanh, torch.square, torch.zeros_like))
+    yield from (
+        functools.partial(each, x) for each in (F.gelu, F.silu, F.relu, torch.tanh, torch.square, torch.zeros_like)
+    )
     yield from (lambda: x * y + x * 0.5, lambda: x * scale, lambda: torch.addcmul(scale, scale, x), lambda: x.to(other))
     yield from (lambda: x + y.to(other), lambda: x * x.mean(-1, keepdim=True), lambda: x.norm(dim=1, keepdim=True))
-    yield from (lambda: x.transpose(0, 1).contiguous(), lambda: x.transpose(1, 2).contiguous(), lambda: x[:, 1:].clone())
+    yield from (
+        lambda: x.transpose(0, 1).contiguous(),
+        lambda: x.transpose(1, 2).contiguous(),
+        lambda: x[:, 1:].clone(),
+    )
     yield from (lambda: torch.cat([-x[..., : width // 2], x[..., width // 2 :]], -1), lambda: F.dropout(x, 0.1))
     yield from (lambda: F.layer_norm(x, (width,), scale, scale), lambda: F.rms_norm(x, (width,), scale))
     yield from (lambda: x.softmax(-1), lambda: F.cross_entropy(x.flatten(0, 1), ids), lambda: x.masked_fill(y > 0, 0))
@@ -113,14 +122,18 @@ def _images(draw: random.Random, dtype: torch.dtype) -> Iterator[Case]:
     x = x.detach().contiguous(memory_format=layout).requires_grad_()
     dense, depthwise = draw.choice([1, 2, 3]), draw.choice([3, 5, 7])
     yield lambda: F.conv2d(x, _new(channels, channels, dense, dense, dtype=dtype), scale, 2 - dense % 2, dense // 3)
-    yield lambda: F.conv2d(x, _new(channels, 1, depthwise, depthwise, dtype=dtype), scale, 1, depthwise // 2, 1, channels)
+    yield lambda: F.conv2d(
+        x, _new(channels, 1, depthwise, depthwise, dtype=dtype), scale, 1, depthwise // 2, 1, channels
+    )
     yield from (lambda: F.batch_norm(x, None, None, scale, scale, True), lambda: F.group_norm(x, 32, scale, scale))
     yield lambda: F.max_pool2d(x, 2)
 
 
 def _optimizers(draw: random.Random, dtype: torch.dtype) -> Iterator[Case]:
     width = _size(draw, 128, 2048, 64)
-    weights = [_new(*shape, dtype=dtype) for _ in range(draw.randint(4, 24)) for shape in ((2 * width, width), (width,))]
+    weights = [
+        _new(*shape, dtype=dtype) for _ in range(draw.randint(4, 24)) for shape in ((2 * width, width), (width,))
+    ]
     for weight in weights:
         weight.grad = torch.randn_like(weight)
     yield from (torch.optim.AdamW(weights, **{path: True}).step for path in ("foreach", "fused"))

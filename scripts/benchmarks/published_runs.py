@@ -33,8 +33,8 @@ _PRESETS = {  # and the classes that the source checkpoints
 }
 _PRECISIONS = {"fp32": "fp32", "amp_fp16": "fp16", "fp16": "fp16_true"}
 _MPT = {  # layers, width and heads
-    **{"125m": (12, 768, 12), "350m": (24, 1024, 16), "760m": (24, 1536, 12), "1b": (24, 2048, 16)},
-    **{"3b": (32, 2560, 20), "7b": (32, 4096, 32), "13b": (40, 5120, 40), "30b": (48, 7168, 56), "70b": (80, 8192, 64)},
+    "125m": (12, 768, 12), "350m": (24, 1024, 16), "760m": (24, 1536, 12), "1b": (24, 2048, 16),
+    "3b": (32, 2560, 20), "7b": (32, 4096, 32), "13b": (40, 5120, 40), "30b": (48, 7168, 56), "70b": (80, 8192, 64),
 }
 _LLAMA_8B = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "head_dim": 128}
 
@@ -62,14 +62,12 @@ def _on_one_gpu(run: Run) -> tuple[Workload, optforge.Recipe]:
 
     def make_model() -> Any:
         model = build_preset(ModelSettings("preset", preset)).model
-        if run["seq_len"]:
-            model.config.use_cache = True
         return model.half() if run["precision"] == "fp16" else model
 
     def take(count: int) -> tuple[Any, Any]:
         if run["seq_len"]:
             ids = torch.ones(count, int(run["seq_len"]), dtype=torch.int64)
-            return {"input_ids": ids, "labels": ids.clone()}, None
+            return {"input_ids": ids, "labels": ids.clone(), "use_cache": True}, None
         dtype = torch.float16 if run["precision"] == "fp16" else torch.float32
         return torch.zeros(count, 3, 224, 224, dtype=dtype), torch.zeros(count, dtype=torch.int64)
 
@@ -82,14 +80,22 @@ def _on_one_gpu(run: Run) -> tuple[Workload, optforge.Recipe]:
 
 def _sharded(run: Run) -> tuple[Workload, optforge.Recipe]:
     length, is_mpt = int(run["seq_len"]), run["suite"] == "foundry"
-    overrides = ["fusion=none", "precision=bf16_true", "sharding=full", "clip_norm=1", f"micro_batch={run['micro_batch']}"]
+    overrides = [
+        "fusion=none",
+        "precision=bf16_true",
+        "sharding=full",
+        "clip_norm=1",
+        f"micro_batch={run['micro_batch']}",
+    ]
     overrides += [f"checkpointing={ {'none': 'none', 'block': 'full', 'selective_op': 'selective'}[run['ac']] }"]
     overrides += ["compile_mode=default"] * (run["compile"] == "true")
 
     def make_model() -> Any:
         if is_mpt:
             return Gpt(GptConfig(50368, length, *_MPT[run["model"].removeprefix("mpt-")]))
-        return build_preset(ModelSettings("preset", "llama32_1b", config=_LLAMA_8B | {"tie_word_embeddings": False})).model
+        return build_preset(
+            ModelSettings("preset", "llama32_1b", config=_LLAMA_8B | {"tie_word_embeddings": False})
+        ).model
 
     def loss_fn(output: Any, target: torch.Tensor) -> torch.Tensor:
         with torch.autocast("cpu", enabled=False):
@@ -101,4 +107,6 @@ def _sharded(run: Run) -> tuple[Workload, optforge.Recipe]:
     def adamw(weights: Any) -> torch.optim.AdamW:
         return torch.optim.AdamW(weights, foreach=not is_mpt)
 
-    return Workload(make_model, take, int(run["global_batch"]), adamw, {"loss_fn": loss_fn}), optforge.load_recipe(*overrides)
+    return Workload(make_model, take, int(run["global_batch"]), adamw, {"loss_fn": loss_fn}), optforge.load_recipe(
+        *overrides
+    )

@@ -1,15 +1,19 @@
 """From a workload and a recipe to an estimate."""
 
+import copy
 import functools
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import nn
 
+from optforge.analysis.estimate.coupling import coupling_in
+from optforge.analysis.estimate.fitting import largest_fitting
 from optforge.analysis.estimate.rank import Setting
 from optforge.analysis.estimate.result import ROLES, Estimate, RankMemory, Verdict
 from optforge.analysis.estimate.schedule import Step
@@ -79,7 +83,9 @@ class Estimator:
         self.notes = []
         if mode == "learned" and not self.on_gpu:
             self.mode = "measured"
-            self.notes.append("A CPU has no learned timings, so its operators were timed here (estimate.mode=measured).")
+            self.notes.append(
+                "A CPU has no learned timings, so its operators were timed here (estimate.mode=measured)."
+            )
         elif mode == "learned" and (source := source_of_curves(self.hardware)) != self.hardware.name:
             self.notes.append(f"There are no timings of this GPU. Those of the {source} are scaled by its ceilings.")
         self._paces: dict[Any, Pace] = {}
@@ -97,6 +103,10 @@ class Estimator:
         check_hardware(recipe, machine)
         check_ranks(recipe, ranks)
         check_batch(workload.batch_size, ranks, depth)
+        if recipe.micro_batch == "auto":
+            return self.step(
+                replace(recipe, micro_batch=self.auto_micro_batch(recipe, ranks), memory_limit_gb=None), ranks
+            )
         replicas = ranks // depth
         share = workload.batch_size // replicas
         samples = min(share, micro_batch_size(recipe.micro_batch, share, depth))
@@ -106,19 +116,18 @@ class Estimator:
         workspace = 0 if not self.on_gpu else 2**25 if machine.capability >= (9, 0) else 2**23 + 2**17
         setting = Setting(traced, recipe, self._pace(recipe, ranks), replicas, scratch, workspace)
         if depth == 1:
-            return Step(setting, count)
+            return Step(setting, count, samples)
         count = padded_count(recipe.pipeline, count)
         shards = 1 if recipe.sharding.name == "ddp" else replicas
         plan, received = workload.split(recipe, machine, samples, count, shards)
-        return Step(setting, count, plan, tuple(received))
+        return Step(setting, count, samples, plan, tuple(received))
 
     def of_step(self, step: Step) -> Estimate:
         setting, pace, recipe = step.setting, step.setting.pace, step.setting.recipe
-        pace.prepare([setting.traced.tape])
-        step_ms, spent = step.time()
+        step_ms, spent = self.time_of(step)
         memories = tuple(self._memory(step, stage) for stage in range(recipe.pipeline.depth))
         fullest = max(memories, key=lambda memory: memory.peak_reserved_bytes)
-        tokens = self.tokens_in_a_step(step)
+        tokens = setting.traced.tokens / step.samples * self.workload.batch_size
         ranks = setting.replicas * recipe.pipeline.depth
         peak_flops = self.hardware.flops(unit_of(recipe.precision.name)) * (ranks if self.on_gpu else 1)
         causes: dict[Any, float] = {name: spent.get(name, 0.0) for name in ("compute", "memory", "host", "network")}
@@ -142,10 +151,34 @@ class Estimator:
             notes=(*self.notes, *pace.notes, *setting.traced.branches, *_unchecked(recipe, ranks, self.on_gpu)),
         )
 
-    def tokens_in_a_step(self, step: Step) -> float:
-        recipe, share = step.setting.recipe, self.workload.batch_size // step.setting.replicas
-        samples = min(share, micro_batch_size(recipe.micro_batch, share, recipe.pipeline.depth))
-        return step.setting.traced.tokens / samples * self.workload.batch_size
+    def auto_micro_batch(self, recipe: Recipe, ranks: int) -> int:
+        """What micro_batch=auto takes: the largest that fits, or 1 if none does."""
+        depth, limited = recipe.pipeline.depth, copy.copy(self)
+        limited.limit_gb = recipe.memory_limit_gb or self.limit_gb
+        most = micro_batch_size(None, self.workload.batch_size // (ranks // depth), depth)
+
+        def excess(size: int) -> float:
+            return limited.excess_bytes(self.step(replace(recipe, micro_batch=size, memory_limit_gb=None), ranks))
+
+        size = largest_fitting(excess, most, most) or 1
+        return most if size < most and not recipe.allow_resplit and coupling_in(self.workload) else size
+
+    def time_of(self, step: Step) -> tuple[float, dict[str, float]]:
+        step.setting.pace.prepare([step.setting.traced.tape])
+        return step.time()
+
+    def excess_bytes(self, step: Step) -> float:
+        """How far the fullest rank is past what fits with the margin. Nothing is timed for it."""
+        untimed = replace(step, setting=replace(step.setting, pace=self._curve_pace(False)))
+        ledgers = [untimed.memory(stage, _STEPS_REPLAYED).ledger for stage in range(step.pipeline.depth)]
+        reserved = max(each.replayed().peak_reserved if self.on_gpu else each.peak()[0] for each in ledgers)
+        return reserved + self.context_bytes(step) - (1 - MARGIN) * self.capacity_bytes(step)
+
+    def with_batch(self, size: int) -> "Estimator":
+        """It shares the traces."""
+        other = copy.copy(self)
+        other.workload = replace(self.workload, batch_size=size)
+        return other
 
     def context_bytes(self, step: Step) -> int:
         return self.on_gpu * (_CONTEXT_BYTES + _NCCL_BYTES * (step.setting.replicas * step.pipeline.depth > 1))
@@ -186,14 +219,16 @@ class Estimator:
             _history(ledger),
         )
 
+    def _curve_pace(self, tf32: bool) -> Pace:
+        if tf32 not in self._paces:
+            self._paces[tf32] = Pace(self.hardware, learned_curve if self.mode == "learned" else roofline_curve, tf32)
+            self._paces[tf32].runs_beside_host = self.on_gpu
+        return self._paces[tf32]
+
     def _pace(self, recipe: Recipe, ranks: int) -> Pace:
         tf32 = recipe.precision.name == "tf32"
         if self.mode != "measured":
-            key: Any = tf32
-            if key not in self._paces:
-                self._paces[key] = Pace(self.hardware, learned_curve if self.mode == "learned" else roofline_curve, tf32)
-                self._paces[key].runs_beside_host = self.on_gpu
-            return self._paces[key]
+            return self._curve_pace(tf32)
         assert self.device
         on_cpu = not self.on_gpu
         settings = (recipe.precision.name[:4], on_cpu and recipe.fusion.cpu_matmul, on_cpu and recipe.fusion.cpu_heap)

@@ -98,13 +98,17 @@ class Rank:
             for number in event.freed:
                 ledger.give(number)
         everything = sum(weight.nbytes for weight in self.tape.weights.values() if weight.trainable)
-        own = sum(self.weights[name].nbytes * self.share_of(name) for name in self.trained) * self.setting.shard_widening
+        own = (
+            sum(self.weights[name].nbytes * self.share_of(name) for name in self.trained) * self.setting.shard_widening
+        )
         cost = self._cost("update", 0, [event for event in events if not self._creates_state(event)])
         device = cost.times(own / everything)
         if self.offloads:  # Adam reads four tensors and writes three
             device = Cost(host_ms=7 * own / (1e6 * _HOST_GB_PER_S))
             self.clock.host = self.clock.device
-        self._work(device._replace(host_ms=max(device.host_ms, cost.host_ms * len(self.weights) / len(self.tape.weights))))
+        self._work(
+            device._replace(host_ms=max(device.host_ms, cost.host_ms * len(self.weights) / len(self.tape.weights)))
+        )
         for name in self.trained:
             self.ledger.give(("gradient", name))
             self.host.give(("gradient", name))

@@ -23,6 +23,7 @@ class Action(NamedTuple):
 class Step:
     setting: Setting
     micro_batches: int
+    samples: int  # in each
     plan: Plan | None = None
     received_bytes: tuple[int, ...] = ()  # by each piece, for one micro-batch
 
@@ -33,10 +34,12 @@ class Step:
     def memory(self, stage: int, steps: int) -> Rank:
         """The rank after that many steps. Its ledger's marks are those of the last."""
         rank = self._rank(stage, Ledger())
-        count = self.micro_batches if self.plan else min(self.micro_batches, _PIECES_PLAYED)
+        count = self.micro_batches
         for piece in self._pieces(stage) if self.plan else ():
             nbytes = min(count, self.pipeline.max_in_flight or count) * sum(self.received_bytes[piece : piece + 2])
             rank.ledger.take(("received", piece), nbytes, "communication", "the pipeline's buffers")
+        if self.pipeline.name != "gpipe":  # by then as many are in flight as ever will be
+            count = min(count, _PIECES_PLAYED * self.pipeline.depth)
         for _ in range(steps):
             rank.ledger.marks = [(len(rank.ledger.entries), rank.clock.device)]
             for action in actions_of(self.pipeline, stage, count):
@@ -57,7 +60,9 @@ class Step:
                 self._do(rank, action, count)
                 middle.update(rank.clock.spent - before if action.micro_batch == 1 else {})
             rank.update()
-        spent = {name: ms + middle[name] * (self.micro_batches - count) for name, ms in (rank.clock.spent - start).items()}
+        spent = {
+            name: ms + middle[name] * (self.micro_batches - count) for name, ms in (rank.clock.spent - start).items()
+        }
         return sum(spent.values()), spent
 
     def _pipelined_time(self) -> tuple[float, dict[str, float]]:
@@ -70,7 +75,9 @@ class Step:
                 before = Counter(rank.clock.spent)
                 self._do(rank, Action(kind, piece, min(1, count - 1)), count)
                 costs[kind, piece] = rank.clock.spent - before
-            costs["inputs", piece] = costs["weights", piece] = Counter({n: ms / 2 for n, ms in costs[kind, piece].items()})  # type: ignore[misc]
+            costs["inputs", piece] = costs["weights", piece] = Counter(
+                {n: ms / 2 for n, ms in costs[kind, piece].items()}
+            )  # type: ignore[misc]
         sends = [pace.collective_ms("send", nbytes, 2, self.setting.replicas) for nbytes in self.received_bytes]
         orders = [actions_of(settings, stage, count) for stage in range(settings.stages)]
         ends = _ends(orders, {key: cost.total() for key, cost in costs.items()}, sends)

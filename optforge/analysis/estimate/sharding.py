@@ -185,8 +185,12 @@ class FsdpRank(_ByUnit):
             self.ledger.give("reduced")
             self.host.take(("gradient shard", unit), self.shard_bytes(names), "gradients")
         self.ledger.rename("reduced", ("gradient shard", unit))
-        ms = self.pace.collective_ms("reduce_scatter", nbytes, self.shards) + self.to_or_from_host_ms(nbytes / self.shards)
-        ms += self.pace.collective_ms("all_reduce", nbytes / self.shards, self.setting.replicas // self.shards, self.shards)
+        ms = self.pace.collective_ms("reduce_scatter", nbytes, self.shards) + self.to_or_from_host_ms(
+            nbytes / self.shards
+        )
+        ms += self.pace.collective_ms(
+            "all_reduce", nbytes / self.shards, self.setting.replicas // self.shards, self.shards
+        )
         self._reduced = self.clock.send(ms)
 
     def _copy_on_gloo(self, nbytes: int) -> None:

@@ -26,6 +26,7 @@ from optforge.recipe.recipe import Attention, CompileMode, CudaGraphs, Pipeline,
 from optforge.recipe.rules import Machine
 from optforge.runtime.quiet import no_logging
 from optforge.runtime.trees import map_tensors
+from optforge.runtime.world import tracing_alone
 from optforge.training.apply import apply_recipe, with_usable_fusions
 from optforge.training.pieces import Piece, SplitFn, rows_of, samples_in
 from optforge.training.step_log import tokens_in
@@ -121,9 +122,13 @@ class Workload:
                 break
         if not outcomes:
             where, error = next(iter(hollow.branches), "the model"), errors[0]
-            raise error if isinstance(error, RecipeError) else NeedsValuesError(
-                f"The test of a value at {where} fails as true and as false ({first_line(error)}), and an estimate has "
-                "no values. Measure the step with task=bench."
+            raise (
+                error
+                if isinstance(error, RecipeError)
+                else NeedsValuesError(
+                    f"The test of a value at {where} fails as true and as false ({first_line(error)}), and an estimate has "
+                    "no values. Measure the step with task=bench."
+                )
             )
         return max(outcomes, key=lambda traced: (traced.flops, len(traced.tape.events)))
 
@@ -177,7 +182,9 @@ class Workload:
             try:
                 return skeleton.model, skeleton.trace(layers, inputs, dtypes.autocast)
             except Exception as error:  # whatever the model's own code raises
-                raise RecipeError(f"A pipeline cannot split this model: {first_line(error)}. Use pipeline=none.") from None
+                raise RecipeError(
+                    f"A pipeline cannot split this model: {first_line(error)}. Use pipeline=none."
+                ) from None
 
     def _build(self, hollow: Hollow) -> nn.Module:
         model = self.make_model()
@@ -201,8 +208,13 @@ def _own_copy(module: Any, hollow: Hollow) -> Any:
 
 
 def _first(batch: Any, count: int, size: int, split: SplitFn | None) -> Batch:
-    if split and count < size:
+    if split and count > size:
+        raise RecipeError(f"With a split_fn, the batch of {size} samples cannot be made larger. Pass a larger one.")
+    if split:
         return next(iter(split(*batch, count)))  # type: ignore[call-arg]
+    if count > size:
+        rows = torch.arange(count) % size
+        return map_tensors(lambda tensor: tensor[rows] if tensor.ndim and len(tensor) == size else tensor, tuple(batch))
     return rows_of(batch[0], slice(count), size), rows_of(batch[1], slice(count), size)
 
 
@@ -214,8 +226,14 @@ def _on_one_device(recipe: Recipe, machine: Machine) -> Recipe:
         fusion = replace(fusion, cpu_matmul=False, cpu_embedding=False)
         attention = Attention("flash") if attention.name in ("cudnn", "efficient") else attention
     precision = Precision("fp32") if recipe.precision.name == "tf32" else recipe.precision
-    plain = {"compile_mode": CompileMode(), "sharding": Sharding(), "cuda_graphs": CudaGraphs(), "pipeline": Pipeline()}
-    return replace(recipe, precision=precision, attention=attention, fusion=fusion, micro_batch=None, **plain)  # type: ignore[arg-type]
+    plain: dict[str, Any] = {
+        "compile_mode": CompileMode(),
+        "sharding": Sharding(),
+        "cuda_graphs": CudaGraphs(),
+        "pipeline": Pipeline(),
+    }
+    plain |= {"micro_batch": None, "memory_limit_gb": None, "allow_resplit": False}
+    return replace(recipe, precision=precision, attention=attention, fusion=fusion, **plain)
 
 
 def _compiled_events(traced: Traced, scope: str, on_gpu: bool) -> Callable[[Event], bool]:
@@ -235,11 +253,12 @@ def _compiled_events(traced: Traced, scope: str, on_gpu: bool) -> Callable[[Even
 @contextmanager
 def _undisturbed() -> Iterator[None]:
     """A collection in the middle of the step would make the tape differ from one trace to the next."""
-    was_on = gc.isenabled()
+    was_on, token = gc.isenabled(), tracing_alone.set(True)
     gc.disable()
     try:
         with warnings.catch_warnings(action="ignore"), torch.enable_grad():
             yield
     finally:
+        tracing_alone.reset(token)
         if was_on:
             gc.enable()

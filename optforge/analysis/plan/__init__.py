@@ -1,0 +1,1 @@
+"""Finds the best recipe for a workload, from estimates."""

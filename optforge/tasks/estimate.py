@@ -1,0 +1,64 @@
+"""task=estimate."""
+
+from dataclasses import asdict
+from typing import Any
+
+from optforge.analysis.estimate.estimator import Estimator
+from optforge.analysis.estimate.result import Estimate
+from optforge.analysis.measure import Measurement, measure
+from optforge.recipe.job import Job
+from optforge.reporting.console import size
+from optforge.reporting.memory_picture import draw_memory
+from optforge.tasks.context import Context
+from optforge.tasks.workload import ranks_of, workload_of
+
+
+def run_task(context: Context) -> None:
+    job = context.job
+    if job.estimate.cases:
+        from optforge.tasks.cases import run_cases
+
+        run_cases(context)
+        return
+    estimator, ranks = estimator_of(job), ranks_of(job)
+    found = estimator.estimate(job.recipe, ranks)
+    name, plural = job.model.name or job.model._target_ or job.model.kind, "s" * (ranks > 1)
+    context.say(f"{name}, batch {job.batch_size}, on {ranks} rank{plural}: a {found.mode} estimate\n\n{found}")
+    context.report(estimate=found.as_dict(), metrics=predicted_metrics(found), applied={"ranks": ranks})
+    fullest = max(found.ranks, key=lambda rank: rank.peak_reserved_bytes)
+    title = f"Memory over one step of {name}" + f", rank {fullest.ranks}" * (ranks > 1)
+    path = draw_memory(fullest.history, found.capacity_bytes - found.context_bytes, title, context.folder)
+    context.emit({"picture": "memory", "path": str(path)})
+    context.say(f"Picture: {path}")
+    if job.estimate.check:
+        assert estimator.device
+        real = measure(estimator.workload, job.recipe, ranks, estimator.device)
+        context.report(estimate={"measured": asdict(real)})
+        if real.status == "ok":
+            context.say(_side_by_side(found, real))
+        else:
+            context.emit({"status": real.status, "reason": f"The real run did not finish: {real.reason}"})
+
+
+def estimator_of(job: Job) -> Estimator:
+    return Estimator(workload_of(job)[0], job.hardware, job.estimate.mode, job.device)
+
+
+def predicted_metrics(found: Estimate) -> dict[str, Any]:
+    """Under the names of a run's metrics, so that a sweep of estimates can be ranked and compared."""
+    figures = {key: getattr(found, key) for key in ("step_time_ms", "tokens_per_s", "mfu")}
+    return figures | {"peak_memory_bytes": found.peak_active_bytes}
+
+
+def _side_by_side(found: Estimate, real: Measurement) -> str:
+    shown: dict[str, Any] = {
+        "peak_active_bytes": size,
+        "peak_reserved_bytes": size,
+        "step_time_ms": "{:,.1f} ms".format,
+    }
+    lines = [f"\n{'':15}{'estimated':>13}{'measured':>13}{'error':>9}"]
+    for key, show in shown.items():
+        if key != "peak_reserved_bytes" or found.context_bytes:
+            ours, theirs, label = getattr(found, key), getattr(real, key), " ".join(key.split("_")[:2])
+            lines.append(f"{label:15}{show(ours):>13}{show(theirs):>13}{ours / theirs - 1:>+9.1%}")
+    return "\n".join(lines)

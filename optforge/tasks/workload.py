@@ -1,0 +1,57 @@
+"""A job as estimates and plans see it: its model with random weights, and a batch of the right shape."""
+
+import functools
+from dataclasses import replace
+
+from torch import nn
+
+from optforge.analysis.estimate.tracing import Workload
+from optforge.cost.hollow import Hollow
+from optforge.data.build import build_data
+from optforge.data.samples import Batch, Samples
+from optforge.errors import RecipeError
+from optforge.interface import Interface
+from optforge.models.build import build_model
+from optforge.recipe.hardware import read_hardware
+from optforge.recipe.job import DataSettings, Job
+from optforge.runtime.devices import pick_device
+from optforge.runtime.launcher import default_ranks
+from optforge.tasks.context import make_optimizer
+
+
+def workload_of(job: Job) -> tuple[Workload, Interface]:
+    settings = replace(job.model, pretrained=False, meta=False, weights=None)
+    with Hollow().active():
+        built = build_model(settings)
+    interface = replace(built.interface, image_size=job.image_size or built.interface.image_size)
+    data = job.data if job.data.kind == "custom" else DataSettings("synthetic")  # as long as a sample can get
+    shapes_only = interface if data.kind == "custom" else replace(interface, tokenizer=None)
+    samples = samples_of(replace(job, data=data), shapes_only)
+    if built.loss_fn is None and samples.batch([0])[1] is not None:
+        raise RecipeError("The data has targets, and the model no loss. Set one, as in model.loss=torch.nn.MSELoss.")
+
+    def make_model() -> nn.Module:
+        return build_model(settings).model
+
+    def take(count: int) -> Batch:
+        return samples.batch([index % len(samples) for index in range(count)])
+
+    optimizer = functools.partial(make_optimizer, job)
+    return Workload(make_model, take, job.batch_size, optimizer, {"loss_fn": built.loss_fn}), interface
+
+
+def samples_of(job: Job, interface: Interface) -> Samples:
+    samples = build_data(job.data, interface, job.seq_len, job.seed)[0]
+    assert samples is not None
+    return samples
+
+
+def ranks_of(job: Job) -> int:
+    """With a named GPU, `auto` is one node of them wherever the recipe has a use for several."""
+    if job.ranks != "auto":
+        return job.ranks
+    if not (gpu := read_hardware(job.hardware)):
+        return 1 if ":" in job.device else default_ranks(job.recipe, pick_device(job.device))
+    if job.recipe.sharding.name == "none":
+        return job.recipe.pipeline.depth
+    return gpu.gpus_per_node

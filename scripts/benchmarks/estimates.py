@@ -1,0 +1,184 @@
+"""Prints the estimator's errors against published training runs, and against real runs on this CPU."""
+
+import argparse
+import functools
+import itertools
+import multiprocessing
+import statistics
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from benchmarks.jobs import run_job
+from benchmarks.published_runs import GPUS, Run, read_runs, rebuilt, step_of
+from benchmarks.race import markdown
+from optforge.analysis.estimate.estimator import Estimator
+from optforge.analysis.estimate.schedule import Step
+from optforge.cost.curves import SLOWDOWNS, Curve, learned_curve, roofline_curve
+from optforge.cost.pace import Pace
+from optforge.recipe.hardware import Hardware
+from optforge.runtime.devices import usable_cores
+from optforge.runtime.quiet import no_logging
+
+Slowdowns = tuple[float, float]
+Row = tuple[str, ...]
+SUITES = ("mre", "foundry", "titan", "cpu")
+# The foundry runs use Triton's attention, which the FlashAttention-2 paper (Dao, 2023) times at 1.3 to 1.5 times
+# torch's kernel forward and twice backward.
+_TRITON = {"attention_flash": 1.4, "attention_flash_backward": 2.0}
+_CPU_MODELS = ("model=tiny_gpt", "model=encoder", "model=gpt2 batch_size=4")
+_CPU_RECIPES = {"single": "", "FSDP2": "sharding=full", "pipeline": "pipeline=1f1b"}
+
+
+def _time(step: Step, curve_of: Any, with_host: bool = True) -> float:
+    pace = Pace(step.setting.pace.hardware, curve_of, False)
+    pace.host_ms *= with_host
+    return replace(step, setting=replace(step.setting, pace=pace)).time()[0]
+
+
+def _curves(slowdowns: Slowdowns, triton: bool = False) -> Any:
+    def curve_of(kind: str, hardware: Hardware) -> Curve:
+        return learned_curve(kind, hardware, slowdowns).slowed(_TRITON.get(kind, 1) if triton else 1)
+
+    return functools.cache(curve_of)
+
+
+def _steps(runs: Sequence[Run]) -> Iterable[tuple[Run, Estimator, Step]]:
+    """Neighbours that differ only in their GPUs share a trace."""
+    for _, alike in itertools.groupby(runs, _trace_key):
+        first = None
+        for run in alike:
+            workload, recipe = rebuilt(run)
+            first = first or workload
+            estimator = Estimator(replace(first, batch_size=workload.batch_size), GPUS[run["gpu"]], "learned")
+            with no_logging():
+                step = step_of(run, estimator, recipe)
+            yield run, estimator, step
+
+
+def _trace_key(run: Run) -> tuple[str, ...]:
+    return tuple(run[key] for key in ("model", "seq_len", "micro_batch", "precision", "ac", "compile"))
+
+
+def fit(parts: Sequence[tuple[float, ...]]) -> Slowdowns:
+    """Each run is its real time, and its times with no slowdown, with the first doubled, and with the second."""
+    real, plain, first, second = torch.tensor(parts).T
+    pairs = torch.cartesian_prod(*[torch.arange(80, 200) / 100] * 2)
+    predicted = plain + (pairs[:, :1] - 1) * (first - plain) + (pairs[:, 1:] - 1) * (second - plain)
+    best = pairs[(predicted / real).log().abs().mean(1).argmin()].tolist()
+    return round(best[0], 2), round(best[1], 2)
+
+
+def _row(figure: str, errors: list[tuple[float, str]], bound: float | None = None) -> Row:
+    mean, (worst, name) = statistics.mean(abs(error) for error, _ in errors), max(errors, key=lambda e: abs(e[0]))
+    verdict = ("", "") if bound is None else (f"{bound:g}%", "met" if 100 * mean <= bound else "MISSED")
+    return figure, str(len(errors)), f"{mean:.2%}", *verdict, f"{worst:+.1%} {name}"
+
+
+def _error(value: float, run: Run, key: str = "step_time_ms") -> tuple[float, str]:
+    shape = f"{run['micro_batch']} x {run['seq_len'] or run['image_size']}"
+    where = f" on {run['n_gpus']} {run['gpu'][:4]}" * (run["n_gpus"] != "1")
+    return value / float(run[key]) - 1, f"{run['model']}, {shape}, {run['precision']}{where}"
+
+
+def on_one_gpu(runs: list[Run]) -> tuple[list[Row], Slowdowns]:
+    """Each model is scored with slowdowns fitted to the others. The host's time is from a run of one of the models, so
+    that model gets none."""
+    with_host_run = {run["model"] for run in runs if run["suite"] == "mre_smoke"}
+    steps = list(_steps([run for run in runs if run["suite"] == "mre"]))
+    probes = ((1.0, 1.0), (2.0, 1.0), (1.0, 2.0))
+    parts = [(float(run["step_time_ms"]), *(_time(step, _curves(p), False) for p in probes)) for run, _, step in steps]
+    errors = defaultdict(list)
+    for run, estimator, step in steps:
+        others = fit([part for part, other in zip(parts, steps, strict=True) if other[0]["model"] != run["model"]])
+        found, with_host = estimator.of_step(step), run["model"] not in with_host_run
+        errors["peak active", 0.5].append(_error(found.peak_active_bytes, run, "peak_active_bytes"))
+        errors["peak reserved", 4].append(_error(found.peak_reserved_bytes, run, "peak_reserved_bytes"))
+        errors["step time, learned", 10].append(_error(_time(step, _curves(others), with_host), run))
+        errors["  with no slowdowns", None].append(_error(_time(step, _curves(probes[0]), with_host), run))
+        errors["step time, roofline", 22].append(_error(_time(step, roofline_curve, with_host), run))
+    return [_row(f"mre: {figure}", each, bound) for (figure, bound), each in errors.items()], fit(parts)
+
+
+def _sharded(runs: list[Run], slowdowns: Slowdowns) -> list[dict[str, Any]]:
+    rows = []
+    for run, estimator, step in _steps(runs):
+        found = estimator.of_step(step)
+        row = {"verdict": found.verdict, "time": _error(_time(step, _curves(slowdowns)), run)}
+        if run["suite"] == "foundry":
+            row["triton"] = _error(_time(step, _curves(slowdowns, triton=True)), run)
+        else:
+            row["reserved"] = _error(found.peak_reserved_bytes, run, "peak_reserved_bytes")
+        rows.append(row)
+    return rows
+
+
+def on_many_gpus(runs: list[Run], suite: str, slowdowns: Slowdowns) -> list[Row]:
+    own = sorted((run for run in runs if run["suite"] == suite), key=_trace_key)
+    groups = [list(group) for _, group in itertools.groupby(own, _trace_key)]
+    with ProcessPoolExecutor(
+        min(8, usable_cores()), multiprocessing.get_context("spawn"), torch.set_num_threads, (1,)
+    ) as pool:
+        rows = [row for part in pool.map(functools.partial(_sharded, slowdowns=slowdowns), groups) for row in part]
+    if suite == "titan":
+        return [
+            _row(f"titan: {label}", [row[key] for row in rows])
+            for key, label in (("time", "step time"), ("reserved", "peak reserved"))
+        ]
+    share, tight = (
+        statistics.mean(row["verdict"] in which for row in rows) for which in (("fits", "tight"), ("tight",))
+    )
+    return [
+        _row("foundry: step time", [row["triton"] for row in rows], 12),
+        _row("  with torch's attention kernel", [row["time"] for row in rows]),
+        (
+            "foundry: judged to fit",
+            str(len(rows)),
+            f"{share:.1%}",
+            ">= 90%",
+            "met" if share >= 0.9 else "MISSED",
+            f"{tight:.1%} are tight",
+        ),
+    ]
+
+
+def on_this_cpu() -> list[Row]:
+    peaks, times = defaultdict(list), []
+    for model, (name, recipe) in itertools.product(_CPU_MODELS, _CPU_RECIPES.items()):
+        results = run_job(
+            "task=estimate", "device=cpu", "estimate.mode=measured", "estimate.check=true", *f"{model} {recipe}".split()
+        )
+        if results["status"] != "ok":
+            raise SystemExit(f"{model} {recipe}: {results['reason']}")
+        found, real, label = results["estimate"], results["estimate"]["measured"], f"{model.split()[0][6:]}, {name}"
+        peaks[name].append((found["peak_active_bytes"] / real["peak_active_bytes"] - 1, label))
+        times.append((found["step_time_ms"] / real["step_time_ms"] - 1, label))
+    rows = [_row(f"this CPU: tensor peak, {name}", errors, 3) for name, errors in peaks.items()]
+    return [*rows, _row("this CPU: step time, measured", times, 15)]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("validate_estimates", description=__doc__)
+    parser.add_argument("runs", type=Path, help="the CSV of published runs")
+    parser.add_argument("suites", nargs="*", default=SUITES, help=f"of {', '.join(SUITES)}; by default all")
+    options = parser.parse_args()
+    if not options.runs.is_file() or not set(options.suites) <= set(SUITES):
+        parser.error(f"give the CSV of the runs, and then any of {', '.join(SUITES)}")
+    runs, rows, slowdowns = read_runs(options.runs), [], SLOWDOWNS
+    if "mre" in options.suites:
+        rows, slowdowns = on_one_gpu(runs)
+        print(f"Slowdowns fitted to all mre runs: {slowdowns}. Shipped: {SLOWDOWNS}.\n", flush=True)
+    for suite in ("foundry", "titan"):
+        rows += on_many_gpus(runs, suite, slowdowns) if suite in options.suites else []
+    rows += on_this_cpu() if "cpu" in options.suites else []
+    print(markdown([("figure", "runs", "mean error", "must be", "result", "worst"), *rows]))
+    raise SystemExit(any(row[4] == "MISSED" for row in rows))
+
+
+if __name__ == "__main__":
+    main()
