@@ -116,6 +116,12 @@ def test_each_technique_shows():
     assert on_gpu(*base, mode="roofline").step_time_ms == pytest.approx(plain.step_time_ms, rel=0.3)
 
 
+def test_an_uneven_batch_is_estimated_for_the_fullest_rank():
+    uneven, even = (on_gpu("sharding=full", ranks=8, work=workload(batch)) for batch in (4, 8))
+    assert (uneven.peak_active_bytes, uneven.step_time_ms) == (even.peak_active_bytes, even.step_time_ms)
+    assert "batch_size=8, or 32 for 4 on each rank" in uneven.notes[0] and not even.notes
+
+
 def test_graphs_remove_the_time_of_the_host():
     eager, captured = (on_gpu(f"cuda_graphs={name}", work=SMALL_GPT) for name in ("none", "step"))
     assert eager.bound == "host" and captured.time_breakdown_ms["host"] == 0
@@ -229,7 +235,7 @@ def test_a_gpu_of_ones_own(tmp_path):
         ("hardware=h100 estimate.check=true", "hardware=local"),
         ("hardware=h100 task=train", "is for task=estimate"),
         ("hardware=h100 hardware.memory_gb=-1", "hardware.memory_gb must be"),
-        ("hardware=h100 sharding=full ranks=3", "cannot be split evenly"),
+        ("sharding=full ranks=3 estimate.check=true", "cannot be split evenly"),
     ],
 )
 def test_refusals(tmp_path, overrides, message):

@@ -83,13 +83,11 @@ def test_when_nothing_fits_it_says_what_would():
 
 
 def test_which_gpu():
-    work = workload(2, 1024, width=4096, heads=32, layers=4)
+    work = workload(2, 1024, width=4096, heads=32, layers=6)
     found = plan_of("compile_mode=none", work=work, gpu="local", hardware="all", prices={"l4": 1, "h100": 2})
     gpus = {gpu.hardware: gpu for gpu in found.gpus}
-    assert gpus["t4"].best.recipe.precision.name == "fp16" and (gpus["t4"].best.ranks, gpus["h100"].best.ranks) == (
-        2,
-        1,
-    )
+    assert gpus["t4"].best.recipe.precision.name == "fp16"
+    assert (gpus["t4"].best.ranks, gpus["h100"].best.ranks) == (2, 1)
     assert gpus["h100"].cost == pytest.approx(2 * gpus["h100"].hours) and gpus["h200"].cost is None
     assert "cheapest with a price is 1 x h100" in found.why
     largest, recipe = gpus["h100"].largest_batch, gpus["h100"].best.recipe

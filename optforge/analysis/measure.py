@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from optforge.analysis.estimate.tracing import Workload
-from optforge.errors import RecipeError, first_line
+from optforge.errors import RecipeError
 from optforge.recipe.recipe import Recipe, runs_alone
 from optforge.runtime.clock import time_ms
 from optforge.runtime.devices import pick_device, synchronize
@@ -16,7 +16,6 @@ from optforge.runtime.memory import is_out_of_memory, track_memory
 from optforge.runtime.trees import map_tensors
 from optforge.runtime.world import World
 from optforge.training.apply import apply_recipe
-from optforge.training.run import trainer_of
 
 _TIMED_MS, _FEWEST_STEPS, _MOST_STEPS = 2000, 3, 100
 
@@ -41,7 +40,7 @@ def measure(workload: Workload, recipe: Recipe, ranks: int, device: torch.device
         return Measurement("out_of_memory" if "-9" in str(error) else "failed", str(error))
     except RuntimeError as error:  # its text is a rank's traceback
         full = is_out_of_memory(error) or "OutOfMemoryError" in str(error) or "MemoryError" in str(error)
-        return Measurement("out_of_memory" if full else "failed", first_line(str(error).strip().splitlines()[-1]))
+        return Measurement("out_of_memory" if full else "failed", str(error).strip().splitlines()[-1])
     return Measurement("ok", None, *map(max, zip(*found, strict=True)))
 
 
@@ -60,7 +59,7 @@ def _on_each_rank(
         first_ms = 1e3 * (time.perf_counter() - started)
         with track_memory(device) as memory:  # the step that cuda_graphs=step captures
             run.step(*batch)
-        active = memory.peak_bytes + (0 if on_gpu else trainer_of(run).backend.hidden_bytes())
+        active = memory.peak_bytes
         times = time_ms(lambda: run.step(*batch), device, 1)
         more = world.broadcast(min(_MOST_STEPS, max(_FEWEST_STEPS - 1, round(_TIMED_MS / times[0]))))
         ms = statistics.median(times + time_ms(lambda: run.step(*batch), device, more))

@@ -106,7 +106,3 @@ class Backend:
 
     def set_own_state(self, state: dict[str, Any]) -> None:
         """`state` may be that of another back end."""
-
-    def hidden_bytes(self) -> int:
-        """Memory that stays allocated and that Python cannot reach."""
-        return 0

@@ -78,6 +78,3 @@ class DdpBackend(ParallelBackend):
 
     def _low_rank_key(self) -> str:
         return f"powersgd{self.setup.recipe.sharding.powersgd_rank}"
-
-    def hidden_bytes(self) -> int:
-        return sum(weight.nbytes for weight in self.slots)  # the buckets

@@ -1,4 +1,4 @@
-"""Makes the choices that CUDA would, for tensors on the CPU: autocast's lists, and the kernels behind a few operators."""
+"""Makes the choices that CUDA would, for tensors on the CPU: autocast's lists, and a few operators' kernels."""
 
 import functools
 import warnings

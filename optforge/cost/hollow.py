@@ -154,8 +154,8 @@ class Hollow(private.TorchDispatchMode):
 
 
 def _on_fake_tensors(operator: Any, args: Any, kwargs: dict[str, Any], may_fail: bool) -> _Known | None:
-    key = operator, frozen(args), frozen(tuple(kwargs.items())), torch.get_default_dtype()
-    key += (tuple(type(value) for value in args),)  # 1 and 1.0 are equal keys, and promote differently
+    types = tuple(type(value) for value in args)  # 1 and 1.0 are equal keys, and promote differently
+    key = operator, frozen(args), frozen(tuple(kwargs.items())), torch.get_default_dtype(), types
     if (known := _known.get(key)) is not None:
         return known
     op = Op(str(operator), key[1], key[2], None)

@@ -1,5 +1,6 @@
 """Times each distinct operator on this machine's device, and remembers it."""
 
+import functools
 import json
 import math
 import os
@@ -151,10 +152,10 @@ def _collectives(world: World) -> dict[str, list[float]]:
     for size in _MESSAGES:
         part = torch.ones(size // 4 // world.size)
         whole = part.repeat(world.size)
-        calls = {
-            "all_reduce": lambda whole=whole: dist.all_reduce(whole),
-            "all_gather": lambda whole=whole, part=part: dist.all_gather_into_tensor(whole, part),
-            "reduce_scatter": lambda whole=whole, part=part: dist.reduce_scatter_tensor(part, whole),
+        calls: dict[str, Callable[[], object]] = {
+            "all_reduce": functools.partial(dist.all_reduce, whole),
+            "all_gather": functools.partial(dist.all_gather_into_tensor, whole, part),
+            "reduce_scatter": functools.partial(dist.reduce_scatter_tensor, part, whole),
         }
         for kind, call in calls.items():
             found.setdefault(kind, []).append(statistics.median(time_ms(call, world.device, 9)))

@@ -44,8 +44,9 @@ class Pace:
 
     def cost(self, events: Sequence[Event], tape: Tape) -> Cost:
         costs = [Cost()]
-        for group, run in itertools.groupby(events, lambda event: event.group):
-            costs += map(self._eager, run) if group is None else [self._fused(list(run), tape)]
+        for group, members in itertools.groupby(events, lambda event: event.group):
+            run = list(members)
+            costs += map(self._eager, run) if group is None else [self._fused(run, tape)]
         return Cost(*map(sum, zip(*costs, strict=True)))
 
     def collective_ms(self, kind: str, nbytes: float, ranks: int, stride: int = 1) -> float:

@@ -278,7 +278,7 @@ def check_job_ranks(job: Job, ranks: int) -> None:
     if job.task == "bench":
         for size in job.bench.train_batches:
             check_batch(size, ranks, job.recipe.pipeline.depth, "bench.train_batches")
-    elif job.task != "evaluate":
+    elif job.task not in ("evaluate", "estimate"):
         check_batch(job.batch_size, ranks, job.recipe.pipeline.depth)
 
 

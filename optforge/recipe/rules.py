@@ -51,7 +51,7 @@ COMBINATIONS: list[tuple[Callable[["Recipe"], object], str]] = [
     ),
     (
         lambda r: r.memory_limit_gb and r.micro_batch != "auto",
-        "memory_limit_gb is the limit of micro_batch=auto. Add micro_batch=auto, or for a plan use plan.memory_limit_gb.",
+        "memory_limit_gb is the limit of micro_batch=auto. Add that, or for a plan use plan.memory_limit_gb.",
     ),
     (
         lambda r: r.checkpointing.modules and r.checkpointing.name == "none",

@@ -13,7 +13,7 @@ _PARTS = ("model", "data", "optimizer", "schedule", "logger")
 
 
 def write_config(config: Mapping[str, Any], overrides: Sequence[str], path: Path) -> Path:
-    """`config` is a resolved job without its recipe, which `overrides` give. An option of the user's own is spelt out."""
+    """`config` is a resolved job without its recipe, which `overrides` give. A user's own option is spelt out."""
     chosen = [f"{g}={name}" for g, name in config["choices"].items() if g in _PARTS and name in group_options(g)]
     groups = [*chosen, *(text for text in overrides if text.partition("=")[0] in JOB_GROUPS)]
     usual, wanted = (_resolved(lines) for lines in (groups, [*chosen, *overrides]))

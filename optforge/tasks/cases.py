@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from omegaconf import OmegaConf
 
+from optforge.analysis.estimate.estimator import Estimator
 from optforge.errors import RecipeError, first_line
 from optforge.recipe.job import Job, parse_job
 from optforge.recipe.loading import compose_config, short_errors
@@ -20,8 +21,7 @@ from optforge.reporting.progress import progress
 from optforge.runtime.devices import usable_cores
 from optforge.runtime.quiet import no_logging
 from optforge.tasks.context import Context
-from optforge.tasks.estimate import estimator_of
-from optforge.tasks.workload import ranks_of
+from optforge.tasks.workload import ranks_of, workload_of
 
 _FIGURES = ("peak_active_bytes", "peak_reserved_bytes", "step_time_ms", "tokens_per_s", "mfu", "bound", "verdict")
 _SETTINGS = ("model", "batch_size", "seq_len", "image_size", "precision", "checkpointing", "hardware")
@@ -74,7 +74,7 @@ def _job_of(arguments: Sequence[str], case: str) -> Job:
 
 
 def _row_of(job: Job) -> dict[str, Any]:
-    row = {
+    row: dict[str, Any] = {
         "batch_size": job.batch_size,
         "seq_len": None if job.image_size else job.seq_len,
         "image_size": job.image_size,
@@ -83,7 +83,7 @@ def _row_of(job: Job) -> dict[str, Any]:
     row |= {"model": job.model.name or job.model.kind, "hardware": job.hardware["name"]}
     try:
         with warnings.catch_warnings(action="ignore"), no_logging():
-            estimator = estimator_of(job)
+            estimator = Estimator(workload_of(job)[0], job.hardware, job.estimate.mode, job.device)
             found = estimator.estimate(job.recipe, ranks_of(job))
     except Exception as error:  # one case must not cost the others their results
         return row | {"status": "refused" if isinstance(error, RecipeError) else "failed", "reason": first_line(error)}

@@ -67,11 +67,7 @@ class Context:
 
     def build_data(self, built: Built) -> Splits:
         splits = build_data(self.job.data, built.interface, self.job.seq_len, self.job.seed)
-        samples = splits[0] or splits[1]
-        if built.loss_fn is None and samples is not None and samples.batch([0])[1] is not None:
-            raise RecipeError(
-                "The data has targets, and the model no loss. Set one, as in model.loss=torch.nn.MSELoss."
-            )
+        check_has_loss(built, splits[0] or splits[1])
         return splits
 
     def apply(
@@ -156,3 +152,8 @@ def _seed(seed: int) -> None:
     random.seed(seed)
     np.random.seed(seed % 2**32)
     torch.manual_seed(seed)
+
+
+def check_has_loss(built: Built, samples: Samples | None) -> None:
+    if built.loss_fn is None and samples is not None and samples.batch([0])[1] is not None:
+        raise RecipeError("The data has targets, and the model no loss. Set one, as in model.loss=torch.nn.MSELoss.")

@@ -6,11 +6,11 @@ from typing import Any
 from optforge.analysis.estimate.estimator import Estimator
 from optforge.analysis.estimate.result import Estimate
 from optforge.analysis.measure import Measurement, measure
-from optforge.recipe.job import Job
+from optforge.recipe.rules import check_batch
 from optforge.reporting.console import size
 from optforge.reporting.memory_picture import draw_memory
 from optforge.tasks.context import Context
-from optforge.tasks.workload import ranks_of, workload_of
+from optforge.tasks.workload import described, ranks_of, workload_of
 
 
 def run_task(context: Context) -> None:
@@ -20,13 +20,16 @@ def run_task(context: Context) -> None:
 
         run_cases(context)
         return
-    estimator, ranks = estimator_of(job), ranks_of(job)
+    (workload, interface), ranks = workload_of(job), ranks_of(job)
+    if job.estimate.check:
+        check_batch(job.batch_size, ranks, job.recipe.pipeline.depth)
+    estimator = Estimator(workload, job.hardware, job.estimate.mode, job.device)
     found = estimator.estimate(job.recipe, ranks)
-    name, plural = job.model.name or job.model._target_ or job.model.kind, "s" * (ranks > 1)
-    context.say(f"{name}, batch {job.batch_size}, on {ranks} rank{plural}: a {found.mode} estimate\n\n{found}")
+    name, plural = described(job, interface), "s" * (ranks > 1)
+    context.say(f"{name}, on {ranks} rank{plural}: a {found.mode} estimate\n\n{found}")
     context.report(estimate=found.as_dict(), metrics=predicted_metrics(found), applied={"ranks": ranks})
     fullest = max(found.ranks, key=lambda rank: rank.peak_reserved_bytes)
-    title = f"Memory over one step of {name}" + f", rank {fullest.ranks}" * (ranks > 1)
+    title = f"One step of {name}" + f", rank {fullest.ranks}" * (ranks > 1)
     path = draw_memory(fullest.history, found.capacity_bytes - found.context_bytes, title, context.folder)
     context.emit({"picture": "memory", "path": str(path)})
     context.say(f"Picture: {path}")
@@ -38,10 +41,6 @@ def run_task(context: Context) -> None:
             context.say(_side_by_side(found, real))
         else:
             context.emit({"status": real.status, "reason": f"The real run did not finish: {real.reason}"})
-
-
-def estimator_of(job: Job) -> Estimator:
-    return Estimator(workload_of(job)[0], job.hardware, job.estimate.mode, job.device)
 
 
 def predicted_metrics(found: Estimate) -> dict[str, Any]:

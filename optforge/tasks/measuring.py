@@ -53,8 +53,7 @@ def ceiling(context: Context) -> dict[str, Any]:
 def memory_figures(run: Run, reading: MemoryReading) -> dict[str, Any]:
     """Of the fullest rank."""
     trainer, on_gpu = trainer_of(run), run.device.type == "cuda"
-    active = reading.peak_bytes + (0 if on_gpu else trainer.backend.hidden_bytes())
-    figures = {"peak_memory_bytes": active, "peak_rss_bytes": peak_rss_bytes()}
+    figures = {"peak_memory_bytes": reading.peak_bytes, "peak_rss_bytes": peak_rss_bytes()}
     if on_gpu:
         figures["peak_reserved_bytes"] = reading.peak_reserved_bytes
     everyone = trainer.backend.setup.everyone.gather(figures)

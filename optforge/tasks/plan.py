@@ -19,7 +19,7 @@ from optforge.reporting.secrets import redacted
 from optforge.runtime.devices import pick_device
 from optforge.tasks.context import Context
 from optforge.tasks.estimate import predicted_metrics
-from optforge.tasks.workload import ranks_of, samples_of, workload_of
+from optforge.tasks.workload import described, ranks_of, samples_of, workload_of
 
 _OF_THE_PLAN = ("task", "plan", "estimate", "hardware", "ranks", "hydra", *(field.name for field in fields(Recipe)))
 
@@ -31,8 +31,8 @@ def run_task(context: Context) -> None:
     workload, interface = workload_of(replace(job, optimizer=optimizer))
     steps = math.ceil(job.epochs * len(samples_of(job, interface)) / job.batch_size) if job.epochs else job.steps
     ranks, fixed = _ranks(job), keys_named_in(context.arguments)
-    name, where = job.model.name or job.model._target_ or job.model.kind, f"{ranks} x {job.hardware['name']}"
-    title = f"{name}, batch {job.batch_size}, on {'each GPU' if job.plan.hardware else where}"
+    where = "each GPU" if job.plan.hardware else f"{ranks} x {job.hardware['name']}"
+    title = f"{described(job, interface)}, on {where}"
     context.say(f"Planning {title}\n")
     found = make_plan(workload, job.recipe, fixed, job.plan, job.hardware, ranks, steps, job.estimate.mode, job.device)
     context.report(plan=found.as_dict())

@@ -9,14 +9,13 @@ from optforge.analysis.estimate.tracing import Workload
 from optforge.cost.hollow import Hollow
 from optforge.data.build import build_data
 from optforge.data.samples import Batch, Samples
-from optforge.errors import RecipeError
 from optforge.interface import Interface
 from optforge.models.build import build_model
 from optforge.recipe.hardware import read_hardware
 from optforge.recipe.job import DataSettings, Job
 from optforge.runtime.devices import pick_device
 from optforge.runtime.launcher import default_ranks
-from optforge.tasks.context import make_optimizer
+from optforge.tasks.context import check_has_loss, make_optimizer
 
 
 def workload_of(job: Job) -> tuple[Workload, Interface]:
@@ -27,8 +26,7 @@ def workload_of(job: Job) -> tuple[Workload, Interface]:
     data = job.data if job.data.kind == "custom" else DataSettings("synthetic")  # as long as a sample can get
     shapes_only = interface if data.kind == "custom" else replace(interface, tokenizer=None)
     samples = samples_of(replace(job, data=data), shapes_only)
-    if built.loss_fn is None and samples.batch([0])[1] is not None:
-        raise RecipeError("The data has targets, and the model no loss. Set one, as in model.loss=torch.nn.MSELoss.")
+    check_has_loss(built, samples)
 
     def make_model() -> nn.Module:
         return build_model(settings).model
@@ -44,6 +42,12 @@ def samples_of(job: Job, interface: Interface) -> Samples:
     samples = build_data(job.data, interface, job.seq_len, job.seed)[0]
     assert samples is not None
     return samples
+
+
+def described(job: Job, interface: Interface) -> str:
+    side = interface.image_size
+    sample = {"custom": "", "image": f" x {side} x {side}"}.get(interface.objective, f" x {job.seq_len}")
+    return f"{job.model.name or job.model._target_ or job.model.kind}, batch {job.batch_size}{sample}"
 
 
 def ranks_of(job: Job) -> int:

@@ -1,8 +1,8 @@
 """Sends the CPU's matmuls and convolutions down their fastest path.
 
 Without native half precision, half operands are widened to fp32 and the result is rounded back, which is the arithmetic
-that tensor cores do. On AMD CPUs fp32 matmuls go to oneDNN: all of them with AVX-512, which MKL leaves unused there, and
-otherwise those as wide as a vocabulary, which MKL runs at half its rate.
+that tensor cores do. On AMD CPUs fp32 matmuls go to oneDNN: all of them with AVX-512, which MKL leaves unused there,
+and otherwise those as wide as a vocabulary, which MKL runs at half its rate.
 
 The CPU kernels of those few operators are replaced in the dispatcher. Unlike a dispatch mode, that costs other
 operators nothing, and it reaches backward, recomputation and the calls that Inductor makes.

@@ -43,9 +43,11 @@ _FINALISTS, _FINAL_MS = 3, 4000
 @contextmanager
 def _cold_caches() -> Iterator[None]:
     """Neither side gains from what the other compiled or timed."""
-    with tempfile.TemporaryDirectory() as folder:
-        with mock.patch.dict(os.environ, TORCHINDUCTOR_CACHE_DIR=f"{folder}/inductor", OPTFORGE_CACHE=f"{folder}/own"):
-            yield
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        mock.patch.dict(os.environ, TORCHINDUCTOR_CACHE_DIR=f"{folder}/inductor", OPTFORGE_CACHE=f"{folder}/own"),
+    ):
+        yield
 
 
 def _recipes(batch_size: int, on_gpu: bool) -> list[Overrides]:
@@ -58,7 +60,7 @@ def _recipes(batch_size: int, on_gpu: bool) -> list[Overrides]:
 
 
 def _final(workload: Workload, recipes: Sequence[Overrides]) -> list[float]:
-    """Step by step in turn, in one process: the best of many noisy times flatters its recipe. Returns relative times."""
+    """Relative times, step by step in turn in one process: the best of many noisy times flatters its recipe."""
     device, batch = pick_device(None), workload.take(workload.batch_size)
     with ExitStack() as stack:
         runs = []

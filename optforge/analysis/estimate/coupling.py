@@ -11,7 +11,7 @@ _SCALING = ("mul", "mul_", "div", "div_", "where", "masked_fill", "nan_to_num")
 
 
 def coupling_in(workload: Workload) -> str | None:
-    """What couples the samples, if anything does. The samples of a batch may meet only in sums that the loss adds up."""
+    """What couples the samples, if anything does. They may meet only in sums that the loss adds up."""
     if workload.batch_size == 1:
         return None
     sizes = _SIZES if workload.batch_size > 2 or not workload.options.get("split_fn") else (1, 2)

@@ -26,8 +26,8 @@ from optforge.cost.pace import Pace
 from optforge.cost.work import scratch_on_gpu, scratch_when_widened
 from optforge.errors import RecipeError
 from optforge.recipe.hardware import Hardware, read_hardware, unit_of
-from optforge.recipe.recipe import Recipe
-from optforge.recipe.rules import check_batch, check_hardware, check_ranks
+from optforge.recipe.recipe import Fusion, Recipe
+from optforge.recipe.rules import check_hardware, check_ranks
 from optforge.recipe.schema import option_error
 from optforge.runtime.devices import pick_device
 from optforge.runtime.hardware import local_hardware
@@ -94,7 +94,7 @@ class Estimator:
         return self.of_step(self.step(recipe, ranks))
 
     def step(self, recipe: Recipe, ranks: int) -> Step:
-        """Refuses what a run would refuse."""
+        """Refuses what a run would refuse, but for a batch that the ranks do not divide."""
         if not isinstance(recipe, Recipe):
             raise RecipeError(f"recipe is a {type(recipe).__name__}. Make one with load_recipe or Recipe.from_config.")
         if type(ranks) is not int or ranks < 1:
@@ -102,13 +102,12 @@ class Estimator:
         workload, machine, depth = self.workload, self.hardware.machine, recipe.pipeline.depth
         check_hardware(recipe, machine)
         check_ranks(recipe, ranks)
-        check_batch(workload.batch_size, ranks, depth)
         if recipe.micro_batch == "auto":
             return self.step(
                 replace(recipe, micro_batch=self.auto_micro_batch(recipe, ranks), memory_limit_gb=None), ranks
             )
         replicas = ranks // depth
-        share = workload.batch_size // replicas
+        share = -(-workload.batch_size // replicas)  # of the fullest rank
         samples = min(share, micro_batch_size(recipe.micro_batch, share, depth))
         traced, count = workload.traced(recipe, machine, samples), -(-share // samples)
         widens = "widened_matmul" in traced.fusions
@@ -131,6 +130,8 @@ class Estimator:
         ranks = setting.replicas * recipe.pipeline.depth
         peak_flops = self.hardware.flops(unit_of(recipe.precision.name)) * (ranks if self.on_gpu else 1)
         causes: dict[Any, float] = {name: spent.get(name, 0.0) for name in ("compute", "memory", "host", "network")}
+        notes = [*_uneven(self.workload.batch_size, setting.replicas), *self.notes, *pace.notes]
+        notes += setting.traced.branches
         return Estimate(
             peak_active_bytes=max(memory.peak_active_bytes for memory in memories),
             peak_reserved_bytes=fullest.peak_reserved_bytes,
@@ -148,14 +149,14 @@ class Estimator:
             time_breakdown_ms=causes | spent,
             hardware=self.hardware.name if self.device is None else str(self.hardware.device_name),
             mode=self.mode,
-            notes=(*self.notes, *pace.notes, *setting.traced.branches, *_unchecked(recipe, ranks, self.on_gpu)),
+            notes=(*notes, *_unchecked(recipe, ranks, self.on_gpu)),
         )
 
     def auto_micro_batch(self, recipe: Recipe, ranks: int) -> int:
         """What micro_batch=auto takes: the largest that fits, or 1 if none does."""
         depth, limited = recipe.pipeline.depth, copy.copy(self)
         limited.limit_gb = recipe.memory_limit_gb or self.limit_gb
-        most = micro_batch_size(None, self.workload.batch_size // (ranks // depth), depth)
+        most = micro_batch_size(None, -(-self.workload.batch_size // (ranks // depth)), depth)
 
         def excess(size: int) -> float:
             return limited.excess_bytes(self.step(replace(recipe, micro_batch=size, memory_limit_gb=None), ranks))
@@ -230,8 +231,8 @@ class Estimator:
         if self.mode != "measured":
             return self._curve_pace(tf32)
         assert self.device
-        on_cpu = not self.on_gpu
-        settings = (recipe.precision.name[:4], on_cpu and recipe.fusion.cpu_matmul, on_cpu and recipe.fusion.cpu_heap)
+        fusion = Fusion("none") if self.on_gpu else recipe.fusion
+        settings = (recipe.precision.name[:4], bool(fusion.cpu_matmul), bool(fusion.cpu_heap))
         if (key := (settings, ranks)) not in self._paces:
             scope = functools.partial(_kernels_of, self.device, *settings)
             self._paces[key] = MeasuredPace(self.hardware, self.device, ranks, tf32, scope, settings)
@@ -267,6 +268,16 @@ def _history(ledger: Ledger) -> list[tuple[float, dict[str, int]]]:
             elif total > most:
                 points[-1], most = (now, dict(held)), total
     return points
+
+
+def _uneven(batch_size: int, replicas: int) -> list[str]:
+    share = -(-batch_size // replicas)
+    note = (
+        f"batch_size is global, and {batch_size} does not divide over {replicas} ranks. This is for the fullest, "
+        f"with {share}. To train use batch_size={share * replicas}, "
+        f"or {batch_size * replicas} for {batch_size} on each rank."
+    )
+    return [note] if batch_size % replicas else []
 
 
 def _unchecked(recipe: Recipe, ranks: int, on_gpu: bool) -> list[str]:

@@ -6,7 +6,7 @@ _MOST_GROWTH = 8
 
 
 def largest_fitting(excess: Callable[[int], float], first: int, most: int) -> int:
-    """The largest size up to `most` with no excess, or 0. The excess grows with the size, for the most part linearly."""
+    """The largest size up to `most` with no excess, or 0. The excess grows with the size, mostly in a line."""
     low, high = 0, most + 1
     tried: list[tuple[int, float]] = []
     size = first
@@ -14,9 +14,8 @@ def largest_fitting(excess: Callable[[int], float], first: int, most: int) -> in
         tried.append((size, excess(size)))
         low, high = (size, high) if tried[-1][1] <= 0 else (low, size)
         guess = float((low + high) // 2)
-        if (
-            len(tried) > 1 and len(tried) % 4 and tried[-1][1] != tried[-2][1]
-        ):  # a halving now and then bounds the tries
+        # A halving now and then bounds the tries.
+        if len(tried) > 1 and len(tried) % 4 and tried[-1][1] != tried[-2][1]:
             (other, other_excess), (_, own) = tried[-2:]
             guess = size - own * (size - other) / (own - other_excess)
         size = max(low + 1, min(int(guess), high - 1, _MOST_GROWTH * size))

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from optforge.analysis.estimate.rank import Rank, Setting
 from optforge.analysis.estimate.sharding import rank_class
@@ -60,7 +60,7 @@ class Step:
                 self._do(rank, action, count)
                 middle.update(rank.clock.spent - before if action.micro_batch == 1 else {})
             rank.update()
-        spent = {
+        spent: dict[str, float] = {
             name: ms + middle[name] * (self.micro_batches - count) for name, ms in (rank.clock.spent - start).items()
         }
         return sum(spent.values()), spent
@@ -75,9 +75,8 @@ class Step:
                 before = Counter(rank.clock.spent)
                 self._do(rank, Action(kind, piece, min(1, count - 1)), count)
                 costs[kind, piece] = rank.clock.spent - before
-            costs["inputs", piece] = costs["weights", piece] = Counter(
-                {n: ms / 2 for n, ms in costs[kind, piece].items()}
-            )  # type: ignore[misc]
+            half: Any = {name: ms / 2 for name, ms in costs["backward", piece].items()}
+            costs["inputs", piece] = costs["weights", piece] = Counter(half)
         sends = [pace.collective_ms("send", nbytes, 2, self.setting.replicas) for nbytes in self.received_bytes]
         orders = [actions_of(settings, stage, count) for stage in range(settings.stages)]
         ends = _ends(orders, {key: cost.total() for key, cost in costs.items()}, sends)

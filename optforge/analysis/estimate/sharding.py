@@ -203,7 +203,9 @@ class Zero3Rank(FsdpRank):
 
     def place(self) -> None:
         super().place()
-        _hold_zero_buffers(self)
+        partition = _hold_zero_buffers(self)
+        if self.recipe.sharding.name == "zero3_offload":  # a gradient and a staging copy, which stay
+            self.home.take("offloaded", 2 * partition, "communication", "DeepSpeed")
 
     def update(self) -> None:
         self.home.take("flat gradient", self.shard_bytes(self.trained), "gradients", "DeepSpeed")

@@ -120,15 +120,12 @@ class Workload:
                 errors.append(error)
             if not hollow.branches:
                 break
+        if not outcomes and isinstance(errors[0], RecipeError):
+            raise errors[0]
         if not outcomes:
-            where, error = next(iter(hollow.branches), "the model"), errors[0]
-            raise (
-                error
-                if isinstance(error, RecipeError)
-                else NeedsValuesError(
-                    f"The test of a value at {where} fails as true and as false ({first_line(error)}), and an estimate has "
-                    "no values. Measure the step with task=bench."
-                )
+            raise NeedsValuesError(
+                f"The test of a value at {next(iter(hollow.branches), 'the model')} fails as true and as false "
+                f"({first_line(errors[0])}), and an estimate has no values. Measure the step with task=bench."
             )
         return max(outcomes, key=lambda traced: (traced.flops, len(traced.tape.events)))
 

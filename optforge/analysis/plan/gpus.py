@@ -35,12 +35,10 @@ def compare_gpus(workload: Workload, space: Space, settings: PlanSettings, mode:
         what, notes = "The cheapest with a price", []
     else:
         fitting.sort(key=lambda pair: (pair[1].ranks, pair[0].hours))
-        what, notes = (
-            "The fastest on the fewest GPUs",
-            ["For costs, give the price of a GPU-hour, as in plan.prices.h100=2.5."],
-        )
-    gpu, best = fitting[0]
-    why = f"{what} is {best.ranks} x {gpu.hardware}. Hours are for steps={steps}; the largest batch is with no accumulation."
+        what = "The fastest on the fewest GPUs"
+        notes = ["For costs, give the price of a GPU-hour, as in plan.prices.h100=2.5."]
+    why = f"{what} is {fitting[0][1].ranks} x {fitting[0][0].hardware}."
+    notes.insert(0, f"Hours are for steps={steps}. The largest batch is with no accumulation.")
     notes += dict.fromkeys(note for _, each in fitting for note in each.estimate.notes if "this GPU" not in note)
     if scaled := [gpu.hardware for gpu, each in fitting if any("this GPU" in note for note in each.estimate.notes)]:
         notes.append(f"There are no timings of {', '.join(scaled)}. Those of other GPUs are scaled by their ceilings.")

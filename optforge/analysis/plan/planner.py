@@ -63,8 +63,8 @@ def plan(
     for name, value in {"steps": steps, "ranks": ranks}.items():
         if type(value) is not int or value < 1:
             raise RecipeError(f"{name} must be a whole number of 1 or more, not {value!r}.")
-    values = {"objective": objective, "memory_limit_gb": memory_limit_gb, "allow_lossy": allow_lossy, "top": top}
-    values |= {"measure": measure, "prices": prices or {}, "hardware": "all" if hardware == "all" else None}
+    values: dict[str, Any] = {"objective": objective, "memory_limit_gb": memory_limit_gb, "allow_lossy": allow_lossy}
+    values |= {"top": top, "measure": measure, "prices": prices or {}, "hardware": "all" if hardware == "all" else None}
     settings = parse(PlanSettings, values)
     options = {"loss_fn": loss_fn, "blocks": blocks, "count_fn": count_fn, "split_fn": split_fn}
     workload = Workload.of(make_model, make_batch, optimizer, **options)

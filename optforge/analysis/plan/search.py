@@ -109,7 +109,8 @@ class Search:
         return self.estimator.excess_bytes(step) if step else float("inf")
 
     def _push(self, bound: float, action: Callable[..., None], *arguments: Any) -> None:
-        heapq.heappush(self._queue, (bound, next(self._numbers), functools.partial(action, *arguments)))
+        later: Callable[[], None] = functools.partial(action, *arguments)
+        heapq.heappush(self._queue, (bound, next(self._numbers), later))
 
     def _start(self, family: Recipe) -> None:
         sizes = self.space.micro_batches(family, self.ranks)
