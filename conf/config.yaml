@@ -72,7 +72,7 @@ plan:
   memory_limit_gb: null  # for each rank; null is what the device has
   allow_lossy: false  # also try the *_true precisions and gradient compression
   measure: 0  # run this many of the best here, and verify the winner
-  top: 8  # recipes listed
+  top: 5  # recipes listed
   hardware: null  # all compares the GPUs
   prices: {t4: null, l4: null, a10g: null, l40s: null, a100_40gb: null, a100: null, h100: null, h200: null, b200: null}  # a GPU-hour
 

@@ -83,7 +83,7 @@ def test_when_nothing_fits_it_says_what_would():
 
 
 def test_which_gpu():
-    work = workload(2, 1024, width=4096, heads=32, layers=6)
+    work = workload(2, 1024, width=4352, heads=34, layers=4)
     found = plan_of("compile_mode=none", work=work, gpu="local", hardware="all", prices={"l4": 1, "h100": 2})
     gpus = {gpu.hardware: gpu for gpu in found.gpus}
     assert gpus["t4"].best.recipe.precision.name == "fp16"

@@ -24,7 +24,7 @@ from optforge.errors import RecipeError, first_line
 from optforge.runtime import private
 from optforge.runtime.quiet import no_logging
 
-_COMPUTED_ELEMENTS = 2**16
+_COMPUTED_ELEMENTS, _COMPUTED_INDICES = 2**16, 2**22  # models test positions and masks more often than floats
 _MOST_READS = 10_000  # on one line; more is a loop that waits for a value to change
 _NO_RESERVE = 0x4000 if sys.platform == "linux" else 0
 _TORCH, _OWN = (str(Path(file).parent) for file in (torch.__file__, Path(__file__).parent))
@@ -106,12 +106,7 @@ class Hollow(private.TorchDispatchMode):
         known = _on_fake_tensors(operator, args, kwargs, may_fail=has_values)
         largest = max([_COMPUTED_ELEMENTS, *(tensor.numel() for tensor in inputs)])
         on_meta = kwargs.get("device") == torch.device("meta") or any(tensor.is_meta for tensor in inputs)
-        if (
-            known is None
-            or known.is_view
-            or on_meta
-            or (has_values and all(s.numel <= largest for s in known.op.outputs))
-        ):
+        if known is None or known.is_view or on_meta or (has_values and _are_small(known.op.outputs, largest)):
             result = operator(*args, **kwargs)
             if not (known and known.is_view):
                 self._born.update(t.untyped_storage() for t in _tensors([result]) if not written)
@@ -151,6 +146,10 @@ class Hollow(private.TorchDispatchMode):
         self._empty.add(tensor.untyped_storage())
         self._born.add(tensor.untyped_storage())
         return tensor
+
+
+def _are_small(outputs: Iterable[Spec], largest: int) -> bool:
+    return all(s.numel <= max(largest, 0 if s.dtype.is_floating_point else _COMPUTED_INDICES) for s in outputs)
 
 
 def _on_fake_tensors(operator: Any, args: Any, kwargs: dict[str, Any], may_fail: bool) -> _Known | None:

@@ -70,6 +70,16 @@ class Tape:
             found[phase].append((call, list(events)))
         return found
 
+    @functools.cached_property
+    def saved_bytes(self) -> Counter[int]:
+        """The activations that each call keeps for the backward pass."""
+        forward, saved = [event for event in self.events if event.phase == "forward"], Counter[int]()
+        passing = {number for event in forward for number in event.freed}
+        for event in forward:
+            kept = (self.buffers[number] for number in event.made if number not in passing)
+            saved[event.call] += sum(buffer.nbytes for buffer in kept if buffer.role == "activations")
+        return saved
+
 
 class Recorder:
     """Give `note` every operator call of one step."""

@@ -123,7 +123,7 @@ class PlanSettings:
     memory_limit_gb: Positive | None = None
     allow_lossy: bool = False
     measure: Natural = 0
-    top: Count = 8
+    top: Count = 5
     hardware: Literal["all"] | None = None
     prices: dict[str, Any] = field(default_factory=dict)
 

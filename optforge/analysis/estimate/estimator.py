@@ -168,12 +168,19 @@ class Estimator:
         step.setting.pace.prepare([step.setting.traced.tape])
         return step.time()
 
-    def excess_bytes(self, step: Step) -> float:
-        """How far the fullest rank is past what fits with the margin. Nothing is timed for it."""
+    def excess_bytes(self, step: Step, quick: bool = False) -> float:
+        """How far the fullest rank is past what fits with the margin. Nothing is timed for it.
+
+        `quick` leaves out the allocator, and so gives a lower bound.
+        """
         untimed = replace(step, setting=replace(step.setting, pace=self._curve_pace(False)))
-        ledgers = [untimed.memory(stage, _STEPS_REPLAYED).ledger for stage in range(step.pipeline.depth)]
-        reserved = max(each.replayed().peak_reserved if self.on_gpu else each.peak()[0] for each in ledgers)
-        return reserved + self.context_bytes(step) - (1 - MARGIN) * self.capacity_bytes(step)
+        ledgers = (untimed.memory(n, 1 if quick else _STEPS_REPLAYED).ledger for n in range(step.pipeline.depth))
+        replays = self.on_gpu and not quick
+        peak = max(each.replayed().peak_reserved if replays else each.peak()[0] for each in ledgers)
+        return peak - self.room_bytes(step)
+
+    def room_bytes(self, step: Step) -> float:
+        return (1 - MARGIN) * self.capacity_bytes(step) - self.context_bytes(step)
 
     def with_batch(self, size: int) -> "Estimator":
         """It shares the traces."""

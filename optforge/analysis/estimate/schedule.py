@@ -1,5 +1,6 @@
 """Runs the ranks of a step through their micro-batches, in the order of the pipeline's schedule if there is one."""
 
+import itertools
 from collections import Counter
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -32,14 +33,20 @@ class Step:
         return self.setting.recipe.pipeline
 
     def memory(self, stage: int, steps: int) -> Rank:
-        """The rank after that many steps. Its ledger's marks are those of the last."""
+        """The rank after that many steps. Its ledger's marks are those of the last.
+
+        A single step is cut short, and starts with the optimizer's state in place.
+        """
         rank = self._rank(stage, Ledger())
         count = self.micro_batches
         for piece in self._pieces(stage) if self.plan else ():
             nbytes = min(count, self.pipeline.max_in_flight or count) * sum(self.received_bytes[piece : piece + 2])
             rank.ledger.take(("received", piece), nbytes, "communication", "the pipeline's buffers")
         if self.pipeline.name != "gpipe":  # by then as many are in flight as ever will be
-            count = min(count, _PIECES_PLAYED * self.pipeline.depth)
+            depth = self.pipeline.depth
+            count = min(count, _PIECES_PLAYED * depth if steps > 1 else 2 * depth)
+        if steps == 1:
+            rank.update()
         for _ in range(steps):
             rank.ledger.marks = [(len(rank.ledger.entries), rank.clock.device)]
             for action in actions_of(self.pipeline, stage, count):
@@ -47,6 +54,24 @@ class Step:
                     self._do(rank, action, count)
             rank.update()
         return rank
+
+    def least_bytes(self, scale: float = 1) -> float:
+        """A quick lower bound on the peak, with micro-batches that are `scale` times as large, up to 1."""
+        tape, peaks = self.setting.traced.tape, []
+        for stage in range(self.pipeline.depth):
+            rank = self._rank(stage, Ledger())
+            held = sum(entry.nbytes for entry in rank.ledger.live.values() if entry.role != "activations")
+            shares = {} if rank.offloads else {name: rank.share_of(name) for name in rank.trained}
+            state, gradients = (
+                sum(b.nbytes * shares.get(b.weight or "", 0) for b in tape.buffers if b.role == role)
+                for role in ("optimizer_state", "gradients")
+            )
+            actions = actions_of(self.pipeline, stage, self.micro_batches)
+            first = itertools.takewhile(lambda action: action.kind == "forward", actions)
+            saved = scale * sum(tape.saved_bytes[call] for action in first for call in self._calls(action.piece))
+            accumulates = not self.plan and (scale < 1 or self.micro_batches > 1)
+            peaks.append(held + state + (saved + gradients if accumulates else saved))
+        return max(peaks)
 
     def time(self) -> tuple[float, dict[str, float]]:
         """Milliseconds, and what the slowest rank spends them on."""
@@ -102,11 +127,16 @@ class Step:
         held = {name for piece in self._pieces(stage) for name in plan.weights[piece]} if plan else weights
         return rank_class(self.setting.recipe)(self.setting, held, ledger)
 
+    def _calls(self, piece: int) -> range:
+        calls = range(len(self.setting.traced.tape.calls))
+        if not self.plan:
+            return calls
+        return calls[
+            self.plan.bounds[piece] : None if piece == self.pipeline.pieces - 1 else self.plan.bounds[piece + 1]
+        ]
+
     def _do(self, rank: Rank, action: Action, count: int) -> None:
-        calls, plan, tag = range(len(rank.tape.calls)), self.plan, action[1:]
-        if plan:
-            is_last = action.piece == self.pipeline.pieces - 1
-            calls = calls[plan.bounds[action.piece] : None if is_last else plan.bounds[action.piece + 1]]
+        calls, plan, tag = self._calls(action.piece), self.plan, action[1:]
         rank.is_first_piece, rank.is_last_piece = action.micro_batch == 0, action.micro_batch == count - 1
         if action.kind != "forward":
             rank.backward(tag, calls, plan.weights[action.piece] if plan else rank.weights)

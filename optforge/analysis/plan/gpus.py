@@ -39,7 +39,8 @@ def compare_gpus(workload: Workload, space: Space, settings: PlanSettings, mode:
         notes = ["For costs, give the price of a GPU-hour, as in plan.prices.h100=2.5."]
     why = f"{what} is {fitting[0][1].ranks} x {fitting[0][0].hardware}."
     notes.insert(0, f"Hours are for steps={steps}. The largest batch is with no accumulation.")
-    notes += dict.fromkeys(note for _, each in fitting for note in each.estimate.notes if "this GPU" not in note)
+    said = dict.fromkeys(note for _, each in fitting for note in each.estimate.notes if "this GPU" not in note)
+    notes += [note for note in said if not any(other.startswith(f"{note[:-1]},") for other in said)]
     if scaled := [gpu.hardware for gpu, each in fitting if any("this GPU" in note for note in each.estimate.notes)]:
         notes.append(f"There are no timings of {', '.join(scaled)}. Those of other GPUs are scaled by their ceilings.")
     return Plan(tuple(each for _, each in fitting), why, tuple(notes), gpus=tuple(gpus))

@@ -45,7 +45,7 @@ def plan(
     memory_limit_gb: float | None = None,
     allow_lossy: bool = False,
     measure: int = 0,
-    top: int = 8,
+    top: int = 5,
     prices: dict[str, float] | None = None,
     mode: str = "learned",
     device: str | torch.device | None = None,
@@ -89,14 +89,13 @@ def make_plan(
         show("Tracing the model", 0, 1)
         space, notes = _space(workload, recipe, {*fixed, *keys_set_in(recipe)}, settings.allow_lossy)
         if settings.hardware == "all":
-            found = compare_gpus(workload, space, settings, mode, steps, show)
+            found = compare_gpus(workload, replace(space, is_survey=True), settings, mode, steps, show)
             return replace(found, notes=(*notes, *found.notes))
         estimator = Estimator(workload, hardware, mode, device, settings.memory_limit_gb)
         search, count = Search(estimator, space, ranks, steps, show), max(settings.top, settings.measure)
         ranked = search.fastest(count) if settings.objective == "speed" else search.smallest(count)
         ranked = [each for each in ranked if each.estimate.verdict == "fits"]
-        if not search.estimated:
-            raise search.refusals[0]
+        search.check_any_runs()
         failed: list[Candidate] = []
         if ranked and settings.measure:
             ranked, failed = _measured(ranked, search, settings, show)

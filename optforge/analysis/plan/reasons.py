@@ -74,7 +74,9 @@ def can_fit(estimator: Estimator, space: Space, ranks: int, show: Show) -> Recip
         search = Search(estimator, space, ranks, 1, show)
     except RecipeError:
         return None
-    return next((recipe for recipe in _likely_leanest(search) if search.excess(recipe) <= 0), None)
+    return next(
+        (recipe for recipe in _likely_leanest(search) if search.may_fit(recipe) and search.excess(recipe) <= 0), None
+    )
 
 
 def _likely_leanest(search: Search) -> list[Recipe]:

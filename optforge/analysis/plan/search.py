@@ -16,9 +16,12 @@ from optforge.analysis.plan.space import Space, varied
 from optforge.errors import RecipeError
 from optforge.recipe.recipe import Checkpointing, Pipeline, Recipe, Sharding, overrides_of
 from optforge.reporting.progress import Show
+from optforge.training.pieces import micro_batch_size
 
 _PLAINER_WINS = 0.002  # for each override, so that a tie goes to the plainer recipe
 _CACHE_GAIN = 0.9  # on a CPU a smaller micro-batch may be faster
+_CHECKPOINTING_COSTS = 1.02  # at least, for each level
+_LINEAR = 0.8  # how far a bound trusts that blocks, or stages, are all alike
 _SAME_MEMORY = 1.005
 _COMPILE_START_S, _COMPILE_OPERATOR_S = 10.0, 0.05  # with a cold cache
 
@@ -30,13 +33,16 @@ class Search:
         self.estimator, self.space, self.ranks, self.steps, self._show = estimator, space, ranks, steps, show
         self.families = space.families(estimator.hardware, ranks)
         self.estimated: dict[Recipe, Candidate] = {}
-        self.refusals: list[RecipeError] = []
+        self._refusals: list[RecipeError] = []
         self._steps: dict[Recipe, Step | None] = {}
         self._times: dict[Recipe, tuple[float, dict[str, float]]] = {}
         self._queue: list[tuple[float, int, Callable[[], None]]] = []
         self._numbers = itertools.count()
         self._queued: set[Recipe] = set()
         self._found: list[Candidate] = []
+        self._scores: dict[Recipe, float] = {}
+        self._excesses: dict[tuple[Recipe, bool], float] = {}
+        self._gain = 1 if estimator.on_gpu else _CACHE_GAIN
         self._top = 1
 
     def fastest(self, top: int) -> list[Candidate]:
@@ -93,6 +99,10 @@ class Search:
             self.estimated[recipe] = Candidate(recipe, self.ranks, self.estimator.of_step(step), _compile_s(step))
         return self.estimated[recipe]
 
+    def check_any_runs(self) -> None:
+        if not any(self._steps.values()):
+            raise self._refusals[0]
+
     def step(self, recipe: Recipe) -> Step | None:
         """None if a run would refuse it."""
         if recipe not in self._steps:
@@ -101,32 +111,55 @@ class Search:
                 self._steps[recipe] = self.estimator.step(recipe, self.ranks)
             except RecipeError as error:
                 self._steps[recipe] = None
-                self.refusals.append(error)
+                self._refusals.append(error)
         return self._steps[recipe]
 
-    def excess(self, recipe: Recipe | None) -> float:
-        step = self.step(recipe) if recipe else None
-        return self.estimator.excess_bytes(step) if step else float("inf")
+    def excess(self, recipe: Recipe, quick: bool = False) -> float:
+        if (recipe, quick) not in self._excesses:
+            step = self.step(recipe)
+            self._excesses[recipe, quick] = self.estimator.excess_bytes(step, quick) if step else float("inf")
+        return self._excesses[recipe, quick]
+
+    def may_fit(self, recipe: Recipe) -> bool:
+        return bool(self.step(recipe)) and self._least_excess(recipe) <= 0 and self.excess(recipe, quick=True) <= 0
 
     def _push(self, bound: float, action: Callable[..., None], *arguments: Any) -> None:
         later: Callable[[], None] = functools.partial(action, *arguments)
         heapq.heappush(self._queue, (bound, next(self._numbers), later))
 
     def _start(self, family: Recipe) -> None:
-        sizes = self.space.micro_batches(family, self.ranks)
-        first = varied(
-            family, checkpointing=self.space.checkpointings()[0], micro_batch=None if None in sizes else sizes[0]
-        )
         bound = 0.0
         if family.pipeline.name != "none":  # it does at least the arithmetic of the same recipe with no pipeline
             flat = varied(family, pipeline=Pipeline(), sharding=Sharding("grad_op"), micro_batch=None)
             if flat and self.step(flat):
-                spent, settings = self._time(flat)[1], family.pipeline
-                pieces = self.space.batch_size * settings.stages // self.ranks * (settings.chunks or 1)
-                bubble = (settings.stages - 1) / pieces / (3 if settings.name == "zero_bubble" else 1)
-                bound = self._score(flat) - self._time(flat)[0]
-                bound += (spent.get("compute", 0) + spent.get("memory", 0)) * (1 + bubble)
-        self._offer(first, bound)
+                bound = self._busy_score(flat, self._bubble(family, 1))
+        self._push(bound, self._open, family, self.space.checkpointings())
+
+    def _open(self, family: Recipe, levels: list[Checkpointing]) -> None:
+        """The trace of the largest micro-batch bounds the memory and the time of all the smaller ones."""
+        sizes = self.space.micro_batches(family, self.ranks)
+        largest = varied(family, checkpointing=levels[0], micro_batch=sizes[0])
+        if largest and self.step(largest):
+            recipes = list(filter(None, (varied(largest, micro_batch=size) for size in sizes)))
+            self._push(min(self._bound(largest, recipe) for recipe in recipes), self._expand, recipes, levels[1:])
+        elif levels[1:]:
+            self._open(family, levels[1:])
+
+    def _expand(self, recipes: list[Recipe], further: list[Checkpointing]) -> None:
+        largest = recipes[0]
+        too_large = list(itertools.takewhile(lambda r: self._least_excess(largest, self._samples(r)) > 0, recipes))
+        leanest = varied(recipes[-1], checkpointing=self.space.checkpointings()[-1])
+        if too_large and leanest and not self.may_fit(leanest):
+            return
+        rest = recipes[len(too_large) :]
+        # With a pipeline the smaller ones have a smaller bubble. Otherwise each leads to the next.
+        for recipe in rest if largest.pipeline.name != "none" else rest[:1]:
+            self._offer(recipe, self._bound(largest, recipe))
+        if further:
+            soonest = min(self._bound(largest, recipe) for recipe in recipes)
+            self._push(soonest * _CHECKPOINTING_COSTS, self._open, largest, further)
+        for recipe in too_large if self._may_checkpoint_some(largest) else ():
+            self._push(self._bound(largest, recipe), self._checkpoint_some, recipe, largest)
 
     def _offer(self, recipe: Recipe | None, bound: float) -> None:
         if recipe and recipe not in self._queued:
@@ -134,72 +167,104 @@ class Search:
             self._push(bound, self._trace, recipe)
 
     def _trace(self, recipe: Recipe) -> None:
-        if self.step(recipe):
-            gain = 1 if self.estimator.on_gpu and recipe.pipeline.name == "none" else _CACHE_GAIN
-            self._push(self._score(recipe), self._judge, recipe)
-            self._push(gain * self._score(recipe), self._branch, recipe)
+        if not self.step(recipe):
+            return
+        self._push(self._score(recipe), self._judge, recipe)
+        sizes = self.space.micro_batches(recipe, self.ranks)
+        if recipe.pipeline.name == "none" and recipe.checkpointing in self.space.checkpointings():
+            for size in sizes[sizes.index(recipe.micro_batch) + 1 :][:1]:
+                self._offer(varied(recipe, micro_batch=size), self._gain * self._score(recipe))
 
     def _judge(self, recipe: Recipe) -> None:
-        candidate = self.candidate(recipe)
+        candidate = self.candidate(recipe) if self.may_fit(recipe) else None
         if candidate and candidate.estimate.verdict == "fits":
             self._found.append(candidate)
-        elif recipe.checkpointing.name == "none" and "checkpointing" not in self.space.fixed:
-            self._push(self._score(recipe), self._checkpoint_some, recipe)
+        elif self._may_checkpoint_some(recipe):
+            self._checkpoint_some(recipe, recipe)
 
-    def _branch(self, recipe: Recipe) -> None:
-        """Its neighbours are slower, but for a pipeline's other micro-batches, and those on a CPU."""
-        score, levels = self._score(recipe), self.space.checkpointings()
-        sizes = self.space.micro_batches(recipe, self.ranks)
-        if recipe.checkpointing not in levels or not self._has_room(recipe):
-            return
-        place = sizes.index(recipe.micro_batch)
-        for size in sizes[max(0, place - 1) : place + 2]:
-            self._offer(varied(recipe, micro_batch=size), score * (1 if self.estimator.on_gpu else _CACHE_GAIN))
-        for level in levels[levels.index(recipe.checkpointing) + 1 :][:1]:
-            self._offer(varied(recipe, checkpointing=level), score * 1.02)
+    def _may_checkpoint_some(self, recipe: Recipe) -> bool:
+        return recipe.checkpointing.name == "none" and "checkpointing" not in self.space.fixed
 
-    def _has_room(self, recipe: Recipe) -> bool:
-        """Whether the weights, gradients and optimizer leave any, without which nothing in its family can fit."""
-        candidate = self.candidate(recipe)
-        assert candidate
-        found = candidate.estimate
-        held = sum(found.breakdown[role] for role in ("parameters", "gradients", "optimizer_state"))
-        return recipe.pipeline.name != "none" or held + found.context_bytes < found.capacity_bytes
+    def _checkpoint_some(self, recipe: Recipe, known: Recipe) -> None:
+        """Bounds the time with the fewest blocks that make it fit, by `known`, whose micro-batch is no smaller."""
+        full, samples = varied(known, checkpointing=Checkpointing("full")), self._samples(recipe)
+        if full and self.step(full) and (spare := -self._least_excess(full, samples)) >= 0:
+            over = max(0, self._least_excess(known, samples))
+            bound = _between(self._bound(known, recipe), self._bound(full, recipe), over, spare, recipe)
+            if known == recipe:
+                self._push(bound, self._weigh_blocks, recipe, full)
+            else:
+                self._push(bound, lambda: self._checkpoint_some(recipe, recipe) if self.step(recipe) else None)
 
-    def _checkpoint_some(self, recipe: Recipe, settled: bool = False) -> None:
-        """The fewest blocks that make it fit."""
-        full = varied(recipe, checkpointing=Checkpointing("full"))
-        if full is None or not self._has_room(recipe) or (spare := -self.excess(full)) < 0:
-            return
-        step = self.step(full)
-        assert step
-        blocks, over = len(step.setting.traced.checkpointed), self.excess(recipe)
-        share = over / (over + spare) if over > 0 else 0
-        if not settled:
-            more = self._score(full) - self._score(recipe)
-            self._push(self._score(recipe) + 0.5 * share * max(0, more), self._checkpoint_some, recipe, True)
-            return
+    def _weigh_blocks(self, recipe: Recipe, full: Recipe) -> None:
+        if self.may_fit(full) and (spare := -self.excess(full)) >= 0:
+            over = self.excess(recipe, quick=True) + self.excess(full) - self.excess(full, quick=True)
+            over = max(1, over)
+            bound = _between(self._score(recipe), self._score(full), over, spare, recipe)
+            self._push(bound, self._count_blocks, full, spare / (over + spare))
+
+    def _count_blocks(self, full: Recipe, share_kept: float) -> None:
+        blocks = len(self._known(full).setting.traced.checkpointed)
 
         def keeping(count: int) -> Recipe:
-            return replace(recipe, checkpointing=Checkpointing("full", blocks=blocks - count))
+            return replace(full, checkpointing=Checkpointing("full", blocks=blocks - count))
 
-        kept = largest_fitting(lambda count: self.excess(keeping(count)), max(1, int(blocks * (1 - share))), blocks - 1)
-        if kept:
+        first = max(1, int(blocks * share_kept))
+        if kept := largest_fitting(lambda count: self.excess(keeping(count)), first, blocks - 1):
             self._offer(keeping(kept), 0)
+
+    def _known(self, recipe: Recipe) -> Step:
+        step = self.step(recipe)
+        assert step
+        return step
+
+    def _samples(self, recipe: Recipe) -> int:
+        if recipe.micro_batch == "auto":
+            return self._known(recipe).samples
+        depth = recipe.pipeline.depth
+        return micro_batch_size(recipe.micro_batch, self.space.batch_size * depth // self.ranks, depth)
+
+    def _least_excess(self, recipe: Recipe, samples: int | None = None) -> float:
+        """If it had micro-batches of `samples`."""
+        step = self._known(recipe)
+        scale = 1 if samples is None else min(1, samples / step.samples)
+        return step.least_bytes(scale) - self.estimator.room_bytes(step)
+
+    def _bound(self, known: Recipe, other: Recipe) -> float:
+        """A score that `known` cannot beat with the micro-batch of `other`."""
+        if other.micro_batch == known.micro_batch:
+            return self._score(known)
+        if known.pipeline.name == "none":
+            return self._gain * self._score(known)
+        return self._gain * self._busy_score(known, self._bubble(known, self._samples(other)))
+
+    def _bubble(self, recipe: Recipe, samples: int) -> float:
+        """The least idle time, as a share of the busy time."""
+        settings = recipe.pipeline
+        pieces = self.space.batch_size * settings.stages / self.ranks / samples * (settings.chunks or 1)
+        return 0 if settings.name == "zero_bubble" else _LINEAR * (settings.stages - 1) / pieces
+
+    def _busy_score(self, recipe: Recipe, bubble: float) -> float:
+        ms, spent = self._time(recipe)
+        return self._score(recipe) - ms + (spent.get("compute", 0) + spent.get("memory", 0)) * (1 + bubble)
 
     def _time(self, recipe: Recipe) -> tuple[float, dict[str, float]]:
         if recipe not in self._times:
-            step = self.step(recipe)
-            assert step
-            self._times[recipe] = self.estimator.time_of(step)
+            self._times[recipe] = self.estimator.time_of(self._known(recipe))
         return self._times[recipe]
 
     def _score(self, recipe: Recipe) -> float:
         """Milliseconds a step, with its share of the compile time."""
-        step = self.step(recipe)
-        assert step
-        ms = self._time(recipe)[0] + 1e3 * _compile_s(step) / self.steps
-        return ms * (1 + _PLAINER_WINS * len(overrides_of(recipe)))
+        if recipe not in self._scores:
+            ms = self._time(recipe)[0] + 1e3 * _compile_s(self._known(recipe)) / self.steps
+            self._scores[recipe] = ms * (1 + _PLAINER_WINS * len(overrides_of(recipe)))
+        return self._scores[recipe]
+
+
+def _between(plain: float, full: float, over: float, spare: float, recipe: Recipe) -> float:
+    """The score where a line from no checkpointing to full meets the limit. A pipeline may recompute while it waits."""
+    share = _LINEAR * over / (over + spare or 1) if recipe.pipeline.name == "none" else 0
+    return plain + share * max(0, full - plain)
 
 
 def _compile_s(step: Step) -> float:

@@ -1,7 +1,7 @@
 """The recipes that a plan may choose from."""
 
 import itertools
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -24,6 +24,7 @@ class Space:
     allow_lossy: bool = False
     keeps_split: bool = False  # for a model whose samples are coupled
     can_capture: bool = True
+    is_survey: bool = False  # of many GPUs, which has time for the main techniques only
 
     def families(self, hardware: Hardware, ranks: int) -> list[Recipe]:
         """All that is left to choose in each is its checkpointing and micro-batch. Raises why, if there is none."""
@@ -36,7 +37,7 @@ class Space:
                 check_hardware(recipe, hardware.machine)
                 check_ranks(recipe, ranks)
                 check_batch(self.batch_size, ranks, recipe.pipeline.depth)
-                found.append(recipe)
+                found += [recipe] * ("sharding" in self.fixed or _is_distinct(recipe, ranks))
             except RecipeError as error:
                 refusals.append(error)
         if not found:
@@ -66,28 +67,35 @@ class Space:
         on_gpu = hardware.machine.cuda
         half = "fp16" if on_gpu and hardware.capability < (8, 0) else "bf16"
         precisions: list[Any] = ["fp32", "tf32", half, *[f"{half}_true"] * self.allow_lossy]
+        schedules = () if self.keeps_split else ("1f1b",) if self.is_survey else _SCHEDULES
         return {
             "precision": [Precision(name) for name in precisions],
             "compile_mode": [CompileMode("none"), CompileMode("default")],
             "cuda_graphs": [CudaGraphs("none"), *[CudaGraphs("step")] * self.can_capture],
             "sharding": list(self._shardings(ranks)),
-            "pipeline": [Pipeline(), *(() if self.keeps_split else _pipelines(ranks))],
+            "pipeline": [Pipeline(), *_pipelines(ranks, schedules)],
         }
 
     def _shardings(self, ranks: int) -> Iterator[Sharding]:
         yield Sharding()
         name: Any
-        for name in _SHARDINGS if ranks > 1 else ():
+        for name in () if ranks == 1 else ("ddp", "full") if self.is_survey else _SHARDINGS:
             if name != "hybrid" or ranks >= 4:
                 yield Sharding(name)
             if self.allow_lossy and name in ("ddp", "full"):
                 yield Sharding(name, compression="bf16")
 
 
-def _pipelines(ranks: int) -> Iterator[Pipeline]:
+def _is_distinct(recipe: Recipe, ranks: int) -> bool:
+    """A stage on one rank has nothing to shard, and on several all of FSDP2's options do the same."""
+    usable = ("none",) if recipe.pipeline.depth == ranks else ("ddp", "full")
+    return recipe.pipeline.name == "none" or recipe.sharding.name in usable
+
+
+def _pipelines(ranks: int, schedules: Sequence[str]) -> Iterator[Pipeline]:
     name: Any
     for stages in (n for n in range(2, min(ranks, 16) + 1) if ranks % n == 0):
-        for name in _SCHEDULES:
+        for name in schedules:
             yield Pipeline(name, stages)
 
 
