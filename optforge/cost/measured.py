@@ -5,8 +5,10 @@ import json
 import math
 import os
 import statistics
+import time
+import warnings
 from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from typing import Any
 
 import torch
@@ -27,7 +29,7 @@ from optforge.runtime.launcher import launch
 from optforge.runtime.world import World
 
 Scope = Callable[[], AbstractContextManager[Any]]
-_BUDGET_MS, _MOST_REPEATS = 20, 7
+_BUDGET_S, _FEWEST_ROUNDS, _MOST_ROUNDS = 1.5, 3, 12  # the first round warms up
 _LIST_BYTES = 2**28  # of a foreach operator only this much is timed, so that the model need not fit
 _MESSAGES = (2**12, 2**23)
 _HOST = "host"
@@ -84,14 +86,18 @@ def _time_all(
     ops: dict[str, Op], device: torch.device, scope: Scope, with_machine: bool, alone: bool
 ) -> dict[str, Any]:
     world = World(device, alone=alone)
-    times: dict[str, Any] = {}
+    laps: dict[str, list[float]] = {name: [] for name in ops}
     with torch.random.fork_rng([device] if device.type == "cuda" else []), scope():
-        for name, op in ops.items():
-            world.exchange(0)
-            try:
-                times[name] = _time_operator(op, device)
-            except (RuntimeError, IndexError, NotImplementedError):  # it needs inputs that only its forward can make
-                times[name] = None
+        # In turn, as in a step: an operator that repeats at once finds its code and its operands in the caches.
+        started = time.monotonic()
+        for done in range(1, _MOST_ROUNDS + 1):
+            for name, op in ops.items():
+                world.exchange(0)
+                with suppress(RuntimeError, IndexError, NotImplementedError):  # only its forward can make its inputs
+                    laps[name].append(_time_operator(op, device))
+            if done >= _FEWEST_ROUNDS and world.broadcast(time.monotonic() - started > _BUDGET_S):
+                break
+        times: dict[str, Any] = {name: statistics.median(ms[1:]) if ms[1:] else None for name, ms in laps.items()}
         if with_machine:
             times |= {_HOST: _host_ms(device), **(_collectives(world) if world.size > 1 else {})}
     return times
@@ -100,7 +106,9 @@ def _time_all(
 def _time_operator(op: Op, device: torch.device) -> float:
     def make(spec: Spec) -> Tensor:
         values = torch.zeros(spec.span, dtype=spec.dtype, device=device)  # zero is a valid index
-        return (values.uniform_(0.1, 1) if spec.dtype.is_floating_point else values).as_strided(*spec[:2])
+        if spec.dtype.is_floating_point:  # a GPU runs faster on equal values; on a CPU a serial draw idles the threads
+            values = values.uniform_(0.1, 1) if device.type == "cuda" else values.fill_(0.5)
+        return values.as_strided(*spec[:2])
 
     args, share = op.args, 1.0
     if work_of(op).kind == "foreach" and work_of(op).nbytes > _LIST_BYTES:
@@ -112,7 +120,8 @@ def _time_operator(op: Op, device: torch.device) -> float:
     arguments = thawed(args, make)
     if device.type == "cuda":
         _as_on_cuda(op, arguments, kwargs)
-    return _median_ms(lambda: op.operator(*arguments, **kwargs), device) / share
+        torch.ones(2**27, device=device).neg_().neg_()  # keeps the GPU busy until it is queued, so no launch is timed
+    return time_ms(lambda: op.operator(*arguments, **kwargs), device, 1)[0] / share
 
 
 def _as_on_cuda(op: Op, arguments: list[Any], kwargs: dict[str, Any]) -> None:
@@ -129,14 +138,6 @@ def _as_on_cuda(op: Op, arguments: list[Any], kwargs: dict[str, Any]) -> None:
         real = {"out": result[0], "logsumexp": result[1], "philox_seed": seed, "philox_offset": offset}
         real |= {} if "efficient" in op.base else {"cum_seq_q": result[2], "cum_seq_k": result[3]}
         arguments[:] = [real.get(name, value) for name, value in zip(named, arguments, strict=False)]
-
-
-def _median_ms(function: Callable[[], Any], device: torch.device) -> float:
-    first = time_ms(function, device, 2)[1]
-    repeats = min(_MOST_REPEATS, int(_BUDGET_MS / (first + 1e-6)))
-    if device.type == "cuda":  # keeps the GPU busy until all is queued, so that no launch is timed
-        torch.ones(2**27, device=device).neg_().neg_()
-    return statistics.median(time_ms(function, device, max(1, repeats)))
 
 
 def _host_ms(device: torch.device) -> float:
@@ -157,6 +158,7 @@ def _collectives(world: World) -> dict[str, list[float]]:
             "all_gather": functools.partial(dist.all_gather_into_tensor, whole, part),
             "reduce_scatter": functools.partial(dist.reduce_scatter_tensor, part, whole),
         }
-        for kind, call in calls.items():
-            found.setdefault(kind, []).append(statistics.median(time_ms(call, world.device, 9)))
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):  # older versions lack the new names
+            for kind, call in calls.items():
+                found.setdefault(kind, []).append(statistics.mean(time_ms(call, world.device, 21)[1:]))
     return found

@@ -17,6 +17,7 @@ from typing import Any, ClassVar, cast
 import torch
 from torch import Tensor, nn
 
+from optforge.cost.operators import Op
 from optforge.runtime import private
 from optforge.runtime.devices import cpu_info
 from optforge.transforms.cpu_heap import use_huge_pages
@@ -178,10 +179,21 @@ def _suits_onednn(args: tuple[Tensor, ...], kwargs: dict[str, Any]) -> bool:
     return (
         left.dtype == torch.float32
         and _is_linear(args, kwargs)
-        and (_has_avx512() or right.shape[1] >= _WIDE)
-        and left.numel() * right.shape[1] >= _SMALLEST_FOR_ONEDNN
+        and _is_large(left.numel(), right.shape[1])
         and (right.is_contiguous() or right.t().is_contiguous())
     )
+
+
+def _is_large(left_elements: int, columns: int) -> bool:
+    return (_has_avx512() or columns >= _WIDE) and left_elements * columns >= _SMALLEST_FOR_ONEDNN
+
+
+def scratch_of_onednn(op: Op) -> int:
+    """The bytes of `_row_major`'s copy, which a trace does not see."""
+    if op.base not in _MATMULS:
+        return 0
+    left, right = op.inputs[-2:]
+    return 4 * left.numel * (left.strides[-1] != 1 and _is_large(left.numel, right.shape[1]))
 
 
 def _row_major(matrix: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from benchmarks.jobs import run_job
+from benchmarks.jobs import cold_caches, run_job
 from benchmarks.published_runs import GPUS, Run, read_runs, rebuilt, step_of
 from benchmarks.race import markdown
 from optforge.analysis.estimate.estimator import Estimator
@@ -150,13 +150,15 @@ def on_many_gpus(runs: list[Run], suite: str, slowdowns: Slowdowns) -> list[Row]
 def on_this_cpu() -> list[Row]:
     peaks, times = defaultdict(list), []
     for model, (name, recipe) in itertools.product(_CPU_MODELS, _CPU_RECIPES.items()):
-        results = run_job(
-            "task=estimate", "device=cpu", "estimate.mode=measured", "estimate.check=true", *f"{model} {recipe}".split()
-        )
+        with cold_caches():
+            results = run_job(
+                *f"task=estimate device=cpu estimate.mode=measured estimate.check=true {model} {recipe}".split()
+            )
         if results["status"] != "ok":
             raise SystemExit(f"{model} {recipe}: {results['reason']}")
         found, real, label = results["estimate"], results["estimate"]["measured"], f"{model.split()[0][6:]}, {name}"
         peaks[name].append((found["peak_active_bytes"] / real["peak_active_bytes"] - 1, label))
+        print(f"{label}: {found['step_time_ms']:.0f} ms estimated, {real['step_time_ms']:.0f} ms measured", flush=True)
         times.append((found["step_time_ms"] / real["step_time_ms"] - 1, label))
     rows = [_row(f"this CPU: tensor peak, {name}", errors, 3) for name, errors in peaks.items()]
     return [*rows, _row("this CPU: step time, measured", times, 15)]

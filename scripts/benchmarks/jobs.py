@@ -1,11 +1,15 @@
 """Runs optforge's command line and reads the results."""
 
 import json
+import os
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 
 def run_job(*overrides: str) -> dict[str, Any]:
@@ -16,3 +20,13 @@ def run_job(*overrides: str) -> dict[str, Any]:
         if not results.exists():
             raise SystemExit(done.stderr)
         return json.loads(results.read_text())
+
+
+@contextmanager
+def cold_caches() -> Iterator[None]:
+    """Nothing gains from what was compiled or timed before."""
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        mock.patch.dict(os.environ, TORCHINDUCTOR_CACHE_DIR=f"{folder}/inductor", OPTFORGE_CACHE=f"{folder}/own"),
+    ):
+        yield

@@ -3,19 +3,16 @@
 import argparse
 import itertools
 import math
-import os
 import statistics
-import tempfile
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import Any
-from unittest import mock
 
 from omegaconf import OmegaConf
 
 import optforge
-from benchmarks.jobs import run_job
+from benchmarks.jobs import cold_caches, run_job
 from benchmarks.race import Target, markdown
 from optforge.analysis.estimate.estimator import Estimator
 from optforge.analysis.estimate.tracing import Workload
@@ -38,16 +35,6 @@ MODELS = {
     "llama": ["model=llama32_1b", "batch_size=16", *(f"+model.config.{key}={value}" for key, value in _LLAMA.items())],
 }
 _FINALISTS, _FINAL_MS = 3, 4000
-
-
-@contextmanager
-def _cold_caches() -> Iterator[None]:
-    """Neither side gains from what the other compiled or timed."""
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        mock.patch.dict(os.environ, TORCHINDUCTOR_CACHE_DIR=f"{folder}/inductor", OPTFORGE_CACHE=f"{folder}/own"),
-    ):
-        yield
 
 
 def _recipes(batch_size: int, on_gpu: bool) -> list[Overrides]:
@@ -88,7 +75,7 @@ def check_model(name: str) -> list[Target]:
         return found
 
     targets, rows = [], [(name, "pick", "step time over the best's")]
-    with _cold_caches():
+    with cold_caches():
         started = time.monotonic()
         swept = {overrides: run(overrides) for overrides in _recipes(workload.batch_size, on_gpu)}
         sweep_s, count = time.monotonic() - started, len(swept)
@@ -96,7 +83,7 @@ def check_model(name: str) -> list[Target]:
         context = estimator.estimate(optforge.Recipe(), 1).context_bytes
         for limit in (None, context + 0.6 * swept["precision=fp32",].peak_reserved_bytes):
             label = f"{name}, {'no limit' if limit is None else f'{limit / 2**20:.0f} MiB'}"
-            with _cold_caches():
+            with cold_caches():
                 started = time.monotonic()
                 results = run_job(
                     "task=plan",

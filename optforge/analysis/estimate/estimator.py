@@ -22,6 +22,7 @@ from optforge.backends.pipeline.schedules import padded_count
 from optforge.cost.curves import learned_curve, roofline_curve, source_of_curves
 from optforge.cost.ledger import Ledger
 from optforge.cost.measured import MeasuredPace
+from optforge.cost.operators import Op
 from optforge.cost.pace import Pace
 from optforge.cost.work import scratch_on_gpu, scratch_when_widened
 from optforge.errors import RecipeError
@@ -33,7 +34,7 @@ from optforge.runtime.devices import pick_device
 from optforge.runtime.hardware import local_hardware
 from optforge.training.pieces import micro_batch_size
 from optforge.transforms.cpu_heap import keep_freed_memory
-from optforge.transforms.cpu_matmul import speed_up_cpu_matmuls
+from optforge.transforms.cpu_matmul import scratch_of_onednn, speed_up_cpu_matmuls
 from optforge.transforms.patches import Patches
 from optforge.transforms.precision import compute_dtype, set_precision
 
@@ -110,8 +111,7 @@ class Estimator:
         share = -(-workload.batch_size // replicas)  # of the fullest rank
         samples = min(share, micro_batch_size(recipe.micro_batch, share, depth))
         traced, count = workload.traced(recipe, machine, samples), -(-share // samples)
-        widens = "widened_matmul" in traced.fusions
-        scratch = scratch_on_gpu if self.on_gpu else scratch_when_widened if widens else lambda _: 0
+        scratch = scratch_on_gpu if self.on_gpu else functools.partial(_scratch_on_cpu, traced.fusions)
         workspace = 0 if not self.on_gpu else 2**25 if machine.capability >= (9, 0) else 2**23 + 2**17
         setting = Setting(traced, recipe, self._pace(recipe, ranks), replicas, scratch, workspace)
         if depth == 1:
@@ -244,6 +244,11 @@ class Estimator:
             scope = functools.partial(_kernels_of, self.device, *settings)
             self._paces[key] = MeasuredPace(self.hardware, self.device, ranks, tf32, scope, settings)
         return self._paces[key]
+
+
+def _scratch_on_cpu(fusions: list[str], op: Op) -> int:
+    widened = scratch_when_widened(op) if "widened_matmul" in fusions else 0
+    return widened + (scratch_of_onednn(op) if "onednn_matmul" in fusions else 0)
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from optforge.recipe.recipe import Recipe, hybrid_shard_size, zero_bucket_elemen
 
 _DDP_BUCKET_BYTES = 25 * 2**20
 _POWERSGD_SHARE = 0.05
-_UNIT_HOOKS, _WEIGHT_HOOKS = 40, 5  # what gathering or reducing a unit costs the host, in operators
+_UNIT_HOOKS_MS, _WEIGHT_HOOKS_MS = 0.66, 0.08  # the Python that gathers or reduces a unit, on any device
 _ROOT = ""
 
 
@@ -149,7 +149,7 @@ class FsdpRank(_ByUnit):
 
     def _unshard(self, unit: str, phase: Phase) -> None:
         names = self.units[unit]
-        self._work(Cost(host_ms=self.pace.host_ms * (_UNIT_HOOKS + _WEIGHT_HOOKS * len(names))))
+        self._work(Cost(host_ms=_UNIT_HOOKS_MS + _WEIGHT_HOOKS_MS * len(names)))
         if unit in self._whole:
             return
         self._gather(unit, allocates=True)
@@ -178,7 +178,7 @@ class FsdpRank(_ByUnit):
         for name in names:
             self.ledger.give(("whole gradient", name))
         self.traffic(self.bytes_of(names) + nbytes)
-        self._work(Cost(host_ms=self.pace.host_ms * (_UNIT_HOOKS + _WEIGHT_HOOKS * len(names))))
+        self._work(Cost(host_ms=_UNIT_HOOKS_MS + _WEIGHT_HOOKS_MS * len(names)))
         self.ledger.take("reduced", self.shard_bytes(names), "gradients", unit or "the rest", "reduce")
         self._copy_on_gloo(nbytes)
         if self.offloads:
