@@ -1,5 +1,6 @@
 """One test for each private API, so that a new torch or DeepSpeed shows here what it broke."""
 
+import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
@@ -7,7 +8,7 @@ from torch.nn import functional as F
 from optforge.runtime import private
 from optforge.runtime.world import close_process_group
 from optforge.training.run import trainer_of
-from tests.helpers import Training
+from tests.helpers import Training, token_batches
 
 
 def test_foreach_norms_and_scaling():
@@ -140,3 +141,56 @@ def test_deepspeeds_partition_layout_and_shared_memory_switch():
                     assert torch.equal(view, whole[backend.names[weight]].flatten())
     finally:
         close_process_group()
+
+
+def test_the_extent_of_a_packed_weight():
+    address, nbytes = private.onednn_extent(private.onednn_pack(torch.ones(64, 64), 2))
+    assert address > 0 and nbytes >= 4 * 64 * 64
+
+
+def test_settings_for_compiled_blocks():
+    from torch._dynamo import config as dynamo
+    from torch._functorch import config as functorch
+
+    with private.repeatable_compiled_backward():
+        assert not functorch.donated_buffer
+    own = type("Own", (torch.Tensor,), {})
+    private.never_trace(own)
+    assert own in dynamo.nontraceable_tensor_subclasses
+
+
+def test_ddp_keeps_the_buckets_that_it_starts_with():
+    try:
+        with Training().start("sharding=ddp") as run:
+            assert not trainer_of(run).backend.ddp.reducer._rebuild_buckets()
+            run.step(*token_batches()[0])
+            assert not trainer_of(run).backend.ddp.reducer._rebuild_buckets()
+    finally:
+        close_process_group()
+
+
+def test_autograd_nodes_are_numbered():
+    weight, seen = nn.Parameter(torch.ones(1)), []
+    number = private.next_node_number()
+    result = weight.exp()
+    result.grad_fn.register_prehook(lambda _: seen.append(private.running_node_number()))
+    result.backward()
+    assert seen == [number] and private.running_node_number() is None
+
+
+def test_what_operators_return():
+    aten = torch.ops.aten
+    operators = aten.add.Tensor, aten.add_.Tensor, aten._foreach_add_.List, aten.max.dim
+    assert [private.returns_its_arguments(each) for each in operators] == [False, True, True, False]
+    assert [private.returns_anything(each) for each in operators] == [True, True, False, True]
+    assert [private.returns_several(each) for each in operators] == [False, False, False, True]
+
+
+def test_fake_tensors_refuse_what_needs_values():
+    with private.fake_tensor_mode(), pytest.raises(private.value_dependent_errors()):
+        torch.ones(2**20).nonzero()
+
+
+def test_autocast_can_be_skipped():
+    with torch.autocast("cpu"), private.without_cpu_autocast():
+        assert (torch.ones(2, 2) @ torch.ones(2, 2)).dtype == torch.float32

@@ -94,6 +94,20 @@ def test_checkpointing_reuses_the_dropout_mask(option):
     Training(model=lambda: small_gpt(dropout=0.3)).check(f"checkpointing={option}")
 
 
+def test_checkpointing_blocks_wraps_the_first_few():
+    assert Training().check("checkpointing=full", "checkpointing.blocks=2").applied["blocks_checkpointed"] == 2
+    with pytest.raises(RecipeError, match="there are 3"):
+        Training().start("checkpointing=full", "checkpointing.blocks=4")
+
+
+def test_further_micro_batches_add_rows_to_a_large_embeddings_gradient():
+    training = Training(model=lambda: small_gpt(vocab_size=2**15, width=32))
+    assert "cpu_embedding" in training.check("micro_batch=3").applied["fusions"]
+    with training.start("micro_batch=3") as run:
+        names = [event.name for event in operators(run, token_batches()[0])]
+    assert names.count("aten::embedding_sparse_backward") == 2
+
+
 def test_checkpointing_modules_names_what_to_wrap():
     assert (
         Training().check("checkpointing=full", "checkpointing.modules=[Mlp,Attention]").applied["blocks_checkpointed"]

@@ -97,6 +97,15 @@ def test_an_untied_weight_is_caught(monkeypatch, precision):
     assert {check.name for check in verdict.worst(count=2)} == {"wte.weight", "lm_head.weight"}
 
 
+def test_a_model_that_autocast_itself_moves_far_is_held_to_the_autocast_loop():
+    class Sensitive(nn.Linear):
+        def forward(self, x):
+            return (300 * super().forward(x).float()).sin()
+
+    verdict = verify_regression(lambda: Sensitive(6, 6), "precision=bf16", "fusion=none")
+    assert verdict.ok and verdict.reference == "bf16 autocast" and "sensitive to bf16" in str(verdict), str(verdict)
+
+
 def contrastive(output, target):
     return F.cross_entropy(output @ target.T, torch.arange(len(output)))
 

@@ -13,6 +13,7 @@ from optforge.runtime.clock import time_ms
 from optforge.runtime.devices import pick_device, synchronize
 from optforge.runtime.launcher import RankDiedError, launch
 from optforge.runtime.memory import is_out_of_memory, track_memory
+from optforge.runtime.quiet import no_logging
 from optforge.runtime.trees import map_tensors
 from optforge.runtime.world import World
 from optforge.training.apply import apply_recipe
@@ -44,6 +45,7 @@ def measure(workload: Workload, recipe: Recipe, ranks: int, device: torch.device
     return Measurement("ok", None, *map(max, zip(*found, strict=True)))
 
 
+@no_logging()
 def _on_each_rank(
     workload: Workload, recipe: Recipe, ranks: int, device: torch.device
 ) -> tuple[float, int, int, float]:

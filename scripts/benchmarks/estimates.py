@@ -28,8 +28,7 @@ from optforge.runtime.quiet import no_logging
 Slowdowns = tuple[float, float]
 Row = tuple[str, ...]
 SUITES = ("mre", "foundry", "titan", "cpu")
-# The foundry runs use Triton's attention, which the FlashAttention-2 paper (Dao, 2023) times at 1.3 to 1.5 times
-# torch's kernel forward and twice backward.
+# The foundry runs use Triton's attention, of which there are no timings. How much slower it is, is an assumption.
 _TRITON = {"attention_flash": 1.4, "attention_flash_backward": 2.0}
 _CPU_MODELS = ("model=tiny_gpt", "model=encoder", "model=gpt2 batch_size=4")
 _CPU_RECIPES = {"single": "", "FSDP2": "sharding=full", "pipeline": "pipeline=1f1b"}
@@ -109,7 +108,11 @@ def _sharded(runs: list[Run], slowdowns: Slowdowns) -> list[dict[str, Any]]:
     rows = []
     for run, estimator, step in _steps(runs):
         found = estimator.of_step(step)
-        row = {"verdict": found.verdict, "time": _error(_time(step, _curves(slowdowns)), run)}
+        row = {
+            "verdict": found.verdict,
+            "length": int(run["seq_len"]),
+            "time": _error(_time(step, _curves(slowdowns)), run),
+        }
         if run["suite"] == "foundry":
             row["triton"] = _error(_time(step, _curves(slowdowns, triton=True)), run)
         else:
@@ -134,8 +137,9 @@ def on_many_gpus(runs: list[Run], suite: str, slowdowns: Slowdowns) -> list[Row]
         statistics.mean(row["verdict"] in which for row in rows) for which in (("fits", "tight"), ("tight",))
     )
     return [
-        _row("foundry: step time", [row["triton"] for row in rows], 12),
-        _row("  with torch's attention kernel", [row["time"] for row in rows]),
+        _row("foundry: step time", [row["time"] for row in rows], 12),
+        _row("  lengths up to 4096", [row["time"] for row in rows if row["length"] <= 4096]),
+        _row("  all, with a slower attention kernel", [row["triton"] for row in rows]),
         (
             "foundry: judged to fit",
             str(len(rows)),
@@ -150,10 +154,9 @@ def on_many_gpus(runs: list[Run], suite: str, slowdowns: Slowdowns) -> list[Row]
 def on_this_cpu() -> list[Row]:
     peaks, times = defaultdict(list), []
     for model, (name, recipe) in itertools.product(_CPU_MODELS, _CPU_RECIPES.items()):
+        arguments = f"task=estimate device=cpu estimate.mode=measured estimate.check=true {model} {recipe}".split()
         with cold_caches():
-            results = run_job(
-                *f"task=estimate device=cpu estimate.mode=measured estimate.check=true {model} {recipe}".split()
-            )
+            results = run_job(*arguments)
         if results["status"] != "ok":
             raise SystemExit(f"{model} {recipe}: {results['reason']}")
         found, real, label = results["estimate"], results["estimate"]["measured"], f"{model.split()[0][6:]}, {name}"

@@ -1,4 +1,4 @@
-"""The CUDA tests and the GPU benchmarks, each in a process of its own and all within a time limit."""
+"""The CUDA tests, the GPU benchmarks and a plan against a sweep, each in a process of its own and in limited time."""
 
 import argparse
 import json
@@ -58,9 +58,9 @@ def _tests(logs: Path, deadline: float) -> list[Row]:
     return rows
 
 
-def _benchmark(name: str, rounds: int, logs: Path, deadline: float) -> list[Row]:
-    log = logs / f"{name}.log"
-    code = f"import json; from benchmarks.suites import {name}; print(json.dumps([t.row() for t in {name}({rounds})]))"
+def _benchmark(module: str, name: str, argument: object, logs: Path, deadline: float) -> list[Row]:
+    log, rows = logs / f"{name}.log", f"[target.row() for target in {name}({argument!r})]"
+    code = f"import json; from benchmarks.{module} import {name}; print(json.dumps({rows}))"
     process = _start(["-c", code], log)
     if not _finished(process, deadline) or process.returncode:
         return [(name, "", "", "OUT OF TIME" if process.returncode is None else "CRASHED")]
@@ -72,7 +72,8 @@ def _benchmark(name: str, rounds: int, logs: Path, deadline: float) -> list[Row]
 def main() -> None:
     parser = argparse.ArgumentParser("gpu_check", description=__doc__)
     parser.add_argument("--rounds", type=int, default=1, help="of each benchmark")
-    parser.add_argument("--seconds", type=int, default=465, help="what has not finished by then is stopped")
+    parser.add_argument("--seconds", type=int, default=465, help="for the tests and the benchmarks")
+    parser.add_argument("--plan-seconds", type=int, default=570, help="then for a plan against a sweep; 0 skips it")
     parser.add_argument("--logs", type=Path, help="folder for the full output; a temporary one by default")
     options = parser.parse_args()
     if not torch.cuda.is_available():
@@ -84,7 +85,9 @@ def main() -> None:
     started = time.monotonic()
     rows = _tests(logs, started + 0.45 * options.seconds)
     for name in reversed(GPU_SUITES):  # the quickest first
-        rows += _benchmark(name, options.rounds, logs, started + options.seconds)
+        rows += _benchmark("suites", name, options.rounds, logs, started + options.seconds)
+    if options.plan_seconds:
+        rows += _benchmark("plans", "check_model", "tiny_gpt", logs, time.monotonic() + options.plan_seconds)
     print(
         f"{torch.cuda.get_device_name()}, torch {torch.__version__}, {time.monotonic() - started:.0f} s. Logs: {logs}\n"
     )

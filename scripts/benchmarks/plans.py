@@ -1,6 +1,7 @@
 """Compares the pick of task=plan with an exhaustive measured sweep, with and without a memory limit."""
 
 import argparse
+import functools
 import itertools
 import math
 import statistics
@@ -23,6 +24,7 @@ from optforge.recipe.recipe import overrides_of
 from optforge.runtime.clock import time_ms
 from optforge.runtime.devices import pick_device
 from optforge.runtime.launcher import launch
+from optforge.runtime.quiet import no_logging
 from optforge.tasks.workload import workload_of
 
 Overrides = tuple[str, ...]
@@ -34,7 +36,7 @@ MODELS = {
     "encoder": ["model=encoder", "batch_size=32"],
     "llama": ["model=llama32_1b", "batch_size=16", *(f"+model.config.{key}={value}" for key, value in _LLAMA.items())],
 }
-_FINALISTS, _FINAL_MS = 3, 4000
+_FINALISTS, _FINAL_MS = 6, 4000
 
 
 def _recipes(batch_size: int, on_gpu: bool) -> list[Overrides]:
@@ -46,6 +48,7 @@ def _recipes(batch_size: int, on_gpu: bool) -> list[Overrides]:
     return [tuple(overrides_of(optforge.load_recipe(*each))) for each in lists]
 
 
+@no_logging()
 def _final(workload: Workload, recipes: Sequence[Overrides]) -> list[float]:
     """Relative times, step by step in turn in one process: the best of many noisy times flatters its recipe."""
     device, batch = pick_device(None), workload.take(workload.batch_size)
@@ -63,74 +66,63 @@ def _final(workload: Workload, recipes: Sequence[Overrides]) -> list[float]:
     return [statistics.median(times[index] / times[0] for times in rounds) for index in range(len(runs))]
 
 
+def _plan(arguments: list[str], limit: float | None) -> tuple[dict[str, Any], float]:
+    """And the seconds that it took."""
+    with cold_caches():
+        started, limit_gb = time.monotonic(), limit / 2**30 if limit else "null"
+        results = run_job("task=plan", "plan.measure=3", f"plan.memory_limit_gb={limit_gb}", *arguments)
+        if results["status"] != "ok":
+            raise SystemExit(f"{' '.join(arguments)}: {results['reason']}")
+        return results["plan"], time.monotonic() - started
+
+
+def _picks(plan: dict[str, Any]) -> list[Overrides]:
+    """With measurement, and without."""
+    predicted = min(plan["candidates"], key=lambda each: each["step_time_ms"] + 1e3 * each["compile_s"] / STEPS)
+    return [tuple(each["overrides"]) for each in (plan["candidates"][0], predicted)]
+
+
 def check_model(name: str) -> list[Target]:
     arguments, device = [*MODELS[name], f"steps={STEPS}"], pick_device(None)
     config: Any = OmegaConf.to_container(compose_config("config", arguments), resolve=True)
-    workload, on_gpu = workload_of(parse_job(config))[0], device.type == "cuda"
+    workload = workload_of(parse_job(config))[0]
 
+    @functools.cache
     def run(overrides: Overrides) -> Measurement:
         found = measure(workload, optforge.load_recipe(*overrides), 1, device)
         if found.status != "ok":
             raise SystemExit(f"{name}, {' '.join(overrides)}: {found.reason}")
         return found
 
-    targets, rows = [], [(name, "pick", "step time over the best's")]
     with cold_caches():
         started = time.monotonic()
-        swept = {overrides: run(overrides) for overrides in _recipes(workload.batch_size, on_gpu)}
-        sweep_s, count = time.monotonic() - started, len(swept)
-        estimator = Estimator(workload, "local", "roofline")
+        swept = sorted(_recipes(workload.batch_size, device.type == "cuda"), key=lambda each: run(each).step_time_ms)
+        sweep_s, estimator = time.monotonic() - started, Estimator(workload, "local", "roofline")
         context = estimator.estimate(optforge.Recipe(), 1).context_bytes
-        for limit in (None, context + 0.6 * swept["precision=fp32",].peak_reserved_bytes):
-            label = f"{name}, {'no limit' if limit is None else f'{limit / 2**20:.0f} MiB'}"
-            with cold_caches():
-                started = time.monotonic()
-                results = run_job(
-                    "task=plan",
-                    "plan.measure=3",
-                    f"plan.memory_limit_gb={limit / 2**30 if limit else 'null'}",
-                    *arguments,
-                )
-                plan_s = time.monotonic() - started
-            if results["status"] != "ok":
-                raise SystemExit(f"{label}: {results['reason']}")
-            listed = results["plan"]["candidates"]
-            predicted = min(listed, key=lambda each: each["step_time_ms"] + 1e3 * each["compile_s"] / STEPS)
-            picks = [tuple(each["overrides"]) for each in (listed[0], predicted)]
-            within = [o for o in list(swept)[:count] if not limit or context + swept[o].peak_reserved_bytes <= limit]
-            finalists = list(dict.fromkeys([*sorted(within, key=lambda o: swept[o].step_time_ms)[:_FINALISTS], *picks]))
-            times = dict(zip(finalists, launch(1, _final, workload, finalists)[0], strict=True))
-            best = min(finalists[:_FINALISTS], key=times.__getitem__)
-            for what, pick, bound in zip(("plan.measure=3", "unmeasured"), picks, (5, 15), strict=True):
-                targets.append(
-                    Target(f"{label}: {what} behind the best, %", 100 * (1 - times[best] / times[pick]), bound, True)
-                )
-                rows.append((f"{label}: {what}", " ".join(pick), f"{times[pick] / times[best]:.3f}"))
-            rows.append((f"{label}: the sweep's best", " ".join(best), ""))
-            targets.append(
-                Target(
-                    f"{label}: {plan_s:.0f} s over {sweep_s:.0f} s for {count} recipes", plan_s / sweep_s, 0.25, True
-                )
-            )
-            if limit:
-                estimator.limit_gb = limit / 2**30
-                said = [
-                    tuple(each["overrides"])
-                    for each in listed + results["plan"]["others"]
-                    if each in listed or "measured" in each
-                ]
-                said += [o for o in swept if estimator.estimate(optforge.load_recipe(*o), 1).verdict == "fits"]
-                peaks = [context + (swept.get(o) or run(o)).peak_reserved_bytes for o in set(said)]
-                targets.append(
-                    Target(
-                        f"{label}: highest peak of {len(peaks)} said to fit, over the limit",
-                        max(peaks) / limit,
-                        1,
-                        True,
-                    )
-                )
+        limit = context + 0.6 * run(("precision=fp32",)).peak_reserved_bytes
+        within = {None: swept, limit: [each for each in swept if context + run(each).peak_reserved_bytes <= limit]}
+        plans = {key: _plan(arguments, key) for key in within}
+        finalists = list(dict.fromkeys(o for key in within for o in within[key][:_FINALISTS] + _picks(plans[key][0])))
+        times = dict(zip(finalists, launch(1, _final, workload, finalists)[0], strict=True))
+
+        estimator.limit_gb, listed = limit / 2**30, plans[limit][0]
+        said = {each for each in swept if estimator.estimate(optforge.load_recipe(*each), 1).verdict == "fits"}
+        said |= {tuple(e["overrides"]) for e in listed["candidates"] + listed["others"] if e["verdict"] == "fits"}
+        highest = context + max(run(each).peak_reserved_bytes for each in said)
+
+    targets, rows = [], [(name, "recipe")]
+    for key, (plan, plan_s) in plans.items():
+        label = f"{name}, {'no limit' if key is None else f'{key / 2**20:.0f} MiB'}"
+        best = min((each for each in within[key] if each in times), key=times.__getitem__)
+        rows.append((f"{label}: the sweep's best", " ".join(best)))
+        for what, pick, bound in zip(("plan.measure=3", "unmeasured"), _picks(plan), (5, 15), strict=True):
+            behind = 100 * (1 - times[best] / times[pick])
+            targets.append(Target(f"{label}: {what} behind the best, %", behind, bound, True))
+            rows.append((f"{label}: {what}", " ".join(pick)))
+        took = f"{plan_s:.0f} s over {sweep_s:.0f} s for {len(swept)} recipes"
+        targets.append(Target(f"{label}: {took}", plan_s / sweep_s, 0.25, True))
     print(markdown(rows), flush=True)
-    return targets
+    return [*targets, Target(f"{label}: highest peak of {len(said)} said to fit, over it", highest / limit, 1, True)]
 
 
 def main() -> None:
