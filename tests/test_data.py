@@ -251,6 +251,11 @@ def test_bad_csv_rows(tmp_path, rows, message):
         dataset(written(tmp_path / "a.csv", f"text,label\nfine,0\n{rows}"), "hf", "classification")
 
 
+def test_a_stray_name_among_numbered_labels_is_pointed_out(tmp_path):
+    with pytest.warns(UserWarning, match="line 3: the label 'n/a' is a name"):
+        dataset(written(tmp_path / "a.csv", "Text,Label\nfine,0\nodd,n/a\n"), "hf", "classification")
+
+
 def test_an_image_folder(tmp_path):
     from PIL import Image
 

@@ -222,8 +222,12 @@ def test_a_model_that_exists_and_the_random_state_are_left_alone():
 
 def test_a_gpu_of_ones_own(tmp_path):
     own = asdict(hardware_table()["a100"]) | {"name": "mine", "capability": [8, 0], "memory_gb": 20}
-    (tmp_path / "mine.yaml").write_text(yaml.safe_dump(own))
-    found = estimate_of(lambda: nn.Linear(512, 512), hardware=tmp_path / "mine.yaml")
+    file = tmp_path / "my café/hardware/mine.yaml"
+    file.parent.mkdir(parents=True)
+    file.write_text(yaml.safe_dump(own))
+    done = main(tmp_path, "--config-dir", "my café", "task=estimate", "hardware=mine", *SMALL)
+    assert done.results["estimate"]["hardware"] == "mine"
+    found = estimate_of(lambda: nn.Linear(512, 512), hardware=file)
     assert found.capacity_bytes == 20 * 2**30 and "no timings of this GPU" in found.notes[0]
 
 

@@ -100,7 +100,9 @@ class _Builder:
             )
         columns = find_columns((names[0], dict.fromkeys(present[0].column_names)), self.settings, self.interface)
         labels = {
-            label_of((names[0], {"label": value}), "label") for t in present for value in t.unique(columns.target)
+            label_of((names[0], {"label": value}), "label"): names[0]
+            for t in present
+            for value in t.unique(columns.target)
         }
         classes = number_classes(labels, self.interface)
         train, validation = (None if t is None else hub.Images(t, columns, classes, self.interface) for t in tables)
@@ -150,7 +152,7 @@ class _Builder:
                 raise RecipeError(f"{source.name} has no records. Give a file with data in it.")
         columns, classes = find_columns(firsts[0], self.settings, self.interface), {}  # type: ignore[arg-type]
         if columns.kind == "labelled":
-            labels = {label_of(record, columns.target) for source in present for record in source.read()}
+            labels = {label_of(record, columns.target): record[0] for source in present for record in source.read()}
             classes = number_classes(labels, self.interface)
         train, validation = (self._samples(source, columns, classes) if source else None for source in sources)
         return train, validation

@@ -1,5 +1,6 @@
 """Works out what a record holds, and reads its fields with errors that say where."""
 
+import warnings
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -27,7 +28,7 @@ def find_columns(first: Record, settings: DataSettings, interface: Interface) ->
     where, fields = first
 
     def column(given: str | None, usual: tuple[str, ...], key: str) -> str:
-        name = given or next((name for name in usual if name in fields), None)
+        name = given or next((name for wanted in usual for name in fields if str(name).lower() == wanted), None)
         if name is None or name not in fields:
             problem = f"there is no field '{name}'" if name else "no field has one of the usual names"
             raise RecipeError(f"{where}: {problem}. Set data.{key}. {suggest(name or '', fields)}")
@@ -41,7 +42,7 @@ def find_columns(first: Record, settings: DataSettings, interface: Interface) ->
     source = column(settings.field, _CHATS + _PROMPTS + _TEXTS, "field")
     if isinstance(fields[source], list):
         return Columns("chat", source)
-    if settings.target_field or (source in _PROMPTS and not settings.field):
+    if settings.target_field or (source.lower() in _PROMPTS and not settings.field):
         return Columns("pair", source, column(settings.target_field, _ANSWERS, "target_field"))
     return Columns("text", source)
 
@@ -88,14 +89,24 @@ def label_of(record: Record, name: str) -> int | str:
     return text
 
 
-def number_classes(labels: set[int | str], interface: Interface) -> dict[int | str, int]:
-    """Numbers stay. Names take the model's own numbers if it knows them all, and else count up in sorted order."""
+def number_classes(labels: dict[int | str, str], interface: Interface) -> dict[int | str, int]:
+    """Numbers stay. Names take the model's own numbers if it knows them all, and else count up in sorted order.
+
+    `labels` says where each is found.
+    """
     if all(isinstance(label, int) for label in labels):
         ids = {label: int(label) for label in labels}
     elif all(label in interface.class_ids for label in labels):
         ids = {label: interface.class_ids[str(label)] for label in labels}
     else:
         ids = {label: index for index, label in enumerate(sorted(labels, key=str))}
+        if any(isinstance(label, int) for label in labels):  # more often a stray "n/a" than digits among letters
+            name = next(label for label in labels if isinstance(label, str))
+            warnings.warn(
+                f"{labels[name]}: the label {name!r} is a name, and others are numbers. All count as names, which "
+                f"makes {len(ids)} classes. If it stands for a missing label, remove the record.",
+                stacklevel=2,
+            )
     needed = max(ids.values()) + 1
     if interface.classes is not None and needed > interface.classes:
         raise RecipeError(

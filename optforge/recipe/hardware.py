@@ -61,7 +61,7 @@ def read_hardware(source: Any) -> Hardware | None:
         if source.get("name") == "local":
             raise RecipeError("hardware=local has no figures to change. Start from a GPU, as in hardware=h100.")
         return parse(Hardware, source, "hardware.")
-    if Path(str(source)).suffix in (".yaml", ".yml"):
+    if Path(str(source)).suffix.lower() in (".yaml", ".yml"):
         try:
             return parse(Hardware, yaml.safe_load(Path(source).expanduser().read_bytes()), "hardware.")
         except (OSError, yaml.YAMLError) as error:

@@ -1,5 +1,6 @@
 """Composes overrides with Hydra, and turns its errors into short ones."""
 
+import json
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -58,6 +59,8 @@ def compose_config(
             if override.value() not in options:
                 raise option_error(override.key_or_group, str(override.input_line).partition("=")[2], options)
     search = ["hydra.searchpath=[pkg://optforge.conf]"] if folder else []
+    if folder and name == "config":  # then the folder has only options
+        search, folder = [f"hydra.searchpath=[{json.dumps(f'file://{folder.resolve()}', ensure_ascii=False)}]"], None
     with _own_hydra(folder), short_errors():
         try:
             return compose(name, [*search, *overrides], return_hydra_config=with_hydra)
