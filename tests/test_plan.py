@@ -19,7 +19,7 @@ from optforge.analysis.plan import planner
 from optforge.recipe.hardware import hardware_table
 from optforge.recipe.job import PlanSettings
 from optforge.recipe.recipe import overrides_of
-from tests.helpers import SMALL, OnRanks, Training, job, main, recipe_of, small_gpt, token_batches, token_loss
+from tests.helpers import SMALL, OnRanks, Training, command, job, main, recipe_of, small_gpt, token_batches, token_loss
 from tests.test_estimate import workload
 
 GPT = workload(8, 4096, width=2048, heads=16, layers=6)
@@ -165,7 +165,8 @@ def test_the_command_measures_verifies_and_hands_over(tmp_path, monkeypatch):
     best = found["candidates"][0]
     assert best["overrides"] == overrides_of(tried[1]) and best["measured"]["status"] == "ok"
     assert "is left out" in done.output and done.results["verify"]["ok"]
-    by_command = main(folders[1], *shlex.split(found["command"])[3:], "logger=none").results
+    # In a process of its own, whose peak holds no tensors of other tests.
+    by_command = command(folders[1], *shlex.split(found["command"])[3:], "logger=none").results
     by_yaml = main(
         folders[2],
         "--config-dir",
@@ -175,7 +176,7 @@ def test_the_command_measures_verifies_and_hands_over(tmp_path, monkeypatch):
         "logger=none",
     ).results
     assert by_command["config"] == by_yaml["config"] and by_yaml["config"]["task"] == "train"
-    assert by_yaml["metrics"]["peak_memory_bytes"] == pytest.approx(best["peak_active_bytes"], rel=0.1)
+    assert by_command["metrics"]["peak_memory_bytes"] == pytest.approx(best["peak_active_bytes"], rel=0.1)
     assert {path.parent.name for path in folders[0].rglob("media/*/*")} == {"images", "table"}
 
 

@@ -136,7 +136,7 @@ def test_optuna_minimises_what_should_be_small(tmp_path):
     assert best["best_value"] == min(peaks) and "micro_batch=1" in done.output.splitlines()[-1]
 
 
-@pytest.mark.parametrize("name", sorted(set(group_options("sweep")) - {"none"}))
+@pytest.mark.parametrize("name", sorted(set(group_options("sweep")) - {"none", "grid"}))  # grid is one job
 def test_named_sweeps_list_options_that_exist(name):
     params = compose_config("config", [f"sweep={name}"], with_hydra=True).hydra.sweeper.params
     assert set(read_arguments([f"sweep={name}"]).sweep.keys) == set(params)
