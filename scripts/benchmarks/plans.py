@@ -48,11 +48,10 @@ def _recipes(batch_size: int, on_gpu: bool) -> list[Overrides]:
     return [tuple(overrides_of(optforge.load_recipe(*each))) for each in lists]
 
 
-@no_logging()
 def _final(workload: Workload, recipes: Sequence[Overrides]) -> list[float]:
     """Relative times, step by step in turn in one process: the best of many noisy times flatters its recipe."""
     device, batch = pick_device(None), workload.take(workload.batch_size)
-    with ExitStack() as stack:
+    with no_logging(), ExitStack() as stack:
         runs = []
         for overrides in recipes:
             recipe = optforge.load_recipe(*overrides)
