@@ -4,7 +4,9 @@ import pytest
 import torch
 from torch.profiler import profile
 
-from tests.helpers import OnRanks, Training, small_gpt, token_batches
+import optforge
+from optforge.runtime import private
+from tests.helpers import OnRanks, Training, sgd, small_gpt, token_batches, token_loss
 from tests.test_any_model import Block, Stack, normalised, regression
 
 two = OnRanks(2)
@@ -79,6 +81,22 @@ def test_changing_lengths_compile_a_bounded_number_of_graphs():
         return [token_batches(1, length=length)[0] for length in range(4, 12)]
 
     assert Training(batches=batches).check("compile_mode=default").applied["compiled_graphs"] <= 2
+
+
+def test_an_earlier_run_does_not_make_the_shapes_dynamic(monkeypatch):
+    is_dynamic = []
+
+    def backend(graph, inputs):
+        is_dynamic.append(any(isinstance(value, torch.SymInt) for value in inputs))
+        return graph
+
+    monkeypatch.setattr(private, "inductor_backend", lambda *_: backend)
+    recipe = optforge.load_recipe("compile_mode=default")
+    for sizes in ([8], [4, 6]):
+        with optforge.apply_recipe(small_gpt(), sgd, recipe, loss_fn=token_loss) as run:
+            for size in sizes:
+                run.step(*token_batches(size=size)[0])
+    assert is_dynamic == [False, False, True]
 
 
 test_on_two_ranks = two.as_test()

@@ -1,5 +1,6 @@
 """torch.compile, block by block or for the whole model, with a record of what really got compiled."""
 
+import itertools
 import types
 import warnings
 from dataclasses import dataclass, field
@@ -16,6 +17,7 @@ from optforge.transforms.checkpointing import Checkpointed
 from optforge.transforms.patches import Forward, Patches, forward_of
 
 _RECOMPILE_LIMIT = 64  # blocks of one class share an entry, and each differs in training, evaluation and shapes
+_numbers = itertools.count()
 
 
 @dataclass
@@ -117,6 +119,8 @@ class _BlockCompiler:
         def entry(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
             return forward(module, *args, **kwargs)
 
-        # Dynamo caches by code object. A fresh one keeps other classes and other runs out of this one's limit.
-        fresh = types.FunctionType(entry.__code__.replace(), entry.__globals__, closure=entry.__closure__)
+        # Dynamo caches by code object, and remembers shapes by its name. With its own, no other class or run counts
+        # against this one's limit or makes its kernels dynamic.
+        code = entry.__code__.replace(co_name=f"block_{next(_numbers)}")
+        fresh = types.FunctionType(code, entry.__globals__, closure=entry.__closure__)
         return torch.compile(fresh, backend=self.backend, fullgraph=fullgraph)
