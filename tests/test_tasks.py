@@ -71,6 +71,14 @@ def test_schedules_and_weight_decay(tmp_path, monkeypatch, schedule, factors):
     assert decayed == {(2, 0.3), (1, 0.0)}
 
 
+def test_counting_flops_leaves_a_repeated_module_its_weights():
+    layer = torch.nn.Linear(4, 4)
+    weight, batch = layer.weight, torch.ones(2, 4)
+    flops = training_flops(torch.nn.Sequential(layer, layer), batch, batch, torch.nn.MSELoss())
+    assert flops == 5 * 2 * batch.shape[0] * weight.numel()  # the input needs no gradient
+    assert layer.weight is weight and weight.grad is None
+
+
 def test_flops_are_counted_for_attention_and_lstm():
     batch, (tokens, length, width) = token_batches(1)[0], (8 * 12, 12, 18)
     assert training_flops(small_gpt(), *batch, token_loss) == 6 * tokens * (

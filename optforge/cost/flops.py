@@ -19,12 +19,23 @@ def training_flops(model: nn.Module, inputs: Any, target: Any, loss_of: Callable
     mkldnn, torch.backends.mkldnn.enabled = torch.backends.mkldnn.enabled, False  # type: ignore[assignment]
     try:
         with private.fake_tensor_mode(), sdpa_kernel(SDPBackend.MATH), counter:
-            state = map_tensors(_fake, {**dict(model.named_parameters()), **dict(model.named_buffers())})
+            state = map_tensors(_fake, _tensors_by_slot(model))
             inputs, target = map_tensors(_fake, (inputs, target))
-            loss_of(torch.func.functional_call(model, state, *as_arguments(inputs)), target).backward()
+            output = torch.func.functional_call(model, state, *as_arguments(inputs), tie_weights=False)
+            loss_of(output, target).backward()
     finally:
         torch.backends.mkldnn.enabled = mkldnn
     return counter.get_total_flops()
+
+
+def _tensors_by_slot(model: nn.Module) -> dict[str, Tensor]:
+    """One name for each: functional_call would swap a module with two names twice, and leave it with the fakes."""
+    return {
+        name: tensor
+        for prefix, module in model.named_modules()
+        for named in (module.named_parameters, module.named_buffers)
+        for name, tensor in named(prefix, recurse=False, remove_duplicate=False)
+    }
 
 
 def _fake(tensor: Tensor) -> Tensor:
