@@ -15,6 +15,7 @@ from optforge.errors import RecipeError
 from optforge.runtime import private
 from optforge.runtime.world import World
 from optforge.storage.reading import MODEL, checkpoints_in, is_checkpoint, open_checkpoint
+from optforge.transforms.cpu_heap import return_freed_memory
 from optforge.transforms.huggingface import pretrained_parts
 
 Source = str | os.PathLike[str] | Mapping[str, Tensor]
@@ -53,6 +54,8 @@ class Weights:
 
     def place(self, tensors: Iterable[Tensor]) -> None:
         """Each tensor stays the same object, so ties and the optimizer's references hold."""
+        if self._readers:
+            return_freed_memory()  # of the whole blocks that have been sharded
         for tensor in tensors:
             if id(tensor) in self._placed:
                 continue

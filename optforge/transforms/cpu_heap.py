@@ -36,6 +36,12 @@ def keep_freed_memory(patches: Patches) -> bool:
     return True
 
 
+def return_freed_memory() -> None:
+    """Also the holes between live blocks, which glibc does not give back by itself."""
+    if _has_glibc():
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def use_huge_pages(address: int, size: int) -> None:
     """A hint, for memory that is read from end to end again and again. A kernel without huge pages ignores it."""
     if _has_glibc():
