@@ -84,8 +84,7 @@ def _picks(plan: dict[str, Any]) -> list[Overrides]:
 def check_model(name: str) -> list[Target]:
     arguments, device = [*MODELS[name], f"steps={STEPS}"], pick_device(None)
     config: Any = OmegaConf.to_container(compose_config("config", arguments), resolve=True)
-    job = parse_job(config)
-    workload = workload_of(job)[0]  # not the estimator's, whose traces cannot be sent to a rank
+    workload = workload_of(parse_job(config))[0]
 
     @functools.cache
     def run(overrides: Overrides) -> Measurement:
@@ -97,7 +96,7 @@ def check_model(name: str) -> list[Target]:
     with cold_caches():
         started = time.monotonic()
         swept = sorted(_recipes(workload.batch_size, device.type == "cuda"), key=lambda each: run(each).step_time_ms)
-        sweep_s, estimator = time.monotonic() - started, Estimator(workload_of(job)[0], "local", "roofline")
+        sweep_s, estimator = time.monotonic() - started, Estimator(workload, "local", "roofline")
         context = estimator.estimate(optforge.Recipe(), 1).context_bytes
         limit = context + 0.6 * run(("precision=fp32",)).peak_reserved_bytes
         within = {None: swept, limit: [each for each in swept if context + run(each).peak_reserved_bytes <= limit]}
