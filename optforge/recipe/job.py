@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from optforge.errors import RecipeError, suggest
+from optforge.recipe.data import DataSettings, check_data
 from optforge.recipe.hardware import read_hardware
 from optforge.recipe.objective import direction
 from optforge.recipe.recipe import Recipe, runs_alone
@@ -38,25 +39,6 @@ class ModelSettings:
     loss: str | None = None
     _target_: str | None = None
     arguments: dict[str, Any] = field(default_factory=dict)
-
-
-@dataclass(frozen=True)
-class DataSettings:
-    kind: Literal["builtin", "text", "tokens", "hf", "synthetic", "custom"]
-    arguments: dict[str, Any] = field(default_factory=dict)
-    path: str | None = None
-    val_path: str | None = None
-    name: str | None = None
-    split: str = "train"
-    val_split: str | None = None
-    field: str | None = None
-    target_field: str | None = None
-    label_field: str | None = None
-    val_fraction: Fraction = 0.05
-    encoding: str | None = None
-    samples: Count = 4096
-    workers: Natural | None = None
-    _target_: str | None = None
 
 
 @dataclass(frozen=True)
@@ -235,7 +217,7 @@ def parse_job(config: Mapping[str, Any], in_sweep: bool = False) -> Job:
     job = _with_checkpoints_settled(job, in_sweep)
     _check_model(job.model)
     if job.task not in ("generate", "export"):
-        _check_paths(job)
+        check_data(job.data, job.task)
     elif not runs_alone(job.recipe):
         raise RecipeError(f"task={job.task} runs on one device. Use sharding=none and pipeline=none.")
     elif job.task == "generate" and not job.generate.prompts:
@@ -312,18 +294,3 @@ def _check_model(model: ModelSettings) -> None:
         raise RecipeError(f"model.heads={model.heads} does not divide model.width={model.width}. Use one of: {valid}.")
     if model.meta and not model.pretrained:
         raise RecipeError("model.meta=true loads stored weights block by block. Use model.pretrained=true with it.")
-
-
-def _check_paths(job: Job) -> None:
-    data = job.data
-    if data.kind not in ("text", "tokens", "hf"):
-        return
-    if not data.path and not (job.task == "evaluate" and data.val_path):
-        raise RecipeError(f"data={data.kind} needs data.path.")
-    for key, value in (("path", data.path), ("val_path", data.val_path)):
-        path = Path(value or ".").expanduser()
-        may_be_hub_id = data.kind == "hf" and not path.suffix and not str(value).startswith((".", "/", "~"))
-        if not path.exists() and not may_be_hub_id:
-            siblings = sorted(entry.name for entry in path.parent.iterdir()) if path.parent.is_dir() else []
-            hint = suggest(path.name, siblings).partition("Choose from")[0]
-            raise RecipeError(f"data.{key}={value} does not exist (looked from {Path.cwd()}). {hint}".strip())
