@@ -26,6 +26,9 @@ class Tokenizer(Protocol):
 
     def chat_template(self) -> str | None: ...
 
+    def with_template(self, source: str | None) -> "Tokenizer":
+        """With the chat template of a Jinja file or a model, or given as Jinja text. None changes nothing."""
+
     def render_chat(self, messages: Sequence[Mapping[str, Any]], open_reply: bool) -> str: ...
 
     def save(self, folder: Path) -> None:

@@ -111,7 +111,7 @@ class _Builder:
     def _tokenizer(self) -> Tokenizer:
         if self.interface.tokenizer is None:
             raise RecipeError("This model comes with no tokenizer. Set model.tokenizer, or use data=synthetic.")
-        return self.interface.tokenizer()
+        return self.interface.tokenizer().with_template(self.settings.template)
 
     def _windows(self, name: str, content: object, documents: Documents) -> Windows:
         return Windows(

@@ -12,7 +12,7 @@ import numpy as np
 
 from optforge.data.columns import Columns, label_of, messages_of, text_of
 from optforge.data.files import Record
-from optforge.data.samples import Batch, Samples, check_vocabulary, text_batch
+from optforge.data.samples import Batch, Facts, Samples, check_vocabulary, text_batch
 from optforge.errors import RecipeError, first_line
 from optforge.interface import IGNORE, Interface, Tokenizer
 from optforge.runtime.cache import cached
@@ -34,6 +34,8 @@ class Records(Samples):
         encoder = _Encoder(columns, classes, tokenizer, interface.objective, seq_len)
         key = (source.content, columns, sorted(classes.items(), key=str), tokenizer.fingerprint, encoder.template)
         self.folder = cached(("records", *key, interface.objective, seq_len), lambda f: _write(f, source, encoder))
+        names = tuple(label for label in sorted(classes, key=classes.__getitem__) if isinstance(label, str))
+        self.facts = Facts(self.folder.name, names, encoder.template, columns.kind != "labelled")
         facts = json.loads((self.folder / "facts.json").read_text())
         self.count = facts["kept"]
         if not self.count:

@@ -1,6 +1,7 @@
 """What every dataset here offers, and the batch layout of each objective."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,19 @@ Batch = tuple[Any, Any]
 _SHORTEST_PADDING = 16
 
 
+@dataclass(frozen=True)
+class Facts:
+    """What a checkpoint, an export or a later job has to know of the data."""
+
+    content: str | None = None  # a hash that changes when the samples do; None for data that is not read from files
+    classes: tuple[str, ...] = ()  # by number; empty where the labels are numbers
+    template: str | None = None  # the Jinja text that the records went through
+    answers: bool = False  # whether it learns to answer prompts, with a template or without
+
+
 class Samples:
+    facts = Facts()
+
     def __len__(self) -> int:
         raise NotImplementedError
 
@@ -24,7 +37,7 @@ class Samples:
 
 class Part(Samples):
     def __init__(self, whole: Samples, indices: Sequence[int]) -> None:
-        self.whole, self.indices = whole, indices
+        self.whole, self.indices, self.facts = whole, indices, whole.facts
 
     def __len__(self) -> int:
         return len(self.indices)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from optforge.data.samples import Batch, Samples, check_vocabulary, text_batch
+from optforge.data.samples import Batch, Facts, Samples, check_vocabulary, text_batch
 from optforge.errors import RecipeError
 from optforge.interface import IGNORE, Interface, Tokenizer
 from optforge.runtime.cache import cached
@@ -82,7 +82,7 @@ class Windows(Samples):
     def __init__(self, file: Path, dtype: Any, source: str, interface: Interface, seq_len: int, seed: int) -> None:
         self.file, self.dtype, self.interface, self.seq_len, self.seed = file, dtype, interface, seq_len, seed
         tokens = file.stat().st_size // np.dtype(dtype).itemsize
-        self.stride = seq_len
+        self.stride, self.facts = seq_len, Facts(file.parent.name)
         if interface.objective == "masked":
             self._prepare_masking()
         self.span = {"causal": seq_len + 1, "seq2seq": 2 * seq_len}.get(interface.objective, self.stride)

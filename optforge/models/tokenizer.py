@@ -1,5 +1,6 @@
 """The two tokenizers: bytes, and one from the hub or a folder."""
 
+import copy
 import functools
 import hashlib
 import itertools
@@ -41,6 +42,11 @@ class ByteTokenizer:
     def chat_template(self) -> None:
         return None
 
+    def with_template(self, source: str | None) -> Tokenizer:
+        if source:
+            raise RecipeError("data.template needs a tokenizer, and this model reads bytes. Set model.tokenizer.")
+        return self
+
     def render_chat(self, messages: Sequence[Mapping[str, Any]], open_reply: bool) -> str:
         raise RecipeError("Bytes have no chat template. Set model.tokenizer to one that has.")
 
@@ -71,7 +77,7 @@ class HubTokenizer:
             self._settings = json.loads(settings.read_text(encoding="utf-8-sig")) if settings else {}
         self._core.no_truncation()
         self._core.no_padding()
-        self.vocab_size = self._core.get_vocab_size()
+        self.vocab_size = max(self._core.get_vocab().values()) + 1
         described = self._core.to_str() + repr(self.special_id("eos"))
         self.fingerprint = hashlib.sha256(described.encode()).hexdigest()
 
@@ -102,13 +108,24 @@ class HubTokenizer:
             template = file.read_text(encoding="utf-8")
         return str(template) if template else None
 
+    def with_template(self, source: str | None) -> Tokenizer:
+        if not source:
+            return self
+        changed = copy.copy(self)
+        changed._settings = self._settings | {"chat_template": source}
+        return changed
+
     def render_chat(self, messages: Sequence[Mapping[str, Any]], open_reply: bool) -> str:
-        return self._full.apply_chat_template(list(messages), tokenize=False, add_generation_prompt=open_reply)
+        return self._full.apply_chat_template(
+            list(messages), chat_template=self.chat_template(), tokenize=False, add_generation_prompt=open_reply
+        )
 
     def save(self, folder: Path) -> None:
-        for name in (*_OTHER_TOKENIZER_FILES, "merges.txt", "special_tokens_map.json", "chat_template.jinja"):
+        for name in (*_OTHER_TOKENIZER_FILES, "merges.txt", "special_tokens_map.json"):
             if file := hub.fetch(self._name, name, self._revision):
                 shutil.copyfile(file, folder / name)
+        if template := self.chat_template():
+            (folder / "chat_template.jinja").write_text(template, encoding="utf-8")
         added = {token.content for token in self._core.get_added_tokens_decoder().values()}
         named = {f"{role}_token": name for role, names in _USUAL_TOKENS.items() for name in names if name in added}
         _save(self._core, named | self._settings, folder)

@@ -25,6 +25,7 @@ class DataSettings:
     samples: Count = 4096
     workers: Natural | None = None
     _target_: str | None = None
+    template: str | None = None
 
 
 def check_data(data: DataSettings, task: str) -> None:
