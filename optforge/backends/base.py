@@ -1,6 +1,6 @@
 """What a back end does, written for one device. The others override the parts that differ."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -71,8 +71,9 @@ class Backend:
         self.optimizer.zero_grad()
         self.model.zero_grad()
 
-    def total_norm(self, weights: Iterable[Tensor]) -> Tensor:
-        return norm_of([weight.grad for weight in weights if weight.grad is not None], self.world.device)
+    def norm_and_totals(self, weights: list[Tensor], totals: Tensor) -> tuple[Tensor, Tensor]:
+        """The norm of these weights' gradients, and `totals` summed over the ranks: one collective serves both."""
+        return norm_of([w.grad for w in weights if w.grad is not None], self.world.device), self.world.sum(totals)
 
     def release(self) -> None:
         """Free the weights that a forward pass with no backward has left gathered."""

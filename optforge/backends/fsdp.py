@@ -65,7 +65,6 @@ class FsdpBackend(UnitBackend):
         self.frees_after_forward = option != "grad_op"
         self.mesh = self._make_mesh()
         self.details["compression"] = setup.recipe.sharding.compression
-        self.shard_group = self.mesh.get_group("shard")
         whole = self.sparse | {w for w in self.names if not dtensors.can_be_cut(w)}
         names = {weight: name for weight, name in self.names.items() if weight not in whole}
         self.refuse_gradient_hooks()

@@ -35,10 +35,21 @@ class Lockstep:
     def __init__(self, world: World) -> None:
         self.world = world
         self.unit_names: list[str] = []
+        self.wants_stop = False  # a signal handler may set it; it travels with the next message
+        self.passes_on_stop: bool | None = None  # under a pipeline, whether any stage wants to stop
+        self.stop_agreed = False
 
     def say(self, action: Action, *values: float) -> list[Message]:
-        rows = self.world.exchange(action, *values, *[0] * (self._WIDTH - len(values)))
-        return [Message(Action(int(row[0])), tuple(row[1:])) for row in rows]
+        stop = self.wants_stop if self.passes_on_stop is None else self.passes_on_stop
+        rows = self.world.exchange(action, stop, *values, *[0] * (self._WIDTH - len(values)))
+        self.stop_agreed = any(row[1] for row in rows)
+        return [Message(Action(int(row[0])), tuple(row[2:])) for row in rows]
+
+    def expect_passes(self, action: Action, count: int) -> None:
+        """All ranks have agreed to run `count` micro-batches next."""
+
+    def explain(self, error: BaseException) -> None:
+        """Raises the cause, if `error` comes from ranks that took different paths."""
 
     def agree(self, action: Action, unit: int) -> None:
         messages = self.say(action, unit)

@@ -1,7 +1,6 @@
 """What the back ends with several ranks share: which parameters were used, and the few that stay whole."""
 
 from collections.abc import Callable, Iterable
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -24,7 +23,6 @@ class ParallelBackend(Backend):
         model = setup.model
         self.names: dict[Tensor, str] = {weight: name for name, weight in model.named_parameters()}
         self.slots: dict[Tensor, int] = {}  # the place in `usage` of each parameter whose gradient the back end reduces
-        self.shard_group: Any = None
         self.sharded: set[Tensor] = set()
         self.sparse = sparse_weights(model)
         self._used = bytearray()
@@ -78,14 +76,16 @@ class ParallelBackend(Backend):
         super().clear_gradients()
         self._used = bytearray(len(self._used))
 
-    def total_norm(self, weights: Iterable[Tensor]) -> Tensor:
-        weights = list(weights)
-        whole = super().total_norm(weight for weight in weights if weight not in self.sharded)
+    def norm_and_totals(self, weights: list[Tensor], totals: Tensor) -> tuple[Tensor, Tensor]:
         if not self.sharded:
-            return whole
-        shards = [weight.grad for weight in weights if weight in self.sharded and weight.grad is not None]
-        squared = self.world.sum(norm_of(shards, self.world.device).square(), self.shard_group)
-        return (squared + whole.square()).sqrt()
+            return super().norm_and_totals(weights, totals)
+        shards, whole = (
+            norm_of([w.grad for w in weights if w.grad is not None and (w in self.sharded) is cut], self.world.device)
+            for cut in (True, False)
+        )
+        own = shards.square() / self.details["mesh"]["replicate"]
+        summed = self.world.sum(torch.cat([totals, own.to(totals.dtype).view(1)]))
+        return (summed[-1].float() + whole.square()).sqrt(), summed[:-1]
 
     def refuse_gradient_hooks(self) -> None:
         for weight, name in self.names.items():

@@ -67,12 +67,13 @@ class CapturedStep:
         trainer, groups = self.trainer, self.optimizer.param_groups
         trainer.accumulate(trainer.start(Action.STEP, *batch))
         assert trainer.tally is not None
-        means, correction, used = trainer.finish_tally(trainer.lockstep.say(Action.UPDATE, 0, trainer.tally.sums))
+        used, tally = trainer.finish_tally(trainer.lockstep.say(Action.UPDATE, 0, trainer.tally.sums))
         host_rates = [group["lr"] for group in groups]
         try:
             for rate, group in zip(self._rates, groups, strict=True):
                 group["lr"] = rate
-            return means.loss, trainer.updater.apply(used, correction, on_device=True), means.metrics
+            means, norm = trainer.updater.apply(used, tally, on_device=True)
+            return means.loss, norm, means.metrics
         finally:
             for host_rate, group in zip(host_rates, groups, strict=True):
                 group["lr"] = host_rate

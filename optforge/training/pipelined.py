@@ -51,7 +51,8 @@ class PipelineTrainer(Trainer):
 
     def meet(self, action: Action, *values: float) -> list[Message]:
         checksum, self._checksum = self._checksum, 0
-        rows = self.backend.along.exchange(action, checksum)
+        rows = self.backend.along.exchange(action, checksum, self.lockstep.wants_stop)
+        self.lockstep.passes_on_stop = any(row[2] for row in rows)
         if len({row[0] for row in rows}) > 1:
             raise self.lockstep.disagreement([Message(Action(int(row[0])), ()) for row in rows])
         if len({row[1] for row in rows}) > 1:

@@ -201,8 +201,9 @@ class Run:
     def _discarding_on_error(self) -> Iterator[None]:
         try:
             yield
-        except BaseException:
+        except BaseException as error:
             self._trainer.discard()
+            self._trainer.lockstep.explain(error)
             raise
 
     def _require_open(self) -> None:

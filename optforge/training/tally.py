@@ -88,10 +88,15 @@ class Tally:
         totals, self.metric_names, self.sums = ranks.broadcast((own, self.metric_names, self.sums), source)
         self._totals = totals.to(self.world.device)
 
-    def finish(self) -> tuple[Evaluation, Tensor | None]:
-        """The means over all ranks, and the factor that the gradients still need."""
+    @property
+    def totals(self) -> Tensor:
+        """This rank's. In an update they are summed over the ranks together with the gradient norm."""
         assert self._totals is not None
-        totals = self.world.sum(self._totals)
+        return self._totals
+
+    def finish(self, totals: Tensor | None = None) -> tuple[Evaluation, Tensor | None]:
+        """The means over all ranks, and the factor that the gradients still need. `totals` are already summed."""
+        totals = self.world.sum(self.totals) if totals is None else totals
         if self._alone:
             return Evaluation(totals[1], dict(zip(self.metric_names, totals[2:], strict=True))), None
         means = totals / totals[0]

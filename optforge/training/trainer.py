@@ -64,8 +64,8 @@ class Trainer:
         self.tally = None
         self.backend.clear_gradients()
 
-    def finish_tally(self, messages: list[Message]) -> tuple[Evaluation, Tensor | None, bytes]:
-        """The means, the factor that the gradients still need, and the parameters that any rank used."""
+    def finish_tally(self, messages: list[Message]) -> tuple[bytes, Tally]:
+        """The parameters that any rank used, and the tally of the update."""
         assert self.tally is not None
         used, changed = self.backend.usage(), self.passes.buffers.changes()
         if len({message.values[0] for message in messages}) > 1:
@@ -78,7 +78,7 @@ class Trainer:
         self.tally.sums = any(message.values[1] for message in messages)
         self.passes.buffers.finish(changed)
         tally, self.tally = self.tally, None
-        return *tally.finish(), used
+        return used, tally
 
     def evaluate(self, batches: Iterable[tuple[Any, Any]]) -> Evaluation:
         tally, ran = self._new_tally(1.0), False
@@ -180,6 +180,7 @@ class Trainer:
             offered = replace(pieces[0].to(torch.device("cpu")), count=0) if self.world.rank == donor else None
             model = self.world.broadcast(offered, donor)
         most = int(max(sizes))
+        self.lockstep.expect_passes(action, most)
         self.padded_pieces += int(most * len(sizes) - sum(sizes))
         assert model is not None
         return [*pieces, *[replace(model, padding=True)] * (most - len(pieces))], sum(nominals)
@@ -196,8 +197,7 @@ class Trainer:
     def _update(self, messages: list[Message]) -> StepResult:
         if any(message.action is not Action.UPDATE for message in messages):
             messages = self.lockstep.say(Action.UPDATE, *self._update_summary())  # now with the ranks that joined
-        means, correction, used = self.finish_tally(messages)
-        norm = self.updater.apply(used, correction)
+        means, norm = self.updater.apply(*self.finish_tally(messages))
         skipped = norm is None or self.updater.overflowed(norm)
         self.updater.conclude(skipped)
         norm = scalar(float("inf"), self.world.device) if norm is None else norm
@@ -209,15 +209,15 @@ class Trainer:
         def closure() -> Tensor:
             self.backend.clear_gradients()
             self.accumulate(self.start(Action.STEP, inputs, target))
-            means, correction, used = self.finish_tally(self.meet(Action.UPDATE, *self._update_summary()))
+            used, tally = self.finish_tally(self.meet(Action.UPDATE, *self._update_summary()))
 
             def prepare() -> None:
-                norm, factor = self.updater.measure(correction)
+                means, norm, factor = self.updater.measure(tally)
                 self.updater.rescale(factor)
                 results.append(StepResult(means.loss, norm, means.metrics, False))
 
             self.backend.step(used, prepare)
-            return means.loss
+            return results[-1].loss
 
         self.updater.optimizer.step(closure)  # type: ignore[arg-type]
         self.backend.clear_gradients()

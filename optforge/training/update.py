@@ -12,6 +12,7 @@ from optforge.backends.optimizers import parameters_of
 from optforge.errors import RecipeError
 from optforge.runtime import private
 from optforge.runtime.devices import scalar
+from optforge.training.tally import Evaluation, Tally
 
 
 @dataclass(frozen=True)
@@ -57,29 +58,29 @@ class Updater:
     def scaled(self, loss: Tensor) -> Tensor:
         return loss if self.loss_scale is None else loss * self.loss_scale.tensor
 
-    def measure(self, correction: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        """The true gradient norm, and the one factor that corrects, unscales and clips the gradients."""
-        factor = correction
+    def measure(self, tally: Tally) -> tuple[Evaluation, Tensor, Tensor | None]:
+        """The means, the true gradient norm, and the one factor that corrects, unscales and clips the gradients."""
+        norm, totals = self.backend.norm_and_totals(parameters_of(self.optimizer), tally.totals)
+        means, factor = tally.finish(totals)
         if self.loss_scale is not None:
             factor = (1.0 if factor is None else factor) / self.loss_scale.tensor
-        norm = self.backend.total_norm(parameters_of(self.optimizer))
         norm = norm if factor is None else norm * factor
         if self.clip_norm is not None:
             clip = (self.clip_norm / (norm + 1e-6)).clamp(max=1.0)
             factor = clip if factor is None else factor * clip
-        return norm, factor
+        return means, norm, factor
 
     def rescale(self, factor: Tensor | None) -> None:
         if factor is not None:
             scale_gradients((w.grad for w in parameters_of(self.optimizer) if w.grad is not None), factor)
 
-    def apply(self, used: bytes, correction: Tensor | None, on_device: bool = False) -> Tensor | None:
-        """Returns the gradient norm, or None if the back end found it not finite and skipped the update itself."""
-        norms = []
+    def apply(self, used: bytes, tally: Tally, on_device: bool = False) -> tuple[Evaluation, Tensor | None]:
+        """The means and the gradient norm, which is None if the back end found it not finite and skipped the update."""
+        measured = []
 
         def step() -> None:
-            norm, factor = self.measure(correction)
-            norms.append(norm)
+            means, norm, factor = self.measure(tally)
+            measured.append((means, norm))
             extras = {}
             if self.loss_scale is not None and on_device:
                 extras["found_inf"] = (~norm.isfinite()).float()
@@ -98,7 +99,7 @@ class Updater:
 
         self.backend.step(used, step)
         self.backend.clear_gradients()
-        return norms[0] if norms else None
+        return measured[0] if measured else (tally.finish()[0], None)
 
     def overflowed(self, norm: Tensor) -> bool:
         return self.loss_scale is not None and not norm.isfinite().item()

@@ -1,7 +1,7 @@
 """Which rank holds which weights under a pipeline, and how their gradients come together."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -154,14 +154,15 @@ class PipelineBackend(Backend):
         dtensors.unfuse_mixed_groups(self.optimizer)
         apply()
 
-    def total_norm(self, weights: Iterable[Tensor]) -> Tensor:
+    def norm_and_totals(self, weights: list[Tensor], totals: Tensor) -> tuple[Tensor, Tensor]:
         """A tied weight counts on the first stage that has it."""
         gradients = [w.grad for w in weights if w.grad is not None and self.holders[w][0] == self.along.rank]
         shards, copies = (
             norm_of([g for g in gradients if isinstance(g, DTensor) is sharded], self.world.device)
             for sharded in (True, False)
         )
-        return self.setup.everyone.sum(shards.square() + copies.square() / self.world.size).sqrt()
+        norm = self.setup.everyone.sum(shards.square() + copies.square() / self.world.size).sqrt()
+        return norm, self.world.sum(totals)
 
     def clear_gradients(self) -> None:
         super().clear_gradients()
