@@ -1,13 +1,19 @@
 """The chunked vocabulary loss is the same loss, and takes no output away."""
 
+import functools
+import types
+
 import pytest
 import torch
 from torch.nn import functional as F
 
 import optforge
 from optforge.models.lstm import LstmLanguageModel
+from optforge.runtime import private
 from optforge.transforms import chunked_loss
 from tests.helpers import Training, small_gpt, token_batches, token_loss
+
+BF16_MEAN = chunked_loss.LossOptions(torch.bfloat16, ignore_index=-100, mean=True, compiled=False)
 
 
 @pytest.fixture(autouse=True)
@@ -66,6 +72,56 @@ def test_any_use_of_the_logits_trains_the_same(name):
 
 def test_a_head_with_a_bias():
     assert "vocab_loss" in Training(model=lambda: LstmLanguageModel(67, 1, 8, 0.0)).check().applied["fusions"]
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp32"])
+def test_a_frozen_bf16_head_among_fp32_weights(precision):
+    def model():
+        gpt = small_gpt()
+        gpt.wte.bfloat16().requires_grad_(False)
+        return gpt
+
+    training = Training(model=model, loss_fn=lambda y, t: token_loss(y.float(), t))
+    fused, plain = (training.under(f"precision={precision}", f"fusion.vocab_loss={on}") for on in (True, False))
+    assert "vocab_loss" in fused.applied["fusions"]
+    assert fused.weights["lm_head.weight"].dtype == torch.bfloat16
+    assert fused.update_error(plain, training.start_weights()) < 0.02
+
+
+def test_a_head_with_a_forward_of_the_users_own_is_left_alone():
+    def model():
+        gpt = small_gpt()
+        doubled = functools.wraps(torch.nn.Linear.forward)(lambda head, x: 2 * F.linear(x, head.weight))
+        gpt.lm_head.forward = types.MethodType(doubled, gpt.lm_head)
+        return gpt
+
+    assert "vocab_loss" not in Training(model=model).check().applied["fusions"]
+
+
+@pytest.mark.parametrize("as_gpu", [False, True])
+def test_a_bf16_heads_gradient_is_summed_in_fp32(monkeypatch, as_gpu):
+    """600 chunks add the same amount each. A sum in bf16 would stop growing after about 256."""
+    monkeypatch.setattr(chunked_loss, "runs_as_gpu", lambda _: as_gpu)
+    monkeypatch.setitem(chunked_loss._CHUNK_LOGITS, "cuda", 1)
+    torch.manual_seed(0)
+    hidden, target = torch.randn(1, 8).bfloat16().expand(4200, 8), torch.full((4200,), 3)
+    weight = torch.randn(11, 8).bfloat16().requires_grad_()
+    wide = weight.detach().float().requires_grad_()
+    loss = chunked_loss.chunked_cross_entropy(hidden, weight, None, target, BF16_MEAN)
+    expected = F.cross_entropy(F.linear(hidden.float(), wide), target)
+    (loss + expected).backward()
+    torch.testing.assert_close(loss, expected, rtol=0.02, atol=0)
+    assert (weight.grad - wide.grad).norm() < 0.02 * wide.grad.norm()
+
+
+@pytest.mark.parametrize("as_gpu", [False, True])
+def test_no_value_is_read_on_the_host(monkeypatch, as_gpu):
+    """Fake tensors have no values, so any read of one raises."""
+    monkeypatch.setattr(chunked_loss, "runs_as_gpu", lambda _: as_gpu)
+    with private.fake_tensor_mode():
+        hidden, weight, bias = (torch.empty(size).bfloat16().requires_grad_() for size in [(20, 8), (67, 8), (67,)])
+        chunked_loss.chunked_cross_entropy(hidden, weight, bias, torch.empty(20).long(), BF16_MEAN).backward()
+    assert weight.grad.dtype == torch.bfloat16
 
 
 def test_second_derivatives():

@@ -5,6 +5,7 @@ cross-entropy of it is the chunked loss. Any other use computes the real logits 
 fused exactly where it is the same loss, whoever wrote it, and no output is taken away.
 """
 
+import inspect
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -16,6 +17,7 @@ from torch.nn import functional as F
 
 from optforge.runtime import private
 from optforge.runtime.trees import map_tensors
+from optforge.transforms import precision
 from optforge.transforms.chunked_loss import LossOptions, chunked_cross_entropy
 from optforge.transforms.huggingface import causal_part, pretrained_parts
 from optforge.transforms.patches import Patches, forward_of
@@ -59,7 +61,11 @@ class VocabularyLoss:
 def find_vocabulary_head(model: nn.Module) -> nn.Linear | None:
     owner = causal_part(model) if pretrained_parts(model) else model
     head = getattr(owner, "get_output_embeddings", lambda: None)()
-    return head if type(head) is nn.Linear and "forward" not in vars(head) else None
+    if type(head) is not nn.Linear:
+        return None
+    # Among weights of several dtypes, a layer is made to cast its input first. The chunked loss does that too.
+    forward = inspect.unwrap(forward_of(head), stop=lambda wrapper: wrapper.__globals__ is not vars(precision))
+    return head if forward is nn.Linear.forward else None
 
 
 class _Projection:
@@ -101,8 +107,8 @@ class _Placeholder(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight = (tensor.to(upstream.dtype) for tensor in ctx.saved_tensors)
         rows = upstream.reshape(-1, len(weight))
-        d_bias = rows.sum(0) if ctx.needs_input_grad[2] else None
-        return upstream @ weight, rows.t() @ hidden.reshape(len(rows), -1), d_bias, None
+        d_weight = rows.t() @ hidden.reshape(len(rows), -1) if ctx.needs_input_grad[1] else None
+        return upstream @ weight, d_weight, rows.sum(0) if ctx.needs_input_grad[2] else None, None
 
 
 class LazyLogits(Tensor):
