@@ -5,6 +5,7 @@ import copy
 import os
 import socket
 import weakref
+from array import array
 from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
 from typing import Any
@@ -100,9 +101,10 @@ class World:
         """Every rank's numbers, by rank."""
         if self.size == 1:
             return [list(numbers)]
-        table = torch.empty(self.size, len(numbers), dtype=torch.float64, device="cpu")
-        dist.all_gather(list(table), table.new_tensor(numbers), group=self.control)
-        return table.tolist()
+        rows = [array("d", numbers) for _ in range(self.size + 1)]  # the tensors only view them, so none is read
+        *table, own = (torch.frombuffer(row, dtype=torch.float64) for row in rows)
+        dist.all_gather(table, own, group=self.control)
+        return [list(row) for row in rows[:-1]]
 
     def gather(self, value: Any) -> list[Any]:
         if self.size == 1:
