@@ -97,6 +97,28 @@ def _dropout(inputs: Tensor, p: float, train: bool) -> Tensor:
     return _aten.native_dropout(inputs, p, train)[0] if train and p > 0 else inputs
 
 
+def prefers_cudnn(capability: tuple[int, int]) -> bool:
+    """Whether torch tries cuDNN's attention first, as it does on the data-centre Hopper and Blackwell GPUs."""
+    return capability[0] in (9, 10)
+
+
+def attention_kernels(
+    capability: tuple[int, int], query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool
+) -> list[str]:
+    """The kernels that CUDA has for this call, in its order of preference."""
+    head, fusable = query.shape[-1], query.ndim == 4 and query.stride(-1) == 1
+    modern_half = fusable and query.dtype in _HALVES and capability >= (8, 0)
+    maskless = mask is None and not (causal and query.shape[-2] != key.shape[-2])
+    usable = {
+        "flash": modern_half and maskless and head <= 256 and head == value.shape[-1],
+        "efficient": fusable and head * query.dtype.itemsize % 16 == 0 and key.shape[1] == query.shape[1],
+        "math": True,
+        "cudnn": modern_half and head % 8 == 0 and head <= 128 and key.shape[-2] > 1,
+    }
+    order = ["cudnn", "flash", "efficient", "math"] if prefers_cudnn(capability) else list(usable)
+    return [name for name in order if usable[name]]
+
+
 def _attention(
     capability: tuple[int, int],
     wanted: str,
@@ -110,15 +132,8 @@ def _attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    head, fusable = query.shape[-1], query.ndim == 4 and query.stride(-1) == 1
-    modern_half = fusable and query.dtype in _HALVES and capability >= (8, 0)
-    usable = {  # in CUDA's order of preference
-        "flash": modern_half and mask is None and head <= 256 and head == value.shape[-1],
-        "efficient": fusable and head * query.dtype.itemsize % 16 == 0 and key.shape[1] == query.shape[1],
-        "math": True,
-        "cudnn": modern_half and head % 8 == 0 and head <= 128,
-    }
-    kernel = next((name for name, fits in usable.items() if fits and wanted in ("auto", name)), None)
+    fitting = attention_kernels(capability, query, key, value, mask, causal)
+    kernel = next((name for name in fitting if wanted in ("auto", name)), None)
     if kernel is None:
         raise RecipeError(f"attention={wanted} has no kernel for this model's attention. Use attention=auto.")
     if mask is not None and mask.dtype == torch.bool:
