@@ -1,8 +1,12 @@
 """Stands in for CUDA graphs on a CPU.
 
 A capture records the operators and leaves memory as it was. A replay runs them again on the same storage, with every
-Python value frozen, and no Python code of the step. Reading a tensor on the host during capture is an error.
+Python value frozen, and no Python code of the step. Reading a tensor on the host during capture is an error, and so is
+copying one from the host. As on a GPU, `torch.cuda.is_current_stream_capturing()` is true meanwhile.
 """
+
+import warnings
+from unittest import mock
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -16,15 +20,27 @@ _HOST_READS = {
     torch.Tensor.item,
     torch.Tensor.__bool__,
     torch.Tensor.__float__,
+    torch.Tensor.__int__,
+    torch.Tensor.__index__,
+    torch.Tensor.__contains__,
 }
 _WAITING_TAGS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 
 class NoHostReads(TorchFunctionMode):
     def __torch_function__(self, func, types, args=(), kwargs=None):
-        if func in _HOST_READS:
-            raise RuntimeError(f"operation not permitted when stream is capturing: {func.__name__}")
-        return func(*args, **(kwargs or {}))
+        kwargs = kwargs or {}
+        if func in _HOST_READS or (func is torch.tensor and "device" in kwargs):
+            self.found(func)
+        return func(*args, **kwargs)
+
+    def found(self, func):
+        raise RuntimeError(f"operation not permitted when stream is capturing: {func.__name__}")
+
+
+class _WarnsOfHostReads(NoHostReads):
+    def found(self, func):
+        warnings.warn("called a synchronizing CUDA operation", stacklevel=3)
 
 
 class _Recording(private.TorchDispatchMode):
@@ -34,7 +50,8 @@ class _Recording(private.TorchDispatchMode):
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         kwargs = kwargs or {}
-        plain_indexing = func.name().startswith("aten::index") and torch.bool not in {t.dtype for t in tensors_in(args)}
+        by_mask = torch.bool in {tensor.dtype for tensor in tensors_in(args[1:2])}
+        plain_indexing = func.name().startswith("aten::index") and not by_mask
         if _WAITING_TAGS & set(func.tags) and not plain_indexing:
             raise RuntimeError(f"operation not permitted when stream is capturing: {func}")
         undeclared = args[3:5] if "native_batch_norm" in func.name() else ()  # its schema hides that it writes these
@@ -67,7 +84,7 @@ class CpuRecorder:
     def capture(self, function):
         recording, random_state = _Recording(), torch.get_rng_state()
         try:
-            with NoHostReads(), recording:
+            with NoHostReads(), recording, mock.patch.object(torch.cuda, "is_current_stream_capturing", lambda: True):
                 output = function()
         finally:
             for storage, content in recording.before.values():
@@ -84,3 +101,11 @@ class CpuRecorder:
                             destination.copy_(source)
 
         return replay, output
+
+
+class WatchfulCpuRecorder(CpuRecorder):
+    """Also warns of host reads in a warm-up, as CUDA's sync debug mode does."""
+
+    def warm_up(self, function):
+        with _WarnsOfHostReads():
+            return function()

@@ -1,6 +1,7 @@
 """CUDA graphs: each test runs on the CPU stand-in, and on a GPU where there is one."""
 
 import copy
+import itertools
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from optforge import RecipeError
 from optforge.models.decoding import Sampling
 from optforge.recipe import rules
 from optforge.transforms import graphs
-from tests.cpu_graphs import CpuRecorder, NoHostReads
+from tests.cpu_graphs import CpuRecorder, NoHostReads, WatchfulCpuRecorder
 from tests.helpers import Training, adamw, sgd, small_gpt, token_batches, vector_batches
 from tests.test_any_model import Stack, normalised, regression
 from tests.test_generate import PROMPTS, decode
@@ -126,13 +127,67 @@ def test_what_cannot_be_captured_is_refused(device):
         regression(Stack, scheduler=cycling, device=device).under("cuda_graphs=step")
 
 
-def test_a_host_read_is_refused(device):
-    class Branching(Stack):
+class Branching(Stack):
+    def forward(self, x):
+        return super().forward(x if x.sum() > 0 else -x)
+
+
+class CopyingFromHost(Stack):
+    def forward(self, x):
+        return super().forward(x * torch.tensor(2.0, device=x.device))
+
+
+@pytest.mark.parametrize("model", [Branching, CopyingFromHost])
+def test_a_wait_is_refused_with_its_line_before_any_capture(device, model, monkeypatch):
+    if device == "cpu":
+        monkeypatch.setattr(graphs, "CudaRecorder", WatchfulCpuRecorder)
+    monkeypatch.delattr(CpuRecorder if device == "cpu" else graphs.CudaRecorder, "capture")
+    with pytest.raises(RecipeError, match=r"waits for the GPU at .*test_graphs.py:\d+"):
+        regression(model, device=device).under("cuda_graphs=step")
+
+
+def test_a_wait_in_the_first_steps_only_puts_the_capture_off(device, monkeypatch):
+    class Checking(Stack):
+        calls = 0
+
         def forward(self, x):
-            return super().forward(x if x.sum() > 0 else -x)
+            self.calls += 1
+            assert self.calls > 2 or x.isfinite().all()
+            return super().forward(x)
+
+    if device == "cpu":
+        monkeypatch.setattr(graphs, "CudaRecorder", WatchfulCpuRecorder)
+    training = regression(Checking, batches=lambda: vector_batches(5), device=device)
+    assert training.check("cuda_graphs=step").applied["replays"] == 2
+
+
+def test_after_a_failed_capture_the_device_still_draws_and_captures(device):
+    class ReadingWhenCaptured(Stack):
+        def forward(self, x):
+            captured = getattr(self, "calls", 0) == 2
+            self.calls = getattr(self, "calls", 0) + 1
+            return super().forward(x * x.sum().item() if captured else x)
 
     with pytest.raises(RecipeError, match="cannot read a tensor on the host"):
-        regression(Branching, device=device).under("cuda_graphs=step")
+        regression(ReadingWhenCaptured, device=device).under("cuda_graphs=step")
+    assert torch.randn(4, device=device).isfinite().all()
+    assert regression(Stack, device=device).check("cuda_graphs=step").applied["replays"] == 2
+
+
+@pytest.mark.parametrize("spare", [0, 2**40])
+def test_graphs_give_up_their_memory_when_other_work_would_not_fit(device, spare, monkeypatch):
+    held = itertools.count(step=2**20)
+    monkeypatch.setattr(graphs, "held_bytes", lambda _: next(held))
+    monkeypatch.setattr(graphs, "spare_bytes", lambda *_: spare)
+    batches = [*token_batches(3), *token_batches(1, size=3), *token_batches(2)]
+    training, counts = Training(batches=lambda: batches, optimizer=adamw, device=device), []
+    with training.start("cuda_graphs=step") as run:
+        for batch in batches:
+            run.step(*batch)
+            counts.append(run.applied["captured_graphs"])
+        run.evaluate(batches[:1])
+        assert [*counts, run.applied["captured_graphs"]] == [0, 0, 1, bool(spare), 1, 1, bool(spare)]
+        torch.testing.assert_close(dict(run.state_dict()), training.plain().weights, atol=1e-5, rtol=0)
 
 
 def test_graphed_inference(device):

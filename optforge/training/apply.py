@@ -32,6 +32,7 @@ from optforge.transforms.checkpointing import checkpoint_blocks
 from optforge.transforms.compile import compile_blocks
 from optforge.transforms.fusion import fuse_model, fuse_optimizer
 from optforge.transforms.huggingface import causal_part, drop_generation_cache
+from optforge.transforms.masks import avoid_mask_reads
 from optforge.transforms.patches import Patches
 from optforge.transforms.precision import Dtypes, set_precision
 
@@ -82,6 +83,7 @@ def apply_recipe(
         dtypes = set_precision(model, recipe.precision.name, device, patches)
         placement.casts = dtypes.casts
         set_attention(model, recipe.attention, patches)
+        avoid_mask_reads(model, recipe.attention.name, patches)
         if recipe.checkpointing.name != "none" or recipe.compile_mode.name != "none" or pipelined:
             drop_generation_cache(model, patches)
         skeleton = _skeleton(model, dtypes) if pipelined else None

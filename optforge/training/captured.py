@@ -14,6 +14,7 @@ from optforge.training.trainer import Trainer
 from optforge.training.update import StepResult
 from optforge.transforms.fusion import move_step_counts
 from optforge.transforms.graphs import Graphs
+from optforge.transforms.masks import assuming_plain, plain_names
 
 _CHANGES_IN_A_ROW = 3
 
@@ -58,7 +59,10 @@ class CapturedStep:
             result = self.trainer.step(inputs, target)
             self._stepped = not result.skipped
             return result
-        loss, norm, metrics = self.graphs((inputs, target), self._frozen_settings())
+        cut_as_is = self.trainer.split.split_fn is None
+        plain = plain_names(self.trainer.passes.model, inputs) if cut_as_is else frozenset()
+        with assuming_plain(plain):
+            loss, norm, metrics = self.graphs((inputs, target), (self._frozen_settings(), plain))
         skipped = updater.overflowed(norm)
         updater.conclude(skipped)
         return StepResult(loss, norm, metrics, skipped)

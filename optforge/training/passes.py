@@ -14,6 +14,7 @@ from optforge.errors import RecipeError
 from optforge.runtime.trees import as_arguments, map_tensors, tensors_in
 from optforge.training.pieces import Piece
 from optforge.training.tally import Scored, score
+from optforge.transforms.masks import known_masks
 from optforge.transforms.vocab_loss import LazyLogits, VocabularyLoss
 
 
@@ -33,8 +34,12 @@ class Passes:
             torch.compiler.cudagraph_mark_step_begin()
         self.backend.start_piece()
         self.backend.counts_as_use = not piece.padding
-        with self.buffers.unchanged() if piece.padding else nullcontext():
-            yield self.placed(piece)
+        placed = self.placed(piece)
+        with (
+            self.buffers.unchanged() if piece.padding else nullcontext(),
+            known_masks(self.model, piece.inputs, placed.inputs),
+        ):
+            yield placed
 
     def placed(self, piece: Piece) -> Piece:
         return piece.to(self.dtypes.device, None if self.dtypes.storage == torch.float32 else self.dtypes.storage)

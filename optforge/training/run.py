@@ -129,6 +129,8 @@ class Run:
     def evaluate(self, batches: Iterable[Any]) -> Evaluation:
         """The loss and metrics over all ranks' batches: (inputs, target) pairs, or inputs that hold their labels."""
         self._require_idle("evaluate")
+        if self._captured is not None:
+            self._captured.graphs.make_room()
         result = self._trainer.evaluate(_as_pair(batch) for batch in batches)
         if self._log:
             self._log.validated(result)

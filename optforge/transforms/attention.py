@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
+from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from optforge.errors import RecipeError, first_line, import_extra
@@ -18,6 +19,13 @@ _KERNELS = {
     "efficient": SDPBackend.EFFICIENT_ATTENTION,
     "math": SDPBackend.MATH,
 }
+_TAKES = {
+    "flash": "no dropout on a CPU, and on a GPU no mask (so no padding), half precision and heads of up to 256",
+    "cudnn": "half precision, and heads of up to 128 that divide by 8",
+    "efficient": "four-dimensional inputs, and heads that divide by 8 (by 4 in fp32)",
+    "math": "no nested tensors",
+}
+_TORCH_ATTENTION = F.scaled_dot_product_attention
 
 
 def set_attention(model: nn.Module, settings: Attention, patches: Patches) -> None:
@@ -56,12 +64,22 @@ def _set_implementation(model: Any, wanted: str, override: str, patches: Patches
 @contextmanager
 def _only_kernel(name: str) -> Iterator[None]:
     try:
-        with sdpa_kernel(_KERNELS[name]):
+        with sdpa_kernel(_KERNELS[name]), Patches() as patches:
+            if name == "efficient":
+                patches.set_attribute(F, "scaled_dot_product_attention", _with_repeated_heads)
             yield
     except RuntimeError as error:
         if not any(words in str(error) for words in ("No available kernel", "No viable backend")):
             raise
         raise RecipeError(
-            f"attention={name} has no kernel for this model's attention (its mask, dropout, dtype or head size). "
-            "Use attention=auto."
+            f"attention={name} has no kernel for this model's attention: it takes {_TAKES[name]}. Use attention=auto."
         ) from None
+
+
+def _with_repeated_heads(
+    query: Tensor, key: Tensor, value: Tensor, *args: Any, enable_gqa: bool = False, **kwargs: Any
+) -> Tensor:
+    """The memory-efficient kernel needs as many heads of keys and values as of queries."""
+    if enable_gqa:
+        key, value = (part.repeat_interleave(query.shape[-3] // part.shape[-3], -3) for part in (key, value))
+    return _TORCH_ATTENTION(query, key, value, *args, **kwargs)

@@ -9,7 +9,10 @@ import torch
 from torch import nn
 
 from optforge.errors import RecipeError, first_line
+from optforge.runtime.capture import held_bytes, leave_failed_capture, new_pool, noting_waits, spare_bytes
 from optforge.runtime.trees import as_arguments, layout, map_tensors, tensors_in
+from optforge.transforms.masks import as_if_capturing, avoid_mask_reads
+from optforge.transforms.patches import Patches
 
 _MOST_GRAPHS = 8
 
@@ -22,7 +25,7 @@ class CudaRecorder:
             raise RecipeError(f"A CUDA graph needs a model on a CUDA GPU, and this one is on {device}. Move it there.")
         self.device = device
         self.stream = torch.cuda.Stream(device)
-        self.pool = torch.cuda.graph_pool_handle()  # shared: outputs are copied out before the next replay
+        self.pool = new_pool(device)  # shared: outputs are copied out before the next replay
 
     def warm_up(self, function: Callable[[], Any]) -> Any:
         """Libraries set themselves up for each stream, so warm up on the one that will be captured."""
@@ -36,9 +39,17 @@ class CudaRecorder:
     def capture(self, function: Callable[[], Any]) -> tuple[Callable[[], None], Any]:
         """Runs nothing. Returns the replay, and the output that each replay overwrites."""
         graph = torch.cuda.CUDAGraph()
-        # thread_local: a data loader's pinning thread may call CUDA meanwhile.
-        with torch.cuda.graph(graph, self.pool, self.stream, capture_error_mode="thread_local"):
-            output = function()
+        try:
+            # The outer context gives the stream back, which a failed capture does not.
+            # thread_local: a data loader's pinning thread may call CUDA meanwhile.
+            with (
+                torch.cuda.stream(torch.cuda.current_stream(self.device)),
+                torch.cuda.graph(graph, self.pool, self.stream, capture_error_mode="thread_local"),
+            ):
+                output = function()
+        except RuntimeError:
+            leave_failed_capture(self.device, self.pool)
+            raise
         return graph.replay, output
 
 
@@ -51,6 +62,8 @@ class Graphs:
         self.replays = 0
         self.captured: dict[Hashable, tuple[Any, Callable[[], None], Any]] = {}
         self._calls: Counter[Hashable] = Counter()
+        self._waited: dict[Hashable, str] = {}  # where the latest warm-up waited for the GPU
+        self._pool_bytes = 0
 
     def __call__(self, inputs: Any, settings: Hashable = None) -> Any:
         """`settings` stands for the Python values that the function reads, which a graph would freeze."""
@@ -61,8 +74,11 @@ class Graphs:
             full = len(self.captured) >= _MOST_GRAPHS
             if full and self._calls[key] == self.warm_up_calls + 1:
                 warnings.warn(f"{_MOST_GRAPHS} shapes are captured; further ones run without a graph.", stacklevel=2)
-            if full or self._calls[key] <= self.warm_up_calls:
-                return map_tensors(torch.clone, self.recorder.warm_up(lambda: self.function(static)))
+            if key in self._waited and self._calls[key] > self.warm_up_calls + 1:
+                raise _refusal(f"it waits for the GPU at {self._waited[key]}.")
+            # One more warm-up tells a wait at set-up, such as a kernel's tuning, from one in every call.
+            if full or self._calls[key] <= self.warm_up_calls or key in self._waited:
+                return self._warm_up(key, static)
             self.captured[key] = (static, *self._capture(static))
         static, replay, output = self.captured[key]
         for destination, source in zip(tensors_in(static), tensors_in(inputs), strict=True):
@@ -71,22 +87,58 @@ class Graphs:
         self.replays += 1
         return map_tensors(torch.clone, output)
 
+    def make_room(self, inputs: Any = None) -> None:
+        """Before work that no graph holds, which cannot use their memory. Graphs that go are captured again."""
+        if not self.captured:
+            return
+        largest = max(_elements(static) for static, *_ in self.captured.values())
+        if spare_bytes(self.device, self._pool_bytes) < self._pool_bytes * max(1, _elements(inputs) / max(1, largest)):
+            self._release()
+
     def forget(self) -> None:
-        self.recorder = CudaRecorder(self.device)  # a memory pool ends with its last graph
-        self.captured.clear()
+        self._release()
         self._calls.clear()
 
+    def _release(self) -> None:
+        self.captured.clear()
+        self.recorder.pool = new_pool(self.device)  # a memory pool ends with its last graph
+        self._pool_bytes = 0
+
+    def _warm_up(self, key: Hashable, static: Any) -> Any:
+        self.make_room(static)
+        with as_if_capturing(), noting_waits(self.device) as waits:
+            output = self.recorder.warm_up(lambda: self.function(static))
+        self._waited.pop(key, None)
+        if waits:
+            self._waited[key] = waits[0]
+        return map_tensors(torch.clone, output)
+
     def _capture(self, static: Any) -> tuple[Callable[[], None], Any]:
+        before = held_bytes(self.device)
         try:
-            return self.recorder.capture(lambda: self.function(static))
-        except torch.OutOfMemoryError:
-            raise
+            with as_if_capturing():
+                recorded = self.recorder.capture(lambda: self.function(static))
         except RuntimeError as error:
-            raise RecipeError(
-                f"This cannot be captured in a CUDA graph: {first_line(error.__context__ or error)}\n"
-                "A graph cannot read a tensor on the host (.item(), `if tensor`) or have shapes that depend on values. "
-                "Remove that from the model and the loss, or use cuda_graphs=none."
-            ) from error
+            self._release()
+            cause = error.__context__ or error  # ending a broken capture raises a second error
+            if isinstance(cause, torch.OutOfMemoryError):
+                raise cause from None
+            raise _refusal(first_line(cause)) from error
+        self._pool_bytes += max(0, held_bytes(self.device) - before)
+        return recorded
+
+
+def _elements(inputs: Any) -> int:
+    return sum(tensor.numel() for tensor in tensors_in(inputs))
+
+
+def _refusal(cause: str) -> RecipeError:
+    return RecipeError(
+        f"This cannot be captured in a CUDA graph: {cause}\n"
+        "A graph cannot read a tensor on the host (.item(), `if tensor`), copy one from the host (torch.tensor(x, "
+        "device=...), where torch.full would do) or have shapes that depend on values. "
+        "Remove that from the model and the loss, or use cuda_graphs=none."
+    )
 
 
 def graphed(model: nn.Module, sample: Any) -> Callable[..., Any]:
@@ -102,8 +154,10 @@ def graphed(model: nn.Module, sample: Any) -> Callable[..., Any]:
         modes = {module: module.training for module in model.modules()}
         autocast = torch.autocast(kind, enabled=torch.is_autocast_enabled(kind), cache_enabled=False)
         try:
-            with torch.no_grad(), autocast:
-                return model.eval()(*inputs[0], **inputs[1])
+            with torch.no_grad(), autocast, Patches() as patches:
+                avoid_mask_reads(model, "auto", patches)
+                with patches.in_scope():
+                    return model.eval()(*inputs[0], **inputs[1])
         finally:
             for module, training in modes.items():
                 module.training = training
@@ -114,6 +168,6 @@ def graphed(model: nn.Module, sample: Any) -> Callable[..., Any]:
         with torch.no_grad():
             return graphs((args, kwargs), torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind))
 
-    for _ in range(graphs.warm_up_calls + 1):
+    while not graphs.captured:
         call(*args, **kwargs)
     return call
