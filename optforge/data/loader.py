@@ -1,8 +1,12 @@
 """Global batches that follow from the seed alone, and each rank's share of them."""
 
 import multiprocessing
+import os
 import signal
+import threading
 from collections.abc import Iterable, Iterator, Sequence
+from multiprocessing.connection import Connection
+from multiprocessing.util import Finalize
 from typing import Any
 
 import numpy as np
@@ -42,20 +46,55 @@ def load(
 ) -> Iterator[Batch]:
     """A rank with no share of a short batch gets (None, None). No sample is dropped or repeated."""
     shares = (list(batch[-(-len(batch) * rank // ranks) : -(-len(batch) * (rank + 1) // ranks)]) for batch in order)
-    can_fork = workers and "fork" in multiprocessing.get_all_start_methods()
-    return iter(
-        DataLoader(
-            _Batches(samples),
-            batch_size=None,
-            sampler=shares,
-            collate_fn=_unchanged,
-            num_workers=workers,
-            multiprocessing_context="fork" if can_fork else None,  # a user's dataset need not be picklable
-            worker_init_fn=_outlast_ctrl_c,
-            pin_memory=pin,
-            generator=torch.Generator(),  # or it would draw from the generator that dropout uses
-        )
+    options: dict[str, Any] = {
+        "batch_size": None,
+        "sampler": shares,
+        "collate_fn": _unchanged,
+        "pin_memory": pin,
+        "generator": torch.Generator(),  # or it would draw from the generator that dropout uses
+    }
+    return (
+        _from_workers(_Batches(samples), workers, options)
+        if workers
+        else iter(DataLoader(_Batches(samples), **options))
     )
+
+
+def _from_workers(batches: Dataset[Batch], workers: int, options: dict[str, Any]) -> Iterator[Batch]:
+    """torchrun, SLURM and Ctrl-C signal the workers too, and the job still needs batches to reach the step it saves.
+
+    So they never take these signals. torch would end them with SIGTERM, and a pipe does that instead.
+    """
+    reader, writer = multiprocessing.Pipe(duplex=False)
+    loader = DataLoader(
+        batches,
+        num_workers=workers,
+        multiprocessing_context="fork",  # a user's dataset need not be picklable
+        worker_init_fn=lambda _: _exit_when_told(reader, writer),
+        **options,
+    )
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM})  # a fork inherits it
+    try:
+        iterator = iter(loader)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+    # Unlike atexit, this runs in a forked rank too, and before multiprocessing waits for its children.
+    Finalize(iterator, _tell_to_exit, (reader, writer), exitpriority=0)
+    return iterator
+
+
+def _exit_when_told(reader: Connection, writer: Connection) -> None:
+    def wait() -> None:
+        reader.poll(None)
+        os._exit(0)
+
+    writer.close()  # so that the death of the rank tells them too
+    threading.Thread(target=wait, daemon=True).start()
+
+
+def _tell_to_exit(reader: Connection, writer: Connection) -> None:
+    with reader, writer:
+        writer.send_bytes(b"")
 
 
 class _Batches(Dataset[Batch]):
@@ -64,11 +103,6 @@ class _Batches(Dataset[Batch]):
 
     def __getitem__(self, indices: Sequence[int]) -> Batch:
         return self.samples.batch(indices) if indices else (None, None)
-
-
-def _outlast_ctrl_c(_: int) -> None:
-    """The job still needs a batch or two, to reach the step at which it saves."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
 
 
 def _unchanged(batch: Any) -> Any:
