@@ -2,12 +2,17 @@
 
 import atexit
 import copy
+import faulthandler
 import os
 import socket
+import sys
+import time
 import weakref
 from array import array
 from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
+from datetime import timedelta
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -15,7 +20,13 @@ import torch.distributed as dist
 from torch import Tensor
 
 from optforge.errors import RecipeError
+from optforge.runtime import private_groups
+from optforge.runtime.meeting import meet
 
+_NCCL_TIMEOUT = timedelta(minutes=10)  # NCCL's own; torch gives a group that also has gloo 30
+_EXIT_WAIT_S = 60
+
+_state = SimpleNamespace(restarts=0, failed=False)
 _groups: "weakref.WeakKeyDictionary[Any, dict[Any, Any]]" = weakref.WeakKeyDictionary()
 
 
@@ -53,13 +64,13 @@ class World:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self.local_size = int(os.environ.get("LOCAL_WORLD_SIZE", self.size))
         self.members = range(self.size)
-        self.control = _group("control", self.members)
+        self.control = _group("control", self.members, device)
 
     def subset(self, choices: Iterable[Sequence[int]]) -> "World | None":
         """The one of these sets of ranks that this rank is in. All ranks call it, with the same sets."""
         found = None
         for members in choices:
-            groups = [_group(purpose, members) for purpose in ("tensors", "control")]
+            groups = [_group(purpose, members, self.device) for purpose in ("tensors", "control")]
             if self.rank in members:
                 found = copy.copy(self)
                 found.members, found.rank, found.size = members, members.index(self.rank), len(members)
@@ -79,7 +90,7 @@ class World:
     def for_background(self) -> "World":
         """The same ranks, for a second thread, whose messages must not mix with this one's."""
         other = copy.copy(self)
-        other.control = _group("background", self.members) if self.size > 1 else None
+        other.control = _group("background", self.members, self.device) if self.size > 1 else None
         return other
 
     def on_each(self, function: Callable[[], Any]) -> list[Any]:
@@ -138,32 +149,68 @@ def close_process_group() -> None:
         dist.destroy_process_group()
 
 
-def _group(purpose: str, members: Sequence[int]) -> Any:
+def note_failure() -> None:
+    """The other ranks may be waiting for this one, so it must not wait for them when it exits."""
+    _state.failed = True
+
+
+def restart_count() -> int:
+    return max(_state.restarts, int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)))
+
+
+def share_timeout(groups: Iterable[Any], device: torch.device) -> None:
+    """Gives new groups the default group's timeout, which torch does not."""
+    for group in groups:
+        private_groups.set_timeout(group, private_groups.timeout_of(dist.group.WORLD, device))
+
+
+def _group(purpose: str, members: Sequence[int], device: torch.device) -> Any:
     """Made once, and shared by the runs of a process."""
     groups, key = _groups.setdefault(dist.group.WORLD, {}), (purpose, *members)
     if key not in groups:
         groups[key] = dist.new_group(list(members), backend=None if purpose == "tensors" else "gloo")
+        if purpose == "tensors" and dist.get_rank() in members:
+            share_timeout([groups[key]], device)
     return groups[key]
 
 
-def restart_count() -> int:
-    return int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))
-
-
 def _open_process_group(device: torch.device) -> None:
-    backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+    backend, timeout = ("cpu:gloo,cuda:nccl", _NCCL_TIMEOUT) if device.type == "cuda" else ("gloo", None)
     if "WORLD_SIZE" not in os.environ:
         os.environ.update(loopback_environment())
-        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1, timeout=timeout)
     else:
         try:
             store, rank, size = next(dist.rendezvous("env://"))
-            # The agent's store outlives a restart, and still holds the addresses of the ranks that died.
-            store = dist.PrefixStore(f"attempt{restart_count()}", store)
-            dist.init_process_group(backend, store=store, rank=rank, world_size=size)
-        except (ValueError, dist.DistNetworkError) as error:
+            meeting = meet(store, rank, size, os.environ["MASTER_ADDR"], restart_count())
+            _state.restarts = meeting.restarts
+            if meeting.interface:
+                os.environ.setdefault("GLOO_SOCKET_IFNAME", meeting.interface)
+            dist.init_process_group(backend, store=meeting.store, rank=rank, world_size=size, timeout=timeout)
+        except (ValueError, TimeoutError, dist.DistNetworkError, dist.DistStoreError) as error:
             raise RecipeError(
                 f"The ranks cannot meet: {str(error).splitlines()[0]}\n"
                 "Start them with torchrun and a free --master-port, or unset WORLD_SIZE."
             ) from None
-    atexit.register(close_process_group)  # an open gloo group can abort the process at exit
+    atexit.register(_leave, device)  # an open gloo group can abort the process at exit
+
+
+def _leave(device: torch.device) -> None:
+    """Destroying an NCCL group waits for the other ranks. After a failure they wait too, and no launcher ends them."""
+    if not dist.is_initialized():
+        return
+    failed = _state.failed or hasattr(sys, "last_value")  # an exception has ended the script
+    if failed and dist.get_world_size() > 1:
+        faulthandler.dump_traceback_later(_EXIT_WAIT_S, exit=True, file=2)  # should gloo wait too
+    if device.type == "cuda":
+        _finish_queued_work(device, 0 if failed else _EXIT_WAIT_S)  # sys.exit(1) cannot be seen from here
+        _groups.clear()
+        private_groups.abort_all_groups()
+    else:
+        close_process_group()
+
+
+def _finish_queued_work(device: torch.device, seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    while time.monotonic() < deadline and not torch.cuda.current_stream(device).query():
+        time.sleep(0.01)

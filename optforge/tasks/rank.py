@@ -18,7 +18,7 @@ from optforge.reporting.events import Emit, Event, EventFile
 from optforge.reporting.secrets import redacted
 from optforge.runtime.devices import device_name, pick_device
 from optforge.runtime.memory import is_out_of_memory
-from optforge.runtime.world import World, launched_ranks
+from optforge.runtime.world import World, launched_ranks, note_failure
 from optforge.tasks.context import Context
 
 
@@ -51,6 +51,8 @@ def run_rank(job: Job, folder: Path, emit: Emit, arguments: Sequence[str] = (), 
         except Exception as error:
             log.write(redacted(traceback.format_exc()))
             emit(_failure(error, rank, path))
+            if launched_ranks() > 1:
+                note_failure()
             return False
     return True
 
