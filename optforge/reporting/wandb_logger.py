@@ -1,5 +1,6 @@
 """One W&B run. A failure of W&B is reported and never ends the training."""
 
+import functools
 import netrc
 import os
 import shlex
@@ -13,6 +14,9 @@ from urllib.parse import urlparse
 from optforge.errors import first_line
 from optforge.recipe.job import LoggerSettings
 from optforge.reporting.secrets import redacted
+
+_LOCAL_MODES = ("offline", "dryrun", "disabled")
+_LIMITS_S = {"init_timeout": 30.0, "finish_timeout": 120.0}  # unless the user has set them; W&B's are 90 and none
 
 
 def log_row(run: Any, row: Mapping[str, Any]) -> None:
@@ -31,32 +35,46 @@ class WandbLogger:
     ) -> None:
         self._run: Any = None
         self._last_step = 0
-        self._mode = settings.mode or os.environ.get("WANDB_MODE") or ("online" if _has_api_key() else "offline")
-        if self._mode == "online" and not _has_api_key():
-            _tell("W&B has no API key, so this run is logged offline. Run `wandb login` to log online.")
-            self._mode = "offline"
         if settings.name:  # the runs of a group still have to be told apart
             name = f"{settings.name} {name}" if group else settings.name
         with self._guarded():
             import wandb
 
             self._wandb = wandb
-            self._run = wandb.init(
-                project=settings.project,
+            # What `wandb offline`, `wandb login` and `wandb init` have stored, and the WANDB_ variables.
+            stored = wandb.setup().settings if settings.mode != "disabled" else wandb.Settings()
+            self._mode = _mode(settings.mode or os.environ.get("WANDB_MODE"), stored)
+            limits = {key: limit for key, limit in _LIMITS_S.items() if key not in stored.model_fields_set}
+            start = functools.partial(
+                wandb.init,
+                project=settings.project
+                if settings.project != LoggerSettings.project
+                else stored.project or settings.project,
                 entity=settings.entity,
                 name=redacted(name),
                 group=group,
                 job_type=job_type,
-                tags=redacted(settings.tags),
+                tags=redacted(settings.tags) or None,
                 config=redacted(dict(config)),
                 dir=folder,
-                mode=self._mode,
                 reinit="create_new",
-                # Its metadata has the command line in it.
                 settings=wandb.Settings(
-                    silent=True, console="off", x_save_requirements=False, x_disable_meta=redacted(sys.argv) != sys.argv
+                    silent=True,
+                    console="off",
+                    x_save_requirements=False,
+                    x_disable_meta=redacted(sys.argv) != sys.argv,  # its metadata has the command line in it
+                    finish_timeout_raises=True,
+                    **limits,
                 ),
             )
+            try:
+                self._run = start(mode=self._mode)
+            except (wandb.Error, TimeoutError) as error:
+                if self._mode in _LOCAL_MODES:
+                    raise
+                _tell(f"W&B could not start online, so this run is logged offline: {first_line(error)}")
+                self._mode = "offline"
+                self._run = start(mode="offline")
 
     def log(self, row: Mapping[str, Any]) -> None:
         """W&B takes no step twice, so those that a restart repeats keep their first row."""
@@ -99,8 +117,11 @@ class WandbLogger:
                 for file in files:
                     artifact.add_file(str(file), policy="immutable", skip_cache=True)
                 run.log_artifact(artifact)
-            folder, url = Path(run.dir).parent, run.url if self._mode == "online" else None
-            run.finish(exit_code=0 if ok else 1)
+            folder, url = Path(run.dir).parent, None if self._mode in _LOCAL_MODES else run.url
+            try:
+                run.finish(exit_code=0 if ok else 1)
+            except TimeoutError:
+                _tell(f"W&B did not finish uploading. To upload the rest: wandb sync {shlex.quote(str(folder))}")
             if url:
                 print(f"W&B run: {url}", flush=True)
             elif self._mode != "disabled" and not quiet:
@@ -116,12 +137,24 @@ class WandbLogger:
             self._run = None
 
 
-def _has_api_key() -> bool:
-    if os.environ.get("WANDB_API_KEY") or os.environ.get("WANDB_IDENTITY_TOKEN_FILE"):
+def _mode(asked: str | None, stored: Any) -> str:
+    mode = asked or stored.mode
+    if mode in _LOCAL_MODES or _has_api_key(stored):
+        return mode
+    if asked or "mode" in stored.model_fields_set:
+        _tell("W&B has no API key, so this run is logged offline. Run `wandb login` to log online.")
+    return "offline"
+
+
+def _has_api_key(stored: Any) -> bool:
+    """Without one, W&B would ask for it on the terminal."""
+    if stored.api_key or os.environ.get("WANDB_API_KEY") or stored.identity_token_file:
         return True
-    host = urlparse(os.environ.get("WANDB_BASE_URL", "https://api.wandb.ai")).netloc
     try:
-        return host in netrc.netrc(os.environ.get("NETRC")).hosts
+        return (
+            urlparse(stored.base_url).netloc
+            in netrc.netrc(Path(os.environ.get("NETRC", "~/.netrc")).expanduser()).hosts
+        )
     except (OSError, netrc.NetrcParseError):
         return False
 
