@@ -30,7 +30,7 @@ _WAITING_TAGS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape
 class NoHostReads(TorchFunctionMode):
     def __torch_function__(self, func, types, args=(), kwargs=None):
         kwargs = kwargs or {}
-        if func in _HOST_READS or (func is torch.tensor and "device" in kwargs):
+        if func in _HOST_READS or (func is torch.tensor and "device" in kwargs and args[0] != []):
             self.found(func)
         return func(*args, **kwargs)
 
@@ -74,6 +74,10 @@ def _pinned(value):
     return value.detach() if isinstance(value, torch.Tensor) else value
 
 
+def _capture_flag():
+    return mock.patch.object(torch.cuda, "is_current_stream_capturing", lambda: True)
+
+
 class CpuRecorder:
     def __init__(self, device):
         pass
@@ -84,7 +88,7 @@ class CpuRecorder:
     def capture(self, function):
         recording, random_state = _Recording(), torch.get_rng_state()
         try:
-            with NoHostReads(), recording, mock.patch.object(torch.cuda, "is_current_stream_capturing", lambda: True):
+            with NoHostReads(), recording, _capture_flag():
                 output = function()
         finally:
             for storage, content in recording.before.values():
@@ -109,3 +113,11 @@ class WatchfulCpuRecorder(CpuRecorder):
     def warm_up(self, function):
         with _WarnsOfHostReads():
             return function()
+
+
+class FlaggingCpuRecorder(CpuRecorder):
+    """For compiled code, whose kernels cannot be recorded: a capture runs under the flag, and a replay does nothing."""
+
+    def capture(self, function):
+        with _capture_flag():
+            return lambda: None, function()

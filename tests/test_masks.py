@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 import optforge
 from optforge import RecipeError
-from tests.cpu_graphs import NoHostReads
+from tests.cpu_graphs import FlaggingCpuRecorder, NoHostReads
 from tests.cuda_attention import cuda_attention_rules
 from tests.helpers import Training, token_batches
 from tests.test_graphs import device  # noqa: F401
@@ -36,9 +36,9 @@ EXTRAS = {
 }
 
 
-def causal(name):
+def causal(name, use_cache=False):
     kind, settings = CONFIGS[name]
-    config = transformers.AutoConfig.for_model(kind, **SIZES, **settings, use_cache=False, initializer_range=0.3)
+    config = transformers.AutoConfig.for_model(kind, **SIZES, **settings, use_cache=use_cache, initializer_range=0.3)
     return transformers.AutoModelForCausalLM.from_config(config)
 
 
@@ -55,10 +55,10 @@ def test_every_kind_of_mask_trains_as_it_does_unwrapped(name):
     training(name, "none", *EXTRAS).check("micro_batch=3", atol=1e-4)
 
 
-@pytest.mark.parametrize("name", CONFIGS)
-def test_a_steady_forward_pass_reads_nothing(name):
+@pytest.mark.parametrize(("name", "use_cache"), [*((name, False) for name in CONFIGS), ("llama", True)])
+def test_a_steady_forward_pass_reads_nothing(name, use_cache):
     extras = [extra for extra in EXTRAS if name != "longrope" or "position_ids" not in EXTRAS[extra]]
-    case = training(name, "none", *extras)
+    case = training(name, "none", *extras, model=lambda: causal(name, use_cache))
     first, *batches = case.batches()
     with case.start() as run, contextlib.ExitStack() as guard:
         run.step(*first)
@@ -138,10 +138,11 @@ def test_a_capture_gives_the_blocks_what_the_warm_ups_did(device, extra):  # noq
 
 @pytest.mark.thorough
 @pytest.mark.parametrize("scope", ["block", "model"])
-def test_nothing_is_compiled_after_the_first_step(device, scope):  # noqa: F811
+def test_nothing_is_compiled_after_the_first_step(device, scope, monkeypatch):  # noqa: F811
+    if device == "cpu":
+        monkeypatch.setattr("optforge.transforms.graphs.CudaRecorder", FlaggingCpuRecorder)
     case, graphs = training("gpt2", *["none"] * 4, device=device), []
-    captures = ["cuda_graphs=step"] * (scope == "block" or device == "cuda")
-    with case.start("compile_mode=default", f"compile_mode.scope={scope}", *captures) as run:
+    with case.start("compile_mode=default", f"compile_mode.scope={scope}", "cuda_graphs=step") as run:
         for batch in case.batches():
             run.step(*batch)
             graphs.append(run.applied["compiled_graphs"])

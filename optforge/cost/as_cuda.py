@@ -1,6 +1,7 @@
 """Makes the choices that CUDA would, for tensors on the CPU: autocast's lists, and a few operators' kernels."""
 
 import functools
+import os
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -99,7 +100,12 @@ def _dropout(inputs: Tensor, p: float, train: bool) -> Tensor:
 
 def prefers_cudnn(capability: tuple[int, int]) -> bool:
     """Whether torch tries cuDNN's attention first, as it does on the data-centre Hopper and Blackwell GPUs."""
-    return capability[0] in (9, 10)
+    return capability in ((9, 0), (10, 0)) and os.environ.get("TORCH_CUDNN_SDPA_DEPRIORITIZED") != "1"
+
+
+def oldest_alike(capability: tuple[int, int]) -> tuple[int, int]:
+    """The first generation that picks the same kernels, so that GPUs can share a trace."""
+    return (9, 0) if prefers_cudnn(capability) else min(capability, (8, 0))
 
 
 def attention_kernels(
@@ -119,6 +125,11 @@ def attention_kernels(
     return [name for name in order if usable[name]]
 
 
+def with_repeated_heads(query: Tensor, *grouped: Tensor) -> list[Tensor]:
+    """The memory-efficient kernel needs as many heads of keys and values as of queries."""
+    return [part.repeat_interleave(query.shape[-3] // part.shape[-3], -3) for part in grouped]
+
+
 def _attention(
     capability: tuple[int, int],
     wanted: str,
@@ -132,6 +143,8 @@ def _attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
+    if wanted == "efficient" and enable_gqa:  # as that option does in a real run
+        key, value = with_repeated_heads(query, key, value)
     fitting = attention_kernels(capability, query, key, value, mask, causal)
     kernel = next((name for name in fitting if wanted in ("auto", name)), None)
     if kernel is None:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from optforge.cost.as_cuda import with_repeated_heads
 from optforge.errors import RecipeError, first_line, import_extra
 from optforge.recipe.recipe import Attention
 from optforge.transforms.huggingface import pretrained_parts
@@ -66,7 +67,7 @@ def _only_kernel(name: str) -> Iterator[None]:
     try:
         with sdpa_kernel(_KERNELS[name]), Patches() as patches:
             if name == "efficient":
-                patches.set_attribute(F, "scaled_dot_product_attention", _with_repeated_heads)
+                patches.set_attribute(F, "scaled_dot_product_attention", _ungrouped_attention)
             yield
     except RuntimeError as error:
         if not any(words in str(error) for words in ("No available kernel", "No viable backend")):
@@ -76,10 +77,9 @@ def _only_kernel(name: str) -> Iterator[None]:
         ) from None
 
 
-def _with_repeated_heads(
+def _ungrouped_attention(
     query: Tensor, key: Tensor, value: Tensor, *args: Any, enable_gqa: bool = False, **kwargs: Any
 ) -> Tensor:
-    """The memory-efficient kernel needs as many heads of keys and values as of queries."""
     if enable_gqa:
-        key, value = (part.repeat_interleave(query.shape[-3] // part.shape[-3], -3) for part in (key, value))
+        key, value = with_repeated_heads(query, key, value)
     return _TORCH_ATTENTION(query, key, value, *args, **kwargs)
