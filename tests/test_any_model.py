@@ -3,6 +3,7 @@
 import copy
 import random
 from dataclasses import dataclass
+from unittest import mock
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import optforge
 from optforge import RecipeError
-from tests.helpers import BACK_ENDS, OnRanks, Training, adamw, rank, share, vector_batches
+from tests.helpers import BACK_ENDS, OnRanks, Training, adamw, rank, sgd, share, vector_batches
 
 two = OnRanks(2)
 GATHERING = ("full", "zero3")
@@ -80,6 +81,12 @@ class SharedAcrossBlocks(Stack):
 class RepeatedBlock(Stack):
     def extend(self):
         self.blocks[2] = self.blocks[0]
+
+
+class UnusedInRepeatedBlock(RepeatedBlock):
+    def extend(self):
+        super().extend()
+        self.blocks[0].spare = nn.Linear(6, 6)
 
 
 class Scalars(Stack):
@@ -195,7 +202,7 @@ class RoutedBlocks(Stack):
 
 
 MODELS = [Unused, SharedAcrossBlocks, RepeatedBlock, Scalars, PartlyFrozen, Parametrized, ReadsWeightsDirectly]
-MODELS += [CustomContainers, InPlace, OwnCheckpoints, Hooked, Experts]
+MODELS += [CustomContainers, InPlace, OwnCheckpoints, Hooked, Experts, UnusedInRepeatedBlock]
 BY_NAME = {model.__name__: model for model in MODELS}
 
 
@@ -325,6 +332,86 @@ def recurrent_and_attention_layers(sharding):
             return self.head(self.encoder(self.rnn(x.view(-1, 3, 2))[0]).flatten(1))
 
     regression(Mixed).check(f"sharding={sharding}")
+
+
+@two.case(["full", "zero2", "zero3"])
+def recurrent_weights_are_not_moved_as_cudnn_would(sharding):
+    def flatten(module):
+        for weight in module.parameters():
+            weight.data = weight.data.clone()
+
+    class Recurrent(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.blocks = nn.ModuleList(nn.GRU(6, 6) for _ in range(2))
+
+        def forward(self, x):
+            for block in self.blocks:
+                block.flatten_parameters()
+                x = block(x[None])[0][0]
+            return x
+
+    with mock.patch.object(nn.RNNBase, "flatten_parameters", flatten):
+        regression(Recurrent).check(f"sharding={sharding}")
+
+
+def test_recurrent_weights_are_flattened_where_they_end_up():
+    model, dtypes = nn.LSTM(6, 6), []
+    model.flatten_parameters = lambda: dtypes.append(model.weight_ih_l0.dtype)
+    regression(lambda: model).start("precision=bf16_true").close()
+    assert dtypes == [torch.bfloat16]
+
+
+@two.case()
+def a_weight_moved_by_the_forward_pass_is_refused():
+    class Moving(Block):
+        def forward(self, x):
+            self.first.weight.data = self.first.weight.data.clamp(-1, 1)
+            return super().forward(x)
+
+    with pytest.raises(RecipeError, match=r"replaces the data of blocks\.0\.first\.weight"):
+        regression(type("Model", (Stack,), {"block": Moving})).under("sharding=full")
+
+
+class Fp32Norm(nn.LayerNorm):
+    def forward(self, x):
+        return super().forward(x.float())
+
+
+class MixesDtypes(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.activation, self.late_norm = nn.LayerNorm(6), nn.PReLU(), Fp32Norm(6)
+        self.lstm, self.gru, self.attention = nn.LSTM(6, 6), nn.GRU(6, 6), nn.MultiheadAttention(6, 2)
+        self.batch_norm, self.group_norm, self.router = nn.BatchNorm1d(6), nn.GroupNorm(2, 6), nn.Linear(6, 6)
+
+    def forward(self, x):
+        steps = x[None]
+        parts = [self.norm(x), self.activation(x), self.group_norm(x), self.batch_norm(self.router(x))]
+        parts += [self.lstm(steps)[0][0], self.gru(steps)[0][0], self.attention(steps, steps, steps)[0][0]]
+        with torch.autocast("cpu", enabled=False):
+            routed = self.router(x.float())
+        assert routed.dtype == torch.float32
+        return x + routed + self.late_norm(parts[3]) + sum(parts)
+
+
+@two.case(GATHERING, ["checkpointing=none", "checkpointing=full"])
+def half_gathers_serve_layers_that_get_fp32(sharding, checkpointing):
+    training = regression(lambda: nn.Sequential(MixesDtypes(), MixesDtypes()), optimizer=sgd)
+    training.batches = lambda: vector_batches(steps=2, size=32)
+    outcome = training.under(f"sharding={sharding}", "precision=bf16", checkpointing)
+    assert outcome.update_error(training.plain(pieces=2), training.start_weights()) < 0.02
+
+
+@two.case(GATHERING)
+def what_half_gathers_cannot_serve_names_the_override(sharding):
+    class Blending(Stack):
+        def forward(self, x):
+            return super().forward(x).float().index_add(0, torch.arange(1), self.head.bias[None])
+
+    with pytest.raises(RecipeError, match=r"sharding\.gather=fp32"):
+        regression(Blending).under(f"sharding={sharding}", "precision=bf16")
+    regression(Blending).under(f"sharding={sharding}", "precision=bf16", "sharding.gather=fp32")
 
 
 @two.case(BACK_ENDS)

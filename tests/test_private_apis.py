@@ -194,3 +194,17 @@ def test_fake_tensors_refuse_what_needs_values():
 def test_autocast_can_be_skipped():
     with torch.autocast("cpu"), private.without_cpu_autocast():
         assert (torch.ones(2, 2) @ torch.ones(2, 2)).dtype == torch.float32
+
+
+def test_a_gradient_hook_can_be_spared_the_calls_with_none():
+    class GivesNothing(torch.autograd.Function):
+        forward = staticmethod(lambda _, weight: weight.clone())
+        backward = staticmethod(lambda *_: None)
+
+    weight, spared, seen = nn.Parameter(torch.ones(())), [], []
+    weight.register_hook(spared.append)
+    private.call_gradient_hooks_only_with_gradients(weight)
+    weight.register_hook(seen.append)
+    GivesNothing.apply(weight).backward()
+    weight.backward()
+    assert (spared, seen) == ([1], [None, 1])

@@ -115,7 +115,7 @@ def sharding_lowers_the_measured_peak():
 
 
 @two.case(["zero3", "full", "ddp"])  # ZeRO-3 first: its F.linear must not reach the others
-def sharding_keeps_no_half_copy_of_the_gathered_weights(sharding):
+def fp32_gathers_keep_no_half_copy_of_the_weights(sharding):
     copies = []
 
     class Casts(private.TorchDispatchMode):
@@ -125,7 +125,7 @@ def sharding_keeps_no_half_copy_of_the_gathered_weights(sharding):
                 copies.append(StorageWeakRef(result.untyped_storage()))
             return result
 
-    with Training().start(f"sharding={sharding}", "precision=bf16", "fusion=none") as run:
+    with Training().start(f"sharding={sharding}", "precision=bf16", "sharding.gather=fp32", "fusion=none") as run:
         for inputs, target in run.microbatches(*share(token_batches()[0])):
             with Casts():
                 logits = run(inputs)
@@ -143,7 +143,14 @@ def mixed_precision_is_autocast_on_fp32_masters(sharding, precision):
     assert 1e-5 < error < {"bf16": 0.03, "fp16": 0.005}[precision]
     assert {weight.dtype for weight in outcome.weights.values()} == {torch.float32}
     on_ddp = training.under("sharding=ddp", f"precision={precision}", "micro_batch=2", "clip_norm=1")
-    assert outcome.update_error(on_ddp, training.start_weights()) < error
+    assert outcome.update_error(on_ddp, training.start_weights()) < 2 * error
+
+
+@two.case(["full", "zero3"])
+def fp32_gathers_compute_what_ddp_does(sharding):
+    options = "precision=bf16", "micro_batch=2", "sharding.gather=fp32"
+    training = Training(batches=lambda: token_batches(1))
+    training.under(f"sharding={sharding}", *options).assert_equals(training.under("sharding=ddp", *options))
 
 
 @two.case(["ddp bf16", "full bf16", "zero1 bf16", "zero2 bf16", "zero3 bf16", "ddp fp16", "full fp16"])

@@ -23,6 +23,7 @@ from optforge.training.tally import score
 from optforge.transforms.cpu_matmul import speed_up_cpu_matmuls
 from optforge.transforms.huggingface import causal_part
 from optforge.transforms.patches import Patches
+from optforge.transforms.precision import without_cudnn_tf32
 
 _RATE_NAMES = ("dropout", "pdrop", "drop_prob", "drop_rate", "layerdrop")
 _MOST_OVERFLOWS = 32
@@ -126,6 +127,8 @@ class Trials:
         with Patches() as patches:
             if half and self.world.device.type == "cpu":
                 speed_up_cpu_matmuls(half, patches)
+            if self.world.device.type == "cuda":
+                patches.scopes.append(without_cudnn_tf32)
             for step, batch in enumerate(self.batches):  # noqa: B007
                 with patches.in_scope():
                     if needs_closure(optimizer):

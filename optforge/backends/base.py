@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from optforge.backends.gradients import norm_of
 from optforge.backends.lockstep import Lockstep
 from optforge.backends.optimizers import parameters_of, rebind
+from optforge.backends.recurrent import flatten
 from optforge.backends.weights import Weights
 from optforge.recipe.recipe import Recipe
 from optforge.runtime.world import World
@@ -46,6 +47,7 @@ class Backend:
     def distribute(self) -> None:
         """Put the weights where they belong, and point the optimizer at them."""
         self.setup.weights.place_all()
+        flatten(self.model)
         rebind(self.optimizer, {weight: weight for weight in parameters_of(self.optimizer)})
 
     def call(self, function: Callable[[], Any]) -> Any:
@@ -107,3 +109,12 @@ class Backend:
 
     def set_own_state(self, state: dict[str, Any]) -> None:
         """`state` may be that of another back end."""
+
+
+class AsGathered(Backend):
+    """For the estimator's traces: one device on which the weights are what a rank's passes see of half gathers."""
+
+    def distribute(self) -> None:
+        floats = (weight for weight in self.model.parameters() if weight.is_floating_point())
+        self.setup.weights.casts = {id(weight): self.setup.dtypes.compute for weight in floats}
+        super().distribute()

@@ -25,6 +25,7 @@ class _Holder(nn.Module):
 
 class DdpBackend(ParallelBackend):
     name = "ddp"
+    reduces_once = True
 
     def distribute(self) -> None:
         super().distribute()
@@ -54,8 +55,8 @@ class DdpBackend(ParallelBackend):
         super().on_gradient(slot, gradient)
         self._arrived.add(slot)
 
-    def backward(self, loss: Tensor, last: bool) -> None:
-        if not last or self.ddp is None:
+    def run_backward(self, loss: Tensor, reduces: bool) -> None:
+        if not reduces or self.ddp is None:
             loss.backward()  # DDP reduces only a backward pass that its own forward has announced
             return
         self._arrived.clear()
@@ -63,14 +64,17 @@ class DdpBackend(ParallelBackend):
         missing = [weight for weight, slot in self.slots.items() if slot not in self._arrived]
         if missing:
             frozen = [weight.requires_grad_() for weight in missing if not weight.requires_grad]
-            torch.autograd.backward(missing, [self.zero_gradient(weight.shape, weight.dtype) for weight in missing])
+            counted, self.counts_as_use = self.counts_as_use, False
+            torch.autograd.backward(missing, [weight.new_zeros(()).expand_as(weight) for weight in missing])
+            self.counts_as_use = counted
             for weight in frozen:
                 weight.requires_grad_(False)
 
     def own_state(self) -> dict[str, Any]:
-        return {self._low_rank_key(): carried_by(self._low_rank)} if self._low_rank else {}
+        return super().own_state() | ({self._low_rank_key(): carried_by(self._low_rank)} if self._low_rank else {})
 
     def set_own_state(self, state: dict[str, Any]) -> None:
+        super().set_own_state(state)
         if self._low_rank:
             carried = state.get(self._low_rank_key(), {})
             for name, value in map_tensors(lambda tensor: tensor.to(self.world.device), carried).items():

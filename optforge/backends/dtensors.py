@@ -1,12 +1,23 @@
 """Tensors that FSDP2 has cut by rows over a mesh's "shard" dimension."""
 
+import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import MixedPrecisionPolicy
 from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
 from torch.distributed.tensor import Shard as ShardedBy
 from torch.optim import Optimizer
 
+from optforge.recipe.recipe import Sharding
 from optforge.storage.shards import Shard
+from optforge.transforms.precision import Dtypes
+
+
+def dtype_policy(dtypes: Dtypes, sharding: Sharding) -> MixedPrecisionPolicy:
+    """Inputs are left to autocast, as on every other back end."""
+    uncompressed = dtypes.storage if dtypes.gathered else None
+    reduce = torch.bfloat16 if sharding.compression == "bf16" else uncompressed
+    return MixedPrecisionPolicy(dtypes.gathered, reduce, cast_forward_inputs=False)
 
 
 def cut(tensor: Tensor, mesh: DeviceMesh) -> Tensor:

@@ -8,7 +8,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.overrides import TorchFunctionMode
 
@@ -16,6 +16,7 @@ from optforge.backends import dtensors
 from optforge.backends.lockstep import Action
 from optforge.backends.optimizers import check_survives_sharding, parameters_of, rebind
 from optforge.backends.units import Unit, UnitBackend
+from optforge.errors import RecipeError
 from optforge.recipe.recipe import hybrid_shard_size
 from optforge.runtime import private
 from optforge.runtime.trees import map_tensors, tensors_in
@@ -65,6 +66,9 @@ class FsdpBackend(UnitBackend):
         self.frees_after_forward = option != "grad_op"
         self.mesh = self._make_mesh()
         self.details["compression"] = setup.recipe.sharding.compression
+        # Sums that wait for their reduction are kept in its dtype, and bf16 would lose the small ones.
+        has_room = option == "grad_op" or self.details["mesh"]["replicate"] > 1
+        self.reduces_once = has_room and self.world.size > 1 and setup.recipe.sharding.compression == "none"
         whole = self.sparse | {w for w in self.names if not dtensors.can_be_cut(w)}
         names = {weight: name for weight, name in self.names.items() if weight not in whole}
         self.refuse_gradient_hooks()
@@ -80,6 +84,10 @@ class FsdpBackend(UnitBackend):
         self.root: Any = _Root(self.model)
         self._user_hooks = [private.gradient_hooks(weight) for weight in names]
         self._watched: set[int] = set()
+        self._gathered: dict[Unit, list[Tensor]] = {}  # of the units that have run; FSDP keeps these objects
+        self._waiting: set[Unit] = set()  # those with gradients that are not yet reduced
+        self._addresses: dict[Unit, list[int]] = {}
+        self._reduces = True
         self.manage(names)
         self._places = {unit: self._places_of(unit) for unit in self.units}
 
@@ -126,7 +134,6 @@ class FsdpBackend(UnitBackend):
         if unit.index:
             module.register_forward_hook(torch.compiler.disable(functools.partial(self._after_forward, unit)))
         offload = self.setup.recipe.sharding.name == "offload"
-        compresses = self.setup.recipe.sharding.compression == "bf16"
         fully_shard(
             module,
             mesh=self.mesh,
@@ -134,7 +141,7 @@ class FsdpBackend(UnitBackend):
             offload_policy=CPUOffloadPolicy(pin_memory=self.world.device.type == "cuda")
             if offload
             else OffloadPolicy(),
-            mp_policy=MixedPrecisionPolicy(reduce_dtype=torch.bfloat16 if compresses else None),
+            mp_policy=dtensors.dtype_policy(self.setup.dtypes, self.setup.recipe.sharding),
             ignored_params=whole,  # type: ignore[arg-type]
         )
         module.register_forward_pre_hook(torch.compiler.disable(functools.partial(self._before_forward, unit)))
@@ -144,40 +151,84 @@ class FsdpBackend(UnitBackend):
             module.register_forward_hook(torch.compiler.disable(lambda _, args, box: box[0]()))
 
     def _before_forward(self, unit: Unit, *_: Any) -> None:
-        gathered = []
-        for slot, owner, attribute in self._places[unit]:
-            weight = getattr(owner, attribute)
-            gathered.append(weight)
+        gathered = [getattr(owner, attribute) for _, owner, attribute in self._places[unit]]
+        if unit not in self._gathered:
+            self._addresses[unit] = [weight.data_ptr() for weight in gathered]
+        self._gathered[unit] = gathered
+        for (slot, _, _), weight in zip(self._places[unit], gathered, strict=True):
             if slot not in self._watched and weight.requires_grad and not isinstance(weight, DTensor):
                 self._watched.add(slot)
-                self.watch(weight, slot)
                 for hook in self._user_hooks[slot]:
                     weight.register_hook(hook)
-        self.fill(unit, gathered)
+                self.watch_in_unit(weight, slot, unit)
+        self.mark_end(unit, gathered)
 
     def _after_forward(self, unit: Unit, _: nn.Module, args: Any, output: Any) -> Any:
+        self._refuse_moved_weights(unit)
         box = _boxed(output)
         self.watch_backward(unit, box[1])
         return box
 
+    def _refuse_moved_weights(self, unit: Unit) -> None:
+        """After a unit's first forward pass. FSDP would go on writing new values to where the weight was."""
+        for old, weight, address in zip(
+            unit.weights, self._gathered[unit], self._addresses.pop(unit, ()), strict=False
+        ):
+            if weight.data_ptr() != address:
+                raise RecipeError(
+                    f"The forward pass replaces the data of {self.names[old]}, and under "
+                    f"sharding={self.setup.recipe.sharding.name} it would never see an update again. "
+                    "Compute a new tensor from the weight, or use sharding=ddp."
+                )
+
     def call_root(self, function: Callable[[], Any]) -> Any:
         def run() -> Any:
             try:
-                return function()
+                output = function()
             except RuntimeError as error:
                 if "mixed torch.Tensor and DTensor" in str(error):  # which parameter, torch does not say
                     with torch.compiler.set_stance("force_eager"), _FindsShardUse(self):
                         function()
                 raise
+            self._refuse_moved_weights(self.units[0])
+            return output
 
         output = self.root(run)[0]()
         if not torch.is_grad_enabled():
             self.release()
         return output
 
-    def backward(self, loss: Tensor, last: bool) -> None:
-        # Reduced for every piece: waiting for the last would keep whole gradients on each rank.
-        self.with_fillers(loss).backward()
+    def run_backward(self, loss: Tensor, reduces: bool) -> None:
+        self._reduces = reduces
+        for unit in self._gathered if self.reduces_once else ():
+            module = self._module_of(unit)
+            if self.frees_after_forward:
+                module.set_requires_all_reduce(reduces, recurse=False)
+            else:  # the weights then stay gathered for the next micro-batch too
+                module.set_requires_gradient_sync(reduces, recurse=False)
+                module.set_reshard_after_backward(reduces, recurse=False)
+        self.with_ends(loss).backward()
+
+    def end_backward(self) -> None:
+        super().end_backward()
+        if not self.reduces_once:
+            return
+        ran = {unit for unit in self._gathered if unit.in_backward}
+        # FSDP sends a block's sum to the other replicas only together with new gradients.
+        for unit in self._waiting - ran if self._reduces and self.frees_after_forward else ():
+            for weight in self._gathered[unit]:
+                weight.grad = weight.new_zeros(weight.shape) if weight.requires_grad else None
+        self._waiting = set() if self._reduces else self._waiting | ran
+
+    def clear_gradients(self) -> None:
+        if self._has_unreduced or self._waiting:  # an update was given up
+            self._waiting.clear()
+            self.release()
+            for unit, weights in self._gathered.items():
+                private.drop_unreduced_gradients(self._module_of(unit))
+                for weight in weights:
+                    weight.grad = None
+        super().clear_gradients()
 
     def step(self, used: bytes, apply: Callable[[], None]) -> None:
         self.release()
@@ -198,8 +249,11 @@ class FsdpBackend(UnitBackend):
 
     def release(self) -> None:
         """A forward pass with no backward leaves weights gathered, and they would go stale."""
-        for module in (self.root, *(unit.module for unit in self.units[1:])):
-            cast(FSDPModule, module).reshard()
+        for unit in self.units:
+            self._module_of(unit).reshard()
+
+    def _module_of(self, unit: Unit) -> FSDPModule:
+        return cast(FSDPModule, unit.module if unit.index else self.root)
 
     def _cut_state(self, weight: Tensor, value: Tensor) -> Tensor:
         cut = dtensors.cut_state(weight, value, self.mesh)

@@ -1,6 +1,7 @@
 """What the back ends with several ranks share: which parameters were used, and the few that stay whole."""
 
 from collections.abc import Callable, Iterable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -19,6 +20,8 @@ class ParallelBackend(Backend):
     would otherwise decay it and count a step.
     """
 
+    reduces_once = False  # an update, and not for every micro-batch
+
     def __init__(self, setup: Setup) -> None:
         model = setup.model
         self.names: dict[Tensor, str] = {weight: name for name, weight in model.named_parameters()}
@@ -26,7 +29,7 @@ class ParallelBackend(Backend):
         self.sharded: set[Tensor] = set()
         self.sparse = sparse_weights(model)
         self._used = bytearray()
-        self.zeros: dict[torch.dtype, Tensor] = {}
+        self._batches, self._usual_batches, self._has_unreduced = 0, 1, False
         if setup.world.size > 1:
             refuse_per_rank_changes(model)
         super().__init__(setup)
@@ -35,23 +38,49 @@ class ParallelBackend(Backend):
         self.slots = {weight: slot for slot, weight in enumerate(weights)}
         self._used = bytearray(len(self.slots))
 
-    def zero_gradient(self, shape: torch.Size, dtype: torch.dtype) -> Tensor:
-        if dtype not in self.zeros:
-            self.zeros[dtype] = torch.zeros((), dtype=dtype, device=self.world.device)
-        return self.zeros[dtype].expand(shape)
-
-    def watch(self, weight: Tensor, slot: int) -> None:
+    def watch(self, weight: Tensor, slot: int, on_none: Callable[[], None] | None = None) -> None:
         def note(gradient: Tensor | None) -> None:
             if gradient is not None:
                 self.on_gradient(slot, gradient)
+            elif on_none:
+                on_none()
 
         self.setup.patches.callback(weight.register_hook(note).remove)
 
     def on_gradient(self, slot: int, gradient: Tensor) -> None:
-        zero = self.zeros.get(gradient.dtype)
-        is_filler = zero is not None and not gradient.is_sparse and gradient.data_ptr() == zero.data_ptr()
-        if self.counts_as_use and not is_filler:
+        if self.counts_as_use:
             self._used[slot] = 1
+
+    def backward(self, loss: Tensor, last: bool) -> None:
+        self._batches += last
+        reduces = not self.reduces_once or (last and self.expects_update())
+        self.run_backward(loss, reduces)
+        self._has_unreduced = not reduces
+
+    def expects_update(self) -> bool:
+        """A loop of the user's own may put several batches into an update, likely as many as into the one before."""
+        return self.setup.lockstep.update_follows or self._batches >= self._usual_batches
+
+    def run_backward(self, loss: Tensor, reduces: bool) -> None:
+        raise NotImplementedError
+
+    def reduce_early_update(self) -> None:
+        """For an update that came unexpected: a backward pass that adds nothing, and reduces."""
+        self.start_piece()
+        with torch.enable_grad():
+            zero = torch.zeros((), device=self.world.device, requires_grad=True)
+            self.run_backward(self.call(zero.clone), reduces=True)
+
+    def finish_gradients(self) -> None:
+        if self._has_unreduced:
+            self.reduce_early_update()
+        self._usual_batches, self._has_unreduced = self._batches, False
+
+    def own_state(self) -> dict[str, Any]:
+        return {"usual_batches": self._usual_batches}  # it decides the order of the sums
+
+    def set_own_state(self, state: dict[str, Any]) -> None:
+        self._usual_batches = state.get("usual_batches", 1)
 
     def loose_parameters(self) -> list[Tensor]:
         """Trained whole on every rank: sparse embeddings, a criterion's weights, whatever was unfrozen later."""
@@ -61,6 +90,7 @@ class ParallelBackend(Backend):
         return bytes(self._used) + bytes(weight.grad is not None for weight in self.loose_parameters())
 
     def step(self, used: bytes, apply: Callable[[], None]) -> None:
+        self.finish_gradients()
         self.settle_gradients(used)
         apply()
 
@@ -75,6 +105,7 @@ class ParallelBackend(Backend):
     def clear_gradients(self) -> None:
         super().clear_gradients()
         self._used = bytearray(len(self._used))
+        self._batches, self._has_unreduced = 0, False
 
     def norm_and_totals(self, weights: list[Tensor], totals: Tensor) -> tuple[Tensor, Tensor]:
         if not self.sharded:

@@ -1,5 +1,6 @@
 """What FSDP2 and DeepSpeed share: the model as units whose gradients every rank reduces in the same order."""
 
+import re
 import traceback
 from collections import Counter
 from collections.abc import Callable
@@ -12,10 +13,14 @@ from torch import Tensor, nn
 
 from optforge.backends.lockstep import Action
 from optforge.backends.parallel import ParallelBackend
-from optforge.errors import RecipeError
+from optforge.backends.recurrent import keep_unflattened
+from optforge.backends.side_channel import SideChannel
+from optforge.errors import RecipeError, first_line
 from optforge.runtime import private
 from optforge.runtime.trees import tensors_in
 from optforge.transforms.patches import forward_of
+
+_MIXED_DTYPES = re.compile(r"(?=.*type).*(BFloat16|Half|float16)|mixed dtype")
 
 
 @dataclass(eq=False)
@@ -27,23 +32,23 @@ class Unit:
     in_backward: bool = False
 
 
-class _Filler(torch.autograd.Function):
-    """Gives each parameter of a unit a zero gradient on top of its real one, if any.
+class _UnitEnd(torch.autograd.Function):
+    """Lists a unit's parameters and gives them nothing, so that autograd visits each, used or not.
 
     Autograd runs later nodes first. Made as the unit's forward pass starts, this node runs as its backward pass ends,
     so the unit's gradients all become ready then, in one order, whichever of them this rank's batch used.
     """
 
     @staticmethod
-    def forward(ctx: Any, backend: "UnitBackend", unit: Unit | None, *weights: Tensor) -> Tensor:
-        ctx.backend, ctx.unit = backend, unit
-        ctx.kinds = [(weight.shape, weight.dtype) for weight in weights]
-        return torch.zeros((), device=backend.world.device)
+    def forward(ctx: Any, on_end: Callable[[], None] | None, *weights: Tensor) -> Tensor:
+        ctx.on_end, ctx.count = on_end, len(weights)
+        return weights[0].new_empty(0)
 
     @staticmethod
-    def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:
-        gathered = ctx.unit is None or ctx.unit.in_backward
-        return None, None, *(ctx.backend.zero_gradient(*kind) if gathered else None for kind in ctx.kinds)
+    def backward(ctx: Any, _: Tensor) -> tuple[None, ...]:
+        if ctx.on_end:
+            ctx.on_end()
+        return (None,) * (ctx.count + 1)
 
 
 class UnitBackend(ParallelBackend):
@@ -72,9 +77,14 @@ class UnitBackend(ParallelBackend):
         self.units[0].weights = list(remaining)
         self.setup.lockstep.unit_names = [unit.name for unit in self.units]
         self.details["blocks_sharded"] = len(self.units) - 1
-        self._fillers: list[Tensor] = []
+        self._ends: list[Tensor] = []
+        self._anchor = torch.empty(0, device=self.world.device, requires_grad=True)
         self._in_call = False
-        self._checks_order = self.gathers_weights and self.setup.recipe.sharding.check_order and self.world.size > 1
+        if self.gathers_weights and self.setup.recipe.sharding.check_order and self.world.size > 1:
+            self.setup.lockstep.side = SideChannel(self.world)
+            self.setup.patches.callback(self.setup.lockstep.side.close)
+        self.half = self.setup.dtypes.gathered if self.gathers_weights else None
+        keep_unflattened(self.model)
 
     def route_direct_calls(self) -> None:
         """Lets the user call the model itself, as `generate` does."""
@@ -101,31 +111,56 @@ class UnitBackend(ParallelBackend):
             with self._recasting_weights():
                 return self.call_root(function)
         except (RuntimeError, IndexError) as error:
+            self.setup.lockstep.explain(error)
             lost_a_peer = isinstance(error, torch.distributed.DistError) or "gloo" in str(error).lower()
             if not lost_a_peer and (name := self._released_in(error)):
                 raise self.used_outside_block(name) from error
+            self.explain_mixed_dtypes(error)
             raise
         finally:
             self._in_call = False
 
+    def explain_mixed_dtypes(self, error: Exception) -> None:
+        if self.half and _MIXED_DTYPES.match(str(error)):
+            raise RecipeError(
+                f"The model mixes fp32 with weights that are gathered in {self.setup.recipe.precision.name}, in an "
+                f"operator that cannot ({first_line(error)[:160]}). Use sharding.gather=fp32."
+            ) from error
+
     def start_piece(self) -> None:
-        self._fillers.clear()
+        self._ends.clear()
         for unit in self.units:
             unit.in_backward = False
 
-    def fill(self, unit: Unit, weights: list[Tensor]) -> None:
-        trainable = [weight for weight in weights if weight.requires_grad]
-        if self._in_call and trainable and self.world.size > 1 and torch.is_grad_enabled():
-            self._fillers.append(_Filler.apply(self, unit if unit.index and self.gathers_weights else None, *trainable))
+    def mark_end(self, unit: Unit, weights: list[Tensor]) -> None:
+        if self._in_call and self.world.size > 1 and torch.is_grad_enabled():
+            trainable = [weight for weight in weights if weight.requires_grad]
+            if not unit.index:
+                self._ends.append(_UnitEnd.apply(self.end_backward, self._anchor, *trainable))
+            elif trainable:
+                self._ends.append(_UnitEnd.apply(None, self._anchor, *trainable))
 
-    def with_fillers(self, loss: Tensor) -> Tensor:
+    def with_ends(self, loss: Tensor) -> Tensor:
         self.check_order(Action.BACKWARD, self.units[0])
-        fillers, self._fillers = self._fillers, []
-        return loss + torch.stack(fillers).sum() if fillers else loss
+        ends, self._ends = self._ends, []
+        return loss + torch.cat(ends).sum() if ends else loss
+
+    def end_backward(self) -> None:
+        """Every block is done, and the last gradients are not yet reduced."""
+        self.check_order(Action.BACKWARD_ENDS, self.units[0])
+
+    def watch_in_unit(self, weight: Tensor, slot: int, unit: Unit) -> None:
+        """Only a weight that got no gradient on this rank is given zeros, since another rank may have used it."""
+
+        def on_none() -> None:
+            if weight.grad is None and (unit.in_backward or not unit.index or not self.gathers_weights):
+                weight.grad = torch.zeros_like(weight, dtype=weight.grad_dtype)
+
+        private.call_gradient_hooks_only_with_gradients(weight)
+        self.watch(weight, slot, on_none)
 
     def check_order(self, action: Action, unit: Unit) -> None:
-        if self._checks_order:
-            self.setup.lockstep.agree(action, unit.index)
+        self.setup.lockstep.take_turn(action, unit.index)
 
     def watch_backward(self, unit: Unit, outputs: list[Tensor]) -> None:
         """Call it before the back end hooks the same outputs, so that the check comes before its collective."""
@@ -160,9 +195,9 @@ class UnitBackend(ParallelBackend):
         return None
 
     def _recasting_weights(self) -> AbstractContextManager[Any]:
-        """Autocast would keep a half copy of every gathered weight for backward, which undoes the sharding."""
+        """With fp32 gathers, autocast would keep a half copy of every gathered weight for backward."""
         setup = self.setup
-        mixed = setup.dtypes.compute != setup.dtypes.storage
+        mixed = setup.dtypes.compute != setup.dtypes.storage and not self.half
         if (
             not (mixed and self.gathers_weights and self.frees_after_forward)
             or setup.recipe.compile_mode.name != "none"

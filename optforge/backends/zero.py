@@ -10,11 +10,14 @@ import logging
 import os
 import warnings
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
 
+from optforge.backends import zero_private
 from optforge.backends.lockstep import Action
 from optforge.backends.optimizers import check_survives_sharding, parameters_of, rebind
 from optforge.backends.units import Unit, UnitBackend
@@ -67,7 +70,7 @@ class ZeroBackend(UnitBackend):
     def distribute(self) -> None:
         setup, option = self.setup, self.setup.recipe.sharding.name
         self.stage = int(option[4])
-        self.gathers_weights = self.stage == 3
+        self.gathers_weights, self.reduces_once = self.stage == 3, self.stage == 1
         self.deepspeed = import_deepspeed(self.world.device, option)
         held = [w for w in self.names if w not in self.sparse and w.is_floating_point() and w.numel()]
         self.trainable = [weight for weight in held if weight.requires_grad]
@@ -78,21 +81,14 @@ class ZeroBackend(UnitBackend):
         in_units = {weight for unit in self.units for weight in unit.weights}
         setup.weights.place([*(w for w in self.names if w not in in_units), *self.model.buffers()])
         setup.weights.place(setup.weights.outside)
-        config = self._config(option)
         # Stage 3 replaces F.linear for the whole process, and would leave it so for every later run.
         setup.patches.callback(setattr, nn.functional, "linear", nn.functional.linear)
-        self.deepspeed.init_distributed(dist_init_required=False, verbose=False)
-        self._holders = [self._hold(unit, config) for unit in self.units]
-        for weight, slot in self.slots.items():
-            self.watch(weight, slot)
-        self._holders[0].blocks = nn.ModuleList(self._holders[1:])
-        self._partition_step = _PartitionStep(self.trainable)
-        self.engine = self.deepspeed.initialize(model=self._holders[0], optimizer=self._partition_step, config=config)[
-            0
-        ]
-        setup.patches.callback(self.engine.destroy)
+        # DeepSpeed takes its device from this variable, whichever device the run has.
+        with mock.patch.dict(os.environ, LOCAL_RANK=str(self.world.device.index or 0)):
+            os.environ.pop("OMPI_COMM_WORLD_LOCAL_RANK", None)
+            self._start_engine(self._config(option))
 
-        self._filled = 0  # units that have their filler in this forward pass
+        self._marked = 0  # units whose end is marked in this forward pass
         self._make_views()
         rebind(self.optimizer, {w: w for w in parameters_of(self.optimizer) if w not in self.views})
         self._bind_views()
@@ -101,6 +97,27 @@ class ZeroBackend(UnitBackend):
         self.route_direct_calls()
         self._note_versions()
         self.details.update(zero_stage=self.stage, mesh={"replicate": 1, "shard": self.world.size})
+
+    def _start_engine(self, config: dict[str, Any]) -> None:
+        self.deepspeed.init_distributed(dist_init_required=False, verbose=False)
+        self._partition: zero_private.FlatPartition | None = None
+        if self.gathers_weights and not self._weights_home():
+            layout = self.trainable, self.world.size, self.setup.dtypes.storage, self.world.device
+            self._partition = zero_private.FlatPartition(*layout)
+        self._holders = [self._hold(unit, config) for unit in self.units]
+        for unit in self.units:
+            for weight in filter(self.slots.__contains__, unit.weights):
+                self.watch_in_unit(weight, self.slots[weight], unit)
+        self._holders[0].blocks = nn.ModuleList(self._holders[1:])
+        self._partition_step = _PartitionStep(self.trainable)
+        with self._partition.given_to_engine(self.deepspeed) if self._partition else nullcontext():
+            self.engine, *_ = self.deepspeed.initialize(
+                model=self._holders[0], optimizer=self._partition_step, config=config
+            )
+        self.setup.patches.callback(self.engine.destroy)
+        for unit in self.units:
+            for weight in unit.weights if self.half else ():
+                zero_private.gather_in(self.half, weight)
 
     def _check_trainable(self, option: str) -> None:
         for weight in self.trainable:
@@ -126,6 +143,7 @@ class ZeroBackend(UnitBackend):
         total = sum(weight.numel() for weight in self.trainable)
         largest_unit = max(sum(weight.numel() for weight in unit.weights) for unit in self.units)
         zero: dict[str, Any] = {"stage": self.stage, "reduce_bucket_size": zero_bucket_elements(total)}
+        zero["overlap_comm"] = True  # by default only stage 3 reduces during the backward pass
         host = {"device": "cpu", "pin_memory": self.world.device.type == "cuda"}
         if option.endswith("_offload"):
             zero["offload_optimizer"] = host
@@ -140,7 +158,7 @@ class ZeroBackend(UnitBackend):
         config = {
             "zero_optimization": zero,
             "train_micro_batch_size_per_gpu": 1,  # only its throughput log would read this
-            "managed_gradient_accumulation": False,
+            "managed_gradient_accumulation": self.stage == 1,  # or it cannot overlap; we set each boundary
             "gradient_clipping": 0.0,  # it defaults to 1.0
             "zero_allow_untested_optimizer": True,
             "zero_force_ds_cpu_optimizer": False,
@@ -157,6 +175,8 @@ class ZeroBackend(UnitBackend):
         holder = _Holder(unit.weights)
         if self.stage == 3 and unit.weights:  # partitioned now, so that the next unit finds room
             self.deepspeed.zero.Init(module=holder, config_dict_or_path=config, remote_device=self._weights_home())
+            if self._partition:
+                self._partition.take_shards(unit.weights)
         return holder
 
     def _weights_home(self) -> str | None:
@@ -167,7 +187,9 @@ class ZeroBackend(UnitBackend):
         self.views: dict[Tensor, Tensor] = {}
         self._elements: dict[Tensor, slice] = {}
         self._in_partition: dict[Tensor, slice] = {}
-        partition, spans = _partition_layout(self.engine.optimizer, self.stage, self.trainable, self.world.rank)
+        partition, spans = zero_private.partition_layout(
+            self.engine.optimizer, self.stage, self.trainable, self.world.rank
+        )
         for weight, (start, offset, count) in spans.items():
             self._elements[weight], self._in_partition[weight] = (
                 slice(start, start + count),
@@ -187,13 +209,13 @@ class ZeroBackend(UnitBackend):
         inner, holder = forward_of(unit.module), self._holders[unit.index]
 
         def gathered(module: nn.Module, inputs: Any) -> Any:
-            self.fill(unit, unit.weights)
+            self.mark_end(unit, unit.weights)
             return inner(module, *inputs[0], **inputs[1])
 
         @torch.compiler.disable(recursive=False)
         def forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
             if not self.gathers_weights:
-                self._fill_up_to(unit.index)
+                self._mark_up_to(unit.index)
                 return inner(module, *args, **kwargs)
             self.check_order(Action.FORWARD, unit)
             output = _through(holder, functools.partial(gathered, module), (args, kwargs))
@@ -203,19 +225,19 @@ class ZeroBackend(UnitBackend):
         self.setup.patches.set_forward(unit.module, forward)
 
     @torch.compiler.disable
-    def _fill_up_to(self, index: int) -> None:
-        """With whole weights, a block that this rank skips is filled in its turn, so ranks may run different blocks."""
-        for unit in self.units[self._filled : index + 1]:
-            self.fill(unit, unit.weights)
-        self._filled = max(self._filled, index + 1)
+    def _mark_up_to(self, index: int) -> None:
+        """With whole weights, a block that this rank skips ends in its turn, so ranks may run different blocks."""
+        for unit in self.units[self._marked : index + 1]:
+            self.mark_end(unit, unit.weights)
+        self._marked = max(self._marked, index + 1)
 
     def call_root(self, function: Callable[[], Any]) -> Any:
         def run(_: Any) -> Any:
-            self._filled = 0
-            self._fill_up_to(0)
+            self._marked = 0
+            self._mark_up_to(0)
             output = function()
             if not self.gathers_weights:
-                self._fill_up_to(len(self.units))
+                self._mark_up_to(len(self.units))
             return output
 
         if self.gathers_weights:
@@ -229,13 +251,23 @@ class ZeroBackend(UnitBackend):
             raise self.used_outside_block(self.names[self.trainable[slot]])
         super().on_gradient(slot, gradient)
 
-    def backward(self, loss: Tensor, last: bool) -> None:
+    def expects_update(self) -> bool:
+        """Stage 1 can reduce only once an update, so it cannot act on a guess."""
+        return self.setup.lockstep.update_follows
+
+    def run_backward(self, loss: Tensor, reduces: bool) -> None:
+        if self._partition:
+            self._partition.allocate_gradients(self.engine.optimizer)
+            self._partition = None
+        if self.reduces_once:
+            self.engine.set_gradient_accumulation_boundary(reduces)
         try:
-            self.engine.backward(self.with_fillers(loss))
+            self.engine.backward(self.with_ends(loss))
         except RuntimeError as error:  # an operator that ran on a released weight saw it as empty
             for node, weight in private.parameter_uses(loss) if "invalid gradient" in str(error) else []:
                 if f"Function {node} " in str(error) and str(list(getattr(weight, "ds_shape", ()))) in str(error):
                     raise self.used_outside_block(self.names[weight]) from error
+            self.explain_mixed_dtypes(error)
             raise
 
     def release(self) -> None:
@@ -256,6 +288,7 @@ class ZeroBackend(UnitBackend):
             self.settle_gradients(used)
             apply()
 
+        self.finish_gradients()
         self._bind_views()  # for groups that were added since
         self._partition_step.on_step = on_step
         self.engine.step()
@@ -289,7 +322,8 @@ class ZeroBackend(UnitBackend):
     def shard_of(self, tensor: Tensor) -> Shard:
         if (weight := self._viewed.get(tensor)) is not None:
             return Shard(tensor.detach(), self._elements[weight].start, getattr(weight, "ds_shape", weight.shape))
-        return _stage_3_shard(tensor, self.world.rank) if hasattr(tensor, "ds_tensor") else Shard.whole(tensor)
+        is_sharded = hasattr(tensor, "ds_tensor")
+        return zero_private.stage_3_shard(tensor, self.world.rank) if is_sharded else Shard.whole(tensor)
 
     def weights_behind_optimizer(self) -> dict[Tensor, Tensor]:
         self._bind_views()
@@ -304,7 +338,6 @@ class ZeroBackend(UnitBackend):
 
 def import_deepspeed(device: torch.device, option: str) -> Any:
     os.environ.setdefault("DS_ACCELERATOR", device.type)
-    os.environ.setdefault("LOCAL_RANK", str(device.index or 0))
     try:
         import deepspeed
     except ImportError as error:
@@ -317,31 +350,5 @@ def import_deepspeed(device: torch.device, option: str) -> Any:
     warnings.filterwarnings("ignore", r"`torch\.distributed\.(all_gather_into|reduce_scatter)_tensor`", FutureWarning)
     if (chosen := deepspeed.get_accelerator().device_name()) != device.type:
         raise RecipeError(f"DeepSpeed is set up for {chosen}, not {device.type}. Set DS_ACCELERATOR={device.type}.")
-    # Private: otherwise it spends minutes compiling a shared-memory operator that gloo does not need.
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    zero_private.skip_shared_memory_operator(deepspeed)
     return deepspeed
-
-
-def _stage_3_shard(weight: Any, rank: int) -> Shard:
-    """Private: each rank has an equal slice of the weight, padded at its end."""
-    start = rank * weight.partition_numel()
-    return Shard(weight.ds_tensor.detach()[: max(0, weight.ds_numel - start)], start, weight.ds_shape)
-
-
-def _partition_layout(
-    zero: Any, stage: int, weights: list[Any], rank: int
-) -> tuple[Tensor, dict[Tensor, tuple[int, int, int]]]:
-    """Private: this rank's flat partition, and for each weight its first element here, its offset and their count."""
-    spans, offset = {}, 0
-    if stage == 3:
-        for weight in zero.fp16_groups[0]:
-            shard = _stage_3_shard(weight, rank)
-            spans[weight] = shard.start, offset, len(shard.values)
-            offset += weight.partition_numel()
-        return zero.fp32_partitioned_groups_flat[0], spans
-    for weight in weights:
-        spans[weight] = 0, 0, 0
-        if (mapping := weight._hp_mapping) is not None:
-            within, placed = mapping.lp_fragment_address, mapping.hp_fragment_address
-            spans[weight] = within.start, placed.start, within.numel
-    return zero.single_partition_of_fp32_groups[0], spans

@@ -40,6 +40,7 @@ class Sharding:
     check_order: bool = True
     compression: Literal["none", "bf16", "powersgd"] = "none"
     powersgd_rank: Count = 4
+    gather: Literal["auto", "fp32"] = "auto"
 
 
 @dataclass(frozen=True)
@@ -134,6 +135,12 @@ class Recipe:
 
 def runs_alone(recipe: Recipe) -> bool:
     return recipe.sharding.name == recipe.pipeline.name == "none"
+
+
+def gathers_in_half(recipe: Recipe) -> bool:
+    """Whether the forward pass sees half-precision copies of fp32 shards."""
+    gathers = recipe.sharding.name in ("grad_op", "full", "hybrid", "offload", "zero3", "zero3_offload")
+    return gathers and recipe.sharding.gather == "auto" and recipe.precision.name in ("bf16", "fp16")
 
 
 def keys_set_in(recipe: Recipe) -> set[str]:

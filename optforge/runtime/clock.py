@@ -19,6 +19,10 @@ class Stopwatch:
     def stop(self) -> None:
         self._laps.append((self._started, self._mark()))
 
+    def has_finished(self) -> bool:
+        """Whether reading would not wait."""
+        return not self._cuda or self._laps[-1][1].query()
+
     def read_ms(self) -> list[float]:
         """The laps since the last reading."""
         laps, self._laps = self._laps, []

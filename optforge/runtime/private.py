@@ -1,15 +1,18 @@
 """Every use of a private torch API. tests/test_private_apis.py has a test for each."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
+from datetime import timedelta
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
 _SCALAR_ARITHMETIC = ("AddBackward", "SubBackward", "MulBackward", "DivBackward", "ToCopyBackward")
 _MEAN, _SUM = 1, 2
+_UNUSED_TAG = 2**20
 
 
 def norms(tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -283,3 +286,35 @@ def returns_anything(operator: Any) -> bool:
 
 def returns_several(operator: Any) -> bool:
     return len(operator._schema.returns) > 1
+
+
+def default_store() -> Any:
+    """The key-value store through which the ranks met."""
+    return dist.distributed_c10d._get_default_store()
+
+
+def abort_process_groups() -> None:
+    """Makes every collective of this rank fail, those that it waits for too. Safe from a second thread."""
+    for group in list(dist.distributed_c10d._world.pg_map):
+        if "nccl" in dist.get_backend(group):
+            group.abort()
+        if "gloo" in dist.get_backend(group):
+            # gloo cannot abort, but it closes all connections of a group when a receive times out.
+            for peer in set(range(group.size())) - {group.rank()}:
+                with suppress(RuntimeError):
+                    group.recv([torch.empty(1)], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
+
+
+def drop_unreduced_gradients(module: Any) -> None:
+    """What FSDP2 has summed for a module and not yet reduced."""
+    if group := module._get_fsdp_state()._fsdp_param_group:
+        group._partial_reduce_output = None
+        for parameter in group.fsdp_params:
+            parameter.unsharded_accumulated_grad = None
+
+
+def call_gradient_hooks_only_with_gradients(parameter: Tensor) -> None:
+    """Autograd calls them with None if a node lists the parameter and gives it nothing."""
+    hooks = parameter._backward_hooks or {}
+    for key, hook in hooks.items():
+        hooks[key] = lambda gradient, hook=hook: None if gradient is None else hook(gradient)

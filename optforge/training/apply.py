@@ -8,16 +8,16 @@ from typing import Any
 import torch
 from torch import nn
 
-from optforge.backends.base import Backend, Setup
+from optforge.backends.base import AsGathered, Backend, Setup
 from optforge.backends.lockstep import Lockstep
 from optforge.backends.optimizers import parameters_of
 from optforge.backends.weights import Source, Weights
 from optforge.cost.layers import Skeleton
 from optforge.errors import RecipeError, first_line
-from optforge.recipe.recipe import Recipe, runs_alone
+from optforge.recipe.recipe import Recipe, gathers_in_half, runs_alone
 from optforge.recipe.rules import check_hardware, check_ranks
 from optforge.runtime.devices import machine_of, pick_device
-from optforge.runtime.world import World, launched_ranks
+from optforge.runtime.world import World, launched_ranks, tracing_alone
 from optforge.training import validation
 from optforge.training.captured import CapturedStep, check_capturable
 from optforge.training.passes import Passes
@@ -70,7 +70,7 @@ def apply_recipe(
     pipelined = recipe.pipeline.name != "none"
     if pipelined and weights is not None and sample is None:
         raise RecipeError("A pipeline loads each stage's own weights, so it needs a batch first. Pass sample=(x, y).")
-    everyone = World(device, alone=runs_alone(recipe))
+    everyone = World(device, alone=runs_alone(recipe) or tracing_alone.get())
     world, along = everyone.grid(recipe.pipeline.depth)
     validation.check_ranks_agree(model, recipe, everyone)
     found = find_blocks(model, blocks)
@@ -80,7 +80,7 @@ def apply_recipe(
 
     patches = Patches()
     with patches.undone_on_error():
-        dtypes = set_precision(model, recipe.precision.name, device, patches)
+        dtypes = set_precision(model, recipe.precision.name, device, patches, gathers_in_half(recipe))
         placement.casts = dtypes.casts
         set_attention(model, recipe.attention, patches)
         avoid_mask_reads(model, recipe.attention.name, patches)
@@ -161,6 +161,8 @@ def with_usable_fusions(recipe: Recipe) -> Recipe:
 def _backend_class(recipe: Recipe) -> Callable[..., Backend]:
     """Imported on demand: FSDP2 and DeepSpeed each take seconds."""
     sharding = recipe.sharding.name
+    if tracing_alone.get() and gathers_in_half(recipe):
+        return AsGathered
     if recipe.pipeline.name != "none":
         return import_module("optforge.backends.pipeline.backend").PipelineBackend
     if sharding == "none":

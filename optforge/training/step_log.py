@@ -1,9 +1,13 @@
-"""Collects the figures of each step without reading them, and reads them in one go."""
+"""Brings the figures of each step to the host without making it wait for the device."""
 
-from collections.abc import Callable
+import math
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from optforge.runtime.clock import Stopwatch
 from optforge.runtime.trees import tensors_in
@@ -21,17 +25,42 @@ def tokens_in(inputs: Any) -> tuple[int, int]:
     return len(first), len(first) if first.is_floating_point() else first.numel()
 
 
+class _HostCopy:
+    """Numbers that the device writes to the host when it gets there."""
+
+    def __init__(self, count: int, device: torch.device) -> None:
+        self._tensor = torch.empty(count, dtype=torch.float64, device="cpu", pin_memory=device.type == "cuda")
+        self.values = self._tensor.numpy()
+
+    def start(self, figures: Iterable[Tensor]) -> None:
+        self._tensor.copy_(torch.stack(list(figures)).detach().double(), non_blocking=True)
+
+
+@dataclass
+class _UnderWay:
+    row: Row
+    names: list[str]
+    copy: _HostCopy
+    watch: Stopwatch
+    samples: int
+    tokens: int
+
+
 class StepLog:
+    """Emits every `every` steps. A row that the device has not yet finished follows with a later step."""
+
     def __init__(self, updater: Updater, emit: Callable[[Row], None], every: int = 10) -> None:
         self.updater, self.emit, self.every = updater, emit, every
         self.world = updater.backend.world
-        self._watch = Stopwatch(self.world.device)
-        self._pending: list[tuple[Row, StepResult, int, int]] = []
+        self._under_way: deque[_UnderWay] = deque()
+        self._arrived: deque[Row] = deque()
+        self._spare: dict[int, list[_HostCopy]] = defaultdict(list)
 
     def start(self) -> None:
         self._rate = self.updater.optimizer.param_groups[0].get("lr")
-        self._rate = self._rate.clone() if isinstance(self._rate, torch.Tensor) else self._rate
+        self._rate = self._rate.clone() if isinstance(self._rate, Tensor) else self._rate
         self._samples = self._tokens = 0
+        self._watch = Stopwatch(self.world.device)
         self._watch.start()
 
     def count(self, inputs: Any) -> None:
@@ -40,13 +69,22 @@ class StepLog:
         self._tokens += tokens
 
     def finish(self, result: StepResult) -> None:
-        self._watch.stop()
-        row = {"step": self.updater.steps, "lr": self._rate}
+        steps, figures = self.updater.steps, result.metrics | {"loss": result.loss, "grad_norm": result.grad_norm}
+        row: Row = {"step": steps}
+        if isinstance(self._rate, Tensor) and self._rate.device == result.loss.device:
+            figures["lr"] = self._rate.reshape(())
+        else:
+            row["lr"] = None if self._rate is None else float(self._rate)
         if self.updater.loss_scale is not None:
             row |= {"loss_scale": self.updater.loss_scale.value, "skipped_steps": self.updater.skipped_steps}
-        self._pending.append((row, result, self._samples, self._tokens))
-        if self.updater.steps % self.every == 0:
-            self.flush()
+        spare = self._spare[len(figures)]
+        copy = spare.pop() if spare else _HostCopy(len(figures), self.world.device)
+        copy.start(figures.values())
+        self._watch.stop()
+        self._under_way.append(_UnderWay(row, list(figures), copy, self._watch, self._samples, self._tokens))
+        while self._under_way and self._under_way[0].watch.has_finished():
+            self._receive()
+        self._emit_up_to(steps - steps % self.every)
 
     def validated(self, result: Evaluation) -> Row:
         self.flush()
@@ -55,10 +93,21 @@ class StepLog:
         return row
 
     def flush(self) -> None:
-        pending, self._pending = self._pending, []
-        for (row, result, samples, tokens), time_ms in zip(pending, self._watch.read_ms(), strict=True):
-            per_second = self.world.size * 1e3 / time_ms  # takes the other ranks' shares to be the size of this one's
-            row |= {"loss": result.loss.item(), "grad_norm": result.grad_norm.item(), "step_time_ms": time_ms}
-            row |= {"samples_per_s": samples * per_second, "tokens_per_s": tokens * per_second}
-            row["lr"] = None if row["lr"] is None else float(row["lr"])
-            self.emit({name: mean.item() for name, mean in result.metrics.items()} | row)
+        """Waits for the device."""
+        while self._under_way:
+            self._receive()
+        self._emit_up_to(math.inf)
+
+    def _receive(self) -> None:
+        step = self._under_way.popleft()
+        (time_ms,) = step.watch.read_ms()
+        per_second = self.world.size * 1e3 / time_ms  # takes the other ranks' shares to be the size of this one's
+        row = dict(zip(step.names, step.copy.values.tolist(), strict=True)) | step.row | {"step_time_ms": time_ms}
+        self._arrived.append(
+            row | {"samples_per_s": step.samples * per_second, "tokens_per_s": step.tokens * per_second}
+        )
+        self._spare[len(step.names)].append(step.copy)
+
+    def _emit_up_to(self, step: float) -> None:
+        while self._arrived and self._arrived[0]["step"] <= step:
+            self.emit(self._arrived.popleft())

@@ -1,4 +1,4 @@
-"""What each precision stores and computes in. No back end casts anything, so a name means the same on all."""
+"""What each precision stores and computes in. The back ends follow it, so a name means the same on all."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -6,12 +6,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.nn import functional as F
-from torch.overrides import TorchFunctionMode
+from torch import nn
 
 from optforge.errors import RecipeError
-from optforge.transforms.patches import Patches, forward_of
+from optforge.transforms.mixed_dtypes import cast_inputs_to_weights, widen_weights_to_inputs
+from optforge.transforms.patches import Patches
 
 _HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -23,6 +22,7 @@ class Dtypes:
     compute: torch.dtype
     model_needs_autocast: bool
     casts: dict[int, torch.dtype]  # by the id of each weight; made as it is placed, once nothing can be refused
+    gathered: torch.dtype | None = None  # of the copies that the passes see, if that is not the dtype of the shards
 
     def autocast(self, *, for_loss: bool = False) -> AbstractContextManager[Any]:
         """A model that is all half runs without, but its loss still gets fp32 from autocast."""
@@ -34,6 +34,7 @@ class Dtypes:
 
     def describe(self) -> dict[str, str]:
         names = {"weights": self.storage, "compute": self.compute, "gradient_sums": self.storage}
+        names |= {"gathered": self.gathered} if self.gathered else {}
         return {key: str(dtype).removeprefix("torch.") for key, dtype in names.items()}
 
 
@@ -41,7 +42,9 @@ def compute_dtype(precision: str) -> torch.dtype:
     return _HALVES.get(precision[:4], torch.float32)
 
 
-def set_precision(model: nn.Module, name: str, device: torch.device, patches: Patches) -> Dtypes:
+def set_precision(
+    model: nn.Module, name: str, device: torch.device, patches: Patches, half_gathers: bool = False
+) -> Dtypes:
     compute = compute_dtype(name)
     storage = compute if name.endswith("_true") else torch.float32
     floats = {key: weight for key, weight in model.named_parameters() if weight.is_floating_point()}
@@ -55,48 +58,28 @@ def set_precision(model: nn.Module, name: str, device: torch.device, patches: Pa
             casts[id(weight)] = storage
 
     in_use = {casts.get(id(t), t.dtype) for t in (*floats.values(), *model.buffers()) if t.is_floating_point()}
-    if len(in_use | {storage}) > 1 and in_use != {torch.float64}:
-        _cast_inputs_to_weights(model, casts, patches, everywhere=compute == torch.float32)
+    if half_gathers:
+        widen_weights_to_inputs(model, compute, device, patches)
+    elif len(in_use | {storage}) > 1 and in_use != {torch.float64}:
+        cast_inputs_to_weights(model, casts, patches, everywhere=compute == torch.float32)
     if name == "tf32":
         patches.scopes.append(_tf32_matmuls)
-    return Dtypes(device, storage, compute, in_use != {compute}, casts)
+    if name == "fp32" and device.type == "cuda":
+        patches.scopes.append(without_cudnn_tf32)
+    return Dtypes(device, storage, compute, in_use != {compute}, casts, compute if half_gathers else None)
 
 
-def _cast_inputs_to_weights(
-    model: nn.Module, casts: dict[int, torch.dtype], patches: Patches, everywhere: bool
-) -> None:
-    """Where dtypes are mixed, each layer gets its input in the dtype of its own weights."""
-    for module in model.modules():
-        own = {casts.get(id(w), w.dtype) for w in module.parameters(recurse=False) if w.is_floating_point()}
-        is_layer = not list(module.children()) or isinstance(module, nn.MultiheadAttention)
-        if len(own) == 1 and is_layer and (everywhere or own != {torch.float32}):
-            _cast_inputs(module, own.pop(), patches)
-
-
-def _cast_inputs(module: nn.Module, dtype: torch.dtype, patches: Patches) -> None:
-    inner = forward_of(module)
-    statistics = getattr(module, "running_mean", None)
-    has_wider_statistics = isinstance(statistics, Tensor) and statistics.dtype != dtype
-
-    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        args = tuple(arg.to(dtype) if isinstance(arg, Tensor) and arg.is_floating_point() else arg for arg in args)
-        if not has_wider_statistics:
-            return inner(self, *args, **kwargs)
-        with _NormInFp32():
-            return inner(self, *args, **kwargs)
-
-    patches.set_forward(module, forward)
-
-
-class _NormInFp32(TorchFunctionMode):
-    """The norm kernels take half inputs with fp32 statistics only if the scale and shift are fp32 too."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if func in (F.batch_norm, F.instance_norm):
-            args = (args[0], *(arg.float() if isinstance(arg, Tensor) else arg for arg in args[1:]))
-            kwargs = {key: arg.float() if isinstance(arg, Tensor) else arg for key, arg in kwargs.items()}
-        return func(*args, **kwargs)
+@contextmanager
+def without_cudnn_tf32() -> Iterator[None]:
+    """cuDNN runs convolutions and RNNs in TF32 unless it is told not to."""
+    cudnn: Any = torch.backends.cudnn
+    before = cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision
+    cudnn.allow_tf32 = False  # the older switch sets both, and Inductor can still read it
+    try:
+        yield
+    finally:
+        cudnn.allow_tf32 = "tf32" in before
+        cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision = before
 
 
 @contextmanager

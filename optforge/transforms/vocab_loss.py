@@ -17,7 +17,7 @@ from torch.nn import functional as F
 
 from optforge.runtime import private
 from optforge.runtime.trees import map_tensors
-from optforge.transforms import precision
+from optforge.transforms import mixed_dtypes
 from optforge.transforms.chunked_loss import LossOptions, chunked_cross_entropy
 from optforge.transforms.huggingface import causal_part, pretrained_parts
 from optforge.transforms.patches import Patches, forward_of
@@ -64,7 +64,7 @@ def find_vocabulary_head(model: nn.Module) -> nn.Linear | None:
     if type(head) is not nn.Linear:
         return None
     # Among weights of several dtypes, a layer is made to cast its input first. The chunked loss does that too.
-    forward = inspect.unwrap(forward_of(head), stop=lambda wrapper: wrapper.__globals__ is not vars(precision))
+    forward = inspect.unwrap(forward_of(head), stop=lambda wrapper: wrapper.__globals__ is not vars(mixed_dtypes))
     return head if forward is nn.Linear.forward else None
 
 

@@ -1,4 +1,4 @@
-"""What a further job of a sweep, gradient compression and a checkpoint each cost. Keep the machine quiet."""
+"""What a sharded step, a further job of a sweep, gradient compression and a checkpoint cost. Keep the machine quiet."""
 
 import argparse
 import json
@@ -17,6 +17,7 @@ import torch
 import optforge
 from benchmarks.jobs import run_job
 from benchmarks.race import markdown
+from benchmarks.sharded_step import collectives, step_time
 from optforge.models.built import token_loss
 from optforge.models.gpt import Gpt, GptConfig
 from optforge.models.own import load_gpt2
@@ -107,7 +108,7 @@ def saving() -> None:
 
 
 def main() -> None:
-    suites = {suite.__name__: suite for suite in (job_start, compression, saving)}
+    suites = {suite.__name__: suite for suite in (job_start, compression, saving, collectives, step_time)}
     parser = argparse.ArgumentParser("measure_costs", description=__doc__)
     parser.add_argument("suite", choices=suites)
     suites[parser.parse_args().suite]()

@@ -26,9 +26,17 @@ class Setting:
     replicas: int  # ranks that share out the batch
     scratch: Callable[[Op], int]
     workspace_bytes: int = 0  # that a library keeps from the first matmul of each pass on
-    # For frameworks that trace in half precision and keep wider shards, or reduce wider gradients.
+    # For published runs, which are traced as all half and keep wider shards, or reduce wider gradients.
     shard_widening: int = 1
     reduce_widening: float = 1
+
+    def widening(self, name: str) -> float:
+        """How much wider a weight's shards and optimizer state are than what the tape has."""
+        return self.shard_widening * self.traced.widening.get(name, 1)
+
+    @property
+    def gradient_widening(self) -> float:
+        return 2 if self.traced.widening else self.reduce_widening
 
 
 class Rank:
@@ -93,13 +101,17 @@ class Rank:
             for number in event.made:
                 buffer = self.tape.buffers[number]
                 if buffer.weight is None or buffer.weight in self.weights:
-                    share = 1 if buffer.weight is None else self.share_of(buffer.weight) * self.setting.shard_widening
+                    share = (
+                        1
+                        if buffer.weight is None
+                        else self.share_of(buffer.weight) * self.setting.widening(buffer.weight)
+                    )
                     ledger.take(number, round(buffer.nbytes * share), buffer.role, buffer.weight or "optimizer")
             for number in event.freed:
                 ledger.give(number)
         everything = sum(weight.nbytes for weight in self.tape.weights.values() if weight.trainable)
-        own = (
-            sum(self.weights[name].nbytes * self.share_of(name) for name in self.trained) * self.setting.shard_widening
+        own = sum(
+            self.weights[name].nbytes * self.share_of(name) * self.setting.widening(name) for name in self.trained
         )
         cost = self._cost("update", 0, [event for event in events if not self._creates_state(event)])
         device = cost.times(own / everything)

@@ -83,6 +83,7 @@ class FsdpRank(_ByUnit):
         self._whole: set[str] = set()
         self._reduced = 0.0
         self._last_gathered = _ROOT
+        self.reduces_once = sharding.compression == "none" and replicas > 1
         for name in self.weights:
             self.home.take(name, self.shard_bytes([name]), "parameters", name)
 
@@ -95,7 +96,7 @@ class FsdpRank(_ByUnit):
         return math.ceil(rows / self.shards) / rows
 
     def shard_bytes(self, names: Collection[str]) -> int:
-        return round(sum(self.weights[n].nbytes * self.share_of(n) for n in names) * self.setting.shard_widening)
+        return round(sum(self.weights[n].nbytes * self.share_of(n) * self.setting.widening(n) for n in names))
 
     def accumulated_bytes(self, held: Collection[str]) -> float:
         return super().accumulated_bytes(held) / self.shards
@@ -116,7 +117,7 @@ class FsdpRank(_ByUnit):
     def after(self, phase: Phase, call: int) -> None:
         unit = self.tape.calls[call]
         if unit in self.units and phase == "backward":
-            self._reduce(unit)
+            self._finish(unit)
         elif unit in self.units and self.recipe.sharding.name != "grad_op":
             self._reshard(unit)
         elif phase == "forward" and call == len(self.tape.calls) - 1:
@@ -126,7 +127,7 @@ class FsdpRank(_ByUnit):
         self.ledger.rename(key, ("whole gradient", name))
 
     def finish_backward(self) -> None:
-        self._reduce(_ROOT)
+        self._finish(_ROOT)
         self.clock.wait(self._reduced)
         self.ledger.give("to reduce")
 
@@ -168,15 +169,26 @@ class FsdpRank(_ByUnit):
         for name in self.units[unit]:
             self.ledger.give(("whole", name))
 
-    def _reduce(self, unit: str) -> None:
-        self._reshard(unit)
+    def _finish(self, unit: str) -> None:
         names = [name for name in self.units[unit] if self.weights[name].trainable]
-        nbytes = round(self.bytes_of(names) * self.setting.reduce_widening * self.sent_share)
+        if self.is_last_piece or not (self.reduces_once and self.recipe.sharding.name == "grad_op"):
+            self._reduce(unit, names)
+            return
+        for name in names:  # whole, in the dtype of the reduction
+            if (widening := self.setting.gradient_widening) > 1:
+                self.ledger.take(("sum", name), round(self.weights[name].nbytes * widening), "gradients", name)
+                self.ledger.give(("whole gradient", name))
+        self.traffic(3 * self.bytes_of(names) * self.setting.gradient_widening, len(names))
+
+    def _reduce(self, unit: str, names: list[str]) -> None:
+        self._reshard(unit)
+        nbytes = round(self.bytes_of(names) * self.setting.gradient_widening * self.sent_share)
         self.clock.wait(self._reduced)  # its buffer is the one that is reused
         self.ledger.give("to reduce")
         self.ledger.take("to reduce", nbytes, "communication", "reduce-scatter")
         for name in names:
             self.ledger.give(("whole gradient", name))
+            self.ledger.give(("sum", name))
         self.traffic(self.bytes_of(names) + nbytes)
         self._work(Cost(host_ms=_UNIT_HOOKS_MS + _WEIGHT_HOOKS_MS * len(names)))
         self.ledger.take("reduced", self.shard_bytes(names), "gradients", unit or "the rest", "reduce")
@@ -188,9 +200,9 @@ class FsdpRank(_ByUnit):
         ms = self.pace.collective_ms("reduce_scatter", nbytes, self.shards) + self.to_or_from_host_ms(
             nbytes / self.shards
         )
-        ms += self.pace.collective_ms(
-            "all_reduce", nbytes / self.shards, self.setting.replicas // self.shards, self.shards
-        )
+        if self.is_last_piece or not self.reduces_once:
+            copies = self.setting.replicas // self.shards
+            ms += self.pace.collective_ms("all_reduce", nbytes / self.shards, copies, self.shards)
         self._reduced = self.clock.send(ms)
 
     def _copy_on_gloo(self, nbytes: int) -> None:
@@ -203,9 +215,12 @@ class Zero3Rank(FsdpRank):
 
     def place(self) -> None:
         super().place()
-        partition = _hold_zero_buffers(self)
+        partition = _hold_zero_buffers(self, buckets=1)
         if self.recipe.sharding.name == "zero3_offload":  # a gradient and a staging copy, which stay
             self.home.take("offloaded", 2 * partition, "communication", "DeepSpeed")
+
+    def on_gradient(self, key: Hashable, name: str) -> None:
+        _keep_widened(self, key, ("whole gradient", name), name)
 
     def update(self) -> None:
         self.home.take("flat gradient", self.shard_bytes(self.trained), "gradients", "DeepSpeed")
@@ -220,7 +235,8 @@ class ZeroRank(_ByUnit):
         super().place()
         Rank.place(self)
         self.partitions_gradients = self.recipe.sharding.name != "zero1"
-        self.partition_bytes = _hold_zero_buffers(self)
+        self.partition_bytes = _hold_zero_buffers(self, buckets=2)  # one fills while the other is reduced
+        self._reduced = 0.0
 
     def share_of(self, name: str) -> float:
         return 1 / self.setting.replicas
@@ -238,6 +254,7 @@ class ZeroRank(_ByUnit):
 
     def finish_backward(self) -> None:
         self._reduce(self.units[_ROOT])
+        self.clock.wait(self._reduced)
 
     def update(self) -> None:
         home = self.host if self.offloads else self.ledger
@@ -251,12 +268,13 @@ class ZeroRank(_ByUnit):
         self.clock.wait(self.start("all_gather", self.bytes_of(self.trained)))
 
     def _reduce(self, names: list[str]) -> None:
-        """DeepSpeed's own default: an all-reduce that the backward pass waits for."""
+        """An all-reduce, which the backward pass waits for only once it needs that bucket again."""
         if self.partitions_gradients or self.is_last_piece:
             nbytes = self.bytes_of(names, True)
             self.traffic(4 * nbytes, 3 * len(names))
             self.clock.send(self.to_or_from_host_ms(nbytes / self.setting.replicas))
-            self.clock.wait(self.start("all_reduce", nbytes))
+            self.clock.wait(self._reduced)
+            self._reduced = self.start("all_reduce", nbytes)
 
 
 class StageRank(Rank):
@@ -266,7 +284,11 @@ class StageRank(Rank):
         super().place()
         self.shards = 1 if self.recipe.sharding.name == "ddp" else self.setting.replicas
         for name in self.weights if self.shards > 1 else ():
-            self.ledger.take(("shard", name), self.weights[name].nbytes // self.shards, "parameters", name)
+            nbytes = round(self.weights[name].nbytes * self.setting.widening(name) / self.shards)
+            self.ledger.take(("shard", name), nbytes, "parameters", name)
+
+    def on_gradient(self, key: Hashable, name: str) -> None:
+        _keep_widened(self, key, ("gradient", name), name)
 
     def share_of(self, name: str) -> float:
         return 1 / self.shards
@@ -277,10 +299,21 @@ class StageRank(Rank):
         super().update()
 
 
-def _hold_zero_buffers(rank: _ByUnit) -> int:
+def _keep_widened(rank: Rank, key: Hashable, kept: Hashable, name: str) -> None:
+    if (widening := rank.setting.gradient_widening) == 1:
+        rank.ledger.rename(key, kept)
+    else:
+        rank.ledger.take(kept, round(rank.weights[name].nbytes * widening), "gradients", name)
+        rank.ledger.give(key)
+
+
+def _hold_zero_buffers(rank: _ByUnit, buckets: int) -> int:
     """Returns the bytes of a partition."""
-    nbytes, elements = rank.bytes_of(rank.trained), sum(rank.weights[name].numel for name in rank.trained)
+    nbytes = round(rank.bytes_of(rank.trained) * rank.setting.gradient_widening)
+    elements = sum(rank.weights[name].numel for name in rank.trained)
     partition = nbytes // rank.setting.replicas
     (rank.host if rank.offloads else rank.ledger).take("masters", partition, "optimizer_state", "DeepSpeed")
-    rank.ledger.take("bucket", zero_bucket_elements(elements) * nbytes // elements, "communication", "DeepSpeed")
+    rank.ledger.take(
+        "bucket", buckets * zero_bucket_elements(elements) * nbytes // elements, "communication", "DeepSpeed"
+    )
     return partition

@@ -22,7 +22,16 @@ from optforge.cost.operators import frozen
 from optforge.cost.tape import Event, Recorder, Tape
 from optforge.cost.work import model_flops
 from optforge.errors import RecipeError, first_line
-from optforge.recipe.recipe import Attention, CompileMode, CudaGraphs, Pipeline, Precision, Recipe, Sharding
+from optforge.recipe.recipe import (
+    Attention,
+    CompileMode,
+    CudaGraphs,
+    Pipeline,
+    Precision,
+    Recipe,
+    Sharding,
+    gathers_in_half,
+)
 from optforge.recipe.rules import Machine
 from optforge.runtime.quiet import no_logging
 from optforge.runtime.trees import map_tensors
@@ -47,6 +56,7 @@ class Traced:
     branches: list[str]  # the assumptions about tests of values
     checkpointed: dict[str, bool]
     fusions: list[str]
+    widening: dict[str, float]  # of each weight's shards, over the half copy that the tape has
     costs: dict[Any, Any] = field(default_factory=dict)  # of its segments, for each pace
 
 
@@ -78,7 +88,7 @@ class Workload:
         local, scope = _on_one_device(recipe, machine), recipe.compile_mode.scope
         compiles = recipe.compile_mode.name != "none"
         gathers = recipe.sharding.name in ("full", "hybrid", "offload", "zero3", "zero3_offload")
-        recasts = gathers and recipe.precision.name in ("bf16", "fp16") and not compiles
+        recasts = gathers and recipe.precision.name in ("bf16", "fp16") and not (compiles or gathers_in_half(recipe))
         cacheless = compiles or recipe.pipeline.name != "none"
         kernels = (min(machine.capability, (8, 0)), recipe.attention.name) if machine.cuda else None
         key = (local, kernels, samples, recasts, cacheless, recipe.pipeline.split_points)
@@ -144,6 +154,7 @@ class Workload:
                 stack.enter_context(as_cuda(*kernels))
             options = self.options | {"loss_fn": _own_copy(self.options.get("loss_fn"), hollow)}
             blocks = find_blocks(model, options.get("blocks"))
+            stored = {name: 4 if w.requires_grad else w.element_size() for name, w in model.named_parameters()}
             run = stack.enter_context(apply_recipe(model, self.optimizer, recipe, device=_CPU, **options))
             hollow.forget_values(weight for group in run.optimizer.param_groups for weight in group["params"])
             for group in run.optimizer.param_groups if kernels else ():
@@ -163,7 +174,11 @@ class Workload:
         ]
         recomputed = {tape.calls[event.call] for event in tape.events if event.recomputed}
         checkpointed = dict.fromkeys(recomputed, recipe.checkpointing.name == "selective")
-        return Traced(tape, flops, tokens_in(inputs)[1], branches, checkpointed, fusions)
+        halves = tape.weights if gathers_in_half(recipe) else {}
+        widening = {
+            name: stored[name] * weight.numel / weight.nbytes for name, weight in halves.items() if weight.numel
+        }
+        return Traced(tape, flops, tokens_in(inputs)[1], branches, checkpointed, fusions, widening)
 
     def _trace_layers(self, precision: Precision, samples: int, cuts: Any) -> Any:
         hollow = Hollow()
@@ -225,7 +240,7 @@ def _on_one_device(recipe: Recipe, machine: Machine) -> Recipe:
     precision = Precision("fp32") if recipe.precision.name == "tf32" else recipe.precision
     plain: dict[str, Any] = {
         "compile_mode": CompileMode(),
-        "sharding": Sharding(),
+        "sharding": Sharding("full" if gathers_in_half(recipe) else "none"),
         "cuda_graphs": CudaGraphs(),
         "pipeline": Pipeline(),
     }

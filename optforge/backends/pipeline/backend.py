@@ -19,6 +19,7 @@ from optforge.backends.parallel import refuse_per_rank_changes, sparse_weights
 from optforge.backends.pipeline.pieces import Gathered, ModelPiece, Route, Router
 from optforge.backends.pipeline.plan import Plan, Planner, find_layers
 from optforge.backends.pipeline.schedules import Runner
+from optforge.backends.recurrent import flatten, keep_unflattened
 from optforge.cost.layers import Skeleton, Source, Trace
 from optforge.errors import RecipeError, first_line
 from optforge.runtime import private
@@ -59,6 +60,7 @@ class PipelineBackend(Backend):
         if self.world.size > 1:
             refuse_per_rank_changes(self.model)
         if self.has_dtensors:
+            keep_unflattened(self.model)
             self.mesh = DeviceMesh.from_group(self.world.group, self.world.device.type, mesh_dim_names=("shard",))
             check_survives_sharding(
                 self.optimizer,
@@ -98,6 +100,8 @@ class PipelineBackend(Backend):
                 self.setup.weights.leave_out(weight)
                 self.optimizer.state.pop(weight, None)
         pieces = [self._make_piece(plan, index, read_from_afar) for index in own]
+        for piece in pieces:
+            flatten(piece)
         self.holders = {weight: holders[name] for name, weight in self.model.named_parameters()}
         self.holders |= dict.fromkeys(self.setup.weights.outside, (self.along.size - 1,))
         self._tied = {
@@ -251,7 +255,8 @@ class PipelineBackend(Backend):
         self.setup.weights.place(weights.values())
         for weight in weights.values():
             weight.data = weight.data.contiguous()
-        fully_shard(module, mesh=self.mesh, reshard_after_forward=frees, ignored_params=whole)
+        policy = dtensors.dtype_policy(self.setup.dtypes, self.setup.recipe.sharding)
+        fully_shard(module, mesh=self.mesh, reshard_after_forward=frees, mp_policy=policy, ignored_params=whole)
         trained = set(parameters_of(self.optimizer))
         for name, old in weights.items():
             if old in trained:
