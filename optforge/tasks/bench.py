@@ -13,13 +13,12 @@ from optforge.data.loader import training_order
 from optforge.data.samples import Samples
 from optforge.models.built import Built
 from optforge.models.decoding import Sampling
-from optforge.models.gpt import Gpt
 from optforge.runtime.clock import median_and_spread, time_ms
 from optforge.runtime.devices import synchronize
 from optforge.runtime.memory import track_memory
 from optforge.runtime.trees import as_arguments
 from optforge.tasks.context import Context
-from optforge.tasks.decoders import can_decode, make_decoder
+from optforge.tasks.decoders import can_decode, decoding_obstacle, make_decoder
 from optforge.tasks.measuring import WARM_UP_STEPS, ceiling, flops_per_token, memory_figures, profiled, stage_figures
 from optforge.training.inference import Inference
 from optforge.training.pieces import Piece
@@ -41,20 +40,23 @@ def run_task(context: Context) -> None:
             bench.metrics["val_loss"] = run.evaluate(context.validation_batches(validation)).loss.item()
         del run
     on_meta, decodes = built.weights is not None, can_decode(built)
-    if decodes and context.job.recipe.cuda_graphs.name == "step" and not isinstance(built.model, Gpt):
+    if decodes and (obstacle := decoding_obstacle(built, context.job.recipe, context.world.device)):
         decodes = False
-        context.say("No decoding figures: cuda_graphs=step cannot capture the generate of a transformers model.")
+        context.say(f"No decoding figures: {obstacle}")
     del built
     for size in settings.train_batches:
         bench.train(size)
+        bench.report()
     if on_meta:
         context.say("No inference figures: model.meta=true never holds the whole model.")
     elif context.world.rank == 0:
         bench.forward()
+        bench.report()
         for size in settings.decode_batches if decodes else ():
             bench.decode(size)
+            bench.report()
     context.world.exchange(0)
-    context.report(metrics=bench.finish())
+    bench.report()
 
 
 class _Bench:
@@ -137,13 +139,14 @@ class _Bench:
         self._record("decode_tokens_per_s", size, [size * count * 1e3 / ms for ms in times])
         self._record("decode_gb_per_s", size, [weight_bytes * count / ms / 1e6 for ms in times])
 
-    def finish(self) -> dict[str, Any]:
-        """The last training batch also fills the keys that task=train reports, so that jobs compare."""
-        for key in ("step_time_ms", "tokens_per_s", "mfu"):
+    def report(self) -> None:
+        """The figures so far, which a later part that fails cannot take away."""
+        for key in ("step_time_ms", "tokens_per_s", "mfu"):  # those of task=train, so that jobs compare
             for figures in (self.metrics, self.spread):
                 if by_size := figures.get(f"train_{key}"):
                     figures[key] = list(by_size.values())[-1]
-        return {**self.metrics, "warmup_s": sum(self.metrics["warmup_parts_s"].values()), "spread": dict(self.spread)}
+        warmup_s = sum(self.metrics["warmup_parts_s"].values())
+        self.context.report(metrics={**self.metrics, "warmup_s": warmup_s, "spread": dict(self.spread)})
 
     def _fresh(self) -> Built:
         gc.collect()
