@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from optforge.runtime.devices import runs_as_gpu
 from optforge.transforms.cpu_matmul import adds_product_in_place
 
-_CHUNK_LOGITS = {"cpu": 2**23, "cuda": 2**28}
+_CHUNK_LOGITS = {"cpu": 3 * 2**23, "cuda": 2**28}
 _FEWEST_ROWS = 128  # with fewer, reading the weight takes longer than multiplying by it
 _CPU_SLICE = 4096  # vocabulary entries whose weight gradient stays in the cache while it is summed
 _TILE = 64  # matmul kernels work on multiples of this
