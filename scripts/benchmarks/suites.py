@@ -66,6 +66,14 @@ def train(rounds: int) -> list[Target]:
     ]
 
 
+def train_compiled(rounds: int) -> list[Target]:
+    """The closest race of `train`, alone and with more steps."""
+    peer = "transformers, compiled"
+    race = _shown(Race("GPT-2, fp32, 4 x 256", Work(GPT2, 4, 256, steps=5), _entries("optforge", peer)), rounds)
+    _share_of_matmul_ceiling(race, "optforge")
+    return [Target("fp32 training: tokens/s over compiled transformers", race.ratio("optforge", peer), 1.2)]
+
+
 def widened(rounds: int) -> list[Target]:
     work = Work("tiny_gpt", 16, 128, "bf16", steps=9)
     entries = {"optforge": Entry("optforge"), "optforge, fp32": Entry("optforge", work=replace(work, precision="fp32"))}
@@ -93,6 +101,12 @@ def decode(rounds: int) -> list[Target]:
             Target(f"decoding, batch {batch}: tokens/s over generate", race.ratio("optforge", "transformers"), 2)
         )
     return targets
+
+
+def decode_avx2(rounds: int) -> list[Target]:
+    work, entries = Work(GPT2, 1, 128, steps=2, decodes=True), _entries("optforge", "transformers")
+    race = _shown(Race("GPT-2 decoding, fp32, batch 1, AVX2 only", work, entries, AVX2_ONLY), rounds)
+    return [Target("decoding, batch 1, AVX2: tokens/s over generate", race.ratio("optforge", "transformers"), 1.8)]
 
 
 def long_sequences(rounds: int) -> list[Target]:
@@ -187,7 +201,10 @@ def gpu_graphs(rounds: int) -> list[Target]:
     return [Target("GPU tiny_gpt: tokens/s with graphs over without", race.ratio("step", "none"), 2)]
 
 
-CPU_SUITES = {suite.__name__: suite for suite in (train, widened, decode, overhead, checkpointing, long_sequences)}
+CPU_SUITES = {
+    suite.__name__: suite
+    for suite in (train, train_compiled, widened, decode, decode_avx2, overhead, checkpointing, long_sequences)
+}
 GPU_SUITES = {suite.__name__: suite for suite in (gpu_train, gpu_decode, gpu_graphs)}
 HEADER = ("target", "measured", "must be", "result")
 
