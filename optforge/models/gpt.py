@@ -24,7 +24,16 @@ class LayerCache:
     keys: Tensor  # (batch, heads, capacity, head size), as are the values
     values: Tensor
     slots: Tensor  # where the new tokens go
-    visible: Tensor  # (batch, 1, new tokens, capacity): the slots that each new token attends to
+    # (batch, 1, new tokens, capacity): the slots that each new token attends to. None for all up to its own, when the
+    # new tokens are a whole prompt or one token in the last slot.
+    visible: Tensor | None
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        self.keys.index_copy_(2, self.slots, key)
+        self.values.index_copy_(2, self.slots, value)
+        if self.visible is None and query.shape[2] > 1:
+            return F.scaled_dot_product_attention(query, key, value, is_causal=True)
+        return F.scaled_dot_product_attention(query, self.keys, self.values, attn_mask=self.visible)
 
 
 class Attention(nn.Module):
@@ -35,15 +44,14 @@ class Attention(nn.Module):
         self.c_proj = nn.Linear(config.width, config.width)
 
     def forward(self, x: Tensor, cache: LayerCache | None) -> Tensor:
-        parts = self.c_attn(x).view(*x.shape[:2], 3, self.heads, -1).unbind(2)
-        query, key, value = (part.transpose(1, 2) for part in parts)
+        parts = self.c_attn(x).view(*x.shape[:2], 3, self.heads, -1)
         if cache is None:
+            # Unbound first, so that the backward pass stacks the three gradients in the layout of `parts`.
+            query, key, value = (part.transpose(1, 2) for part in parts.unbind(2))
             dropout = self.dropout if self.training else 0.0
             mixed = F.scaled_dot_product_attention(query, key, value, dropout_p=dropout, is_causal=True)
         else:
-            cache.keys.index_copy_(2, cache.slots, key)
-            cache.values.index_copy_(2, cache.slots, value)
-            mixed = F.scaled_dot_product_attention(query, cache.keys, cache.values, attn_mask=cache.visible)
+            mixed = cache.attend(*parts.permute(2, 0, 3, 1, 4).unbind())
         return self.c_proj(mixed.transpose(1, 2).flatten(2))
 
 

@@ -1,6 +1,7 @@
 """One way to decode, for our GPT-2 and for transformers models."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -9,8 +10,14 @@ from torch import Tensor
 from optforge.errors import RecipeError
 from optforge.models.built import Built
 from optforge.models.decoding import Decoder, Sampling
+from optforge.models.fused_decoding import FusedDecoder, has_standard_blocks
 from optforge.models.gpt import Gpt
+from optforge.recipe.recipe import Recipe
+from optforge.recipe.rules import INDUCTOR_GRAPH_MODES
+from optforge.runtime.devices import machine_of
+from optforge.runtime.private_inductor import mark_static_address
 from optforge.training.inference import Inference
+from optforge.transforms.cpu_decoding import decoding_kernels
 from optforge.transforms.graphs import Graphs
 
 OnTokens = Callable[[Tensor], bool]  # gets each step's tokens, and returns whether to stop
@@ -20,6 +27,23 @@ Decode = Callable[[OnTokens], None]
 def can_decode(built: Built) -> bool:
     generates = built.interface.objective in ("causal", "seq2seq") and hasattr(built.model, "generate")
     return isinstance(built.model, Gpt) or generates
+
+
+def decoding_obstacle(built: Built, recipe: Recipe, device: torch.device) -> str | None:
+    """Why a model that can decode cannot do so under this recipe."""
+    if isinstance(built.model, Gpt):
+        return None
+    if recipe.cuda_graphs.name == "step":
+        return (
+            "A transformers model decodes through its own generate, which cuda_graphs=step cannot capture. "
+            "Use cuda_graphs=none, or model=gpt2."
+        )
+    if recipe.attention.name == "flash" and _has_fixed_shapes(recipe) and machine_of(device).cuda:
+        return (
+            "A compiled transformers model decodes with a mask, which attention=flash does not take on a GPU. "
+            "Use attention=auto or compile_mode=none."
+        )
+    return None
 
 
 def make_decoder(
@@ -32,21 +56,61 @@ def make_decoder(
             f"A prompt of {needed - new_tokens} tokens and {new_tokens} new ones is past the model's context of "
             f"{context}. Use a shorter prompt, or fewer new_tokens."
         )
-    if not isinstance(built.model, Gpt):
-        return _transformers_decoder(built, inference, prompts, new_tokens, sampling)
-    fixed_shapes = inference.captures or inference.recipe.compile_mode.name != "none"
-    decoder = Decoder(built.model, len(prompts), needed, sampling, fixed_shapes)
+    if obstacle := decoding_obstacle(built, inference.recipe, inference.device):
+        raise RecipeError(obstacle)
+    make = _gpt_decoder if isinstance(built.model, Gpt) else _transformers_decoder
+    decode = make(built, inference, prompts, new_tokens, sampling)
+
+    def decode_in_scope(on_tokens: OnTokens) -> None:
+        with inference.running(), nullcontext() if _has_fixed_shapes(inference.recipe) else _without_cudnn_attention():
+            inference.start_call()
+            decode(on_tokens)
+
+    return decode_in_scope
+
+
+def _has_fixed_shapes(recipe: Recipe) -> bool:
+    """Whether each step reads the whole cache. A graph or a compiled kernel has one shape, as has a plan of cuDNN's."""
+    return recipe.cuda_graphs.name == "step" or recipe.compile_mode.name != "none" or recipe.attention.name == "cudnn"
+
+
+@contextmanager
+def _without_cudnn_attention() -> Iterator[None]:
+    """From Hopper on torch prefers it, and it would make a new plan for every length of the cache."""
+    before = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(before)
+
+
+def _gpt_decoder(
+    built: Built, inference: Inference, prompts: Sequence[Sequence[int]], new_tokens: int, sampling: Sampling
+) -> Decode:
+    assert isinstance(built.model, Gpt)
+    recipe, lengths = inference.recipe, set(map(len, prompts))
+    fixed_shapes = _has_fixed_shapes(recipe)
+    mask_by_keys = recipe.attention.name == "flash" and (fixed_shapes or len(lengths) > 1)
+    model, capacity = built.model, max(lengths) + new_tokens
+    fuses = "streamed_weights" in inference.fusions.names and len(prompts) == 1 and recipe.attention.name == "auto"
+    if fuses and has_standard_blocks(model) and (kernels := decoding_kernels()):
+        decoder: Decoder = FusedDecoder(model, capacity, sampling, kernels)
+        inference.fusions.note("decoder_step")
+    else:
+        decoder = Decoder(model, len(prompts), capacity, sampling, fixed_shapes, mask_by_keys)
+    if recipe.compile_mode.name in INDUCTOR_GRAPH_MODES:
+        for tensor in (*decoder.keys, *decoder.values):
+            mark_static_address(tensor)
     if inference.captures:
         graphs = Graphs(lambda _: decoder.step(), inference.device)
         decoder.run_step = lambda: graphs(())
 
     def decode(on_tokens: OnTokens) -> None:
-        with inference.running():
+        for tokens in decoder.generate(prompts, new_tokens):
             inference.start_call()
-            for tokens in decoder.generate(prompts, new_tokens):
-                inference.start_call()
-                if on_tokens(tokens):
-                    return
+            if on_tokens(tokens):
+                return
 
     return decode
 
@@ -54,11 +118,6 @@ def make_decoder(
 def _transformers_decoder(
     built: Built, inference: Inference, prompts: Sequence[Sequence[int]], new_tokens: int, sampling: Sampling
 ) -> Decode:
-    if inference.captures:
-        raise RecipeError(
-            "A transformers model decodes through its own generate, which cuda_graphs=step cannot capture. "
-            "Use cuda_graphs=none, or model=gpt2."
-        )
     model: Any = built.model
     longest, pad_id = max(map(len, prompts)), built.interface.pad_id
 
@@ -71,16 +130,36 @@ def _transformers_decoder(
     options |= {"do_sample": sampling.temperature > 0, "eos_token_id": None}  # the caller decides when to stop
     if sampling.temperature:
         options |= {"temperature": sampling.temperature, "top_k": sampling.top_k or 0, "top_p": 1.0}
-    if inference.recipe.compile_mode.name != "none" and hasattr(model.generation_config, "disable_compile"):
-        options |= {"cache_implementation": "static", "disable_compile": True}  # compiled by the recipe instead
+    options |= {"input_ids": table(prompts, pad_id), "attention_mask": table([[1] * len(row) for row in prompts], 0)}
+    cache = None
+    if _has_fixed_shapes(inference.recipe) and hasattr(model.generation_config, "disable_compile"):
+        options["disable_compile"] = True  # compiled by the recipe instead
+        name, cache = _static_cache(model, inference, options)
+        options |= {name: cache, "cache_implementation": None}
 
     def decode(on_tokens: OnTokens) -> None:
         def stop(ids: Tensor, *_: Any, **__: Any) -> Tensor:
             inference.start_call()
             return torch.full((len(ids),), on_tokens(ids[:, -1]), device=ids.device)
 
-        mask = table([[1] * len(prompt) for prompt in prompts], 0)
-        with inference.running():
-            model.generate(input_ids=table(prompts, pad_id), attention_mask=mask, stopping_criteria=[stop], **options)
+        if cache is not None:
+            cache.reset()
+        model.generate(**options, stopping_criteria=[stop])
 
     return decode
+
+
+def _static_cache(model: Any, inference: Inference, options: dict[str, Any]) -> tuple[str, Any]:
+    """The cache of one uncompiled step, for all later calls to share, so that their CUDA graphs keep its addresses.
+
+    transformers allocates a cache as it first fills it, and marks it as static only if that is not compiled.
+    """
+    first_step = {
+        "cache_implementation": "static",
+        "return_dict_in_generate": True,
+        "stopping_criteria": [lambda ids, *_, **__: ids.new_ones(len(ids), dtype=torch.bool)],
+    }
+    with inference.running(), torch.compiler.set_stance("force_eager"):
+        output = model.generate(**options, **first_step)
+    name = "cache" if "cache" in output else "past_key_values"  # by the version of transformers
+    return name, output.get(name)

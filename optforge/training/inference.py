@@ -11,9 +11,11 @@ from torch import nn
 from optforge.recipe.recipe import Recipe
 from optforge.recipe.rules import check_hardware
 from optforge.runtime.devices import machine_of
+from optforge.runtime.private_inductor import cuda_graphs_skipped
 from optforge.transforms.attention import set_attention
 from optforge.transforms.blocks import find_blocks
 from optforge.transforms.compile import compile_blocks
+from optforge.transforms.cpu_decoding import stream_weights
 from optforge.transforms.cpu_matmul import pack_weights
 from optforge.transforms.fusion import fuse_model
 from optforge.transforms.patches import Patches
@@ -31,6 +33,7 @@ class Inference:
         # Inference mode is the faster, but Dynamo and a captured graph's buffers want ordinary tensors.
         eager = recipe.compile_mode.name == "none" and not self.captures
         self._no_autograd = torch.inference_mode if eager else torch.no_grad
+        self._skipped_before = 0 if eager else cuda_graphs_skipped()
         self._patches = patches = Patches()
         with patches.undone_on_error():
             # Nothing is updated, so a mixed precision needs no fp32 masters and no cast at every call.
@@ -41,10 +44,12 @@ class Inference:
             model.to(device)
             set_attention(model, recipe.attention, patches)
             without_loss = replace(recipe, fusion=replace(recipe.fusion, vocab_loss=False))
-            self._fusions = fuse_model(model, without_loss, self.dtypes, patches)
-            packs = decoding_rows and recipe.fusion.cpu_matmul and device.type == "cpu"
-            if packs and pack_weights(model, decoding_rows or 1, patches):
-                self._fusions.note("packed_weights")
+            self.fusions = fuse_model(model, without_loss, self.dtypes, patches)
+            if decoding_rows and recipe.fusion.cpu_matmul and device.type == "cpu":
+                if decoding_rows == 1 and eager and stream_weights(model, patches):
+                    self.fusions.note("streamed_weights")
+                elif pack_weights(model, decoding_rows, patches):
+                    self.fusions.note("packed_weights")
             self._compiled = compile_blocks(model, find_blocks(model), recipe.compile_mode, device, {}, patches)
 
     @contextmanager
@@ -59,7 +64,10 @@ class Inference:
     @property
     def applied(self) -> dict[str, Any]:
         facts = {"backend": "single", "ranks": 1, "device": self.device.type, "dtypes": self.dtypes.describe()}
-        return facts | {"fusions": self._fusions.names} | self._compiled.describe()
+        facts |= {"fusions": self.fusions.names} | self._compiled.describe()
+        if self._compiled.inductor_cuda_graphs and cuda_graphs_skipped() > self._skipped_before:
+            facts["inductor_cuda_graphs"] = False  # Inductor logs why
+        return facts
 
     def __enter__(self) -> "Inference":
         return self

@@ -20,6 +20,7 @@ from torch import Tensor, nn
 from optforge.cost.operators import Op
 from optforge.runtime import private
 from optforge.runtime.devices import cpu_info
+from optforge.transforms.cpu_decoding import is_transposed_linear
 from optforge.transforms.cpu_heap import use_huge_pages
 from optforge.transforms.patches import Patches, forward_of
 
@@ -50,7 +51,7 @@ def pack_weights(model: nn.Module, rows: int, patches: Patches) -> bool:
         return False
     packed = {}
     for module in model.modules():
-        transposed = type(module).__name__ == "Conv1D"  # transformers' linear layer in GPT-2
+        transposed = is_transposed_linear(module)
         if isinstance(module, nn.Linear) or transposed:
             weight = cast(Tensor, module.weight).detach()
             weight = weight.t() if transposed else weight
