@@ -41,6 +41,10 @@ save:
 export:
   dir: null  # null is export/ in the job's folder
   merge: false  # fold LoRA adapters into the weights
+  dtype: source  # that of the model that was fine-tuned; or fp32, bf16, fp16
+
+inspect:
+  records: 3  # shown in full
 
 compare:
   paths: []
@@ -50,6 +54,9 @@ generate:
   new_tokens: 64
   temperature: 0.0  # 0 is greedy
   top_k: null
+  chat: null  # put each prompt as a question through the chat template; null does if the fine-tune did
+  system: null  # the system message
+  tools: null  # a JSON file, or JSON text, with a list of tools
 
 bench:
   train_batches: [4, 12]
@@ -93,7 +100,7 @@ hydra:
         optforge task=plan model=llama32_1b hardware=h100 ranks=8
         optforge -m precision=fp32,bf16 sharding=none,full
 
-      Tasks (task=NAME): train, evaluate, generate, bench, verify, compare, export, estimate, plan
+      Tasks (task=NAME): train, inspect, evaluate, generate, bench, verify, compare, export, estimate, plan
 
       Groups (GROUP=OPTION):
 

@@ -2,18 +2,20 @@
 
 import os
 import sys
+import traceback
 from pathlib import Path
 from typing import Any, cast
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
+from hydra.errors import CompactHydraException
 from omegaconf import DictConfig, OmegaConf
 
 from optforge.arguments import Arguments, read_arguments
-from optforge.errors import RecipeError
+from optforge.errors import RecipeError, file_problem
 from optforge.recipe.objective import direction, objective_of
 from optforge.reporting.results import Origin
-from optforge.reporting.secrets import redacted
+from optforge.reporting.secrets import hiding, redact_yaml, redacted
 from optforge.tasks.job import run_job
 from optforge.tasks.sweep import join_slurm_tasks
 
@@ -21,8 +23,18 @@ _EXIT_CODES = {"ok": 0, "refused": 2, "interrupted": 130}
 
 
 def main() -> None:
+    with hiding(sys.argv[1:]):
+        try:
+            _main()
+        except OSError as error:  # of a sweep's comparison
+            _tell(error)
+            sys.exit(1)
+
+
+def _main() -> None:
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler, which measures memory, would announce itself
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # and would remark on blocks that are older than it
+    os.environ["HYDRA_FULL_ERROR"] = "1"  # so that Hydra raises, and prints no secret in a traceback of its own
     OmegaConf.register_new_resolver("optforge.direction", direction, replace=True)
     try:
         arguments = read_arguments(sys.argv[1:])
@@ -53,9 +65,22 @@ def main() -> None:
         if not (arguments.sweep and leaving.code):
             raise
         status = "abandoned"
+    except Exception as error:
+        _tell(error)
+        status = "abandoned"
     if arguments.sweep:
         status = arguments.sweep.finish(status if status in ("interrupted", "abandoned") else None)
     sys.exit(_EXIT_CODES.get(status, 1))
+
+
+def _tell(error: Exception) -> None:
+    if isinstance(error, OSError):
+        text = file_problem(error, "its output folder")
+    elif isinstance(error, RecipeError | CompactHydraException):
+        text = str(error)
+    else:
+        text = "".join(traceback.format_exception(error))
+    print(f"optforge: {redacted(text)}", file=sys.stderr)
 
 
 def _run(cfg: DictConfig, arguments: Arguments) -> dict[str, Any]:
@@ -71,4 +96,9 @@ def _run(cfg: DictConfig, arguments: Arguments) -> dict[str, Any]:
         origin = Origin(origin.arguments, sweep.name, int(settings.job.num), swept)
         if "submitit" in settings.launcher["_target_"]:
             join_slurm_tasks()
-    return run_job(config, Path(settings.runtime.output_dir), origin, bool(sweep and sweep.has_zero))
+    folder = Path(settings.runtime.output_dir)
+    with hiding(config, OmegaConf.to_container(cfg)):  # unresolved, it says which variables the job reads
+        own = (folder / settings.output_subdir).glob("*.yaml") if settings.output_subdir else ()
+        for file in (*own, *([sweep.folder / "multirun.yaml"] if sweep else [])):
+            redact_yaml(file)
+        return run_job(config, folder, origin, bool(sweep and sweep.has_zero))

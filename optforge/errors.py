@@ -26,6 +26,13 @@ def first_line(error: BaseException) -> str:
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
 
 
+def file_problem(error: OSError, folder: object) -> str:
+    cause = f"{error.strerror or first_line(error)}{f' ({error.filename})' if error.filename else ''}"
+    return (
+        f"The job cannot go on: {cause}. Check the room and the permissions in {folder}, or set another hydra.run.dir."
+    )
+
+
 def import_extra(module: str, extra: str, needed_by: str) -> Any:
     try:
         return import_module(module)

@@ -1,25 +1,19 @@
 """Brings weights to the device, equal on all ranks, a few at a time. Those on the meta device are read from files."""
 
 import functools
-import os
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
-from pathlib import Path
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from optforge.errors import RecipeError
 from optforge.runtime import private
 from optforge.runtime.world import World
-from optforge.storage.reading import MODEL, checkpoints_in, is_checkpoint, open_checkpoint
+from optforge.storage.weight_files import HALVES, Source, list_weights
 from optforge.transforms.cpu_heap import return_freed_memory
 from optforge.transforms.huggingface import pretrained_parts
-
-Source = str | os.PathLike[str] | Mapping[str, Tensor]
-_Stored = dict[str, tuple[tuple[int, ...], Callable[[], Tensor]]]
 
 
 class Weights:
@@ -30,7 +24,8 @@ class Weights:
         self._placed: set[int] = set()
         self._are_equal = False
         self._readers: dict[int, Callable[[], Tensor]] = {}
-        stored = _index(source) if source is not None else {}
+        self._frozen_halves: list[tuple[Tensor, Any]] = []
+        stored = list_weights(source) if source is not None else {}
         aliases: dict[int, list[str]] = defaultdict(list)
         tensors = {}
         named = (*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False))
@@ -43,14 +38,22 @@ class Weights:
         for key, tensor in tensors.items():
             name = next((name for name in aliases[key] if name in stored), None)
             if name is not None and (tensor.is_meta or key in in_state):
-                if stored[name][0] != tuple(tensor.shape):
+                if stored[name].shape != tuple(tensor.shape):
                     raise RecipeError(
-                        f"{name} has the shape {stored[name][0]} in the weights and {tuple(tensor.shape)} in the "
+                        f"{name} has the shape {stored[name].shape} in the weights and {tuple(tensor.shape)} in the "
                         "model. Pass the weights of this model."
                     )
-                self._readers[key] = stored[name][1]
+                self._readers[key] = stored[name].read
+                if isinstance(tensor, nn.Parameter) and not tensor.requires_grad and stored[name].dtype in HALVES:
+                    self._frozen_halves.append((tensor, stored[name].dtype))
             elif tensor.is_meta:
                 self._readers[key] = _recomputed_buffer(model, aliases[key][0], source)
+
+    def keep_frozen_as_stored(self, precision: str) -> None:
+        """Unless all is computed in fp32, frozen meta weights take the half dtype of their file."""
+        for weight, dtype in self._frozen_halves if precision.startswith(("bf16", "fp16")) else ():
+            if weight.is_meta and weight.dtype == torch.float32:
+                weight.data = weight.data.to(dtype)
 
     def place(self, tensors: Iterable[Tensor]) -> None:
         """Each tensor stays the same object, so ties and the optimizer's references hold."""
@@ -99,36 +102,6 @@ def _swap_in(tensor: Tensor, value: Tensor) -> None:
     vars(loaded).update(vars(tensor))
     torch.utils.swap_tensors(tensor, loaded)
     private.reattach_gradient_hooks(tensor)
-
-
-def _index(source: Source) -> _Stored:
-    if isinstance(source, Mapping):
-        return {name: (tuple(value.shape), value.detach) for name, value in source.items()}
-    path = Path(source).expanduser()
-    if is_checkpoint(path) or checkpoints_in(path):
-        checkpoint = open_checkpoint(path)
-        shapes = checkpoint.shapes(MODEL)
-        return {name: (shape, functools.partial(checkpoint.read_whole, MODEL + name)) for name, shape in shapes.items()}
-    files = sorted(path.glob("*.safetensors")) if path.is_dir() else [path]
-    if not files or not files[0].exists():
-        raise RecipeError(
-            f"There is no .safetensors file at {path}. Pass one, a folder of them, a checkpoint or a state dict."
-        )
-    stored: _Stored = {}
-    for file in files:
-        try:
-            with safe_open(file, "pt") as opened:
-                for name in opened.keys():  # noqa: SIM118
-                    stored[name] = tuple(opened.get_slice(name).get_shape()), functools.partial(_read, file, name)
-        except SafetensorError as error:
-            raise RecipeError(f"{file} is not a whole safetensors file ({error}). Save or download it again.") from None
-    return stored
-
-
-def _read(file: Path, name: str) -> Tensor:
-    # Opened for each tensor, so that the pages read do not stay mapped.
-    with safe_open(file, "pt") as opened:
-        return opened.get_tensor(name)
 
 
 def _other_names(model: nn.Module, name: str) -> list[str]:

@@ -9,33 +9,93 @@ from optforge.interface import Interface
 from optforge.models.built import Built, class_loss, token_loss
 from optforge.models.hf import build_hf
 from optforge.models.own import build_gpt2, build_small
-from optforge.models.partial import add_lora, freeze
+from optforge.models.partial import add_lora, freeze, plain_name
 from optforge.models.presets import build_preset
 from optforge.models.tokenizer import load_tokenizer
 from optforge.models.vision import build_timm
+from optforge.models.vocabulary import checkpoint_rows, grow_vocabulary, tokenizer_rows
 from optforge.recipe.job import ModelSettings
 from optforge.recipe.targets import call_target, import_target
-from optforge.storage.module_state import load_plain
+from optforge.storage.module_state import load_plain, widen_to
 from optforge.storage.reading import MODEL, Checkpoint
 
 
-def build_model(settings: ModelSettings, checkpoint: Checkpoint | None = None) -> Built:
-    """`checkpoint` is that of `model.weights`."""
-    builders = {"gpt2": build_gpt2, "hf": build_hf, "timm": build_timm, "preset": build_preset, "custom": _build_custom}
-    built = builders.get(settings.kind, build_small)(settings)
+def build_model(
+    settings: ModelSettings,
+    checkpoint: Checkpoint | None = None,
+    *,
+    half: bool = False,
+    grow: bool = False,
+    resumed: Checkpoint | None = None,
+) -> Built:
+    """`checkpoint` is that of `model.weights`, and `resumed` one that a run will load into the model.
+
+    With `half`, weights stay in the half precision that they are stored in, and the recipe widens those that train.
+    With `grow`, the embedding gets rows for all of the tokenizer.
+    """
+    built = build_source(settings, half)
+    adapt(built, settings, checkpoint, grow=grow, resumed=resumed)
+    if half and built.source.published_dtype and not checkpoint:
+        for weight in built.model.parameters():
+            if not weight.requires_grad and weight.is_floating_point():
+                weight.data = weight.data.to(built.source.published_dtype)
+    if resumed:
+        widen_to(built.model, resumed)
+    return built
+
+
+def build_source(settings: ModelSettings, half: bool = False) -> Built:
+    """The model as it is published, or as its class makes it."""
+    if settings.kind in ("hf", "gpt2"):
+        built = (build_hf if settings.kind == "hf" else build_gpt2)(settings, half)
+    else:
+        builders = {"timm": build_timm, "preset": build_preset, "custom": _build_custom}
+        built = builders.get(settings.kind, build_small)(settings)
+    if not built.source.dtypes:
+        built.source.dtypes = {key: w.dtype for key, w in built.model.named_parameters(remove_duplicate=False)}
+    return built
+
+
+def adapt(
+    built: Built,
+    settings: ModelSettings,
+    checkpoint: Checkpoint | None,
+    *,
+    grow: bool = False,
+    resumed: Checkpoint | None = None,
+) -> None:
+    """Gives it its added tokens, the checkpoint's weights and its adapters, and freezes what does not train."""
+    can_grow = settings.kind in ("hf", "gpt2", "preset") and built.interface.objective not in ("image", "image_text")
+    can_grow = can_grow and "vocab_size" not in settings.config
     # The weights of a plain run can be the base of a LoRA run.
-    into_base = settings.lora is None or not (checkpoint and any("lora_" in key for key in checkpoint.shapes(MODEL)))
+    into_base = settings.lora is None or not (checkpoint and has_adapters(checkpoint))
+    if checkpoint and can_grow:
+        grow_vocabulary(built, checkpoint_rows(built, checkpoint))
     if checkpoint and into_base:
         _load(built, settings, checkpoint)
+    if can_grow and into_base and (resumed or grow):
+        rows = checkpoint_rows(built, resumed) if resumed else tokenizer_rows(built)
+        if settings.meta and rows > (built.interface.vocab_size or rows):
+            raise RecipeError(
+                f"The tokenizer has {rows:,} tokens and the model {built.interface.vocab_size:,}, and model.meta=true "
+                "loads only weights that are stored. Use model.meta=false, which adds rows for the new tokens."
+            )
+        grow_vocabulary(built, rows)
     if settings.lora is not None:
         if settings.meta:
             raise RecipeError("model.lora starts its adapters beside real weights. Use model.meta=false with it.")
         built.model = add_lora(built.model, settings.lora, built.interface.objective)
+        for name, weight in built.model.named_parameters():
+            if plain_name(name) in built.source.grown:  # no adapter could teach a new token
+                weight.requires_grad_(True)
     if checkpoint and not into_base:
         _load(built, settings, checkpoint)
     if settings.freeze:
         freeze(built.model, settings.freeze)
-    return built
+
+
+def has_adapters(checkpoint: Checkpoint) -> bool:
+    return any("lora_" in key for key in checkpoint.shapes(MODEL))
 
 
 def notes_on(settings: ModelSettings) -> dict[str, Any]:
@@ -46,9 +106,8 @@ def notes_on(settings: ModelSettings) -> dict[str, Any]:
 
 def check_notes(settings: ModelSettings, checkpoint: Checkpoint) -> None:
     stored = checkpoint.manifest["notes"].get("model", {})
-    has_adapters = any("lora_" in key for key in checkpoint.shapes(MODEL))
     for key, value in notes_on(settings).items():
-        if stored.get(key, value) != value and (has_adapters or key != "lora_alpha"):
+        if stored.get(key, value) != value and (has_adapters(checkpoint) or key != "lora_alpha"):
             raise RecipeError(
                 f"The checkpoint {checkpoint.folder} has {key}={stored[key]}, and this model {key}={value}.\n"
                 f"{checkpoint.advice()}"

@@ -1,14 +1,27 @@
 """A model with what it takes to train it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from optforge.interface import Interface
+
+
+@dataclass
+class Provenance:
+    """Where a model's weights came from. The names are those without adapters."""
+
+    name: str | None = None  # from which transformers builds the same model, if it can
+    revision: str | None = None
+    dtypes: dict[str, torch.dtype] = field(default_factory=dict)  # as stored there
+    new: set[str] = field(default_factory=set)  # the weights that it lacks, or has in another shape
+    grown: set[str] = field(default_factory=set)  # those of them that have rows for added tokens
+    published_dtype: torch.dtype | None = None  # of the weights that random ones stand in for
 
 
 @dataclass
@@ -17,6 +30,9 @@ class Built:
     interface: Interface
     loss_fn: Callable[[Any, Any], Any] | None
     weights: Path | None = None  # where a model on the meta device loads from
+    source: Provenance = field(default_factory=Provenance)
+    stop_ids: tuple[int, ...] = ()  # of its generation config
+    answers: bool = False  # whether it is known to have been trained on prompts and their answers
 
 
 def token_loss(output: Any, target: Tensor) -> Tensor:

@@ -11,6 +11,8 @@ from optforge.errors import RecipeError, import_extra, suggest
 from optforge.interface import Interface
 from optforge.models import hub
 from optforge.models.built import Built, class_loss, token_loss
+from optforge.models.classes import set_labels
+from optforge.models.source import main_dtype, note_dtypes, note_generation, stored_weights
 from optforge.models.tokenizer import load_tokenizer
 from optforge.recipe.job import ModelSettings
 
@@ -21,6 +23,7 @@ _AUTO_CLASSES = {
     "classification": "AutoModelForSequenceClassification",
     "image": "AutoModelForImageClassification",
 }
+_ONE_LABEL = "single_label_classification"
 _HEAD_BY_ARCHITECTURE = {
     "ForCausalLM": "causal",
     "LMHeadModel": "causal",
@@ -36,32 +39,47 @@ def import_transformers(needed_by: str) -> Any:
     return transformers
 
 
-def build_hf(settings: ModelSettings) -> Built:
+def build_hf(settings: ModelSettings, half: bool = False) -> Built:
+    """With `half`, weights that are stored in half precision stay in it."""
     transformers = import_transformers("model=hf")
     name, revision = hub.location(str(settings.name)), settings.revision
     with hub.loading(name):
         config = transformers.AutoConfig.from_pretrained(name, revision=revision)
+    published = config.to_dict()
     change_config(config, settings.config)
     objective = _objective(config, settings)
     if settings.classes and settings.classes != config.num_labels:
-        config.num_labels = settings.classes
-    auto, weights = getattr(transformers, _AUTO_CLASSES[objective]), None
-    # Version 5 keeps a checkpoint's own dtype unless told otherwise; the recipe decides that here.
-    fp32 = {"torch_dtype" if transformers.__version__.startswith("4.") else "dtype": torch.float32}
+        set_labels(config, [f"LABEL_{number}" for number in range(settings.classes)])
+    auto, weights, new = getattr(transformers, _AUTO_CLASSES[objective]), None, set()
     with hub.loading(name):
+        stored = stored_weights(name, revision, download=settings.pretrained)
+        dtype = main_dtype(stored, published)
+        keyword = "torch_dtype" if transformers.__version__.startswith("4.") else "dtype"
+        options = {keyword: dtype if half and settings.pretrained else torch.float32}
         if settings.meta:
             weights = hub.weight_files(name, revision)[0].parent
             with _weights_on_meta():
-                model = auto.from_config(config, **fp32)
+                model = auto.from_config(config, **options)
         elif settings.pretrained:
-            new_head = bool(settings.classes)
-            model = auto.from_pretrained(
-                name, config=config, revision=revision, ignore_mismatched_sizes=new_head, **fp32
-            )
+            options |= {"ignore_mismatched_sizes": bool(settings.classes), "output_loading_info": True}
+            model, loading = auto.from_pretrained(name, config=config, revision=revision, **options)
+            new = {*loading["missing_keys"], *(k if isinstance(k, str) else k[0] for k in loading["mismatched_keys"])}
         else:
-            model = auto.from_config(config, **fp32)
-    built = describe(model, objective, (settings.tokenizer, None) if settings.tokenizer else (name, revision))
-    built.weights = weights
+            model = auto.from_config(config, **options)
+        built = describe(model, objective, (settings.tokenizer, None) if settings.tokenizer else (name, revision))
+        note_generation(built, name, revision, published | settings.config)
+    built.weights, built.source.new = weights, new
+    if not settings.pretrained:
+        built.source.published_dtype = dtype
+        return built
+    note_dtypes(built, stored, dtype)
+    same_config = not settings.config and published.get("pad_token_id") == getattr(config, "pad_token_id", None)
+    if (
+        same_config
+        and not new
+        and (objective != "classification" or published.get("problem_type") in (None, _ONE_LABEL))
+    ):
+        built.source.name, built.source.revision = name, revision
     return built
 
 
@@ -79,17 +97,22 @@ def describe(model: Any, objective: Any, tokenizer: tuple[str | None, str | None
     config = model.config
     if hasattr(config, "use_cache"):
         config.use_cache = False  # only decoding reads the cache
+    class_ids = {name: int(number) for number, name in (config.id2label or {}).items()}  # label2id is often stale
+    if objective in ("classification", "image"):
+        config.problem_type = _ONE_LABEL  # so that an export computes the loss that was trained
     if objective == "image":
         size = getattr(config, "image_size", 224)
-        return Built(model.train(), Interface("image", classes=config.num_labels, image_size=size), class_loss)
+        interface = Interface("image", classes=config.num_labels, class_ids=class_ids, image_size=size)
+        return Built(model.train(), interface, class_loss)
     if objective == "classification" and getattr(config, "pad_token_id", None) is None:
-        config.pad_token_id = getattr(config, "eos_token_id", None) or 0  # a decoder finds its last token by this
+        end = getattr(config, "eos_token_id", None) or 0
+        config.pad_token_id = end[0] if isinstance(end, list) else end  # a decoder finds its last token by this
     interface = Interface(
         objective,
         vocab_size=model.get_input_embeddings().weight.shape[0],
         context=_context(model),
         classes=config.num_labels,
-        class_ids=dict(config.label2id or {}),
+        class_ids=class_ids,
         tokenizer=(lambda: load_tokenizer(*tokenizer)) if tokenizer[0] else None,
         pad_id=getattr(config, "pad_token_id", None) or 0,
     )

@@ -1,6 +1,5 @@
 """Builds our own models."""
 
-import json
 from pathlib import Path
 
 import torch
@@ -14,6 +13,7 @@ from optforge.models.built import Built, class_loss, token_loss
 from optforge.models.encoder import Encoder
 from optforge.models.gpt import Gpt, GptConfig
 from optforge.models.lstm import LstmLanguageModel
+from optforge.models.source import main_dtype, note_dtypes, note_generation, read_json, stored_weights
 from optforge.models.tokenizer import load_tokenizer
 from optforge.recipe.job import ModelSettings
 
@@ -50,21 +50,37 @@ def build_small(settings: ModelSettings) -> Built:
     return Built(gpt, Interface("causal", vocab_size, context, tokenizer=lambda: tokenizer), token_loss)
 
 
-def build_gpt2(settings: ModelSettings) -> Built:
-    name = hub.location(str(settings.name))
+def build_gpt2(settings: ModelSettings, half: bool = False) -> Built:
+    """With `half`, weights that are stored in half precision stay in it."""
+    name, revision = hub.location(str(settings.name)), settings.revision
     name = f"openai-community/{name}" if name in _GPT2_SIZES and not Path(name).is_dir() else name
+    source = (settings.tokenizer, None) if settings.tokenizer else (name, revision)
     with hub.loading(name):
-        model = load_gpt2(name, settings.revision, settings.dropout, settings.pretrained)
-    source = (settings.tokenizer, None) if settings.tokenizer else (name, settings.revision)
-    interface = Interface(
-        "causal", model.config.vocab_size, model.config.context, tokenizer=lambda: load_tokenizer(*source)
-    )
-    return Built(model, interface, token_loss)
+        published = read_json(name, "config.json", revision)
+        stored = stored_weights(name, revision, download=settings.pretrained)
+        dtype = main_dtype(stored, published)
+        model = load_gpt2(name, revision, settings.dropout, settings.pretrained, dtype if half else torch.float32)
+        interface = Interface(
+            "causal", model.config.vocab_size, model.config.context, tokenizer=lambda: load_tokenizer(*source)
+        )
+        built = Built(model, interface, token_loss)
+        note_generation(built, name, revision, published)
+    if settings.pretrained:
+        note_dtypes(built, {key: weight for key, weight in stored.items() if len(weight.shape) == 1}, dtype)
+        built.source.name, built.source.revision = name, revision
+    else:
+        built.source.published_dtype = dtype
+    return built
 
 
-def load_gpt2(name: str, revision: str | None = None, dropout: float = 0.0, pretrained: bool = True) -> Gpt:
-    file = hub.fetch(name, "config.json", revision)
-    stored = json.loads(file.read_text(encoding="utf-8-sig")) if file else {}
+def load_gpt2(
+    name: str,
+    revision: str | None = None,
+    dropout: float = 0.0,
+    pretrained: bool = True,
+    dtype: torch.dtype = torch.float32,
+) -> Gpt:
+    stored = read_json(name, "config.json", revision)
     if not stored or any(stored.get(key, value) != value for key, value in GPT2_SETTINGS.items()):
         raise RecipeError(f"{name} has no config.json of a standard GPT-2. For other models use model=hf.")
     sizes = (stored[key] for key in GPT2_SIZE_KEYS)
@@ -81,7 +97,7 @@ def load_gpt2(name: str, revision: str | None = None, dropout: float = 0.0, pret
     state = {}
     for key, _ in model.named_parameters():
         # Copied, since the file is only mapped.
-        value = weights.pop(key).float()
+        value = weights.pop(key).to(dtype)
         value = value.t() if is_transposed(key, value) else value
         state[key] = nn.Parameter(value.clone(memory_format=torch.contiguous_format))
     model.load_state_dict({**state, "lm_head.weight": state["wte.weight"]}, assign=True)

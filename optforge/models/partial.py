@@ -8,6 +8,8 @@ from torch import nn
 
 from optforge.errors import RecipeError, first_line, import_extra, suggest
 
+PEFT_PREFIX = "base_model.model."
+
 
 def freeze(model: nn.Module, patterns: tuple[str, ...]) -> None:
     """A pattern names a parameter or a module, whole parts of the name at a time, and may have wildcards."""
@@ -21,6 +23,11 @@ def freeze(model: nn.Module, patterns: tuple[str, ...]) -> None:
             weight.requires_grad_(False)
     if not any(weight.requires_grad for weight in model.parameters()):
         raise RecipeError("model.freeze leaves nothing to train. Freeze less.")
+
+
+def plain_name(name: str) -> str:
+    """A weight's name without PEFT's wrappers."""
+    return ".".join(part for part in name.removeprefix(PEFT_PREFIX).split(".") if part != "base_layer")
 
 
 def add_lora(model: nn.Module, settings: int | dict[str, Any], objective: str) -> nn.Module:
@@ -37,7 +44,9 @@ def add_lora(model: nn.Module, settings: int | dict[str, Any], objective: str) -
             arguments.setdefault("task_type", "SEQ_CLS")  # so that the new head trains too
     try:
         with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", message="fan_in_fan_out")
+            warnings.filterwarnings(
+                "ignore", message="fan_in_fan_out|Model has `tie_word_embeddings"
+            )  # both are handled
             return peft.get_peft_model(model, peft.LoraConfig(**arguments))
     except (TypeError, ValueError) as error:
         raise RecipeError(

@@ -3,6 +3,8 @@
 from dataclasses import replace
 from typing import Any
 
+import torch
+
 from optforge.errors import RecipeError, suggest
 from optforge.interface import Interface
 from optforge.models.built import Built
@@ -50,6 +52,7 @@ _TRANSFORMERS: dict[str, tuple[str, str, dict[str, Any]]] = {
         },
     ),
 }
+_PUBLISHED_IN_BF16 = ("llama32_1b", "gemma_2b")
 
 
 def build_preset(settings: ModelSettings) -> Built:
@@ -65,6 +68,8 @@ def build_preset(settings: ModelSettings) -> Built:
     change_config(config, settings.config)
     model = model_class(config)
     if objective != "image_text":
-        return describe(model, objective, (settings.tokenizer, None))
+        built = describe(model, objective, (settings.tokenizer, None))
+        built.source.published_dtype = torch.bfloat16 if name in _PUBLISHED_IN_BF16 else None
+        return built
     interface = Interface("image_text", config.text_config.vocab_size, image_size=config.vision_config.image_size)
     return Built(model, interface, None)

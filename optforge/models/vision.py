@@ -27,9 +27,11 @@ def build_timm(settings: ModelSettings) -> Built:
         model = timm.create_model(source, pretrained=settings.pretrained, **classes, **settings.config)
     data = timm.data.resolve_model_data_config(model)
     channels, _, size = data["input_size"]
+    names = model.pretrained_cfg.get("label_names") or ()
     interface = Interface(
         "image",
         classes=model.num_classes,
+        class_ids={name: n for n, name in enumerate(names)} if len(names) == model.num_classes else {},
         image_size=settings.config.get("img_size", size),
         channels=settings.config.get("in_chans", channels),
         image_mean=tuple(data["mean"]),

@@ -64,6 +64,11 @@ def read_hardware(source: Any) -> Hardware | None:
     if Path(str(source)).suffix.lower() in (".yaml", ".yml"):
         try:
             return parse(Hardware, yaml.safe_load(Path(source).expanduser().read_bytes()), "hardware.")
+        except yaml.MarkedYAMLError as error:
+            marks = (error.problem_mark, error.context_mark)
+            lines = list(dict.fromkeys(mark.line + 1 for mark in marks if mark))
+            began = f" ({error.context} that begins on line {lines[1]})" if lines[1:] else ""
+            raise RecipeError(f"{source}, line {lines[0]}: {error.problem}{began}. Correct the YAML.") from None
         except (OSError, yaml.YAMLError) as error:
             raise RecipeError(f"hardware={source} cannot be read: {first_line(error)}") from None
     if source not in hardware_table():

@@ -9,6 +9,7 @@ from typing import Any, Literal
 from optforge.errors import RecipeError, suggest
 from optforge.recipe.data import DataSettings, check_data
 from optforge.recipe.hardware import read_hardware
+from optforge.recipe.limits import check_limits
 from optforge.recipe.objective import direction
 from optforge.recipe.recipe import Recipe, runs_alone
 from optforge.recipe.rules import check_batch, check_ranks
@@ -75,6 +76,14 @@ class GenerateSettings:
     new_tokens: Count
     temperature: NonNegative
     top_k: Count | None
+    chat: bool | None = None
+    system: str | None = None
+    tools: str | None = None
+
+
+@dataclass(frozen=True)
+class InspectSettings:
+    records: Natural = 3
 
 
 @dataclass(frozen=True)
@@ -133,12 +142,15 @@ class SaveSettings:
 class ExportSettings:
     dir: str | None
     merge: bool
+    dtype: Literal["source", "fp32", "bf16", "fp16"] = "source"
 
 
 @dataclass(frozen=True)
 class Job:
     recipe: Recipe
-    task: Literal["train", "evaluate", "generate", "bench", "verify", "compare", "export", "estimate", "plan"]
+    task: Literal[
+        "train", "evaluate", "generate", "bench", "verify", "compare", "export", "estimate", "plan", "inspect"
+    ]
     model: ModelSettings
     data: DataSettings
     optimizer: OptimizerSettings
@@ -170,11 +182,21 @@ class Job:
     resume: str | None
     max_restarts: Natural
     stall_s: Positive
+    inspect: InspectSettings = InspectSettings()
 
     @property
     def predicts(self) -> bool:
-        """Such a job is one process, whatever its `ranks`."""
-        return self.task in ("estimate", "plan")
+        """Such a job has no weights, and is one process whatever its `ranks`."""
+        return self.task in ("estimate", "plan", "inspect")
+
+    @property
+    def in_half(self) -> bool:
+        """Whether it computes in a half precision, mixed or not."""
+        return self.recipe.precision.name.startswith(("bf16", "fp16"))
+
+    @property
+    def tokenizes(self) -> bool:
+        return self.task == "generate" or self.data.kind in ("builtin", "text", "hf")
 
 
 # A custom part takes every other key as an argument, even one that a built-in option uses for something else.
@@ -215,13 +237,18 @@ def parse_job(config: Mapping[str, Any], in_sweep: bool = False) -> Job:
             raise RecipeError("task=compare needs folders of earlier jobs, as in compare.paths=[multirun,outputs].")
         return job
     job = _with_checkpoints_settled(job, in_sweep)
+    check_limits(job)
     _check_model(job.model)
     if job.task not in ("generate", "export"):
-        check_data(job.data, job.task)
+        check_data(job.data, "evaluate" if job.task == "inspect" else job.task)
     elif not runs_alone(job.recipe):
         raise RecipeError(f"task={job.task} runs on one device. Use sharding=none and pipeline=none.")
     elif job.task == "generate" and not job.generate.prompts:
         raise RecipeError("task=generate needs a prompt, as in generate.prompts='Once upon a time'.")
+    if job.generate.chat is False and (job.generate.system or job.generate.tools):
+        raise RecipeError("generate.system and generate.tools go through the chat template. Drop generate.chat=false.")
+    if job.task == "inspect":
+        return job
     if job.profile and job.task not in ("train", "bench"):
         raise RecipeError(f"profile=true works with task=train and task=bench, not task={job.task}.")
     if job.task == "bench" and job.bench.accumulation > 1 and job.recipe.micro_batch:

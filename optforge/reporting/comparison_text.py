@@ -1,9 +1,7 @@
 """A comparison as rows: for the terminal, for the page and for a CSV file."""
 
-import csv
 import sys
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 from rich import box
@@ -95,16 +93,3 @@ def winner_lines(comparison: Comparison) -> list[str]:
         return ["No job is ranked." if comparison.finished else "No job succeeded."]
     tie = ", and the plainest of those that tie" if winner.tied else ""
     return [f"Best by {labelled(comparison.objective)[0]}{tie}:", printable(winner.command)]
-
-
-def write_csv(comparison: Comparison, folder: Path) -> Path:
-    columns, rows = table_of(comparison)
-    path = folder / "comparison.csv"
-    with path.open("w", newline="", encoding="utf-8", errors="backslashreplace") as file:
-        csv.writer(file).writerows([_inert(cell) for cell in row] for row in [columns, *rows])
-    return path
-
-
-def _inert(cell: Any) -> Any:
-    """A spreadsheet runs text that starts like a formula."""
-    return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@")) else cell

@@ -1,5 +1,6 @@
 """Turns the events of one job into its console output, its W&B run and its results.json."""
 
+import math
 import sys
 import time
 from pathlib import Path
@@ -49,7 +50,7 @@ class Report:
             case {"picture": name, "path": path} if self._wandb:
                 self._wandb.log_pictures({name: Path(path)})
             case {"table": name, "columns": columns, "rows": rows} if self._wandb:
-                self._wandb.log_table(name, columns, rows)
+                self._wandb.log_table(name, columns, redacted(rows))
             case {"file": path}:
                 self._files.append(Path(path))
             case {"results": parts}:
@@ -78,16 +79,21 @@ class Report:
         if failures := results.get("failures"):
             metrics["restarts"] = len(failures)
             metrics |= {key: sum(each[key] or 0 for each in failures) for key in ("lost_steps", "recovery_s")}
+        if not math.isfinite(metrics.get("val_loss") or 0):
+            self.fail("failed", "The validation loss is not finite. Check the weights, or use a wider precision.")
         files = []
         try:
             files.append(write_results(results, self.folder))
         except OSError as error:
-            self.fail("failed", f"results.json cannot be written in {self.folder}: {error.strerror}.")
+            problem = f"results.json cannot be written in {self.folder}: {error.strerror}."
+            if results["status"] != "ok":
+                results["reason"] += f"\n{problem}"
+            self.fail("failed", problem)
         ok = results["status"] == "ok"
         if not ok:
             print(f"optforge: {redacted(results['reason'])}", file=sys.stderr, flush=True)
         elif not self.origin.sweep:
-            if results["config"]["task"] not in ("estimate", "plan"):  # they print reports of their own
+            if results["config"]["task"] not in ("estimate", "plan", "inspect"):  # they print reports of their own
                 self._display.table(metrics)
             self._display.say(f"Results: {files[0]}")
         if self._wandb:

@@ -43,7 +43,7 @@ def new_results(config: dict[str, Any], origin: Origin) -> dict[str, Any]:
 def write_results(results: dict[str, Any], folder: Path) -> Path:
     """Whole or not at all."""
     draft = folder / ".results.json.draft"
-    with draft.open("w", encoding="utf-8") as file:
+    with draft.open("w", encoding="utf-8", errors="backslashreplace") as file:
         json.dump(_strict(redacted(results)), file, indent=2, ensure_ascii=False, default=str)
         file.flush()
         os.fsync(file.fileno())

@@ -2,7 +2,9 @@
 
 import hashlib
 import json
+import math
 import os
+import re
 import shutil
 from pathlib import Path
 from typing import Any
@@ -52,6 +54,47 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     if manifest.pop("sha256", None) != _digest(manifest):
         raise DamagedError(f"its {MANIFEST} was altered", folder)
     return manifest
+
+
+def check_files(folder: Path, files: dict[str, Any]) -> None:
+    """`files` has the manifest's fingerprints, by name."""
+    for name, wanted in files.items():
+        file = folder / name
+        if Path(name).name != name or not file.is_file():
+            raise DamagedError(f"{name} is missing", folder)
+        if file.stat().st_size != wanted["bytes"]:
+            raise DamagedError(f"{name} has {file.stat().st_size:,} of its {wanted['bytes']:,} bytes", folder)
+        if fingerprint(file) != wanted:
+            raise DamagedError(f"{name} was altered", folder)
+
+
+def file_stamps(folder: Path) -> dict[str, tuple[int, int]]:
+    """They change whenever a file is written."""
+    return {file.name: (file.stat().st_size, file.stat().st_ctime_ns) for file in folder.glob("*")}
+
+
+def is_checkpoint(folder: Path) -> bool:
+    return (folder / MANIFEST).exists() or (folder / ".metadata").exists()
+
+
+def checkpoints_in(folder: Path) -> list[Path]:
+    """Newest first."""
+
+    def step_of(child: Path) -> float:
+        try:
+            return read_manifest(child)["step"]
+        except RecipeError:
+            return int(named[0]) if (named := re.search(r"\d+$", child.name)) else math.inf
+
+    children = sorted(folder.iterdir()) if folder.is_dir() else []
+    return sorted((c for c in children if is_checkpoint(c) and c.name[0] != "."), key=step_of, reverse=True)
+
+
+def candidates_at(folder: Path) -> list[Path]:
+    """The checkpoint at `folder`, or those in it or in its job's folder."""
+    if not folder.exists():  # a crash may have come between the two renames that replace a checkpoint
+        folder = replaced_of(folder)
+    return [folder] if is_checkpoint(folder) else checkpoints_in(folder) or checkpoints_in(folder / "checkpoints")
 
 
 def prepare(folder: Path) -> None:

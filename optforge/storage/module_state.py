@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from optforge.storage.reading import MODEL, Checkpoint
@@ -37,8 +38,17 @@ class ModuleState:
             model.load_state_dict(checkpoint.state["objects"], strict=False)
 
 
+def widen_to(model: nn.Module, checkpoint: Checkpoint) -> None:
+    """So that reading the checkpoint rounds nothing."""
+    stored = checkpoint.shapes(MODEL)
+    for key, weight in model.named_parameters():
+        if key in stored and weight.dtype in (torch.bfloat16, torch.float16):
+            weight.data = weight.data.to(torch.promote_types(weight.dtype, checkpoint.dtype(MODEL + key)))
+
+
 def load_plain(model: nn.Module, checkpoint: Checkpoint) -> None:
     """Tensors on the meta device are only checked."""
+    widen_to(model, checkpoint)
     state = ModuleState.of(model)
     shards = {key: Shard.whole(tensor) for key, tensor in state.tensors.items()}
     state.check_fits(checkpoint, shards)

@@ -1,9 +1,7 @@
 """Finds, checks and reads checkpoints."""
 
 import functools
-import math
 import os
-import re
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from itertools import zip_longest
@@ -17,7 +15,7 @@ from torch import Tensor
 from optforge.errors import RecipeError, first_line
 from optforge.runtime.world import World
 from optforge.storage import folder as layout
-from optforge.storage.folder import DamagedError
+from optforge.storage.folder import DamagedError, candidates_at
 from optforge.storage.shards import Shard, ShardLoader
 from optforge.storage.unpickling import RestrictedReader, unpack
 
@@ -33,7 +31,8 @@ class Checkpoint:
         self.folder = folder
         self.manifest: dict[str, Any] = world.on_first(lambda: layout.read_manifest(folder))
         self.step: int = self.manifest["step"]
-        world.on_each(lambda: self._check(list(self.manifest["files"])[world.rank :: world.size]))
+        share = dict(list(self.manifest["files"].items())[world.rank :: world.size])
+        world.on_each(lambda: layout.check_files(folder, share))
 
     @functools.cached_property
     def state(self) -> dict[str, Any]:
@@ -99,40 +98,13 @@ class Checkpoint:
     def reader(self) -> RestrictedReader:
         return RestrictedReader(self.folder)
 
-    def _check(self, names: list[str]) -> None:
-        for name in names:
-            wanted, file = self.manifest["files"][name], self.folder / name
-            if Path(name).name != name or not file.is_file():
-                raise DamagedError(f"{name} is missing", self.folder)
-            if file.stat().st_size != wanted["bytes"]:
-                raise DamagedError(f"{name} has {file.stat().st_size:,} of its {wanted['bytes']:,} bytes", self.folder)
-            if layout.fingerprint(file) != wanted:
-                raise DamagedError(f"{name} was altered", self.folder)
-
-
-def is_checkpoint(folder: Path) -> bool:
-    return (folder / layout.MANIFEST).exists() or (folder / ".metadata").exists()
-
-
-def checkpoints_in(folder: Path) -> list[Path]:
-    """Newest first."""
-
-    def step_of(child: Path) -> float:
-        try:
-            return layout.read_manifest(child)["step"]
-        except RecipeError:
-            return int(named[0]) if (named := re.search(r"\d+$", child.name)) else math.inf
-
-    children = sorted(folder.iterdir()) if folder.is_dir() else []
-    return sorted((c for c in children if is_checkpoint(c) and c.name[0] != "."), key=step_of, reverse=True)
-
 
 def open_checkpoint(
     path: str | os.PathLike[str], world: World | None = None, tell: Callable[[str], None] = warnings.warn
 ) -> Checkpoint:
     """The checkpoint at `path`, or the newest intact one in it. `tell` hears of those that are passed over."""
     folder = Path(path).expanduser()
-    candidates = world.on_first(lambda: _candidates(folder)) if world else _candidates(folder)
+    candidates = world.on_first(lambda: candidates_at(folder)) if world else candidates_at(folder)
     for candidate, earlier in zip_longest(candidates, candidates[1:]):
         try:
             return Checkpoint(candidate, world)
@@ -142,9 +114,3 @@ def open_checkpoint(
                 raise DamagedError(f"{error} {fix}") from None
             tell(f"{error} Taking the one before, {earlier.name}.")
     raise RecipeError(f"There is no checkpoint at {folder}. Give a checkpoint's folder, or the save.dir that holds it.")
-
-
-def _candidates(folder: Path) -> list[Path]:
-    if not folder.exists():  # a crash may have come between the two renames that replace a checkpoint
-        folder = layout.replaced_of(folder)
-    return [folder] if is_checkpoint(folder) else checkpoints_in(folder) or checkpoints_in(folder / "checkpoints")

@@ -1,6 +1,5 @@
 """estimate.cases: many estimates in parallel, into one CSV."""
 
-import csv
 import multiprocessing
 import shlex
 import warnings
@@ -18,6 +17,7 @@ from optforge.errors import RecipeError, first_line
 from optforge.recipe.job import Job, parse_job
 from optforge.recipe.loading import compose_config, short_errors
 from optforge.reporting.progress import progress
+from optforge.reporting.tables import write_csv
 from optforge.runtime.devices import usable_cores
 from optforge.runtime.quiet import no_logging
 from optforge.tasks.context import Context
@@ -45,9 +45,7 @@ def run_cases(context: Context) -> None:
                 show("Estimating", len(rows), len(cases))
     finally:
         pool.shutdown(cancel_futures=True)
-    path = context.folder / "estimates.csv"
-    with path.open("w", newline="", encoding="utf-8") as file:
-        csv.writer(file).writerows([_COLUMNS, *rows])
+    path = write_csv(context.folder / "estimates.csv", _COLUMNS, rows)
     named = [dict(zip(_COLUMNS, row, strict=True)) for row in rows]
     context.report(estimate={"cases": named})
     context.emit({"table": "estimates", "columns": _COLUMNS, "rows": rows})

@@ -6,10 +6,14 @@ from typing import Any
 
 from optforge.errors import RecipeError
 from optforge.recipe.job import Job, LoggerSettings
+from optforge.recipe.loading import keys_named_in
 from optforge.reporting.comparison import Comparison
-from optforge.reporting.comparison_text import print_comparison, table_of, winner_lines, write_csv
+from optforge.reporting.comparison_text import print_comparison, table_of, winner_lines
 from optforge.reporting.results import read_all_results, write_results
+from optforge.reporting.tables import write_csv
 from optforge.reporting.wandb_logger import WandbLogger
+
+_USUAL_OBJECTIVE = "tokens_per_s"
 
 
 def run_comparison(job: Job, folder: Path, results: dict[str, Any]) -> None:
@@ -19,7 +23,15 @@ def run_comparison(job: Job, folder: Path, results: dict[str, Any]) -> None:
     jobs = [(file, each) for file, each in found if each["config"].get("task") != "compare"]
     if not jobs:
         raise RecipeError(f"There is no results.json to compare under {', '.join(job.compare.paths)}.")
-    comparison = Comparison(jobs, job.objective)
+    theirs = {str(each["config"].get("objective", job.objective)) for _, each in jobs}
+    is_given = job.objective != _USUAL_OBJECTIVE or "objective" in keys_named_in(results["arguments"])
+    comparison = Comparison(jobs, job.objective if is_given or len(theirs) > 1 else next(iter(theirs)))
+    results["config"]["objective"] = comparison.objective
+    if len(theirs) > 1 and not is_given:
+        comparison.notes.append(
+            f"The jobs had different objectives ({', '.join(sorted(theirs))}), and are ranked by {job.objective}. "
+            "Set objective to choose."
+        )
     columns, rows = table_of(comparison)
     results["compare"] = {"rows": [dict(zip(columns, row, strict=True)) for row in rows], "notes": comparison.notes}
     write_results(results, folder)
@@ -34,7 +46,7 @@ def present(
 
     print_comparison(comparison)
     charts = draw_charts(comparison)
-    files = [write_csv(comparison, folder), write_page(comparison, charts, folder)]
+    files = [write_csv(folder / "comparison.csv", *table_of(comparison)), write_page(comparison, charts, folder)]
     pictures = {name: folder / f"{name}.png" for name in charts}
     for name, chart in charts.items():
         chart.savefig(pictures[name], dpi=110)

@@ -12,12 +12,14 @@ import numpy as np
 import torch
 from torch import nn
 
+from optforge.cost.hollow import Hollow
 from optforge.data.build import Splits, build_data
 from optforge.data.loader import load, validation_order
-from optforge.data.samples import Batch, Samples
+from optforge.data.samples import Batch, Facts, Samples
 from optforge.errors import RecipeError
 from optforge.models.build import build_model
 from optforge.models.built import Built
+from optforge.models.classes import name_classes
 from optforge.recipe.job import Job
 from optforge.recipe.recipe import Recipe
 from optforge.recipe.targets import call_target
@@ -36,6 +38,7 @@ class Context:
     emit: Emit  # does nothing on ranks other than the first
     arguments: Sequence[str] = ()  # of the command line
     config: Any = None  # resolved, for a task that runs in the process that reports
+    resumed: Checkpoint | None = None  # that the training continues
 
     @functools.cached_property
     def stored_weights(self) -> Checkpoint | None:
@@ -57,13 +60,39 @@ class Context:
     def report(self, **parts: dict[str, Any]) -> None:
         self.emit({"results": parts})
 
-    def build_model(self) -> Built:
-        _seed(self.job.seed)
-        built = build_model(self.job.model, self.stored_weights)
-        _seed(self.job.seed + self.world.rank)  # each rank draws its own dropout
-        if self.job.image_size:
-            built.interface = replace(built.interface, image_size=self.job.image_size)
+    @property
+    def trained_on(self) -> Facts:
+        """What the checkpoint that the model comes from says of its data."""
+        checkpoint = self.resumed or self.stored_weights
+        return Facts(**checkpoint.manifest["notes"].get("data", {})) if checkpoint else Facts()
+
+    def build_model(self, *, weightless: bool = False, half: bool | None = None) -> Built:
+        """A `weightless` model has the shapes, the tokenizer and the classes of the real one, and no values."""
+        job, stored = self.job, self.stored_weights
+        half = job.in_half if half is None else half
+        self.seed_model()
+        if weightless:
+            built = weightless_model(job)
+        else:
+            # Rows that a checkpoint lacks would be untrained, so only a job that trains adds them to one.
+            grow = job.tokenizes and (stored is None or job.task not in ("evaluate", "generate"))
+            built = build_model(job.model, stored, half=half, grow=grow, resumed=self.resumed)
+        _seed(job.seed + self.world.rank)  # each rank draws its own dropout
+        if job.image_size:
+            built.interface = replace(built.interface, image_size=job.image_size)
+        self.recall_training(built)
         return built
+
+    def seed_model(self) -> None:
+        _seed(self.job.seed)
+
+    def recall_training(self, built: Built) -> None:
+        """Gives the model the class names and the chat template with which its checkpoint was trained."""
+        facts, tokenizer = self.trained_on, built.interface.tokenizer
+        name_classes(built, facts.classes)
+        built.answers |= facts.answers
+        if facts.template and tokenizer:
+            built.interface = replace(built.interface, tokenizer=lambda: tokenizer().with_template(facts.template))
 
     def build_data(self, built: Built) -> Splits:
         splits = build_data(self.job.data, built.interface, self.job.seq_len, self.job.seed)
@@ -97,6 +126,10 @@ class Context:
         share = f" ({trained:,} trainable)" if trained != total else ""
         name = self.job.model.name or self.job.model._target_ or self.job.model.kind
         self.say(f"{name}: {total:,} parameters{share}, on {ranks} {device.type.upper()} rank{'s' * (ranks > 1)}")
+        if built.source.grown:
+            whole = " The whole embedding trains beside the adapters, unless model.freeze names it."
+            rows = f"The embedding grew to {built.interface.vocab_size:,} rows, for the tokens added to the tokenizer."
+            self.say(rows + whole * (self.job.model.lora is not None and self.job.task == "train"))
         self.report(metrics={"parameters": total, "trainable_parameters": trained})
 
     def batches(self, samples: Samples, order: Iterable[Sequence[int]], *, prefetch: bool = True) -> Iterator[Batch]:
@@ -127,6 +160,16 @@ class Context:
             return (step + 1) / warmup if step < warmup else decay(min(1, (step - warmup) / max(1, steps - warmup)))
 
         return torch.optim.lr_scheduler.LambdaLR(optimizer, factor)
+
+
+def build_with_random_weights(job: Job) -> Built:
+    settings = replace(job.model, pretrained=False, meta=False, weights=None)
+    return build_model(settings, half=job.in_half, grow=job.tokenizes)
+
+
+def weightless_model(job: Job) -> Built:
+    with Hollow().active():
+        return build_with_random_weights(job)
 
 
 def make_optimizer(job: Job, parameters: Iterable[nn.Parameter]) -> torch.optim.Optimizer:

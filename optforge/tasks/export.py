@@ -1,14 +1,21 @@
 """task=export."""
 
 import shutil
+from contextlib import suppress
 from pathlib import Path
 
+import torch
 from safetensors import SafetensorError
 
 from optforge.errors import RecipeError, TrainingStoppedError, first_line
-from optforge.models.export import export_model
+from optforge.models.adapters import checksums, export_adapter, merge_adapters
+from optforge.models.build import adapt, build_source
+from optforge.models.export import export_whole
 from optforge.storage.folder import draft_of
 from optforge.tasks.context import Context
+from optforge.tasks.generate import stop_ids_of
+
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def run_task(context: Context) -> None:
@@ -17,14 +24,27 @@ def run_task(context: Context) -> None:
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise RecipeError(f"export.dir={folder} is not empty. Give a new or an empty folder.")
     if job.export.merge and job.model.lora is None:
-        raise RecipeError("export.merge folds in LoRA adapters. Give the run's model.lora too, or drop export.merge.")
+        raise RecipeError("export.merge folds in LoRA adapters, and this model has none. Drop export.merge.")
     if job.model.meta:
         raise RecipeError("task=export holds the whole model on the CPU. Use model.meta=false.")
-    built, draft = context.build_model(), draft_of(folder)
+    checkpoint, as_adapter = context.stored_weights, job.model.lora is not None and not job.export.merge
+    context.seed_model()
+    built = build_source(job.model)
+    source = checksums(built.model) if as_adapter else {}
+    adapt(built, job.model, checkpoint)
+    context.recall_training(built)
+    if built.interface.tokenizer and built.interface.objective in ("causal", "seq2seq"):
+        with suppress(RecipeError):  # a missing tokenizer is told as it is written
+            built.stop_ids = stop_ids_of(built, built.interface.tokenizer(), built.answers)
+    if job.export.merge:
+        merge_adapters(built)
+    draft, dtype = draft_of(folder), _DTYPES.get(job.export.dtype)
     try:
         shutil.rmtree(draft, ignore_errors=True)
         draft.mkdir(parents=True)
-        written = export_model(built, job.export.merge, draft)
+        written = (
+            export_adapter(built, source, draft, folder, dtype) if as_adapter else export_whole(built, draft, dtype)
+        )
         draft.rename(folder)
     except (OSError, SafetensorError) as error:
         raise TrainingStoppedError(
@@ -35,4 +55,6 @@ def run_task(context: Context) -> None:
     paths = {kind: str(folder / name) for kind, name in written.items()}
     for kind, path in paths.items():
         context.say(f"{kind.capitalize()}: {path}")
+    if "base" in paths:
+        context.say("The adapter was trained on this base, which is not the published model. Keep the two together.")
     context.report(export=paths)

@@ -1,14 +1,21 @@
 """task=generate."""
 
+import json
 import time
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from optforge.data.prompts import end_of_turn, question_ids
 from optforge.data.samples import check_vocabulary
-from optforge.errors import RecipeError
+from optforge.errors import RecipeError, first_line
 from optforge.interface import Tokenizer
+from optforge.models.built import Built
 from optforge.models.decoding import Sampling
+from optforge.recipe.job import GenerateSettings
 from optforge.runtime.clock import median_and_spread
 from optforge.tasks.context import Context
 from optforge.tasks.decoders import can_decode, make_decoder
@@ -24,13 +31,16 @@ def run_task(context: Context) -> None:
         )
     if built.interface.tokenizer is None:
         raise RecipeError("task=generate needs a tokenizer. Set model.tokenizer.")
-    tokenizer = built.interface.tokenizer()
-    prompts = [list(ids) for ids in tokenizer.encode(settings.prompts, special=True)]
-    if not all(prompts):
+    tokenizer = built.interface.tokenizer().with_template(job.data.template)
+    if not all(settings.prompts):
         raise RecipeError("One of generate.prompts is empty. Give each prompt some text.")
+    asks = _asks(context, built, tokenizer)
+    prompts = [_prompt_ids(settings, built, tokenizer, prompt, asks) for prompt in settings.prompts]
+    if not all(prompts):
+        raise RecipeError("One of generate.prompts is empty to this tokenizer. Give each prompt some text.")
     check_vocabulary(max(map(max, prompts)), built.interface, "The prompt")
-    stream = _Stream(context, tokenizer, len(prompts))
-    separator = "" if built.interface.objective == "causal" else "\n"
+    stream = _Stream(context, tokenizer, len(prompts), stop_ids_of(built, tokenizer, asks or built.answers))
+    separator = "" if built.interface.objective == "causal" and not asks else "\n"
 
     with Inference(built.model, job.recipe, context.world.device, decoding_rows=len(prompts)) as inference:
         decode = make_decoder(
@@ -49,21 +59,65 @@ def run_task(context: Context) -> None:
     if rates:
         median, spread = median_and_spread(rates)
         metrics = {"tokens_per_s": median, "spread": {"tokens_per_s": spread}}
-    context.report(applied=applied, metrics=metrics, generate={"texts": texts, "tokens": stream.tokens})
+    if not all(stream.tokens):
+        fix = " If the prompt is a question, add generate.chat=true." * (not asks)
+        context.say(f"The model ended a sequence at its first token.{fix}")
+    context.report(applied=applied, metrics=metrics, generate={"texts": texts, "tokens": stream.tokens, "chat": asks})
+
+
+def stop_ids_of(built: Built, tokenizer: Tokenizer, answers: bool) -> tuple[int, ...]:
+    ends = (*built.stop_ids, tokenizer.special_id("eos"), end_of_turn(tokenizer) if answers else None)
+    return tuple(end for end in dict.fromkeys(ends) if end is not None)
+
+
+def _asks(context: Context, built: Built, tokenizer: Tokenizer) -> bool:
+    """Whether the prompts are put as questions."""
+    settings = context.job.generate
+    wanted = True if settings.system or settings.tools else settings.chat
+    if built.interface.objective != "causal":
+        if wanted:
+            raise RecipeError("A seq2seq model takes its prompt as it is. Drop generate.chat, system and tools.")
+        return False
+    if wanted is not None:
+        return wanted
+    if not (built.answers or context.job.data.template):
+        if tokenizer.chat_template():
+            context.say("The prompt is continued as it is. generate.chat=true puts it through the chat template.")
+        return False
+    closing = end_of_turn(tokenizer)
+    return not any(closing in ids for ids in tokenizer.encode(settings.prompts))  # unless the user wrote the turns out
+
+
+def _prompt_ids(settings: GenerateSettings, built: Built, tokenizer: Tokenizer, prompt: str, asks: bool) -> list[int]:
+    if asks:
+        return question_ids(tokenizer, prompt)
+    if built.interface.objective == "causal":
+        return list(tokenizer.encode([prompt], special=True)[0])
+    return list(tokenizer.encode([prompt], special=True)[0])
+
+
+def _tools(source: str) -> list[Any]:
+    try:
+        tools = json.loads(source if source.lstrip().startswith(("[", "{")) else Path(source).expanduser().read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise RecipeError(
+            f"generate.tools cannot be read: {first_line(error)}. Give a JSON file, or JSON text, with a list of tools."
+        ) from None
+    return tools if isinstance(tools, list) else [tools]
 
 
 class _Stream:
     """Collects the tokens up to each sequence's end, and prints the first sequence as it grows."""
 
-    def __init__(self, context: Context, tokenizer: Tokenizer, sequences: int) -> None:
-        self.context, self.tokenizer = context, tokenizer
+    def __init__(self, context: Context, tokenizer: Tokenizer, sequences: int, stop_ids: Collection[int]) -> None:
+        self.context, self.tokenizer, self.stop_ids = context, tokenizer, stop_ids
         self.tokens: list[list[int]] = [[] for _ in range(sequences)]
         self.times: list[float] = []
         self._open, self._shown = set(range(sequences)), 0
 
     def add(self, step: Tensor) -> bool:
         for row, token in enumerate(step.tolist()):
-            if token == self.tokenizer.special_id("eos"):
+            if token in self.stop_ids:
                 self._open.discard(row)
             elif row in self._open:
                 self.tokens[row].append(token)

@@ -6,14 +6,17 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from optforge.errors import RecipeError
+from optforge.errors import RecipeError, file_problem
 from optforge.recipe.job import Job, LoggerSettings, check_job_ranks, parse_job
+from optforge.recipe.limits import check_local_ranks
 from optforge.recipe.rules import check_hardware
 from optforge.recipe.schema import parse
 from optforge.reporting.events import EventFile
 from optforge.reporting.report import Report
 from optforge.reporting.results import Origin
+from optforge.reporting.secrets import hiding
 from optforge.tasks.compare import run_comparison
+from optforge.tasks.recalled import with_recalled_model
 
 
 def under_torchrun() -> bool:
@@ -22,16 +25,21 @@ def under_torchrun() -> bool:
 
 def run_job(config: dict[str, Any], folder: Path, origin: Origin, expects_zero: bool = False) -> dict[str, Any]:
     """Returns the results. With `expects_zero`, DeepSpeed is imported once for this job and those after it."""
-    in_sweep = origin.sweep is not None
-    if under_torchrun() and os.environ["RANK"] != "0":
-        return {"status": _follow(config, in_sweep)}
-    report = Report(config, folder, origin)
+    with hiding(config, origin.arguments):
+        if under_torchrun() and os.environ["RANK"] != "0":
+            return {"status": _follow(config, origin)}
+        return _lead(Report(config, folder, origin), expects_zero)
+
+
+def _lead(report: Report, expects_zero: bool) -> dict[str, Any]:
+    config, origin, in_sweep = report.results["config"], report.origin, report.origin.sweep is not None
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         try:
+            config = report.results["config"] = with_recalled_model(config, origin.arguments)
             job = parse_job(config, in_sweep)
             if job.task == "compare":
-                run_comparison(job, folder, report.results)
+                run_comparison(job, report.folder, report.results)
                 return report.results
             _execute(job, _ranks(job), report, in_sweep, expects_zero)
         except RecipeError as error:
@@ -39,8 +47,10 @@ def run_job(config: dict[str, Any], folder: Path, origin: Origin, expects_zero: 
             if in_sweep:  # so that the sweep's group shows every job
                 with suppress(RecipeError):
                     report.open(parse(LoggerSettings, config["logger"], "logger."))
+        except OSError as error:
+            report.fail("failed", file_problem(error, report.folder))
         except KeyboardInterrupt:
-            EventFile(folder).drain(report.handle)  # torchrun stops this rank when another has failed
+            EventFile(report.folder).drain(report.handle)  # torchrun stops this rank when another has failed
             report.fail("interrupted", "The job was interrupted.")
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         return report.close()
@@ -49,6 +59,10 @@ def run_job(config: dict[str, Any], folder: Path, origin: Origin, expects_zero: 
 
 
 def _ranks(job: Job) -> int:
+    starts_ranks = job.estimate.check or job.plan.measure if job.predicts else not under_torchrun()
+    if starts_ranks and job.task != "inspect":
+        check_local_ranks(job)
+
     from optforge.runtime.devices import machine_of, pick_device
     from optforge.runtime.launcher import default_ranks
 
@@ -88,7 +102,7 @@ def _execute(job: Job, ranks: int, report: Report, in_sweep: bool, expects_zero:
     if under_torchrun() or job.predicts or not (ranks > 1 or in_sweep or job.timeout_s or job.max_restarts):
         if under_torchrun():
             _share_folder(job, folder)
-        report.open(job.logger, job.log_every)
+        report.open(LoggerSettings("none") if job.task == "inspect" else job.logger, job.log_every)
 
         def handle(event: dict[str, Any]) -> None:
             if "status" in event:  # another rank may have failed first
@@ -109,16 +123,19 @@ def _execute(job: Job, ranks: int, report: Report, in_sweep: bool, expects_zero:
             launch(ranks, run_launched, job, folder, report.origin.arguments, supervisor=supervisor)
     except RankDiedError as error:
         report.fail("failed", str(error))
+    except RuntimeError as error:  # a rank could not even write down why it failed
+        lines = str(error).strip().splitlines()
+        report.fail("failed", " ".join(dict.fromkeys([lines[0], lines[-1]])))
     except KeyboardInterrupt:
         if report.results["status"] == "failed" and not supervisor.would_recur:  # a rank only lost its stopped peer
             report.results["status"] = "ok"
         raise
 
 
-def _follow(config: dict[str, Any], in_sweep: bool) -> str:
+def _follow(config: dict[str, Any], origin: Origin) -> str:
     """A rank of torchrun other than the first, which reports for all."""
     try:
-        job = parse_job(config, in_sweep)
+        job = parse_job(with_recalled_model(config, origin.arguments), origin.sweep is not None)
         _ranks(job)
     except RecipeError:
         return "ok"  # the first rank is refusing the same job, and torchrun would stop it if this one failed sooner

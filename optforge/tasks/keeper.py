@@ -1,23 +1,28 @@
 """The checkpoints of a training job: where it resumes, when it saves, and which it keeps."""
 
+import hashlib
+import json
 import math
 import shutil
 import statistics
 import time
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
+from optforge.data.samples import Samples
 from optforge.errors import RecipeError
 from optforge.models.build import check_notes, notes_on
 from optforge.reporting.secrets import redacted
 from optforge.runtime.world import restart_count
 from optforge.storage import folder as layout
-from optforge.storage.reading import Checkpoint, checkpoints_in, is_checkpoint, open_checkpoint
+from optforge.storage.folder import checkpoints_in, is_checkpoint
+from optforge.storage.reading import Checkpoint, open_checkpoint
 from optforge.tasks.context import Context
+from optforge.tasks.recalled import settings_notes
 from optforge.training.run import Run, saver_of
 
 _LOCK_WAIT_S = 10  # the ranks of a killed launcher take a moment to follow it
@@ -27,7 +32,7 @@ _LOCK_WAIT_S = 10  # the ranks of a killed launcher take a moment to follow it
 class Progress:
     """A job's `extra`."""
 
-    data: dict[str, int]  # what decides the order of the samples
+    data: dict[str, Any]  # what decides the samples and their order
     samples_seen: int = 0
     losses: list[float] = field(default_factory=list)
     best_step: int | None = None
@@ -41,13 +46,16 @@ class Keeper:
         self.folder = Path(self.settings.dir or context.folder / "checkpoints").expanduser().absolute()
         self._stalls_ms: list[float] = []
         self._saved_step: int | None = None
+        self._known_intact: dict[Path, Any] = {}
         if self.settings.enabled:
             context.world.on_first(lambda: self._claim_folder(closing))
-        self.resumed = self._find()
+        self.resumed = context.resumed = self._find()
 
-    def restore(self, run: Run, samples: int) -> Progress:
-        fresh = Progress({"seed": self.job.seed, "samples": samples, "seq_len": self.job.seq_len})
-        self.saver = saver_of(run)
+    def restore(self, run: Run, samples: Samples) -> Progress:
+        fresh, before = Progress(self._data_notes(samples)), self.context.trained_on
+        self.saver, facts = saver_of(run), samples.facts
+        # What this data has no say in, such as the chat template on plain text, stays as the weights learned it.
+        self.facts = replace(facts, classes=facts.classes or before.classes, template=facts.template or before.template)
         if self.resumed is None:
             return fresh
         check_notes(self.job.model, self.resumed)
@@ -61,12 +69,17 @@ class Keeper:
         ):
             group.update(options, lr=rate * factor(run.scheduler.last_epoch))
         progress = Progress(**extra)
-        if changed := [key for key, value in fresh.data.items() if progress.data[key] != value]:
-            self.context.say(f"The data differs from the checkpoint's in its {changed[0]}, so its order does too.")
+        if changed := [key for key, value in fresh.data.items() if progress.data.get(key, value) != value]:
+            self.context.say(
+                f"Warning: The data differs from the checkpoint's in its {' and '.join(changed)}. Training goes on at "
+                f"sample {progress.samples_seen:,} of the changed data. To start at its first, use model.weights."
+            )
+            self.context.report(metrics={"data_changed": changed})
         progress.data = fresh.data
         if self.resumed.folder.resolve() == self._path(run.steps).resolve():
             self._saved_step = run.steps
-        if progress.best_step is not None and not self._path(progress.best_step).exists():
+        best = progress.best_step
+        if best is not None and not self.context.world.on_first(lambda: self._is_intact(self._path(best))):
             progress.best_step, progress.best_val_loss = None, math.inf
         self.context.say(f"Resumed from {self.resumed.folder}, step {run.steps}.")
         self.context.report(metrics={"resumed_from_step": run.steps})
@@ -79,14 +92,8 @@ class Keeper:
         if step == self._saved_step:
             return
         self._saved_step, started = step, time.perf_counter()
-        overrides = [text for text in self.context.arguments if text.lstrip("+").startswith(("model=", "model."))]
-        overrides = [text for text in overrides if not text.startswith("model.weights=")] or ["model=tiny_gpt"]
-        notes: dict[str, Any] = {
-            "model": notes_on(self.job.model),
-            "model_overrides": redacted(overrides),
-            "val_loss": val_loss,
-        }
-        notes["samples_seen"] = progress.samples_seen
+        notes = settings_notes(self.job.model, self.context.arguments) | {"model": notes_on(self.job.model)}
+        notes |= {"data": asdict(self.facts), "val_loss": val_loss, "samples_seen": progress.samples_seen}
         best = progress.best_step
         self.saver.save(
             self._path(step), asdict(progress), self.settings.background, notes, lambda: self._prune(step, best)
@@ -143,9 +150,35 @@ class Keeper:
         return found
 
     def _prune(self, step: int, best: int | None) -> None:
-        """Runs once the checkpoint of `step` is complete."""
-        numbered = sorted(self.folder.glob("step-" + "[0-9]" * 8), reverse=True)
-        earlier = [path for path in numbered if path <= self._path(step)]
-        for path in earlier[self.settings.keep :] if self.settings.keep else ():
-            if best is None or path != self._path(best):
+        """Runs once the checkpoint of `step` is complete. Only intact ones count towards those that are kept."""
+        newest, keep = self._path(step), self.settings.keep
+        self._known_intact[newest] = layout.file_stamps(newest)
+        earlier = [path for path in sorted(self.folder.glob("step-" + "[0-9]" * 8), reverse=True) if path < newest]
+        if not keep or len(earlier) < keep:
+            return
+        kept = 1
+        for path in earlier:
+            is_wanted = kept < keep or (best is not None and path == self._path(best))
+            if is_wanted and self._is_intact(path):
+                kept += 1
+            else:
                 layout.remove(path)
+
+    def _is_intact(self, path: Path) -> bool:
+        """Files that this job wrote or checked are read again only if they have been touched since."""
+        stamps = layout.file_stamps(path)
+        if self._known_intact.get(path) != stamps:
+            try:
+                layout.check_files(path, layout.read_manifest(path)["files"])
+            except layout.DamagedError:
+                return False
+            self._known_intact[path] = stamps
+        return True
+
+    def _data_notes(self, samples: Samples) -> dict[str, Any]:
+        """Data that is made by code is known by its settings."""
+        data, content = self.job.data, samples.facts.content
+        if content is None:
+            made_by = redacted([data.kind, data._target_, data.arguments])
+            content = hashlib.sha256(json.dumps(made_by, sort_keys=True, default=str).encode()).hexdigest()
+        return {"content": content, "seed": self.job.seed, "samples": len(samples), "seq_len": self.job.seq_len}

@@ -8,13 +8,14 @@ from typing import Any
 
 from optforge.data.loader import training_order
 from optforge.data.samples import Samples
+from optforge.data.summary import short_form
 from optforge.errors import RecipeError, TrainingStoppedError
 from optforge.runtime.clock import median_and_spread
 from optforge.runtime.memory import track_memory
 from optforge.tasks.context import Context
 from optforge.tasks.keeper import Keeper
 from optforge.tasks.measuring import WARM_UP_STEPS, ceiling, flops_per_token, memory_figures, profiled, stage_figures
-from optforge.tasks.stopping import check_losses, deferring_signals
+from optforge.tasks.stopping import check_losses, check_outcome, deferring_signals
 from optforge.training.run import Run, trainer_of
 from optforge.training.step_log import Row, StepLog
 
@@ -28,6 +29,8 @@ def run_task(context: Context) -> None:
         assert samples is not None
         steps = _total_steps(context, keeper, len(samples))
         context.describe(built)
+        for line in short_form(samples, validation):
+            context.say(line)
         if validation is None:
             fix = "Set data.val_path or data.val_fraction to get a validation loss."
             if job.save.best:
@@ -74,7 +77,7 @@ class _Loop:
     ) -> None:
         self.context, self.job, self.run, self.keeper = context, context.job, run, keeper
         self.samples, self.validation, self.steps = samples, validation, steps
-        self.progress = keeper.restore(run, len(samples))
+        self.progress = keeper.restore(run, samples)
         self.first = run.steps
         self.log = StepLog(trainer_of(run).updater, self._note, self.job.log_every)
         self.rows: list[Row] = []
@@ -92,7 +95,9 @@ class _Loop:
         )
         context.emit({"steps": self.steps, "losses": progress.losses})
         with ExitStack() as whole_run:
-            asked_to_stop = whole_run.enter_context(deferring_signals(context.world)) if job.save.enabled else bool
+            asked_to_stop = (
+                whole_run.enter_context(deferring_signals(trainer_of(self.run))) if job.save.enabled else bool
+            )
             if self.run.device.type == "cuda":
                 self.memory = whole_run.enter_context(track_memory(self.run.device))
             if self.first == self.steps:
@@ -152,20 +157,31 @@ class _Loop:
         saves = stopping or self.keeper.is_due(step, last)
         if saves or last or step == self.first + 1 or self.run.device.type == "cpu":  # where reading costs nothing
             self.log.flush()
-        try:
-            check_losses(progress.losses, last)
-        except TrainingStoppedError:
-            self.keeper.finish(progress)
-            raise
+        with self._finishing_if_diverged():
+            check_losses(progress.losses)
         val_loss = None
         if self.validation is not None and not stopping and (last or (job.eval_every and step % job.eval_every == 0)):
             self.last_validation = self.log.validated(self.run.evaluate(self._reporting(self.validation)))
             val_loss = self.last_validation["val_loss"]
-            if job.save.best and val_loss < progress.best_val_loss:
-                progress.best_step, progress.best_val_loss, saves = step, val_loss, True
+        if last:
+            with self._finishing_if_diverged():
+                check_outcome(progress.losses, self.rows[-1]["grad_norm"] if self.rows else 0, val_loss)
+                self.keeper.saver.check_finite(squares_too=True)
+        if job.save.best and val_loss is not None and val_loss < progress.best_val_loss:
+            progress.best_step, progress.best_val_loss, saves = step, val_loss, True
         # After a non-finite loss the weights are in doubt, and a periodic save can wait for the next.
-        if saves and (last or stopping or step == progress.best_step or math.isfinite(progress.losses[-1])):
+        if saves and (
+            last or stopping or step == progress.best_step or math.isfinite(progress.losses[-1] + (val_loss or 0))
+        ):
             self.keeper.save(step, progress, val_loss)
+
+    @contextmanager
+    def _finishing_if_diverged(self) -> Iterator[None]:
+        try:
+            yield
+        except TrainingStoppedError:
+            self.keeper.finish(self.progress)
+            raise
 
     def _reporting(self, validation: Samples) -> Iterator[Any]:
         for batch in self.context.validation_batches(validation):

@@ -31,7 +31,8 @@ def run_task(context: Context) -> None:
         return empty.model, empty.weights
 
     def whole() -> nn.Module:
-        return build_model(replace(job.model, meta=False), context.stored_weights).model
+        settings = replace(job.model, meta=False)
+        return build_model(settings, context.stored_weights, half=job.in_half, grow=job.tokenizes).model
 
     trials = Trials(
         whole, batches, context.make_optimizer, context.world, job.seed, options, on_meta if job.model.meta else None

@@ -6,22 +6,18 @@ from dataclasses import replace
 from torch import nn
 
 from optforge.analysis.estimate.tracing import Workload
-from optforge.cost.hollow import Hollow
 from optforge.data.build import build_data
 from optforge.data.samples import Batch, Samples
 from optforge.interface import Interface
-from optforge.models.build import build_model
 from optforge.recipe.hardware import read_hardware
 from optforge.recipe.job import DataSettings, Job
 from optforge.runtime.devices import pick_device
 from optforge.runtime.launcher import default_ranks
-from optforge.tasks.context import check_has_loss, make_optimizer
+from optforge.tasks.context import build_with_random_weights, check_has_loss, make_optimizer, weightless_model
 
 
 def workload_of(job: Job) -> tuple[Workload, Interface]:
-    settings = replace(job.model, pretrained=False, meta=False, weights=None)
-    with Hollow().active():
-        built = build_model(settings)
+    built = weightless_model(job)
     interface = replace(built.interface, image_size=job.image_size or built.interface.image_size)
     data = job.data if job.data.kind == "custom" else DataSettings("synthetic")  # as long as a sample can get
     shapes_only = interface if data.kind == "custom" else replace(interface, tokenizer=None)
@@ -29,7 +25,7 @@ def workload_of(job: Job) -> tuple[Workload, Interface]:
     check_has_loss(built, samples)
 
     def make_model() -> nn.Module:
-        return build_model(settings).model
+        return build_with_random_weights(job).model
 
     def take(count: int) -> Batch:
         return samples.batch([index % len(samples) for index in range(count)])

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from optforge.backends.lockstep import Action
@@ -89,9 +90,10 @@ class Saver:
             set_random_state(own["random"], self.world.device)
         return own["extra"]
 
-    def check_finite(self) -> None:
-        """Minus infinity is let through: it may be a mask."""
+    def check_finite(self, squares_too: bool = False) -> None:
+        """Minus infinity is let through: it may be a mask. A weight whose square overflows gives no finite output."""
         self.backend.release()
+        limit = math.sqrt(torch.finfo(torch.float32).max) if squares_too else math.inf
 
         def check() -> None:
             for name, weight in self.backend.model.named_parameters():
@@ -100,10 +102,11 @@ class Saver:
                     weight.requires_grad
                     and values.is_floating_point()
                     and values.numel()
-                    and not values.max() < math.inf
+                    and not values.max().item() < limit
                 ):
+                    state = "has diverged" if values.isfinite().all() else "is not finite"
                     raise TrainingStoppedError(
-                        f"{name} is not finite after step {self.updater.steps}, so it is not saved, and the earlier "
+                        f"{name} {state} after step {self.updater.steps}, so it is not saved, and the earlier "
                         "checkpoints are untouched. Use a lower learning rate, clip_norm or a wider precision."
                     )
 
