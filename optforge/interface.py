@@ -19,17 +19,25 @@ class Tokenizer(Protocol):
     def encode(self, texts: Sequence[str], special: bool = False) -> list[Sequence[int]]:
         """`special` adds what the model expects around a text, such as [CLS] and [SEP]."""
 
+    def opening(self) -> list[int]:
+        """BOS, if the tokenizer puts one before a text."""
+
+    def encode_framed(self, first: str, second: str | None, limit: int) -> tuple[list[int], list[int], int]:
+        """One text or two with their special tokens, the longer cut first: ids, token types, and the uncut length."""
+
     def encode_with_ends(self, text: str) -> tuple[Sequence[int], Sequence[int]]:
         """The tokens, and the position in the text at which each ends."""
 
-    def decode(self, ids: Sequence[int]) -> str: ...
+    def decode(self, ids: Sequence[int], special: bool = False) -> str: ...
 
     def chat_template(self) -> str | None: ...
 
     def with_template(self, source: str | None) -> "Tokenizer":
         """With the chat template of a Jinja file or a model, or given as Jinja text. None changes nothing."""
 
-    def render_chat(self, messages: Sequence[Mapping[str, Any]], open_reply: bool) -> str: ...
+    def render_chat(
+        self, messages: Sequence[Mapping[str, Any]], open_reply: bool, tools: list[Any] | None = None
+    ) -> str: ...
 
     def save(self, folder: Path) -> None:
         """Writes the files that transformers loads it from."""
@@ -48,3 +56,4 @@ class Interface:
     channels: int = 3
     image_mean: tuple[float, ...] = (0.5, 0.5, 0.5)
     image_std: tuple[float, ...] = (0.5, 0.5, 0.5)
+    token_types: bool = False  # whether it takes token_type_ids, which tell two texts apart

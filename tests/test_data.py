@@ -12,37 +12,12 @@ from optforge.data import stream
 from optforge.data.build import build_data
 from optforge.data.loader import load, training_order, validation_order
 from optforge.interface import IGNORE, Interface
-from optforge.models.tokenizer import HubTokenizer, load_tokenizer
+from optforge.models.tokenizer import load_tokenizer
 from optforge.recipe.job import DataSettings
+from tests.data_helpers import GPT2, SMOL, dataset, everything, json_lines, tokens, written
 from tests.helpers import WIKITEXT, needs_wikitext
 
 TEXT = "A café “quoted” line.\n\nAnd another one, naïvely.\n" * 4
-GPT2, SMOL = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
-
-
-def dataset(path, kind="text", objective="causal", tokenizer=None, seq_len=8, classes=None, **settings):
-    loaded = tokenizer if isinstance(tokenizer, HubTokenizer) else load_tokenizer(tokenizer)
-    interface = Interface(objective, loaded.vocab_size, classes=classes, tokenizer=lambda: loaded, image_size=8)
-    return build_data(DataSettings(kind, path=str(path), **{"val_fraction": 0, **settings}), interface, seq_len, 0)[0]
-
-
-def tokens(path, **options):
-    samples = dataset(path, **options)
-    return np.fromfile(samples.file, samples.dtype).tolist()
-
-
-def everything(samples):
-    return samples.batch(range(len(samples)))
-
-
-def written(path, content):
-    path.parent.mkdir(exist_ok=True, parents=True)
-    path.write_bytes(content if isinstance(content, bytes) else content.encode())
-    return path
-
-
-def json_lines(records):
-    return "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records)
 
 
 @pytest.mark.parametrize("ranks", [2, 3, 5])
@@ -99,7 +74,7 @@ def test_saved_forms_give_the_same_tokens(tmp_path, encoding, newline):
         ("a.jsonl", '{"text": {"a": 1}}\n', "holds a dict"),
         ("a.jsonl", '"just text"\n', "line 1: a record has to be an object"),
         ("a.jsonl", "\n", "no records"),
-        ("a.csv", "text\na\n", "data=hf"),
+        ("a.xlsx", "PK", "a workbook. Save its sheet as CSV"),
     ],
     ids=range(11),
 )

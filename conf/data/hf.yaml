@@ -1,5 +1,5 @@
 kind: hf
-path: null  # hub id, or a local parquet, CSV or JSON file or folder, or an image folder
+path: null  # a hub id, an image folder, or anything that data=text reads
 val_path: null
 name: null  # the subset of a hub set
 split: train
@@ -7,6 +7,10 @@ val_split: null  # null takes validation or test if there is one
 field: null  # the column with the text, prompt, chat or image; null looks for the usual names
 target_field: null  # the column with the answer
 label_field: null  # the column with the class
+context_fields: []  # further columns to show to the model
+ignore_fields: []  # columns to leave out with no warning
+preferred: false  # true trains on the good answers of preference data
+turns: all  # the answers of a chat to learn: all, last, or each in a sample of its own
 template: null  # a Jinja file or a model's name; null is the tokenizer's chat template
 val_fraction: 0.05  # held out when there is no validation set
 encoding: null  # null reads UTF-8, and UTF-16 or UTF-32 with a byte order mark

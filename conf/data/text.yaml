@@ -1,9 +1,13 @@
 kind: text
-path: null  # a text file, a JSON Lines file or a folder of them
+path: null  # a text, JSON, CSV, TSV or parquet file, or a folder of them
 val_path: null
 field: null  # the column with the text, prompt, chat or image; null looks for the usual names
 target_field: null  # the column with the answer
 label_field: null  # the column with the class
+context_fields: []  # further columns to show to the model
+ignore_fields: []  # columns to leave out with no warning
+preferred: false  # true trains on the good answers of preference data
+turns: all  # the answers of a chat to learn: all, last, or each in a sample of its own
 template: null  # a Jinja file or a model's name; null is the tokenizer's chat template
 val_fraction: 0.05  # held out when there is no validation set
 encoding: null  # null reads UTF-8, and UTF-16 or UTF-32 with a byte order mark

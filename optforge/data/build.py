@@ -1,24 +1,35 @@
 """From data settings to a training and a validation set."""
 
 import hashlib
+import re
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from optforge.data import files, hub
-from optforge.data.columns import Columns, find_columns, label_of, number_classes, text_of
+from optforge.data import files
+from optforge.data.columns import Columns, Fields, find_columns, label_of
+from optforge.data.conversation import is_good
 from optforge.data.custom import load_custom
-from optforge.data.records import Records, RecordSource
+from optforge.data.encoding import Encoder
+from optforge.data.images import Images
+from optforge.data.labels import Classes, Label, number_classes
+from optforge.data.notes import Notes
+from optforge.data.records import Records
 from optforge.data.samples import Samples, hold_out
+from optforge.data.sources import Source, find_sources, warn_of_files
 from optforge.data.stream import Documents, Windows, tokenize_once
+from optforge.data.summary import warn_of_notes
 from optforge.data.synthetic import Synthetic
 from optforge.errors import RecipeError
 from optforge.interface import Interface, Tokenizer
-from optforge.recipe.job import DataSettings
+from optforge.recipe.data import DataSettings
 
 Splits = tuple[Samples | None, Samples | None]
 _READS_TEXT = ("causal", "masked", "seq2seq")
+_JSON_RECORD = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]+"\s*:')
 
 
 def build_data(settings: DataSettings, interface: Interface, seq_len: int, seed: int) -> Splits:
@@ -28,6 +39,7 @@ def build_data(settings: DataSettings, interface: Interface, seq_len: int, seed:
     if settings.kind == "synthetic":
         return Synthetic(settings.samples, interface, seq_len, (seed, 0)), Synthetic(256, interface, seq_len, (seed, 1))
     train, validation = getattr(_Builder(settings, interface, seq_len, seed), settings.kind)()
+    warn_of_notes(train, validation, seq_len, settings, interface.objective)
     if train is not None and validation is None:
         return hold_out(train, settings.val_fraction, shuffle=not isinstance(train, Windows))
     return train, validation
@@ -60,7 +72,7 @@ class _Builder:
         from pydoc_data.topics import topics
 
         text = "\n\n".join(dict.fromkeys(topics[name] for name in sorted(topics)))
-        return self._windows("The built-in text", hashlib.sha256(text.encode()).hexdigest(), lambda: [[text]]), None
+        return self._windows("The built-in text", hashlib.sha256(text.encode()).hexdigest(), lambda _: [[text]]), None
 
     def tokens(self) -> Splits:
         folder = Path(self.settings.path or ".").expanduser()
@@ -69,44 +81,14 @@ class _Builder:
         return train, self._token_file(other if other.is_file() else other / "val.bin")
 
     def text(self) -> Splits:
-        locations = (self.settings.path, self.settings.val_path)
-        found = [files.list_files(location) if location else None for location in locations]
-        in_json = {file.suffix.lower() in files.JSON_SUFFIXES for part in found for file in part or []}
-        if in_json == {True}:
-            sources = [
-                self._json_source(str(name), part) if part else None
-                for name, part in zip(locations, found, strict=True)
-            ]
-            return self._from_records(*sources)
-        if self.interface.objective not in _READS_TEXT:
-            raise RecipeError(
-                "A classifier needs labelled records, not plain text. Give JSON Lines with text and label."
-            )
-        train, validation = (
-            part and self._from_files(str(name), part) for name, part in zip(locations, found, strict=True)
-        )
-        return train, validation  # type: ignore[return-value]
-
-    def hf(self) -> Splits:
-        tables = hub.load_splits(self.settings)
-        names = (str(self.settings.path), self.settings.val_path or f"{self.settings.path} (validation)")
-        if self.interface.objective != "image":
-            pairs = zip(tables, names, strict=True)
-            return self._from_records(*(None if table is None else hub.as_source(table, name) for table, name in pairs))
-        present = [table for table in tables if table is not None]
-        if any(isinstance(table, RecordSource) for table in present):
-            raise RecipeError(
-                "An image model needs an image folder, with a subfolder for each class, or a parquet file."
-            )
-        columns = find_columns((names[0], dict.fromkeys(present[0].column_names)), self.settings, self.interface)
-        labels = {
-            label_of((names[0], {"label": value}), "label"): names[0]
-            for t in present
-            for value in t.unique(columns.target)
-        }
-        classes = number_classes(labels, self.interface)
-        train, validation = (None if t is None else hub.Images(t, columns, classes, self.interface) for t in tables)
+        images = self.interface.objective == "image"
+        sources = [source and self._of_one_kind(source) for source in find_sources(self.settings, images)]
+        present = {source.name: (source, self._columns(source)) for source in sources if source}
+        classes = self._classes(present.values()) if self.interface.objective not in _READS_TEXT else Classes({})
+        train, validation = (source and self._samples(source, present[source.name][1], classes) for source in sources)
         return train, validation
+
+    hf = text
 
     def _tokenizer(self) -> Tokenizer:
         if self.interface.tokenizer is None:
@@ -114,9 +96,8 @@ class _Builder:
         return self.interface.tokenizer().with_template(self.settings.template)
 
     def _windows(self, name: str, content: object, documents: Documents) -> Windows:
-        return Windows(
-            *tokenize_once(content, documents, self._tokenizer()), name, self.interface, self.seq_len, self.seed
-        )
+        tokens = tokenize_once(content, documents, self._tokenizer(), self.interface.objective == "causal")
+        return Windows(*tokens, name, self.interface, self.seq_len, self.seed, tokenized=True)
 
     def _token_file(self, file: Path) -> Windows:
         if not file.is_file():
@@ -125,42 +106,88 @@ class _Builder:
             raise RecipeError(f"{file} has an odd number of bytes, so it is cut short or not uint16. Write it again.")
         return Windows(file, np.uint16, str(file), self.interface, self.seq_len, self.seed)
 
-    def _json_source(self, name: str, paths: list[Path]) -> RecordSource:
-        encoding = self.settings.encoding
-        content = f"{files.content_hash(paths)} {encoding}"
-        return RecordSource(
-            name, content, lambda: (r for path in paths for r in files.read_json_records(path, encoding))
-        )
+    def _columns(self, source: Source) -> Columns | None:
+        """None for plain text."""
+        if self.interface.objective == "image":  # a row would decode its image
+            first = (source.name, dict.fromkeys(source.table.column_names))
+            return find_columns(first, self.settings, "image")
+        if record := next(source.records(Notes()), None):
+            return find_columns(record, self.settings, self.interface.objective)
+        if not source.plain_files:
+            raise RecipeError(f"{source.name} has no records. Give a file with data in it.")
+        if self.interface.objective not in _READS_TEXT:
+            raise RecipeError("A classifier needs labelled records, not plain text. Give a table with text and label.")
+        return None
 
-    def _from_files(self, name: str, paths: list[Path]) -> Windows:
-        encoding, field = self.settings.encoding, self.settings.field or "text"
+    def _of_one_kind(self, source: Source) -> Source:
+        """Without the files of a mixed folder that cannot be part of the data, such as an index beside documents."""
+        by_format: dict[str, list[files.File]] = {}
+        for file in source.files:
+            by_format.setdefault(files.format_of(file) or "text", []).append(file)
+        if len(by_format) < 2:
+            return source
+        kinds: dict[str, str] = {}
+        errors: dict[str, RecipeError] = {}
+        for name, group in by_format.items():
+            try:
+                columns = self._columns(replace(source, name=str(group[0]), files=tuple(group)))
+                kinds[name] = columns.kind if columns else "text"
+            except RecipeError as error:
+                errors[name] = error
+        if not kinds or ("json" in errors and set(kinds) == {"text"}):
+            raise next(errors[name] for name in sorted(errors, key="text".__eq__))
+        others = {
+            name: str(error).partition(": ")[2].partition(". ")[0] or "no records" for name, error in errors.items()
+        }
+        if set(kinds.values()) != {"text"}:
+            others |= {name: "plain text beside records with answers" for name, kind in kinds.items() if kind == "text"}
+        passed_over = {file: why for name, why in others.items() for file in by_format[name]}
+        warn_of_files(passed_over)
+        return replace(source, files=tuple(file for file in source.files if file not in passed_over))
 
-        def documents() -> Iterator[Iterable[str]]:
-            for path in paths:
-                if path.suffix.lower() in files.JSON_SUFFIXES:
-                    yield from ([text_of(record, field)] for record in files.read_json_records(path, encoding))
-                else:
-                    yield files.read_chunks(path, encoding)
+    def _classes(self, sources: Iterable[tuple[Source, Any]]) -> Classes:
+        found: dict[Label, list[Any]] = {}
+        stored: dict[Label, str] = {}
+        for source, columns in sources:
+            stored = stored or dict(enumerate(source.class_names(columns.target)))
+            labelled = (
+                source if source.table is None else replace(source, table=source.table.select_columns(columns.target))
+            )
+            for record in labelled.records(Notes()):
+                found.setdefault(label_of(record, columns.target), [0, record[0]])[0] += 1
+        return number_classes(found, stored, self.interface)
 
-        return self._windows(name, (files.content_hash(paths), encoding, field), documents)
+    def _samples(self, source: Source, columns: Columns | None, classes: Classes) -> Samples:
+        settings, objective = self.settings, self.interface.objective
+        if columns and objective == "image":
+            return Images(source.table, columns, classes, self.interface)
+        reading = replace(settings, kind="text", path=None, val_path=None, val_fraction=0, workers=None, template=None)
+        if columns and columns.kind != "text":
+            encoder = Encoder(columns, classes, settings, self._tokenizer(), objective, self.seq_len)
+            return Records(source, reading, encoder, self.interface)
+        content = source.content(), columns and (columns, reading, objective)
+        return self._windows(source.name, content, lambda notes: self._documents(source, columns, notes))
 
-    def _from_records(self, *sources: RecordSource | None) -> Splits:
-        present = [source for source in sources if source]
-        firsts = [next(iter(source.read()), None) for source in present]
-        for source, first in zip(present, firsts, strict=True):
-            if first is None:
-                raise RecipeError(f"{source.name} has no records. Give a file with data in it.")
-        columns, classes = find_columns(firsts[0], self.settings, self.interface), {}  # type: ignore[arg-type]
-        if columns.kind == "labelled":
-            labels = {label_of(record, columns.target): record[0] for source in present for record in source.read()}
-            classes = number_classes(labels, self.interface)
-        train, validation = (self._samples(source, columns, classes) if source else None for source in sources)
-        return train, validation
+    def _documents(self, source: Source, columns: Columns | None, notes: Notes) -> Iterator[Iterable[str]]:
+        for part in [replace(source, files=(file,)) for file in source.files] or [source]:
+            if part.plain_files:
+                yield _noted(files.read_chunks(part.files[0], source.encoding), notes)
+            for record in part.records(notes):
+                assert columns is not None
+                fields = Fields(record, self.settings.ignore_fields)
+                text = "\n\n".join([*fields.texts(*self.settings.context_fields), fields.text(columns.source)])
+                if not text:
+                    notes.leave_out("its text is empty", fields.where)
+                elif self.interface.objective == "masked" or is_good(fields, self.settings, notes, on_answer=False):
+                    fields.note_unused(notes, [text])
+                    notes.check_accents(text, fields.where)
+                    yield [text]
 
-    def _samples(self, source: RecordSource, columns: Columns, classes: dict[int | str, int]) -> Samples:
-        if columns.kind != "text":
-            return Records(source, columns, classes, self._tokenizer(), self.interface, self.seq_len)
-        content = source.content, columns.source
-        return self._windows(
-            source.name, content, lambda: ([text_of(record, columns.source)] for record in source.read())
-        )
+
+def _noted(chunks: Iterable[str], notes: Notes) -> Iterator[str]:
+    """The notes name no file, since copies of a text share their tokens."""
+    for number, chunk in enumerate(chunks):
+        if not number and _JSON_RECORD.match(chunk):
+            notes.remark("A file looks like JSON, but is learned as raw text. For records, end its name in .jsonl.", "")
+        notes.check_accents(chunk, "")
+        yield chunk

@@ -1,115 +1,173 @@
 """Works out what a record holds, and reads its fields with errors that say where."""
 
-import warnings
+import re
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from optforge.data import files
 from optforge.data.files import Record
+from optforge.data.notes import Notes
 from optforge.errors import RecipeError, suggest
-from optforge.interface import Interface
-from optforge.recipe.job import DataSettings
+from optforge.recipe.data import DataSettings
 
-_CHATS = ("messages", "conversations")
-_PROMPTS = ("prompt", "question", "instruction")
-_ANSWERS = ("answer", "completion", "response", "target", "output")
+CHATS = ("messages", "conversations", "conversation")
+PROMPTS = ("prompt", "question", "instruction", "query", "problem", "input", "inputs")
+ANSWERS = ("answer", "completion", "response", "target", "output", "solution", "answers", "targets", "outputs")
+CHOSEN, REJECTED = ("chosen", "chosen_response"), ("rejected", "rejected_response")
 _TEXTS = ("text", "sentence", "content")
 _LABELS = ("label", "labels", "class")
-_ROLES = {"human": "user", "gpt": "assistant"}
+_TEXT_PAIRS = [("premise", "hypothesis"), ("text", "text_pair"), ("question", "sentence"), ("question", "passage")] + [
+    (stem + first, stem + second)
+    for stem in ("sentence", "question", "text")
+    for first, second in (("1", "2"), ("_1", "_2"), ("_a", "_b"))
+]
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_LIST = re.compile(r"\s*\[\s*\{")
+_LETTER = re.compile(r"[^\W\d_]")
 
 
 @dataclass(frozen=True)
 class Columns:
-    kind: Literal["text", "chat", "pair", "labelled"]
+    """As the first record has them."""
+
+    kind: Literal["text", "conversation", "labelled"]
     source: str
     target: str = ""
+    second: str | None = None  # of a pair of texts to classify
 
 
-def find_columns(first: Record, settings: DataSettings, interface: Interface) -> Columns:
-    where, fields = first
+class Fields:
+    """A record that remembers which of its fields were read, so that the rest can be named."""
 
-    def column(given: str | None, usual: tuple[str, ...], key: str) -> str:
-        name = given or next((name for wanted in usual for name in fields if str(name).lower() == wanted), None)
-        if name is None or name not in fields:
-            problem = f"there is no field '{name}'" if name else "no field has one of the usual names"
-            raise RecipeError(f"{where}: {problem}. Set data.{key}. {suggest(name or '', fields)}")
-        return name
+    def __init__(self, record: Record, ignored: Iterable[str] = ()) -> None:
+        self.where = record[0]
+        skipped = {_key(name) for name in ignored}
+        self.values = {name: value for name, value in record[1].items() if _key(name) not in skipped}
+        self._names = {_key(name): name for name in reversed(self.values)}
+        self._used: set[str] = set()
 
-    if interface.objective in ("classification", "image"):
-        usual = ("image", "img") if interface.objective == "image" else _TEXTS
-        return Columns(
-            "labelled", column(settings.field, usual, "field"), column(settings.label_field, _LABELS, "label_field")
+    def find(self, *names: str | None, filled: bool = True) -> str | None:
+        """The first of these that the record has, in any letter case."""
+        found = (name if name in self.values else self._names.get(_key(name)) for name in names if name)
+        return next((name for name in found if name and not (filled and _is_null(self.values[name]))), None)
+
+    def column(self, given: str | None, usual: Iterable[str], key: str) -> str:
+        names = [given] if given else list(usual)
+        if name := self.find(*names) or self.find(*names, filled=False):
+            return name
+        problem = f"there is no field '{given}'" if given else f"no field is named {_either(names[:5])}"
+        raise RecipeError(
+            f"{self.where}: {problem}. Set data.{key}, or if a title stands above a table's header, remove it. "
+            f"{suggest(given or '', self.values)}"
         )
-    source = column(settings.field, _CHATS + _PROMPTS + _TEXTS, "field")
-    if isinstance(fields[source], list):
-        return Columns("chat", source)
-    if settings.target_field or (source.lower() in _PROMPTS and not settings.field):
-        return Columns("pair", source, column(settings.target_field, _ANSWERS, "target_field"))
+
+    def take(self, *names: str | None) -> Any:
+        name = self.find(*names)
+        if name is None:
+            return None
+        if f"{name} (2)" in self.values:
+            raise RecipeError(f"{self.where}: two fields are named '{name}'. Rename or remove one.")
+        self._used.add(name)
+        return self.values[name]
+
+    def value(self, name: str) -> Any:
+        value = self.take(name)
+        if value is None:
+            state = " (empty, null or NaN)" if self.find(name, filled=False) else ""
+            raise RecipeError(f"{self.where}: the field '{name}' is missing{state}. Add it, or remove the record.")
+        return value
+
+    def text(self, name: str) -> str:
+        return as_text(self.value(name), name, self.where)
+
+    def texts(self, *names: str | None) -> list[str]:
+        """What these optional fields hold. One may hold several texts."""
+        taken = {name: self.take(name) for name in map(self.find, names) if name}
+        items = [
+            (name, item) for name, value in taken.items() for item in (value if isinstance(value, list) else [value])
+        ]
+        return [text for name, item in items if (text := as_text(item, name, self.where)).strip()]
+
+    def rest(self) -> dict[str, Any]:
+        return {name: value for name, value in self.values.items() if name not in self._used and not _is_null(value)}
+
+    def note_unused(self, notes: Notes, shown: Sequence[str] = ()) -> None:
+        """A field that only repeats one of the texts `shown` is not lost."""
+        for name, value in self.rest().items():
+            if holds_text(value) and value not in shown:
+                notes.pass_over(name, self.where)
+
+
+def find_columns(first: Record, settings: DataSettings, objective: str) -> Columns:
+    fields = Fields(first, settings.ignore_fields)
+    if objective in ("classification", "image"):
+        return _labelled(fields, settings, objective)
+    preference = fields.find(*CHOSEN) and fields.find(*REJECTED)
+    answered = settings.target_field or fields.find(*ANSWERS, filled=False) or preference
+    usual = CHATS + (PROMPTS if answered else PROMPTS[:3]) + _TEXTS + (CHOSEN if preference else PROMPTS[3:])
+    source = fields.column(settings.field, usual, "field")
+    if is_chat(source, fields.values[source]) and not settings.target_field:
+        return Columns("conversation", source)
+    if preference and (settings.preferred or not settings.field) and not settings.target_field:
+        return Columns("conversation", source)
+    if settings.target_field or (_key(source) in PROMPTS and not settings.field):
+        return Columns("conversation", source, fields.column(settings.target_field, ANSWERS, "target_field"))
     return Columns("text", source)
 
 
-def value_of(record: Record, name: str) -> Any:
-    where, fields = record
-    if fields.get(name) is None:
-        raise RecipeError(f"{where}: the field '{name}' is missing. Add it, or remove the record.")
-    return fields[name]
+def _labelled(fields: Fields, settings: DataSettings, objective: str) -> Columns:
+    given = settings.field and _key(settings.field)
+    pairs = (pair for pair in _TEXT_PAIRS if given in (None, pair[0]))
+    first, second = next((pair for pair in pairs if all(fields.find(n, filled=False) for n in pair)), (None, None))
+    source = fields.column(settings.field or first, ("image", "img") if objective == "image" else _TEXTS, "field")
+    return Columns("labelled", source, fields.column(settings.label_field, _LABELS, "label_field"), second)
 
 
-def text_of(record: Record, name: str) -> str:
-    value = value_of(record, name)
-    if isinstance(value, bool) or not isinstance(value, str | int | float):
-        raise RecipeError(f"{record[0]}: '{name}' holds a {type(value).__name__}, not text. Name a text field.")
+def is_chat(name: str, value: Any) -> bool:
+    """A table's cell holds the list of messages as JSON text."""
+    return isinstance(value, list) or (isinstance(value, str) and _key(name) in CHATS and bool(_LIST.match(value)))
+
+
+def as_text(value: Any, name: str, where: str) -> str:
+    if isinstance(value, bool) or not isinstance(value, str | int | float) or _is_null(value):
+        by_column = isinstance(value, dict) and "0" in value
+        fix = 'Save the table with orient="records".' if by_column else "Name a text field."
+        kind = "null or NaN" if _is_null(value) else f"a {type(value).__name__}"
+        raise RecipeError(f"{where}: '{name}' holds {kind}, not text. {fix}")
     text = str(value)
-    if not text.isascii() and any("\ud800" <= character <= "\udfff" for character in text):
-        raise RecipeError(f"{record[0]}: '{name}' has half of a surrogate pair, which is no character. Remove it.")
+    if len(text) > files.MAX_RECORD:
+        raise files.too_large(where)
+    if not text.isascii() and _SURROGATE.search(text):
+        raise RecipeError(f"{where}: '{name}' has half of a surrogate pair, which is no character. Remove it.")
     return text.replace("\r\n", "\n")
 
 
-def messages_of(record: Record, name: str) -> list[dict[str, str]]:
-    where, turns, messages = record[0], value_of(record, name), []
-    if not isinstance(turns, list) or not all(isinstance(turn, dict) for turn in turns):
-        raise RecipeError(f'{where}: \'{name}\' has to be a list of messages such as {{"role": ..., "content": ...}}.')
-    for turn in turns:
-        role_key, content_key = ("from", "value") if "from" in turn else ("role", "content")
-        role = text_of((where, turn), role_key)
-        messages.append({"role": _ROLES.get(role, role), "content": text_of((where, turn), content_key)})
-    if not any(message["role"] == "assistant" for message in messages[1:]):
-        raise RecipeError(f"{where}: the chat has no reply from the role 'assistant' to learn. Add one, or remove it.")
-    return messages
+def holds_text(value: Any) -> bool:
+    if isinstance(value, dict | list):
+        return any(map(holds_text, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, str) and bool(_LETTER.search(value))
 
 
 def label_of(record: Record, name: str) -> int | str:
-    value = value_of(record, name)
+    value = Fields(record).value(name)
     text = str(int(value) if isinstance(value, bool) else value).strip()
-    if text.removesuffix(".0").isdecimal():
+    if text.removesuffix(".0").isdecimal() and len(text) < 10:
         return int(text.removesuffix(".0"))
     if not isinstance(value, str) or not text or text.lstrip("-").replace(".", "").isdecimal():
         raise RecipeError(
-            f"{record[0]}: the label {value!r} is neither a name nor a class number from 0 up. Correct it."
+            f"{record[0]}: the label {value!r:.60} is neither a name nor a class number from 0 up. Correct it."
         )
     return text
 
 
-def number_classes(labels: dict[int | str, str], interface: Interface) -> dict[int | str, int]:
-    """Numbers stay. Names take the model's own numbers if it knows them all, and else count up in sorted order.
+def _key(name: str) -> str:
+    return str(name).strip().lower()
 
-    `labels` says where each is found.
-    """
-    if all(isinstance(label, int) for label in labels):
-        ids = {label: int(label) for label in labels}
-    elif all(label in interface.class_ids for label in labels):
-        ids = {label: interface.class_ids[str(label)] for label in labels}
-    else:
-        ids = {label: index for index, label in enumerate(sorted(labels, key=str))}
-        if any(isinstance(label, int) for label in labels):  # more often a stray "n/a" than digits among letters
-            name = next(label for label in labels if isinstance(label, str))
-            warnings.warn(
-                f"{labels[name]}: the label {name!r} is a name, and others are numbers. All count as names, which "
-                f"makes {len(ids)} classes. If it stands for a missing label, remove the record.",
-                stacklevel=2,
-            )
-    needed = max(ids.values()) + 1
-    if interface.classes is not None and needed > interface.classes:
-        raise RecipeError(
-            f"The data has {needed} classes and the model {interface.classes}. Set model.classes={needed}."
-        )
-    return ids
+
+def _is_null(value: Any) -> bool:
+    return value is None or (isinstance(value, float) and value - value != 0)  # NaN and the infinities
+
+
+def _either(names: list[str]) -> str:
+    return f"{', '.join(names[:-1])} or {names[-1]}"

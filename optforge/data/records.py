@@ -1,148 +1,115 @@
-"""Chats, prompts with answers, and labelled texts: tokenized once, one sample a record."""
+"""Chats, prompts with answers, and labelled texts: tokenized once, and read through a memory map."""
 
+import array
 import functools
+import hashlib
+import itertools
 import json
-import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from optforge.data.columns import Columns, label_of, messages_of, text_of
-from optforge.data.files import Record
-from optforge.data.samples import Batch, Facts, Samples, check_vocabulary, text_batch
-from optforge.errors import RecipeError, first_line
-from optforge.interface import IGNORE, Interface, Tokenizer
+from optforge.data.encoding import Encoder
+from optforge.data.notes import Notes
+from optforge.data.samples import Batch, Counts, Facts, Samples, check_vocabulary, text_batch
+from optforge.data.sources import Source
+from optforge.errors import RecipeError
+from optforge.interface import IGNORE, Interface
 from optforge.runtime.cache import cached
 
-
-@dataclass(frozen=True)
-class RecordSource:
-    name: str
-    content: str  # changes when the records do
-    read: Callable[[], Iterable[Record]]
+_QUANTILES = {"shortest": 0, "median": 0.5, "p95": 0.95, "longest": 1}
 
 
 class Records(Samples):
-    def __init__(
-        self, source: RecordSource, columns: Columns, classes: Mapping[Any, int], tokenizer: Tokenizer,
-        interface: Interface, seq_len: int,
-    ) -> None:  # fmt: skip
-        self.interface, self.seq_len = interface, seq_len
-        encoder = _Encoder(columns, classes, tokenizer, interface.objective, seq_len)
-        key = (source.content, columns, sorted(classes.items(), key=str), tokenizer.fingerprint, encoder.template)
-        self.folder = cached(("records", *key, interface.objective, seq_len), lambda f: _write(f, source, encoder))
-        names = tuple(label for label in sorted(classes, key=classes.__getitem__) if isinstance(label, str))
-        self.facts = Facts(self.folder.name, names, encoder.template, columns.kind != "labelled")
-        facts = json.loads((self.folder / "facts.json").read_text())
-        self.count = facts["kept"]
-        if not self.count:
+    def __init__(self, source: Source, reading: object, encoder: Encoder, interface: Interface) -> None:
+        """`reading` has the settings that the tokens depend on."""
+        self.interface, self.seq_len = interface, encoder.seq_len
+        classes = sorted(encoder.classes.numbers.items(), key=str)
+        key = (source.content(), reading, classes, encoder.tokenizer.fingerprint, encoder.template, encoder.objective)
+        self.folder = cached(("examples", *key, self.seq_len), lambda folder: _write(folder, source, encoder))
+        stored = json.loads((self.folder / "facts.json").read_text())
+        self.counts = counts = Counts(source.name, **stored["counts"], notes=Notes(**stored["notes"]))
+        self.count, self.classes_from_data = counts.samples, encoder.classes.from_data
+        answers = encoder.columns.kind != "labelled"
+        self.facts = Facts(stored["content"], encoder.classes.names, stored["template"], answers)
+        if counts.too_long and not self.count:
             raise RecipeError(
-                f"No record of {source.name} has an answer within seq_len={seq_len}. Use a larger seq_len."
+                f"No record of {source.name} has an answer within seq_len={self.seq_len}. Use a larger seq_len: "
+                f"seq_len={counts.lengths['longest']} holds them all."
             )
-        check_vocabulary(facts["largest"], interface, source.name)
-        if facts["cut"] or facts["dropped"]:
-            warnings.warn(
-                f"{source.name}: {facts['cut']} record(s) are cut to seq_len={seq_len}, and {facts['dropped']} are "
-                "left out because nothing to learn remains.",
-                stacklevel=2,
-            )
+        if not self.count:
+            reason, (_, where) = max(counts.notes.left_out.items(), key=lambda item: item[1][0])
+            raise RecipeError(f"No record of {source.name} has anything to learn. {where}: {reason}.")
+        check_vocabulary(stored["largest"], interface, source.name)
+        if encoder.settings.turns == "each":
+            self.record_of = np.unique(self._maps[0][:, 3], return_inverse=True)[1]
 
     def __len__(self) -> int:
         return self.count
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_maps"}
+
     @functools.cached_property
     def _maps(self) -> tuple[Any, Any]:
-        index = np.memmap(self.folder / "index.bin", dtype=np.int64, mode="r").reshape(-1, 3)
+        index = np.memmap(self.folder / "index.bin", dtype=np.int64, mode="r").reshape(-1, 4)
         return index, np.memmap(self.folder / "values.bin", dtype=np.int32, mode="r")
 
+    def row(self, index: int) -> tuple[Any, Any]:
+        (start, middle, end, _), values = self._maps[0][index], self._maps[1]
+        return values[start:middle], values[middle:end]
+
     def batch(self, indices: Sequence[int]) -> Batch:
-        index, values = self._maps
-        rows = [(values[start:middle], values[middle:end]) for start, middle, end in index[list(indices)]]
-        return text_batch(rows, self.interface, self.seq_len)
+        return text_batch([self.row(index) for index in indices], self.interface, self.seq_len)
+
+    def places(self, count: int) -> list[tuple[str, int]]:
+        """Where the first samples are from, and their uncut lengths."""
+        with (self.folder / "places.jsonl").open() as lines:
+            return [tuple(json.loads(line)) for line in itertools.islice(lines, count)]
 
 
-def _write(folder: Path, source: RecordSource, encoder: "_Encoder") -> None:
-    facts, offset = {"kept": 0, "cut": 0, "dropped": 0, "largest": 0}, 0
-    with (folder / "index.bin").open("wb") as index, (folder / "values.bin").open("wb") as values:
-        for record in source.read():
-            ids, labels, was_cut = encoder(record)
-            if not ids or all(label == IGNORE for label in labels):
-                facts["dropped"] += 1
-                continue
-            values.write(np.array(ids + labels, dtype=np.int32).tobytes())
-            ends = [offset, offset + len(ids), offset := offset + len(ids) + len(labels)]
-            index.write(np.array(ends, dtype=np.int64).tobytes())
-            tokens = ids if encoder.columns.kind == "labelled" else ids + labels
-            facts.update(kept=facts["kept"] + 1, cut=facts["cut"] + was_cut, largest=max(facts["largest"], *tokens))
-    (folder / "facts.json").write_text(json.dumps(facts))
-
-
-class _Encoder:
-    def __init__(
-        self, columns: Columns, classes: Mapping[Any, int], tokenizer: Tokenizer, objective: str, seq_len: int
-    ) -> None:
-        self.columns, self.classes, self.tokenizer = columns, classes, tokenizer
-        self.objective, self.seq_len = objective, seq_len
-        self.template = tokenizer.chat_template() if objective == "causal" else None
-        if columns.kind == "chat" and not self.template:
-            raise RecipeError(
-                "Chat records need a causal model and a tokenizer with a chat template. Set model.tokenizer."
-            )
-        if columns.kind == "pair" and objective == "masked":
-            raise RecipeError("A masked model trains on plain text. Name its column with data.field, and no target.")
-
-    def __call__(self, record: Record) -> tuple[list[int], list[int], bool]:
-        """Token ids, labels, and whether they had to be cut."""
-        source, target = self.columns.source, self.columns.target
-        if self.columns.kind == "labelled":
-            ids, was_cut = self._framed(text_of(record, source))
-            return ids, [self.classes[label_of(record, target)]], was_cut
-        if self.objective == "seq2seq":
-            (ids, cut_input), (labels, cut_target) = (self._framed(text_of(record, name)) for name in (source, target))
-            return ids, labels, cut_input or cut_target
-        if self.columns.kind == "chat":
-            ids, labels = self._chat(record[0], messages_of(record, source))
-        else:
-            ids, labels = self._pair(record[0], text_of(record, source), text_of(record, target))
-        return ids[:-1][: self.seq_len], labels[1:][: self.seq_len], len(ids) > self.seq_len + 1
-
-    def _framed(self, text: str) -> tuple[list[int], bool]:
-        ids = list(self.tokenizer.encode([text], special=True)[0])
-        if len(ids) <= self.seq_len:
-            return ids, False
-        return [*ids[: self.seq_len - 1], ids[-1]], True  # the last may be the closing mark
-
-    def _pair(self, where: str, prompt: str, answer: str) -> tuple[list[int], list[int]]:
-        if self.template:
-            return self._chat(where, [{"role": "user", "content": prompt}, {"role": "assistant", "content": answer}])
-        prompt += "" if prompt[-1:].isspace() or answer[:1].isspace() else "\n"
-        ids, labels = self._labelled_spans(prompt + answer, [(len(prompt), len(prompt + answer))])
-        end = self.tokenizer.special_id("eos")
-        opening = [token for token in self.tokenizer.encode([""], special=True)[0][:1] if token != end]
-        closing = [] if end is None else [end]
-        return opening + ids + closing, [IGNORE] * len(opening) + labels + closing
-
-    def _chat(self, where: str, messages: list[dict[str, str]]) -> tuple[list[int], list[int]]:
-        render = self.tokenizer.render_chat
-        replies = [index for index, message in enumerate(messages) if message["role"] == "assistant" and index]
-        try:
-            whole = render(messages, False)
-            bounds = [(render(messages[:index], True), render(messages[: index + 1], False)) for index in replies]
-        except RecipeError:
-            raise
-        except Exception as error:  # a template raises what it likes
-            raise RecipeError(f"{where}: the chat template refuses this record: {first_line(error)}") from None
-        if not all(whole.startswith(before) and whole.startswith(after) for before, after in bounds):
-            raise RecipeError(
-                f"{where}: the chat template rewrites earlier turns, so the answers cannot be told from the prompts. "
-                "Use one prompt and answer a record, or another model.tokenizer."
-            )
-        return self._labelled_spans(whole, [(len(before), len(after)) for before, after in bounds])
-
-    def _labelled_spans(self, text: str, spans: list[tuple[int, int]]) -> tuple[list[int], list[int]]:
-        ids, ends = self.tokenizer.encode_with_ends(text)
-        inside = (any(start < end <= stop for start, stop in spans) for end in ends)
-        return list(ids), [token if learn else IGNORE for token, learn in zip(ids, inside, strict=True)]
+def _write(folder: Path, source: Source, encoder: Encoder) -> None:
+    counts: dict[str, Any] = dict.fromkeys(("samples", "tokens", "learned_tokens", "cut", "cut_tokens", "too_long"), 0)
+    notes, lengths, digest = Notes(), array.array("q"), hashlib.sha256()
+    labelled, offset, largest, records = encoder.columns.kind == "labelled", 0, 0, 0
+    skipped = Notes()  # by the readers, before a row is a record
+    with (
+        (folder / "index.bin").open("wb") as index,
+        (folder / "values.bin").open("wb") as values,
+        (folder / "places.jsonl").open("w") as places,
+    ):
+        for records, record in enumerate(source.records(skipped), 1):
+            for example in encoder(record, notes):
+                ids, labels = example.ids, example.labels
+                learned = len(labels) - labels.count(IGNORE)
+                if not ids or (not learned and example.length <= encoder.seq_len):
+                    notes.leave_out("it has no token to learn from", record[0])
+                    continue
+                lengths.append(example.length)
+                if not learned:
+                    counts["too_long"] += 1
+                    continue
+                stored = np.array(ids + labels, dtype=np.int32).tobytes()
+                values.write(stored)
+                digest.update(stored)
+                ends = [offset, offset + len(ids), offset := offset + len(ids) + len(labels), records]
+                index.write(np.array(ends, dtype=np.int64).tobytes())
+                places.write(json.dumps([record[0], example.length]) + "\n")
+                over = max(0, example.length - encoder.seq_len)
+                added = {
+                    "samples": 1,
+                    "tokens": len(ids),
+                    "learned_tokens": learned,
+                    "cut": over > 0,
+                    "cut_tokens": over,
+                }
+                counts |= {key: counts[key] + value for key, value in added.items()}
+                largest = max(largest, *ids, *(() if labelled else labels))
+    notes.add(skipped)
+    counts["records"] = records + sum(count for count, _ in skipped.left_out.values())
+    counts["learned_tokens"] = None if labelled else counts["learned_tokens"]
+    counts["lengths"] = {n: int(np.quantile(lengths, q, method="higher")) for n, q in _QUANTILES.items() if lengths}
+    facts = {"content": digest.hexdigest()[:32], "template": encoder.template, "largest": largest}
+    (folder / "facts.json").write_text(json.dumps(facts | {"counts": counts, "notes": vars(notes)}))

@@ -1,12 +1,13 @@
 """What every dataset here offers, and the batch layout of each objective."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import torch
 
+from optforge.data.notes import Notes
 from optforge.errors import RecipeError
 from optforge.interface import IGNORE, Interface
 
@@ -24,8 +25,27 @@ class Facts:
     answers: bool = False  # whether it learns to answer prompts, with a template or without
 
 
+@dataclass(frozen=True)
+class Counts:
+    """Of a whole file or split, before any of it is held out."""
+
+    name: str
+    records: int | None  # read; None for running text that is not made of records
+    samples: int
+    tokens: int  # that the model gets, without padding
+    learned_tokens: int | None  # None for a classifier
+    lengths: dict[str, int] = field(default_factory=dict)  # of the samples, before they are cut or left out
+    cut: int = 0
+    cut_tokens: int = 0  # past seq_len, or for running text past the last whole window
+    too_long: int = 0  # samples left out because nothing to learn is within seq_len
+    notes: Notes = field(default_factory=Notes)
+
+
 class Samples:
     facts = Facts()
+    counts: Counts | None = None
+    classes_from_data = False  # whether the data's own label names decided the numbers
+    record_of: Any = None  # for each sample its record's number, where a record gives several
 
     def __len__(self) -> int:
         raise NotImplementedError
@@ -37,7 +57,10 @@ class Samples:
 
 class Part(Samples):
     def __init__(self, whole: Samples, indices: Sequence[int]) -> None:
-        self.whole, self.indices, self.facts = whole, indices, whole.facts
+        self.whole, self.indices, self.counts = whole, indices, whole.counts
+        self.classes_from_data = whole.classes_from_data
+        content = whole.facts.content and f"{whole.facts.content}:{indices[0]}:{len(indices)}"
+        self.facts = replace(whole.facts, content=content)
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -48,11 +71,15 @@ class Part(Samples):
 
 def hold_out(samples: Samples, fraction: float, shuffle: bool) -> tuple[Samples, Samples | None]:
     """Running text keeps its end for validation. Records are often sorted, so theirs is a fixed random choice."""
-    held = min(max(round(len(samples) * fraction), 1), len(samples) - 1) if fraction else 0
+    size = len(samples) if samples.record_of is None else int(samples.record_of[-1]) + 1
+    held = min(max(round(size * fraction), 1), size - 1) if fraction else 0
     if not held:
         return samples, None
-    order: Any = np.random.default_rng(0).permutation(len(samples)) if shuffle else range(len(samples))
-    return Part(samples, order[:-held]), Part(samples, order[-held:])
+    order: Any = np.random.default_rng(0).permutation(size) if shuffle else range(size)
+    parts: Any = order[:-held], order[-held:]
+    if samples.record_of is not None:  # the samples of one chat share their text, so they stay together
+        parts = [np.flatnonzero(np.isin(samples.record_of, part)) for part in parts]
+    return Part(samples, parts[0]), Part(samples, parts[1])
 
 
 def text_batch(rows: Sequence[tuple[Any, Any]], interface: Interface, seq_len: int) -> Batch:
@@ -65,6 +92,8 @@ def text_batch(rows: Sequence[tuple[Any, Any]], interface: Interface, seq_len: i
     if interface.objective == "seq2seq":
         return {**inputs, "labels": _padded(labels, IGNORE, seq_len)}, None
     if interface.objective == "classification":
+        if interface.token_types and any(len(label) > 1 and label[1] < len(row) for row, label in rows):
+            inputs["token_type_ids"] = _padded([np.arange(len(row)) >= label[1] for row, label in rows], 0, seq_len)
         return inputs, torch.tensor([int(label[0]) for label in labels])
     return inputs, _padded(labels, IGNORE, seq_len)
 

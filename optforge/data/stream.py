@@ -1,19 +1,23 @@
 """Running text: tokenized once into a flat file, and read as windows through a memory map."""
 
 import functools
+import itertools
+import json
 import re
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from optforge.data.samples import Batch, Facts, Samples, check_vocabulary, text_batch
+from optforge.data.notes import Notes
+from optforge.data.samples import Batch, Counts, Facts, Samples, check_vocabulary, text_batch
 from optforge.errors import RecipeError
 from optforge.interface import IGNORE, Interface, Tokenizer
 from optforge.runtime.cache import cached
 
-Documents = Callable[[], Iterable[Iterable[str]]]  # each document in parts of any size
+Documents = Callable[[Notes], Iterable[Iterable[str]]]  # each document in parts of any size
 
 _PIECE = 2**15  # characters
 _PIECES_AT_ONCE = 8
@@ -21,23 +25,28 @@ _ANCHOR = "a"
 # No tokenizer joins a word to the space or line break that follows it, so text can be cut there.
 _LAST_WORD_END = re.compile(r".*[^\W_](?=[ \n])", re.DOTALL)
 _MASKED_SHARE = 0.15
+_NOTES = "notes.json"
 
 
-def tokenize_once(content: object, documents: Documents, tokenizer: Tokenizer) -> tuple[Path, Any]:
-    """The file of tokens and their dtype."""
+def tokenize_once(content: object, documents: Documents, tokenizer: Tokenizer, causal: bool) -> tuple[Path, Any]:
+    """The file of tokens and their dtype. Beside it lie the number of documents and the notes on them."""
     dtype = np.uint16 if tokenizer.vocab_size <= 2**16 else np.uint32
+    opening = tokenizer.opening() if causal else []  # the others frame a window, not a document
 
     def build(folder: Path) -> None:
+        notes, numbers = Notes(), itertools.count()
+        counted = (document for document, _ in zip(documents(notes), numbers, strict=False))
         with (folder / "tokens.bin").open("wb") as file:
-            for ids in _encoded(documents(), tokenizer):
+            for ids in _encoded(counted, tokenizer, opening):
                 file.write(np.asarray(ids, dtype=dtype).tobytes())
+        (folder / _NOTES).write_text(json.dumps({"documents": next(numbers), "notes": vars(notes)}))
 
-    return cached(("stream", content, tokenizer.fingerprint), build) / "tokens.bin", dtype
+    return cached(("documents", content, tokenizer.fingerprint, opening), build) / "tokens.bin", dtype
 
 
-def _encoded(documents: Iterable[Iterable[str]], tokenizer: Tokenizer) -> Iterator[Sequence[int]]:
+def _encoded(documents: Iterable[Iterable[str]], tokenizer: Tokenizer, opening: list[int]) -> Iterator[Sequence[int]]:
     end = tokenizer.special_id("eos")
-    separator = tokenizer.encode(["\n\n"])[0] if end is None else [end]
+    separator = [*(tokenizer.encode(["\n\n"])[0] if end is None else [end]), *opening]
     # Some tokenizers mark the start of a text. After a cut, an anchor word takes that mark, and is then dropped.
     anchor_length = len(tokenizer.encode([_ANCHOR])[0])
     pending: list[tuple[bool, bool, str]] = []
@@ -51,6 +60,7 @@ def _encoded(documents: Iterable[Iterable[str]], tokenizer: Tokenizer) -> Iterat
         pending.clear()
 
     started, size = False, 0
+    yield opening
     for document in documents:
         for index, text in enumerate(_pieces(document)):
             pending.append((started and index == 0, index > 0 and text[0] in " \n", text))
@@ -79,10 +89,20 @@ def _pieces(parts: Iterable[str]) -> Iterator[str]:
 class Windows(Samples):
     """A causal model predicts each next token, an encoder the masked ones, a seq2seq model the next window."""
 
-    def __init__(self, file: Path, dtype: Any, source: str, interface: Interface, seq_len: int, seed: int) -> None:
+    def __init__(
+        self,
+        file: Path,
+        dtype: Any,
+        source: str,
+        interface: Interface,
+        seq_len: int,
+        seed: int,
+        tokenized: bool = False,
+    ) -> None:
+        """`tokenized` says that the file is from `tokenize_once`, and not the user's."""
         self.file, self.dtype, self.interface, self.seq_len, self.seed = file, dtype, interface, seq_len, seed
         tokens = file.stat().st_size // np.dtype(dtype).itemsize
-        self.stride, self.facts = seq_len, Facts(file.parent.name)
+        self.stride = seq_len
         if interface.objective == "masked":
             self._prepare_masking()
         self.span = {"causal": seq_len + 1, "seq2seq": 2 * seq_len}.get(interface.objective, self.stride)
@@ -92,7 +112,17 @@ class Windows(Samples):
                 f"{self.span}. Use more text or a smaller seq_len."
             )
         self.count = (tokens - self.span) // self.stride + 1
-        check_vocabulary(_largest(file, dtype), interface, source)
+        largest, checksum = _scanned(file, dtype)
+        check_vocabulary(largest, interface, source)
+        self.facts = Facts(f"{checksum:08x}-{tokens}")
+        stored = json.loads(file.with_name(_NOTES).read_text()) if tokenized else {"documents": None, "notes": {}}
+        notes = Notes(**stored["notes"])
+        records = stored["documents"] and stored["documents"] + sum(count for count, _ in notes.left_out.values())
+        learned = max(1, round(self.span * _MASKED_SHARE)) if interface.objective == "masked" else seq_len
+        rest = (tokens - self.span) % self.stride
+        self.counts = Counts(
+            source, records, self.count, self.count * seq_len, self.count * learned, cut_tokens=rest, notes=notes
+        )
 
     def __len__(self) -> int:
         return self.count
@@ -130,10 +160,10 @@ class Windows(Samples):
             raise RecipeError(f"seq_len={self.seq_len} has no room beside the special tokens. Use a larger seq_len.")
 
 
-def _largest(file: Path, dtype: Any) -> int:
-    """Read and not mapped, so that the scan does not count as the process's memory."""
-    largest = 0
+def _scanned(file: Path, dtype: Any) -> tuple[int, int]:
+    """The largest token and a checksum. Read and not mapped, so that it does not count as the process's memory."""
+    largest = checksum = 0
     with file.open("rb") as stream:
         while block := stream.read(2**22):
-            largest = max(largest, int(np.frombuffer(block, dtype=dtype).max()))
-    return largest
+            largest, checksum = max(largest, int(np.frombuffer(block, dtype=dtype).max())), zlib.crc32(block, checksum)
+    return largest, checksum

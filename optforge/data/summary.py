@@ -1,8 +1,115 @@
-"""What the data holds, in words."""
+"""What the data holds, in words and in figures."""
 
-from optforge.data.samples import Samples
+import shlex
+import warnings
+from typing import Any
+
+from optforge.data.notes import Notes
+from optforge.data.samples import Counts, Samples
+from optforge.recipe.data import DataSettings
+
+_TOO_LONG = "nothing to learn is within seq_len"
 
 
 def short_form(train: Samples | None, validation: Samples | None) -> list[str]:
     parts = (("training", train), ("validation", validation))
-    return ["Data: " + ", ".join(f"{len(samples):,} {name} samples" for name, samples in parts if samples)]
+    lines = ["Data: " + ", ".join(_many(len(samples), f"{name} sample") for name, samples in parts if samples)]
+    for counts in _wholes(train, validation):
+        told = [_many(counts.records, "record")] if counts.records and counts.lengths else []
+        told.append(_tokens(counts))
+        told += [f"{count:,} {what}" for what, count in (("cut", counts.cut), ("left out", _left_out(counts))) if count]
+        lines.append(f"  {counts.name}: {', '.join(told)}")
+    return lines
+
+
+def long_form(counts: Counts, seq_len: int) -> list[str]:
+    rows = [("records" if counts.lengths else "documents", f"{counts.records:,}")] if counts.records else []
+    rows += [("samples", f"{counts.samples:,}"), ("tokens", _tokens(counts))]
+    if counts.lengths:
+        rows.append(("lengths", ", ".join(f"{name} {length:,}" for name, length in counts.lengths.items())))
+        lost = f" to seq_len={seq_len}, by {_many(counts.cut_tokens, 'token')} in all" if counts.cut else ""
+        rows.append(("cut", f"{counts.cut:,}{lost}"))
+    else:
+        rows.append(("cut", f"the last {_many(counts.cut_tokens, 'token')}, too few for a window of {seq_len}"))
+    rows.append(("left out", f"{_left_out(counts):,}"))
+    rows += [("", f"{counts.too_long:,}: {_TOO_LONG}={seq_len}")] if counts.too_long else []
+    rows += [("", f"{count:,}: {reason} (first: {where})") for reason, (count, where) in counts.notes.left_out.items()]
+    if unused := counts.notes.unused:
+        rows.append(("not used", ", ".join(f"{name!r} in {count:,}" for name, (count, _) in unused.items())))
+    return [counts.name, *(f"  {name:<11}{text}" for name, text in rows)]
+
+
+def figures(train: Samples | None, validation: Samples | None) -> dict[str, Any]:
+    """For results.json."""
+
+    def of_file(counts: Counts) -> dict[str, Any]:
+        left_out = {reason: count for reason, (count, _) in counts.notes.left_out.items()}
+        left_out |= {_TOO_LONG: counts.too_long} if counts.too_long else {}
+        plain = {key: value for key, value in vars(counts).items() if key not in ("notes", "too_long")}
+        return plain | {"left_out": left_out, "unused_fields": list(counts.notes.unused)}
+
+    sizes = {"train_samples": len(train or ()), "val_samples": len(validation or ())}
+    return sizes | {"sources": [of_file(counts) for counts in _wholes(train, validation)]}
+
+
+def warn_of_notes(
+    train: Samples | None, validation: Samples | None, seq_len: int, settings: DataSettings, objective: str
+) -> None:
+    """Each thing once, however many records and splits have it."""
+    notes, told = Notes(), []
+    wholes = _wholes(train, validation)
+    for counts in wholes:
+        notes.add(counts.notes)
+        if counts.cut or counts.too_long:
+            told.append(
+                f"{counts.name}: {counts.cut} record(s) are cut to seq_len={seq_len}, and {counts.too_long} are left "
+                f"out because nothing to learn remains. seq_len={counts.lengths['longest']} holds them all."
+            )
+    told += [f"{where}: left out{_and_more(count)}, since {why}." for why, (count, where) in notes.left_out.items()]
+    if notes.unused:
+        answered = objective == "classification" or any(counts.lengths for counts in wholes)
+        told.append(_unused(notes, settings, answered))
+    for remark, (count, where) in notes.remarks.items():
+        told.append(f"{where}{_and_more(count)}: {remark}" if where else f"{wholes[0].name}: {remark}")
+    for text in told:
+        warnings.warn(text, stacklevel=3)
+
+
+def _unused(notes: Notes, settings: DataSettings, answered: bool) -> str:
+    names = list(notes.unused)[:20]
+
+    def setting(key: str) -> str:
+        listed = (
+            name if name.isascii() and name.isidentifier() else repr(name) for name in (*getattr(settings, key), *names)
+        )
+        text = f"data.{key}=[{','.join(listed)}]"
+        return shlex.quote(text) if "'" in text or '"' in text else text
+
+    found = ", ".join(f"{name!r} ({_many(notes.unused[name][0], 'record')})" for name in names)
+    as_answer = "" if answered else " data.target_field learns a field as the answer."
+    return (
+        f"{notes.unused[names[0]][1]}: text that is neither learned nor shown: {found}. {setting('context_fields')} "
+        f"shows it to the model, and {setting('ignore_fields')} ends this warning.{as_answer}"
+    )
+
+
+def _wholes(*parts: Samples | None) -> list[Counts]:
+    return list({id(part.counts): part.counts for part in parts if part and part.counts}.values())
+
+
+def _left_out(counts: Counts) -> int:
+    return counts.too_long + sum(count for count, _ in counts.notes.left_out.values())
+
+
+def _tokens(counts: Counts) -> str:
+    learned = counts.learned_tokens
+    share = "" if learned is None else f", {learned:,} learned ({learned / counts.tokens:.0%})"
+    return f"{counts.tokens:,} real tokens{share}"
+
+
+def _many(count: int, thing: str) -> str:
+    return f"{count:,} {thing}{'s' * (count != 1)}"
+
+
+def _and_more(count: int) -> str:
+    return f" (and {count - 1:,} more)" if count > 1 else ""

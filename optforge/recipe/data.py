@@ -26,12 +26,16 @@ class DataSettings:
     workers: Natural | None = None
     _target_: str | None = None
     template: str | None = None
+    context_fields: tuple[str, ...] = ()
+    ignore_fields: tuple[str, ...] = ()
+    preferred: bool = False
+    turns: Literal["all", "last", "each"] = "all"
 
 
 def check_data(data: DataSettings, task: str) -> None:
     if data.kind not in ("text", "tokens", "hf"):
         return
-    if not data.path and not (task == "evaluate" and data.val_path):
+    if not data.path and not (task in ("evaluate", "inspect") and data.val_path):
         raise RecipeError(f"data={data.kind} needs data.path.")
     for key, value in (("path", data.path), ("val_path", data.val_path)):
         path = Path(value or ".").expanduser()

@@ -1,6 +1,14 @@
 """task=evaluate."""
 
+from collections.abc import Iterable, Iterator, Mapping
+
+from torch import Tensor
+
+from optforge.data.labels import known_names
+from optforge.data.samples import Batch, Samples
+from optforge.data.summary import short_form
 from optforge.errors import RecipeError
+from optforge.interface import IGNORE, Interface
 from optforge.tasks.context import Context
 from optforge.training.run import trainer_of
 from optforge.training.step_log import StepLog
@@ -8,14 +16,46 @@ from optforge.training.step_log import StepLog
 
 def run_task(context: Context) -> None:
     built = context.build_model()
-    _, validation = context.build_data(built)
+    train, validation = context.build_data(built)
     if validation is None:
         raise RecipeError("task=evaluate has no validation data. Set data.val_path.")
+    _check_classes(validation, built.interface, has_train=train is not None)
     context.describe(built)
+    for line in short_form(None, validation):
+        context.say(line)
     with context.apply(built, 1, validation) as run:
-        log = StepLog(trainer_of(run).updater, lambda row: context.emit({"row": row}))
-        figures = log.validated(run.evaluate(context.validation_batches(validation)))
+        log, labels = StepLog(trainer_of(run).updater, lambda row: context.emit({"row": row})), [0]
+        figures = log.validated(run.evaluate(_counting(context.validation_batches(validation), labels)))
         job = context.job
         counted = min(len(validation), job.eval_batches * job.batch_size) if job.eval_batches else len(validation)
-        context.say(f"Validated on {counted:,} of {len(validation):,} samples.")
-        context.report(applied=run.applied, metrics=figures | {"val_samples": counted})
+        figures["val_samples"], tokens = counted, ""
+        if built.interface.objective in ("causal", "masked", "seq2seq"):
+            figures["val_tokens"] = sum(context.grid[0].gather(labels[0]))
+            tokens = f", with a loss on {figures['val_tokens']:,} tokens"
+        context.say(f"Validated on {counted:,} of {len(validation):,} samples{tokens}.")
+        context.report(applied=run.applied, metrics=figures)
+
+
+def _counting(batches: Iterable[Batch], total: list[int]) -> Iterator[Batch]:
+    """Counts the labels while they are still on the host."""
+    for inputs, target in batches:
+        labels = inputs.get("labels") if target is None and isinstance(inputs, Mapping) else target
+        total[0] += int((labels != IGNORE).sum()) if isinstance(labels, Tensor) else 0
+        yield inputs, target
+
+
+def _check_classes(validation: Samples, interface: Interface, has_train: bool) -> None:
+    """Training may number the classes anew. A loss under other numbers than the model's would mean nothing."""
+    names, known = validation.facts.classes, known_names(interface)
+    if not validation.classes_from_data:
+        return
+    if known:
+        raise RecipeError(
+            f"The data's classes ({', '.join(names[:20])}) are not all among the model's ({', '.join(known[:20])}). "
+            "Use the model's names in the data, or its class numbers."
+        )
+    if not has_train and len(names) < (interface.classes or 0):
+        raise RecipeError(
+            f"The data names {len(names)} of the model's {interface.classes} classes, and the model has no names for "
+            "them, so their numbers are not known. Give the training file as data.path too, or use class numbers."
+        )

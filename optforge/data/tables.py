@@ -1,0 +1,130 @@
+"""Records of a table: CSV, TSV, parquet and Arrow. A cell of a text table stays text; no type is guessed."""
+
+import csv
+import io
+import json
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from optforge.data import files
+from optforge.data.files import File, Record
+from optforge.data.notes import Notes
+from optforge.errors import RecipeError, first_line, import_extra
+
+
+def read_csv(file: File, encoding: str | None, notes: Notes) -> Iterator[Record]:
+    csv.field_size_limit(files.MAX_RECORD)
+    header = next((line for line in files.read_lines(file, encoding) if line.strip()), "")
+    declared = header[4:5] if header.lower().startswith("sep=") else None  # Excel's way to name the separator
+    tabbed = files.format_of(file) == "tsv"
+    separator = declared or (
+        "\t" if tabbed and "\t" in header else max("\t,;|" if tabbed else ",;\t|", key=header.count)
+    )
+    literal = separator == "\t" and _quotes_are_text(file, encoding, header.count("\t"))
+    quoting: Any = csv.QUOTE_NONE if literal else csv.QUOTE_MINIMAL
+    lines = files.read_lines(file, encoding)
+    reader = csv.reader(lines, delimiter=separator, quoting=quoting, strict=True, skipinitialspace=True)
+    heading: list[str] = []
+    line = 1
+    try:
+        for row in reader:
+            where, spanned, line = f"{file}, line {line}", reader.line_num + 1 - line, reader.line_num + 1
+            if not any(cell.strip() for cell in row):
+                continue
+            if declared:
+                declared = None
+            elif not heading:
+                heading = _as_heading(row)
+                names = files.named_apart([cell.strip() or f"column {n}" for n, cell in enumerate(row, 1)])
+            elif _as_heading(row) == heading:
+                notes.leave_out("it repeats the header", where)
+            elif any(row[len(names) :]):
+                raise RecipeError(
+                    f"{where}: {len(row)} values under {len(names)} column names ({', '.join(names)[:60]}). Start the "
+                    "file with its header, with no title above it, and quote text that has the separator in it."
+                )
+            else:
+                if spanned > 1 and (tabbed or len(names) > 1) and _looks_like_rows(row, separator, len(names)):
+                    notes.remark(
+                        "A cell that opens with a quote runs over several lines, which look like rows of their own. "
+                        "If they are, put that cell in quotes and double the quotes inside it.",
+                        where,
+                    )
+                yield where, {name: cell or None for name, cell in zip(names, row, strict=False)}
+    except csv.Error as error:
+        if "field limit" in str(error):
+            raise files.too_large(f"{file}, line {line}") from None
+        raise RecipeError(
+            f"{file}, line {line}: not valid CSV ({error}). A cell that opens with a quote has to end with one, and "
+            "quotes inside it are doubled."
+        ) from None
+
+
+def _as_heading(row: list[str]) -> list[str]:
+    return [cell.strip('\ufeff" ').casefold() for cell in row]
+
+
+def _looks_like_rows(row: list[str], separator: str, columns: int) -> bool:
+    return all(line.count(separator) == columns - 1 for line in separator.join(row).split("\n"))
+
+
+def _quotes_are_text(file: File, encoding: str | None, tabs: int) -> bool:
+    """Spreadsheets quote the cells of a TSV, and most programs do not: each line is then a row, whatever its quotes."""
+    unbalanced = False
+    for line in files.read_lines(file, encoding):
+        if line.strip() and line.count("\t") != tabs:
+            return False
+        unbalanced = unbalanced or ('"' in line and not _is_csv([line]))
+    # With one column, every line of a cell that was quoted on purpose looks like a row too.
+    return unbalanced and (tabs > 0 or not _is_csv(files.read_lines(file, encoding)))
+
+
+def _is_csv(lines: Iterable[str]) -> bool:
+    try:
+        for _ in csv.reader(lines, delimiter="\t", strict=True, skipinitialspace=True):
+            pass
+    except csv.Error:
+        return False
+    return True
+
+
+def read_arrow(file: File) -> Iterator[Record]:
+    with _arrow_batches(file) as (schema, batches):
+        names = files.named_apart(schema.names)
+        rows = (row for batch in batches for row in zip(*(c.to_pylist() for c in batch.columns), strict=True))
+        for number, row in enumerate(rows, 1):
+            yield f"{file}, row {number}", dict(zip(names, map(without_nulls, row), strict=True))
+
+
+def class_names(file: File) -> dict[str, list[str]]:
+    """For each column of class numbers, the names that the datasets library stored beside it."""
+    with _arrow_batches(file) as (schema, _):
+        stored = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
+    return {key: kind["names"] for key, kind in stored.items() if isinstance(kind, dict) and "names" in kind}
+
+
+def without_nulls(value: Any) -> Any:
+    """Arrow gives each object every key that any row's object has, such as the arguments of all other tools."""
+    if isinstance(value, dict):
+        return {key: without_nulls(item) for key, item in value.items() if item is not None}
+    return [without_nulls(item) for item in value] if isinstance(value, list) else value
+
+
+@contextmanager
+def _arrow_batches(file: File) -> Iterator[tuple[Any, Any]]:
+    arrow = import_extra("pyarrow", "datasets", f"Reading {file.name}")
+    with files.opened(file) as stream:
+        stream = stream if stream.seekable() else io.BytesIO(stream.read())
+        try:
+            if files.format_of(file) == "parquet":
+                table = import_extra("pyarrow.parquet", "datasets", f"Reading {file.name}").ParquetFile(stream)
+                yield table.schema_arrow, table.iter_batches(256)
+            elif stream.peek(6).startswith(b"ARROW1"):
+                table = arrow.ipc.open_file(stream)
+                yield table.schema, map(table.get_batch, range(table.num_record_batches))
+            else:
+                table = arrow.ipc.open_stream(stream)
+                yield table.schema, table
+        except arrow.ArrowException as error:
+            raise RecipeError(f"{file} cannot be read as a table: {first_line(error)}\nWrite it again.") from None

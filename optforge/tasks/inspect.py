@@ -1,0 +1,28 @@
+"""task=inspect."""
+
+from optforge.data.preview import CLOSE, OPEN, preview
+from optforge.data.samples import Part
+from optforge.data.summary import figures, long_form, short_form
+from optforge.tasks.context import Context
+
+
+def run_task(context: Context) -> None:
+    job = context.job
+    built = context.build_model(weightless=True)
+    interface = built.interface
+    train, validation = context.build_data(built)
+    wholes = list(dict.fromkeys(part.whole if isinstance(part, Part) else part for part in (train, validation) if part))
+    tokenizer = None
+    if interface.tokenizer and interface.objective != "image" and job.data.kind not in ("synthetic", "custom"):
+        tokenizer = interface.tokenizer()
+    if tokenizer and job.inspect.records:
+        context.say(f"The first samples, as the model gets them. It learns what is between {OPEN} and {CLOSE}.\n")
+    for text in preview(wholes[0], job.inspect.records, interface, tokenizer):
+        context.say(text + "\n")
+    for samples in wholes:
+        for line in long_form(samples.counts, job.seq_len) if samples.counts else ():
+            context.say(line)
+    if classes := wholes[0].facts.classes:
+        context.say(f"Classes: {', '.join(f'{number} {name}' for number, name in enumerate(classes))}")
+    context.say(short_form(train, validation)[0])
+    context.report(data=figures(train, validation))
