@@ -25,7 +25,12 @@ MAX_RECORD = 50_000_000  # characters: ten times the longest context of any mode
 FORMATS = {
     **dict.fromkeys(("", ".txt", ".text", ".md", ".rst", ".raw", ".tokens"), "text"),
     **dict.fromkeys((".jsonl", ".json", ".ndjson", ".jl", ".jsonlines", ".ldjson"), "json"),
-    ".csv": "csv", ".tsv": "tsv", ".tab": "tsv", ".parquet": "parquet", ".pq": "parquet", ".arrow": "arrow",
+    ".csv": "csv",
+    ".tsv": "tsv",
+    ".tab": "tsv",
+    ".parquet": "parquet",
+    ".pq": "parquet",
+    ".arrow": "arrow",
 }
 _DECOMPRESSORS: dict[str, Callable[[Any], Any]] = {
     **dict.fromkeys((".gz", ".gzip"), gzip.open),

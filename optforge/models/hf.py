@@ -115,6 +115,7 @@ def describe(model: Any, objective: Any, tokenizer: tuple[str | None, str | None
         class_ids=class_ids,
         tokenizer=(lambda: load_tokenizer(*tokenizer)) if tokenizer[0] else None,
         pad_id=getattr(config, "pad_token_id", None) or 0,
+        token_types=getattr(config, "type_vocab_size", 0) > 1,
     )
     loss_fn: Any = {"seq2seq": None, "classification": class_loss}.get(objective, token_loss)
     if objective == "causal" and getattr(config, "output_router_logits", False):
