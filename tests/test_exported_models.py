@@ -226,6 +226,27 @@ def test_generation_asks_as_training_did_and_stops_at_the_end_of_the_turn(tmp_pa
     assert tokenizer.decode(made[0]) == "u:Well?<|end|>a:Fine.<|end|>"
 
 
+def test_a_closing_mark_of_several_tokens_ends_an_answer_and_tools_reach_the_prompt(tmp_path, capsys):
+    (tmp_path / "chat.jinja").write_text("{% if tools %}{{ tools[0].function.name }}{% endif %}" + TEMPLATE)
+    records = [
+        {
+            "messages": [{"role": "user", "content": "Go"}, {"role": "assistant", "content": name}],
+            "tools": [{"name": name}],
+        }
+        for name in ("up", "down")
+    ]
+    files = save_records(tmp_path / "chats.jsonl", records * 2)
+    sizes = ("model.layers=1", "model.width=32", "steps=60", "optimizer.lr=0.01")
+    good_job(tmp_path, *TRAINING, *sizes, *files, f"data.template={tmp_path}/chat.jinja")
+    asking = ("task=generate", f"model.weights={tmp_path}", "generate.prompts=Go")
+    for name in ("up", "down"):
+        (tmp_path / "tools.json").write_text(json.dumps([{"name": name}]), encoding="utf-16")
+        answer = good_job(tmp_path / name, *asking, f"generate.tools={tmp_path}/tools.json")["generate"]
+        assert answer["texts"] == [name] and len(answer["tokens"][0]) == len(f"{name}<|end|>")
+        assert f"Go\n{name}\n" in capsys.readouterr().out
+    assert "generate.tools cannot be read" in job(tmp_path / "none", *asking, "generate.tools=absent.json")["reason"]
+
+
 @pytest.mark.parametrize("kind", ["hf", "gpt2"])
 def test_generation_stops_at_every_id_of_the_generation_config(tmp_path, kind):
     save_base(tmp_path / "source", "gpt2")

@@ -1,17 +1,21 @@
 """What a job must never do in silence: diverge, lose its fallback, change its data, leak a secret, fill the memory."""
 
+import contextlib
 import csv
 import json
 import os
 import resource
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
+import torch
 
 from optforge import RecipeError
 from optforge.recipe.hardware import read_hardware
 from optforge.reporting.secrets import hiding, redacted
+from optforge.runtime.launcher import launch
 from optforge.tasks.stopping import check_outcome
 from tests import faulty
 from tests.helpers import ROOT, SMALL, good_job, job, main
@@ -161,8 +165,6 @@ def test_no_secret_reaches_a_file(tmp_path, monkeypatch, ranks):
 
 
 def tokens(api_key):
-    import torch
-
     assert api_key == "sk-typed-here"
     return torch.utils.data.TensorDataset(*[torch.zeros(16, 4, dtype=torch.long)] * 2)
 
@@ -233,3 +235,37 @@ def test_a_folder_that_cannot_be_written_gives_no_traceback(tmp_path, folder):
 def test_a_full_disk_gives_no_traceback(tmp_path, ranks):
     done = limited(tmp_path, resource.RLIMIT_FSIZE, 1000, *SMALL, ranks, "hydra.output_subdir=null")
     assert done.returncode == 1 and "results.json cannot be written" in done.stderr and "Traceback" not in done.stderr
+
+
+def _between_steps(folder):
+    """The collectives of the loop itself, from the end of each step to the start of the next."""
+    from omegaconf import OmegaConf
+
+    from optforge.recipe.job import parse_job
+    from optforge.recipe.loading import compose_config
+    from optforge.runtime.world import World
+    from optforge.tasks import train
+    from optforge.tasks.context import Context
+    from optforge.training.run import Run
+    from scripts.benchmarks.by_hand import Collectives
+    from tests.test_steady_step import no_host_reads
+
+    step, watching, seen = Run.step, contextlib.ExitStack(), []
+
+    def watched(run, *batch):
+        watching.close()
+        result = step(run, *batch)
+        if 3 < run.steps < 8:
+            seen.append(watching.enter_context(Collectives()))
+            watching.enter_context(no_host_reads())
+        return result
+
+    config = compose_config("config", [*SMALL, "steps=8", "log_every=2", "sharding=full"])
+    with mock.patch.object(Run, "step", watched):
+        settings = parse_job(OmegaConf.to_container(config, resolve=True))
+        train.run_task(Context(settings, folder, World(torch.device("cpu")), lambda _: None))
+    return [sent.counts.total() for sent in seen]
+
+
+def test_the_loop_adds_no_collective_and_no_read_to_a_step(tmp_path):
+    assert launch(2, _between_steps, tmp_path) == [[0] * 4] * 2

@@ -55,7 +55,7 @@ def save_pretrained(built: Built, folder: Path) -> bool:
     elif hasattr(model, "save_pretrained"):
         _save_transformers(model, built, folder)
     elif hasattr(model, "pretrained_cfg"):
-        from timm.models._hub import save_for_hf
+        from timm.models import save_for_hf
 
         labels = {"label_names": class_names(built)} if built.interface.class_ids else {}
         save_for_hf(model, str(folder), model_config=labels, safe_serialization=True)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from optforge.data.prompts import end_of_turn, question_ids
+from optforge.data.prompts import closing_text, end_of_turn, question_ids, text_ids
 from optforge.data.samples import check_vocabulary
 from optforge.errors import RecipeError, first_line
 from optforge.interface import Tokenizer
@@ -39,7 +39,9 @@ def run_task(context: Context) -> None:
     if not all(prompts):
         raise RecipeError("One of generate.prompts is empty to this tokenizer. Give each prompt some text.")
     check_vocabulary(max(map(max, prompts)), built.interface, "The prompt")
-    stream = _Stream(context, tokenizer, len(prompts), stop_ids_of(built, tokenizer, asks or built.answers))
+    answers = built.interface.objective == "causal" and (asks or built.answers)
+    stop_text = _closing_mark(tokenizer) if answers and end_of_turn(tokenizer) is None else ""
+    stream = _Stream(context, tokenizer, len(prompts), stop_ids_of(built, tokenizer, answers), stop_text)
     separator = "" if built.interface.objective == "causal" and not asks else "\n"
 
     with Inference(built.model, job.recipe, context.world.device, decoding_rows=len(prompts)) as inference:
@@ -51,7 +53,7 @@ def run_task(context: Context) -> None:
         decode(stream.add)
         stream.show(final=True)
         applied = inference.applied
-    texts = [tokenizer.decode(tokens) for tokens in stream.tokens]
+    texts = [stream.text(row) for row in range(len(prompts))]
     for prompt, text in zip(settings.prompts[1:], texts[1:], strict=True):
         context.say(f"\n{prompt}{separator}{text}")
     rates = [len(prompts) / (end - start) for start, end in zip(stream.times, stream.times[1:], strict=False)]
@@ -84,15 +86,21 @@ def _asks(context: Context, built: Built, tokenizer: Tokenizer) -> bool:
         if tokenizer.chat_template():
             context.say("The prompt is continued as it is. generate.chat=true puts it through the chat template.")
         return False
-    closing = end_of_turn(tokenizer)
-    return not any(closing in ids for ids in tokenizer.encode(settings.prompts))  # unless the user wrote the turns out
+    end = end_of_turn(tokenizer)
+    mark = _closing_mark(tokenizer) if end is None else tokenizer.decode([end], special=True)
+    return not (mark and any(mark in prompt for prompt in settings.prompts))  # unless the user wrote the turns out
+
+
+def _closing_mark(tokenizer: Tokenizer) -> str:
+    """What closes an answer, as it reads in decoded text."""
+    return tokenizer.decode(tokenizer.encode([closing_text(tokenizer)])[0]).strip()
 
 
 def _prompt_ids(settings: GenerateSettings, built: Built, tokenizer: Tokenizer, prompt: str, asks: bool) -> list[int]:
     if asks:
-        return question_ids(tokenizer, prompt)
+        return question_ids(tokenizer, prompt, settings.system, settings.tools and _tools(settings.tools))
     if built.interface.objective == "causal":
-        return list(tokenizer.encode([prompt], special=True)[0])
+        return text_ids(tokenizer, prompt)
     return list(tokenizer.encode([prompt], special=True)[0])
 
 
@@ -109,8 +117,11 @@ def _tools(source: str) -> list[Any]:
 class _Stream:
     """Collects the tokens up to each sequence's end, and prints the first sequence as it grows."""
 
-    def __init__(self, context: Context, tokenizer: Tokenizer, sequences: int, stop_ids: Collection[int]) -> None:
-        self.context, self.tokenizer, self.stop_ids = context, tokenizer, stop_ids
+    def __init__(
+        self, context: Context, tokenizer: Tokenizer, sequences: int, stop_ids: Collection[int], stop_text: str
+    ) -> None:
+        """`stop_text` is for a template that closes a turn with several ordinary tokens."""
+        self.context, self.tokenizer, self.stop_ids, self.stop_text = context, tokenizer, stop_ids, stop_text
         self.tokens: list[list[int]] = [[] for _ in range(sequences)]
         self.times: list[float] = []
         self._open, self._shown = set(range(sequences)), 0
@@ -121,12 +132,19 @@ class _Stream:
                 self._open.discard(row)
             elif row in self._open:
                 self.tokens[row].append(token)
+                if self.stop_text and self.stop_text in self.tokenizer.decode(self.tokens[row]):
+                    self._open.discard(row)
         self.times.append(time.perf_counter())
         self.show(final=False)
         return not self._open
 
+    def text(self, row: int) -> str:
+        text = self.tokenizer.decode(self.tokens[row])
+        return text.partition(self.stop_text)[0] if self.stop_text else text
+
     def show(self, final: bool) -> None:
-        text = self.tokenizer.decode(self.tokens[0])
-        text = text if final else text.rstrip("\ufffd")  # a character may span several tokens
+        text = self.text(0)
+        if not final:  # a character, and the closing mark, may span several tokens
+            text = text[: max(0, len(text) - len(self.stop_text))].rstrip("\ufffd")
         self.context.emit({"say": text[self._shown :], "end": "\n" if final else ""})
         self._shown = max(self._shown, len(text))

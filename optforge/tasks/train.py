@@ -8,7 +8,7 @@ from typing import Any
 
 from optforge.data.loader import training_order
 from optforge.data.samples import Samples
-from optforge.data.summary import short_form
+from optforge.data.summary import figures, short_form
 from optforge.errors import RecipeError, TrainingStoppedError
 from optforge.runtime.clock import median_and_spread
 from optforge.runtime.memory import track_memory
@@ -31,6 +31,7 @@ def run_task(context: Context) -> None:
         context.describe(built)
         for line in short_form(samples, validation):
             context.say(line)
+        context.report(data=figures(samples, validation))
         if validation is None:
             fix = "Set data.val_path or data.val_fraction to get a validation loss."
             if job.save.best:
