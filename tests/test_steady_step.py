@@ -5,7 +5,6 @@ from unittest import mock
 
 import pytest
 import torch
-from torch.multiprocessing.reductions import StorageWeakRef
 
 from optforge import RecipeError
 from optforge.runtime import private
@@ -148,27 +147,24 @@ two.case(["ddp", "grad_op"])(a_failed_step_leaves_no_sums_behind)
 four.case(["hybrid"])(a_failed_step_leaves_no_sums_behind)
 
 
-@two.case(["full", "zero3"])
-def no_block_keeps_its_gathered_weights_or_a_copy(sharding):
-    made = []
-
-    class Copies(private.TorchDispatchMode):
-        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-            result = operator(*args, **(kwargs or {}))
-            widest = [t for t in tensors_in(result) if type(t) is torch.Tensor and t.shape in ((72, 18), (18, 72))]
-            made.extend(StorageWeakRef(tensor.untyped_storage()) for tensor in widest)
-            return result
-
-    def bytes_kept():
-        return sum(torch.UntypedStorage._new_with_weak_ptr(ref.cdata).nbytes() for ref in made if not ref.expired())
-
-    with Training().start(f"sharding={sharding}", "precision=bf16", "fusion=none") as run:
+def weight_bytes_saved(*overrides):
+    """What the backward pass holds of the blocks' widest weights once the forward pass is over."""
+    saved = []
+    with Training().start("precision=bf16", *overrides) as run:
         for inputs, target in run.microbatches(*share(token_batches()[0])):
-            with Copies():
+            with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append((t, t.shape)) or t, lambda t: t):
                 logits = run(inputs)
-            assert made and bytes_kept() == 0
+            widest = [tensor.untyped_storage().nbytes() for tensor, shape in saved if sorted(shape) == [18, 72]]
             run.backward(token_loss(logits.float(), target))
         run.update()
+    assert len(widest) == 6, widest
+    return sum(widest)
+
+
+@two.case(["full", "zero3"], ["none", "default"])
+def no_block_keeps_its_gathered_weights_or_a_copy(sharding, compile_mode):
+    assert weight_bytes_saved(f"sharding={sharding}", f"compile_mode={compile_mode}") == 0
+    assert weight_bytes_saved("sharding=ddp") == 6 * 2 * 18 * 72
 
 
 class _NoReads(private.TorchDispatchMode):
