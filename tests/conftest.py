@@ -23,7 +23,7 @@ THOROUGH = re.compile(
             r"compiled_and_checkpointed_blocks_match-(zero2|ddp)|compiled_mixed_precision-zero3|whole_model_scope-zero3",
             r"own_loss_in_both_loops-(llama-full|gpt2-zero3|t5-full)|passes_verify-.*-ddp",
             r"sgd_matches-.*-(null-0.1|3-None)|mixed_precision_is_autocast_on_fp32_masters-(hybrid|zero3_offload)",
-            r"gathered_weights_or_a_copy-zero3-default|read_nothing-grad_op|part_ways_late.*zero3",
+            r"gathered_weights_or_a_copy-full default|read_nothing-grad_op|part_ways_late.*zero3",
             r"checkpointing_matches-(ddp|zero2)-(half|selective)",
             r"a_resumed_run_is_bit_identical-(grad_op|hybrid|zero1|zero2_offload)",
             r"compiled_blocks_match-1f1b|a_tied_gpt_matches-(gpipe|interleaved)-sgd",

@@ -5,6 +5,7 @@ from unittest import mock
 
 import pytest
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from optforge import RecipeError
 from optforge.runtime import private
@@ -14,7 +15,19 @@ from optforge.training.run import trainer_of
 from optforge.transforms.patches import Patches
 from optforge.transforms.precision import set_precision
 from scripts.benchmarks.by_hand import Collectives, step_by_hand
-from tests.helpers import OnRanks, Training, adamw, rank, share, small_gpt, token_batches, token_loss, vector_batches
+from tests.helpers import (
+    OnRanks,
+    Outcome,
+    Training,
+    adamw,
+    rank,
+    sgd,
+    share,
+    small_gpt,
+    token_batches,
+    token_loss,
+    vector_batches,
+)
 from tests.test_any_model import Stack, regression
 
 two, four = OnRanks(2), OnRanks(4)
@@ -161,10 +174,32 @@ def weight_bytes_saved(*overrides):
     return sum(widest)
 
 
-@two.case(["full", "zero3"], ["none", "default"])
-def no_block_keeps_its_gathered_weights_or_a_copy(sharding, compile_mode):
+@two.case(["full none", "full default", "zero3 none"])
+def no_block_keeps_its_gathered_weights_or_a_copy(choice):
+    sharding, compile_mode = choice.split()
     assert weight_bytes_saved(f"sharding={sharding}", f"compile_mode={compile_mode}") == 0
     assert weight_bytes_saved("sharding=ddp") == 6 * 2 * 18 * 72
+
+
+@two.case()
+def no_compiled_block_keeps_a_view_of_what_zero3_gathered():
+    gathered = []
+
+    def note(unit, weights):
+        gathered.extend(StorageWeakRef(weight.untyped_storage()) for weight in weights if unit.index)
+        mark_end(unit, weights)
+
+    training = regression(Stack, optimizer=sgd, batches=lambda: vector_batches(1))
+    with training.start("sharding=zero3", "precision=bf16", "compile_mode=default") as run:
+        backend = trainer_of(run).backend
+        mark_end, backend.mark_end = backend.mark_end, note
+        for inputs, target in run.microbatches(*share(training.batches()[0])):
+            output = run(inputs)
+            assert [storage.expired() for storage in gathered] == [True] * 12
+            run.backward(training.loss_fn(output.float(), target))
+        run.update()
+        assert (run.applied["blocks_compiled"], run.applied["graph_breaks"]) == (3, {})
+        assert Outcome(run.state_dict(), [], []).update_error(training.plain(), training.start_weights()) < 0.03
 
 
 class _NoReads(private.TorchDispatchMode):

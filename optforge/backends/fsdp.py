@@ -20,6 +20,7 @@ from optforge.errors import RecipeError
 from optforge.recipe.recipe import hybrid_shard_size
 from optforge.runtime import private
 from optforge.runtime.trees import map_tensors, tensors_in
+from optforge.runtime.world import share_timeout
 from optforge.storage.shards import Shard
 
 
@@ -116,7 +117,9 @@ class FsdpBackend(UnitBackend):
         self.details["mesh"] = {"replicate": size // shard, "shard": shard}
         if shard == size and self.world.rank == 0:
             print(f"sharding=hybrid on {size} rank(s) has one replica, so it acts as sharding=full.", file=sys.stderr)
-        return init_device_mesh(self.world.device.type, (size // shard, shard), mesh_dim_names=("replicate", "shard"))
+        mesh = init_device_mesh(self.world.device.type, (size // shard, shard), mesh_dim_names=("replicate", "shard"))
+        share_timeout(mesh.get_all_groups(), self.world.device)
+        return mesh
 
     def _places_of(self, unit: Unit) -> list[tuple[int, nn.Module, str]]:
         """Slot, owner and attribute of each weight: FSDP swaps the objects as it gathers them."""

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from optforge.backends.lockstep import Action
 from optforge.backends.parallel import ParallelBackend
 from optforge.backends.recurrent import keep_unflattened
+from optforge.backends.saved_weights import saving_weights_themselves
 from optforge.backends.side_channel import SideChannel
 from optforge.errors import RecipeError, first_line
 from optforge.runtime import private
@@ -108,7 +109,7 @@ class UnitBackend(ParallelBackend):
         self.check_order(Action.FORWARD, self.units[0])
         self._in_call = True
         try:
-            with self._recasting_weights():
+            with self.saving_for_backward():
                 return self.call_root(function)
         except (RuntimeError, IndexError) as error:
             self.setup.lockstep.explain(error)
@@ -194,7 +195,7 @@ class UnitBackend(ParallelBackend):
                 return found
         return None
 
-    def _recasting_weights(self) -> AbstractContextManager[Any]:
+    def saving_for_backward(self) -> AbstractContextManager[Any]:
         """With fp32 gathers, autocast would keep a half copy of every gathered weight for backward."""
         setup = self.setup
         mixed = setup.dtypes.compute != setup.dtypes.storage and not self.half
@@ -203,27 +204,4 @@ class UnitBackend(ParallelBackend):
             or setup.recipe.compile_mode.name != "none"
         ):
             return nullcontext()
-        return without_saved_casts()
-
-
-def without_saved_casts() -> AbstractContextManager[Any]:
-    """Saves a weight in place of its cast, which the backward pass then makes again."""
-    return torch.autograd.graph.saved_tensors_hooks(_pack, _unpack)
-
-
-def _pack(tensor: Tensor) -> tuple[Any, ...]:
-    source = private.cast_source(tensor) if type(tensor) is Tensor else None
-    if isinstance(source, nn.Parameter) and source.is_contiguous():
-        return source, tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset()
-    # A parameter stays itself: the back end swaps its data when it gathers it again.
-    return (tensor if tensor.is_leaf else tensor.detach()), private.version(tensor)
-
-
-def _unpack(packed: tuple[Any, ...]) -> Tensor:
-    if len(packed) == 2:
-        tensor, version = packed
-        if private.version(tensor) != version:  # autograd does not check this for tensors that hooks hold
-            raise RuntimeError("A tensor needed for gradient computation has been modified by an inplace operation.")
-        return tensor
-    source, dtype, *geometry = packed
-    return source.detach().to(dtype).as_strided(*geometry)
+        return saving_weights_themselves()

@@ -9,10 +9,9 @@ import functools
 import logging
 import os
 import warnings
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -20,6 +19,7 @@ from torch import Tensor, nn
 from optforge.backends import zero_private
 from optforge.backends.lockstep import Action
 from optforge.backends.optimizers import check_survives_sharding, parameters_of, rebind
+from optforge.backends.saved_weights import saving_weights_themselves
 from optforge.backends.units import Unit, UnitBackend
 from optforge.errors import RecipeError, first_line
 from optforge.recipe.recipe import LARGEST_ZERO_BUCKET, zero_bucket_elements
@@ -27,6 +27,8 @@ from optforge.runtime import private
 from optforge.runtime.trees import tensors_in, with_tensors
 from optforge.storage.shards import Shard
 from optforge.transforms.patches import forward_of
+
+_LOCAL_RANKS = ("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK")
 
 
 class _Holder(nn.Module):
@@ -71,6 +73,8 @@ class ZeroBackend(UnitBackend):
         setup, option = self.setup, self.setup.recipe.sharding.name
         self.stage = int(option[4])
         self.gathers_weights, self.reduces_once = self.stage == 3, self.stage == 1
+        self._compiles = self.gathers_weights and setup.recipe.compile_mode.name != "none"
+        self._by_address: dict[int, Tensor] = {}  # the weights that the running forward pass has gathered
         self.deepspeed = import_deepspeed(self.world.device, option)
         held = [w for w in self.names if w not in self.sparse and w.is_floating_point() and w.numel()]
         self.trainable = [weight for weight in held if weight.requires_grad]
@@ -83,9 +87,7 @@ class ZeroBackend(UnitBackend):
         setup.weights.place(setup.weights.outside)
         # Stage 3 replaces F.linear for the whole process, and would leave it so for every later run.
         setup.patches.callback(setattr, nn.functional, "linear", nn.functional.linear)
-        # DeepSpeed takes its device from this variable, whichever device the run has.
-        with mock.patch.dict(os.environ, LOCAL_RANK=str(self.world.device.index or 0)):
-            os.environ.pop("OMPI_COMM_WORLD_LOCAL_RANK", None)
+        with _as_local_rank(self.world.device):
             self._start_engine(self._config(option))
 
         self._marked = 0  # units whose end is marked in this forward pass
@@ -149,6 +151,7 @@ class ZeroBackend(UnitBackend):
             zero["offload_optimizer"] = host
         if self.stage == 3:
             zero.update(sub_group_size=total + 1, stage3_param_persistence_threshold=0, stage3_max_reuse_distance=0)
+            zero["memory_efficient_linear"] = not self._compiles  # torch 2.11 cannot trace its F.linear
             zero["stage3_prefetch_bucket_size"] = min(LARGEST_ZERO_BUCKET, largest_unit)
             zero["sub_group_size"] += len(self.trainable) * self.world.size  # one partition, padding included
             if option.endswith("_offload"):
@@ -210,7 +213,10 @@ class ZeroBackend(UnitBackend):
 
         def gathered(module: nn.Module, inputs: Any) -> Any:
             self.mark_end(unit, unit.weights)
-            return inner(module, *inputs[0], **inputs[1])
+            addresses = self._note_addresses(unit)
+            output = inner(module, *inputs[0], **inputs[1])
+            self._forget_addresses(addresses)
+            return output
 
         @torch.compiler.disable(recursive=False)
         def forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
@@ -224,6 +230,21 @@ class ZeroBackend(UnitBackend):
 
         self.setup.patches.set_forward(unit.module, forward)
 
+    def saving_for_backward(self) -> AbstractContextManager[Any]:
+        """Stage 3 frees a weight by dropping it, so a view that a compiled block saves would keep it alive."""
+        return saving_weights_themselves(self._by_address) if self._compiles else super().saving_for_backward()
+
+    @torch.compiler.disable
+    def _note_addresses(self, unit: Unit) -> list[int]:
+        found = {weight.untyped_storage().data_ptr(): weight for weight in unit.weights} if self._compiles else {}
+        self._by_address.update(found)
+        return list(found)
+
+    @torch.compiler.disable
+    def _forget_addresses(self, addresses: list[int]) -> None:
+        for address in addresses:
+            self._by_address.pop(address, None)
+
     @torch.compiler.disable
     def _mark_up_to(self, index: int) -> None:
         """With whole weights, a block that this rank skips ends in its turn, so ranks may run different blocks."""
@@ -235,6 +256,8 @@ class ZeroBackend(UnitBackend):
         def run(_: Any) -> Any:
             self._marked = 0
             self._mark_up_to(0)
+            self._by_address.clear()
+            self._note_addresses(self.units[0])
             output = function()
             if not self.gathers_weights:
                 self._mark_up_to(len(self.units))
@@ -243,7 +266,7 @@ class ZeroBackend(UnitBackend):
         if self.gathers_weights:
             self._refuse_changes_to_shards()
         # The engine switches off an autocast that is not its own; `function` enters ours again.
-        with torch.autocast(self.world.device.type, enabled=False):
+        with torch.autocast(self.world.device.type, enabled=False), _as_local_rank(self.world.device):
             return _through(self.engine, run, None)
 
     def on_gradient(self, slot: int, gradient: Tensor) -> None:
@@ -334,6 +357,18 @@ class ZeroBackend(UnitBackend):
             values = self.shard_of(weight).values
             view.data.copy_(values if self.gathers_weights else values.view(-1)[self._elements[weight]])
         self._note_versions()
+
+
+@contextmanager
+def _as_local_rank(device: torch.device) -> Iterator[None]:
+    """DeepSpeed takes its device from these variables, whichever device the run has."""
+    before = {name: os.environ.pop(name) for name in _LOCAL_RANKS if name in os.environ}
+    os.environ["LOCAL_RANK"] = str(device.index or 0)
+    try:
+        yield
+    finally:
+        del os.environ["LOCAL_RANK"]
+        os.environ.update(before)
 
 
 def import_deepspeed(device: torch.device, option: str) -> Any:

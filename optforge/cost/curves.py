@@ -18,6 +18,7 @@ _LIKE = {
     "matmul_unaligned": "matmul_half",
     "matmul_tf32": "matmul_half",
     "convolution_half": "convolution_tf32",
+    "convolution_fp32": "matmul_fp32",
     "recurrent": "convolution_tf32",
     "attention_efficient": "attention_flash",
     "attention_efficient_backward": "attention_flash_backward",

@@ -157,12 +157,12 @@ class _Recorder(private.TorchDispatchMode):
 
 
 def _flops(operator: Any, args: Any, kwargs: dict[str, Any], result: Any) -> int:
+    if "scaled_dot_product" in operator.name():  # torch has no formula for a CPU's, and 2.11 none for grouped queries
+        query, key, value = args[:3]
+        return 2 * math.prod(query.shape[:-1]) * key.shape[-2] * (query.shape[-1] + value.shape[-1])
     if (formula := flop_registry.get(operator.overloadpacket)) is not None:
         return formula(*args, **kwargs, out_val=result)
-    # torch has no formulas for the fused attention of a CPU, or for fused recurrent layers.
-    if "scaled_dot_product" in operator.name():
-        return 4 * args[0].numel() * args[1].shape[-2]
-    if "rnn" in operator.name():
+    if "rnn" in operator.name():  # nor for fused recurrent layers
         matrices = [tensor for tensor in tensors_in(args[1:3]) if tensor.ndim == 2]
         return 2 * math.prod(args[0].shape[:-1]) * sum(matrix.numel() for matrix in matrices)
     return 0

@@ -54,16 +54,17 @@ def work_of(op: Op, tf32: bool = False) -> Work:
     written = sum(spec.nbytes for spec in outputs)
     moved = written + sum(spec.nbytes for spec in inputs[base == "copy_" :])
     is_half = (inputs or outputs)[0].dtype.itemsize < 4
+    unit = "half" if is_half else "tf32" if tf32 else "fp32"
     if base in _MATMULS:
-        return _matmul(op, "half" if is_half else "tf32" if tf32 else "fp32", moved)
+        return _matmul(op, unit, moved)
     if base.startswith("_scaled_dot_product"):
         return _attention(op, "half" if is_half else "fp32", moved)
     if base.startswith("convolution"):
-        return _convolution(op, "half" if is_half else "tf32", moved)  # cuDNN uses TF32 unless told not to
+        return _convolution(op, unit, moved)
     if "rnn_layer" in base:
         matrices = inputs[1].numel + inputs[2].numel
         flops = 2 * math.prod(inputs[0].shape[:-1]) * matrices * (2 if base.endswith("backward") else 1)
-        return Work("recurrent", "half" if is_half else "tf32", flops, moved, launches=2 * inputs[0].shape[0])
+        return Work("recurrent", unit, flops, moved, launches=2 * inputs[0].shape[0])
     if base.startswith(("_foreach_", "_fused_")):
         return Work("foreach", "fp32", 0, moved, launches=-(-len(op.args[0]) // _TENSORS_A_LAUNCH))
     if base in _SHAPE_ONLY or base == "nll_loss_backward":

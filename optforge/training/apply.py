@@ -75,6 +75,7 @@ def apply_recipe(
     validation.check_ranks_agree(model, recipe, everyone)
     found = find_blocks(model, blocks)
     placement = Weights(model, weights, everyone, _beside_model(model, optimizer, loss_fn))
+    placement.keep_frozen_as_stored(recipe.precision.name)
     options = {"loss_fn": loss_fn, "blocks": blocks, "count_fn": count_fn, "split_fn": split_fn}
     sizes = _micro_batch(model, optimizer, recipe, device, everyone.size, options)
 

@@ -1,9 +1,11 @@
 """Rebuilds the published training runs of runs.csv as workloads."""
 
 import csv
+import os
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from torch.nn import functional as F
@@ -56,7 +58,8 @@ def rebuilt(run: Run) -> tuple[Workload, optforge.Recipe]:
 
 
 def step_of(run: Run, estimator: Estimator, recipe: optforge.Recipe) -> Step:
-    step = estimator.step(recipe, int(run["n_gpus"]))
+    with mock.patch.dict(os.environ, TORCH_CUDNN_SDPA_DEPRIORITIZED="1"):  # their torch tried flash attention first
+        step = estimator.step(recipe, int(run["n_gpus"]))
     if not run["suite"].startswith("mre"):  # they gather in bf16 from fp32 shards
         step.setting.shard_widening, step.setting.reduce_widening = 2, 1 if "PURE" in run["variant"] else 2
     return step

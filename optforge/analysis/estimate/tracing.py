@@ -13,8 +13,8 @@ from torch import Tensor, nn
 
 from optforge.backends.pipeline.pieces import Route
 from optforge.backends.pipeline.plan import Plan, Planner, find_layers
-from optforge.backends.units import without_saved_casts
-from optforge.cost.as_cuda import as_cuda
+from optforge.backends.saved_weights import saving_weights_themselves
+from optforge.cost.as_cuda import as_cuda, oldest_alike
 from optforge.cost.fusing import compiled
 from optforge.cost.hollow import Hollow, NeedsValuesError
 from optforge.cost.layers import Skeleton
@@ -90,7 +90,7 @@ class Workload:
         gathers = recipe.sharding.name in ("full", "hybrid", "offload", "zero3", "zero3_offload")
         recasts = gathers and recipe.precision.name in ("bf16", "fp16") and not (compiles or gathers_in_half(recipe))
         cacheless = compiles or recipe.pipeline.name != "none"
-        kernels = (min(machine.capability, (8, 0)), recipe.attention.name) if machine.cuda else None
+        kernels = (oldest_alike(machine.capability), recipe.attention.name) if machine.cuda else None
         key = (local, kernels, samples, recasts, cacheless, recipe.pipeline.split_points)
         if key not in self._traces:
             self._traces[key] = self._trace_either_way(*key)
@@ -162,7 +162,7 @@ class Workload:
                     group["foreach"] = True
             recorder = Recorder(model, find_layers(model, blocks, cuts))
             hollow.on_call = recorder.note
-            with without_saved_casts() if recasts else ExitStack():
+            with saving_weights_themselves() if recasts else ExitStack():
                 run.step(inputs, target)
             hollow.on_call = None
             tape = recorder.finish(run.optimizer, blocks)
