@@ -1,4 +1,4 @@
-"""Decoding under the rules that hold on a GPU, checked on a CPU."""
+"""Decoding under the rules that hold on a GPU, checked on a CPU, and on a GPU where there is one."""
 
 import pytest
 import torch
@@ -40,13 +40,13 @@ def bart():
     return Built(model, Interface("seq2seq"), None)
 
 
-def decode(make, prompts, *overrides):
+def decode(make, prompts, *overrides, device=CPU):
     """The tokens of two runs of one decoder, and what was applied."""
     torch.manual_seed(0)
     built, steps = make(), []
     for weight in built.model.parameters():
         weight.data += 0.5 * torch.randn_like(weight)
-    with Inference(built.model, recipe_of(*overrides), CPU, len(prompts)) as inference:
+    with Inference(built.model, recipe_of(*overrides), torch.device(device), len(prompts)) as inference:
         decoder = decoders.make_decoder(built, inference, prompts, 8, Sampling())
         for _ in range(2):
             decoder(lambda tokens: bool(steps.append(tokens)))
@@ -139,3 +139,21 @@ def test_applied_says_when_inductor_made_no_cuda_graph():
         assert inference.applied["inductor_cuda_graphs"]
         model(torch.ones(1, 2))  # Inductor skips a graph of CPU tensors
         assert not inference.applied["inductor_cuda_graphs"]
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(
+    ("make", "overrides"),
+    [
+        (gpt, "precision=fp16 attention=flash"),
+        (gpt, "precision=fp16 attention=flash cuda_graphs=step"),
+        (gpt, "precision=fp16 attention=cudnn"),
+        (gpt, "precision=fp32 compile_mode=reduce-overhead"),
+        (llama, "precision=fp32 compile_mode=reduce-overhead"),
+    ],
+)
+def test_on_a_gpu(make, overrides):
+    precision, *_ = overrides = overrides.split()
+    tokens, applied = decode(make, UNEVEN, *overrides, device="cuda")
+    assert tokens == decode(make, UNEVEN, precision, "attention=math", device="cuda")[0]
+    assert applied["inductor_cuda_graphs"] == ("compile_mode=reduce-overhead" in overrides)

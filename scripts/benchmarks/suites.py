@@ -176,7 +176,10 @@ def gpu_train(rounds: int) -> list[Target]:
         Race("GPT-2, bf16, 12 x 1024", Work("gpt2_shape", 12, 1024, "bf16", "cuda", steps=30), entries), rounds
     )
     _share_of_matmul_ceiling(race, "optforge")
-    return [Target("GPU training: tokens/s over the hand-tuned loop", race.ratio("optforge", "hand-tuned"), 1.1)]
+    return [
+        Target("GPT-2 bf16 at 1,024 tokens over the hand-tuned loop", race.ratio("optforge", "hand-tuned"), 1.15),
+        Target("GPT-2 bf16 at 1,024 tokens, tokens/s (the bound is an H100's)", race.median("optforge"), 450_000),
+    ]
 
 
 def gpu_decode(rounds: int) -> list[Target]:
