@@ -19,7 +19,7 @@ _INSTRUCTIONS = {"AVX2": ("-mavx2", "-mfma"), "AVX512": ("-mavx512f", "-mfma")}
 
 @functools.cache
 def build(source: Path) -> ctypes.CDLL | None:
-    """None on other CPUs, or without a compiler. It takes about a second, so nothing is kept on the disk."""
+    """None on other CPUs, or without a compiler. It takes a second or two, so nothing is kept on the disk."""
     instructions = _INSTRUCTIONS.get(torch.backends.cpu.get_cpu_capability())
     compiler = shutil.which(os.environ.get("CXX", "g++"))
     if not (instructions and compiler):

@@ -22,13 +22,13 @@ from optforge.runtime import private
 from optforge.runtime.devices import cpu_info
 from optforge.transforms.cpu_decoding import is_transposed_linear
 from optforge.transforms.cpu_heap import use_huge_pages
+from optforge.transforms.cpu_training import ATTENTION, OPERATORS
 from optforge.transforms.patches import Patches, forward_of
 
 _MATMULS = ("mm", "mm.out", "addmm", "addmm.out")
-_ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
 _ONLY_WIDENED = (
     *("bmm", "bmm.out", "baddbmm", "convolution", "convolution_backward"),
-    *(_ATTENTION, f"{_ATTENTION}_backward", "mkldnn_rnn_layer", "mkldnn_rnn_layer_backward"),
+    *(ATTENTION, f"{ATTENTION}_backward", "mkldnn_rnn_layer", "mkldnn_rnn_layer_backward"),
 )
 _SMALLEST_FOR_ONEDNN = 2**22  # multiply-adds; below this its set-up costs more than it saves
 _WIDE = 2**14  # columns
@@ -43,6 +43,12 @@ def speed_up_cpu_matmuls(compute: torch.dtype, patches: Patches) -> list[str]:
     _Kernels.install(_MATMULS + (_ONLY_WIDENED if widened else ()), patches)
     patches.scopes.append(lambda: _Kernels.using(widened=widened, onednn=onednn))
     return [name for name, used in (("widened_matmul", widened), ("onednn_matmul", onednn)) if used]
+
+
+def use_training_kernels(patches: Patches, on_use: Callable[[], None]) -> None:
+    """Those of cpu_training.py, for the calls that they suit."""
+    _Kernels.install(tuple(OPERATORS), patches)
+    patches.scopes.append(lambda: _Kernels.using(on_own_kernel=on_use))
 
 
 def pack_weights(model: nn.Module, rows: int, patches: Patches) -> bool:
@@ -103,6 +109,7 @@ class _Kernels:
     widened: torch.dtype | None = None
     onednn = False
     packed: ClassVar[dict[tuple[Any, ...], Tensor]] = {}
+    on_own_kernel: ClassVar[Callable[[], None] | None] = None
     _users = 0
     _libraries: ClassVar[dict[str, torch.library.Library]] = {}
 
@@ -134,9 +141,13 @@ class _Kernels:
 
 def _replacement(name: str, original: Any) -> Callable[..., Any]:
     functional = getattr(torch.ops.aten, name.removesuffix(".out")).default
+    own, widens = OPERATORS.get(name), name in _MATMULS + _ONLY_WIDENED
 
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
-        half = _Kernels.widened
+        half = _Kernels.widened if widens else None
+        if own and _Kernels.on_own_kernel and (result := own(*args, **kwargs)) is not None:
+            _Kernels.on_own_kernel()
+            return result
         if _Kernels.packed and name in _MATMULS and _is_linear(args, kwargs):
             weight = _Kernels.packed.get(_identity(args[-1]))
             if weight is not None:
@@ -148,7 +159,7 @@ def _replacement(name: str, original: Any) -> Callable[..., Any]:
             wide = functional(*(_cast(arg, half, torch.float32) for arg in args), **_cast(kwargs, half, torch.float32))
             if out is not None:
                 return _deliver(wide, out)
-            if name == _ATTENTION:
+            if name == ATTENTION:
                 return wide[0].to(half), wide[1]  # the log-sum-exp is always fp32
             return _cast(wide, torch.float32, half)
         if _Kernels.onednn and name in _MATMULS and _suits_onednn(args, kwargs):

@@ -9,12 +9,13 @@ from torch.nn import functional as F
 from optforge.recipe.recipe import Recipe
 from optforge.runtime import private
 from optforge.transforms.cpu_heap import keep_freed_memory
-from optforge.transforms.cpu_matmul import speed_up_cpu_matmuls
+from optforge.transforms.cpu_matmul import speed_up_cpu_matmuls, use_training_kernels
 from optforge.transforms.patches import Patches
 from optforge.transforms.precision import Dtypes
 from optforge.transforms.vocab_loss import VocabularyLoss, find_vocabulary_head
 
 _LARGE_TABLE = 2**20  # elements
+_LARGE_MODEL = 2**24  # parameters; a smaller one may never earn back the two seconds of building kernels
 
 
 @dataclass
@@ -31,6 +32,9 @@ def fuse_model(model: nn.Module, recipe: Recipe, dtypes: Dtypes, patches: Patche
     fusions, switches = Fusions(), recipe.fusion
     if switches.cpu_matmul and dtypes.device.type == "cpu":
         fusions.names += speed_up_cpu_matmuls(dtypes.compute, patches)
+        weights = list(model.parameters())
+        if sum(map(Tensor.numel, weights)) >= _LARGE_MODEL and any(weight.requires_grad for weight in weights):
+            use_training_kernels(patches, lambda: fusions.note("cpu_kernels"))
     if switches.cpu_heap and dtypes.device.type == "cpu" and keep_freed_memory(patches):
         fusions.note("cpu_heap")
     if switches.cpu_embedding and dtypes.device.type == "cpu":
