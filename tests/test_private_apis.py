@@ -69,14 +69,11 @@ def test_buffers_and_parameters():
 
 
 def test_reading_the_autograd_graph():
-    weight, target = nn.Parameter(torch.ones(3, 4)), torch.tensor([1, -100, 2])
+    weight = nn.Parameter(torch.ones(3, 4))
     assert private.cast_source(weight.bfloat16().t()) is weight and private.cast_source(weight * 2) is None
     assert [(name, found is weight) for name, found in private.parameter_uses(weight.exp().sum())] == [
         ("ExpBackward0", True)
     ]
-    assert private.averaged_items(2 * F.cross_entropy(weight, target) + 1) == 2
-    assert private.averaged_items(F.cross_entropy(weight, target, reduction="sum")) == "sum"
-    assert private.averaged_items(F.cross_entropy(weight, target, reduction="sum") / 2) is None
 
 
 def test_operator_schemas():

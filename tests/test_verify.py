@@ -120,9 +120,17 @@ def test_a_wrong_count_fails_and_is_not_taken_for_coupling():
     def large_only(output, target):
         return (output - target)[target > 0].square().mean()
 
-    verdict = verify_regression(Stack, "micro_batch=3", loss_fn=large_only)
+    verdict = verify_regression(Stack, "micro_batch=3", loss_fn=large_only, count_fn=lambda _, target: len(target))
     assert (verdict.ok, verdict.coupled, verdict.causes) == (False, False, ("micro_batch",))
-    assert verify_regression(Stack, "micro_batch=3", loss_fn=large_only, count_fn=lambda _, target: (target > 0).sum())
+    assert verify_regression(Stack, "micro_batch=3", loss_fn=large_only)
+
+
+def test_terms_with_counts_of_their_own_are_not_taken_for_coupling():
+    def two_counts(output, target):
+        return (output - target)[target > 0].square().mean() + output.abs().mean()
+
+    verdict = verify_regression(Stack, "micro_batch=3", loss_fn=two_counts)
+    assert verdict.ok and not verdict.coupled, str(verdict)
 
 
 def test_randomness_that_is_not_a_dropout_layer():

@@ -38,8 +38,11 @@ def couples_samples(trials: Trials, model: nn.Module) -> bool:
     whole = _gradient(trials, model, trials.pieces(model, batch, None, 1))
     try:
         halves = torch.stack([_gradient(trials, model, [half]) for half in trials.pieces(model, batch, None, 2)], 1)
+        weighted = _gradient(trials, model, trials.pieces(model, batch, None, 2))
     except ValueError:  # BatchNorm refuses a single sample
         return True
+    if (weighted - whole).norm() <= _ROUNDING * whole.norm():  # terms with counts of their own fit no one weight
+        return False
     halves = halves.nan_to_num(0.0, 0.0, 0.0)
     if not whole.isfinite().all():
         return False

@@ -19,7 +19,8 @@ from optforge.runtime.world import World
 from optforge.training.apply import apply_recipe
 from optforge.training.pieces import Piece, Splitter, rows_of, samples_in
 from optforge.training.run import Run, trainer_of
-from optforge.training.tally import score
+from optforge.training.scoring import score
+from optforge.training.weigher import Weigher
 from optforge.transforms.cpu_matmul import speed_up_cpu_matmuls
 from optforge.transforms.huggingface import causal_part
 from optforge.transforms.patches import Patches
@@ -65,32 +66,33 @@ class Trials:
     def pieces(
         self, model: nn.Module, batch: tuple[Any, Any], micro_batch: int | None, ranks: int, depth: int = 1
     ) -> list[Piece]:
-        options = (self.options.get(key) for key in ("loss_fn", "count_fn", "split_fn"))
-        split = Splitter(micro_batch, *options, causal_part(model) is not None, depth)  # type: ignore[call-arg, arg-type]
+        split = self._splitter(model, self.options.get("loss_fn"), micro_batch, depth)
         return [piece for rank in range(ranks) for piece in split(*self._share(batch, rank, ranks))]
 
     def plain_backward(
         self, model: nn.Module, pieces: list[Piece], loss_fn: Any, half: torch.dtype | None = None
     ) -> Tensor:
-        """The gradients of the mean over the pieces, in ordinary PyTorch. One piece is the plain loop itself."""
+        """The gradients of the pieces, weighted as a run weights them. One piece is the plain loop itself."""
         device, scale = self.world.device, 1024.0 if half == torch.float16 else 1.0
-        total_loss, total_count = torch.zeros((), device=device), 0.0
-        for piece in [piece for piece in pieces if piece.nominal] or pieces:
+        weigher = Weigher(World(device, alone=True), self._splitter(model, loss_fn), half is not None)
+        tally = weigher.begin(sum(piece.nominal for piece in pieces))
+        weigher.expect(pieces)
+        for piece in pieces:
             placed = piece.to(device)
             args, kwargs = as_arguments(placed.inputs)
             with torch.autocast(device.type, half) if half else nullcontext():
-                scored = score(model(*args, **kwargs), placed.target, loss_fn)
-            seen = None if self.options.get("count_fn") else scored.averaged_items
-            sums = isinstance(seen, str) or getattr(loss_fn, "reduction", None) == "sum"
-            count = 1.0 if sums or len(pieces) == 1 else float(seen if isinstance(seen, Tensor) else piece.count)
-            (scored.loss * (count * scale)).backward()
-            total_loss, total_count = total_loss + scored.loss.detach() * count, 1.0 if sums else total_count + count
-        if total_count * scale != 1:
+                if len(pieces) == 1:
+                    loss = score(model(*args, **kwargs), placed.target, loss_fn).loss
+                else:
+                    loss = weigher.weigh_output(tally, placed, model(*args, **kwargs))
+            (loss * scale).backward()
+        means, factor = tally.finish() if len(pieces) > 1 else (None, None)
+        if factor is not None or scale != 1:
             criterion = list(loss_fn.parameters()) if isinstance(loss_fn, nn.Module) else []
             for weight in {*model.parameters(), *criterion}:
                 if weight.grad is not None:
-                    weight.grad /= total_count * scale
-        return total_loss / total_count
+                    weight.grad *= (1 if factor is None else factor) / scale
+        return loss.detach() if means is None else means.loss
 
     def plain(self, recipe: Recipe, split: Split, half: torch.dtype | None = None, noise: float = 0) -> Trace:
         """`half` and `noise` show what rounding does."""
@@ -182,6 +184,10 @@ class Trials:
     def loss_fn(self) -> Any:
         loss_fn = self.options.get("loss_fn")
         return copy.deepcopy(loss_fn).to(self.world.device) if isinstance(loss_fn, nn.Module) else loss_fn
+
+    def _splitter(self, model: nn.Module, loss_fn: Any, micro_batch: int | None = None, depth: int = 1) -> Splitter:
+        count_fn, split_fn = self.options.get("count_fn"), self.options.get("split_fn")
+        return Splitter(micro_batch, loss_fn, count_fn, split_fn, causal_part(model) is not None, depth)
 
     def _share(self, batch: tuple[Any, Any], rank: int, ranks: int) -> tuple[Any, Any]:
         if ranks == 1:

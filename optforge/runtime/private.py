@@ -10,8 +10,6 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
-_SCALAR_ARITHMETIC = ("AddBackward", "SubBackward", "MulBackward", "DivBackward", "ToCopyBackward")
-_MEAN, _SUM = 1, 2
 _UNUSED_TAG = 2**20
 
 
@@ -81,25 +79,6 @@ def parameter_uses(tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
             elif child is not None and child not in seen:
                 seen.add(child)
                 pending.append(child)
-
-
-def averaged_items(loss: Tensor) -> Tensor | str | None:
-    """Reads from the autograd graph what the one cross-entropy in `loss` divided by; "sum" if it is a plain sum."""
-    found, frontier = [], [loss.grad_fn]
-    for _ in range(5):
-        nodes: list[Any] = [node for node in frontier if node is not None]
-        found += [node for node in nodes if node.name().startswith("NllLoss") or hasattr(node, "averaged_items")]
-        arithmetic = [node for node in nodes if node.name().startswith(_SCALAR_ARITHMETIC)]
-        frontier = [child for node in arithmetic for child, _ in node.next_functions]
-    if len(set(found)) != 1:
-        return None
-    node = found[0]
-    items = node.averaged_items if hasattr(node, "averaged_items") else None
-    if node.name().startswith("NllLoss"):
-        items = {_MEAN: node._saved_total_weight, _SUM: "sum"}.get(node._saved_reduction)
-    if isinstance(items, Tensor):
-        return items.detach() if items.dtype.itemsize >= 4 else None  # a half-precision count is rounded
-    return items if node is loss.grad_fn else None
 
 
 def named_arguments(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:

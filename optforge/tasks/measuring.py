@@ -16,8 +16,8 @@ from optforge.runtime.memory import MemoryReading, peak_rss_bytes
 from optforge.runtime.quiet import no_logging
 from optforge.tasks.context import Context
 from optforge.training.run import Run, trainer_of
+from optforge.training.scoring import score
 from optforge.training.step_log import tokens_in
-from optforge.training.tally import score
 
 # The first step creates the optimizer's state and compiles, the second lets DDP and ZeRO-3 settle, and the third is
 # captured or has its memory measured.

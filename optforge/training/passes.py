@@ -1,8 +1,7 @@
 """Runs the model forward and backward under the recipe's settings."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,11 +10,12 @@ from torch import Tensor
 from optforge.backends.base import Backend
 from optforge.backends.buffers import BufferSync
 from optforge.errors import RecipeError
-from optforge.runtime.trees import as_arguments, map_tensors, tensors_in
+from optforge.runtime.trees import as_arguments
 from optforge.training.pieces import Piece
-from optforge.training.tally import Scored, score
+from optforge.training.scoring import zero_from
+from optforge.transforms.huggingface import pretrained_parts
 from optforge.transforms.masks import known_masks
-from optforge.transforms.vocab_loss import LazyLogits, VocabularyLoss
+from optforge.transforms.vocab_loss import VocabularyLoss
 
 
 class Passes:
@@ -48,38 +48,31 @@ class Passes:
         with self.in_scope():
             return self.backend.call(lambda: self._forward(args, kwargs))
 
-    def loss(self, piece: Piece) -> Scored:
+    def loss(self, piece: Piece, weigh: Callable[[Any], Tensor], traces_model: bool = False) -> Tensor:
+        """What `weigh` makes of the model's output, while the weights outside the blocks are whole.
+
+        In an evaluation, `traces_model` gives a loss that the model computes the graph from which its count is read.
+        """
         args, kwargs = as_arguments(piece.inputs)
-        results = []
+        training = torch.is_grad_enabled()
+        counted_by_labels = "labels" in kwargs and not training and pretrained_parts(self.model)
 
         def forward() -> Tensor:
-            with self._deferring(), self.dtypes.autocast(for_loss=True):
-                results.append(self._score(self._forward(args, kwargs), piece.target))
-            return results[0].loss
+            tracing = _bare_graph() if traces_model and not training and not counted_by_labels else nullcontext()
+            with self._deferring(), self.dtypes.autocast(for_loss=True), tracing:
+                loss = weigh(self._forward(args, kwargs))
+            return loss if training else loss.detach()
 
         with self.in_scope():
-            loss = self.backend.call(forward)
-        return replace(results.pop(), loss=loss)  # as the back end has hooked it
+            return self.backend.call(forward)
 
     def _forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with self.dtypes.autocast():
             return self.model(*args, **kwargs)
 
-    def _score(self, output: Any, target: Any) -> Scored:
-        if (
-            torch.is_grad_enabled()
-            or self.loss_fn is None
-            or any(isinstance(t, LazyLogits) for t in tensors_in(output))
-        ):
-            return score(output, target, self.loss_fn)
-        with torch.enable_grad():  # gives the loss a small graph of its own, from which its count is read
-            output = map_tensors(lambda t: t.detach().requires_grad_().clone() if t.is_floating_point() else t, output)
-            return score(output, target, self.loss_fn)
-
     def zero_loss(self, piece: Piece) -> Tensor:
-        """Reaches every output. For a rank that joins a loop of the user's own, whose criterion it cannot know."""
-        outputs = [tensor for tensor in tensors_in(self.output(*as_arguments(piece.inputs))) if tensor.requires_grad]
-        return torch.stack([tensor.float().sum() for tensor in outputs]).sum() * 0
+        """For a rank that joins a loop of the user's own, whose criterion it cannot know."""
+        return zero_from(self.output(*as_arguments(piece.inputs)))
 
     def backward(self, loss: Tensor, last: bool) -> None:
         if not loss.requires_grad:
@@ -88,3 +81,14 @@ class Passes:
             )
         with self.in_scope(), torch.autocast(self.dtypes.device.type, enabled=False):
             self.backend.backward(loss, last)
+
+
+@contextmanager
+def _bare_graph() -> Iterator[None]:
+    """A graph that no backward pass will run, so it keeps no activations."""
+
+    def kept(tensor: Tensor) -> Tensor:
+        return tensor.new_empty(0) if tensor.requires_grad and tensor.numel() > 1 else tensor.detach()
+
+    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(kept, lambda tensor: tensor):
+        yield

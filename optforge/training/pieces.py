@@ -1,8 +1,9 @@
-"""Cuts a rank's batch into micro-batches, and says how many items each one's loss averages."""
+"""Cuts a rank's batch into micro-batches, and counts their labels."""
 
 import functools
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from numbers import Real
 from typing import Any, Protocol
 
 import torch
@@ -12,7 +13,9 @@ from optforge.errors import RecipeError
 from optforge.interface import IGNORE
 from optforge.runtime.trees import map_tensors, tensors_in
 
-CountFn = Callable[[Any, Any], float | Tensor]
+Count = float | Tensor  # a tensor is never read, since the host would wait for it
+Counts = Mapping[str, Count | None]  # for each term of the loss; None for a sum
+CountFn = Callable[[Any, Any], Count | Counts]
 SplitFn = Callable[[Any, Any, int], Iterable[tuple[Any, Any]]]
 
 _PIECES_A_STAGE = 4  # with no micro_batch, since a pipeline with one piece would idle most of the time
@@ -22,9 +25,14 @@ _PIECES_A_STAGE = 4  # with no micro_batch, since a pipeline with one piece woul
 class Piece:
     inputs: Any
     target: Any
-    count: float | Tensor  # a tensor if the labels are on a GPU, where reading it would make the host wait
-    nominal: float  # the count, or a stand-in of the same size that the host knows
+    count: Count | Counts | None = None  # what count_fn says
+    nominal: float = 1  # about as large as the count, and known from the shapes
     padding: bool = False
+    in_rows: bool = True  # false if split_fn has cut another dimension than the first
+
+    @functools.cached_property
+    def rows(self) -> int:
+        return samples_in(self.inputs, self.target)
 
     def to(self, device: torch.device, floats: torch.dtype | None = None) -> "Piece":
         """`floats` is the dtype that floating-point inputs are cast to; targets keep theirs."""
@@ -40,7 +48,8 @@ class Piece:
             }
         else:
             inputs = map_tensors(lambda tensor: move(tensor, floats), self.inputs)
-        return Piece(inputs, map_tensors(move, self.target), self.count, self.nominal, self.padding)
+        target, count = map_tensors(move, (self.target, self.count))
+        return Piece(inputs, target, count, self.nominal, self.padding, self.in_rows)
 
 
 class Sizer(Protocol):
@@ -61,12 +70,14 @@ class Splitter:
     split_fn: SplitFn | None
     shifts_labels: bool
     depth: int = 1  # of the pipeline
-    reads_on_host: bool = True  # false for a captured step
 
     def __call__(self, inputs: Any, target: Any) -> list[Piece]:
         if inputs is None or samples_in(inputs, target) == 0:
             return []
-        return [self._piece(*pair) for pair in self._split(inputs, target)]
+        pieces = [self._piece(*pair) for pair in self._split(inputs, target)]
+        if self.split_fn and sum(piece.rows for piece in pieces) != samples_in(inputs, target):
+            return [replace(piece, in_rows=False) for piece in pieces]
+        return pieces
 
     def sums_loss(self) -> bool:
         return self._setting("reduction") == "sum"
@@ -91,42 +102,54 @@ class Splitter:
         return [tuple(rows_of(part, slice(s, s + each), size) for part in (inputs, target)) for s in starts]  # type: ignore[misc]
 
     def _piece(self, inputs: Any, target: Any) -> Piece:
-        count, most = (
-            (self.count_fn(inputs, target), samples_in(inputs, target))
-            if self.count_fn
-            else self._count(inputs, target)
-        )
-        if isinstance(count, Tensor) and not (count.is_cpu and self.reads_on_host):
-            return Piece(inputs, target, count, most)
-        return Piece(inputs, target, float(count), float(count))
+        count = self.count_fn(inputs, target) if self.count_fn else None
+        for each in count.values() if isinstance(count, Mapping) else [count] if self.count_fn else []:
+            if not is_count(each) and not (each is None and isinstance(count, Mapping)):
+                raise RecipeError(
+                    f"count_fn has to return one number, or {{name: number}}; it returned {described(each)}."
+                )
+        labels = self._labels(inputs, target)
+        return Piece(inputs, target, count, self._elements(labels) or samples_in(inputs, target))
 
-    def _count(self, inputs: Any, target: Any) -> tuple[float | Tensor, int]:
-        labels, samples = target, samples_in(inputs, target)
+    def count_labels(self, piece: Piece) -> Count:
+        """The labels that are not ignored, or the elements that a torch criterion averages, or else the samples."""
+        labels = self._labels(piece.inputs, piece.target)
+        if labels is None or labels.is_floating_point() or not self._elements(labels):
+            return self._elements(labels) or piece.rows
+        ignored = self._setting("ignore_index")
+        return (labels.long() != (IGNORE if ignored is None else ignored)).sum()
+
+    def _labels(self, inputs: Any, target: Any) -> Tensor | None:
+        labels = target
         if target is None and isinstance(inputs, Mapping) and isinstance(inputs.get("labels"), Tensor):
             labels = inputs["labels"][..., 1:] if self.shifts_labels else inputs["labels"]
             labels = inputs["shift_labels"] if inputs.get("shift_labels") is not None else labels
-        if not isinstance(labels, Tensor):
-            return samples, samples
-        criterion = type(self.loss_fn).__module__ == nn.modules.loss.__name__
-        if labels.is_floating_point():
-            if isinstance(self.loss_fn, nn.CrossEntropyLoss):  # class probabilities
-                samples = labels.numel() // labels.shape[min(1, labels.ndim - 1)]
-            elif criterion and self._setting("reduction") == "mean":
-                samples = labels.numel()
-            return samples, samples
-        if isinstance(self.loss_fn, nn.CTCLoss | nn.MultiLabelMarginLoss):
-            return samples, samples
-        ignored = self._setting("ignore_index")
-        kept = labels.long() != (IGNORE if ignored is None else ignored)
-        weights = self._setting("weight")
-        if isinstance(self.loss_fn, nn.CrossEntropyLoss | nn.NLLLoss) and weights is not None:
-            return (weights[(labels * kept).to(weights.device)] * kept.to(weights.device)).sum(), labels.numel()
-        return kept.sum(), labels.numel()
+        return labels if isinstance(labels, Tensor) else None
+
+    def _elements(self, labels: Tensor | None) -> int | None:
+        if labels is None or isinstance(self.loss_fn, nn.CTCLoss | nn.MultiLabelMarginLoss):
+            return None
+        if not labels.is_floating_point():
+            return labels.numel()
+        if isinstance(self.loss_fn, nn.CrossEntropyLoss):  # class probabilities
+            return labels.numel() // labels.shape[min(1, labels.ndim - 1)]
+        is_criterion = type(self.loss_fn).__module__ == nn.modules.loss.__name__
+        return labels.numel() if is_criterion and self._setting("reduction") == "mean" else None
 
     def _setting(self, name: str) -> Any:
         if isinstance(self.loss_fn, functools.partial):
             return self.loss_fn.keywords.get(name)
         return getattr(self.loss_fn, name, None)
+
+
+def is_count(value: Any) -> bool:
+    return value.numel() == 1 if isinstance(value, Tensor) else isinstance(value, Real) and float(value) >= 0
+
+
+def described(value: Any) -> str:
+    if isinstance(value, Tensor):
+        return f"a tensor of shape {tuple(value.shape)}"
+    return repr(value) if isinstance(value, Real) else type(value).__name__
 
 
 def micro_batch_size(setting: int | None, samples: int, depth: int) -> int:
@@ -140,11 +163,11 @@ def samples_in(inputs: Any, target: Any) -> int:
 
 def rows_of(tree: Any, rows: slice, size: int) -> Any:
     if isinstance(tree, Mapping):  # may hold a list with an entry for each sample, such as texts or ids
-        tree = {key: value[rows] if _is_column(value, size) else value for key, value in tree.items()}
-    elif _is_column(tree, size):
+        tree = {key: value[rows] if is_column(value, size) else value for key, value in tree.items()}
+    elif is_column(tree, size):
         return tree[rows]
     return map_tensors(lambda tensor: tensor[rows] if tensor.ndim and len(tensor) == size else tensor, tree)
 
 
-def _is_column(value: Any, size: int) -> bool:
+def is_column(value: Any, size: int) -> bool:
     return isinstance(value, list) and len(value) == size and not tensors_in(value)

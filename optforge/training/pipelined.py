@@ -18,7 +18,10 @@ from optforge.training.pieces import Piece, Splitter
 from optforge.training.tally import Tally
 from optforge.training.trainer import Trainer
 from optforge.training.update import Updater
+from optforge.training.weigher import Weigher
 from optforge.transforms.fusion import move_step_counts
+
+_COMPARED_BATCHES = 3  # by their content; later ones only by their shapes
 
 
 class PipelineTrainer(Trainer):
@@ -31,6 +34,9 @@ class PipelineTrainer(Trainer):
         self._holds_logits = holds_logits
         self._checksum = 0
         self._has_trained = False
+        self._form: Any = None  # of the last stage's totals
+        self._last_stage_checks = False
+        self._batches_to_compare = _COMPARED_BATCHES
 
     def prepare(self, pieces: list[Piece]) -> None:
         """Splits the model, if that has not happened yet."""
@@ -65,14 +71,33 @@ class PipelineTrainer(Trainer):
     def _announce(self, action: Action, pieces: list[Piece]) -> list[Message]:
         batch = [(piece.inputs, piece.target) for piece in pieces]
         self._checksum = zlib.crc32(repr([tensor.shape for tensor in tensors_in(batch)]).encode())
-        for tensor in tensors_in(batch):
-            if tensor.is_cpu:  # reading one on a GPU would make the host wait
+        self._batches_to_compare -= 1
+        for tensor in tensors_in(batch) if self._batches_to_compare >= 0 else ():
+            if tensor.is_cpu:
                 content = tensor.detach().contiguous().view(-1).view(torch.uint8).numpy()
                 self._checksum = zlib.crc32(content, self._checksum)  # type: ignore[arg-type]
         return super()._announce(action, pieces)
 
-    def _new_tally(self, nominal: float, alone: bool = False) -> Tally:
-        return super()._new_tally(nominal)
+    def _is_whole(self, pieces: list[Piece]) -> bool:
+        return False
+
+    def _conclude(self, weigher: Weigher, tally: Tally, any_met_new_term: bool) -> None:
+        super()._conclude(weigher, tally, any_met_new_term)
+        if self._last_stage_checks:
+            along, checks = self.backend.along, weigher.checks
+            found = weigher.description, checks.difference, checks.warning
+            weigher.description, checks.difference, warning = along.broadcast(found, along.size - 1)
+            if warning:
+                checks.warn(warning)
+
+    def _take_totals(self, tally: Tally) -> None:
+        """From the last stage, which alone sees the loss."""
+        along = self.backend.along
+        has_changed, checks = along.exchange(tally.form != self._form, self.weigher.is_checking)[-1]
+        self._last_stage_checks = bool(checks)
+        if has_changed:
+            self._form = along.broadcast(tally.form, along.size - 1)
+        tally.take_from(along, along.size - 1, self._form)
 
     def _run(self, pieces: list[Piece], tally: Tally, training: bool) -> None:
         backend, everyone = self.backend, self.backend.setup.everyone
@@ -80,6 +105,7 @@ class PipelineTrainer(Trainer):
         padding = padded_count(backend.settings, len(pieces)) - len(pieces)
         self.padded_pieces += padding * self.world.size
         pieces = [*pieces, *[replace(pieces[-1], padding=True)] * padding]
+        self.weigher.expect(pieces)
         works: list[Work] = []
 
         def find_routes() -> None:
@@ -101,7 +127,7 @@ class PipelineTrainer(Trainer):
                     "penalty, or pipeline=none."
                 )
             self._has_trained = True
-        tally.take_from(backend.along, backend.along.size - 1)
+        self._take_totals(tally)
 
     def _work(self, piece: Piece, route: Route, tally: Tally) -> Work:
         def forward() -> Any:
@@ -110,6 +136,6 @@ class PipelineTrainer(Trainer):
 
         def loss() -> Tensor:
             with self.passes.running(piece) as placed:
-                return self.updater.scaled(tally.add(piece, self.passes.loss(placed)))
+                return self.updater.scaled(self.weighted_loss(placed, tally))
 
         return Work(route, forward, loss)

@@ -4,20 +4,21 @@ import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
 
 from optforge.backends.lockstep import Action
 from optforge.errors import RecipeError
-from optforge.runtime import private
 from optforge.runtime.trees import map_tensors
 from optforge.storage.reading import open_checkpoint
 from optforge.training.captured import CapturedStep
-from optforge.training.pieces import Piece
+from optforge.training.pieces import Count, Piece, described, is_count
 from optforge.training.saving import Saver
+from optforge.training.scoring import as_scored, is_loss
 from optforge.training.step_log import StepLog
-from optforge.training.tally import Evaluation, Scored
+from optforge.training.tally import Evaluation
 from optforge.training.trainer import Trainer
 from optforge.training.update import StepResult
 from optforge.transforms.compile import Compiled
@@ -43,6 +44,8 @@ class Run:
         self._compiled, self._applied, self._saver = compiled, applied, Saver(trainer)
         self._awaiting_backward: tuple[Piece, bool] | None = None
         self._in_microbatches = self._closed = False
+        if captured is not None:
+            trainer.weigher.check_only_once()
 
     @property
     def applied(self) -> dict[str, Any]:
@@ -56,6 +59,10 @@ class Run:
             "padded_micro_batches": trainer.padded_pieces,
             "skipped_steps": trainer.updater.skipped_steps,
         }
+        if trainer.last_weigher.description is not None:
+            applied["loss_rule"] = trainer.last_weigher.description
+        if trainer.last_weigher.checks.difference is not None:
+            applied["loss_split_error"] = trainer.last_weigher.checks.difference
         if callable(trainer.split.micro_batch):
             applied["micro_batch"] = trainer.split.micro_batch.last
         if trainer.updater.loss_scale is not None:
@@ -101,19 +108,28 @@ class Run:
         self._require_open()
         return self._trainer.passes.output(args, kwargs)
 
-    def backward(self, loss: Tensor) -> None:
-        """`loss` is the mean over the current micro-batch."""
+    def backward(self, loss: Tensor | Mapping[str, Tensor], count: Count | None = None) -> None:
+        """`loss` is the current micro-batch's. `count` is the number of items that it averaged, if it does not show."""
         self._require_own_loop()
         if self._awaiting_backward is None:
             raise RecipeError(
                 "Call run.backward once for each piece of `for x, y in run.microbatches(inputs, target)`. "
                 "With several losses, pass their sum."
             )
-        if not isinstance(loss, Tensor) or loss.numel() != 1:
-            raise RecipeError("run.backward takes the mean loss of the micro-batch, as a tensor with one element.")
+        if not is_loss(loss):
+            raise RecipeError("run.backward takes the loss of the micro-batch, as a tensor with one element.")
         (piece, last), self._awaiting_backward = self._awaiting_backward, None
+        if count is not None:
+            if isinstance(count, Mapping) or isinstance(loss, Mapping):
+                raise RecipeError(
+                    "The counts of several terms are needed before the first backward pass. Pass "
+                    "count_fn(inputs, target), returning {name: count}, to apply_recipe, and leave out `count`."
+                )
+            if not is_count(count):
+                raise RecipeError(f"count is one number of items, such as mask.sum(); it got {described(count)}.")
+            piece = replace(piece, count=count.detach().reshape(()) if isinstance(count, Tensor) else count)
         with self._discarding_on_error():
-            self._trainer.backward(piece, Scored(loss.reshape(()), {}, private.averaged_items(loss)), last)
+            self._trainer.backward(piece, as_scored(loss), last)
 
     def update(self) -> StepResult:
         """Unscale, clip, step the optimizer and the scheduler, and clear the gradients."""
@@ -192,7 +208,7 @@ class Run:
                 pieces = self._trainer.start(Action.MICROBATCHES, inputs, target)
                 for index, piece in enumerate(pieces, 1):
                     with self._trainer.passes.running(piece) as placed:
-                        self._awaiting_backward = piece, index == len(pieces)
+                        self._awaiting_backward = placed, index == len(pieces)
                         yield placed.inputs, placed.target
                     if self._awaiting_backward is not None:
                         raise RecipeError("A micro-batch got no run.backward(loss). Call that, not loss.backward().")

@@ -1,6 +1,6 @@
-"""Weights each piece's loss by the items that it averaged, so that the pieces add up to one big batch."""
+"""Adds up the pieces' losses, each weighted by its count, so that they give the loss of one big batch."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from optforge.errors import RecipeError
-from optforge.runtime import private
 from optforge.runtime.devices import scalar
 from optforge.runtime.world import World
-from optforge.training.pieces import Piece
+from optforge.training.loss_rule import Share
+from optforge.training.pieces import Count
 
 
 @dataclass(frozen=True)
@@ -20,73 +20,64 @@ class Evaluation:
 
     loss: Tensor
     metrics: dict[str, Tensor] = field(default_factory=dict)
-
-
-@dataclass(frozen=True)
-class Scored:
-    loss: Tensor
-    metrics: dict[str, Any]
-    averaged_items: Tensor | str | None  # as the loss's own graph tells: a count, "sum" or unknown
-
-
-def score(output: Any, target: Any, loss_fn: Any) -> Scored:
-    if loss_fn is not None:
-        value = loss_fn(output, target)
-    else:
-        value = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", output)
-    loss, metrics = value if loss_fn and isinstance(value, tuple) and len(value) == 2 else (value, {})
-    if not isinstance(loss, Tensor) or loss.numel() != 1 or not isinstance(metrics, Mapping):
-        found = f"a tensor of shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
-        if loss_fn is not None:
-            raise RecipeError(f"loss_fn has to return a mean, or (mean, {{name: mean}}); it returned {found}.")
-        raise RecipeError(f"The model returned no loss (got {found}). Pass loss_fn to apply_recipe, or pass labels.")
-    return Scored(loss.reshape(()) if loss.ndim else loss, dict(metrics), private.averaged_items(loss))
+    count: Tensor | None = None  # of the items that the loss averaged
 
 
 class Tally:
-    """The sums over one update or one evaluation.
+    """The sums over one update or one evaluation. Terms with different counts have a slot each, and sums the last.
 
-    The true total is known only once every piece has run. Until then the pieces are divided by a nominal total of the
-    same size, and `correction` makes up the difference.
+    With one slot, the true total is needed only once every piece has run. Until then the pieces are divided by a
+    nominal total of the same size, and a factor on the gradients makes up the difference. One factor cannot do that
+    for several slots, so their totals are `foreseen`.
     """
 
-    def __init__(self, world: World, nominal: float, *, sums: bool, trusts_counts: bool, alone: bool = False) -> None:
-        self.world, self.nominal, self.sums = world, nominal or 1.0, sums
-        self._trusts_counts, self._alone = trusts_counts, alone
-        self._totals: Tensor | None = None
+    def __init__(self, world: World, nominal: float, *, training: bool = True, alone: bool = False) -> None:
+        self.world, self.nominal, self.training, self.alone = world, nominal or 1.0, training, alone
+        self.foreseen: Tensor | None = None
         self.metric_names: list[str] = []
+        self.slots, self.sums = 1, False
+        self.pieces = 0
+        self._scale: Tensor | None = None  # what the leading slot was divided by, if another stage did that
+        self._totals: Tensor | None = None  # the count of the metrics, the metrics, the slots' values, their counts
 
-    def add(self, piece: Piece, scored: Scored) -> Tensor:
-        """Returns the loss to backpropagate."""
-        device, loss, metrics = self.world.device, scored.loss, scored.metrics
-        if self._totals is not None and sorted(metrics) != self.metric_names:
+    def add(self, shares: Sequence[Share], metrics: dict[str, Any], items: Count, padding: bool = False) -> Tensor:
+        """Returns the loss to backpropagate. The metrics are means over `items`."""
+        if self.pieces and sorted(metrics) != self.metric_names:
             raise RecipeError(
                 f"loss_fn returned the metrics {self.metric_names} and then {sorted(metrics)}. "
                 "Return the same each time."
             )
-        self.metric_names = sorted(metrics)
-        numbers: list[Any] = [1, loss, *(metrics[name] for name in self.metric_names)]
-        values = torch.stack([scalar(number, device) for number in numbers])
-        if self._alone:
-            self._totals = values
-            return loss
-        observed = None if self._trusts_counts else scored.averaged_items
-        self.sums |= isinstance(observed, str)
-        count = scalar(0 if piece.padding else observed if isinstance(observed, Tensor) else piece.count, device)
-        weighted = values * count
-        weight = count
-        if self.sums:
-            weight = scalar(not piece.padding, device)
-            weighted[1] = values[1] * weight
-        weighted = torch.where(weight > 0, weighted, 0)  # the mean of no items is NaN
+        self.metric_names, self.slots, self.pieces = sorted(metrics), len(shares), self.pieces + 1
+        self.sums |= shares[-1].count is None
+        figures = [1, *(metrics[name] for name in self.metric_names)]
+        counts = [*[items] * len(figures), *[1 if share.count is None else share.count for share in shares] * 2]
+        figures += [*(share.value if share.shown is None else share.shown for share in shares), *[1] * len(shares)]
+        values, weights = self._stacked(figures), self._stacked([0] * len(counts) if padding else counts)
+        weighted = torch.where(weights > 0, values * weights, 0)  # the mean of no items is NaN
         self._totals = weighted if self._totals is None else self._totals + weighted
-        return loss * (weight * (self.world.size / self.nominal))
+        if self.alone or not self.training:
+            return shares[0].value
+        if self.foreseen is None:
+            return shares[0].value * (weights[-1] * (self.world.size / self.nominal))
+        portions = weights[-self.slots :] / torch.where(self.foreseen > 0, self.foreseen, 1)
+        return (torch.stack([share.value.float() for share in shares]) * portions).sum() * self.world.size
 
-    def take_from(self, ranks: World, source: int) -> None:
+    def foresee(self, counts: Sequence[Count]) -> None:
+        """From this rank's totals of all slots but the sums'."""
+        self.foreseen = torch.cat([self.world.sum(self._stacked(counts)), self._stacked([1])])
+
+    @property
+    def form(self) -> tuple[list[str], int, bool]:
+        return self.metric_names, self.slots, self.sums
+
+    def take_from(self, ranks: World, source: int, form: tuple[list[str], int, bool]) -> None:
         """For a pipeline, where only the last stage sees the loss."""
-        own = None if self._totals is None else self._totals.cpu()
-        totals, self.metric_names, self.sums = ranks.broadcast((own, self.metric_names, self.sums), source)
-        self._totals = totals.to(self.world.device)
+        self.metric_names, self.slots, self.sums = form
+        size = 1 + len(self.metric_names) + 2 * self.slots
+        scale = self._stacked([self.nominal]) if self.foreseen is None else self.foreseen[:1]
+        message = torch.cat([self.totals, scale]) if ranks.rank == source else scale.new_empty(size + 1)
+        ranks.copy_from_first(message, source)
+        self._totals, self._scale = message[:-1], message[-1]
 
     @property
     def totals(self) -> Tensor:
@@ -97,10 +88,23 @@ class Tally:
     def finish(self, totals: Tensor | None = None) -> tuple[Evaluation, Tensor | None]:
         """The means over all ranks, and the factor that the gradients still need. `totals` are already summed."""
         totals = self.world.sum(self.totals) if totals is None else totals
-        if self._alone:
-            return Evaluation(totals[1], dict(zip(self.metric_names, totals[2:], strict=True))), None
-        means = totals / totals[0]
-        result = Evaluation(totals[1] if self.sums else means[1], dict(zip(self.metric_names, means[2:], strict=True)))
-        if self.sums:
-            return result, scalar(self.nominal, self.world.device)
-        return result, torch.where(totals[0] > 0, self.nominal / totals[0], 1.0)
+        items, metrics, values, counts = totals.split([1, len(self.metric_names), self.slots, self.slots])
+        means = torch.where(counts > 0, values / counts, 0)
+        loss = means[:-1].sum() + values[-1] if self.sums else means[0]
+        if not self.training:  # no figure at all is better than a perfect one
+            loss = torch.where(counts.any(), loss, torch.nan)
+        named = dict(zip(self.metric_names, metrics / items if self.metric_names else (), strict=True))
+        result = Evaluation(loss, named, items[0])
+        if self.alone:
+            return result, None
+        scale = self._scale
+        if scale is None:
+            scale = scalar(self.nominal, self.world.device) if self.foreseen is None else self.foreseen[0]
+        if self.sums and self.slots == 1:
+            return result, scale
+        return result, torch.where((counts[0] > 0) & (scale > 0), scale / counts[0], 1.0)
+
+    def _stacked(self, numbers: Sequence[Any]) -> Tensor:
+        made: dict[int, Tensor] = {id(number): number for number in numbers}
+        made = {key: scalar(number, self.world.device) for key, number in made.items()}
+        return torch.stack([made[id(number)] for number in numbers])

@@ -1,9 +1,10 @@
 """Accumulates, updates and evaluates, with all ranks together even when their data is uneven."""
 
+import functools
 import gc
 import warnings
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -17,8 +18,10 @@ from optforge.runtime.devices import scalar
 from optforge.runtime.memory import is_out_of_memory
 from optforge.training.passes import Passes
 from optforge.training.pieces import Piece, Sizer, Splitter
-from optforge.training.tally import Evaluation, Scored, Tally
+from optforge.training.scoring import Scored
+from optforge.training.tally import Evaluation, Tally
 from optforge.training.update import StepResult, Updater
+from optforge.training.weigher import Weigher
 
 _TRAINING = (Action.STEP, Action.MICROBATCHES, Action.UPDATE)
 
@@ -30,6 +33,10 @@ class Trainer:
         self.world, self.lockstep = self.backend.world, self.backend.setup.lockstep
         self.needs_closure = needs_closure(updater.optimizer)
         self.tally: Tally | None = None  # of the update in progress
+        half = passes.dtypes.compute != torch.float32
+        # A loop of the user's own may have another loss than loss_fn.
+        self.weigher, self._loop_weigher = (Weigher(self.world, split, half, self._reach_loss) for _ in range(2))
+        self.last_weigher = self.weigher  # of the latest update
         self.padded_pieces = 0
         self.joined_updates = 0
 
@@ -48,13 +55,19 @@ class Trainer:
         return self._start(action, pieces, self._announce(action, pieces))
 
     def accumulate(self, pieces: list[Piece]) -> None:
+        assert self.tally is not None
         for index, piece in enumerate(pieces, 1):
             with self.passes.running(piece) as placed:
-                self.backward(piece, self.passes.loss(placed), last=index == len(pieces))
+                self.passes.backward(self.updater.scaled(self.weighted_loss(placed, self.tally)), index == len(pieces))
 
-    def backward(self, piece: Piece, scored: Scored, last: bool) -> None:
+    def weighted_loss(self, placed: Piece, tally: Tally) -> Tensor:
+        weigh = functools.partial(self.weigher.weigh_output, tally, placed)
+        return self.passes.loss(placed, weigh, traces_model=self.weigher.is_in_model)
+
+    def backward(self, placed: Piece, scored: Scored, last: bool) -> None:
+        """For a loop of the user's own."""
         assert self.tally is not None
-        self.passes.backward(self.updater.scaled(self.tally.add(piece, scored)), last)
+        self.passes.backward(self.updater.scaled(self._loop_weigher.weigh_loss(self.tally, placed, scored)), last)
 
     def update(self) -> StepResult:
         return self._update(self.meet(Action.UPDATE, *self._update_summary()))
@@ -76,12 +89,13 @@ class Trainer:
                 )
             used, changed = (bytes(map(max, zip(*(r[part] for r in reports), strict=True))) for part in (0, 1))
         self.tally.sums = any(message.values[1] for message in messages)
+        self._conclude(self.last_weigher, self.tally, any(message.values[2] for message in messages))
         self.passes.buffers.finish(changed)
         tally, self.tally = self.tally, None
         return used, tally
 
     def evaluate(self, batches: Iterable[tuple[Any, Any]]) -> Evaluation:
-        tally, ran = self._new_tally(1.0), False
+        tally, ran = self.weigher.begin(1.0, training=False), False
         modes = {module: module.training for module in self.passes.model.modules()}
         try:
             for pieces in self._evaluation_rounds(batches):
@@ -93,12 +107,14 @@ class Trainer:
                 module.training = training
         if not ran:
             raise RecipeError("run.evaluate got no batch on any rank. An iterator that was used up is empty.")
+        self._conclude(self.weigher, tally, False)
         return tally.finish()[0]
 
     def score_all(self, pieces: list[Piece], tally: Tally) -> None:
+        self.weigher.expect(pieces)
         for piece in pieces:
             with torch.no_grad(), self.passes.running(piece) as placed:
-                tally.add(piece, self.passes.loss(placed))
+                self.weighted_loss(placed, tally)
 
     def meet(self, action: Action, *values: float) -> list[Message]:
         """Tell the others what this rank is about to do. While they are still training, train along with no data."""
@@ -152,47 +168,50 @@ class Trainer:
                 return
             for index, piece in enumerate(pieces, 1):
                 with self.passes.running(piece) as placed:
-                    self.backward(piece, Scored(self.passes.zero_loss(placed), {}, None), last=index == len(pieces))
+                    self.backward(placed, Scored(self.passes.zero_loss(placed)), last=index == len(pieces))
 
     def _announce(self, action: Action, pieces: list[Piece]) -> list[Message]:
-        counted = sum(piece.nominal > 0 for piece in pieces)
-        return self.meet(action, counted, sum(piece.nominal for piece in pieces), len(pieces))
+        return self.meet(action, len(pieces), sum(piece.nominal for piece in pieces))
 
     def _start(self, action: Action, pieces: list[Piece], messages: list[Message]) -> list[Piece]:
         pieces, nominal = self._equalised(action, pieces, messages)
         if self.tally is None:
-            alone = action is Action.STEP and len(pieces) == self.world.size == 1
-            self.tally = self._new_tally(nominal, alone)
+            self.last_weigher = self.weigher if action is Action.STEP else self._loop_weigher
+            self.tally = self.last_weigher.begin(nominal, alone=action is Action.STEP and self._is_whole(pieces))
             self.passes.buffers.start()
+        self.last_weigher.expect(pieces)
         return pieces
 
+    def _is_whole(self, pieces: list[Piece]) -> bool:
+        """Whether the loss needs no weight."""
+        return len(pieces) == self.world.size == 1 and not isinstance(pieces[0].count, Mapping)
+
     def _equalised(self, action: Action, pieces: list[Piece], messages: list[Message]) -> tuple[list[Piece], float]:
-        rows = [message.values if message.action is action else (0, 0, 0) for message in messages]
-        counted, nominals, present = ([*column] for column in zip(*rows, strict=True))
-        if not any(present):
+        rows = [message.values[:2] if message.action is action else (0, 0) for message in messages]
+        sizes, nominals = ([*column] for column in zip(*rows, strict=True))
+        if not any(sizes):
             raise RecipeError("The batch is empty on every rank. Pass inputs with at least one sample.")
-        sizes = present
-        if any(counted):  # a piece with no labels has a NaN loss, and maybe NaN gradients, so it is not run
-            pieces, sizes = [piece for piece in pieces if piece.nominal > 0], counted
         model = pieces[0] if pieces else None
         if not all(sizes):
             donor = sizes.index(max(sizes))
-            offered = replace(pieces[0].to(torch.device("cpu")), count=0) if self.world.rank == donor else None
-            model = self.world.broadcast(offered, donor)
+            model = self.world.broadcast(pieces[0].to(torch.device("cpu")) if self.world.rank == donor else None, donor)
         most = int(max(sizes))
         self.lockstep.expect_passes(action, most)
         self.padded_pieces += int(most * len(sizes) - sum(sizes))
         assert model is not None
         return [*pieces, *[replace(model, padding=True)] * (most - len(pieces))], sum(nominals)
 
-    def _new_tally(self, nominal: float, alone: bool = False) -> Tally:
-        trusts = self.split.count_fn is not None
-        return Tally(self.world, nominal, sums=self.split.sums_loss(), trusts_counts=trusts, alone=alone)
+    def _reach_loss(self) -> None:
+        """A rank that has skipped a sharded block must be found out before it waits for the others' counts."""
+        self.lockstep.take_turn(Action.BACKWARD, 0)
 
-    def _update_summary(self) -> tuple[float, float]:
+    def _conclude(self, weigher: Weigher, tally: Tally, any_met_new_term: bool) -> None:
+        weigher.conclude(tally, any_met_new_term)
+
+    def _update_summary(self) -> tuple[float, float, float]:
         assert self.tally is not None
         facts = self.backend.usage() + self.passes.buffers.changes() + repr(self.tally.metric_names).encode()
-        return zlib.crc32(facts), self.tally.sums
+        return zlib.crc32(facts), self.tally.sums, self.last_weigher.met_new_term
 
     def _update(self, messages: list[Message]) -> StepResult:
         if any(message.action is not Action.UPDATE for message in messages):
