@@ -1,15 +1,24 @@
-"""The recipe groups on a GPU. scripts/gpu_check runs these."""
+"""The recipe groups on one GPU. scripts/gpu_check runs these."""
+
+import contextlib
+from types import SimpleNamespace
 
 import pytest
 import torch
+from torch import nn
+from torch.nn import functional as F
 from torch.profiler import profile
 
 import optforge
 from optforge.analysis.estimate.estimator import Estimator
 from optforge.analysis.measure import measure
-from optforge.runtime.launcher import launch
-from optforge.runtime.world import launched_ranks
-from tests.helpers import SHARDINGS, Training, adamw, good_job, small_gpt, token_batches
+from optforge.cost.as_cuda import attention_kernels
+from optforge.cost.layers import Skeleton
+from optforge.models.lstm import LstmLanguageModel
+from optforge.runtime.trees import map_tensors
+from tests import test_masks as masks
+from tests.helpers import Training, adamw, good_job, rank, sgd, share, small_gpt, token_batches, token_loss
+from tests.test_cuda_kernels import Grouped
 from tests.test_estimate import workload
 
 pytestmark = pytest.mark.cuda
@@ -37,27 +46,101 @@ def test_attention_picks_the_kernel(kernel):
     assert names and all(kernel in name for name in names)
 
 
-@pytest.mark.parametrize("labels_on", ["cpu", "cuda"])
-def test_a_step_never_waits_for_the_gpu(labels_on):
-    batch = [part.contiguous().pin_memory().to(labels_on) for part in token_batches()[0]]
-    with on_gpu(optimizer=adamw).start("precision=bf16", "micro_batch=3", "clip_norm=1") as run:
-        run.step(*batch)
+@pytest.mark.parametrize("masked", [False, True])
+@pytest.mark.parametrize(
+    ("dtype", "key_heads"), [(torch.bfloat16, 4), (torch.bfloat16, 2), (torch.float32, 4)], ids=str
+)
+def test_the_estimator_knows_which_kernel_cuda_picks(dtype, key_heads, masked):
+    query, key = (
+        torch.ones(2, heads, 128, 64, dtype=dtype, device="cuda").requires_grad_() for heads in (4, key_heads)
+    )
+    mask = torch.ones(2, 1, 128, 128, dtype=torch.bool, device="cuda") if masked else None
+    expected = attention_kernels(torch.cuda.get_device_capability(), query, key, key, mask, not masked)[0]
+    with profile() as recorded:
+        F.scaled_dot_product_attention(query, key, key, mask, is_causal=not masked, enable_gqa=key_heads < 4)
+    assert any("::_scaled_dot_product" in event.key and expected in event.key for event in recorded.key_averages())
+
+
+def test_a_pipeline_counts_the_flops_of_grouped_queries():
+    skeleton = Skeleton(nn.Sequential(Grouped()), {}, torch.device("cuda"))
+    trace = skeleton.trace(["0"], torch.ones(3, 8, 16, 64, device="cuda"), contextlib.nullcontext)
+    assert trace.calls[0].flops == 4 * 3 * 8 * 16 * 16 * 64
+
+
+def assert_steady_steps_never_wait(model, batch_on, *overrides):
+    """`model` is "gpt", or the name of what a batch for Llama holds beside its tokens."""
+    rows = []
+    settings = {"optimizer": adamw, "options": {"logger": SimpleNamespace(log=lambda row, **_: rows.append(row))}}
+    case = on_gpu(**settings) if model == "gpt" else masks.training("llama", model, device="cuda", **settings)
+    with case.start("micro_batch=3", "clip_norm=1", *overrides) as run:
+        batch = map_tensors(lambda t: t.contiguous().pin_memory().to(batch_on), share(case.batches()[0]))
+        results = [run.step(*batch) for _ in range(4)]
         torch.cuda.set_sync_debug_mode("error")
         try:
-            result = run.step(*batch)
+            results += [run.step(*batch) for _ in range(8)]  # one of them logs
         finally:
             torch.cuda.set_sync_debug_mode("default")
-    assert result.loss.isfinite()
+    assert [row["loss"] for row in rows] == ([] if rank() else [result.loss.item() for result in results])
 
 
-def _every_sharding():
-    for sharding in SHARDINGS:
-        on_gpu(optimizer=adamw).check(f"sharding={sharding}", "micro_batch=3", clip=0.1)
-    return torch.distributed.get_backend_config()
+@pytest.mark.parametrize("batch_on", ["cpu", "cuda"])
+@pytest.mark.parametrize(
+    ("model", "precision"),
+    [("gpt", "fp32"), *((model, "bf16") for model in ("gpt", "none", "ones", "padded", "packed"))],
+)
+def test_a_steady_step_never_waits_for_the_gpu(model, precision, batch_on):
+    assert_steady_steps_never_wait(model, batch_on, f"precision={precision}")
 
 
-def test_every_sharding_over_nccl():
-    assert all("nccl" in config for config in launch(min(2, torch.cuda.device_count()), _every_sharding))
+def lstm():
+    return on_gpu(model=lambda: LstmLanguageModel(67, 2, 32, 0.0))
+
+
+def test_an_lstm_that_optforge_moves_to_the_gpu_is_flattened():
+    model = lstm().model()
+    with optforge.apply_recipe(model, sgd, optforge.load_recipe(), loss_fn=token_loss, device="cuda") as run:
+        losses = [run.step(*token_batches()[0]).loss.item() for _ in range(3)]
+        assert len({weight.untyped_storage().data_ptr() for weight in model.blocks[0].lstm.parameters()}) == 1
+    assert losses[0] > losses[1] > losses[2]
+
+
+@pytest.mark.parametrize("layer", ["convolution", "lstm"])
+def test_fp32_runs_cudnn_without_tf32(layer):
+    """TF32 is off by about 3e-4, and fp32 by 1e-6. The second assertion shows that this size does get TF32."""
+
+    def gradient(precision):
+        torch.manual_seed(0)
+        model = nn.Conv2d(64, 64, 3) if layer == "convolution" else nn.LSTM(256, 256)
+        inputs = torch.randn(16, 64, 16, 16) if layer == "convolution" else torch.randn(4, 64, 256)
+        before = next(model.parameters()).detach().double()
+        if precision == "fp64":
+            loss_fn(model.double()(inputs.double()), None).backward()
+            return next(model.parameters()).grad
+        optimizer, recipe = torch.optim.SGD(model.parameters(), 1e3), optforge.load_recipe(f"precision={precision}")
+        with optforge.apply_recipe(model, optimizer, recipe, loss_fn=loss_fn, device="cuda") as run:
+            run.step(inputs, torch.zeros(len(inputs)))
+        return (before - next(model.parameters()).detach().cpu()) / 1e3
+
+    def loss_fn(output, _):
+        return (output if layer == "convolution" else output[0]).square().mean()
+
+    exact = gradient("fp64")
+    assert (gradient("fp32") - exact).norm() < 2e-5 * exact.norm()
+    assert (gradient("tf32") - exact).norm() > 2e-5 * exact.norm()
+
+
+def test_a_short_last_batch_fits_beside_a_graph_that_fills_the_gpu():
+    batches = [*token_batches(4, 32, 1024), *token_batches(1, 31, 1024)]
+    training = on_gpu(model=lambda: small_gpt(context=1024, width=512), batches=lambda: batches)
+    with training.start("cuda_graphs=step") as run:
+        for batch in batches[:-1]:
+            run.step(*batch)
+        torch.cuda.empty_cache()
+        torch.cuda.set_per_process_memory_fraction(1.4 * torch.cuda.memory_reserved() / torch.cuda.mem_get_info()[1])
+        try:
+            assert run.step(*batches[-1]).loss.isfinite() and run.evaluate(batches[:1]).loss.isfinite()
+        finally:
+            torch.cuda.set_per_process_memory_fraction(1.0)
 
 
 def test_track_memory():
@@ -80,20 +163,6 @@ def test_a_resumed_job_follows_the_unbroken_one(tmp_path, graphs):
     whole = good_job(tmp_path / "whole", *settings, "save.every=5")["metrics"]["losses"]
     resumed = good_job(tmp_path, *settings, f"resume={tmp_path}/whole/checkpoints/step-00000005")
     assert resumed["metrics"]["losses"] == pytest.approx(whole, rel=1e-5)
-
-
-def _pipelines_and_compression():
-    ranks = launched_ranks()
-    training = on_gpu(optimizer=adamw)
-    for schedule in ("gpipe", "1f1b", "interleaved", "zero_bubble") if ranks > 1 else ():
-        training.check(f"pipeline={schedule}", "micro_batch=2", clip=0.1)
-    for sharding in ("ddp", "full"):
-        outcome = on_gpu().under(f"sharding={sharding}", "sharding.compression=bf16")
-        assert outcome.update_error(on_gpu().plain(), training.start_weights()) < 0.01
-
-
-def test_compression_and_with_two_gpus_pipelines():
-    launch(min(2, torch.cuda.device_count()), _pipelines_and_compression)
 
 
 @pytest.mark.parametrize("overrides", ["fusion=none", "precision=bf16 checkpointing=selective micro_batch=3"])

@@ -1,4 +1,4 @@
-"""Inductor on a GPU. Apart from test_cuda.py, so that scripts/gpu_check runs the two side by side."""
+"""Inductor on a GPU. scripts/gpu_check runs these."""
 
 import pytest
 

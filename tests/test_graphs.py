@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+from unittest import mock
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ import optforge
 from optforge import RecipeError
 from optforge.models.decoding import Sampling
 from optforge.recipe import rules
+from optforge.runtime import private_cuda
 from optforge.transforms import graphs
 from tests.cpu_graphs import CpuRecorder, NoHostReads, WatchfulCpuRecorder
 from tests.helpers import Training, adamw, sgd, small_gpt, token_batches, vector_batches
@@ -172,6 +174,13 @@ def test_after_a_failed_capture_the_device_still_draws_and_captures(device):
         regression(ReadingWhenCaptured, device=device).under("cuda_graphs=step")
     assert torch.randn(4, device=device).isfinite().all()
     assert regression(Stack, device=device).check("cuda_graphs=step").applied["replays"] == 2
+
+
+@pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="needs a CUDA build of torch")
+def test_the_private_call_that_ends_a_failed_capture_is_there():
+    with mock.patch.object(torch._C, "_cuda_endAllocateToPool") as ending:  # which raises if torch lacks it
+        private_cuda.stop_allocating_from((0, 1), torch.device("cuda", 2))
+    ending.assert_called_once_with(2, (0, 1))
 
 
 @pytest.mark.parametrize("spare", [0, 2**40])

@@ -176,15 +176,20 @@ def test_stuck_loader_workers_do_not_outlive_their_rank(tmp_path, how):
 
 
 @pytest.mark.parametrize(
-    "start", ["alone", *(pytest.param(s, marks=pytest.mark.thorough) for s in ("ddp", "torchrun"))]
+    "start",
+    [
+        "alone",
+        pytest.param("on a GPU", marks=pytest.mark.cuda),
+        *(pytest.param(name, marks=pytest.mark.thorough) for name in ("ddp", "torchrun")),
+    ],
 )
 def test_sigterm_to_the_process_group_saves_a_job_with_loader_workers(tmp_path, start):
     program = torchrun(1, "--nproc-per-node=2") if start == "torchrun" else (sys.executable,)
     settings = (*SMALL, "data.workers=2", "schedule=constant", f"save.dir={tmp_path}/saved", "resume=auto")
     with subprocess.Popen(
-        [*program, "-m", "optforge", *settings, "steps=100000", *["sharding=ddp"] * (start != "alone")],
+        [*program, "-m", "optforge", *settings, "steps=100000", *["sharding=ddp"] * (start in ("ddp", "torchrun"))],
         cwd=tmp_path,
-        env={**os.environ, "PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": "lo"},
+        env={**os.environ, "PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path]), "GLOO_SOCKET_IFNAME": "lo"},
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,

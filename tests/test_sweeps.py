@@ -190,7 +190,6 @@ def test_no_secret_is_written(tmp_path, monkeypatch, route):
     token = f"+model.token={secret if route == 'typed' else route}"
     done = main(tmp_path, "-m", *faulty.settings("+model.fault=none,raise", token, "save.final=true"), expect=1)
     assert "planted ***" in done.jobs[1]["reason"] and done.jobs[0]["config"]["model"]["token"] == "***"
-    # Hydra's own files keep a command line as it was typed.
-    files = [f for f in tmp_path.rglob("*") if f.is_file() and not (route == "typed" and f.suffix == ".yaml")]
+    files = [f for f in tmp_path.rglob("*") if f.is_file()]
     assert not [file for file in files if secret.encode() in file.read_bytes() or key.encode() in file.read_bytes()]
     assert secret not in done.output

@@ -23,7 +23,11 @@ from optforge.tasks.context import Context
 
 
 def run_launched(job: Job, folder: Path, arguments: Sequence[str]) -> None:
-    if not run_rank(job, folder, EventFile(folder).emit, arguments):
+    try:
+        succeeded = run_rank(job, folder, EventFile(folder).emit, arguments)
+    except OSError:  # not even the log can be written, which the launcher says when it cannot write results.json
+        succeeded = False
+    if not succeeded:
         os._exit(1)  # without waiting for ranks that are inside a collective; the launcher ends them
 
 

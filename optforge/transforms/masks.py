@@ -25,9 +25,9 @@ from optforge.runtime.devices import runs_as_gpu
 from optforge.transforms.huggingface import pretrained_parts
 from optforge.transforms.patches import Patches, forward_of
 
-_IS_PLAIN: dict[str, Callable[[Tensor], Any]] = {
-    "attention_mask": lambda mask: mask.bool().numpy().all(),
-    "position_ids": lambda positions: (np.diff(positions.long().numpy()) == 1).all(),
+_PLAIN_PLACES: dict[str, Callable[[Tensor], Tensor]] = {
+    "attention_mask": lambda mask: mask != 0,
+    "position_ids": lambda positions: positions.diff() == 1,
 }
 
 # Process-wide, like the functions that they inform.
@@ -60,8 +60,12 @@ def plain_names(model: nn.Module, inputs: Any) -> frozenset[str]:
         return frozenset()
     if _assumed:
         return _assumed[-1]
-    on_host = {name: inputs[name] for name in _IS_PLAIN if type(inputs.get(name)) is Tensor and inputs[name].is_cpu}
-    return frozenset(name for name, tensor in on_host.items() if tensor.ndim == 2 and _IS_PLAIN[name](tensor))
+    return frozenset(
+        name
+        for name, places in _PLAIN_PLACES.items()
+        if type(tensor := inputs.get(name)) is Tensor and tensor.is_cpu and tensor.ndim == 2
+        if np.from_dlpack(places(tensor)).all()  # it can only view host memory, so it can never wait for a GPU
+    )
 
 
 @contextmanager

@@ -1,99 +1,156 @@
-"""The CUDA tests, the GPU benchmarks and a plan against a sweep, each in a process of its own and in limited time."""
+"""Runs the CUDA tests and GPU benchmarks part by part, each in a process of its own and in limited time."""
 
 import argparse
-import json
+import math
 import os
 import signal
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
-from xml.etree import ElementTree
 
+from .gpu_bundle import DEFAULT_FOLDER, ROOT, unpacked
+
+PARTS = ("text", "correctness", "nccl", "train", "decode", "graphs", "plan")  # the most valuable first
+_PART_SECONDS = 480
+_GOOD = ("met", "passed", "skipped")
+_PROBE = """
 import torch
-
-from benchmarks.race import markdown
-from benchmarks.suites import GPU_SUITES, HEADER
-
-Row = tuple[str, ...]
+print(torch.cuda.get_device_name() if torch.cuda.is_available() else "", torch.__version__, sep="\\t")
+"""
 
 
-def _start(arguments: list[str], log: Path) -> subprocess.Popen[bytes]:
-    with log.open("w") as file:
-        return subprocess.Popen(
-            [sys.executable, *arguments], stdout=file, stderr=subprocess.STDOUT, start_new_session=True
+def write_row(table: Path, *cells: str) -> None:
+    """Straight to the file, so that it outlasts a crash or a kill."""
+    with table.open("a") as file:
+        print("|", " | ".join(" ".join(cell.split()).replace("|", "/") for cell in cells), "|", file=file)
+
+
+def last_line(text: str) -> str:
+    return text.rstrip().rpartition("\n")[2]
+
+
+class Table:
+    """The parts add rows to its file, and it shows them as they come."""
+
+    def __init__(self, file: Path, title: str) -> None:
+        self.file, self.rows = file, []
+        with file.open("a") as text:  # several commands may share a folder
+            self._position = text.tell()
+            text.write(f"\n{title}\n\n| part | what | measured | must be | result |\n|---|---|---|---|---|\n")
+        self.show_new()
+        self.rows.clear()
+
+    def add(self, *cells: str) -> None:
+        write_row(self.file, *cells)
+        self.show_new()
+
+    def show_new(self) -> None:
+        whole, end, _ = self.file.read_bytes()[self._position :].rpartition(b"\n")
+        self._position += len(whole + end)
+        for row in whole.decode().splitlines():
+            print(row, flush=True)
+            self.rows.append(row)
+
+    def bad_rows(self) -> list[str]:
+        return [row for row in self.rows if row.split("|")[-2].strip() not in _GOOD]
+
+
+def run_part(name: str, command: Sequence[str], seconds: float, table: Table) -> None:
+    if seconds <= 0:
+        table.add(name, "no time was left", "", "", "NOT RUN")
+        return
+    log, deadline, before = table.file.with_name(f"{name}.log"), time.monotonic() + seconds, len(table.rows)
+    with log.open("w") as output:
+        process = subprocess.Popen(
+            command, cwd=ROOT, stdin=subprocess.DEVNULL, stdout=output, stderr=output, start_new_session=True
         )
-
-
-def _finished(process: subprocess.Popen[bytes], deadline: float) -> bool:
     try:
-        process.wait(max(0.0, deadline - time.monotonic()))
-    except subprocess.TimeoutExpired:
-        os.killpg(process.pid, signal.SIGKILL)
-        return False
-    return True
+        while (code := process.poll()) is None and time.monotonic() < deadline:
+            time.sleep(0.05)
+            table.show_new()
+    finally:
+        with suppress(ProcessLookupError):  # also whatever it left running, which would hold the GPU
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+    table.show_new()
+    if code is None:
+        table.add(name, f"stopped after {seconds:.0f} s", "", "", "OUT OF TIME")
+    elif code or len(table.rows) == before:
+        last = last_line(log.read_text(errors="replace"))
+        table.add(name, f"exit code {code}: {last[:200]}", "", "", "CRASHED")
 
 
-def _tests(logs: Path, deadline: float) -> list[Row]:
-    """Side by side, since nothing here is timed."""
-    files = [file for file in sorted(Path("tests").glob("test_*.py")) if "mark.cuda" in file.read_text()]
-    running = {
-        file: _start(
-            ["-m", "pytest", "-m", "cuda", str(file), f"--junitxml={logs / file.stem}.xml"], logs / f"{file.stem}.log"
+def _options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser("gpu_check", description=__doc__)
+    parser.add_argument("parts", nargs="*", default=PARTS, help=f"of {', '.join(PARTS)}; by default all, in this order")
+    parser.add_argument("--bundle", type=Path, help="from gpu_bundle; by default dist/gpu-bundle, if it is there")
+    parser.add_argument(
+        "--logs", type=Path, help="for results.md and each part's output; by default a temporary folder"
+    )
+    parser.add_argument("--rounds", type=int, default=1, help="of each benchmark")
+    parser.add_argument("--seconds", type=float, default=math.inf, help="for all parts but plan; each has 480 at most")
+    parser.add_argument("--plan-seconds", type=float, default=_PART_SECONDS, help="then for plan; 0 leaves it out")
+    options = parser.parse_args()
+    if unknown := [name for name in options.parts if name not in PARTS]:
+        parser.error(f"there is no part '{unknown[0]}'; choose from {', '.join(PARTS)}")
+    if options.rounds < 1:
+        parser.error("--rounds has to be 1 or more")
+    return options
+
+
+def _python(*arguments: str) -> tuple[bool, str]:
+    """Whether it succeeded, and its last line."""
+    done = subprocess.run([sys.executable, *arguments], cwd=ROOT, capture_output=True, text=True)
+    return not done.returncode, last_line(done.stderr if done.returncode else done.stdout)
+
+
+def _find_gpu() -> str:
+    has_torch, line = _python("-c", _PROBE)
+    if not has_torch:
+        raise SystemExit(
+            f"{sys.executable} cannot import torch: {line}\nSet PYTHON to one with torch and transformers."
         )
-        for file in files
-    }
-    rows: list[Row] = []
-    for file, process in running.items():
-        report = logs / f"{file.stem}.xml"
-        if not _finished(process, deadline) or not report.exists():
-            rows.append((str(file), "", "all pass", "OUT OF TIME" if process.returncode is None else "CRASHED"))
-            continue
-        cases = list(ElementTree.parse(report).iter("testcase"))
-        failed = [case for case in cases if case.find("failure") is not None or case.find("error") is not None]
-        passed = len(cases) - len(failed) - sum(case.find("skipped") is not None for case in cases)
-        rows.append((str(file), f"{passed} of {len(cases)}", "all pass", "met" if passed == len(cases) else "FAILED"))
-        rows += [(f"  {case.get('name')}", "", "", "FAILED") for case in failed]
-    return rows
-
-
-def _benchmark(module: str, name: str, argument: object, logs: Path, deadline: float) -> list[Row]:
-    log, rows = logs / f"{name}.log", f"[target.row() for target in {name}({argument!r})]"
-    code = f"import json; from benchmarks.{module} import {name}; print(json.dumps({rows}))"
-    process = _start(["-c", code], log)
-    if not _finished(process, deadline) or process.returncode:
-        return [(name, "", "", "OUT OF TIME" if process.returncode is None else "CRASHED")]
-    return [
-        tuple(row) for row in json.loads(next(line for line in log.read_text().splitlines() if line.startswith("[[")))
-    ]
+    gpu, _, version = line.partition("\t")
+    if gpu:
+        return f"{gpu}, torch {version}"
+    is_ready, line = _python("-m", "benchmarks.gpu_parts", "ready")
+    rest = f"The rest is in place: {line}" if is_ready else f"Nor is the rest in place: {line}\nRun scripts/gpu_bundle."
+    raise SystemExit(f"gpu_check needs a CUDA GPU, and torch {version} sees none. Nothing was run.\n{rest}")
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser("gpu_check", description=__doc__)
-    parser.add_argument("--rounds", type=int, default=1, help="of each benchmark")
-    parser.add_argument("--seconds", type=int, default=465, help="for the tests and the benchmarks")
-    parser.add_argument("--plan-seconds", type=int, default=570, help="then for a plan against a sweep; 0 skips it")
-    parser.add_argument("--logs", type=Path, help="folder for the full output; a temporary one by default")
-    options = parser.parse_args()
-    if not torch.cuda.is_available():
-        raise SystemExit(
-            "gpu_check needs a CUDA GPU, and torch sees none. Nothing was run; scripts/test covers the CPU."
-        )
-    logs = options.logs or Path(tempfile.mkdtemp(prefix="optforge-gpu-check-"))
+    options, started = _options(), time.monotonic()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each process would compile the bundle's packages again
+    texts = []
+    if options.bundle or DEFAULT_FOLDER.exists():
+        site = unpacked(options.bundle or DEFAULT_FOLDER)
+        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(site), os.environ.get("PYTHONPATH")]))
+        texts = [f"--texts={site}"]
+    title = _find_gpu()
+    logs = (options.logs or Path(tempfile.mkdtemp(prefix="optforge-gpu-check-"))).absolute()
     logs.mkdir(parents=True, exist_ok=True)
-    started = time.monotonic()
-    rows = _tests(logs, started + 0.45 * options.seconds)
-    for name in reversed(GPU_SUITES):  # the quickest first
-        rows += _benchmark("suites", name, options.rounds, logs, started + options.seconds)
-    if options.plan_seconds:
-        rows += _benchmark("plans", "check_model", "tiny_gpt", logs, time.monotonic() + options.plan_seconds)
+    table = Table(logs / "results.md", title)
+    for name in options.parts:
+        if name != "plan" or options.plan_seconds:
+            left = min(_PART_SECONDS, options.seconds - (time.monotonic() - started))
+            command = [sys.executable, "-u", "-m", "benchmarks.gpu_parts", name, f"--table={table.file}"]
+            command += [f"--rounds={options.rounds}", *texts]
+            run_part(name, command, options.plan_seconds if name == "plan" else left, table)
+    bad = table.bad_rows()
     print(
-        f"{torch.cuda.get_device_name()}, torch {torch.__version__}, {time.monotonic() - started:.0f} s. Logs: {logs}\n"
+        f"\n{len(bad)} of {len(table.rows)} rows are not good, after {time.monotonic() - started:.0f} s. Logs: {logs}"
     )
-    print(markdown([HEADER, *rows]))
-    raise SystemExit(any(row[-1] != "met" for row in rows))
+    print(*bad, sep="\n")
+    raise SystemExit(bool(bad))
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except KeyboardInterrupt:
+        raise SystemExit(130) from None
