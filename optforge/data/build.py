@@ -23,7 +23,7 @@ from optforge.data.sources import Source, find_sources, warn_of_files
 from optforge.data.stream import Documents, Windows, tokenize_once
 from optforge.data.summary import warn_of_notes
 from optforge.data.synthetic import Synthetic
-from optforge.errors import RecipeError
+from optforge.errors import RecipeError, suggest
 from optforge.interface import Interface, Tokenizer
 from optforge.recipe.data import DataSettings
 
@@ -112,12 +112,23 @@ class _Builder:
             first = (source.name, dict.fromkeys(source.table.column_names))
             return find_columns(first, self.settings, "image")
         if record := next(source.records(Notes()), None):
-            return find_columns(record, self.settings, self.interface.objective)
+            columns = find_columns(record, self.settings, self.interface.objective)
+            self._check_context_fields(source, record)
+            return columns
         if not source.plain_files:
             raise RecipeError(f"{source.name} has no records. Give a file with data in it.")
         if self.interface.objective not in _READS_TEXT:
             raise RecipeError("A classifier needs labelled records, not plain text. Give a table with text and label.")
         return None
+
+    def _check_context_fields(self, source: Source, first: files.Record) -> None:
+        """Some record has to have each. Reading stops at the first that does."""
+        for name in self.settings.context_fields:
+            if not any(Fields(record).find(name, filled=False) for record in source.records(Notes())):
+                raise RecipeError(
+                    f"data.context_fields names '{name}', which no record of {source.name} has. "
+                    f"{suggest(name, first[1])}"
+                )
 
     def _of_one_kind(self, source: Source) -> Source:
         """Without the files of a mixed folder that cannot be part of the data, such as an index beside documents."""

@@ -86,6 +86,8 @@ class ChatTemplate:
         last_question = max((n for n, m in enumerate(conversation.messages) if m["role"] == "user"), default=0)
         for index, message in enumerate(conversation.messages):
             for lost in _missing(message, text):
+                if lost == "reasoning" and index not in conversation.learned:
+                    continue  # generation would not see it either
                 if lost == "reasoning" and index < last_question:
                     remark = "the reasoning of earlier answers. With data.turns=each, every answer is a last one."
                 else:

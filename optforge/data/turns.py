@@ -8,6 +8,7 @@ before it the prompt that generation would give, and after it the header of the 
 import difflib
 import functools
 import itertools
+import json
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -31,30 +32,22 @@ _ANSWER = {"role": "assistant", "content": "Answer"}
 class Turns:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.tokenizer = tokenizer
-        template = tokenizer.chat_template() or ""
-        self._marking = (
-            tokenizer.with_template(_GENERATION.sub(_as_mark, template)) if _GENERATION.search(template) else None
-        )
-        self._plain_prompt = functools.cache(
-            lambda roles: self._prompt([{"role": r, "content": "Text"} for r in roles])
-        )
-        self._plain_ending = functools.cache(
-            lambda roles: self._ending(_ANSWER, [{"role": r, "content": "Text"} for r in roles])
-        )
+        template, marked = _GENERATION.subn(_as_mark, tokenizer.chat_template() or "")
+        self._marking = tokenizer.with_template(template) if marked else None
+        # Without tool calls, the template's own text depends on the roles alone.
+        self._plain_prompt = functools.cache(lambda roles: self._prompt(_of_roles(roles)))
+        self._plain_ending = functools.cache(lambda roles: self._ending(_ANSWER, _of_roles(roles)))
         last, followed = self._after_turn(_ANSWER, [_QUESTION])
         prompt = self._plain_prompt(("user",))
+        self._header = prompt[_shared(prompt, _after_mark(render(tokenizer, _marked([_QUESTION])))) :]
         # A few templates open one more answer even when they are not asked to.
-        self._stray = (
-            re.sub(rf"^.*?({_TAG})\n?", "", last, flags=re.DOTALL) if last == prompt and re.search(_TAG, last) else ""
-        )
-        self._stray = self._stray if re.search(r"\w", self._stray) else ""
-        last = last.removesuffix(self._stray)
+        opened = re.fullmatch(rf".*?(?:{_TAG})\n?(.*)", last, re.DOTALL) if last == prompt else None
+        self._stray = opened[1] if opened and opened[1].strip() else ""
+        self._last = last = last.removesuffix(self._stray)
         self._open_ended = not last.strip()  # GLM: the next role's tag is the end token
         self._ends_differ = not last[: _shared(last, followed)].strip()  # gpt-oss: <|end|>, but <|return|> at last
-        self._header = prompt[_shared(prompt, _after_mark(render(tokenizer, _marked([_QUESTION])))) :]
         end = tokenizer.special_id("eos")
         self._eos = "" if end is None else tokenizer.decode([end], special=True)
-        self._last = last
         self.closing = (last + self._added_end(_ANSWER)).strip()
         self.end_token, self.end_text = self._end_token()
 
@@ -112,10 +105,10 @@ class Turns:
             start, stop = marks[left][0], marks[left + 1][0] if left + 1 < len(marks) else len(text)
             earlier = [_QUESTION, _stand_in(messages[before[0] - 1], messages[before[0]])] if before[0] else []
             prompt = self._prompt_after([*earlier, *(messages[index] for index in before)], tools)
-            shared = _shared(text[start:stop], prompt)
-            start += shared if shared == len(prompt) else len(prompt[:shared].removesuffix("<think>"))
+            start += self._past_prompt(text[start:stop], prompt, messages[marks[left][2]]["content"])
             if left + 1 < len(marks) and after:
-                stop = self._end_of(messages[run[-1]], after, tools, text[:stop], start)
+                following = messages[marks[left + 1][2]]["content"]
+                stop = start + self._end_of(messages[run[-1]], after, tools, text[start:stop], following)
             elif text[:stop].endswith(self._stray):
                 stop -= len(self._stray)
             stop = start + len(text[start:stop].rstrip(" "))  # a space belongs to the next word's token
@@ -130,9 +123,23 @@ class Turns:
                 raise TemplateRefusedError("it leaves out an answer")
             yield run[-1], (start, stop)
 
+    def _past_prompt(self, gap: str, prompt: str, asked: str) -> int:
+        """Where the turn begins in `gap`, the text between two marks. `asked` is the message before it."""
+        spaces = [
+            space
+            for space in _as_rendered(asked[len(asked.rstrip()) :] if asked.strip() else "")
+            if gap.startswith(space)
+        ]
+        shared, skipped = max((_shared(gap[len(space) :], prompt), len(space)) for space in spaces)
+        if shared == len(prompt):
+            return skipped + shared
+        if not shared and self._header.strip() and self._header in gap:  # the question is closed otherwise here
+            return gap.index(self._header) + len(self._header)
+        return skipped + len(prompt[:shared].removesuffix("<think>"))
+
     def _prompt_after(self, window: list[Message], tools: Any) -> str:
         if any(message["role"] == "tool" for message in window):
-            return self._prompt(window, tools)
+            return self._prompt(_shortened(window), tools)
         return self._plain_prompt(tuple(message["role"] for message in window))
 
     def _prompt(self, window: list[Message], tools: Any = None) -> str:
@@ -141,19 +148,20 @@ class Turns:
         place = {index: number for number, (_, side, index) in enumerate(marks) if side == "z"}
         return text[marks[_last_mark(window, range(len(window)), place)][0] :]
 
-    def _end_of(self, turn: Message, after: list[Message], tools: Any, text: str, start: int) -> int:
+    def _end_of(self, turn: Message, after: list[Message], tools: Any, gap: str, following: str) -> int:
+        """Where the turn ends in `gap`, which reaches to the mark in the text `following`."""
         if after[0]["role"] == "tool":
-            closing, header = self._ending(_stand_in(turn, after[0]), after, tools)
+            closing, header = self._ending(_stand_in(turn, after[0]), _shortened(after), tools)
         else:
             closing, header = self._plain_ending(tuple(message["role"] for message in after))
-        if text.endswith(header):
-            return len(text) - len(header)
-        closing = closing.rstrip(" ").lstrip(
-            "\"'"
-        )  # the header is another here, as where tools stand before the last question
-        if (found := text.rfind(closing, start)) < 0 or not closing:
+        for space in _as_rendered(following[: len(following) - len(following.lstrip())]):
+            if gap.endswith(header + space):
+                return len(gap) - len(header + space)
+        # The header is another here, as where tools stand before the last question.
+        end = next(reversed(re.findall(_TAG, closing)), closing.strip())
+        if not end or end not in gap:
             raise TemplateRefusedError("the end of an answer cannot be told from the message after it")
-        return found + len(closing)
+        return gap.rindex(end) + len(end)
 
     def _ending(self, turn: Message, after: list[Message], tools: Any = None) -> tuple[str, str]:
         """The text up to the next message's, cut into what ends the turn and that message's header."""
@@ -233,6 +241,19 @@ def _stand_in(turn: Message, follower: Message) -> Message:
     if "tool_calls" in turn and follower["role"] == "tool":
         return {"role": "assistant", "content": "", "tool_calls": turn["tool_calls"]}
     return _ANSWER
+
+
+def _of_roles(roles: Sequence[str]) -> list[Message]:
+    return [{"role": role, "content": "Text"} for role in roles]
+
+
+def _shortened(messages: Sequence[Message]) -> list[Message]:
+    return [message if message["role"] == "assistant" else message | {"content": "Text"} for message in messages]
+
+
+def _as_rendered(space: str) -> tuple[str, ...]:
+    """A message's outer white space may be kept, escaped as JSON, or trimmed."""
+    return space, json.dumps(space)[1:-1], ""
 
 
 def _shared(first: str, second: str) -> int:
