@@ -50,6 +50,7 @@ def on_gpu(*overrides, ranks=1, work=LARGE_GPT, hardware="h100", mode="learned")
         ("precision=bf16 checkpointing=selective micro_batch=3", 1),
         ("sharding=ddp", 2),
         ("sharding=full", 2),
+        ("precision=bf16 sharding=full", 2),
         ("pipeline=1f1b", 2),
     ],
 )

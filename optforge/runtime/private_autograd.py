@@ -1,6 +1,6 @@
 """Reads a loss from its autograd graph as a sum of terms, each a reduction with the scalars that scale it.
 
-The nodes' names and what they saved are private; tests/test_loss_terms.py holds them to it. Nothing here reads a tensor
+The nodes' names and what they saved are private; tests/test_losses.py holds them to it. Nothing here reads a tensor
 on the host.
 """
 

@@ -20,7 +20,9 @@ from benchmarks.race import markdown
 from optforge.analysis.estimate.estimator import Estimator
 from optforge.analysis.estimate.schedule import Step
 from optforge.cost.curves import SLOWDOWNS, Curve, learned_curve, roofline_curve
-from optforge.cost.pace import Pace
+from optforge.cost.operators import Op
+from optforge.cost.pace import Cost, Pace
+from optforge.cost.work import work_of
 from optforge.recipe.hardware import Hardware
 from optforge.runtime.devices import usable_cores
 from optforge.runtime.quiet import no_logging
@@ -34,8 +36,15 @@ _CPU_MODELS = ("model=tiny_gpt", "model=encoder", "model=gpt2 batch_size=4")
 _CPU_RECIPES = {"single": "", "FSDP2": "sharding=full", "pipeline": "pipeline=1f1b"}
 
 
+class _PublishedPace(Pace):
+    """The published runs kept torch's default, under which cuDNN computes fp32 convolutions in TF32."""
+
+    def of_operator(self, op: Op) -> Cost:
+        return self.of_work(work_of(op, op.base.startswith("convolution")))
+
+
 def _time(step: Step, curve_of: Any, with_host: bool = True) -> float:
-    pace = Pace(step.setting.pace.hardware, curve_of, False)
+    pace = _PublishedPace(step.setting.pace.hardware, curve_of, False)
     pace.host_ms *= with_host
     return replace(step, setting=replace(step.setting, pace=pace)).time()[0]
 
