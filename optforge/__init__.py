@@ -1,47 +1,43 @@
 """A declarative training optimizer for PyTorch."""
 
+import sys
 from importlib import import_module
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from optforge.errors import RecipeError
+from optforge.moved import MovedModules
 
 if TYPE_CHECKING:
-    from optforge.analysis.estimate.estimator import estimate
-    from optforge.analysis.plan.planner import plan
-    from optforge.analysis.verify import verify
+    from optforge.api import apply_recipe
+    from optforge.estimate.estimator import estimate
+    from optforge.plan.planner import plan
     from optforge.recipe.loading import load_recipe
     from optforge.recipe.recipe import Recipe
     from optforge.runtime.memory import track_memory
-    from optforge.training.apply import apply_recipe
+    from optforge.techniques.graphs import graphed
     from optforge.training.run import Run
-    from optforge.transforms.graphs import graphed
+    from optforge.verify.verdict import verify
 
 __version__ = "0.1.0"
-__all__ = [
-    "Recipe",
-    "RecipeError",
-    "Run",
-    "apply_recipe",
-    "estimate",
-    "graphed",
-    "load_recipe",
-    "plan",
-    "track_memory",
-    "verify",
-]
+__all__ = ["Recipe", "RecipeError", "Run", "apply_recipe", "load_recipe"]
+__all__ += ["estimate", "graphed", "plan", "track_memory", "verify"]
 
 # Loaded on first use, so that `import optforge` does not import torch.
-_HOMES = {
-    "Recipe": "recipe.recipe",
-    "Run": "training.run",
-    "apply_recipe": "training.apply",
-    "estimate": "analysis.estimate.estimator",
-    "plan": "analysis.plan.planner",
-    "graphed": "transforms.graphs",
-    "load_recipe": "recipe.loading",
-    "track_memory": "runtime.memory",
-    "verify": "analysis.verify",
-}
+_HOMES = {"Recipe": "recipe.recipe", "load_recipe": "recipe.loading", "apply_recipe": "api", "Run": "training.run"}
+_HOMES |= {"estimate": "estimate.estimator", "plan": "plan.planner", "verify": "verify.verdict"}
+_HOMES |= {"graphed": "techniques.graphs", "track_memory": "runtime.memory"}
+
+
+class _Package(ModuleType):
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Importing the folder `estimate`, `plan` or `verify` would put it in the place of that function."""
+        if not (name in _HOMES and isinstance(value, ModuleType)):
+            super().__setattr__(name, value)
+
+
+sys.modules[__name__].__class__ = _Package
+sys.meta_path.append(MovedModules())
 
 
 def __getattr__(name: str) -> Any:

@@ -11,13 +11,13 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.errors import CompactHydraException
 from omegaconf import DictConfig, OmegaConf
 
-from optforge.arguments import Arguments, read_arguments
+from optforge.dispatch.arguments import Arguments, read_arguments
+from optforge.dispatch.run_job import run_job
+from optforge.dispatch.sweep import join_slurm_tasks
 from optforge.errors import RecipeError, file_problem
 from optforge.recipe.objective import direction, objective_of
 from optforge.reporting.results import Origin
 from optforge.reporting.secrets import hiding, redact_yaml, redacted
-from optforge.tasks.job import run_job
-from optforge.tasks.sweep import join_slurm_tasks
 
 _EXIT_CODES = {"ok": 0, "refused": 2, "interrupted": 130}
 

@@ -28,9 +28,8 @@ def first_line(error: BaseException) -> str:
 
 def file_problem(error: OSError, folder: object) -> str:
     cause = f"{error.strerror or first_line(error)}{f' ({error.filename})' if error.filename else ''}"
-    return (
-        f"The job cannot go on: {cause}. Check the room and the permissions in {folder}, or set another hydra.run.dir."
-    )
+    fix = f"Check the room and the permissions in {folder}, or set another hydra.run.dir."
+    return f"The job cannot go on: {cause}. {fix}"
 
 
 def import_extra(module: str, extra: str, needed_by: str) -> Any:

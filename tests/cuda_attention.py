@@ -7,9 +7,9 @@ from unittest import mock
 import torch
 from torch.backends import cuda
 
-from optforge.cost.as_cuda import attention_kernels
-from optforge.recipe import rules
+from optforge.recipe.options.attention import Attention
 from optforge.runtime import private
+from optforge.tracing.as_cuda import attention_kernels
 
 _ENABLED = {
     "flash": cuda.flash_sdp_enabled,
@@ -41,9 +41,7 @@ def cuda_attention_rules(capability=(9, 0)):
         for key in ("AutogradCPU", "CPU"):  # inference mode skips the first
             library.impl("scaled_dot_product_attention", attention, key)
     try:
-        with mock.patch.object(
-            rules, "HARDWARE", [rule for rule in rules.HARDWARE if "On a CPU use att" not in rule[1]]
-        ):
+        with mock.patch.object(Attention, "refusals_on", lambda *_: ()):
             yield picked
     finally:
         private.unregister(library)

@@ -4,8 +4,8 @@ import json
 
 import numpy as np
 
-from optforge.data.build import build_data
 from optforge.data.preview import preview
+from optforge.data.splits import build_data
 from optforge.interface import Interface
 from optforge.models.tokenizer import load_tokenizer
 from optforge.recipe.data import DataSettings

@@ -5,7 +5,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from tests.helpers import Training
-from tests.test_any_model import Block
+from tests.training.test_any_model import Block
 
 VOCAB, LENGTH = 9, 12
 FULL, RAGGED = [LENGTH] * 7, [12, 11, 1, 2, 7, 3, 1]

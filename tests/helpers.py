@@ -22,8 +22,8 @@ import torch.distributed as dist
 from torch.nn import functional as F
 
 import optforge
+from optforge.launch.launcher import launch
 from optforge.models.gpt import Gpt, GptConfig
-from optforge.runtime.launcher import launch
 from optforge.runtime.trees import as_arguments, map_tensors
 from optforge.runtime.world import World
 
@@ -206,21 +206,25 @@ class OnRanks:
     """
 
     def __init__(self, count):
-        self.count, self.cases, self.failures = count, {}, None
+        self.count, self.cases, self.marked, self.failures = count, {}, [], None
 
-    def case(self, *parameter_lists):
+    def case(self, *parameter_lists, thorough=lambda *_: False):
+        """`thorough` says which of the combinations get that marker."""
+
         def register(function):
             combinations = [()]
             for values in parameter_lists:
                 combinations = [(*done, value) for done in combinations for value in values]
             for arguments in combinations:
-                self.cases["-".join([function.__name__, *map(str, arguments)])] = (function, arguments)
+                name = "-".join([function.__name__, *map(str, arguments)])
+                self.cases[name] = function, arguments
+                self.marked.append(pytest.param(name, marks=[pytest.mark.thorough] if thorough(*arguments) else []))
             return function
 
         return register
 
     def as_test(self):
-        @pytest.mark.parametrize("name", list(self.cases))
+        @pytest.mark.parametrize("name", self.marked)
         def test(name, request, tmp_path_factory):
             if self.failures is None:
                 same = [item for item in request.session.items if getattr(item, "function", None) is test]
@@ -312,7 +316,7 @@ def main(folder, *arguments, expect=0):
 
 
 def final_weights(results):
-    from optforge.storage.reading import MODEL, open_checkpoint
+    from optforge.checkpoint.reader import MODEL, open_checkpoint
 
     checkpoint = open_checkpoint(results["checkpoints"]["last"])
     return {key: checkpoint.read_whole(MODEL + key) for key in checkpoint.shapes(MODEL)}
@@ -322,9 +326,9 @@ def job(folder, *overrides):
     """A job started from this process, which is much quicker than `command`. Returns its results."""
     from omegaconf import OmegaConf
 
+    from optforge.dispatch.run_job import run_job
     from optforge.recipe.loading import compose_config
     from optforge.reporting.results import Origin
-    from optforge.tasks.job import run_job
 
     config = OmegaConf.to_container(compose_config("config", ["logger=none", *overrides]), resolve=True)
     folder.mkdir(exist_ok=True)

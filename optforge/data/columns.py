@@ -84,9 +84,7 @@ class Fields:
     def texts(self, *names: str | None) -> list[str]:
         """What these optional fields hold. One may hold several texts."""
         taken = {name: self.take(name) for name in map(self.find, names) if name}
-        items = [
-            (name, item) for name, value in taken.items() for item in (value if isinstance(value, list) else [value])
-        ]
+        items = [(name, x) for name, value in taken.items() for x in (value if isinstance(value, list) else [value])]
         return [text for name, item in items if (text := as_text(item, name, self.where)).strip()]
 
     def rest(self) -> dict[str, Any]:

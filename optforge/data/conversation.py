@@ -74,10 +74,8 @@ def split_turns(conversation: Conversation, turns: str) -> list[Conversation]:
     messages = conversation.messages
     asked = list(itertools.accumulate(message["role"] == "user" for message in messages))
     answers = [list(group) for _, group in itertools.groupby(sorted(conversation.learned), key=asked.__getitem__)]
-    return [
-        replace(conversation, messages=messages[: answer[-1] + 1], learned=frozenset(answer))
-        for answer in (answers if turns == "each" else answers[-1:])
-    ]
+    kept = answers if turns == "each" else answers[-1:]
+    return [replace(conversation, messages=messages[: each[-1] + 1], learned=frozenset(each)) for each in kept]
 
 
 def is_good(fields: Fields, settings: DataSettings, notes: Notes, on_answer: bool) -> bool:
@@ -112,10 +110,8 @@ def _prompt(fields: Fields, source: str, settings: DataSettings) -> list[Message
         return read_messages(fields.value(source), source, fields.where)
     asked = fields.text(source)
     taken = {source, fields.find(settings.target_field), *map(fields.find, settings.context_fields)}
-    before, after = (
-        fields.texts(*(name for name in names if fields.find(name) not in taken))
-        for names in (("instruction", "context", "passage"), ("input",))
-    )
+    sides = ("instruction", "context", "passage"), ("input",)
+    before, after = (fields.texts(*(name for name in names if fields.find(name) not in taken)) for names in sides)
     if source.strip().lower() == "instruction":  # the task leads, and what it is about follows
         before, after = [], before + after
     parts = dict.fromkeys(part for part in (*before, asked, *after) if part)
@@ -146,9 +142,7 @@ def _preferred(fields: Fields, source: str, settings: DataSettings) -> list[Mess
             "good one. Set data.preferred=true to train on the good answers alone."
         )
     prompt = _prompt(fields, source, settings) if source not in names and fields.find(source) else []
-    chosen, rejected = (
-        (not prompt and _transcript(fields.value(name))) or _answer(fields, name, Notes()) for name in names
-    )
+    chosen, rejected = ((not prompt and _transcript(fields.value(n))) or _answer(fields, n, Notes()) for n in names)
     if chosen and chosen[0]["role"] == "assistant":
         if not prompt:
             raise RecipeError(f"{fields.where}: '{names[0]}' has no prompt beside it. Name that with data.field.")

@@ -7,7 +7,7 @@ from torch.utils.data import IterableDataset, default_collate
 
 from optforge.data.samples import Batch, Samples, hold_out
 from optforge.errors import RecipeError
-from optforge.recipe.job import DataSettings
+from optforge.recipe.data import DataSettings
 from optforge.recipe.targets import call_target
 
 

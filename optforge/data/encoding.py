@@ -5,6 +5,7 @@ import functools
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from optforge.data.columns import Columns, Fields, label_of
 from optforge.data.conversation import Conversation, read_conversation, split_turns
@@ -40,7 +41,7 @@ class Encoder:
         self.tokenizer, self.objective, self.seq_len = tokenizer, objective, seq_len
         self.template = tokenizer.chat_template() if objective == "causal" else None  # with any preamble, once used
         self._reach = max(_CHARACTERS_AT_LEAST, seq_len * _CHARACTERS_A_TOKEN)
-        self._turns = functools.cache(Turns)
+        self._turns: Any = functools.cache(Turns)
         if objective == "masked":
             raise RecipeError("A masked model trains on plain text. Name its column with data.field, and no target.")
 
@@ -116,7 +117,7 @@ class Encoder:
                 prompt += said
                 continue
             learned = index in conversation.learned
-            more = self._labelled_spans(prompt + said, [(len(prompt), len(prompt + said))] * learned, where)
+            more = self._labelled_spans(prompt + said, [(len(prompt), len(prompt + said))] if learned else [], where)
             closing = [] if end is None else [end]
             ids, labels = ids + more[0] + closing, labels + more[1] + [t if learned else IGNORE for t in closing]
             unread, prompt = unread + more[2], ""
@@ -145,10 +146,8 @@ class Encoder:
 
     def _labelled(self, record: Record, fields: Fields, notes: Notes) -> Example:
         text, columns = fields.text(self.columns.source), self.columns
-        others = [
-            *([fields.text(columns.second)] if columns.second else []),
-            *fields.texts(*self.settings.context_fields),
-        ]
+        others = [fields.text(columns.second)] if columns.second else []
+        others += fields.texts(*self.settings.context_fields)
         fields.take(columns.target)
         fields.note_unused(notes, [text])
         notes.check_accents(text, fields.where)

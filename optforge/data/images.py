@@ -38,9 +38,7 @@ class Images(Samples):
             image = row[self.columns.source].convert("L" if interface.channels == 1 else "RGB")
             images.append(np.atleast_3d(ImageOps.fit(image, (interface.image_size,) * 2)))
             labels.append(self.classes.numbers[label_of((f"row {index + 1}", row), self.columns.target)])
-        mean, std = (
-            torch.tensor(values[: interface.channels]) for values in (interface.image_mean, interface.image_std)
-        )
+        mean, std = (torch.tensor(each[: interface.channels]) for each in (interface.image_mean, interface.image_std))
         pixels = (torch.from_numpy(np.stack(images)) / 255 - mean) / std
         return pixels.permute(0, 3, 1, 2).contiguous(), torch.tensor(labels)
 

@@ -70,9 +70,7 @@ def _unwrapped(where: str, items: list[Any]) -> Iterator[Record]:
     for number, item in enumerate(items, 1):
         place, fields = _record(f"{where}, record {number}", item)
         try:  # SQuAD, as it is published
-            questions = [
-                (paragraph["context"], dict(q)) for paragraph in fields["paragraphs"] for q in paragraph["qas"]
-            ]
+            questions = [(part["context"], dict(q)) for part in fields["paragraphs"] for q in part["qas"]]
         except (KeyError, TypeError, ValueError):
             yield place, fields
         else:

@@ -53,11 +53,8 @@ def load(
         "pin_memory": pin,
         "generator": torch.Generator(),  # or it would draw from the generator that dropout uses
     }
-    return (
-        _from_workers(_Batches(samples), workers, options)
-        if workers
-        else iter(DataLoader(_Batches(samples), **options))
-    )
+    batches = _Batches(samples)
+    return _from_workers(batches, workers, options) if workers else iter(DataLoader(batches, **options))
 
 
 def _from_workers(batches: Dataset[Batch], workers: int, options: dict[str, Any]) -> Iterator[Batch]:

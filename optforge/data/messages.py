@@ -35,9 +35,8 @@ def read_messages(value: Any, name: str, where: str) -> list[Message]:
         messages += results
         # ShareGPT gives each call a turn of its own.
         if "from" in turn and "tool_calls" in message and not message["content"] and ends_in_answer(messages):
-            messages[-1] = (
-                message | messages[-1] | {"tool_calls": messages[-1].get("tool_calls", []) + message["tool_calls"]}
-            )
+            calls = messages[-1].get("tool_calls", []) + message["tool_calls"]
+            messages[-1] = message | messages[-1] | {"tool_calls": calls}
         elif message["content"] or not results:
             messages.append(message)
     _name_results(messages)

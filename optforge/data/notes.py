@@ -4,14 +4,14 @@ import unicodedata
 from dataclasses import dataclass, field
 from typing import Any
 
-Tally = dict[str, list[Any]]  # for each subject, how often it came up and where first
+LossCounts = dict[str, list[Any]]  # for each subject, how often it came up and where first
 
 
 @dataclass
 class Notes:
-    left_out: Tally = field(default_factory=dict)  # records, by reason
-    unused: Tally = field(default_factory=dict)  # fields that hold text, by name
-    remarks: Tally = field(default_factory=dict)
+    left_out: LossCounts = field(default_factory=dict)  # records, by reason
+    unused: LossCounts = field(default_factory=dict)  # fields that hold text, by name
+    remarks: LossCounts = field(default_factory=dict)
 
     def leave_out(self, reason: str, where: str) -> None:
         _count(self.left_out, reason, where)
@@ -31,10 +31,10 @@ class Notes:
             )
 
     def add(self, other: "Notes") -> None:
-        for name, tally in vars(other).items():
-            for subject, (count, where) in tally.items():
+        for name, loss_counts in vars(other).items():
+            for subject, (count, where) in loss_counts.items():
                 _count(vars(self)[name], subject, where, count)
 
 
-def _count(tally: Tally, subject: str, where: str, count: int = 1) -> None:
-    tally.setdefault(subject, [0, where])[0] += count
+def _count(loss_counts: LossCounts, subject: str, where: str, count: int = 1) -> None:
+    loss_counts.setdefault(subject, [0, where])[0] += count

@@ -26,21 +26,19 @@ def preview(samples: Samples, count: int, interface: Interface, tokenizer: Token
             named = f", class {_class(samples, target)}" if interface.objective in ("image", "classification") else ""
             yield f"--- {title}: inputs of {', '.join(shapes)}{named}"
             continue
-        named_inputs = inputs if isinstance(inputs, dict) else {"input_ids": inputs}
+        named_inputs: Any = inputs if isinstance(inputs, dict) else {"input_ids": inputs}
         ids, labels = named_inputs["input_ids"][0].tolist(), named_inputs.get("labels", target)[0].tolist()
         ids = ids[: len(samples.row(index)[0])] if isinstance(samples, Records) else ids
-        title += f": {len(ids):,} tokens" + (
-            f" of {places[index][1]:,}" if places and places[index][1] > len(ids) else ""
-        )
+        uncut = f" of {places[index][1]:,}" if places and places[index][1] > len(ids) else ""
+        title += f": {len(ids):,} tokens{uncut}"
         if interface.objective == "classification":
             text = f"{tokenizer.decode(ids, special=True)}\n-> {OPEN}{_class(samples, target)}{CLOSE}"
         else:
             learned = [label for label in labels if label != IGNORE]
             title += f", {len(learned):,} learned"
             if interface.objective == "seq2seq":
-                text = (
-                    f"{tokenizer.decode(ids, special=True)}\n-> {OPEN}{tokenizer.decode(learned, special=True)}{CLOSE}"
-                )
+                given, wanted = (tokenizer.decode(each, special=True) for each in (ids, learned))
+                text = f"{given}\n-> {OPEN}{wanted}{CLOSE}"
             elif interface.objective == "masked":
                 hidden = [label != IGNORE for label in labels]
                 text = f"{_marked(ids, hidden, tokenizer)}\n-> {tokenizer.decode(learned, special=True)}"

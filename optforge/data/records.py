@@ -98,13 +98,8 @@ def _write(folder: Path, source: Source, encoder: Encoder) -> None:
                 index.write(np.array(ends, dtype=np.int64).tobytes())
                 places.write(json.dumps([record[0], example.length]) + "\n")
                 over = max(0, example.length - encoder.seq_len)
-                added = {
-                    "samples": 1,
-                    "tokens": len(ids),
-                    "learned_tokens": learned,
-                    "cut": over > 0,
-                    "cut_tokens": over,
-                }
+                added = {"samples": 1, "tokens": len(ids), "learned_tokens": learned}
+                added |= {"cut": over > 0, "cut_tokens": over}
                 counts |= {key: counts[key] + value for key, value in added.items()}
                 largest = max(largest, *ids, *(() if labelled else labels))
     notes.add(skipped)

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from optforge.data import files, hub, tables
+from optforge.data import files, tables
+from optforge.data import hub_datasets as hub
 from optforge.data.files import File, Record, format_of
 from optforge.data.folders import SPLIT_NAMES, UNSPLIT, list_files
 from optforge.data.json_records import read_json
@@ -64,6 +65,9 @@ def find_sources(settings: DataSettings, images: bool) -> tuple[Source | None, S
     if settings.path:
         splits = _splits(settings.path, settings, images, passed_over)
         offered += splits.items()
+        if settings.split == "train" and not settings.val_split and splits.keys() == {"validation", "test"}:
+            warnings.warn(f"{settings.path} has no train split, so its validation split takes that place.", stacklevel=2)
+            splits["train"] = splits.pop("validation")
         train = _split(splits, settings.split, settings.path, "split")
         if settings.val_split and not settings.val_path:
             validation = _split(splits, settings.val_split, settings.path, "val_split")

@@ -120,9 +120,8 @@ class Windows(Samples):
         records = stored["documents"] and stored["documents"] + sum(count for count, _ in notes.left_out.values())
         learned = max(1, round(self.span * _MASKED_SHARE)) if interface.objective == "masked" else seq_len
         rest = (tokens - self.span) % self.stride
-        self.counts = Counts(
-            source, records, self.count, self.count * seq_len, self.count * learned, cut_tokens=rest, notes=notes
-        )
+        inputs, targets = self.count * seq_len, self.count * learned
+        self.counts = Counts(source, records, self.count, inputs, targets, cut_tokens=rest, notes=notes)
 
     def __len__(self) -> int:
         return self.count

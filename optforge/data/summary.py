@@ -79,9 +79,7 @@ def _unused(notes: Notes, settings: DataSettings, answered: bool) -> str:
     names = list(notes.unused)[:20]
 
     def setting(key: str) -> str:
-        listed = (
-            name if name.isascii() and name.isidentifier() else repr(name) for name in (*getattr(settings, key), *names)
-        )
+        listed = (n if n.isascii() and n.isidentifier() else repr(n) for n in (*getattr(settings, key), *names))
         text = f"data.{key}=[{','.join(listed)}]"
         return shlex.quote(text) if "'" in text or '"' in text else text
 
@@ -108,7 +106,7 @@ def _tokens(counts: Counts) -> str:
 
 
 def _many(count: int, thing: str) -> str:
-    return f"{count:,} {thing}{'s' * (count != 1)}"
+    return f"{count:,} {thing}{'' if count == 1 else 's'}"
 
 
 def _and_more(count: int) -> str:

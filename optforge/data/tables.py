@@ -18,9 +18,8 @@ def read_csv(file: File, encoding: str | None, notes: Notes) -> Iterator[Record]
     header = next((line for line in files.read_lines(file, encoding) if line.strip()), "")
     declared = header[4:5] if header.lower().startswith("sep=") else None  # Excel's way to name the separator
     tabbed = files.format_of(file) == "tsv"
-    separator = declared or (
-        "\t" if tabbed and "\t" in header else max("\t,;|" if tabbed else ",;\t|", key=header.count)
-    )
+    commonest = max("\t,;|" if tabbed else ",;\t|", key=header.count)
+    separator = declared or ("\t" if tabbed and "\t" in header else commonest)
     literal = separator == "\t" and _quotes_are_text(file, encoding, header.count("\t"))
     quoting: Any = csv.QUOTE_NONE if literal else csv.QUOTE_MINIMAL
     lines = files.read_lines(file, encoding)
@@ -115,7 +114,7 @@ def without_nulls(value: Any) -> Any:
 def _arrow_batches(file: File) -> Iterator[tuple[Any, Any]]:
     arrow = import_extra("pyarrow", "datasets", f"Reading {file.name}")
     with files.opened(file) as stream:
-        stream = stream if stream.seekable() else io.BytesIO(stream.read())
+        stream = stream if stream.seekable() else io.BufferedReader(io.BytesIO(stream.read()))
         try:
             if files.format_of(file) == "parquet":
                 table = import_extra("pyarrow.parquet", "datasets", f"Reading {file.name}").ParquetFile(stream)

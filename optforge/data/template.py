@@ -23,11 +23,8 @@ _QUESTION = {"role": "user", "content": "ProbeQuestion"}
 _ANSWER = {"role": "assistant", "content": "ProbeAnswer"}
 _CALL = {"type": "function", "function": {"name": "probe_call", "arguments": {"city": "ProbeArgument"}}}
 _RESULT = {"role": "tool", "name": "probe_call", "content": "ProbeResult"}
-_PARAMETERS = {
-    "type": "object",
-    "properties": {"city": {"type": "string", "description": "City"}},
-    "required": ["city"],
-}
+_CITY = {"type": "string", "description": "City"}
+_PARAMETERS = {"type": "object", "properties": {"city": _CITY}, "required": ["city"]}
 _TOOLS = [{"type": "function", "function": {"name": "probe_tool", "description": "Tool", "parameters": _PARAMETERS}}]
 _OWN_KEYS = ("role", "content", "tool_calls", "tool_call_id", "id", "type", *REASONING)
 
@@ -91,9 +88,8 @@ class ChatTemplate:
                 if lost == "reasoning" and index < last_question:
                     remark = "the reasoning of earlier answers. With data.turns=each, every answer is a last one."
                 else:
-                    remark = (
-                        f"the {lost} of a message of the role '{message['role']:.30}'. Set data.template to keep it."
-                    )
+                    role = f"{message['role']:.30}"
+                    remark = f"the {lost} of a message of the role '{role}'. Set data.template to keep it."
                 notes.remark(f"The chat template leaves out or rewrites {remark}", where)
 
     def _with(self, lacks: Iterable[str]) -> Tokenizer:
@@ -107,16 +103,15 @@ class ChatTemplate:
         chat = [_QUESTION, _ANSWER]
         self._adopt([{"role": "system", "content": "ProbeSystem"}, *chat], ["ProbeSystem"], ["system prompts"])
         self._adopt(chat, ["probe_tool"], ["tools"], tools=_TOOLS)
-        calling = [_QUESTION, {"role": "assistant", "content": "", "tool_calls": [_CALL]}, _RESULT, _ANSWER]
+        calling: Any = [_QUESTION, {"role": "assistant", "content": "", "tool_calls": [_CALL]}, _RESULT, _ANSWER]
         self._adopt(
             calling,
             ["ProbeArgument", "ProbeResult", "ProbeAnswer"],
             *(["argument objects"], ["calls without ids"], ["tool calls"], ["tool calls", "tool results"]),
             tools=_TOOLS,
         )
-        as_result, as_answer = (
-            self._shown([*chat, _RESULT | {"role": role}], self._lacks) for role in ("tool", "assistant")
-        )
+        roles = "tool", "assistant"
+        as_result, as_answer = (self._shown([*chat, _RESULT | {"role": role}], self._lacks) for role in roles)
         if as_result and as_result == as_answer:
             self._lacks.add("tool results")  # it takes every other role for the assistant
         if not re.search("reasoning_content|thinking", self.own.chat_template() or ""):

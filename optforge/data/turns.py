@@ -72,9 +72,7 @@ class Turns:
     def _end_token(self) -> tuple[int | None, str]:
         """The special token at which an answer is over: EOS, unless another closes every turn before it."""
         ids = list(self.tokenizer.encode([self.closing])[0])
-        special = [
-            token for token in ids if not self.tokenizer.decode([token]) and self.tokenizer.decode([token], True)
-        ]
+        special = [n for n in ids if not self.tokenizer.decode([n]) and self.tokenizer.decode([n], True)]
         if len(ids) == 1:
             special = ids  # also one that was added as a plain token
         if not special:
@@ -125,11 +123,8 @@ class Turns:
 
     def _past_prompt(self, gap: str, prompt: str, asked: str) -> int:
         """Where the turn begins in `gap`, the text between two marks. `asked` is the message before it."""
-        spaces = [
-            space
-            for space in _as_rendered(asked[len(asked.rstrip()) :] if asked.strip() else "")
-            if gap.startswith(space)
-        ]
+        trailing = asked[len(asked.rstrip()) :] if asked.strip() else ""
+        spaces = [space for space in _as_rendered(trailing) if gap.startswith(space)]
         shared, skipped = max((_shared(gap[len(space) :], prompt), len(space)) for space in spaces)
         if shared == len(prompt):
             return skipped + shared

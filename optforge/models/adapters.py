@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from optforge.errors import RecipeError
-from optforge.models import export
+from optforge.models import exporters as export
 from optforge.models.built import Built
 from optforge.models.gpt import Gpt
 from optforge.models.partial import PEFT_PREFIX, plain_name
@@ -50,9 +50,7 @@ def export_adapter(
     wrapped.save_pretrained(adapter, save_embedding_layers=False)
     tensors = load_file(adapter / "adapter_model.safetensors")
     settings = json.loads((adapter / "adapter_config.json").read_text(encoding="utf-8"))
-    rest = {
-        key: value for key, value in wrapped.state_dict().items() if key not in tensors and plain_name(key) in source
-    }
+    rest = {key: t for key, t in wrapped.state_dict().items() if key not in tensors and plain_name(key) in source}
     changed = any(_checksum(value) != source[plain_name(key)] for key, value in rest.items())
     # With these in it, the adapter also fits the published model once that has the new shapes.
     tensors |= {key: value for key, value in rest.items() if plain_name(key) in built.source.new}

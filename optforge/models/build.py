@@ -4,6 +4,8 @@ from typing import Any
 
 from torch import nn
 
+from optforge.checkpoint.module_state import load_plain, widen_to
+from optforge.checkpoint.reader import MODEL, Checkpoint
 from optforge.errors import RecipeError
 from optforge.interface import Interface
 from optforge.models.built import Built, class_loss, token_loss
@@ -16,8 +18,6 @@ from optforge.models.vision import build_timm
 from optforge.models.vocabulary import checkpoint_rows, grow_vocabulary, tokenizer_rows
 from optforge.recipe.job import ModelSettings
 from optforge.recipe.targets import call_target, import_target
-from optforge.storage.module_state import load_plain, widen_to
-from optforge.storage.reading import MODEL, Checkpoint
 
 
 def build_model(
@@ -138,6 +138,5 @@ def _build_custom(settings: ModelSettings) -> Built:
         loss_fn = import_target(settings.loss, "model.loss")
         loss_fn = loss_fn() if isinstance(loss_fn, type) else loss_fn
     objective: Any = settings.head if reads_text else "custom"
-    return Built(
-        model, Interface(objective, vocab_size, classes=settings.classes, tokenizer=lambda: tokenizer), loss_fn
-    )
+    interface = Interface(objective, vocab_size, classes=settings.classes, tokenizer=lambda: tokenizer)
+    return Built(model, interface, loss_fn)

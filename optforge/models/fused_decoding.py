@@ -11,7 +11,7 @@ from torch import nn
 from optforge.models.decoding import Decoder, Sampling
 from optforge.models.gpt import Block, Gpt
 from optforge.runtime import private
-from optforge.transforms.cpu_decoding import is_streamed
+from optforge.techniques.cpu.decoding_kernels import is_streamed
 
 
 def has_standard_blocks(model: Gpt) -> bool:
@@ -37,15 +37,13 @@ class FusedDecoder(Decoder):
         super().__init__(model, 1, capacity, sampling, fixed_shapes=False)
         self._kernels = kernels
         layers = zip(model.h, self.keys, self.values, strict=True)
-        self._addresses = torch.tensor(
-            [[tensor.data_ptr() for tensor in (*block.parameters(), *cache)] for block, *cache in layers]
-        )
+        addresses = [[tensor.data_ptr() for tensor in (*block.parameters(), *cache)] for block, *cache in layers]
+        self._addresses = torch.tensor(addresses)
 
     def step(self) -> None:
         model, config, slot, capacity = self.model, self.model.config, self._filled - 1, len(self._all_slots)
         x = model.wte(self._tokens) + model.wpe(self._all_slots[slot])  # raises past the end of the cache
         sizes = config.layers, config.width, config.heads, capacity, slot
-        self._kernels.gpt_blocks(
-            self._addresses.data_ptr(), x.data_ptr(), *sizes, config.norm_eps, torch.get_num_threads()
-        )
+        threads = torch.get_num_threads()
+        self._kernels.gpt_blocks(self._addresses.data_ptr(), x.data_ptr(), *sizes, config.norm_eps, threads)
         self._tokens.copy_(self.sampling.choose(model.lm_head(model.ln_f(x))[:, -1]))

@@ -55,7 +55,7 @@ def build_hf(settings: ModelSettings, half: bool = False) -> Built:
         stored = stored_weights(name, revision, download=settings.pretrained)
         dtype = main_dtype(stored, published)
         keyword = "torch_dtype" if transformers.__version__.startswith("4.") else "dtype"
-        options = {keyword: dtype if half and settings.pretrained else torch.float32}
+        options: dict[str, Any] = {keyword: dtype if half and settings.pretrained else torch.float32}
         if settings.meta:
             weights = hub.weight_files(name, revision)[0].parent
             with _weights_on_meta():
@@ -74,11 +74,8 @@ def build_hf(settings: ModelSettings, half: bool = False) -> Built:
         return built
     note_dtypes(built, stored, dtype)
     same_config = not settings.config and published.get("pad_token_id") == getattr(config, "pad_token_id", None)
-    if (
-        same_config
-        and not new
-        and (objective != "classification" or published.get("problem_type") in (None, _ONE_LABEL))
-    ):
+    same_loss = objective != "classification" or published.get("problem_type") in (None, _ONE_LABEL)
+    if same_config and not new and same_loss:
         built.source.name, built.source.revision = name, revision
     return built
 

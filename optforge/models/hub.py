@@ -25,11 +25,8 @@ def loading(name: str, key: str = "model.name") -> Iterator[None]:
     except (RecipeError, MemoryError):
         raise
     except Exception as error:  # the hub client, its HTTP library and each file format raise their own kinds
-        fix = (
-            "Check the files in that folder."
-            if Path(name).is_dir()
-            else "Check the id, the revision and the connection."
-        )
+        is_local = Path(name).is_dir()
+        fix = "Check the files in that folder." if is_local else "Check the id, the revision and the connection."
         raise RecipeError(f"{key}={name} cannot be loaded: {first_line(error)}\n{fix}") from None
 
 

@@ -40,9 +40,8 @@ def build_small(settings: ModelSettings) -> Built:
     if settings.kind == "encoder":
         classes = settings.classes or 2
         encoder = Encoder(vocab_size, context, classes, layers, width, settings.heads, dropout)
-        return Built(
-            encoder, Interface("classification", vocab_size, context, classes, tokenizer=lambda: tokenizer), class_loss
-        )
+        interface = Interface("classification", vocab_size, context, classes, tokenizer=lambda: tokenizer)
+        return Built(encoder, interface, class_loss)
     if settings.kind == "lstm":
         lstm = LstmLanguageModel(vocab_size, layers, width, dropout)
         return Built(lstm, Interface("causal", vocab_size, tokenizer=lambda: tokenizer), token_loss)
@@ -60,9 +59,8 @@ def build_gpt2(settings: ModelSettings, half: bool = False) -> Built:
         stored = stored_weights(name, revision, download=settings.pretrained)
         dtype = main_dtype(stored, published)
         model = load_gpt2(name, revision, settings.dropout, settings.pretrained, dtype if half else torch.float32)
-        interface = Interface(
-            "causal", model.config.vocab_size, model.config.context, tokenizer=lambda: load_tokenizer(*source)
-        )
+        sizes = model.config.vocab_size, model.config.context
+        interface = Interface("causal", *sizes, tokenizer=lambda: load_tokenizer(*source))
         built = Built(model, interface, token_loss)
         note_generation(built, name, revision, published)
     if settings.pretrained:
@@ -89,11 +87,8 @@ def load_gpt2(
         return Gpt(config)
     with torch.device("meta"):
         model = Gpt(config)
-    weights = {
-        key.removeprefix("transformer."): value
-        for file in hub.weight_files(name, revision)
-        for key, value in load_file(file).items()
-    }
+    files = map(load_file, hub.weight_files(name, revision))
+    weights = {key.removeprefix("transformer."): value for file in files for key, value in file.items()}
     state = {}
     for key, _ in model.named_parameters():
         # Copied, since the file is only mapped.

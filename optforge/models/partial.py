@@ -44,9 +44,7 @@ def add_lora(model: nn.Module, settings: int | dict[str, Any], objective: str) -
             arguments.setdefault("task_type", "SEQ_CLS")  # so that the new head trains too
     try:
         with warnings.catch_warnings():
-            warnings.filterwarnings(
-                "ignore", message="fan_in_fan_out|Model has `tie_word_embeddings"
-            )  # both are handled
+            warnings.filterwarnings("ignore", "fan_in_fan_out|Model has `tie_word_embeddings")  # both are handled
             return peft.get_peft_model(model, peft.LoraConfig(**arguments))
     except (TypeError, ValueError) as error:
         raise RecipeError(

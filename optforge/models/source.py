@@ -10,10 +10,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from optforge.checkpoint.weight_files import list_weights
 from optforge.errors import RecipeError
 from optforge.models import hub
 from optforge.models.built import Built
-from optforge.storage.weight_files import HALVES, Stored, list_weights
+from optforge.parallel.placement import HALVES, Stored
 
 EXPORT_NOTES = "optforge.json"
 
@@ -31,7 +32,7 @@ def main_dtype(stored: dict[str, Stored], config: dict[str, Any]) -> torch.dtype
     """The dtype of most of the weights. A config's word is taken only without them, since it is often stale."""
     elements = Counter[Any]()
     for weight in stored.values():
-        elements[weight.dtype] += math.prod(weight.shape) * (weight.dtype is not None)
+        elements[weight.dtype] += math.prod(weight.shape) if weight.dtype else 0
     named = str(config.get("dtype") or config.get("torch_dtype")).removeprefix("torch.")
     dtype = elements.most_common(1)[0][0] if elements else getattr(torch, named, None)
     return dtype if dtype in HALVES and not config.get("quantization_config") else torch.float32

@@ -120,7 +120,7 @@ class HubTokenizer(_Chatting):
         return [encoding.ids for encoding in self._core.encode_batch_fast(list(texts), add_special_tokens=special)]
 
     def encode_framed(self, first: str, second: str | None, limit: int) -> tuple[list[int], list[int], int]:
-        parts = [self._core.encode(text, add_special_tokens=False) for text in (first, second) if text is not None]
+        parts: Any = [self._core.encode(text, add_special_tokens=False) for text in (first, second) if text is not None]
         frame, lengths = self._core.num_special_tokens_to_add(second is not None), [*map(len, parts), 0]
         for part, keep in zip(parts, _shares(lengths[0], lengths[1], max(0, limit - frame)), strict=False):
             part.truncate(keep)

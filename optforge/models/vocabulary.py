@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from optforge.checkpoint.reader import MODEL, Checkpoint
 from optforge.errors import RecipeError
 from optforge.models.built import Built
 from optforge.models.gpt import Gpt
 from optforge.models.partial import plain_name
-from optforge.storage.reading import MODEL, Checkpoint
 
 
 def tokenizer_rows(built: Built) -> int:
@@ -35,9 +35,8 @@ def grow_vocabulary(built: Built, rows: int) -> None:
     with torch.random.fork_rng([]):  # so that adapters start the same with the new tokens and without
         if isinstance(model, Gpt):
             table = model.wte.weight.detach()
-            model.wte.weight = model.lm_head.weight = nn.Parameter(
-                torch.cat([table, table.new_empty(rows - before, table.shape[1])])
-            )
+            added = table.new_empty(rows - before, table.shape[1])
+            model.wte.weight = model.lm_head.weight = nn.Parameter(torch.cat([table, added]))
             model.wte.num_embeddings = model.lm_head.out_features = rows
             model.config = replace(model.config, vocab_size=rows)
         else:

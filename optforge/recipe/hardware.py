@@ -11,7 +11,7 @@ import yaml
 
 from optforge.errors import RecipeError, first_line
 from optforge.recipe.loading import group_options
-from optforge.recipe.rules import Machine
+from optforge.recipe.options.option import Machine
 from optforge.recipe.schema import Count, Natural, Positive, option_error, parse
 
 
@@ -37,10 +37,6 @@ class Hardware:
     def flops(self, unit: str) -> float:
         """`unit` is fp32, tf32 or half."""
         return getattr(self, f"{unit}_tflops") * 1e12
-
-
-def unit_of(precision: str) -> str:
-    return precision if precision in ("fp32", "tf32") else "half"
 
 
 @functools.cache

@@ -9,10 +9,10 @@ from typing import Any, Literal
 from optforge.errors import RecipeError, suggest
 from optforge.recipe.data import DataSettings, check_data
 from optforge.recipe.hardware import read_hardware
+from optforge.recipe.layout import Layout
 from optforge.recipe.limits import check_limits
 from optforge.recipe.objective import direction
 from optforge.recipe.recipe import Recipe, runs_alone
-from optforge.recipe.rules import check_batch, check_ranks
 from optforge.recipe.schema import Count, Fraction, Natural, NonNegative, Positive, parse
 
 
@@ -192,28 +192,17 @@ class Job:
     @property
     def in_half(self) -> bool:
         """Whether it computes in a half precision, mixed or not."""
-        return self.recipe.precision.name.startswith(("bf16", "fp16"))
+        return self.recipe.precision.in_half
 
     @property
     def tokenizes(self) -> bool:
         return self.task == "generate" or self.data.kind in ("builtin", "text", "hf")
 
 
+_OF_FINE_TUNING = {"freeze", "lora", "lr", "weights"}
 # A custom part takes every other key as an argument, even one that a built-in option uses for something else.
 _OWN_KEYS_OF_CUSTOM = {
-    "model": {
-        "kind",
-        "_target_",
-        "head",
-        "loss",
-        "tokenizer",
-        "vocab_size",
-        "classes",
-        "freeze",
-        "lora",
-        "lr",
-        "weights",
-    },
+    "model": {"kind", "_target_", "head", "loss", "tokenizer", "vocab_size", "classes"} | _OF_FINE_TUNING,
     "data": {"kind", "_target_", "val_fraction", "workers"},
     "optimizer": {"kind", "_target_", "lr", "weight_decay"},
 }
@@ -278,7 +267,7 @@ def _check_prediction(job: Job) -> None:
 
 
 def check_job_ranks(job: Job, ranks: int) -> None:
-    check_ranks(job.recipe, ranks)
+    layout = Layout.of(job.recipe, ranks)
     if ranks > 1 and ":" in job.device:
         raise RecipeError(
             f"device={job.device} is one GPU, and the job has {ranks} ranks. "
@@ -286,9 +275,9 @@ def check_job_ranks(job: Job, ranks: int) -> None:
         )
     if job.task == "bench":
         for size in job.bench.train_batches:
-            check_batch(size, ranks, job.recipe.pipeline.depth, "bench.train_batches")
+            layout.check_batch(size, "bench.train_batches")
     elif job.task not in ("evaluate", "estimate"):
-        check_batch(job.batch_size, ranks, job.recipe.pipeline.depth)
+        layout.check_batch(job.batch_size)
 
 
 def _with_checkpoints_settled(job: Job, in_sweep: bool) -> Job:

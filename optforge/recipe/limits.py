@@ -2,12 +2,9 @@
 
 import os
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from optforge.errors import RecipeError
-
-if TYPE_CHECKING:
-    from optforge.recipe.job import Job
 
 _SAMPLES, _TOKENS, _LAYERS, _LENGTH, _LOCAL_RANKS = 2**22, 2**30, 2**12, 2**24, 64
 _LIMITS = {
@@ -29,7 +26,7 @@ _LIMITS = {
 _DEPTH_KEYS = ("layers", "layer", "depth", "depths")  # the last word of num_hidden_layers, n_layer and their like
 
 
-def check_limits(job: "Job") -> None:
+def check_limits(job: Any) -> None:
     for key, value, limit in _sizes(job):
         for size in value if isinstance(value, list | tuple) else [value]:
             if isinstance(size, int) and size > limit:
@@ -44,7 +41,7 @@ def check_limits(job: "Job") -> None:
         )
 
 
-def check_local_ranks(job: "Job") -> None:
+def check_local_ranks(job: Any) -> None:
     """Each rank is a process with its own copy of torch."""
     key, ranks = ("pipeline.stages", job.recipe.pipeline.depth) if job.ranks == "auto" else ("ranks", job.ranks)
     limit = max(_LOCAL_RANKS, os.cpu_count() or 1)
@@ -55,11 +52,11 @@ def check_local_ranks(job: "Job") -> None:
         )
 
 
-def _sizes(job: "Job") -> Iterator[tuple[str, Any, int]]:
+def _sizes(job: Any) -> Iterator[tuple[str, Any, int]]:
     for key, limit in _LIMITS.items():
         group, _, name = key.rpartition(".")
         yield key, getattr(getattr(job, group) if group else job, name), limit
-    if job.recipe.pipeline.name != "none":
+    if job.recipe.pipeline.is_on:
         yield "pipeline.stages", job.recipe.pipeline.stages, _LAYERS
         yield "pipeline.chunks", job.recipe.pipeline.chunks, _LAYERS
     if isinstance(job.model.lora, dict):

@@ -7,93 +7,16 @@ from typing import Any, Literal
 from omegaconf import DictConfig, OmegaConf
 
 from optforge.errors import RecipeError
-from optforge.recipe.rules import check_combination
+from optforge.recipe.options.attention import Attention
+from optforge.recipe.options.checkpointing import Checkpointing
+from optforge.recipe.options.compile_mode import CompileMode
+from optforge.recipe.options.cuda_graphs import CudaGraphs
+from optforge.recipe.options.fusion import Fusion
+from optforge.recipe.options.option import Machine, Option, Tolerance
+from optforge.recipe.options.pipeline import Pipeline
+from optforge.recipe.options.precision import Precision
+from optforge.recipe.options.sharding import Sharding
 from optforge.recipe.schema import Count, Positive, parse
-
-
-@dataclass(frozen=True)
-class Precision:
-    name: Literal["fp32", "tf32", "bf16", "fp16", "bf16_true", "fp16_true"] = "fp32"
-
-
-@dataclass(frozen=True)
-class CompileMode:
-    name: Literal["none", "default", "reduce-overhead", "max-autotune"] = "none"
-    scope: Literal["block", "model"] = "block"
-
-
-@dataclass(frozen=True)
-class Checkpointing:
-    name: Literal["none", "full", "half", "selective"] = "none"
-    modules: tuple[str, ...] = ()
-    blocks: Count | None = None
-
-
-@dataclass(frozen=True)
-class Sharding:
-    name: Literal[
-        "none", "ddp", "grad_op", "full", "hybrid", "offload",
-        "zero1", "zero2", "zero3", "zero2_offload", "zero3_offload",
-    ] = "none"  # fmt: skip
-    shard_size: Count | None = None
-    scope: Literal["block", "model"] = "block"
-    check_order: bool = True
-    compression: Literal["none", "bf16", "powersgd"] = "none"
-    powersgd_rank: Count = 4
-    gather: Literal["auto", "fp32"] = "auto"
-
-
-@dataclass(frozen=True)
-class CudaGraphs:
-    name: Literal["none", "step"] = "none"
-
-
-@dataclass(frozen=True)
-class Attention:
-    name: Literal["auto", "flash", "cudnn", "efficient", "math"] = "auto"
-    kernel: str | None = None
-
-
-@dataclass(frozen=True)
-class Fusion:
-    """A switch that is left unset follows `name`."""
-
-    name: Literal["auto", "none"] = "auto"
-    optimizer: bool | None = None
-    vocab_loss: bool | None = None
-    activations: bool | None = None
-    cpu_matmul: bool | None = None
-    cpu_heap: bool | None = None
-    cpu_embedding: bool | None = None
-
-    def __post_init__(self) -> None:
-        for field in fields(self):
-            if getattr(self, field.name) is None:
-                object.__setattr__(self, field.name, self.name == "auto")
-
-
-@dataclass(frozen=True)
-class Pipeline:
-    name: Literal["none", "gpipe", "1f1b", "interleaved", "zero_bubble"] = "none"
-    stages: Count = 2
-    chunks: Count | None = None  # unset is 2 for interleaved, and else 1
-    split_points: tuple[str, ...] = ()
-    memory_limit_mb: Positive | None = None
-    max_in_flight: Count | None = None
-    send_dtype: Literal["bf16"] | None = None
-
-    def __post_init__(self) -> None:
-        if self.chunks is None:
-            object.__setattr__(self, "chunks", 2 if self.name == "interleaved" else 1)
-
-    @property
-    def depth(self) -> int:
-        """Ranks that share one batch."""
-        return 1 if self.name == "none" else self.stages
-
-    @property
-    def pieces(self) -> int:
-        return self.stages * (self.chunks or 1)
 
 
 @dataclass(frozen=True)
@@ -118,7 +41,13 @@ class Recipe:
             if not is_dataclass(getattr(self, group)):
                 value = getattr(self, group)
                 raise RecipeError(f'Build a recipe with load_recipe("{group}={value}") or Recipe.from_config.')
-        check_combination(self)
+        for option in options_of(self).values():
+            for refusal in option.refusals(self):
+                raise RecipeError(refusal)
+        if self.memory_limit_gb and self.micro_batch != "auto":
+            raise RecipeError(
+                "memory_limit_gb is the limit of micro_batch=auto. Add that, or for a plan use plan.memory_limit_gb."
+            )
 
     @classmethod
     def from_config(cls, cfg: DictConfig | Mapping[str, Any]) -> "Recipe":
@@ -127,20 +56,43 @@ class Recipe:
         for field in fields(cls):
             if field.name in cfg:
                 value = cfg[field.name]
-                values[field.name] = (
-                    OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value
-                )
+                is_node = OmegaConf.is_config(value)
+                values[field.name] = OmegaConf.to_container(value, resolve=True) if is_node else value
         return parse(cls, values)
+
+    @property
+    def gathers_in_half(self) -> bool:
+        """Whether the forward pass sees half-precision copies of fp32 shards."""
+        return self.sharding.gathers_weights and self.sharding.gather == "auto" and self.precision.is_mixed
+
+
+def check_is_recipe(recipe: object) -> None:
+    if not isinstance(recipe, Recipe):
+        raise RecipeError(f"recipe is a {type(recipe).__name__}. Make one with load_recipe or Recipe.from_config.")
+
+
+def options_of(recipe: Recipe) -> dict[str, Option]:
+    return {group: getattr(recipe, group) for group in GROUPS}
+
+
+def check_hardware(recipe: Recipe, machine: Machine) -> None:
+    for option in options_of(recipe).values():
+        for refusal in option.refusals_on(recipe, machine):
+            raise RecipeError(refusal)
+
+
+def tolerance_of(recipe: Recipe) -> Tolerance:
+    return max(option.tolerance for option in options_of(recipe).values())
+
+
+def as_traced(recipe: Recipe, machine: Machine) -> Recipe:
+    """The part of a recipe that changes which operators run, in a form that one CPU accepts."""
+    options: dict[str, Any] = {group: each.as_traced(recipe, machine) for group, each in options_of(recipe).items()}
+    return Recipe(**options, clip_norm=recipe.clip_norm)
 
 
 def runs_alone(recipe: Recipe) -> bool:
-    return recipe.sharding.name == recipe.pipeline.name == "none"
-
-
-def gathers_in_half(recipe: Recipe) -> bool:
-    """Whether the forward pass sees half-precision copies of fp32 shards."""
-    gathers = recipe.sharding.name in ("grad_op", "full", "hybrid", "offload", "zero3", "zero3_offload")
-    return gathers and recipe.sharding.gather == "auto" and recipe.precision.name in ("bf16", "fp16")
+    return not (recipe.sharding.is_on or recipe.pipeline.is_on)
 
 
 def keys_set_in(recipe: Recipe) -> set[str]:
@@ -154,16 +106,14 @@ def overrides_of(recipe: Recipe) -> list[str]:
 
     def differences(own: Any, usual: Any, prefix: str) -> list[str]:
         values = {field.name: getattr(own, field.name) for field in fields(own)}
-        changed = {
-            key: value for key, value in values.items() if value != getattr(usual, key) and not is_dataclass(value)
-        }
+        changed = {key: now for key, now in values.items() if now != getattr(usual, key) and not is_dataclass(now)}
         return [f"{prefix}{key}={_written(value)}" for key, value in changed.items()]
 
     found = []
-    for group in GROUPS:
-        part = getattr(recipe, group)
-        found += [f"{group}={part.name}"] * (part.name != DEFAULT_OPTIONS[group] or group == "precision")
-        found += differences(part, type(part)(part.name), f"{group}.")
+    for group, part in options_of(recipe).items():
+        if part.name != DEFAULT_OPTIONS[group] or group == "precision":
+            found.append(f"{group}={part.name}")
+        found += differences(part, type(getattr(Recipe, group))(part.name), f"{group}.")
     return found + differences(recipe, Recipe(), "")
 
 
@@ -173,16 +123,5 @@ def _written(value: Any) -> str:
     return str(value).lower() if isinstance(value, bool) else str(value)
 
 
-def hybrid_shard_size(sharding: Sharding, ranks: int, on_this_node: int) -> int:
-    on_one_node = ranks // 2 if ranks >= 4 and ranks % 2 == 0 else ranks
-    return sharding.shard_size or (on_this_node if on_this_node < ranks else on_one_node)
-
-
-def zero_bucket_elements(trained_elements: int) -> int:
-    """DeepSpeed's default would be 2 GB for any model."""
-    return min(LARGEST_ZERO_BUCKET, max(trained_elements // 8, 4096)) // 4 * 4
-
-
-LARGEST_ZERO_BUCKET = 50_000_000
 GROUPS = tuple(field.name for field in fields(Recipe) if is_dataclass(field.default))
 DEFAULT_OPTIONS = {group: getattr(Recipe, group).name for group in GROUPS}

@@ -51,7 +51,7 @@ def parse(cls: type[T], values: Any, prefix: str = "") -> T:
             raise RecipeError(
                 f"The key '{prefix}{field.name}' is missing. Set it, or put `config` in your defaults list."
             )
-    return cls(**{key: _checked(hints[key], value, prefix + key) for key, value in known.items()})
+    return cls(**{key: checked(hints[key], value, prefix + key) for key, value in known.items()})
 
 
 def unparse(settings: Any) -> dict[str, Any]:
@@ -67,7 +67,7 @@ def option_error(key: str, value: object, options: typing.Iterable[str]) -> Reci
     return RecipeError(f"Unknown option {key}={value}. {suggest(value, options)}")
 
 
-def _checked(hint: Any, value: Any, key: str) -> Any:
+def checked(hint: Any, value: Any, key: str) -> Any:
     if isinstance(hint, type) and is_dataclass(hint):
         return value if isinstance(value, hint) else parse(hint, value, key + ".")
     try:

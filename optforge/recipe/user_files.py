@@ -17,10 +17,8 @@ _SWITCH_IN_DEFAULTS = re.compile(rf"- +(?:override +)?/?({'|'.join(JOB_GROUPS)})
 def check_yaml_files(folder: Path, name: str, groups: Iterable[str]) -> None:
     if not folder.is_dir():
         raise RecipeError(f"The config folder {folder} does not exist. Check --config-dir.")
-    for file in (
-        folder / f"{name.removesuffix('.yaml')}.yaml",
-        *(f for g in groups for f in folder.glob(f"{g}/*.yaml")),
-    ):
+    options = [file for group in groups for file in folder.glob(f"{group}/*.yaml")]
+    for file in (folder / f"{name.removesuffix('.yaml')}.yaml", *options):
         if file.is_file():
             if files("optforge.conf").joinpath(str(file.relative_to(folder))).is_file():
                 raise RecipeError(

@@ -29,11 +29,8 @@ def draw_charts(comparison: Comparison) -> dict[str, Figure]:
     """Those for which the jobs have figures."""
     warnings.filterwarnings("ignore", "Glyph .* missing from")  # a browser draws the page's text with its own fonts
     with rc_context(STYLE):
-        drawn = {
-            "speed_memory": _speed_memory(comparison),
-            "losses": _losses(comparison),
-            "effects": _effects(comparison),
-        }
+        charts = {"speed_memory": _speed_memory, "losses": _losses, "effects": _effects}
+        drawn = {name: draw(comparison) for name, draw in charts.items()}
     return {name: figure for name, figure in drawn.items() if figure is not None}
 
 
@@ -87,7 +84,7 @@ def _effects(comparison: Comparison) -> Figure | None:
         return None
     figure = Figure(figsize=(9, 1.3 + 0.36 * len(effects)))
     usual = comparison.baseline.settings
-    labels = [_short(f"{e.key}: {usual[e.key]} → {e.option}") + " (unpaired)" * (not e.paired) for e in effects]
+    labels = [_short(f"{e.key}: {usual[e.key]} → {e.option}") + ("" if e.paired else " (unpaired)") for e in effects]
     panels = {"speed": [effect.speed for effect in effects], "peak memory": [effect.memory for effect in effects]}
     for axes, (title, ratios) in zip(figure.subplots(1, 2, sharey=True), panels.items(), strict=True):
         colors = ["#2a7f9e" if (ratio > 1) == (title == "speed") else "#d9822b" for ratio in ratios]
@@ -111,11 +108,12 @@ def _mark(entry: Entry, comparison: Comparison) -> tuple[str, Any]:
 
 def _label(entry: Entry, comparison: Comparison) -> str:
     values = _short(", ".join(value or "-" for value in entry.settings.values()) or entry.label)
-    return f"{_mark(entry, comparison)[0]}  {values}{' (baseline)' * (entry is comparison.baseline)}"
+    return f"{_mark(entry, comparison)[0]}  {values}{' (baseline)' if entry is comparison.baseline else ''}"
 
 
 def _legend(figure: Figure, handles: list[Any], comparison: Comparison) -> None:
-    title = _short(", ".join(comparison.keys)) + f"\nthe best {_MOST_IN_LEGEND}" * (len(handles) > _MOST_IN_LEGEND + 1)
+    title = _short(", ".join(comparison.keys))
+    title += f"\nthe best {_MOST_IN_LEGEND}" if len(handles) > _MOST_IN_LEGEND + 1 else ""
     figure.legend(handles=handles[: _MOST_IN_LEGEND + 1], loc="outside right upper", title=title, alignment="left")
 
 

@@ -156,9 +156,8 @@ def _fill_settings(entries: list[Entry]) -> list[str]:
         by_option = defaultdict(set)
         for chosen, each in zip(choices, values, strict=True):
             # The default learning rate is the model's.
-            by_option[chosen.get(key.partition(".")[0]), key == "optimizer.lr" and chosen.get("model")].add(
-                each.get(key)
-            )
+            option = chosen.get(key.partition(".")[0]), key == "optimizer.lr" and chosen.get("model")
+            by_option[option].add(each.get(key))
         if any(len(seen) > 1 for seen in by_option.values()):
             keys.append(key)
     for entry, chosen, each in zip(entries, choices, values, strict=True):

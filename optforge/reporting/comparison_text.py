@@ -62,7 +62,7 @@ def shown_table(comparison: Comparison) -> tuple[list[str], list[list[str]]]:
 
 
 def rank_of(entry: Entry, comparison: Comparison) -> str:
-    return f"{entry.rank or ''}{'=' * entry.tied}{'*' * (entry is comparison.baseline)}"
+    return f"{entry.rank or ''}{'=' if entry.tied else ''}{'*' if entry is comparison.baseline else ''}"
 
 
 def printable(text: str) -> str:

@@ -61,7 +61,7 @@ def _tag(name: str, text: str, kind: str = "") -> str:
 
 
 def _row(cell: str, texts: Iterable[str], first_figure: int, kind: str = "") -> str:
-    cells = (_tag(cell, text, "figure" * (index >= first_figure)) for index, text in enumerate(texts))
+    cells = (_tag(cell, text, "figure" if index >= first_figure else "") for index, text in enumerate(texts))
     return f'<tr class="{kind}">{"".join(cells)}</tr>'
 
 

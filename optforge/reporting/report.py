@@ -104,11 +104,7 @@ class Report:
 
     def _name(self) -> str:
         choices = self.results["config"]["choices"]
-        chosen = [
-            f"{group}={choices[group]}"
-            for group, usual in DEFAULT_OPTIONS.items()
-            if choices.get(group, usual) != usual
-        ]
+        chosen = [f"{key}={choices[key]}" for key, usual in DEFAULT_OPTIONS.items() if choices.get(key, usual) != usual]
         swept = [text for text in self.origin.swept if not text.startswith("model=")]
         return " ".join(dict.fromkeys([choices.get("model", "model"), *swept, *chosen]))
 

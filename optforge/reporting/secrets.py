@@ -97,13 +97,14 @@ def _secrets_in(name: str, value: Any) -> Iterator[str]:
         found = [(f"{name}=", text)] if _is_secret(name, value) else []
         found += [(":", password or token) for password, token in _PASSWORD_IN_URL.findall(text)]
         for key, assigned in _ASSIGNMENT.findall(text):
-            found += [(f"{key}=", assigned.strip("'\""))] * _is_secret(key, assigned.strip("'\""))
+            if _is_secret(key, bare := assigned.strip("'\"")):
+                found.append((f"{key}=", bare))
         if (override := _OVERRIDE.fullmatch(text)) and _is_secret(override[1], override[2]):
             found += [(f"{override[1]}=", typed.strip("'\"")) for typed in (override[2], *override[2].split(","))]
         found += [("", secret.split()[-1]) for _, secret in found if secret.startswith(("Bearer ", "Basic "))]
         for variable in _VARIABLE.findall(text):
             held = os.environ.get(variable, "")
-            found += [("", held)] * _is_secret(variable, held, variable=True)
+            found += [("", held)] if _is_secret(variable, held, variable=True) else []
         for before, secret in found:
             yield from _spellings(secret, before)
 
@@ -116,7 +117,7 @@ def _pattern(environment: tuple[tuple[str, str], ...]) -> re.Pattern[str] | None
             known |= set(json.loads(value))
             continue
         found = [password or token for password, token in _PASSWORD_IN_URL.findall(value)]
-        found += [value.strip()] * _is_secret(name, value, variable=True)
+        found += [value.strip()] if _is_secret(name, value, variable=True) else []
         known |= {spelling for secret in found if len(secret) >= _SHORTEST for spelling in _spellings(secret)}
     return re.compile("|".join(sorted(known, key=len, reverse=True))) if known else None
 

@@ -151,10 +151,8 @@ def _has_api_key(stored: Any) -> bool:
     if stored.api_key or os.environ.get("WANDB_API_KEY") or stored.identity_token_file:
         return True
     try:
-        return (
-            urlparse(stored.base_url).netloc
-            in netrc.netrc(Path(os.environ.get("NETRC", "~/.netrc")).expanduser()).hosts
-        )
+        logins = netrc.netrc(Path(os.environ.get("NETRC", "~/.netrc")).expanduser())
+        return urlparse(stored.base_url).netloc in logins.hosts
     except (OSError, netrc.NetrcParseError):
         return False
 

@@ -1,1 +1,1 @@
-"""Devices, ranks, the launcher, clocks and memory readings."""
+"""Devices, process groups, clocks, memory readings and torch's private APIs."""

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from optforge.runtime import private_cuda
+from optforge.runtime import private
 
 _WAIT = "called a synchronizing CUDA operation"
 
@@ -63,7 +63,7 @@ def spare_bytes(device: torch.device, pool_bytes: int) -> float:
 def leave_failed_capture(device: torch.device, pool: Any) -> None:
     """torch leaves its allocator and its random generator in capture mode, where every later draw is an error."""
     with suppress(RuntimeError):  # it did end, if Python raised and CUDA itself saw nothing wrong
-        private_cuda.stop_allocating_from(pool, device)
+        private.stop_allocating_from(pool, device)
     # Only the end of a good capture resets the generator.
     with suppress(RuntimeError), torch.cuda.graph(torch.cuda.CUDAGraph(), capture_error_mode="thread_local"):
         torch.zeros(1, device=device)

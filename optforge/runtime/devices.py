@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 from optforge.errors import RecipeError
-from optforge.recipe.rules import Machine
+from optforge.recipe.options.option import Machine
 
 standing_in_for_gpu: ContextVar[bool] = ContextVar("standing_in_for_gpu", default=False)  # while a step is traced
 

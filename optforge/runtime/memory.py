@@ -6,6 +6,7 @@ import os
 import resource
 import sys
 import warnings
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -14,6 +15,8 @@ import torch
 
 from optforge.runtime import private
 from optforge.runtime.devices import pick_device
+
+without_values: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()  # address space that holds no memory
 
 
 class MemoryReading:
@@ -26,11 +29,9 @@ class MemoryReading:
 
     @property
     def allocated_bytes(self) -> int:
-        return (
-            torch.cuda.memory_allocated(self.device)
-            if self.device.type == "cuda"
-            else sum(_live_cpu_storages().values())
-        )
+        if self.device.type == "cuda":
+            return torch.cuda.memory_allocated(self.device)
+        return sum(_live_cpu_storages().values())
 
     @property
     def reserved_bytes(self) -> int:
@@ -106,7 +107,8 @@ def _live_cpu_storages() -> dict[int, int]:
         for tensor in tensors + [item.grad for item in tensors if item.is_leaf and type(item.grad) is torch.Tensor]:
             if tensor.device.type == "cpu" and tensor.layout == torch.strided:
                 try:
-                    sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+                    storage = tensor.untyped_storage()
+                    sizes[storage.data_ptr()] = 0 if storage in without_values else storage.nbytes()
                 except RuntimeError:  # a tracing tensor has no storage
                     continue
     return {address: size for address, size in sizes.items() if address and size}

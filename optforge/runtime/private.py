@@ -1,4 +1,4 @@
-"""Every use of a private torch API. tests/test_private_apis.py has a test for each."""
+"""The private torch APIs, apart from autograd's graph. Each has a test, most in tests/runtime/test_private_apis.py."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
 _UNUSED_TAG = 2**20
+SPARE_KEY = "AutocastPrivateUse1"  # comes before the CPU's autocast, and belongs to no device that optforge runs on
 
 
 def norms(tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -52,12 +53,8 @@ def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
 
 def stored_buffers(module: nn.Module) -> list[tuple[nn.Module, str]]:
     """Owner and name of each buffer that is in the state dict."""
-    return [
-        (owner, name)
-        for owner in module.modules()
-        for name, _ in owner.named_buffers(recurse=False)
-        if name not in owner._non_persistent_buffers_set
-    ]
+    slots = ((owner, name) for owner in module.modules() for name, _ in owner.named_buffers(recurse=False))
+    return [(owner, name) for owner, name in slots if name not in owner._non_persistent_buffers_set]
 
 
 def cast_source(tensor: Tensor) -> Tensor | None:
@@ -171,9 +168,8 @@ def dynamo_settings(limit: int) -> Iterator[None]:
     """Allows `limit` recompiles, and Python side effects in a checkpointed block, which then happen once."""
     from torch._dynamo import config
 
-    with config.patch(
-        recompile_limit=max(limit, config.recompile_limit), skip_fwd_side_effects_in_bwd_under_checkpoint=True
-    ):
+    limit = max(limit, config.recompile_limit)
+    with config.patch(recompile_limit=limit, skip_fwd_side_effects_in_bwd_under_checkpoint=True):
         yield
 
 
@@ -259,6 +255,19 @@ def without_cpu_autocast() -> AbstractContextManager[Any]:
     return torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU))
 
 
+def spare_dispatch_key(on: bool) -> AbstractContextManager[Any]:
+    """Sends this thread's operators through the kernels of SPARE_KEY, or past them."""
+    key = torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, SPARE_KEY))
+    included, excluded = torch._C._dispatch_tls_local_include_set(), torch._C._dispatch_tls_local_exclude_set()
+    return torch._C._ForceDispatchKeyGuard(included | key, excluded - key if on else excluded | key)
+
+
+def local_box(tensor: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The offsets and sizes of this rank's part of a DTensor."""
+    (chunk,) = tensor.__create_chunk_list__()
+    return tuple(chunk.offsets), tuple(chunk.sizes)
+
+
 def returns_anything(operator: Any) -> bool:
     return bool(operator._schema.returns)
 
@@ -294,6 +303,38 @@ def drop_unreduced_gradients(module: Any) -> None:
 
 def call_gradient_hooks_only_with_gradients(parameter: Tensor) -> None:
     """Autograd calls them with None if a node lists the parameter and gives it nothing."""
-    hooks = parameter._backward_hooks or {}
+    hooks: Any = parameter._backward_hooks or {}
     for key, hook in hooks.items():
         hooks[key] = lambda gradient, hook=hook: None if gradient is None else hook(gradient)
+
+
+def stop_allocating_from(pool: Any, device: torch.device) -> None:
+    torch._C._cuda_endAllocateToPool(torch.cuda.current_device() if device.index is None else device.index, pool)
+
+
+def abort_all_groups() -> None:
+    """Unlike destroying them, this waits for no other rank."""
+    dist.distributed_c10d._abort_process_group()
+
+
+def timeout_of(group: Any, device: torch.device) -> timedelta:
+    return group._get_backend(device).options._timeout
+
+
+def set_timeout(group: Any, timeout: timedelta) -> None:
+    public = getattr(dist.distributed_c10d, "set_timeout", None)  # from torch 2.14
+    (public or dist.distributed_c10d._set_pg_timeout)(timeout, group)
+
+
+def mark_static_address(tensor: Tensor) -> None:
+    """Inductor makes no CUDA graph of code that changes an input in place, unless that input never moves."""
+    from torch._dynamo import decorators
+
+    decorators.mark_static_address(tensor, guard=False)
+
+
+def cuda_graphs_skipped() -> int:
+    """How often in this process Inductor was asked for a CUDA graph and went on without one."""
+    from torch._dynamo.utils import counters
+
+    return counters["inductor"]["cudagraph_skips"]

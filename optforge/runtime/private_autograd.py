@@ -1,6 +1,6 @@
 """Reads a loss from its autograd graph as a sum of terms, each a reduction with the scalars that scale it.
 
-The nodes' names and what they saved are private; tests/test_losses.py holds them to it. Nothing here reads a tensor
+The nodes' names and what they saved are private; test_losses.py holds them to it. Nothing here reads a tensor
 on the host.
 """
 
@@ -29,7 +29,7 @@ _LINEAR = _LAYOUTS | _MASKINGS | _SELECTIONS | _SUMS | {"Mean", "Mul", "Div", "N
 _FUNCTIONS = {"Sqrt", "Log", "Log10", "Log2", "Log1P", "Exp", "Pow", "Abs", "Clamp", "ClampMin", "Relu", "Reciprocal"}
 _PENALTIES = _LINEAR | _FUNCTIONS | _ADDITIONS | {"Select", "Softplus", "LinalgVectorNorm"}
 _SMOOTHING = ["Mul", "Div", "Sum", "MaskedFill", "Neg", "Sum"]  # what label_smoothing adds to a mean cross-entropy
-_NUMBERS = {torch.int64: (torch.int32, ctypes.c_int64), torch.float64: (torch.float32, ctypes.c_double)}
+_NUMBERS: Any = {torch.int64: (torch.int32, ctypes.c_int64), torch.float64: (torch.float32, ctypes.c_double)}
 _LONGEST_CHAIN = 12
 _MOST_OPERANDS = 8  # a node with more is a compiled model, whose operands are its weights
 _MOST_TERMS = 20_000  # a graph that joins its scalars again and again has exponentially many paths
@@ -98,7 +98,7 @@ def leaf_of(node: Node) -> Tensor | None:
 def collectives_so_far() -> int:
     """Goes up with each collective that this process starts."""
     groups = list(torch.distributed.distributed_c10d._world.pg_map) if torch.distributed.is_available() else []
-    backends = [group._get_backend(device) for group in groups for device in group._device_types]
+    backends: Any = [group._get_backend(device) for group in groups for device in group._device_types]
     return sum(each._get_sequence_number_for_group() for each in backends if each.name() in ("gloo", "nccl"))
 
 
@@ -124,7 +124,8 @@ def _addends(node: Node, outputs: Collection[Node]) -> list[tuple[Node, float]] 
         parts = len(stack.next_functions)
         if math.prod(_input_shape(node)) == parts:
             return [(child, 1 / parts if _kind(node) == "Mean" else 1) for child in _inputs(stack)]
-    found, pending = [], [(node, 1.0)]
+    found: list[Any] = []
+    pending = [(node, 1.0)]
     while pending:
         each, scale = pending.pop()
         kind = _kind(each)

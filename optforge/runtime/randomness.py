@@ -9,11 +9,8 @@ import torch
 
 def random_state(device: torch.device) -> dict[str, Any]:
     kind, keys, *rest = np.random.get_state()
-    state = {
-        "python": random.getstate(),
-        "numpy": (kind, np.asarray(keys).tolist(), *rest),
-        "cpu": torch.get_rng_state(),
-    }
+    of_numpy = kind, np.asarray(keys).tolist(), *rest
+    state = {"python": random.getstate(), "numpy": of_numpy, "cpu": torch.get_rng_state()}
     return state | ({"cuda": torch.cuda.get_rng_state(device)} if device.type == "cuda" else {})
 
 

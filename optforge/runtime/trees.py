@@ -40,12 +40,12 @@ def with_tensors(tree: Any, tensors: Iterable[Tensor]) -> Any:
     return map_tensors(lambda _: next(supply), tree)
 
 
-def layout(tree: Any) -> Hashable:
+def signature_of(tree: Any) -> Hashable:
     """Equal for two trees that differ in nothing but the values inside their tensors."""
     if isinstance(tree, Tensor):
         return tree.shape, tree.dtype
     children = _children(tree)
-    return (type(tree), *((key, layout(child)) for key, child in children.items())) if children else repr(tree)
+    return (type(tree), *((key, signature_of(child)) for key, child in children.items())) if children else repr(tree)
 
 
 def as_arguments(inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:

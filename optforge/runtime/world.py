@@ -20,7 +20,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from optforge.errors import RecipeError
-from optforge.runtime import private_groups
+from optforge.runtime import private
 from optforge.runtime.meeting import meet
 
 _NCCL_TIMEOUT = timedelta(minutes=10)  # NCCL's own; torch gives a group that also has gloo 30
@@ -76,16 +76,6 @@ class World:
                 found.members, found.rank, found.size = members, members.index(self.rank), len(members)
                 found.group, found.control = groups
         return found
-
-    def grid(self, stages: int) -> tuple["World", "World"]:
-        """The ranks that hold this rank's stage, which are neighbours, and those that share its batch."""
-        if stages == 1:
-            return self, World(self.device, alone=True)
-        width = self.size // stages
-        across = self.subset(range(start, start + width) for start in range(0, self.size, width))
-        along = self.subset(range(start, self.size, width) for start in range(width))
-        assert across and along
-        return across, along
 
     def for_background(self) -> "World":
         """The same ranks, for a second thread, whose messages must not mix with this one's."""
@@ -158,19 +148,13 @@ def restart_count() -> int:
     return max(_state.restarts, int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)))
 
 
-def share_timeout(groups: Iterable[Any], device: torch.device) -> None:
-    """Gives new groups the default group's timeout, which torch does not."""
-    for group in groups:
-        private_groups.set_timeout(group, private_groups.timeout_of(dist.group.WORLD, device))
-
-
 def _group(purpose: str, members: Sequence[int], device: torch.device) -> Any:
     """Made once, and shared by the runs of a process."""
     groups, key = _groups.setdefault(dist.group.WORLD, {}), (purpose, *members)
     if key not in groups:
         groups[key] = dist.new_group(list(members), backend=None if purpose == "tensors" else "gloo")
-        if purpose == "tensors" and dist.get_rank() in members:
-            share_timeout([groups[key]], device)
+        if purpose == "tensors" and dist.get_rank() in members:  # torch does not pass the default group's timeout on
+            private.set_timeout(groups[key], private.timeout_of(dist.group.WORLD, device))
     return groups[key]
 
 
@@ -205,7 +189,7 @@ def _leave(device: torch.device) -> None:
     if device.type == "cuda":
         _finish_queued_work(device, 0 if failed else _EXIT_WAIT_S)  # sys.exit(1) cannot be seen from here
         _groups.clear()
-        private_groups.abort_all_groups()
+        private.abort_all_groups()
     else:
         close_process_group()
 

@@ -1,1 +1,1 @@
-"""One file for each task=, and what they share."""
+"""One file for each task=."""

@@ -11,19 +11,19 @@ import torch
 
 from optforge.data.loader import training_order
 from optforge.data.samples import Samples
+from optforge.jobs.context import Context
+from optforge.jobs.decoders import can_decode, decoding_obstacle, make_decoder
+from optforge.jobs.metrics import WARM_UP_STEPS, ceiling, flops_per_token, memory_figures, profiled, stage_figures
 from optforge.models.built import Built
 from optforge.models.decoding import Sampling
 from optforge.runtime.clock import median_and_spread, time_ms
 from optforge.runtime.devices import synchronize
 from optforge.runtime.memory import track_memory
 from optforge.runtime.trees import as_arguments
-from optforge.tasks.context import Context
-from optforge.tasks.decoders import can_decode, decoding_obstacle, make_decoder
-from optforge.tasks.measuring import WARM_UP_STEPS, ceiling, flops_per_token, memory_figures, profiled, stage_figures
+from optforge.techniques.graphs import graphed
 from optforge.training.inference import Inference
-from optforge.training.pieces import Piece
+from optforge.training.micro_batches import MicroBatch
 from optforge.training.step_log import tokens_in
-from optforge.transforms.graphs import graphed
 
 PROMPT_TOKENS = 8
 
@@ -73,11 +73,10 @@ class _Bench:
         context.say(f"Training at batch {size}")
         recipe, total = job.recipe, size * job.bench.accumulation
         if job.bench.accumulation > 1:
-            recipe = replace(recipe, micro_batch=size // context.grid[0].size)
-        batch = next(
-            context.batches(self.samples, training_order(len(self.samples), total, total, job.seed), prefetch=False)
-        )
-        tokens = tokens_in(batch[0])[1] * context.grid[0].size
+            recipe = replace(recipe, micro_batch=size // context.mesh.data_group.size)
+        order = training_order(len(self.samples), total, total, job.seed)
+        batch = next(context.batches(self.samples, order, prefetch=False))
+        tokens = tokens_in(batch[0])[1] * context.mesh.data_group.size
         with context.apply(self._fresh(), WARM_UP_STEPS + job.bench.repeats + 2, self.samples, recipe, total) as run:
 
             def step() -> None:
@@ -102,9 +101,8 @@ class _Bench:
         self._record("train_step_time_ms", size, times)
         self._record("train_tokens_per_s", size, [tokens * 1e3 / ms for ms in times])
         if self.flops:
-            self._record(
-                "train_mfu", size, [self.flops * tokens * 1e3 / ms / self.metrics["peak_flops"] for ms in times]
-            )
+            ms_at_peak = self.flops * tokens * 1e3 / self.metrics["peak_flops"]
+            self._record("train_mfu", size, [ms_at_peak / ms for ms in times])
 
     def forward(self) -> None:
         size, built = self.job.batch_size, self._fresh()
@@ -112,7 +110,7 @@ class _Bench:
         inputs, _ = self.samples.batch([index % len(self.samples) for index in range(size)])
         with Inference(built.model, self.job.recipe, self.device) as inference, inference.running():
             floats = inference.dtypes.storage
-            inputs = Piece(inputs, None, 0, 0).to(self.device, None if floats == torch.float32 else floats).inputs
+            inputs = MicroBatch(inputs, None, 0, 0).to(self.device, None if floats == torch.float32 else floats).inputs
             args, kwargs = as_arguments(inputs)
             started = time.perf_counter()
             model = graphed(built.model, inputs) if inference.captures else built.model

@@ -5,13 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from optforge.errors import RecipeError
-from optforge.recipe.job import Job, LoggerSettings
+from optforge.recipe.job import Job
 from optforge.recipe.loading import keys_named_in
 from optforge.reporting.comparison import Comparison
-from optforge.reporting.comparison_text import print_comparison, table_of, winner_lines
+from optforge.reporting.comparison_text import table_of
+from optforge.reporting.presentation import present
 from optforge.reporting.results import read_all_results, write_results
-from optforge.reporting.tables import write_csv
-from optforge.reporting.wandb_logger import WandbLogger
 
 _USUAL_OBJECTIVE = "tokens_per_s"
 
@@ -36,24 +35,3 @@ def run_comparison(job: Job, folder: Path, results: dict[str, Any]) -> None:
     results["compare"] = {"rows": [dict(zip(columns, row, strict=True)) for row in rows], "notes": comparison.notes}
     write_results(results, folder)
     present(comparison, folder, job.logger)
-
-
-def present(
-    comparison: Comparison, folder: Path, logger: LoggerSettings, group: str | None = None, sync: str | None = None
-) -> None:
-    from optforge.reporting.charts import draw_charts
-    from optforge.reporting.page import write_page
-
-    print_comparison(comparison)
-    charts = draw_charts(comparison)
-    files = [write_csv(folder / "comparison.csv", *table_of(comparison)), write_page(comparison, charts, folder)]
-    pictures = {name: folder / f"{name}.png" for name in charts}
-    for name, chart in charts.items():
-        chart.savefig(pictures[name], dpi=110)
-    print(f"Comparison: {files[1]} (and .csv)", flush=True)
-    if logger.kind == "wandb":
-        run = WandbLogger(logger, {"objective": comparison.objective}, folder, "summary", group, "compare")
-        run.log_comparison(*table_of(comparison), pictures)
-        winner = comparison.winner
-        run.finish({"winner": winner.command if winner else None}, True, files, sync)
-    print(*winner_lines(comparison), sep="\n", flush=True)

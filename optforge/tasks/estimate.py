@@ -3,33 +3,33 @@
 from dataclasses import asdict
 from typing import Any
 
-from optforge.analysis.estimate.estimator import Estimator
-from optforge.analysis.estimate.result import Estimate
-from optforge.analysis.measure import Measurement, measure
-from optforge.recipe.rules import check_batch
+from optforge.estimate.estimator import Estimator
+from optforge.estimate.result import Estimate
+from optforge.jobs.context import Context
+from optforge.jobs.job_workload import described, ranks_of, workload_of
+from optforge.plan.measure import Measurement, measure
+from optforge.recipe.layout import Layout
 from optforge.reporting.console import size
 from optforge.reporting.memory_picture import draw_memory
-from optforge.tasks.context import Context
-from optforge.tasks.workload import described, ranks_of, workload_of
 
 
 def run_task(context: Context) -> None:
     job = context.job
     if job.estimate.cases:
-        from optforge.tasks.cases import run_cases
+        from optforge.jobs.estimate_cases import run_cases
 
         run_cases(context)
         return
     (workload, interface), ranks = workload_of(job), ranks_of(job)
     if job.estimate.check:
-        check_batch(job.batch_size, ranks, job.recipe.pipeline.depth)
+        Layout.of(job.recipe, ranks).check_batch(job.batch_size)
     estimator = Estimator(workload, job.hardware, job.estimate.mode, job.device)
     found = estimator.estimate(job.recipe, ranks)
-    name, plural = described(job, interface), "s" * (ranks > 1)
+    name, plural = described(job, interface), "s" if ranks > 1 else ""
     context.say(f"{name}, on {ranks} rank{plural}: a {found.mode} estimate\n\n{found}")
     context.report(estimate=found.as_dict(), metrics=predicted_metrics(found), applied={"ranks": ranks})
     fullest = max(found.ranks, key=lambda rank: rank.peak_reserved_bytes)
-    title = f"One step of {name}" + f", rank {fullest.ranks}" * (ranks > 1)
+    title = f"One step of {name}" + (f", rank {fullest.ranks}" if ranks > 1 else "")
     path = draw_memory(fullest.history, found.capacity_bytes - found.context_bytes, title, context.folder)
     context.emit({"picture": "memory", "path": str(path)})
     context.say(f"Picture: {path}")
@@ -50,11 +50,7 @@ def predicted_metrics(found: Estimate) -> dict[str, Any]:
 
 
 def _side_by_side(found: Estimate, real: Measurement) -> str:
-    shown: dict[str, Any] = {
-        "peak_active_bytes": size,
-        "peak_reserved_bytes": size,
-        "step_time_ms": "{:,.1f} ms".format,
-    }
+    shown: Any = {"peak_active_bytes": size, "peak_reserved_bytes": size, "step_time_ms": "{:,.1f} ms".format}
     lines = [f"\n{'':15}{'estimated':>13}{'measured':>13}{'error':>9}"]
     for key, show in shown.items():
         if key != "peak_reserved_bytes" or found.context_bytes:

@@ -9,7 +9,7 @@ from optforge.data.samples import Batch, Samples
 from optforge.data.summary import short_form
 from optforge.errors import RecipeError
 from optforge.interface import IGNORE, Interface
-from optforge.tasks.context import Context
+from optforge.jobs.context import Context
 from optforge.training.run import trainer_of
 from optforge.training.step_log import StepLog
 
@@ -30,7 +30,7 @@ def run_task(context: Context) -> None:
         counted = min(len(validation), job.eval_batches * job.batch_size) if job.eval_batches else len(validation)
         figures["val_samples"], tokens = counted, ""
         if built.interface.objective in ("causal", "masked", "seq2seq"):
-            figures["val_tokens"] = sum(context.grid[0].gather(labels[0]))
+            figures["val_tokens"] = sum(context.mesh.data_group.gather(labels[0]))
             tokens = f", with a loss on {figures['val_tokens']:,} tokens"
         context.say(f"Validated on {counted:,} of {len(validation):,} samples{tokens}.")
         context.report(applied=run.applied, metrics=figures)

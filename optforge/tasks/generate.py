@@ -13,12 +13,12 @@ from optforge.data.prompts import closing_text, end_of_turn, question_ids, text_
 from optforge.data.samples import check_vocabulary
 from optforge.errors import RecipeError, first_line
 from optforge.interface import Tokenizer
+from optforge.jobs.context import Context
+from optforge.jobs.decoders import can_decode, make_decoder
 from optforge.models.built import Built
 from optforge.models.decoding import Sampling
 from optforge.recipe.job import GenerateSettings
 from optforge.runtime.clock import median_and_spread
-from optforge.tasks.context import Context
-from optforge.tasks.decoders import can_decode, make_decoder
 from optforge.training.inference import Inference
 
 
@@ -45,9 +45,8 @@ def run_task(context: Context) -> None:
     separator = "" if built.interface.objective == "causal" and not asks else "\n"
 
     with Inference(built.model, job.recipe, context.world.device, decoding_rows=len(prompts)) as inference:
-        decode = make_decoder(
-            built, inference, prompts, settings.new_tokens, Sampling(settings.temperature, settings.top_k)
-        )
+        sampling = Sampling(settings.temperature, settings.top_k)
+        decode = make_decoder(built, inference, prompts, settings.new_tokens, sampling)
         torch.manual_seed(job.seed)
         context.emit({"say": settings.prompts[0] + separator, "end": ""})
         decode(stream.add)
@@ -62,7 +61,7 @@ def run_task(context: Context) -> None:
         median, spread = median_and_spread(rates)
         metrics = {"tokens_per_s": median, "spread": {"tokens_per_s": spread}}
     if not all(stream.tokens):
-        fix = " If the prompt is a question, add generate.chat=true." * (not asks)
+        fix = "" if asks else " If the prompt is a question, add generate.chat=true."
         context.say(f"The model ended a sequence at its first token.{fix}")
     context.report(applied=applied, metrics=metrics, generate={"texts": texts, "tokens": stream.tokens, "chat": asks})
 

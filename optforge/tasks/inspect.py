@@ -3,7 +3,7 @@
 from optforge.data.preview import CLOSE, OPEN, preview
 from optforge.data.samples import Part
 from optforge.data.summary import figures, long_form, short_form
-from optforge.tasks.context import Context
+from optforge.jobs.context import Context
 
 
 def run_task(context: Context) -> None:

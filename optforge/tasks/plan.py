@@ -7,19 +7,19 @@ from typing import Any
 
 import torch
 
-from optforge.analysis.plan.planner import make_plan
-from optforge.analysis.plan.result import Candidate, Plan
+from optforge.jobs.context import Context
+from optforge.jobs.job_workload import described, ranks_of, samples_of, workload_of
+from optforge.plan.candidates import Candidate, Plan
+from optforge.plan.planner import make_plan
+from optforge.recipe.config_writer import write_config
 from optforge.recipe.hardware import read_hardware
 from optforge.recipe.job import Job
 from optforge.recipe.loading import keys_named_in
 from optforge.recipe.recipe import Recipe
-from optforge.recipe.writing import write_config
 from optforge.reporting.plan_picture import Point, draw_plan
 from optforge.reporting.secrets import redacted
 from optforge.runtime.devices import pick_device
-from optforge.tasks.context import Context
 from optforge.tasks.estimate import predicted_metrics
-from optforge.tasks.workload import described, ranks_of, samples_of, workload_of
 
 _OF_THE_PLAN = ("task", "plan", "estimate", "hardware", "ranks", "hydra", *(field.name for field in fields(Recipe)))
 
@@ -40,7 +40,8 @@ def run_task(context: Context) -> None:
         context.say(str(found))
     _show(context, found, title)
     if found.best is None:
-        context.emit({"status": "out_of_memory", "reason": "\n".join([found.why, *found.notes * (not found.gpus)])})
+        reason = found.why if found.gpus else "\n".join([found.why, *found.notes])
+        context.emit({"status": "out_of_memory", "reason": reason})
     elif found.verdict is not None and not found.verdict.ok:
         context.emit({"status": "failed", "reason": f"The winner does not pass verify. {found.verdict.summary()}"})
     else:
@@ -60,10 +61,8 @@ def _show(context: Context, found: Plan, title: str) -> None:
     rows = [_flat(each.as_dict()) for each in found.gpus or found.candidates]
     columns = list(dict.fromkeys(key for row in rows for key in row))
     context.emit({"table": "plan", "columns": columns, "rows": [[row.get(key) for key in columns] for row in rows]})
-    labels = [
-        f"{each.ranks} x {each.estimate.hardware}" if found.gpus else str(n)
-        for n, each in enumerate(found.candidates, 1)
-    ]
+    numbered = enumerate(found.candidates, 1)
+    labels = [f"{each.ranks} x {each.estimate.hardware}" if found.gpus else str(n) for n, each in numbered]
     points = [_point(each, label) for each, label in zip(found.candidates, labels, strict=True)]
     points += [_point(each, "") for each in found.others]
     if points:
@@ -80,7 +79,7 @@ def _point(candidate: Candidate, label: str) -> Point:
 
 
 def _hand_over(context: Context, best: Candidate) -> None:
-    own = [*best.overrides, *[f"ranks={best.ranks}"] * (best.ranks > 1)]
+    own = [*best.overrides, f"ranks={best.ranks}"] if best.ranks > 1 else list(best.overrides)
     kept = [text for text in context.arguments if not keys_named_in([text]) & set(_OF_THE_PLAN)]
     command = shlex.join(["python", "-m", "optforge", *kept, *own])
     rest = {key: value for key, value in context.config.items() if key not in _OF_THE_PLAN}

@@ -10,12 +10,12 @@ from optforge.data.loader import training_order
 from optforge.data.samples import Samples
 from optforge.data.summary import figures, short_form
 from optforge.errors import RecipeError, TrainingStoppedError
+from optforge.jobs.checkpointer import Checkpointer
+from optforge.jobs.context import Context
+from optforge.jobs.metrics import WARM_UP_STEPS, ceiling, flops_per_token, memory_figures, profiled, stage_figures
+from optforge.jobs.stopping import check_losses, check_outcome, deferring_signals
 from optforge.runtime.clock import median_and_spread
 from optforge.runtime.memory import track_memory
-from optforge.tasks.context import Context
-from optforge.tasks.keeper import Keeper
-from optforge.tasks.measuring import WARM_UP_STEPS, ceiling, flops_per_token, memory_figures, profiled, stage_figures
-from optforge.tasks.stopping import check_losses, check_outcome, deferring_signals
 from optforge.training.run import Run, trainer_of
 from optforge.training.step_log import Row, StepLog
 
@@ -23,11 +23,11 @@ from optforge.training.step_log import Row, StepLog
 def run_task(context: Context) -> None:
     job = context.job
     with ExitStack() as closing:
-        keeper = Keeper(context, closing)
+        checkpointer = Checkpointer(context, closing)
         built = context.build_model()
         samples, validation = context.build_data(built)
         assert samples is not None
-        steps = _total_steps(context, keeper, len(samples))
+        steps = _total_steps(context, checkpointer, len(samples))
         context.describe(built)
         for line in short_form(samples, validation):
             context.say(line)
@@ -41,25 +41,25 @@ def run_task(context: Context) -> None:
 
         started = time.perf_counter()
         run = closing.enter_context(context.apply(built, steps, samples))
-        loop = _Loop(context, run, keeper, samples, validation if job.eval_batches != 0 else None, steps)
+        loop = _Loop(context, run, checkpointer, samples, validation if job.eval_batches != 0 else None, steps)
         set_up_s = time.perf_counter() - started
         interrupted = loop.run_all()
-        metrics = loop.summary(set_up_s) | keeper.finish(loop.progress)
+        metrics = loop.summary(set_up_s) | checkpointer.finish(loop.progress)
         if "tokens_per_s" in metrics and not interrupted:
             metrics |= ceiling(context)
             metrics["mfu"] = flops * metrics["tokens_per_s"] / metrics["peak_flops"] if flops else None
         context.report(applied=run.applied, metrics=metrics)
         if interrupted:
-            reason = f"The job was interrupted after step {run.steps}. Continue it with resume={keeper.folder}"
+            reason = f"The job was interrupted after step {run.steps}. Continue it with resume={checkpointer.folder}"
             context.emit({"status": "interrupted", "reason": reason})
     for table in loop.profiles:
         context.say(table)
 
 
-def _total_steps(context: Context, keeper: Keeper, samples: int) -> int:
+def _total_steps(context: Context, checkpointer: Checkpointer, samples: int) -> int:
     job, done, seen = context.job, 0, 0
-    if keeper.resumed:
-        done, seen = keeper.resumed.step, keeper.resumed.manifest["notes"]["samples_seen"]
+    if checkpointer.resumed:
+        done, seen = checkpointer.resumed.step, checkpointer.resumed.manifest["notes"]["samples_seen"]
     steps = done + -(-(samples * job.epochs - seen) // job.batch_size) if job.epochs else job.steps
     if steps < done:
         key = "epochs" if job.epochs else "steps"
@@ -74,11 +74,17 @@ def _total_steps(context: Context, keeper: Keeper, samples: int) -> int:
 
 class _Loop:
     def __init__(
-        self, context: Context, run: Run, keeper: Keeper, samples: Samples, validation: Samples | None, steps: int
+        self,
+        context: Context,
+        run: Run,
+        checkpointer: Checkpointer,
+        samples: Samples,
+        validation: Samples | None,
+        steps: int,
     ) -> None:
-        self.context, self.job, self.run, self.keeper = context, context.job, run, keeper
+        self.context, self.job, self.run, self.checkpointer = context, context.job, run, checkpointer
         self.samples, self.validation, self.steps = samples, validation, steps
-        self.progress = keeper.restore(run, samples)
+        self.progress = checkpointer.restore(run, samples)
         self.first = run.steps
         self.log = StepLog(trainer_of(run).updater, self._note, self.job.log_every)
         self.rows: list[Row] = []
@@ -91,14 +97,12 @@ class _Loop:
         context, job, progress = self.context, self.job, self.progress
         seen = progress.samples_seen
         total = len(self.samples) * job.epochs if job.epochs else seen + (self.steps - self.first) * job.batch_size
-        batches = context.batches(
-            self.samples, training_order(len(self.samples), job.batch_size, total, job.seed, seen)
-        )
+        order = training_order(len(self.samples), job.batch_size, total, job.seed, seen)
+        batches = context.batches(self.samples, order)
         context.emit({"steps": self.steps, "losses": progress.losses})
         with ExitStack() as whole_run:
-            asked_to_stop = (
-                whole_run.enter_context(deferring_signals(trainer_of(self.run))) if job.save.enabled else bool
-            )
+            deferring = deferring_signals(trainer_of(self.run))
+            asked_to_stop = whole_run.enter_context(deferring) if job.save.enabled else bool
             if self.run.device.type == "cuda":
                 self.memory = whole_run.enter_context(track_memory(self.run.device))
             if self.first == self.steps:
@@ -115,7 +119,7 @@ class _Loop:
                 self._after_step(step, stopping)
                 if stopping:
                     break
-            self.keeper.saver.writer.wait()  # while a signal still cannot cut the save short
+            self.checkpointer.saver.writer.wait()  # while a signal still cannot cut the save short
         return self.run.steps < self.steps
 
     def summary(self, set_up_s: float) -> dict[str, Any]:
@@ -147,7 +151,7 @@ class _Loop:
         """`count` is the step's number among those of this job."""
         with ExitStack() as stack:
             if self.run.device.type == "cpu" and count == min(WARM_UP_STEPS, self.steps - self.first):
-                self.keeper.saver.writer.wait()  # its copy of the weights is not the step's memory
+                self.checkpointer.saver.writer.wait()  # its copy of the weights is not the step's memory
                 self.memory = stack.enter_context(track_memory(self.run.device))
             if self.job.profile and count == WARM_UP_STEPS + 1:
                 stack.enter_context(profiled(self.context, self.profiles))
@@ -155,7 +159,7 @@ class _Loop:
 
     def _after_step(self, step: int, stopping: bool) -> None:
         job, progress, last = self.job, self.progress, step == self.steps
-        saves = stopping or self.keeper.is_due(step, last)
+        saves = stopping or self.checkpointer.is_due(step, last)
         if saves or last or step == self.first + 1 or self.run.device.type == "cpu":  # where reading costs nothing
             self.log.flush()
         with self._finishing_if_diverged():
@@ -167,21 +171,20 @@ class _Loop:
         if last:
             with self._finishing_if_diverged():
                 check_outcome(progress.losses, self.rows[-1]["grad_norm"] if self.rows else 0, val_loss)
-                self.keeper.saver.check_finite(squares_too=True)
+                self.checkpointer.saver.check_finite(squares_too=True)
         if job.save.best and val_loss is not None and val_loss < progress.best_val_loss:
             progress.best_step, progress.best_val_loss, saves = step, val_loss, True
         # After a non-finite loss the weights are in doubt, and a periodic save can wait for the next.
-        if saves and (
-            last or stopping or step == progress.best_step or math.isfinite(progress.losses[-1] + (val_loss or 0))
-        ):
-            self.keeper.save(step, progress, val_loss)
+        is_due = last or stopping or step == progress.best_step
+        if saves and (is_due or math.isfinite(progress.losses[-1] + (val_loss or 0))):
+            self.checkpointer.save(step, progress, val_loss)
 
     @contextmanager
     def _finishing_if_diverged(self) -> Iterator[None]:
         try:
             yield
         except TrainingStoppedError:
-            self.keeper.finish(self.progress)
+            self.checkpointer.finish(self.progress)
             raise
 
     def _reporting(self, validation: Samples) -> Iterator[Any]:

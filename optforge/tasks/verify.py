@@ -5,11 +5,11 @@ from typing import Any
 
 from torch import nn
 
-from optforge.analysis.trial import Trials
-from optforge.analysis.verify import verify_trials
 from optforge.data.loader import training_order
+from optforge.jobs.context import Context
 from optforge.models.build import build_model
-from optforge.tasks.context import Context
+from optforge.verify.trials import Trials
+from optforge.verify.verdict import verify_trials
 
 _CHECKS_KEPT = 20
 
@@ -20,9 +20,8 @@ def run_task(context: Context) -> None:
     samples, _ = context.build_data(built)
     assert samples is not None
     context.describe(built)
-    batches = [
-        samples.batch(rows) for rows in training_order(len(samples), job.batch_size, steps * job.batch_size, job.seed)
-    ]
+    order = training_order(len(samples), job.batch_size, steps * job.batch_size, job.seed)
+    batches = [samples.batch(rows) for rows in order]
     options = {"loss_fn": built.loss_fn, "scheduler": lambda optimizer: context.make_scheduler(optimizer, steps)}
     del built
 
@@ -34,9 +33,8 @@ def run_task(context: Context) -> None:
         settings = replace(job.model, meta=False)
         return build_model(settings, context.stored_weights, half=job.in_half, grow=job.tokenizes).model
 
-    trials = Trials(
-        whole, batches, context.make_optimizer, context.world, job.seed, options, on_meta if job.model.meta else None
-    )
+    stored = on_meta if job.model.meta else None
+    trials = Trials(whole, batches, context.make_optimizer, context.world, job.seed, options, stored)
     verdict = verify_trials(trials, job.recipe, job.verify.tolerance)
     context.say(f"\n{verdict}")
     figures = {

@@ -1,42 +1,28 @@
 """cuda_graphs=step: forward, backward, clipping and the optimizer as one graph."""
 
 from collections.abc import Hashable
+from contextlib import ExitStack
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from optforge.backends.lockstep import Action
-from optforge.backends.optimizers import parameters_of
 from optforge.errors import RecipeError
+from optforge.parallel.optimizers import parameters_of
 from optforge.runtime.devices import scalar
+from optforge.techniques.attention.masks import assuming_plain, plain_names
+from optforge.techniques.fusions.switches import move_step_counts
+from optforge.techniques.graphs import Graphs
 from optforge.training.trainer import Trainer
 from optforge.training.update import StepResult
-from optforge.transforms.fusion import move_step_counts
-from optforge.transforms.graphs import Graphs
-from optforge.transforms.masks import assuming_plain, plain_names
 
 _CHANGES_IN_A_ROW = 3
 
 
-def check_capturable(optimizer: torch.optim.Optimizer, will_fuse: bool) -> None:
-    is_sgd = type(optimizer) is torch.optim.SGD
-    if is_sgd and (will_fuse or optimizer.defaults.get("fused")):
-        return
-    if "capturable" not in optimizer.defaults:
-        fix = "Use fusion.optimizer=true" if is_sgd else "Use an optimizer with a `capturable` option, such as AdamW"
-        raise RecipeError(
-            f"cuda_graphs=step would freeze the learning rate and step count of {type(optimizer).__name__}. "
-            f"{fix}, or cuda_graphs=none."
-        )
-
-
 class CapturedStep:
     def __init__(self, trainer: Trainer, fused: bool) -> None:
-        self.trainer, self.optimizer, self.device = trainer, trainer.updater.optimizer, trainer.world.device
+        self.trainer, self.optimizer, self.device = trainer, trainer.updater.optimizer, trainer.device
         if trainer.updater.loss_scale is not None and not fused:
             raise RecipeError("cuda_graphs=step with precision=fp16 needs Adam, AdamW or SGD. Use precision=bf16.")
-        trainer.split.reads_on_host = False
         for settings in (self.optimizer.defaults, *self.optimizer.param_groups):
             if "capturable" in settings:
                 settings["capturable"] = True
@@ -63,35 +49,20 @@ class CapturedStep:
         plain = plain_names(self.trainer.passes.model, inputs) if cut_as_is else frozenset()
         with assuming_plain(plain):
             loss, norm, metrics = self.graphs((inputs, target), (self._frozen_settings(), plain))
-        skipped = updater.overflowed(norm)
-        updater.conclude(skipped)
-        return StepResult(loss, norm, metrics, skipped)
+        return updater.conclude(StepResult(loss, norm, metrics, False))
 
-    def _step(self, batch: tuple[Any, Any]) -> tuple[Tensor, Tensor | None, dict[str, Tensor]]:
-        trainer, groups = self.trainer, self.optimizer.param_groups
-        trainer.accumulate(trainer.start(Action.STEP, *batch))
-        assert trainer.tally is not None
-        used, tally = trainer.finish_tally(trainer.lockstep.say(Action.UPDATE, 0, trainer.tally.sums))
-        host_rates = [group["lr"] for group in groups]
-        try:
-            for rate, group in zip(self._rates, groups, strict=True):
+    def _step(self, batch: tuple[Any, Any]) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
+        with ExitStack() as restore:
+            for rate, group in zip(self._rates, self.optimizer.param_groups, strict=True):
+                restore.callback(group.update, lr=group["lr"])
                 group["lr"] = rate
-            means, norm = trainer.updater.apply(used, tally, on_device=True)
-            return means.loss, norm, means.metrics
-        finally:
-            for host_rate, group in zip(host_rates, groups, strict=True):
-                group["lr"] = host_rate
+            result = self.trainer.step_on_device(*batch, captured=True)
+        return result.loss, result.grad_norm, result.metrics
 
     def _frozen_settings(self) -> Hashable:
         """What a graph holds as constants. A change gets a new graph; a change at every step is refused."""
-        options = [
-            {
-                key: value
-                for key, value in group.items()
-                if key not in ("params", "lr") and not isinstance(value, Tensor)
-            }
-            for group in self.optimizer.param_groups
-        ]
+        groups, moving = self.optimizer.param_groups, ("params", "lr")
+        options = [{k: v for k, v in each.items() if k not in moving and not isinstance(v, Tensor)} for each in groups]
         pairs = zip(options, self._last_options, strict=False)
         changed = [key for new, old in pairs for key in new if new[key] != old.get(key)]
         self._last_options, self._changes = options, self._changes + 1 if changed else 0

@@ -6,12 +6,12 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 from optforge.runtime.world import World
+from optforge.training.loss_counts import LossCounts
 from optforge.training.loss_rule import STATE_TERMS, Rule, Shares, terms_in, value_of
-from optforge.training.pieces import Piece, Splitter
+from optforge.training.micro_batches import MicroBatch, Splitter
 from optforge.training.probe import Finding, Probe, guessed, variants_of
 from optforge.training.scoring import Scored
 from optforge.training.stand_ins import Part, can_join
-from optforge.training.tally import Tally
 
 _ELEMENTS = 2**22  # of the outputs that a check copies, unless two rows have more
 _LARGEST_ROW = 2**25
@@ -34,18 +34,18 @@ class LossChecks:
         self._probed = False
         self._kept: list[Part] = []
         self._measured: tuple[float, int, int] | None = None
-        self._weighted: list[tuple[Counts, Counts]] = []  # for each piece: the counts that were used, and the true ones
+        self._weighted: list[tuple[Counts, Counts]] = []  # each micro-batch's counts, as used and as they truly are
         self._has_function = False
 
-    def learn(self, scored: Scored, piece: Piece, part: Part | None, later: Sequence[Piece]) -> Rule:
-        """`part` is None if the loss cannot be called again. `later` are this rank's other pieces."""
+    def learn(self, scored: Scored, micro_batch: MicroBatch, part: Part | None, later: Sequence[MicroBatch]) -> Rule:
+        """`part` is None if the loss cannot be called again. `later` are this rank's other micro-batches."""
         self._weighted = []
         terms = terms_in(scored)
         separable = part is not None and all(value_of(term, scored) is not None for term in terms)
         plain = bool(terms) and all(term.plain or term.reduction in ("output", "weights") for term in terms)
         parts = [] if part is None or plain else _stand_ins(part, later)
-        finding = self._probe.find(scored, piece.rows, parts, separable) if parts else None
-        findings = self.world.gather(finding or guessed(scored, piece.rows, separable))
+        finding = self._probe.find(scored, micro_batch.rows, parts, separable) if parts else None
+        findings = self.world.gather(finding or guessed(scored, micro_batch.rows, separable))
         probed = [each for each in findings if each.probed]
         depth = min(each.depth for each in probed or findings)
         self._findings = [each for each in (*findings, *self._findings) if each.depth == depth]
@@ -57,16 +57,16 @@ class LossChecks:
         variants = variants_of(rule, min(each.targets for each in probed), separable)
         return self._best_of(variants, _at_least_two(parts) if finding else [])
 
-    def watch(self, rule: Rule, piece: Piece, part: Part | None, shares: Shares, last: bool) -> None:
-        if not piece.padding:
+    def watch(self, rule: Rule, micro_batch: MicroBatch, part: Part | None, shares: Shares, last: bool) -> None:
+        if not micro_batch.padding:
             used = {slot: _number(share.count) for slot, share in enumerate(shares.slots)}
-            true = {slot: _number(count) for slot, count in rule.counts(shares.terms, piece.rows).items()}
+            true = {slot: _number(count) for slot, count in rule.counts(shares.terms, micro_batch.rows).items()}
             self._weighted.append((used, true))
             self._has_function |= any(each.term.reduction == "function" for each in shares.terms)
         if part is None or not self._probed or self._measured:
             return
         has_room = len(self._kept) < 2 or sum(each.elements for each in self._kept) < _ELEMENTS
-        if not piece.padding and has_room and len(self._kept) < _MOST_PARTS and (rows := _rows_to_copy(part)):
+        if not micro_batch.padding and has_room and len(self._kept) < _MOST_PARTS and (rows := _rows_to_copy(part)):
             copy = part.cut(0, rows)
             self._kept = [*(each for each in self._kept if can_join(each, copy)), copy]
         if last and sum(each.rows for each in self._kept) > 1:  # a single sample waits for the next batch
@@ -74,11 +74,11 @@ class LossChecks:
             if (difference := self._probe.difference(rule, parts)) is not None:
                 self._measured = difference, sum(each.rows for each in parts), len(parts)
 
-    def conclude(self, rule: Rule, tally: Tally, is_last: bool) -> None:
+    def conclude(self, rule: Rule, loss_counts: LossCounts, is_last: bool) -> None:
         reports = self.world.gather((self._measured, self._weighted, self._has_function))
         self._measured, self._weighted, self._kept = None, [], [] if is_last else self._kept
-        pieces = [piece for report in reports for piece in report[1]]
-        if len(pieces) < 2:
+        micro_batches = [micro_batch for report in reports for micro_batch in report[1]]
+        if len(micro_batches) < 2:
             return
         if measured := [report[0] for report in reports if report[0]]:
             difference, rows, parts = max(measured)
@@ -90,8 +90,8 @@ class LossChecks:
                     f"its own loss. For the update of one big batch use {_WHOLE_BATCH}, or make the loss a mean over "
                     "items. If it is one already, pass count_fn."
                 )
-        if tally.training and (rule.apart or not self._probed):
-            self._compare_weights(rule, tally, pieces)
+        if loss_counts.training and (rule.apart or not self._probed):
+            self._compare_weights(rule, loss_counts, micro_batches)
         if not self._probed and any(report[2] for report in reports):
             self.warn(
                 "The loss takes a function of a mean, such as its root, so micro-batches and ranks change it. Each "
@@ -121,19 +121,20 @@ class LossChecks:
                 fitting.append(variant)
         return (fitting or variants)[0]
 
-    def _compare_weights(self, rule: Rule, tally: Tally, pieces: list[tuple[Counts, Counts]]) -> None:
-        """The weight that each term of each piece got, against the one that its own count would have given it."""
-        foreseen = None if tally.foreseen is None else tally.foreseen.tolist()
-        leading = sum(used[0] or 0 for used, _ in pieces)
+    def _compare_weights(self, rule: Rule, loss_counts: LossCounts, micro_batches: list[tuple[Counts, Counts]]) -> None:
+        """The weight that each term of each micro-batch got, against the one that its own count would have given it."""
+        foreseen = None if loss_counts.foreseen is None else loss_counts.foreseen.tolist()
+        leading = sum(used[0] or 0 for used, _ in micro_batches)
         worst = 0.0
-        for slot in {slot for _, true in pieces for slot in true}:
-            if slot == rule.slots - 2 and not (rule.apart or tally.sums):  # a penalty may take any weights of sum one
+        for slot in {slot for _, true in micro_batches for slot in true}:
+            # A penalty may take any weights of sum one.
+            if slot == rule.slots - 2 and not (rule.apart or loss_counts.sums):
                 continue
-            total = sum(true.get(slot) or 0 for _, true in pieces)
-            pairs = [(used, true[slot]) for used, true in pieces if true.get(slot, 0) != 0]
+            total = sum(true.get(slot) or 0 for _, true in micro_batches)
+            pairs = [(used, true[slot]) for used, true in micro_batches if true.get(slot, 0) != 0]
             due = [1.0 if count is None else count / total for _, count in pairs]
             if foreseen is None:
-                given = [1.0 if tally.sums else (used[0] or 0) / (leading or 1) for used, _ in pairs]
+                given = [1.0 if loss_counts.sums else (used[0] or 0) / (leading or 1) for used, _ in pairs]
             else:
                 correction = foreseen[0] / leading if foreseen[0] and leading else 1
                 given = [correction * (count or 1) / (foreseen[slot] or 1) for _, count in pairs]
@@ -146,20 +147,20 @@ class LossChecks:
             )
 
 
-def _stand_ins(part: Part, later: Sequence[Piece]) -> list[Part]:
-    """The first piece's outputs with each piece's targets: the rule is needed before the others have run."""
+def _stand_ins(part: Part, later: Sequence[MicroBatch]) -> list[Part]:
+    """The first micro-batch's outputs with each one's targets: the rule is needed before the others have run."""
     rows = _rows_to_copy(part)
     if not rows:
         return []
     first = part.cut(0, rows)
     count = min(_MOST_PARTS, max(2, _ELEMENTS // max(1, first.elements)))
-    others = [Part(None, piece, ()).cut(0, min(rows, piece.rows)).piece for piece in later[: count - 1]]
+    others = [Part(None, each, ()).cut(0, min(rows, each.rows)).micro_batch for each in later[: count - 1]]
     return [first, *(each for each in map(first.standing_in, others) if can_join(first, each))]
 
 
 def _rows_to_copy(part: Part) -> int:
     row = max(1, part.elements // part.rows)
-    return 0 if row > _LARGEST_ROW or not part.piece.in_rows else min(part.rows, max(1, _ELEMENTS // 2 // row))
+    return 0 if row > _LARGEST_ROW or not part.micro_batch.in_rows else min(part.rows, max(1, _ELEMENTS // 2 // row))
 
 
 def _at_least_two(parts: Sequence[Part]) -> Sequence[Part]:

@@ -1,7 +1,7 @@
-"""The rule by which the losses of a batch's pieces add up to the loss of the whole batch.
+"""The rule by which the losses of a batch's micro-batches add up to the loss of the whole batch.
 
 A loss is a sum of terms. A term that is a mean weighs as much as the number that it was divided by, which is read from
-the graph for each piece, so the rule holds however a later batch is masked. A term that is a sum is added as it is.
+the graph for each micro-batch, so the rule holds however a later batch is masked. A sum is added as it is.
 """
 
 import functools
@@ -18,7 +18,7 @@ from torch import Tensor
 from optforge.errors import RecipeError
 from optforge.runtime.private_autograd import Factor, Node, Term, leaf_of, terms_of
 from optforge.runtime.trees import tensors_in
-from optforge.training.pieces import Count, Piece, Splitter
+from optforge.training.micro_batches import Count, MicroBatch, Splitter
 from optforge.training.scoring import Scored
 
 STATE_TERMS = "To state the terms, make the loss {name: term}, and have count_fn return {name: count}."
@@ -41,7 +41,7 @@ Observation = dict[Hashable, Reading]  # of the terms of one call
 
 @dataclass(frozen=True)
 class Share:
-    """What one piece has of a slot: a mean with its count, or a sum with None."""
+    """What one micro-batch has of a slot: a mean with its count, or a sum with None."""
 
     value: Tensor
     count: Count | None
@@ -91,7 +91,7 @@ class Rule:
         return {"mean": reading.group, "uncounted": self.slots - 2, "sum": self.slots - 1}[reading.kind]
 
     def read(self, scored: Scored, rows: int) -> tuple[list[Counted], bool]:
-        """The terms of a piece's loss, and whether this rule knew them all."""
+        """The terms of a micro-batch's loss, and whether this rule knew them all."""
         found, knew = [], True
         for key, term in keyed(terms_in(scored, self.depth)).items():
             reading = self.readings.get(key)
@@ -106,18 +106,18 @@ class Rule:
         return found, knew
 
     def counts(self, terms: Sequence[Counted], rows: int) -> dict[int, Count | None]:
-        """For each slot that the piece has a term in."""
+        """For each slot that the micro-batch has a term in."""
         counts: dict[int, Count | None] = {}
         for each in terms:
             counts.setdefault(self.slot_of(each.reading), rows if each.reading.kind == "uncounted" else each.count)
         return counts
 
-    def shares(self, scored: Scored, piece: Piece, split: Splitter) -> Shares:
+    def shares(self, scored: Scored, micro_batch: MicroBatch, split: Splitter) -> Shares:
         """Also keeps a term with no items from making the gradients NaN."""
-        terms, knew = self.read(scored, piece.rows)
+        terms, knew = self.read(scored, micro_batch.rows)
         if self.apart:
             guard(each.term for each in terms)
-            return Shares(self._apart(scored, terms, piece.rows), terms, knew)
+            return Shares(self._apart(scored, terms, micro_batch.rows), terms, knew)
         live = [each for each in terms if each.term.reduction != "weights" and not is_nothing(each.term)]
         means = sorted((each for each in live if each.count is not None), key=lambda each: each.reading.group)
         count: Count | None = None
@@ -127,7 +127,7 @@ class Rule:
         elif means and self.counting is None:
             count = means[0].count
         elif self.counting or not (split.sums_loss() or any(each.reading.kind == "sum" for each in live)):
-            count = hidden = self._counted(piece, split) * any_items(each.term for each in live)
+            count = hidden = self._counted(micro_batch, split) * any_items(each.term for each in live)
         guard((each.term for each in terms), hidden)
         if len({each.reading.group for each in means}) > 1:  # another term may have no items where the first has some
             complete = functools.reduce(operator.and_, (any_items([each.term]) for each in means))
@@ -146,10 +146,10 @@ class Rule:
         counts = self.counts(terms, rows) | {self.slots - 1: None}
         return [Share(value, counts.get(slot, 0)) for slot, value in enumerate(values)]
 
-    def _counted(self, piece: Piece, split: Splitter) -> Count:
+    def _counted(self, micro_batch: MicroBatch, split: Splitter) -> Count:
         if not isinstance(self.counting, tuple):
-            return piece.rows if self.counting == "samples" else split.count_labels(piece)
-        tensor = tensors_in(piece.target)[self.counting[1]]
+            return micro_batch.rows if self.counting == "samples" else split.count_labels(micro_batch)
+        tensor = tensors_in(micro_batch.target)[self.counting[1]]
         return tensor.count_nonzero() if self.counting[0] == "nonzero" else tensor.sum(dtype=torch.float32)
 
     def describe(self) -> str:
@@ -235,7 +235,7 @@ def divided_by(term: Term, reading: Reading) -> Count:
 
 
 def count_of(term: Term, reading: Reading, rows: int) -> Count:
-    """`mask.sum().clamp(min=1)` is one for a piece that has nothing, so there the masks decide."""
+    """`mask.sum().clamp(min=1)` is one for a micro-batch that has nothing, so there the masks decide."""
     count = divided_by(term, reading)
     for factor in _counting_factors(term, reading):
         if factor.place == "own" or (_is_number(factor) and (factor.value != 1 or (reading.by_rows and rows == 1))):
@@ -283,8 +283,9 @@ def guard(terms: Iterable[Term], count: Count | None = None) -> None:
             _silence(node, divisor)
         for node in term.learned_products:
             _silence(node, any_items([term]))
-        for node in term.unknowns if count is not None else ():
-            _silence(node, count, only_nan=True)  # another term may pass through it too
+        for node in term.unknowns:
+            if count is not None:
+                _silence(node, count, only_nan=True)  # another term may pass through it too
 
 
 def _silence(node: Node, unless: Tensor | float, only_nan: bool = False) -> None:
@@ -304,12 +305,9 @@ def _silence(node: Node, unless: Tensor | float, only_nan: bool = False) -> None
 
 
 def _counting_factors(term: Term, reading: Reading) -> list[Factor]:
-    """Constants among them scale every piece's count alike, so they do no harm."""
-    return [
-        factor
-        for place, factor in enumerate(term.factors)
-        if (factor.divides or place in reading.reciprocals) and not factor.is_learned
-    ]
+    """Constants among them scale every micro-batch's count alike, so they do no harm."""
+    dividing = (f for place, f in enumerate(term.factors) if f.divides or place in reading.reciprocals)
+    return [factor for factor in dividing if not factor.is_learned]
 
 
 def _may_be_count(factor: Factor, term: Term, rows: int) -> bool:

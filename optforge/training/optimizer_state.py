@@ -1,5 +1,6 @@
 """An optimizer's state by parameter name, the same whichever back end holds it."""
 
+import functools
 from collections import defaultdict
 from dataclasses import replace
 from typing import Any
@@ -7,23 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from optforge.backends.base import Backend
-from optforge.backends.optimizers import is_per_element
+from optforge.checkpoint.reader import Checkpoint
 from optforge.errors import RecipeError
+from optforge.parallel.backend import Backend
+from optforge.parallel.optimizers import is_per_element
+from optforge.parallel.shards import Shard
 from optforge.runtime.trees import map_tensors
-from optforge.storage.reading import Checkpoint
-from optforge.storage.shards import Shard
-from optforge.transforms.fusion import move_step_counts
+from optforge.techniques.fusions.switches import move_step_counts
 
 _PREFIX = "optimizer."
-_OF_THIS_RUN = (
-    "params",
-    "param_names",
-    "fused",
-    "foreach",
-    "capturable",
-    "differentiable",
-)  # how it computes, not what
+_OF_THIS_RUN = ("params", "param_names", "fused", "foreach", "capturable", "differentiable")  # how it computes
 _START_OVER = "To start over from its weights alone, use model.weights, or weights= in Python."
 
 
@@ -51,9 +45,8 @@ class OptimizerState:
             rest = {name: value for name, value in own.items() if name not in sharded}
             if own:
                 values[key] = {"sharded": sharded, "rest": map_tensors(lambda t: self.backend.whole(t).cpu(), rest)}
-        merged = {
-            key: value for each in reversed(self.backend.setup.everyone.gather(values)) for key, value in each.items()
-        }
+        by_rank = self.backend.mesh.all_ranks.gather(values)
+        merged = {key: value for each in reversed(by_rank) for key, value in each.items()}
         groups = [
             {"weights": self._keys_of(group), "options": {k: v for k, v in group.items() if k not in _OF_THIS_RUN}}
             for group in self.optimizer.param_groups
@@ -80,7 +73,7 @@ class OptimizerState:
             if key not in stored["state"] or not self.backend.holds(held):
                 continue
             rest = stored["state"][key]["rest"]
-            own = map_tensors(lambda t, held=held: self.backend.beside(held, t) if t.ndim else t.clone(), dict(rest))  # type: ignore[misc]
+            own = map_tensors(functools.partial(self._placed, held), dict(rest))
             for name in stored["state"][key]["sharded"]:
                 dtype = checkpoint.dtype(f"{_PREFIX}{key}.{name}")
                 own[name] = torch.zeros_like(held, dtype=held.dtype if dtype == checkpoint.dtype(key) else dtype)
@@ -95,6 +88,9 @@ class OptimizerState:
                     group[name] = value
         if any(group.get("fused") or group.get("capturable") for group in self.optimizer.param_groups):
             move_step_counts(self.optimizer)
+
+    def _placed(self, held: Tensor, value: Tensor) -> Tensor:
+        return self.backend.state_like(held, value) if value.ndim else value.clone()
 
     def _keys_of(self, group: dict[str, Any]) -> list[str]:
         return [self.keys[held] for held in group["params"]]

@@ -7,53 +7,53 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from optforge.backends.base import Backend
-from optforge.backends.buffers import BufferSync
 from optforge.errors import RecipeError
+from optforge.parallel.backend import Backend
+from optforge.parallel.buffers import BufferSync
 from optforge.runtime.trees import as_arguments
-from optforge.training.pieces import Piece
+from optforge.techniques.attention.masks import known_masks
+from optforge.techniques.huggingface import pretrained_parts
+from optforge.training.micro_batches import MicroBatch
 from optforge.training.scoring import zero_from
-from optforge.transforms.huggingface import pretrained_parts
-from optforge.transforms.masks import known_masks
-from optforge.transforms.vocab_loss import VocabularyLoss
 
 
 class Passes:
-    def __init__(
-        self, backend: Backend, loss_fn: Any, vocabulary_loss: VocabularyLoss | None, marks_steps: bool
-    ) -> None:
-        self.backend, self.loss_fn, self._marks_steps = backend, loss_fn, marks_steps
-        self.model, self.dtypes, self.in_scope = backend.model, backend.setup.dtypes, backend.setup.patches.in_scope
-        self.buffers = BufferSync(self.model, backend.world)
-        self._deferring = vocabulary_loss.deferring if vocabulary_loss else nullcontext
+    """Owns what surrounds one pass: the device, autocast, the techniques' scopes and the buffers."""
+
+    def __init__(self, backend: Backend, loss_fn: Any) -> None:
+        target = backend.target
+        self.backend, self.loss_fn, self._marks_steps = backend, loss_fn, target.compiled.inductor_cuda_graphs
+        self.model, self.dtypes, self.in_scope = target.model, target.dtypes, target.patches.in_scope
+        self.buffers = BufferSync(self.model, backend.data_group)
+        self._deferring = target.vocabulary_loss.deferring if target.vocabulary_loss else nullcontext
 
     @contextmanager
-    def running(self, piece: Piece) -> Iterator[Piece]:
-        """Gives the piece on the device. Padding leaves no trace in the buffers or in which weights count as used."""
+    def running(self, micro_batch: MicroBatch) -> Iterator[MicroBatch]:
+        """Gives it on the device. Padding leaves no trace in the buffers or in which weights count as used."""
         if self._marks_steps:
             torch.compiler.cudagraph_mark_step_begin()
-        self.backend.start_piece()
-        self.backend.counts_as_use = not piece.padding
-        placed = self.placed(piece)
+        self.backend.start_micro_batch()
+        self.backend.counts_as_use = not micro_batch.padding
+        placed = self.placed(micro_batch)
         with (
-            self.buffers.unchanged() if piece.padding else nullcontext(),
-            known_masks(self.model, piece.inputs, placed.inputs),
+            self.buffers.unchanged() if micro_batch.padding else nullcontext(),
+            known_masks(self.model, micro_batch.inputs, placed.inputs),
         ):
             yield placed
 
-    def placed(self, piece: Piece) -> Piece:
-        return piece.to(self.dtypes.device, None if self.dtypes.storage == torch.float32 else self.dtypes.storage)
+    def placed(self, micro_batch: MicroBatch) -> MicroBatch:
+        return micro_batch.to(self.dtypes.device, None if self.dtypes.storage == torch.float32 else self.dtypes.storage)
 
     def output(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with self.in_scope():
             return self.backend.call(lambda: self._forward(args, kwargs))
 
-    def loss(self, piece: Piece, weigh: Callable[[Any], Tensor], traces_model: bool = False) -> Tensor:
+    def loss(self, micro_batch: MicroBatch, weigh: Callable[[Any], Tensor], traces_model: bool = False) -> Tensor:
         """What `weigh` makes of the model's output, while the weights outside the blocks are whole.
 
         In an evaluation, `traces_model` gives a loss that the model computes the graph from which its count is read.
         """
-        args, kwargs = as_arguments(piece.inputs)
+        args, kwargs = as_arguments(micro_batch.inputs)
         training = torch.is_grad_enabled()
         counted_by_labels = "labels" in kwargs and not training and pretrained_parts(self.model)
 
@@ -70,9 +70,9 @@ class Passes:
         with self.dtypes.autocast():
             return self.model(*args, **kwargs)
 
-    def zero_loss(self, piece: Piece) -> Tensor:
+    def zero_loss(self, micro_batch: MicroBatch) -> Tensor:
         """For a rank that joins a loop of the user's own, whose criterion it cannot know."""
-        return zero_from(self.output(*as_arguments(piece.inputs)))
+        return zero_from(self.output(*as_arguments(micro_batch.inputs)))
 
     def backward(self, loss: Tensor, last: bool) -> None:
         if not loss.requires_grad:

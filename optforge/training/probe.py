@@ -23,7 +23,7 @@ from optforge.training.loss_rule import (
     terms_in,
     value_of,
 )
-from optforge.training.pieces import Splitter
+from optforge.training.micro_batches import Splitter
 from optforge.training.sandbox import Sandbox
 from optforge.training.scoring import Scored, score
 from optforge.training.stand_ins import Part, joined
@@ -93,7 +93,7 @@ class Probe:
         for (terms, readings), part in zip(compared, parts, strict=True):
             readings = {key: decided.get(key) or guess(term, part.rows) for key, term in terms.items()} | readings
             observations.append(grouped(terms, readings, self.sandbox.saw_values))
-        return Finding(depth, observations, True, separable, len(tensors_in(parts[0].piece.target)))
+        return Finding(depth, observations, True, separable, len(tensors_in(parts[0].micro_batch.target)))
 
     def difference(self, rule: Rule, parts: Sequence[Part]) -> float | None:
         """How far the parts' gradients under `rule` are from those of the whole, as a share of the latter."""
@@ -113,9 +113,8 @@ class Probe:
 
     def _gradients_in_parts(self, rule: Rule, parts: Sequence[Part]) -> list[Sequence[Tensor]]:
         calls = [self._call(part) for part in parts]
-        shares = [
-            rule.shares(scored, part.piece, self.split).slots for (scored, _), part in zip(calls, parts, strict=True)
-        ]
+        scores = (scored for scored, _ in calls)
+        shares = [rule.shares(s, part.micro_batch, self.split).slots for s, part in zip(scores, parts, strict=True)]
         total = torch.zeros((), device=self.device, requires_grad=True)
         for slot in zip(*shares, strict=True):
             count = sum(float(share.count or 0) for share in slot) or 1
@@ -131,7 +130,7 @@ class Probe:
                 leaves.append(tensor.detach().to(torch.promote_types(tensor.dtype, torch.float32)).requires_grad_())
                 tensors[place] = leaves[-1].clone()
         with self.sandbox.around(self.loss_fn):
-            return score(with_tensors(part.output, tensors), part.piece.target, self.loss_fn, True), leaves
+            return score(with_tensors(part.output, tensors), part.micro_batch.target, self.loss_fn, True), leaves
 
     def _compare(self, once: Scored, twice: Scored, rows: int, depth: float) -> tuple[dict[Any, Term], Observation]:
         """The terms, and the readings of those that this part decides. One with no items decides nothing."""
@@ -167,9 +166,8 @@ class Probe:
 def variants_of(rule: Rule, targets: int, separable: bool) -> list[Rule]:
     """The rule itself, and what else to try where the graph hides a count."""
     kinds = {reading.kind for reading in rule.readings.values()}
-    apart = (
-        [replace(rule, apart=True)] if "uncounted" in kinds and len(kinds) > 1 and separable and not rule.apart else []
-    )
+    may_part = "uncounted" in kinds and len(kinds) > 1 and separable and not rule.apart
+    apart = [replace(rule, apart=True)] if may_part else []
     countings: list[Any] = ["labels", "samples"]
     countings += [(how, place) for place in range(targets) for how in ("nonzero", "total")]
     return [rule, *apart, *(replace(rule, apart=False, counting=counting) for counting in countings)]

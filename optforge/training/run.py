@@ -9,40 +9,32 @@ from typing import Any
 
 from torch import Tensor
 
-from optforge.backends.lockstep import Action
+from optforge.checkpoint.reader import open_checkpoint
 from optforge.errors import RecipeError
+from optforge.parallel.lockstep import Action
 from optforge.runtime.trees import map_tensors
-from optforge.storage.reading import open_checkpoint
 from optforge.training.captured import CapturedStep
-from optforge.training.pieces import Count, Piece, described, is_count
+from optforge.training.loss_counts import Evaluation
+from optforge.training.micro_batches import Count, MicroBatch, described, is_count
 from optforge.training.saving import Saver
 from optforge.training.scoring import as_scored, is_loss
 from optforge.training.step_log import StepLog
-from optforge.training.tally import Evaluation
 from optforge.training.trainer import Trainer
 from optforge.training.update import StepResult
-from optforge.transforms.compile import Compiled
 
 
 class Run:
     """A model and its optimizer under a recipe. `apply_recipe` makes one. Every rank makes the same calls on it."""
 
-    def __init__(
-        self,
-        trainer: Trainer,
-        captured: CapturedStep | None,
-        log: StepLog | None,
-        compiled: Compiled,
-        applied: dict[str, Any],
-    ) -> None:
+    def __init__(self, trainer: Trainer, captured: CapturedStep | None, log: StepLog | None) -> None:
         self.model = trainer.passes.model
         self.optimizer = trainer.updater.optimizer
         self.scheduler = trainer.updater.scheduler
-        self.device = trainer.world.device
-        self.data_rank, self.data_ranks = trainer.world.rank, trainer.world.size
+        self.device = trainer.device
+        self.data_rank, self.data_ranks = trainer.data_group.rank, trainer.data_group.size
         self._trainer, self._captured, self._log = trainer, captured, log
-        self._compiled, self._applied, self._saver = compiled, applied, Saver(trainer)
-        self._awaiting_backward: tuple[Piece, bool] | None = None
+        self._saver = Saver(trainer)
+        self._awaiting_backward: tuple[MicroBatch, bool] | None = None
         self._in_microbatches = self._closed = False
         if captured is not None:
             trainer.weigher.check_only_once()
@@ -50,13 +42,18 @@ class Run:
     @property
     def applied(self) -> dict[str, Any]:
         """What really runs. What is compiled, fused and captured is known only once the model has run."""
-        trainer = self._trainer
+        trainer, target, mesh = self._trainer, self._trainer.backend.target, self._trainer.backend.mesh
         applied = {
-            **self._applied,
+            "backend": trainer.backend.name,
+            "ranks": mesh.all_ranks.size,
+            "nodes": -(-mesh.all_ranks.size // mesh.all_ranks.local_size),
+            "layout": mesh.layout._asdict(),
+            "attention": target.recipe.attention.kernel or target.recipe.attention.name,
+            "blocks": len(target.blocks),
+            "blocks_checkpointed": len(target.checkpointed),
+            **target.describe(),
             **trainer.backend.details,
-            "fusions": list(self._applied["fusions"]),
-            **self._compiled.describe(),
-            "padded_micro_batches": trainer.padded_pieces,
+            "padded_micro_batches": trainer.padded_micro_batches,
             "skipped_steps": trainer.updater.skipped_steps,
         }
         if trainer.last_weigher.description is not None:
@@ -68,10 +65,8 @@ class Run:
         if trainer.updater.loss_scale is not None:
             applied["loss_scale"] = trainer.updater.loss_scale.value
         if self._captured is not None:
-            applied |= {
-                "captured_graphs": len(self._captured.graphs.captured),
-                "replays": self._captured.graphs.replays,
-            }
+            graphs = self._captured.graphs
+            applied |= {"captured_graphs": len(graphs.captured), "replays": graphs.replays}
         return applied
 
     @property
@@ -92,13 +87,13 @@ class Run:
         return result
 
     def microbatches(self, inputs: Any, target: Any = None) -> Iterator[tuple[Any, Any]]:
-        """The pieces of the batch, on the device. Each takes one `backward`. Several batches may share an `update`."""
+        """The micro-batches, on the device. Each takes one `backward`. Several batches may share an `update`."""
         self._require_own_loop()
-        if self._log and self._trainer.tally is None:
+        if self._log and self._trainer.loss_counts is None:
             self._log.start()
         if self._log:
             self._log.count(inputs)
-        return self._each_piece(inputs, target)
+        return self._each_micro_batch(inputs, target)
 
     def autocast(self) -> AbstractContextManager[Any]:
         """The recipe's precision, for a loss that is computed outside the model."""
@@ -118,7 +113,7 @@ class Run:
             )
         if not is_loss(loss):
             raise RecipeError("run.backward takes the loss of the micro-batch, as a tensor with one element.")
-        (piece, last), self._awaiting_backward = self._awaiting_backward, None
+        (micro_batch, last), self._awaiting_backward = self._awaiting_backward, None
         if count is not None:
             if isinstance(count, Mapping) or isinstance(loss, Mapping):
                 raise RecipeError(
@@ -127,14 +122,14 @@ class Run:
                 )
             if not is_count(count):
                 raise RecipeError(f"count is one number of items, such as mask.sum(); it got {described(count)}.")
-            piece = replace(piece, count=count.detach().reshape(()) if isinstance(count, Tensor) else count)
+            micro_batch = replace(micro_batch, count=count.detach().reshape(()) if isinstance(count, Tensor) else count)
         with self._discarding_on_error():
-            self._trainer.backward(piece, as_scored(loss), last)
+            self._trainer.backward(micro_batch, as_scored(loss), last)
 
     def update(self) -> StepResult:
         """Unscale, clip, step the optimizer and the scheduler, and clear the gradients."""
         self._require_own_loop()
-        if self._in_microbatches or self._trainer.tally is None:
+        if self._in_microbatches or self._trainer.loss_counts is None:
             raise RecipeError("Call run.update after the whole loop over run.microbatches, not before or inside it.")
         with self._discarding_on_error():
             result = self._trainer.update()
@@ -158,7 +153,7 @@ class Run:
         self._trainer.meet(Action.STATE_DICT)
         backend = self._trainer.backend
         backend.release()
-        keep = backend.setup.everyone.rank == 0 or not rank0_only
+        keep = backend.mesh.all_ranks.rank == 0 or not rank0_only
         state = self.model.state_dict(keep_vars=True)
         copies: dict[int, Tensor | None] = {}
 
@@ -193,7 +188,7 @@ class Run:
                 self._trainer.meet(Action.CLOSE)
                 self._saver.writer.wait()
         finally:
-            self._trainer.backend.setup.patches.__exit__(*sys.exc_info())
+            self._trainer.backend.patches.__exit__(*sys.exc_info())
 
     def __enter__(self) -> "Run":
         return self
@@ -201,14 +196,14 @@ class Run:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _each_piece(self, inputs: Any, target: Any) -> Iterator[tuple[Any, Any]]:
+    def _each_micro_batch(self, inputs: Any, target: Any) -> Iterator[tuple[Any, Any]]:
         self._in_microbatches = True
         try:
             with self._discarding_on_error():
-                pieces = self._trainer.start(Action.MICROBATCHES, inputs, target)
-                for index, piece in enumerate(pieces, 1):
-                    with self._trainer.passes.running(piece) as placed:
-                        self._awaiting_backward = placed, index == len(pieces)
+                micro_batches = self._trainer.start(Action.MICROBATCHES, inputs, target)
+                for index, micro_batch in enumerate(micro_batches, 1):
+                    with self._trainer.passes.running(micro_batch) as placed:
+                        self._awaiting_backward = placed, index == len(micro_batches)
                         yield placed.inputs, placed.target
                     if self._awaiting_backward is not None:
                         raise RecipeError("A micro-batch got no run.backward(loss). Call that, not loss.backward().")
@@ -230,16 +225,16 @@ class Run:
 
     def _require_idle(self, call: str) -> None:
         self._require_open()
-        if self._trainer.tally is not None:
+        if self._trainer.loss_counts is not None:
             raise RecipeError(f"run.{call} was called in the middle of an update. Call run.update() first.")
 
     def _require_own_loop(self) -> None:
         self._require_open()
         if self._captured is not None:
             raise RecipeError("cuda_graphs=step captures the whole update, so use run.step, or cuda_graphs=none.")
-        if self._trainer.backend.name == "pipeline":
+        if self._trainer.backend.recipe.pipeline.is_on:
             raise RecipeError("A pipeline's schedule orders the forward and backward passes, so use run.step.")
-        if self._trainer.needs_closure:
+        if self._trainer.updater.needs_closure:
             raise RecipeError(
                 f"{type(self.optimizer).__name__} runs the model several times an update, so use run.step."
             )

@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from optforge.backends.lockstep import Action
+from optforge.checkpoint.module_state import ModuleState
+from optforge.checkpoint.reader import MODEL, Checkpoint
+from optforge.checkpoint.unpickling import pack
+from optforge.checkpoint.writer import Contents, Writer
 from optforge.errors import TrainingStoppedError
+from optforge.parallel.lockstep import Action
 from optforge.runtime.randomness import random_state, set_random_state
-from optforge.storage.module_state import ModuleState
-from optforge.storage.reading import MODEL, Checkpoint
-from optforge.storage.unpickling import pack
-from optforge.storage.writing import Contents, Writer
 from optforge.training.optimizer_state import OptimizerState
 from optforge.training.trainer import Trainer
 
@@ -25,7 +25,7 @@ _OUTSIDE = "outside."  # trained beside the model, as a criterion's weights are
 class Saver:
     def __init__(self, trainer: Trainer) -> None:
         self.trainer, self.backend, self.updater = trainer, trainer.backend, trainer.updater
-        self.world = trainer.backend.setup.everyone
+        self.world = trainer.backend.mesh.all_ranks
         self.writer = Writer(self.world)
 
     def save(
@@ -98,12 +98,8 @@ class Saver:
         def check() -> None:
             for name, weight in self.backend.model.named_parameters():
                 values = self.backend.shard_of(weight).values
-                if (
-                    weight.requires_grad
-                    and values.is_floating_point()
-                    and values.numel()
-                    and not values.max().item() < limit
-                ):
+                is_trained = weight.requires_grad and values.is_floating_point() and values.numel()
+                if is_trained and not values.max().item() < limit:
                     state = "has diverged" if values.isfinite().all() else "is not finite"
                     raise TrainingStoppedError(
                         f"{name} {state} after step {self.updater.steps}, so it is not saved, and the earlier "
@@ -116,9 +112,7 @@ class Saver:
         self.backend.release()
         module = ModuleState.of(self.backend.model)
         tensors = {MODEL + key: tensor for key, tensor in module.tensors.items()}
-        return module, tensors | {
-            f"{_OUTSIDE}{n}": tensor for n, tensor in enumerate(self.backend.setup.weights.outside)
-        }
+        return module, tensors | {f"{_OUTSIDE}{n}": tensor for n, tensor in enumerate(self.backend.placement.outside)}
 
     def _optimizer(self, tensors: dict[str, Tensor]) -> OptimizerState:
         return OptimizerState(self.backend, {tensor: key for key, tensor in tensors.items()})

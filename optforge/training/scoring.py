@@ -16,8 +16,8 @@ from optforge.interface import IGNORE
 from optforge.runtime import private
 from optforge.runtime.private_autograd import Node
 from optforge.runtime.trees import map_tensors, tensors_in, with_tensors
-from optforge.training.pieces import described
-from optforge.transforms.vocab_loss import LazyLogits
+from optforge.techniques.fusions.vocab_loss import LazyLogits
+from optforge.training.micro_batches import described
 
 _JOINS = {"add", "radd", "iadd", "sub", "rsub", "isub", "subtract", "stack"}
 
@@ -33,7 +33,7 @@ class Scored:
 
 def score(output: Any, target: Any, loss_fn: Any, keeps_values: bool = False) -> Scored:
     if loss_fn is None:
-        loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", output)
+        loss: Any = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", output)
         if not _is_scalar(loss):
             raise RecipeError(
                 f"The model returned no loss (got {described(loss)}). Pass loss_fn to apply_recipe, or pass labels."

@@ -9,19 +9,19 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from optforge.runtime.trees import map_tensors, tensors_in, with_tensors
-from optforge.training.pieces import Piece, is_column, rows_of
-from optforge.transforms.vocab_loss import LazyLogits
+from optforge.techniques.fusions.vocab_loss import LazyLogits
+from optforge.training.micro_batches import MicroBatch, is_column, rows_of
 
 
 @dataclass(frozen=True)
 class Part:
     output: Any
-    piece: Piece
+    micro_batch: MicroBatch
     learned: Sequence[bool]  # for each tensor of the output, whether it has a gradient
 
     @property
     def rows(self) -> int:
-        return self.piece.rows
+        return self.micro_batch.rows
 
     @property
     def elements(self) -> int:
@@ -29,7 +29,7 @@ class Part:
 
     def has_rows(self, tensor: Tensor) -> bool:
         """Whether its first dimension is the samples, or the samples' positions one after another."""
-        lengths = {t.shape[1] for t in tensors_in((self.piece.inputs, self.piece.target)) if t.ndim > 1}
+        lengths = {t.shape[1] for t in tensors_in((self.micro_batch.inputs, self.micro_batch.target)) if t.ndim > 1}
         each = {1, *lengths, *(length - 1 for length in lengths)}
         return tensor.ndim > 0 and len(tensor) > 0 and any(len(tensor) == self.rows * size for size in each)
 
@@ -52,19 +52,17 @@ class Part:
 
         inputs, target = (
             with_tensors(rows_of(tree, slice(start, stop), self.rows), map(view, tensors_in(tree)))
-            for tree in (self.piece.inputs, self.piece.target)
+            for tree in (self.micro_batch.inputs, self.micro_batch.target)
         )
         with torch.no_grad():
-            return Part(map_tensors(copy, self.output), Piece(inputs, target), self.learned)
+            return Part(map_tensors(copy, self.output), MicroBatch(inputs, target), self.learned)
 
-    def standing_in(self, other: Piece, make: Callable[[Tensor, list[int]], Tensor] | None = None) -> "Part":
+    def standing_in(self, other: MicroBatch, make: Callable[[Tensor, list[int]], Tensor] | None = None) -> "Part":
         """Outputs of the shapes that `other` will get. Those that the model only hands on are its real ones."""
-        own, theirs = (tensors_in((piece.inputs, piece.target)) for piece in (self.piece, other))
+        own, theirs = (tensors_in((each.inputs, each.target)) for each in (self.micro_batch, other))
         pairs = list(zip(own, theirs, strict=True))
         handed_on = {id(old): new for old, new in pairs}
-        sizes = {
-            (axis, a): b for old, new in pairs for axis, (a, b) in enumerate(zip(old.shape, new.shape, strict=True))
-        }
+        sizes = {(n, a): b for old, new in pairs for n, (a, b) in enumerate(zip(old.shape, new.shape, strict=True))}
 
         def fit(tensor: Tensor) -> Tensor:
             if id(tensor) in handed_on:
@@ -87,7 +85,7 @@ class Part:
             (tensor[:, tensor.shape[1] // 2 :] if has_positions else tensor[len(tensor) // 2 :]).zero_()
             return tensor
 
-        return replace(self, piece=replace(self.piece, target=map_tensors(pad, self.piece.target)))
+        return replace(self, micro_batch=replace(self.micro_batch, target=map_tensors(pad, self.micro_batch.target)))
 
 
 def repeated_to(tensor: Tensor, shape: Sequence[int]) -> Tensor:
@@ -100,7 +98,8 @@ def repeated_to(tensor: Tensor, shape: Sequence[int]) -> Tensor:
 
 def can_join(first: Part, second: Part) -> bool:
     def widths(part: Part) -> list[Any]:
-        return [t.shape[1:] if part.has_rows(t) else t.shape for t in tensors_in((part.output, part.piece.target))]
+        tensors = tensors_in((part.output, part.micro_batch.target))
+        return [tensor.shape[1:] if part.has_rows(tensor) else tensor.shape for tensor in tensors]
 
     return widths(first) == widths(second)
 
@@ -118,9 +117,9 @@ def joined(parts: Sequence[Part]) -> Part:
             return {key: join([tree[key] for tree in trees], value) for key, value in model.items()}
         return whole
 
-    target = join([part.piece.target for part in parts], first.piece.target)
+    target = join([part.micro_batch.target for part in parts], first.micro_batch.target)
     rows = torch.empty(sum(part.rows for part in parts), 0, device="meta")
-    return Part(join([part.output for part in parts], first.output), Piece(rows, target), first.learned)
+    return Part(join([part.output for part in parts], first.output), MicroBatch(rows, target), first.learned)
 
 
 def _logits(lazy: LazyLogits, rows: slice) -> Tensor:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from optforge.runtime.clock import Stopwatch
 from optforge.runtime.trees import tensors_in
-from optforge.training.tally import Evaluation
+from optforge.training.loss_counts import Evaluation
 from optforge.training.update import StepResult, Updater
 
 Row = dict[str, Any]
@@ -51,7 +51,7 @@ class StepLog:
 
     def __init__(self, updater: Updater, emit: Callable[[Row], None], every: int = 10) -> None:
         self.updater, self.emit, self.every = updater, emit, every
-        self.world = updater.backend.world
+        self.world = updater.backend.data_group
         self._under_way: deque[_UnderWay] = deque()
         self._arrived: deque[Row] = deque()
         self._spare: dict[int, list[_HostCopy]] = defaultdict(list)
@@ -103,9 +103,8 @@ class StepLog:
         (time_ms,) = step.watch.read_ms()
         per_second = self.world.size * 1e3 / time_ms  # takes the other ranks' shares to be the size of this one's
         row = dict(zip(step.names, step.copy.values.tolist(), strict=True)) | step.row | {"step_time_ms": time_ms}
-        self._arrived.append(
-            row | {"samples_per_s": step.samples * per_second, "tokens_per_s": step.tokens * per_second}
-        )
+        rates = {"samples_per_s": step.samples * per_second, "tokens_per_s": step.tokens * per_second}
+        self._arrived.append(row | rates)
         self._spare[len(step.names)].append(step.copy)
 
     def _emit_up_to(self, step: float) -> None:

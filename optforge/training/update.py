@@ -1,18 +1,19 @@
 """One update from finished gradients: unscale, clip, step, schedule."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from optforge.backends.base import Backend
-from optforge.backends.gradients import scale_gradients
-from optforge.backends.optimizers import parameters_of
 from optforge.errors import RecipeError
+from optforge.parallel.backend import Backend
+from optforge.parallel.gradients import scale_gradients
+from optforge.parallel.optimizers import needs_closure, parameters_of
 from optforge.runtime import private
 from optforge.runtime.devices import scalar
-from optforge.training.tally import Evaluation, Tally
+from optforge.tracing.weightless import lacks_values
+from optforge.training.loss_counts import Evaluation, LossCounts
 
 
 @dataclass(frozen=True)
@@ -46,22 +47,27 @@ class LossScale:
 
 
 class Updater:
+    """Owns the one update sequence, the loss scale, the scheduler and the count of steps.
+
+    `apply` is the part on the device, which a graph can capture. `conclude` is the part on the host.
+    """
+
     def __init__(self, backend: Backend, scheduler: Any, fused: bool) -> None:
-        recipe = backend.setup.recipe
+        recipe = backend.recipe
         self.backend, self.optimizer, self.scheduler = backend, backend.optimizer, scheduler
-        self.clip_norm = recipe.clip_norm
-        self.loss_scale = LossScale(backend.world.device) if recipe.precision.name == "fp16" else None
+        self.clip_norm, self.needs_closure = recipe.clip_norm, needs_closure(self.optimizer)
+        self.loss_scale = LossScale(backend.device) if recipe.precision.scales_loss else None
         self.steps = self.skipped_steps = 0
         # A fused optimizer divides the gradients as it reads them, which saves a pass over them.
-        self._folds_factor = fused and not backend.has_dtensors and not recipe.sharding.name.endswith("offload")
+        self._folds_factor = fused and not backend.has_dtensors and not recipe.sharding.offloads
 
     def scaled(self, loss: Tensor) -> Tensor:
         return loss if self.loss_scale is None else loss * self.loss_scale.tensor
 
-    def measure(self, tally: Tally) -> tuple[Evaluation, Tensor, Tensor | None]:
+    def _measure(self, loss_counts: LossCounts) -> tuple[Evaluation, Tensor, Tensor | None]:
         """The means, the true gradient norm, and the one factor that corrects, unscales and clips the gradients."""
-        norm, totals = self.backend.norm_and_totals(parameters_of(self.optimizer), tally.totals)
-        means, factor = tally.finish(totals)
+        norm, totals = self.backend.norm_and_totals(parameters_of(self.optimizer), loss_counts.totals)
+        means, factor = loss_counts.finish(totals)
         if self.loss_scale is not None:
             factor = (1.0 if factor is None else factor) / self.loss_scale.tensor
         norm = norm if factor is None else norm * factor
@@ -70,41 +76,40 @@ class Updater:
             factor = clip if factor is None else factor * clip
         return means, norm, factor
 
-    def rescale(self, factor: Tensor | None) -> None:
-        if factor is not None:
-            scale_gradients((w.grad for w in parameters_of(self.optimizer) if w.grad is not None), factor)
-
-    def apply(self, used: bytes, tally: Tally, on_device: bool = False) -> tuple[Evaluation, Tensor | None]:
-        """The means and the gradient norm, which is None if the back end found it not finite and skipped the update."""
-        measured = []
+    def apply(self, used: bytes, loss_counts: LossCounts, on_device: bool = False) -> StepResult:
+        """With `on_device` the optimizer itself skips an overflow. One that takes a closure gets its gradients."""
+        results = []
 
         def step() -> None:
-            means, norm, factor = self.measure(tally)
-            measured.append((means, norm))
+            means, norm, factor = self._measure(loss_counts)
+            results.append(StepResult(means.loss, norm, means.metrics, False))
             extras = {}
             if self.loss_scale is not None and on_device:
                 extras["found_inf"] = (~norm.isfinite()).float()
-            elif self.overflowed(norm):
+            elif self._overflowed(norm):
                 return
             if factor is not None and self._folds_factor and not private.has_step_hooks(self.optimizer):
                 extras["grad_scale"] = 1 / factor
-            else:
-                self.rescale(factor)
+            elif factor is not None:
+                scale_gradients((w.grad for w in parameters_of(self.optimizer) if w.grad is not None), factor)
             vars(self.optimizer).update(extras)  # how GradScaler talks to a fused optimizer
             try:
-                self.optimizer.step()
+                if not self.needs_closure:
+                    self.optimizer.step()
             finally:
                 for name in extras:
                     delattr(self.optimizer, name)
 
         self.backend.step(used, step)
-        self.backend.clear_gradients()
-        return measured[0] if measured else (tally.finish()[0], None)
+        if not self.needs_closure:
+            self.backend.clear_gradients()
+        if results:
+            return results[0]
+        means = loss_counts.finish()[0]  # the back end has found an overflow
+        return StepResult(means.loss, scalar(float("inf"), self.backend.device), means.metrics, True)
 
-    def overflowed(self, norm: Tensor) -> bool:
-        return self.loss_scale is not None and not norm.isfinite().item()
-
-    def conclude(self, skipped: bool) -> None:
+    def conclude(self, result: StepResult) -> StepResult:
+        skipped = result.skipped or self._overflowed(result.grad_norm)
         self.steps += 1
         if self.loss_scale is not None:
             self.loss_scale.update(skipped)
@@ -112,6 +117,11 @@ class Updater:
             self.skipped_steps += 1
         elif self.scheduler is not None:
             self.scheduler.step()
+        return replace(result, skipped=skipped)
+
+    def _overflowed(self, norm: Tensor) -> bool:
+        """A traced step never does."""
+        return self.loss_scale is not None and not lacks_values(norm) and not norm.isfinite().item()
 
     def state(self) -> dict[str, Any]:
         scale, scheduler = self.loss_scale, self.scheduler

@@ -10,9 +10,9 @@ from optforge.errors import RecipeError
 from optforge.recipe.job import LoggerSettings
 from optforge.recipe.schema import parse, unparse
 from optforge.reporting.wandb_logger import WandbLogger, log_row
+from optforge.techniques.patches import Patches
 from optforge.training.step_log import Row, StepLog
 from optforge.training.update import Updater
-from optforge.transforms.patches import Patches
 
 
 def open_log(logger: Any, updater: Updater, patches: Patches) -> StepLog | None:
@@ -26,9 +26,9 @@ def open_log(logger: Any, updater: Updater, patches: Patches) -> StepLog | None:
         raise RecipeError(
             f'logger={logger!r} is not known. Pass "wandb", a mapping such as {{"project": ...}} or a run.'
         )
-    if updater.backend.setup.everyone.rank != 0 or (settings and settings.kind == "none"):
+    if updater.backend.mesh.all_ranks.rank != 0 or (settings and settings.kind == "none"):
         return None
-    own = WandbLogger(settings, unparse(updater.backend.setup.recipe), Path.cwd()) if settings else None
+    own = WandbLogger(settings, unparse(updater.backend.recipe), Path.cwd()) if settings else None
 
     def emit(row: Row) -> None:
         own.log(row) if own else log_row(logger, row)

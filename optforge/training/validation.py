@@ -1,4 +1,4 @@
-"""What apply_recipe refuses before it changes anything."""
+"""What the public functions refuse before they change anything."""
 
 import weakref
 from typing import Any
@@ -6,17 +6,28 @@ from typing import Any
 import torch
 from torch import nn
 
-from optforge.backends.optimizers import needs_closure, parameters_of
 from optforge.errors import RecipeError
-from optforge.recipe.recipe import Recipe
+from optforge.parallel.optimizers import needs_closure, parameters_of
+from optforge.recipe.recipe import Recipe, check_is_recipe
 from optforge.runtime.world import World
 
 models_in_use: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
 
 
+def check_are_functions(**given: Any) -> None:
+    for name, value in given.items():
+        if not callable(value) or isinstance(value, nn.Module):
+            raise RecipeError(f"Everything is built several times, so pass {name} as a function, not an instance.")
+
+
+def made_batch(make_batch: Any) -> tuple[Any, Any]:
+    if not isinstance(batch := make_batch(), tuple | list) or len(batch) != 2:
+        raise RecipeError("make_batch has to return (inputs, target). With no target, return (inputs, None).")
+    return batch[0], batch[1]
+
+
 def check_model(model: Any, recipe: Any) -> None:
-    if not isinstance(recipe, Recipe):
-        raise RecipeError(f"recipe is a {type(recipe).__name__}. Make one with load_recipe or Recipe.from_config.")
+    check_is_recipe(recipe)
     if not isinstance(model, nn.Module):
         raise RecipeError(f"model is a {type(model).__name__}, not an nn.Module. Pass the model itself.")
     sharded = any(hasattr(w, mark) for w in model.parameters() for mark in ("ds_id", "device_mesh", "on_another_stage"))
@@ -40,14 +51,14 @@ def check_optimizer(optimizer: Any, scheduler: Any, model: nn.Module, recipe: Re
             "ReduceLROnPlateau needs a validation loss, so the run cannot step it. Leave it out of apply_recipe and "
             "call scheduler.step(run.evaluate(batches).loss) yourself."
         )
-    in_parts = recipe.sharding.name not in ("none", "ddp") or recipe.pipeline.name != "none"
-    if needs_closure(optimizer) and (in_parts or recipe.precision.name == "fp16"):
+    in_parts = not recipe.sharding.keeps_whole or recipe.pipeline.is_on
+    if needs_closure(optimizer) and (in_parts or recipe.precision.scales_loss):
         raise RecipeError(
             f"{name} needs whole, unscaled gradients of {next(iter(dict(model.named_parameters())))} and the rest. "
             "Use sharding=none or ddp, no pipeline, and a precision other than fp16."
         )
     epsilons = [group["eps"] for group in optimizer.param_groups if isinstance(group.get("eps"), float)]
-    if recipe.precision.name == "fp16_true" and min(epsilons, default=1) < 2**-24:
+    if recipe.precision.stores_fp16 and min(epsilons, default=1) < 2**-24:
         raise RecipeError(
             f"{name}'s eps={min(epsilons)} is zero in fp16, so precision=fp16_true would divide by zero. "
             "Use eps=1e-4, or precision=fp16."
@@ -56,16 +67,12 @@ def check_optimizer(optimizer: Any, scheduler: Any, model: nn.Module, recipe: Re
 
 def check_ranks_agree(model: nn.Module, recipe: Recipe, world: World) -> None:
     facts = [f"the recipe {recipe}"]
-    facts += [
-        f"{name} {tuple(w.shape)} {'trainable' if w.requires_grad else 'frozen'}"
-        for name, w in model.named_parameters()
-    ]
+    named = model.named_parameters()
+    facts += [f"{name} {tuple(w.shape)} {'trainable' if w.requires_grad else 'frozen'}" for name, w in named]
     facts += [f"{name} {tuple(buffer.shape)}" for name, buffer in model.named_buffers()]
     first = world.broadcast(facts)
-    difference = next(
-        (f"{a} where rank 0 has {b}" for a, b in zip([*facts, "no more"], [*first, "no more"], strict=False) if a != b),
-        None,
-    )
+    pairs = zip([*facts, "no more"], [*first, "no more"], strict=False)
+    difference = next((f"{own} where rank 0 has {theirs}" for own, theirs in pairs if own != theirs), None)
     for rank, found in enumerate(world.gather(difference)):
         if found:
             raise RecipeError(f"Rank {rank} has {found}. Build the same model and recipe on every rank.")

@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from optforge.runtime.private import TorchDispatchMode
 from optforge.runtime.trees import tensors_in
-from optforge.transforms.blocks import find_blocks
+from optforge.techniques.blocks import find_blocks
 
 Step = Callable[[Tensor, Tensor], Any]
 _KINDS = {"allgather": "gather", "all_gather": "gather", "reduce_scatter": "scatter", "alltoall": "scatter"}

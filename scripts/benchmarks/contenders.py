@@ -14,6 +14,7 @@ from torch.nn import functional as F
 
 import optforge
 from optforge.interface import Interface
+from optforge.jobs.decoders import make_decoder
 from optforge.models.built import Built, token_loss
 from optforge.models.decoding import Sampling
 from optforge.models.gpt import Gpt, GptConfig
@@ -21,7 +22,6 @@ from optforge.models.own import load_gpt2
 from optforge.runtime.clock import time_ms
 from optforge.runtime.devices import synchronize
 from optforge.runtime.memory import peak_rss_bytes
-from optforge.tasks.decoders import make_decoder
 from optforge.training.inference import Inference
 
 Step = Callable[[Tensor], Tensor]

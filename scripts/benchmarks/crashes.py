@@ -16,7 +16,7 @@ from typing import Any
 import psutil
 import torch
 
-from optforge.storage.reading import MODEL, open_checkpoint
+from optforge.checkpoint.reader import MODEL, open_checkpoint
 
 STEPS_A_KILL = 6
 KILLS_A_RUN = 5

@@ -17,15 +17,15 @@ import torch
 from benchmarks.jobs import cold_caches, run_job
 from benchmarks.published_runs import GPUS, Run, read_runs, rebuilt, step_of
 from benchmarks.race import markdown
-from optforge.analysis.estimate.estimator import Estimator
-from optforge.analysis.estimate.schedule import Step
-from optforge.cost.curves import SLOWDOWNS, Curve, learned_curve, roofline_curve
-from optforge.cost.operators import Op
-from optforge.cost.pace import Cost, Pace
-from optforge.cost.work import work_of
+from optforge.estimate.estimator import Estimator
+from optforge.estimate.simulated_step import SimulatedStep
 from optforge.recipe.hardware import Hardware
 from optforge.runtime.devices import usable_cores
 from optforge.runtime.quiet import no_logging
+from optforge.tracing.cost_model import Cost, CostModel
+from optforge.tracing.curves import SLOWDOWNS, Curve, learned_curve, roofline_curve
+from optforge.tracing.operator_costs import work_of
+from optforge.tracing.operators import Op
 
 Slowdowns = tuple[float, float]
 Row = tuple[str, ...]
@@ -36,17 +36,17 @@ _CPU_MODELS = ("model=tiny_gpt", "model=encoder", "model=gpt2 batch_size=4")
 _CPU_RECIPES = {"single": "", "FSDP2": "sharding=full", "pipeline": "pipeline=1f1b"}
 
 
-class _PublishedPace(Pace):
+class _PublishedCostModel(CostModel):
     """The published runs kept torch's default, under which cuDNN computes fp32 convolutions in TF32."""
 
     def of_operator(self, op: Op) -> Cost:
         return self.of_work(work_of(op, op.base.startswith("convolution")))
 
 
-def _time(step: Step, curve_of: Any, with_host: bool = True) -> float:
-    pace = _PublishedPace(step.setting.pace.hardware, curve_of, False)
-    pace.host_ms *= with_host
-    return replace(step, setting=replace(step.setting, pace=pace)).time()[0]
+def _time(step: SimulatedStep, curve_of: Any, with_host: bool = True) -> float:
+    cost_model = _PublishedCostModel(step.simulation.cost_model.hardware, curve_of, False)
+    cost_model.host_ms *= with_host
+    return replace(step, simulation=replace(step.simulation, cost_model=cost_model)).time()[0]
 
 
 def _curves(slowdowns: Slowdowns, triton: bool = False) -> Any:
@@ -56,7 +56,7 @@ def _curves(slowdowns: Slowdowns, triton: bool = False) -> Any:
     return functools.cache(curve_of)
 
 
-def _steps(runs: Sequence[Run]) -> Iterable[tuple[Run, Estimator, Step]]:
+def _steps(runs: Sequence[Run]) -> Iterable[tuple[Run, Estimator, SimulatedStep]]:
     """Neighbours that differ only in their GPUs share a trace."""
     for _, alike in itertools.groupby(runs, _trace_key):
         first = None

@@ -1,4 +1,4 @@
-"""Fits the curves of optforge/cost/curves.json to public timings of single operators. It sees no whole run."""
+"""Fits the curves of optforge/tracing/curves.json to public timings of single operators. It sees no whole run."""
 
 import argparse
 import csv
@@ -11,11 +11,11 @@ from pathlib import Path
 
 import torch
 
-import optforge.cost
+import optforge.tracing
 from benchmarks.race import markdown
-from optforge.cost.curves import Curve
-from optforge.cost.work import Work
 from optforge.recipe.hardware import Hardware, hardware_table
+from optforge.tracing.curves import Curve
+from optforge.tracing.operator_costs import Work
 
 Row = tuple[str, Work, float]  # the GPU as the source names it, and milliseconds
 TABLE = hardware_table()
@@ -169,7 +169,7 @@ def main() -> None:
     gpus = {gpu: {kind: curve._asdict() for kind, curve in own.items()} for gpu, own in curves.items()}
     fitted = {"credit": CREDIT, "gpus": gpus, "rings": _rings(folder), "roofline": _roofline(rows)}
     rounded = json.loads(json.dumps(fitted), parse_float=lambda text: float(f"{float(text):.4g}"))
-    (Path(optforge.cost.__file__).parent / "curves.json").write_text(json.dumps(rounded, indent=1) + "\n")
+    (Path(optforge.tracing.__file__).parent / "curves.json").write_text(json.dumps(rounded, indent=1) + "\n")
     print(markdown(table))
 
 

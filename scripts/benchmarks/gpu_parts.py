@@ -18,7 +18,7 @@ from .gpu_bundle import ROOT
 from .gpu_check import last_line, write_row
 
 Write = Callable[..., None]
-_NCCL_TESTS = ROOT / "tests/test_cuda_nccl.py"
+_NCCL_TESTS = ROOT / "tests/cuda/test_cuda_nccl.py"
 _TEST_SECONDS = 240
 _MOST_WORKERS = 8
 # A captured step cannot be sharded, so these are two jobs.
@@ -94,7 +94,7 @@ def run_tests(write: Write, files: Sequence[Path], *options: str) -> None:
 def cuda_test_files() -> list[Path]:
     """The others may import packages that a bundle lacks."""
     marked = re.compile(r"mark\.cuda|test_graphs import .*\bdevice\b")
-    return [file for file in sorted(ROOT.glob("tests/test_*.py")) if marked.search(file.read_text())]
+    return [file for file in sorted(ROOT.glob("tests/**/test_*.py")) if marked.search(file.read_text())]
 
 
 def check_ready() -> None:

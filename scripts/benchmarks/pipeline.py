@@ -9,10 +9,10 @@ import torch
 
 import optforge
 from benchmarks.race import Target, markdown
-from optforge.backends.pipeline.figures import pipeline_figures
+from optforge.launch.launcher import launch
 from optforge.models.built import token_loss
 from optforge.models.own import load_gpt2
-from optforge.runtime.launcher import launch
+from optforge.parallel.pipeline.figures import pipeline_figures
 from optforge.training.run import trainer_of
 
 LENGTH = 128
@@ -41,7 +41,7 @@ def _on_each_stage(rounds: int) -> dict[str, dict[str, Any]]:
         for name, run in runs.items():
             started = time.perf_counter()
             run.step(*batch)
-            trainer_of(run).backend.setup.everyone.exchange(0)
+            trainer_of(run).backend.mesh.all_ranks.exchange(0)
             figures[name]["times"].append((time.perf_counter() - started) * 1e3)
     for name, run in runs.items():
         backend: Any = trainer_of(run).backend

@@ -15,17 +15,17 @@ from omegaconf import OmegaConf
 import optforge
 from benchmarks.jobs import cold_caches, run_job
 from benchmarks.race import Target, markdown
-from optforge.analysis.estimate.estimator import Estimator
-from optforge.analysis.estimate.tracing import Workload
-from optforge.analysis.measure import Measurement, measure
+from optforge.estimate.estimator import Estimator
+from optforge.estimate.workload import Workload
+from optforge.jobs.job_workload import workload_of
+from optforge.launch.launcher import launch
+from optforge.plan.measure import Measurement, measure
 from optforge.recipe.job import parse_job
 from optforge.recipe.loading import compose_config
 from optforge.recipe.recipe import overrides_of
 from optforge.runtime.clock import time_ms
 from optforge.runtime.devices import pick_device
-from optforge.runtime.launcher import launch
 from optforge.runtime.quiet import no_logging
-from optforge.tasks.workload import workload_of
 
 Overrides = tuple[str, ...]
 STEPS = 100_000  # so that the speed of a step is all that counts

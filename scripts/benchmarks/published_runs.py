@@ -11,9 +11,9 @@ import torch
 from torch.nn import functional as F
 
 import optforge
-from optforge.analysis.estimate.estimator import Estimator
-from optforge.analysis.estimate.schedule import Step
-from optforge.analysis.estimate.tracing import Workload
+from optforge.estimate.estimator import Estimator
+from optforge.estimate.simulated_step import SimulatedStep
+from optforge.estimate.workload import Workload
 from optforge.models.gpt import Gpt, GptConfig
 from optforge.models.presets import build_preset
 from optforge.recipe.hardware import hardware_table
@@ -57,11 +57,11 @@ def rebuilt(run: Run) -> tuple[Workload, optforge.Recipe]:
     return _on_one_gpu(run) if run["suite"].startswith("mre") else _sharded(run)
 
 
-def step_of(run: Run, estimator: Estimator, recipe: optforge.Recipe) -> Step:
+def step_of(run: Run, estimator: Estimator, recipe: optforge.Recipe) -> SimulatedStep:
     with mock.patch.dict(os.environ, TORCH_CUDNN_SDPA_DEPRIORITIZED="1"):  # their torch tried flash attention first
         step = estimator.step(recipe, int(run["n_gpus"]))
     if not run["suite"].startswith("mre"):  # they gather in bf16 from fp32 shards
-        step.setting.shard_widening, step.setting.reduce_widening = 2, 1 if "PURE" in run["variant"] else 2
+        step.simulation.shard_widening, step.simulation.reduce_widening = 2, 1 if "PURE" in run["variant"] else 2
     return step
 
 

@@ -10,13 +10,14 @@ import torch
 import optforge
 from benchmarks.contenders import Work
 from benchmarks.race import Entry, Race, Target, markdown
-from optforge.cost.flops import training_flops
 from optforge.models.built import class_loss, token_loss
 from optforge.models.encoder import Encoder
 from optforge.models.gpt import Gpt, GptConfig
+from optforge.recipe.options.precision import Precision
+from optforge.runtime.ceilings import measured_bandwidth, measured_flops
 from optforge.runtime.clock import time_ms
 from optforge.runtime.devices import device_name, usable_cores
-from optforge.runtime.hardware import measured_bandwidth, measured_flops
+from optforge.tracing.flops import training_flops
 
 GPT2, SMOL = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 STOCK = ("transformers", "transformers, compiled", "Accelerate", "Fabric")
@@ -38,7 +39,7 @@ def _gpt2() -> Gpt:
 def _share_of_matmul_ceiling(race: Race, label: str) -> None:
     work, tokens = race.work, torch.zeros(1, race.work.length, dtype=torch.int64)
     rate = race.median(label) * training_flops(_gpt2(), tokens, tokens, token_loss) / work.length
-    ceiling = measured_flops(torch.device(work.device), work.precision)
+    ceiling = measured_flops(torch.device(work.device), Precision(work.precision))
     print(f"{label}: {rate / 1e9:,.0f} GFLOP/s, {rate / ceiling:.0%} of the matmul ceiling of {ceiling / 1e9:,.0f}.\n")
 
 

@@ -1,1 +1,0 @@
-"""Predicts the memory and the time of a training step without running it."""

@@ -1,1 +1,0 @@
-"""Finds the best recipe for a workload, from estimates."""

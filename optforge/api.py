@@ -1,0 +1,45 @@
+"""apply_recipe. It stands above the estimator, which it asks for micro_batch=auto, and which traces `assemble`."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from optforge.checkpoint.weight_files import Source
+from optforge.estimate.auto_micro_batch import AutoSize
+from optforge.recipe.recipe import Recipe
+from optforge.runtime.devices import pick_device
+from optforge.techniques.blocks import Blocks
+from optforge.training import validation
+from optforge.training.assembly import assemble
+from optforge.training.micro_batches import CountFn, SplitFn
+from optforge.training.run import Run
+
+
+def apply_recipe(
+    model: nn.Module,
+    optimizer: torch.optim.Optimizer | Callable[[Iterable[nn.Parameter]], torch.optim.Optimizer],
+    recipe: Recipe,
+    *,
+    loss_fn: Callable[[Any, Any], Any] | None = None,
+    scheduler: Any = None,
+    device: str | torch.device | None = None,
+    blocks: Blocks | None = None,
+    count_fn: CountFn | None = None,
+    split_fn: SplitFn | None = None,
+    weights: Source | None = None,
+    sample: tuple[Any, Any] | None = None,
+    logger: str | Mapping[str, Any] | Any | None = None,
+) -> Run:
+    """Put `model` and `optimizer` under `recipe`, in place. docs/python.md describes the arguments."""
+    validation.check_model(model, recipe)
+    if callable(optimizer) and not isinstance(optimizer, torch.optim.Optimizer):
+        optimizer = optimizer(list(model.parameters()))
+    if isinstance(scheduler, type) or (callable(scheduler) and not hasattr(scheduler, "step")):
+        scheduler = scheduler(optimizer)
+    validation.check_optimizer(optimizer, scheduler, model, recipe)
+    device = pick_device(device)
+    options: dict[str, Any] = {"loss_fn": loss_fn, "blocks": blocks, "count_fn": count_fn, "split_fn": split_fn}
+    sizer = AutoSize(model, optimizer, recipe, device, options) if recipe.micro_batch == "auto" else None
+    return assemble(model, optimizer, recipe, device, scheduler, sizer, weights, sample, logger, **options)

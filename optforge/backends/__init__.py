@@ -1,1 +1,0 @@
-"""Where weights and gradients live: one device, DDP, FSDP2 or DeepSpeed."""

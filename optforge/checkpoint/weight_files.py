@@ -1,0 +1,51 @@
+"""The weights in safetensors files, a checkpoint or a state dict, listed without being read."""
+
+import functools
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from optforge.checkpoint.folder import checkpoints_in, is_checkpoint
+from optforge.checkpoint.reader import MODEL, open_checkpoint
+from optforge.errors import RecipeError
+from optforge.parallel.placement import Stored
+
+Source = str | os.PathLike[str] | Mapping[str, Tensor]
+_FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64}
+
+
+def list_weights(source: Source) -> dict[str, Stored]:
+    if isinstance(source, Mapping):
+        return {name: Stored(tuple(value.shape), value.dtype, value.detach) for name, value in source.items()}
+    path = Path(source).expanduser()
+    if is_checkpoint(path) or checkpoints_in(path):
+        checkpoint = open_checkpoint(path)
+        return {
+            name: Stored(shape, checkpoint.dtype(MODEL + name), functools.partial(checkpoint.read_whole, MODEL + name))
+            for name, shape in checkpoint.shapes(MODEL).items()
+        }
+    files = sorted(path.glob("*.safetensors")) if path.is_dir() else [path]
+    if not files or not files[0].exists():
+        raise RecipeError(
+            f"There is no .safetensors file at {path}. Pass one, a folder of them, a checkpoint or a state dict."
+        )
+    stored = {}
+    for file in files:
+        try:
+            with safe_open(file, "pt") as opened:
+                for name in opened.keys():  # noqa: SIM118
+                    part, read = opened.get_slice(name), functools.partial(_read, file, name)
+                    stored[name] = Stored(tuple(part.get_shape()), _FLOATS.get(part.get_dtype()), read)
+        except SafetensorError as error:
+            raise RecipeError(f"{file} is not a whole safetensors file ({error}). Save or download it again.") from None
+    return stored
+
+
+def _read(file: Path, name: str) -> Tensor:
+    # Opened for each tensor, so that the pages read do not stay mapped.
+    with safe_open(file, "pt") as opened:
+        return opened.get_tensor(name)

@@ -1,1 +1,0 @@
-"""What a callable costs, found on fake tensors."""

@@ -1,0 +1,201 @@
+"""From data settings to a training and a validation set."""
+
+import hashlib
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from optforge.data import files
+from optforge.data.columns import Columns, Fields, find_columns, label_of
+from optforge.data.conversation import is_good
+from optforge.data.custom import load_custom
+from optforge.data.encoding import Encoder
+from optforge.data.images import Images
+from optforge.data.labels import Classes, Label, number_classes
+from optforge.data.notes import Notes
+from optforge.data.records import Records
+from optforge.data.samples import Samples, hold_out
+from optforge.data.sources import Source, find_sources, warn_of_files
+from optforge.data.stream import Documents, Windows, tokenize_once
+from optforge.data.summary import warn_of_notes
+from optforge.data.synthetic import Synthetic
+from optforge.errors import RecipeError, suggest
+from optforge.interface import Interface, Tokenizer
+from optforge.recipe.data import DataSettings
+
+Splits = tuple[Samples | None, Samples | None]
+_READS_TEXT = ("causal", "masked", "seq2seq")
+_JSON_RECORD = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]+"\s*:')
+
+
+def build_data(settings: DataSettings, interface: Interface, seq_len: int, seed: int) -> Splits:
+    if settings.kind == "custom":
+        return load_custom(settings, seq_len)
+    _check_fit(settings, interface, seq_len)
+    if settings.kind == "synthetic":
+        return Synthetic(settings.samples, interface, seq_len, (seed, 0)), Synthetic(256, interface, seq_len, (seed, 1))
+    train, validation = getattr(_Builder(settings, interface, seq_len, seed), settings.kind)()
+    warn_of_notes(train, validation, seq_len, settings, interface.objective)
+    if train is not None and validation is None:
+        return hold_out(train, settings.val_fraction, shuffle=not isinstance(train, Windows))
+    return train, validation
+
+
+def _check_fit(settings: DataSettings, interface: Interface, seq_len: int) -> None:
+    if interface.objective == "custom":
+        raise RecipeError(
+            f"data={settings.kind} has to know what the model takes. Set model.head=causal or classification, or "
+            "bring the data too with data=custom."
+        )
+    if interface.context is not None and seq_len > interface.context:
+        raise RecipeError(
+            f"seq_len={seq_len} is past the model's context of {interface.context} tokens. "
+            f"Use seq_len={interface.context} or less."
+        )
+    usable = {"classification": ("text", "hf"), "image": ("hf",), "image_text": ()}.get(interface.objective)
+    if usable is not None and settings.kind not in (*usable, "synthetic"):
+        choices = ", ".join(f"data={kind}" for kind in ("synthetic", *usable))
+        raise RecipeError(
+            f"data={settings.kind} is plain text, which this model does not train on. Use {choices} or data=custom."
+        )
+
+
+class _Builder:
+    def __init__(self, settings: DataSettings, interface: Interface, seq_len: int, seed: int) -> None:
+        self.settings, self.interface, self.seq_len, self.seed = settings, interface, seq_len, seed
+
+    def builtin(self) -> Splits:
+        from pydoc_data.topics import topics
+
+        text = "\n\n".join(dict.fromkeys(topics[name] for name in sorted(topics)))
+        return self._windows("The built-in text", hashlib.sha256(text.encode()).hexdigest(), lambda _: [[text]]), None
+
+    def tokens(self) -> Splits:
+        folder = Path(self.settings.path or ".").expanduser()
+        train = self._token_file(folder / "train.bin") if self.settings.path else None
+        other = Path(self.settings.val_path or folder).expanduser()
+        return train, self._token_file(other if other.is_file() else other / "val.bin")
+
+    def text(self) -> Splits:
+        images = self.interface.objective == "image"
+        sources = [source and self._of_one_kind(source) for source in find_sources(self.settings, images)]
+        present = {source.name: (source, self._columns(source)) for source in sources if source}
+        classes = self._classes(present.values()) if self.interface.objective not in _READS_TEXT else Classes({})
+        train, validation = (self._samples(s, present[s.name][1], classes) if s else None for s in sources)
+        return train, validation
+
+    hf = text
+
+    def _tokenizer(self) -> Tokenizer:
+        if self.interface.tokenizer is None:
+            raise RecipeError("This model comes with no tokenizer. Set model.tokenizer, or use data=synthetic.")
+        return self.interface.tokenizer().with_template(self.settings.template)
+
+    def _windows(self, name: str, content: object, documents: Documents) -> Windows:
+        tokens = tokenize_once(content, documents, self._tokenizer(), self.interface.objective == "causal")
+        return Windows(*tokens, name, self.interface, self.seq_len, self.seed, tokenized=True)
+
+    def _token_file(self, file: Path) -> Windows:
+        if not file.is_file():
+            raise RecipeError(f"{file} is missing. data=tokens takes a folder with train.bin and val.bin.")
+        if file.stat().st_size % 2:
+            raise RecipeError(f"{file} has an odd number of bytes, so it is cut short or not uint16. Write it again.")
+        return Windows(file, np.uint16, str(file), self.interface, self.seq_len, self.seed)
+
+    def _columns(self, source: Source) -> Columns | None:
+        """None for plain text."""
+        if self.interface.objective == "image":  # a row would decode its image
+            first = (source.name, dict.fromkeys(source.table.column_names))
+            return find_columns(first, self.settings, "image")
+        if record := next(source.records(Notes()), None):
+            columns = find_columns(record, self.settings, self.interface.objective)
+            self._check_context_fields(source, record)
+            return columns
+        if not source.plain_files:
+            raise RecipeError(f"{source.name} has no records. Give a file with data in it.")
+        if self.interface.objective not in _READS_TEXT:
+            raise RecipeError("A classifier needs labelled records, not plain text. Give a table with text and label.")
+        return None
+
+    def _check_context_fields(self, source: Source, first: files.Record) -> None:
+        """Some record has to have each. Reading stops at the first that does."""
+        for name in self.settings.context_fields:
+            if not any(Fields(record).find(name, filled=False) for record in source.records(Notes())):
+                raise RecipeError(
+                    f"data.context_fields names '{name}', which no record of {source.name} has. "
+                    f"{suggest(name, first[1])}"
+                )
+
+    def _of_one_kind(self, source: Source) -> Source:
+        """Without the files of a mixed folder that cannot be part of the data, such as an index beside documents."""
+        by_format: dict[str, list[files.File]] = {}
+        for file in source.files:
+            by_format.setdefault(files.format_of(file) or "text", []).append(file)
+        if len(by_format) < 2:
+            return source
+        kinds: dict[str, str] = {}
+        errors: dict[str, RecipeError] = {}
+        for name, group in by_format.items():
+            try:
+                columns = self._columns(replace(source, name=str(group[0]), files=tuple(group)))
+                kinds[name] = columns.kind if columns else "text"
+            except RecipeError as error:
+                errors[name] = error
+        if not kinds or ("json" in errors and set(kinds) == {"text"}):
+            raise next(errors[name] for name in sorted(errors, key="text".__eq__))
+        others = {name: str(e).partition(": ")[2].partition(". ")[0] or "no records" for name, e in errors.items()}
+        if set(kinds.values()) != {"text"}:
+            others |= {name: "plain text beside records with answers" for name, kind in kinds.items() if kind == "text"}
+        passed_over = {file: why for name, why in others.items() for file in by_format[name]}
+        warn_of_files(passed_over)
+        return replace(source, files=tuple(file for file in source.files if file not in passed_over))
+
+    def _classes(self, sources: Iterable[tuple[Source, Any]]) -> Classes:
+        found: dict[Label, list[Any]] = {}
+        stored: dict[Label, str] = {}
+        for source, columns in sources:
+            stored = stored or dict(enumerate(source.class_names(columns.target)))
+            table = None if source.table is None else source.table.select_columns(columns.target)
+            labelled = replace(source, table=table)
+            for record in labelled.records(Notes()):
+                found.setdefault(label_of(record, columns.target), [0, record[0]])[0] += 1
+        return number_classes(found, stored, self.interface)
+
+    def _samples(self, source: Source, columns: Columns | None, classes: Classes) -> Samples:
+        settings, objective = self.settings, self.interface.objective
+        if columns and objective == "image":
+            return Images(source.table, columns, classes, self.interface)
+        reading = replace(settings, kind="text", path=None, val_path=None, val_fraction=0, workers=None, template=None)
+        if columns and columns.kind != "text":
+            encoder = Encoder(columns, classes, settings, self._tokenizer(), objective, self.seq_len)
+            return Records(source, reading, encoder, self.interface)
+        content = source.content(), columns and (columns, reading, objective)
+        return self._windows(source.name, content, lambda notes: self._documents(source, columns, notes))
+
+    def _documents(self, source: Source, columns: Columns | None, notes: Notes) -> Iterator[Iterable[str]]:
+        for part in [replace(source, files=(file,)) for file in source.files] or [source]:
+            if part.plain_files:
+                yield _noted(files.read_chunks(part.files[0], source.encoding), notes)
+            for record in part.records(notes):
+                assert columns is not None
+                fields = Fields(record, self.settings.ignore_fields)
+                text = "\n\n".join([*fields.texts(*self.settings.context_fields), fields.text(columns.source)])
+                if not text:
+                    notes.leave_out("its text is empty", fields.where)
+                elif self.interface.objective == "masked" or is_good(fields, self.settings, notes, on_answer=False):
+                    fields.note_unused(notes, [text])
+                    notes.check_accents(text, fields.where)
+                    yield [text]
+
+
+def _noted(chunks: Iterable[str], notes: Notes) -> Iterator[str]:
+    """The notes name no file, since copies of a text share their tokens."""
+    for number, chunk in enumerate(chunks):
+        if not number and _JSON_RECORD.match(chunk):
+            notes.remark("A file looks like JSON, but is learned as raw text. For records, end its name in .jsonl.", "")
+        notes.check_accents(chunk, "")
+        yield chunk

@@ -1,0 +1,1 @@
+"""From a command line to a task that runs on each rank."""

@@ -1,0 +1,1 @@
+"""Predicts a step's memory and time from its trace."""

@@ -1,0 +1,217 @@
+"""Traces the real step of a run on one micro-batch, without memory."""
+
+import gc
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+
+from optforge.errors import RecipeError, first_line
+from optforge.parallel.pipeline.chunks import Route
+from optforge.parallel.pipeline.split import Split, SplitPlanner, find_layers
+from optforge.parallel.saved_weights import saving_weights_themselves
+from optforge.recipe.options.attention import Attention
+from optforge.recipe.options.fusion import Fusion
+from optforge.recipe.options.option import Machine
+from optforge.recipe.options.precision import Precision
+from optforge.recipe.recipe import Recipe, as_traced
+from optforge.runtime.trees import map_tensors
+from optforge.runtime.world import tracing_alone
+from optforge.techniques.blocks import find_blocks
+from optforge.techniques.huggingface import drop_generation_cache
+from optforge.techniques.order import TECHNIQUES
+from optforge.techniques.patches import Patches
+from optforge.techniques.precision.casting import set_precision
+from optforge.tracing.as_cuda import as_on, oldest_alike
+from optforge.tracing.coupling import coupling_in_operators
+from optforge.tracing.layers import Skeleton
+from optforge.tracing.operator_costs import has_known_cost, model_flops
+from optforge.tracing.trace import Recorder, TracedStep
+from optforge.tracing.tracer import NeedsValuesError, Tracer
+from optforge.tracing.weightless import forget_values, weightless_copy
+from optforge.training import validation
+from optforge.training.assembly import assemble
+from optforge.training.micro_batches import MicroBatch, SplitFn, rows_of, samples_in
+from optforge.training.step_log import tokens_in
+from optforge.training.validation import check_are_functions, made_batch
+
+Batch = tuple[Any, Any]
+_CPU = torch.device("cpu")
+
+
+@dataclass
+class Workload:
+    """What is trained. It keeps its traces, since most recipes differ only in what is worked out from them."""
+
+    make_model: Callable[[], nn.Module]
+    take: Callable[[int], Batch]  # a batch of that many samples
+    batch_size: int  # global
+    optimizer: Callable[..., torch.optim.Optimizer]
+    options: dict[str, Any]  # for apply_recipe
+    _traces: dict[Any, Any] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, make_model: Any, make_batch: Any, optimizer: Any, **options: Any) -> "Workload":
+        check_are_functions(make_model=make_model, make_batch=make_batch, optimizer=optimizer)
+        with torch.random.fork_rng([]):
+            batch = made_batch(make_batch)
+        size, split = samples_in(*batch), options.get("split_fn")
+        return cls(make_model, lambda count: _first(batch, count, size, split), size, optimizer, options)
+
+    def traced(self, recipe: Recipe, machine: Machine, samples: int) -> TracedStep:
+        """Of one micro-batch of `samples`."""
+        compiles = recipe.compile_mode.is_on
+        gathers_fp32 = recipe.sharding.frees_after_forward and not recipe.gathers_in_half
+        recasts = gathers_fp32 and recipe.precision.is_mixed and not compiles
+        kernels = Machine(machine.cuda, oldest_alike(machine.capability)), Attention(recipe.attention.name)
+        cacheless, cuts = compiles or recipe.pipeline.is_on, recipe.pipeline.split_points
+        key: Any = (as_traced(recipe, machine), kernels, samples, recasts, cacheless, cuts)
+        if key not in self._traces:
+            self._traces[key] = self._trace_either_way(*key)
+        for group, _, cost in TECHNIQUES:
+            if cost:
+                before, key = self._traces[key], (key, option := getattr(recipe, group))
+                if key not in self._traces:
+                    self._traces[key] = cost(before, option, machine.cuda)
+        return self._traces[key]
+
+    def coupling(self) -> str | None:
+        """What couples the samples of a batch, if anything does."""
+        if self.batch_size == 1:
+            return None
+        sizes = (2, 3) if self.batch_size > 2 or not self.options.get("split_fn") else (1, 2)
+        small, large = (self.traced(Recipe(fusion=Fusion("none")), Machine(False), size).trace for size in sizes)
+        return coupling_in_operators(small, large, sizes[1] / sizes[0])
+
+    def split(self, recipe: Recipe, machine: Machine, samples: int, count: int, shards: int) -> tuple[Split, list[int]]:
+        """The cuts that the pipeline itself would choose, and the bytes that go into each chunk."""
+        traced, settings = self.traced(recipe, machine, samples), recipe.pipeline
+        key = ("layers", as_traced(recipe, machine).precision, machine, samples, settings.split_points)
+        if key not in self._traces:
+            self._traces[key] = self._trace_layers(*key[1:])
+        model, trace = self._traces[key]
+        device = torch.device("cuda" if machine.cuda else "cpu")
+        holds_logits = "vocab_loss" not in traced.fusions
+        plan = SplitPlanner(model, trace, settings, device, count, shards, traced.checkpointed, holds_logits).plan()
+        route = Route(trace, plan)
+        sizes = [2 if settings.send_dtype else route.dtype(chunk).itemsize for chunk in range(settings.all_chunks + 1)]
+        return plan, [route.elements(chunk) * size for chunk, size in enumerate(sizes)]
+
+    def _trace_either_way(self, *settings: Any) -> TracedStep:
+        """Where the model tests values, the costlier outcome is assumed."""
+        outcomes: list[TracedStep] = []
+        errors: list[Exception] = []
+        for assumed in (False, True):
+            tracer = Tracer(assumed)
+            try:
+                outcomes.append(self._trace(tracer, *settings))
+            except Exception as error:  # the model's own code may raise anything on a path that it never takes
+                if not tracer.branches:
+                    raise
+                errors.append(error)
+            if not tracer.branches:
+                break
+        if not outcomes and isinstance(errors[0], RecipeError):
+            raise errors[0]
+        if not outcomes:
+            raise NeedsValuesError(
+                f"The test of a value at {next(iter(tracer.branches), 'the model')} fails as true and as false "
+                f"({first_line(errors[0])}), and an estimate has no values. Measure the step with task=bench."
+            )
+        return max(outcomes, key=lambda traced: (traced.flops, len(traced.trace.events)))
+
+    def _trace(
+        self, tracer: Tracer, recipe: Recipe, kernels: Any, samples: int, recasts: bool, cacheless: bool, cuts: Any
+    ) -> TracedStep:
+        inputs, target = map_tensors(lambda tensor: tensor.to(_CPU, copy=True), self.take(samples))
+        with ExitStack() as stack:
+            stack.enter_context(_undisturbed())
+            stack.enter_context(tracer.active())
+            model = self._build(tracer)
+            tracer.branches.clear()
+            if cacheless:
+                drop_generation_cache(model, stack.enter_context(Patches()))
+            stack.enter_context(as_on(*kernels))
+            options = dict(self.options)
+            if isinstance(options.get("loss_fn"), nn.Module):
+                options["loss_fn"] = weightless_copy(options["loss_fn"], "Use a function as loss_fn.")
+            blocks = find_blocks(model, options.get("blocks"))
+            stored = {name: 4 if w.requires_grad else w.element_size() for name, w in model.named_parameters()}
+            validation.check_model(model, recipe)
+            optimizer = self.optimizer(list(model.parameters()))
+            validation.check_optimizer(optimizer, None, model, recipe)
+            run = stack.enter_context(assemble(model, optimizer, recipe, _CPU, **options))
+            forget_values(weight for group in run.optimizer.param_groups for weight in group["params"])
+            for group in run.optimizer.param_groups if kernels[0].cuda else ():
+                if group.get("foreach", False) is None and not group.get("fused"):
+                    group["foreach"] = True
+            recorder = Recorder(model, find_layers(model, blocks, cuts))
+            tracer.on_call = recorder.note
+            with saving_weights_themselves() if recasts else ExitStack():
+                run.step(inputs, target)
+            tracer.on_call = None
+            trace = recorder.finish(run.optimizer, blocks)
+            fusions = run.applied["fusions"]
+        flops = sum(model_flops(event.op) for event in trace.events if not (event.is_view or event.recomputed))
+        assumed = f"tests a value that an estimate lacks. The costlier outcome, {tracer.assumed}, is assumed."
+        notes = [f"{where} {assumed}" for where in tracer.branches]
+        operators = {event.op for event in trace.events if not event.is_view}
+        if unknown := ", ".join(sorted({op.name.rpartition(".")[0] for op in operators if not has_known_cost(op)})):
+            notes.append(f"No cost is known for {unknown}. Its arithmetic is left out, unless it is timed.")
+        recomputed = {trace.calls[event.call] for event in trace.events if event.recomputed}
+        checkpointed = dict.fromkeys(recomputed, recipe.checkpointing.keeps_matmuls)
+        halves = trace.weights if recipe.gathers_in_half else {}
+        widening = {name: stored[name] * each.numel / each.nbytes for name, each in halves.items() if each.numel}
+        tokens = tokens_in(inputs)[1]
+        return TracedStep(trace, flops, tokens, notes, checkpointed, fusions, widening, bool(tracer.branches))
+
+    def _trace_layers(self, precision: Precision, machine: Machine, samples: int, cuts: Any) -> Any:
+        tracer = Tracer()
+        with _undisturbed(), tracer.active():
+            model = self._build(tracer)
+        with Patches() as patches:
+            dtypes = set_precision(model, precision, _CPU, patches)
+            drop_generation_cache(model, patches)
+            floats = None if dtypes.storage == torch.float32 else dtypes.storage
+            inputs = MicroBatch(*self.take(samples), 0, 0).to(_CPU, floats).inputs
+            layers = find_layers(model, find_blocks(model, self.options.get("blocks")), cuts)
+            skeleton = Skeleton(model, dtypes.casts, machine)
+            return skeleton.model, skeleton.trace(layers, inputs, dtypes.autocast())
+
+    def _build(self, tracer: Tracer) -> nn.Module:
+        model = self.make_model()
+        if not isinstance(model, nn.Module):
+            raise RecipeError(f"make_model returned a {type(model).__name__}. It has to return an nn.Module.")
+        if not all(weight.is_cpu and tracer.made_here(weight) for weight in model.parameters()):
+            model = weightless_copy(model, "Build a new one in make_model.")  # one that existed before is left as it is
+        forget_values(model.parameters())
+        return model
+
+
+def _first(batch: Any, count: int, size: int, split: SplitFn | None) -> Batch:
+    if split and count > size:
+        raise RecipeError(f"With a split_fn, the batch of {size} samples cannot be made larger. Pass a larger one.")
+    if split:
+        return next(iter(split(*batch, count)))  # type: ignore[call-arg]
+    if count > size:
+        rows = torch.arange(count) % size
+        return map_tensors(lambda tensor: tensor[rows] if tensor.ndim and len(tensor) == size else tensor, tuple(batch))
+    return rows_of(batch[0], slice(count), size), rows_of(batch[1], slice(count), size)
+
+
+@contextmanager
+def _undisturbed() -> Iterator[None]:
+    """A collection in the middle of the step would make the trace differ from one trace to the next."""
+    was_on, token = gc.isenabled(), tracing_alone.set(True)
+    gc.disable()
+    try:
+        with warnings.catch_warnings(action="ignore"), torch.enable_grad():
+            yield
+    finally:
+        tracing_alone.reset(token)
+        if was_on:
+            gc.enable()

@@ -1,0 +1,203 @@
+"""What every task starts from on each rank."""
+
+import functools
+import math
+import random
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from optforge.api import apply_recipe
+from optforge.checkpoint.reader import Checkpoint, open_checkpoint
+from optforge.data.loader import load, validation_order
+from optforge.data.samples import Batch, Facts, Samples
+from optforge.data.splits import Splits, build_data
+from optforge.errors import RecipeError
+from optforge.models.build import build_model
+from optforge.models.built import Built
+from optforge.models.classes import name_classes
+from optforge.parallel.mesh import Mesh
+from optforge.recipe.job import Job
+from optforge.recipe.recipe import Recipe
+from optforge.recipe.targets import call_target
+from optforge.reporting.events import Emit
+from optforge.runtime.world import World
+from optforge.tracing.tracer import Tracer
+from optforge.training.run import Run
+
+
+@dataclass
+class Context:
+    job: Job
+    folder: Path
+    world: World
+    emit: Emit  # does nothing on ranks other than the first
+    arguments: Sequence[str] = ()  # of the command line
+    config: Any = None  # resolved, for a task that runs in the process that reports
+    resumed: Checkpoint | None = None  # that the training continues
+
+    @functools.cached_property
+    def stored_weights(self) -> Checkpoint | None:
+        """Every rank has to ask the first time."""
+        if not self.job.model.weights:
+            return None
+        checkpoint = open_checkpoint(self.job.model.weights, self.world, self.say)
+        self.say(f"Weights from {checkpoint.folder}, step {checkpoint.step}.")
+        return checkpoint
+
+    @functools.cached_property
+    def mesh(self) -> Mesh:
+        return Mesh(self.world, self.job.recipe)
+
+    def say(self, text: str) -> None:
+        self.emit({"say": text})
+
+    def report(self, **parts: dict[str, Any]) -> None:
+        self.emit({"results": parts})
+
+    @property
+    def trained_on(self) -> Facts:
+        """What the checkpoint that the model comes from says of its data."""
+        checkpoint = self.resumed or self.stored_weights
+        return Facts(**checkpoint.manifest["notes"].get("data", {})) if checkpoint else Facts()
+
+    def build_model(self, *, weightless: bool = False, half: bool | None = None) -> Built:
+        """A `weightless` model has the shapes, the tokenizer and the classes of the real one, and no values."""
+        job, stored = self.job, self.stored_weights
+        half = job.in_half if half is None else half
+        self.seed_model()
+        if weightless:
+            built = weightless_model(job)
+        else:
+            # Rows that a checkpoint lacks would be untrained, so only a job that trains adds them to one.
+            grow = job.tokenizes and (stored is None or job.task not in ("evaluate", "generate"))
+            built = build_model(job.model, stored, half=half, grow=grow, resumed=self.resumed)
+        _seed(job.seed + self.world.rank)  # each rank draws its own dropout
+        if job.image_size:
+            built.interface = replace(built.interface, image_size=job.image_size)
+        self.recall_training(built)
+        return built
+
+    def seed_model(self) -> None:
+        _seed(self.job.seed)
+
+    def recall_training(self, built: Built) -> None:
+        """Gives the model the class names and the chat template with which its checkpoint was trained."""
+        facts, tokenizer = self.trained_on, built.interface.tokenizer
+        name_classes(built, facts.classes)
+        built.answers |= facts.answers
+        if facts.template and tokenizer:
+            built.interface = replace(built.interface, tokenizer=lambda: tokenizer().with_template(facts.template))
+
+    def build_data(self, built: Built) -> Splits:
+        splits = build_data(self.job.data, built.interface, self.job.seq_len, self.job.seed)
+        check_has_loss(built, splits[0] or splits[1])
+        return splits
+
+    def apply(
+        self, built: Built, steps: int, samples: Samples, recipe: Recipe | None = None, batch_size: int | None = None
+    ) -> Run:
+        share = max(1, (batch_size or self.job.batch_size) // self.mesh.data_group.size)
+        pipelined = self.job.recipe.pipeline.is_on
+        run = apply_recipe(
+            built.model,
+            self.make_optimizer,
+            recipe or self.job.recipe,
+            loss_fn=built.loss_fn,
+            scheduler=lambda optimizer: self.make_scheduler(optimizer, steps),
+            device=self.world.device,
+            weights=built.weights,
+            sample=samples.batch([index % len(samples) for index in range(share)]) if pipelined else None,
+        )
+        self.report(applied=run.applied)
+        if pipelined:
+            ends = [dict.fromkeys((layers[0], layers[-1])) for layers in run.applied["pipeline"]["layers"]]
+            self.say(f"Pipeline: {' | '.join(' to '.join(each) for each in ends)}")
+        return run
+
+    def describe(self, built: Built) -> None:
+        weights, device, ranks = list(built.model.parameters()), self.world.device, self.world.size
+        total, trained = (sum(w.numel() for w in weights if w.requires_grad or every) for every in (True, False))
+        share = f" ({trained:,} trainable)" if trained != total else ""
+        name = self.job.model.name or self.job.model._target_ or self.job.model.kind
+        plural = "s" if ranks > 1 else ""
+        self.say(f"{name}: {total:,} parameters{share}, on {ranks} {device.type.upper()} rank{plural}")
+        if built.source.grown:
+            whole = " The whole embedding trains beside the adapters, unless model.freeze names it."
+            rows = f"The embedding grew to {built.interface.vocab_size:,} rows, for the tokens added to the tokenizer."
+            self.say(rows + whole if self.job.model.lora is not None and self.job.task == "train" else rows)
+        self.report(metrics={"parameters": total, "trainable_parameters": trained})
+
+    def batches(self, samples: Samples, order: Iterable[Sequence[int]], *, prefetch: bool = True) -> Iterator[Batch]:
+        on_gpu, workers = self.world.device.type == "cuda", self.job.data.workers
+        workers = (2 if on_gpu else 0) if workers is None else workers
+        data_group = self.mesh.data_group
+        batches = load(samples, order, data_group.rank, data_group.size, workers=workers if prefetch else 0, pin=on_gpu)
+        # A user's dataset may be random, and the stages have to see the same batch.
+        return map(self.mesh.pipeline_group.broadcast, batches) if self.job.data.kind == "custom" else batches
+
+    def validation_batches(self, samples: Samples) -> Iterator[Batch]:
+        order = validation_order(len(samples), self.job.batch_size, self.job.eval_batches)
+        return self.batches(samples, order, prefetch=len(order) > 16)
+
+    def make_optimizer(self, parameters: Iterable[nn.Parameter]) -> torch.optim.Optimizer:
+        return make_optimizer(self.job, parameters)
+
+    def make_scheduler(self, optimizer: torch.optim.Optimizer, steps: int) -> Any:
+        warmup = self.job.schedule.warmup
+        decays: dict[str, Callable[[float], float]] = {
+            "cosine": lambda done: (1 + math.cos(math.pi * done)) / 2,
+            "linear": lambda done: 1 - done,
+            "constant": lambda done: 1.0,
+        }
+        decay = decays[self.job.schedule.kind]
+
+        def factor(step: int) -> float:
+            return (step + 1) / warmup if step < warmup else decay(min(1, (step - warmup) / max(1, steps - warmup)))
+
+        return torch.optim.lr_scheduler.LambdaLR(optimizer, factor)
+
+
+def build_with_random_weights(job: Job) -> Built:
+    settings = replace(job.model, pretrained=False, meta=False, weights=None)
+    return build_model(settings, half=job.in_half, grow=job.tokenizes)
+
+
+def weightless_model(job: Job) -> Built:
+    with Tracer().active():
+        return build_with_random_weights(job)
+
+
+def make_optimizer(job: Job, parameters: Iterable[nn.Parameter]) -> torch.optim.Optimizer:
+    settings = job.optimizer
+    weights = [weight for weight in parameters if weight.requires_grad]
+    groups: list[dict[str, Any]] = [{"params": weights}]
+    if settings.weight_decay is not None:
+        groups = [
+            {"params": [w for w in weights if w.ndim >= 2], "weight_decay": settings.weight_decay},
+            {"params": [w for w in weights if w.ndim < 2], "weight_decay": 0.0},
+        ]
+    groups = [group for group in groups if group["params"]]
+    if settings.kind == "custom":
+        return call_target(str(settings._target_), "optimizer", settings.arguments, groups, lr=settings.lr)
+    if settings.kind == "sgd":
+        return torch.optim.SGD(groups, lr=settings.lr, momentum=settings.momentum)
+    eps = settings.eps or (1e-4 if job.recipe.precision.stores_fp16 else 1e-8)
+    kind = torch.optim.AdamW if settings.kind == "adamw" else torch.optim.Adam
+    return kind(groups, lr=settings.lr, betas=settings.betas, eps=eps)
+
+
+def _seed(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.manual_seed(seed)
+
+
+def check_has_loss(built: Built, samples: Samples | None) -> None:
+    if built.loss_fn is None and samples is not None and samples.batch([0])[1] is not None:
+        raise RecipeError("The data has targets, and the model no loss. Set one, as in model.loss=torch.nn.MSELoss.")

@@ -1,0 +1,57 @@
+"""A job as estimates and plans see it: its model with random weights, and a batch of the right shape."""
+
+import functools
+from dataclasses import replace
+
+from torch import nn
+
+from optforge.data.samples import Batch, Samples
+from optforge.data.splits import build_data
+from optforge.estimate.workload import Workload
+from optforge.interface import Interface
+from optforge.jobs.context import build_with_random_weights, check_has_loss, make_optimizer, weightless_model
+from optforge.launch.launcher import default_ranks
+from optforge.recipe.data import DataSettings
+from optforge.recipe.hardware import read_hardware
+from optforge.recipe.job import Job
+from optforge.recipe.layout import Layout
+from optforge.runtime.devices import pick_device
+
+
+def workload_of(job: Job) -> tuple[Workload, Interface]:
+    built = weightless_model(job)
+    interface = replace(built.interface, image_size=job.image_size or built.interface.image_size)
+    data = job.data if job.data.kind == "custom" else DataSettings("synthetic")  # as long as a sample can get
+    shapes_only = interface if data.kind == "custom" else replace(interface, tokenizer=None)
+    samples = samples_of(replace(job, data=data), shapes_only)
+    check_has_loss(built, samples)
+
+    def make_model() -> nn.Module:
+        return build_with_random_weights(job).model
+
+    def take(count: int) -> Batch:
+        return samples.batch([index % len(samples) for index in range(count)])
+
+    optimizer = functools.partial(make_optimizer, job)
+    return Workload(make_model, take, job.batch_size, optimizer, {"loss_fn": built.loss_fn}), interface
+
+
+def samples_of(job: Job, interface: Interface) -> Samples:
+    samples = build_data(job.data, interface, job.seq_len, job.seed)[0]
+    assert samples is not None
+    return samples
+
+
+def described(job: Job, interface: Interface) -> str:
+    side = interface.image_size
+    sample = {"custom": "", "image": f" x {side} x {side}"}.get(interface.objective, f" x {job.seq_len}")
+    return f"{job.model.name or job.model._target_ or job.model.kind}, batch {job.batch_size}{sample}"
+
+
+def ranks_of(job: Job) -> int:
+    """With a named GPU, `auto` is one node of them wherever the recipe has a use for several."""
+    if job.ranks != "auto":
+        return job.ranks
+    if not (gpu := read_hardware(job.hardware)):
+        return 1 if ":" in job.device else default_ranks(job.recipe, pick_device(job.device))
+    return gpu.gpus_per_node if job.recipe.sharding.is_on else Layout.least(job.recipe).ranks

@@ -1,0 +1,1 @@
+"""The mesh, and the parallelisms that compose on it."""

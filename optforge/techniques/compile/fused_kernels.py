@@ -1,0 +1,79 @@
+"""What torch.compile makes of a trace: between two matmuls one kernel, whose inner results never reach memory."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import replace
+
+from optforge.recipe.options.compile_mode import CompileMode
+from optforge.tracing.operator_costs import is_fusable
+from optforge.tracing.trace import Event, StepTrace, TracedStep
+
+
+def compiled_step(traced: TracedStep, settings: CompileMode, on_gpu: bool) -> TracedStep:
+    trace = traced.trace
+    loss_call = len(trace.calls) - 1 if on_gpu and "vocab_loss" in traced.fusions else None
+
+    def is_compiled(event: Event) -> bool:
+        if event.call == loss_call:
+            return event.phase == "forward"
+        if settings.by_block and trace.blocks:
+            return event.in_layer and trace.calls[event.call] in trace.blocks
+        return event.call < len(trace.calls) - 1
+
+    if not settings.is_on:
+        return traced
+    replays = settings.makes_graphs and on_gpu
+    return replace(traced, trace=_compiled(trace, is_compiled), launches_compiled=not replays, costs={})
+
+
+def _compiled(trace: StepTrace, is_compiled: Callable[[Event], bool]) -> StepTrace:
+    """A new trace. A fused event's `reads` and `made` keep only what its kernel really reads and writes."""
+    events = [replace(event, freed=list(event.freed)) for event in trace.events]
+    groups = _grouped(events, is_compiled)
+    readers: dict[int, list[Event]] = defaultdict(list)
+    for event in events:
+        for number in () if event.is_view else event.reads:
+            readers[number].append(event)
+    freed_at = {number: index for index, event in enumerate(events) for number in event.freed}
+
+    for group in groups:
+        first, made = group[0], {number for event in group for number in event.made}
+        inputs = {number for event in group if not event.is_view for number in event.reads} - made
+        outside = {number: [r for r in readers[number] if r.group != first.group] for number in made}
+        gone = {n for n in made if not outside[n] and trace.buffers[n].role != "gradients"}
+        if first.phase == "forward":
+            # Like the partitioner, save whichever is smaller: what the backward kernels read, or what it comes from.
+            saved = {n for n in made - gone if all(r.phase == "backward" and r.group is not None for r in outside[n])}
+            sources = {n for n in inputs if trace.buffers[n].role == "temporaries" and n in freed_at}
+            is_random = any("dropout" in event.op.base for event in group)
+            if saved and not is_random and _bytes(trace, sources) < _bytes(trace, saved):
+                gone |= saved
+                until = max(freed_at.get(number, len(events) - 1) for number in saved)
+                for number in (n for n in sources if freed_at[n] < until):
+                    events[freed_at[number]].freed.remove(number)
+                    events[until].freed.append(number)
+                    freed_at[number] = until
+        for event in group:
+            event.made = tuple(number for number in event.made if number not in gone)
+            event.reads = tuple(number for number in event.reads if number in inputs)
+
+    kept = {number for number, index in freed_at.items() if events[index].phase != "forward"}
+    kept &= {number for event in events if event.phase == "forward" for number in event.made}
+    buffers = [replace(b, role="activations") if n in kept else b for n, b in enumerate(trace.buffers)]
+    return StepTrace(events, buffers, trace.calls, trace.weights, trace.blocks)
+
+
+def _grouped(events: list[Event], is_compiled: Callable[[Event], bool]) -> list[list[Event]]:
+    def key(event: Event) -> tuple[bool, str, int]:
+        return is_compiled(event) and (event.is_view or is_fusable(event.op)), event.phase, event.call
+
+    groups = [list(run) for (fuses, *_), run in itertools.groupby(events, key) if fuses]
+    for number, group in enumerate(groups):
+        for event in group:
+            event.group = number
+    return groups
+
+
+def _bytes(trace: StepTrace, numbers: set[int]) -> int:
+    return sum(trace.buffers[number].nbytes for number in numbers)

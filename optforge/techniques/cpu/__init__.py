@@ -1,0 +1,1 @@
+"""Kernels and memory settings that serve only a CPU."""

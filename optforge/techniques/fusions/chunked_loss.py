@@ -1,0 +1,144 @@
+"""Cross-entropy of a linear layer's output, a few rows at a time."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from optforge.runtime.devices import runs_as_gpu
+from optforge.techniques.cpu.matmul import adds_product_in_place
+
+_CHUNK_LOGITS = {"cpu": 3 * 2**23, "cuda": 2**28}
+_FEWEST_ROWS = 128  # with fewer, reading the weight takes longer than multiplying by it
+_CPU_SLICE = 4096  # vocabulary entries whose weight gradient stays in the cache while it is summed
+_TILE = 64  # matmul kernels work on multiples of this
+
+
+@dataclass(frozen=True)
+class LossOptions:
+    dtype: torch.dtype  # of the matmuls
+    ignore_index: int
+    mean: bool
+    compiled: bool
+
+
+def chunked_cross_entropy(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, options: LossOptions
+) -> Tensor:
+    """Equals F.cross_entropy(F.linear(hidden, weight, bias).float(), target)."""
+    with torch.autocast(hidden.device.type, enabled=False):
+        return _ChunkedLoss.apply(hidden, weight, bias, target, options, torch.is_grad_enabled())
+
+
+class _ChunkedLoss(torch.autograd.Function):
+    """Takes each chunk's gradients while its logits are at hand, so that nothing is computed twice."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, options: LossOptions, train: bool
+    ) -> Tensor:
+        needs = [train and need for need in ctx.needs_input_grad[:3]]
+        total, ctx.gradients = _sum_over_chunks(hidden, weight, bias, target, options, needs)
+        ctx.averaged_items = (target != options.ignore_index).sum() if options.mean else "sum"
+        ctx.options = options
+        ctx.save_for_backward(hidden, weight, bias, target)
+        return total / ctx.averaged_items if options.mean else total
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        gradients, ctx.gradients = ctx.gradients, None
+        if gradients is None or torch.is_grad_enabled():
+            return *_plain_gradients(ctx, upstream), None, None, None
+        factor = upstream / ctx.averaged_items.clamp(min=1) if ctx.options.mean else upstream
+        return *(None if gradient is None else gradient.mul_(factor) for gradient in gradients), None, None, None
+
+
+def _sum_over_chunks(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, options: LossOptions, needs: list[bool]
+) -> tuple[Tensor, list[Tensor | None]]:
+    d_hidden, d_weight, d_bias = (
+        torch.zeros(tensor.shape, device=tensor.device) if need and tensor is not None else None
+        for tensor, need in zip((hidden, weight, bias), needs, strict=True)
+    )
+    vocabulary, on_gpu = len(weight), runs_as_gpu(hidden)
+    hidden, weight = hidden.to(options.dtype), weight.to(options.dtype)
+    bias = None if bias is None else bias.to(options.dtype)
+    if on_gpu:
+        weight, bias = pad_vocabulary(weight, bias)
+    kept = target != options.ignore_index
+    target = target * kept
+    softmax_step = _compiled_softmax_step() if options.compiled and on_gpu else _softmax_step
+    chunks = -(-len(hidden) // max(_FEWEST_ROWS, _CHUNK_LOGITS["cuda" if on_gpu else "cpu"] // vocabulary))
+    size = -(-len(hidden) // chunks)
+    size += -size % _TILE if size > _TILE else 0
+    total = torch.zeros((), device=hidden.device)
+    for start in range(0, len(hidden), size):
+        rows = slice(start, start + size)
+        losses, d_logits = softmax_step(F.linear(hidden[rows], weight, bias), target[rows], any(needs))
+        total += torch.where(kept[rows], losses, 0).sum()
+        if d_hidden is not None:
+            d_hidden[rows] = (d_logits @ weight) * kept[rows, None]
+        if d_weight is not None:
+            _add_product(d_weight, d_logits, hidden[rows] * kept[rows, None], on_gpu)
+        if d_bias is not None:
+            d_bias += (kept[rows].to(options.dtype) @ d_logits)[:vocabulary]
+        del d_logits
+    return total, [d_hidden, d_weight, d_bias]
+
+
+def _add_product(d_weight: Tensor, d_logits: Tensor, hidden: Tensor, on_gpu: bool) -> None:
+    if not on_gpu and adds_product_in_place(hidden):
+        d_weight.addmm_(d_logits.t(), hidden)
+        return
+    width = d_logits.shape[1] if on_gpu else _CPU_SLICE
+    for part, d_part in zip(d_weight.split(width), d_logits.split(width, dim=1), strict=True):
+        part += (d_part.t() @ hidden)[: len(part)]
+
+
+def pad_vocabulary(weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    """Tensor cores are far slower on an odd size. The added logits are -inf, so they change no probability."""
+    extra = -len(weight) % _TILE
+    if not extra:
+        return weight, bias
+    bias = weight.new_zeros(len(weight)) if bias is None else bias
+    return F.pad(weight, (0, 0, 0, extra)), F.pad(bias, (0, extra), value=float("-inf"))
+
+
+def _softmax_step(logits: Tensor, target: Tensor, with_gradient: bool) -> tuple[Tensor, Tensor]:
+    if torch.compiler.is_compiling():
+        log_probabilities = F.log_softmax(logits, -1, dtype=torch.float32)
+        chosen = torch.arange(logits.shape[1], device=logits.device) == target[:, None]
+        losses = -torch.where(chosen, log_probabilities, 0).sum(-1)
+        return losses, (log_probabilities.exp() - chosen.float()).to(logits.dtype) if with_gradient else logits
+    wide = logits.float()
+    log_probabilities = torch.log_softmax(wide, -1, out=wide)
+    losses = -log_probabilities.gather(1, target[:, None])
+    if not with_gradient:
+        return losses[:, 0], logits
+    gradient = log_probabilities.exp_().scatter_add_(1, target[:, None], torch.full_like(losses, -1))
+    return losses[:, 0], logits.copy_(gradient)
+
+
+@functools.cache
+def _compiled_softmax_step() -> Any:
+    return torch.compile(_softmax_step)
+
+
+def _plain_gradients(ctx: Any, upstream: Tensor) -> list[Tensor | None]:
+    """For a second backward pass or a second derivative."""
+    *operands, target = ctx.saved_tensors
+    options, higher_order = ctx.options, torch.is_grad_enabled()
+    needs = ctx.needs_input_grad[:3]
+    with torch.enable_grad():
+        # Views, so that a tied weight gets the gradient of this use alone.
+        operands = [None if tensor is None else tensor.view_as(tensor) for tensor in operands]
+        hidden, weight, bias = (tensor if tensor is None else tensor.to(options.dtype) for tensor in operands)
+        reduction = "mean" if options.mean else "sum"
+        logits = F.linear(hidden, weight, bias).float()  # type: ignore[arg-type]
+        loss = F.cross_entropy(logits, target, ignore_index=options.ignore_index, reduction=reduction)
+    wanted = [tensor for tensor, need in zip(operands, needs, strict=True) if need]
+    found = iter(torch.autograd.grad(loss, wanted, upstream, create_graph=higher_order))
+    return [next(found) if need else None for need in needs]

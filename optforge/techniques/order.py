@@ -1,0 +1,19 @@
+"""The order of the techniques, written once for training, inference and estimates."""
+
+from optforge.techniques.attention.kernels import ATTENTION
+from optforge.techniques.checkpointing.recompute import CHECKPOINTING
+from optforge.techniques.compile.compiler import COMPILE
+from optforge.techniques.fusions.switches import FUSION
+from optforge.techniques.graphs import CUDA_GRAPHS
+from optforge.techniques.precision.casting import PRECISION
+from optforge.techniques.splitting import SPLITTING
+
+TECHNIQUES = (
+    PRECISION,
+    ATTENTION,
+    SPLITTING,  # copies the model while it still runs its own code
+    FUSION,
+    CHECKPOINTING,
+    COMPILE,  # around the checkpoints, so that it sees the recomputation
+    CUDA_GRAPHS,
+)

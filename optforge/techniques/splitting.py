@@ -1,0 +1,15 @@
+"""Readies a model for a pipeline, which learns from a weightless copy where it can be cut."""
+
+from optforge.runtime.devices import machine_of
+from optforge.techniques.huggingface import drop_generation_cache
+from optforge.techniques.technique import Technique, Transformed
+from optforge.tracing.layers import Skeleton
+
+
+def _keep_skeleton(target: Transformed) -> None:
+    if target.recipe.pipeline.is_on and target.optimizer:
+        drop_generation_cache(target.model, target.patches)
+        target.skeleton = Skeleton(target.model, target.dtypes.casts, machine_of(target.device))
+
+
+SPLITTING = Technique("pipeline", _keep_skeleton)

@@ -1,0 +1,1 @@
+"""Runs a model without weights, and says what its operators cost."""

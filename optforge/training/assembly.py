@@ -1,0 +1,96 @@
+"""Builds a run: the mesh, the techniques in their order, the parallelism, and the trainer."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from optforge.checkpoint.weight_files import Source, list_weights
+from optforge.errors import RecipeError
+from optforge.parallel.backend import AsGathered, Setup
+from optforge.parallel.lockstep import Lockstep
+from optforge.parallel.mesh import Mesh
+from optforge.parallel.optimizers import parameters_of
+from optforge.parallel.parallelisms import parallelism_of
+from optforge.parallel.placement import Placement
+from optforge.recipe.layout import Layout
+from optforge.recipe.recipe import Recipe, check_hardware, runs_alone
+from optforge.runtime.devices import machine_of
+from optforge.runtime.world import World, launched_ranks, tracing_alone
+from optforge.techniques.blocks import Blocks, find_blocks
+from optforge.techniques.fusions.switches import fuse_optimizer
+from optforge.techniques.huggingface import causal_part
+from optforge.techniques.order import TECHNIQUES
+from optforge.techniques.technique import Transformed
+from optforge.training import validation
+from optforge.training.captured import CapturedStep
+from optforge.training.micro_batches import CountFn, Sizer, SplitFn, Splitter
+from optforge.training.passes import Passes
+from optforge.training.run import Run
+from optforge.training.trainer import Trainer
+from optforge.training.update import Updater
+from optforge.training.user_logger import open_log
+
+
+def assemble(
+    model: nn.Module,
+    optimizer: torch.optim.Optimizer,
+    recipe: Recipe,
+    device: torch.device,
+    scheduler: Any = None,
+    sizer: Sizer | None = None,
+    weights: Source | None = None,
+    sample: tuple[Any, Any] | None = None,
+    logger: Any = None,
+    *,
+    loss_fn: Any = None,
+    blocks: Blocks | None = None,
+    count_fn: CountFn | None = None,
+    split_fn: SplitFn | None = None,
+) -> Run:
+    check_hardware(recipe, machine_of(device))
+    Layout.of(recipe, launched_ranks())  # refuses before the ranks wait for each other
+    if recipe.pipeline.is_on and weights is not None and sample is None:
+        raise RecipeError("A pipeline loads each stage's own weights, so it needs a batch first. Pass sample=(x, y).")
+    mesh = Mesh(World(device, alone=runs_alone(recipe) or tracing_alone.get()), recipe)
+    validation.check_ranks_agree(model, recipe, mesh.all_ranks)
+    target = Transformed(model, optimizer, recipe, device, find_blocks(model, blocks))
+    stored = None if weights is None else list_weights(weights)
+    placement = Placement(model, stored, mesh.all_ranks, _outside_model(model, optimizer, loss_fn))
+    if recipe.precision.in_half:
+        placement.keep_frozen_as_stored()
+
+    with target.patches.undone_on_error():
+        for technique in TECHNIQUES:
+            technique.apply(target)
+        placement.casts = target.dtypes.casts
+        setup = Setup(target, mesh, Lockstep(mesh.data_group), placement)
+        stands_in = tracing_alone.get() and recipe.gathers_in_half
+        backend = AsGathered(setup) if stands_in else parallelism_of(recipe).apply(setup)
+        captures = recipe.cuda_graphs.is_on
+        fused = bool(recipe.fusion.optimizer) and fuse_optimizer(optimizer, model, captures, backend.has_dtensors)
+        if fused:
+            target.note_fusion("optimizer")
+
+        sizes = sizer if recipe.micro_batch == "auto" else recipe.micro_batch
+        split = Splitter(sizes, loss_fn, count_fn, split_fn, causal_part(model) is not None, mesh.layout.pipeline)
+        passes, updater = Passes(backend, loss_fn), Updater(backend, scheduler, fused)
+        trainer = Trainer(passes, split, updater)
+        if recipe.pipeline.is_on:
+            from optforge.training.pipelined import PipelineTrainer
+
+            trainer = PipelineTrainer(passes, split, updater)
+            if sample is not None:
+                trainer.prepare(mesh.all_ranks.broadcast(split(*sample)))
+        captured = CapturedStep(trainer, fused) if captures else None
+        log = open_log(logger, updater, target.patches)
+        validation.models_in_use.add(model)
+        target.patches.callback(validation.models_in_use.discard, model)
+    return Run(trainer, captured, log)
+
+
+def _outside_model(model: nn.Module, optimizer: torch.optim.Optimizer, loss_fn: Any) -> list[torch.Tensor]:
+    """A criterion's tensors, and whatever else the optimizer trains."""
+    of_criterion = [*loss_fn.parameters(), *loss_fn.buffers()] if isinstance(loss_fn, nn.Module) else []
+    inside = {*model.parameters(), *model.buffers()}
+    return [tensor for tensor in dict.fromkeys([*parameters_of(optimizer), *of_criterion]) if tensor not in inside]

@@ -1,0 +1,1 @@
+"""Holds a recipe to the plain loop."""

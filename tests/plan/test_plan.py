@@ -1,0 +1,264 @@
+"""Plans, and micro_batch=auto."""
+
+import itertools
+import shlex
+from dataclasses import replace
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+import optforge
+from optforge import RecipeError
+from optforge.estimate.estimator import Estimator
+from optforge.estimate.workload import Workload
+from optforge.plan import planner
+from optforge.plan.measure import Measurement
+from optforge.recipe.hardware import hardware_table
+from optforge.recipe.job import PlanSettings
+from optforge.recipe.recipe import overrides_of
+from tests.estimate.test_estimate import workload
+from tests.helpers import SMALL, OnRanks, Training, command, job, main, recipe_of, small_gpt, token_batches, token_loss
+
+GPT = workload(8, 4096, width=2048, heads=16, layers=6)
+
+
+def plan_of(*overrides, ranks=1, steps=10**6, gpu="h100", work=GPT, **settings):
+    recipe = optforge.load_recipe(*overrides)
+    return planner.make_plan(work, recipe, (), PlanSettings(**settings), gpu, ranks, steps, "learned", None)
+
+
+@pytest.mark.parametrize("limit", [None, 9, 7])
+def test_the_search_finds_what_brute_force_does(limit):
+    found = plan_of("precision=bf16", "cuda_graphs=none", memory_limit_gb=limit, top=1).best
+    estimator = Estimator(GPT, "h100", "learned", limit_gb=limit)
+    every = itertools.product(("none", "default"), ("none", "selective", "full"), (1, 2, 4, 8))
+    lines = ([f"compile_mode={a}", f"checkpointing={b}", f"micro_batch={c}"] for a, b, c in every)
+    estimates = [estimator.estimate(recipe_of("precision=bf16", *each), 1) for each in lines]
+    assert found.estimate.verdict == "fits" and found.needed_bytes <= 0.95 * (limit or 80) * 2**30
+    assert found.estimate.step_time_ms <= 1.01 * min(each.step_time_ms for each in estimates if each.verdict == "fits")
+
+
+def test_only_as_many_blocks_as_needed_are_checkpointed():
+    fixed = ("precision=bf16", "compile_mode=none", "cuda_graphs=none", "micro_batch=null")
+    limit = 0.9 * plan_of(*fixed, top=1).best.needed_bytes / 2**30
+    found = plan_of(*fixed, memory_limit_gb=limit)
+    (some,) = (each.recipe for each in found.candidates if each.recipe.checkpointing.blocks)
+    fewer = replace(some, checkpointing=replace(some.checkpointing, blocks=some.checkpointing.blocks - 1))
+    assert Estimator(GPT, "h100", "learned", limit_gb=limit).estimate(fewer, 1).verdict != "fits"
+    assert "makes it fit" in found.why
+
+
+def test_choices_stay_fixed_and_lossy_ones_need_leave():
+    assert {each.recipe.precision.name for each in plan_of("precision=fp32", top=3).candidates} == {"fp32"}
+    assert plan_of(top=1).best.recipe.precision.name == "bf16"
+    assert plan_of(top=1, allow_lossy=True).best.recipe.precision.name == "bf16_true"
+
+
+def test_compile_time_is_weighed_against_the_steps():
+    short, long = plan_of(steps=10, top=1), plan_of(top=1)
+    assert (short.best.recipe.compile_mode.name, long.best.recipe.compile_mode.name) == ("none", "default")
+    assert "Compiling would pay" in short.notes[0]
+
+
+def test_the_memory_objective():
+    smallest = plan_of("compile_mode=none", objective="memory", top=2).best
+    assert smallest.needed_bytes < 0.5 * plan_of("compile_mode=none", top=1).best.needed_bytes
+
+
+def test_a_slow_link_calls_for_a_pipeline():
+    slow = replace(hardware_table()["h100"], link_gb_per_s=2)
+    fixed = ("precision=bf16", "compile_mode=none")
+    assert plan_of(*fixed, ranks=2, gpu=slow, top=1).best.recipe.pipeline.name != "none"
+    assert plan_of(*fixed, ranks=2, top=1).best.recipe.pipeline.name == "none"
+
+
+def test_when_nothing_fits_it_says_what_would():
+    small = replace(hardware_table()["l4"], memory_gb=5)
+    found = plan_of("precision=bf16", "compile_mode=none", gpu=small)
+    assert found.best is None
+    assert all(words in found.why for words in ("too much", "more ranks: ranks=", "sharding=offload", "a larger GPU"))
+
+
+def test_which_gpu():
+    work = workload(2, 1024, width=4352, heads=34, layers=4)
+    found = plan_of("compile_mode=none", work=work, gpu="local", hardware="all", prices={"l4": 1, "h100": 2})
+    gpus = {gpu.hardware: gpu for gpu in found.gpus}
+    assert gpus["t4"].best.recipe.precision.name == "fp16"
+    assert (gpus["t4"].best.ranks, gpus["h100"].best.ranks) == (2, 1)
+    assert gpus["h100"].cost == pytest.approx(2 * gpus["h100"].hours) and gpus["h200"].cost is None
+    assert "cheapest with a price is 1 x h100" in found.why
+    largest, recipe = gpus["h100"].largest_batch, gpus["h100"].best.recipe
+    estimator = Estimator(work, "h100", "learned")
+    assert [estimator.with_batch(n).estimate(recipe, 1).verdict == "fits" for n in (largest, largest + 1)] == [
+        True,
+        False,
+    ]
+
+
+def contrastive(output, _):
+    return F.cross_entropy(output @ output.T, torch.arange(len(output)))
+
+
+def balanced(output, target):
+    return F.mse_loss(output, target) + (output.softmax(-1).mean(0) * output.sigmoid().mean(0)).sum()
+
+
+def with_metric(output, target):
+    loss = F.mse_loss(output, target) + 0.1 * output.abs().mean()
+    return loss, {"exp": loss.exp()}
+
+
+@pytest.mark.parametrize(
+    ("layer", "loss_fn", "coupled"),
+    [
+        (nn.LayerNorm, with_metric, False),
+        (nn.BatchNorm1d, F.mse_loss, True),
+        (nn.LayerNorm, contrastive, True),
+        (nn.LayerNorm, balanced, True),
+        (nn.LayerNorm, lambda output, target: F.mse_loss(output - output.mean(0), target), True),
+    ],
+)
+def test_a_coupled_model_keeps_its_split(layer, loss_fn, coupled):
+    parts = lambda: nn.Sequential(nn.Linear(6, 6), layer(6)), lambda: (torch.ones(8, 6), torch.ones(8, 6))
+    assert bool(Workload.of(*parts, torch.optim.SGD, loss_fn=loss_fn).coupling()) == coupled
+    found = optforge.plan(
+        *parts,
+        optimizer=torch.optim.SGD,
+        loss_fn=loss_fn,
+        hardware="h100",
+        ranks=1,
+        top=99,
+        fixed=["precision", "compile_mode", "cuda_graphs"],
+    )
+    assert any(each.recipe.micro_batch for each in found.candidates) != coupled
+
+
+def test_overrides_give_the_recipe_back():
+    lines = [
+        "precision=bf16",
+        "checkpointing=full",
+        "checkpointing.modules=[A,B]",
+        "fusion=none",
+        "fusion.optimizer=true",
+        "pipeline=interleaved",
+        "clip_norm=0.5",
+    ]
+    assert overrides_of(recipe_of(*lines)) == lines
+
+
+def test_the_command_measures_verifies_and_hands_over(tmp_path, monkeypatch):
+    real, tried = planner.run_for_real, []
+
+    def first_runs_out(*arguments):
+        tried.append(arguments[1])
+        return real(*arguments) if len(tried) > 1 else Measurement("out_of_memory", "no memory")
+
+    monkeypatch.setattr(planner, "run_for_real", first_runs_out)
+    folders = [tmp_path / name for name in ("plan", "command", "yaml")]
+    for folder in folders:
+        folder.mkdir()
+    done = main(folders[0], "task=plan", "plan.measure=2", "plan.top=3", "precision=fp32", "clip_norm=0.1", *SMALL[:-1])
+    found = done.results["plan"]
+    best = found["candidates"][0]
+    assert best["overrides"] == overrides_of(tried[1]) and best["measured"]["status"] == "ok"
+    assert "is left out" in done.output and done.results["verify"]["ok"]
+    # In a process of its own, whose peak holds no tensors of other tests.
+    by_command = command(folders[1], *shlex.split(found["command"])[3:], "logger=none").results
+    by_yaml = main(
+        folders[2],
+        "--config-dir",
+        str(next(folders[0].rglob("plan.yaml")).parent),
+        "--config-name",
+        "plan",
+        "logger=none",
+    ).results
+    assert by_command["config"] == by_yaml["config"] and by_yaml["config"]["task"] == "train"
+    assert by_command["metrics"]["peak_memory_bytes"] == pytest.approx(best["peak_active_bytes"], rel=0.1)
+    assert {path.parent.name for path in folders[0].rglob("media/*/*")} == {"images", "table"}
+
+
+@pytest.mark.parametrize(
+    ("overrides", "status", "message"),
+    [
+        ("hardware=h100 plan.measure=1", "refused", "hardware=local"),
+        ("hardware=t4 precision=bf16", "refused", "no bf16"),
+        ("plan.hardware=all plan.prices.h100=cheap", "refused", "as a number"),
+        ("hardware=h100 sharding=none pipeline=none ranks=2", "refused", "runs on one rank"),
+        ("hardware=h100 plan.memory_limit_gb=0.1 precision=fp32", "out_of_memory", "Nothing fits"),
+    ],
+)
+def test_plans_that_end_badly(tmp_path, overrides, status, message):
+    results = job(tmp_path, "task=plan", *SMALL, *overrides.split())
+    assert results["status"] == status and message in results["reason"]
+
+
+WIDE = Training(lambda: small_gpt(context=128, width=64), lambda: token_batches(2, 16, 128))
+
+
+def test_auto_takes_the_largest_that_fits_for_each_shape():
+    limit = 12 * 2**20
+    batch, short = WIDE.batches()[0], token_batches(1, 16, 8)[0]
+    with WIDE.start("micro_batch=auto", f"memory_limit_gb={limit / 2**30}") as run:
+        run.step(*short)
+        assert run.applied["micro_batch"] == 16
+        run.step(*batch)
+        chosen = run.applied["micro_batch"]
+    work = Workload.of(WIDE.model, lambda: batch, WIDE.optimizer, loss_fn=token_loss)
+    estimator = Estimator(work, "local", "roofline")
+    peaks = [estimator.estimate(recipe_of(f"micro_batch={n}"), 1).peak_active_bytes for n in (chosen, chosen + 1)]
+    assert peaks[0] <= 0.95 * limit < peaks[1]
+
+
+two_ranks = OnRanks(2)
+
+
+@two_ranks.case(["sharding=ddp", "sharding=full", "sharding=zero3", "pipeline=1f1b"])
+def auto_gives_the_same_update(option):
+    outcome = WIDE.check(option, "micro_batch=auto", "memory_limit_gb=0.008")
+    assert outcome.applied["micro_batch"] < 8
+
+
+test_on_two_ranks = two_ranks.as_test()
+
+
+class Greedy(nn.Module):
+    """Asks the allocator for a petabyte in the second piece of any split that is too coarse."""
+
+    def __init__(self, most, norm=nn.LayerNorm):
+        super().__init__()
+        self.layers, self.most, self.pieces = nn.Sequential(nn.Linear(6, 6), norm(6), nn.Dropout()), most, 0
+        self.register_buffer("seen", torch.zeros(()))
+        self.original = id(self)  # a traced copy stays modest
+
+    def forward(self, x):
+        self.seen += len(x)
+        output = self.layers(x)
+        if len(x) > self.most and id(self) == self.original and self.seen >= 8:
+            torch.empty(2**50, dtype=torch.uint8)
+        return output
+
+
+def test_running_out_of_memory_halves_and_counts_nothing_twice():
+    batches = [(torch.randn(8, 6), torch.randn(8, 6))] * 2
+
+    def training(most):
+        return Training(lambda: Greedy(most), lambda: batches, F.mse_loss, scheduler=torch.optim.lr_scheduler.LinearLR)
+
+    with pytest.warns(UserWarning, match="redone with micro_batch=2"):
+        outcome = training(2).under("micro_batch=auto")
+    outcome.assert_equals(training(8).under("micro_batch=2"), atol=0)
+    assert outcome.weights["seen"] == 16 and outcome.applied["micro_batch"] == 2
+    with pytest.raises(RuntimeError, match="can't allocate memory"), pytest.warns(UserWarning):
+        training(0).under("micro_batch=auto")
+
+
+def test_auto_splits_a_coupled_model_only_if_allowed():
+    training = Training(lambda: Greedy(4, nn.BatchNorm1d), lambda: [(torch.randn(8, 6), torch.randn(8, 6))], F.mse_loss)
+    with pytest.raises(RecipeError, match=r"BatchNorm.*allow_resplit=true"):
+        training.under("micro_batch=auto")
+    with pytest.warns(UserWarning):
+        assert training.under("micro_batch=auto", "allow_resplit=true").applied["micro_batch"] == 4
+    with pytest.raises(RecipeError, match="finds no size that fits"):
+        WIDE.under("micro_batch=auto", "memory_limit_gb=0.0001")

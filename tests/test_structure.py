@@ -1,0 +1,92 @@
+"""What holds for the source as a whole, and for what earlier releases stored."""
+
+import ast
+import collections
+import importlib
+import json
+import pickle
+from typing import get_args, get_type_hints
+
+import pytest
+from hydra.utils import get_object
+
+import optforge
+from optforge.recipe.recipe import options_of
+from tests.helpers import ROOT, recipe_of
+
+SOURCE = sorted((ROOT / "optforge").rglob("*.py"))
+OPTIONS = options_of(optforge.Recipe())
+MOVED = json.loads((ROOT / "optforge/moved.json").read_text())
+
+
+def is_name_of_an_option(node):
+    owner = getattr(node, "value", None)
+    return getattr(node, "attr", None) == "name" and getattr(owner, "attr", getattr(owner, "id", None)) in OPTIONS
+
+
+def readings_of_names(text):
+    """The lines on which an option's name is compared, sliced or searched."""
+    found = []
+    for node in ast.walk(ast.parse(text)):
+        read = [node.left, *node.comparators] if isinstance(node, ast.Compare) else []
+        read += [node.value] if isinstance(node, ast.Attribute | ast.Subscript) else []
+        found += [node.lineno for each in read if is_name_of_an_option(each)]
+    return found
+
+
+def test_only_recipe_reads_meaning_out_of_names():
+    assert readings_of_names("r.sharding.name == 'ddp'\nprecision.name[:4]\nr.pipeline.name.endswith('b')") == [1, 2, 3]
+    outside = [file for file in SOURCE if "recipe" not in file.relative_to(ROOT).parts]
+    assert {file.name: lines for file in outside if (lines := readings_of_names(file.read_text()))} == {}
+
+
+def test_tasks_holds_one_file_for_each_task():
+    from optforge.recipe.job import Job
+
+    files = {file.stem for file in (ROOT / "optforge/tasks").glob("*.py")} - {"__init__"}
+    assert files == set(get_args(get_type_hints(Job)["task"]))
+
+
+def test_a_file_is_found_by_its_name():
+    counts = collections.Counter(file.name for file in SOURCE if file.name != "__init__.py")
+    assert [name for name, count in counts.items() if count > 1] == []
+
+
+@pytest.mark.parametrize("name", ["estimate", "plan", "verify"])
+def test_a_function_is_not_hidden_by_the_folder_of_its_name(name):
+    importlib.import_module(f"optforge.{name}")
+    assert getattr(optforge, name).__name__ == name and callable(getattr(optforge, name))
+
+
+def test_every_moved_name_resolves():
+    for module, homes in MOVED.items():
+        old = importlib.import_module(f"optforge.{module}")
+        for name, place in homes.items():
+            home, _, renamed = place.partition(":")
+            new = importlib.import_module(f"optforge.{home}")
+            assert name == "*" or getattr(old, name) is getattr(new, renamed or name)
+    with pytest.raises(ModuleNotFoundError):
+        importlib.import_module("optforge.analysis.absent")
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("analysis.estimate.result.Estimate", "estimate.result.Estimate"),
+        ("analysis.plan.result.Plan", "plan.candidates.Plan"),
+        ("analysis.verify.Verdict", "verify.verdict.Verdict"),
+        ("training.tally.Evaluation", "training.loss_counts.Evaluation"),
+        ("training.apply.apply_recipe", "api.apply_recipe"),
+        ("recipe.recipe.Sharding", "recipe.options.sharding.Sharding"),
+        ("recipe.rules.Machine", "recipe.options.option.Machine"),
+    ],
+)
+def test_pickles_and_targets_of_earlier_releases_resolve(old, new):
+    (module, _, name), (home, _, own) = f"optforge.{old}".rpartition("."), f"optforge.{new}".rpartition(".")
+    wanted = getattr(importlib.import_module(home), own)
+    assert pickle.loads(f"c{module}\n{name}\n.".encode()) is wanted is get_object(f"optforge.{old}")
+
+
+def test_a_recipe_that_the_first_release_pickled():
+    stored = pickle.loads((ROOT / "tests/fixtures/recipe.pickle").read_bytes())
+    assert stored == recipe_of("precision=bf16", "sharding=full", "pipeline=1f1b") and stored.gathers_in_half

@@ -1,0 +1,150 @@
+"""verify passes what is right and catches planted faults."""
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+import optforge
+from optforge.parallel import backend as base
+from optforge.parallel import fsdp
+from optforge.runtime.world import close_process_group
+from optforge.techniques.fusions import chunked_loss
+from optforge.training import assembly as apply
+from tests.helpers import job, small_gpt, token_batches, token_loss, vector_batches
+from tests.training.test_any_model import Stack, normalised
+
+
+def verify_gpt(*overrides, model=small_gpt, ranks=1):
+    batches = iter(token_batches())
+    recipe = optforge.load_recipe(*overrides)
+    return optforge.verify(
+        model, lambda: next(batches), recipe, optimizer=torch.optim.AdamW, loss_fn=token_loss, ranks=ranks
+    )
+
+
+def verify_regression(model, *overrides, loss_fn=F.mse_loss, **options):
+    recipe = optforge.load_recipe(*overrides)
+    return optforge.verify(
+        model, lambda: vector_batches()[0], recipe, optimizer=torch.optim.Adam, loss_fn=loss_fn, **options
+    )
+
+
+@pytest.fixture(autouse=True)
+def _no_group_left_open():
+    yield
+    close_process_group()
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16", "bf16_true"])
+def test_right_recipes_pass_with_dropout(precision):
+    verdict = verify_gpt(
+        f"precision={precision}",
+        "micro_batch=3",
+        "checkpointing=full",
+        "clip_norm=0.5",
+        model=lambda: small_gpt(dropout=0.2),
+    )
+    assert verdict and not verdict.coupled, str(verdict)
+    assert "Dropout is off" in str(verdict) and "PASS" in str(verdict)
+
+
+def test_it_starts_its_own_ranks():
+    verdict = verify_gpt("sharding=zero3", ranks=2)
+    assert verdict.ok and verdict.applied["ranks"] == 2, str(verdict)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_a_stale_optimizer_is_caught(monkeypatch, precision):
+    monkeypatch.setattr(fsdp, "rebind", lambda *_: None)
+    monkeypatch.setattr(fsdp.FsdpBackend, "loose_parameters", lambda _: [])
+    verdict = verify_gpt("sharding=full", "checkpointing=full", f"precision={precision}")
+    assert not verdict and verdict.causes == ("sharding",)
+    assert verdict.worst()[0].error == pytest.approx(1, abs=0.01)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_a_gradient_off_by_two_under_adam_is_caught(monkeypatch, precision):
+    backward = chunked_loss._ChunkedLoss.backward
+    monkeypatch.setattr(chunked_loss._ChunkedLoss, "backward", lambda ctx, upstream: backward(ctx, 2 * upstream))
+    verdict = verify_gpt("checkpointing=full", f"precision={precision}")
+    assert not verdict and verdict.causes == ("fusion",)
+    assert verdict.worst()[0].ok and not verdict.worst("grad_norm")[0].ok  # Adam hides it in the update
+
+
+def test_one_parameters_gradient_off_by_two_is_named(monkeypatch):
+    step = base.Backend.step
+
+    def halving(self, used, update):
+        self.model.h[1].ln_2.weight.grad /= 2
+        step(self, used, update)
+
+    monkeypatch.setattr(base.Backend, "step", halving)
+    assert "optimizer state of h.1.ln_2.weight" in verify_gpt("precision=bf16").summary()
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_an_untied_weight_is_caught(monkeypatch, precision):
+    checkpoint_blocks = apply.checkpoint_blocks
+
+    def untying(model, blocks, recipe, patches):
+        if recipe.checkpointing.name != "none":
+            model.lm_head.weight = nn.Parameter(model.wte.weight.detach().clone())
+        return checkpoint_blocks(model, blocks, recipe, patches)
+
+    monkeypatch.setattr(apply, "checkpoint_blocks", untying)
+    verdict = verify_gpt("checkpointing=full", "micro_batch=2", f"precision={precision}")
+    assert verdict.causes == ("checkpointing",)
+    assert {check.name for check in verdict.worst(count=2)} == {"wte.weight", "lm_head.weight"}
+
+
+def test_a_model_that_autocast_itself_moves_far_is_held_to_the_autocast_loop():
+    class Sensitive(nn.Linear):
+        def forward(self, x):
+            return (300 * super().forward(x).float()).sin()
+
+    verdict = verify_regression(lambda: Sensitive(6, 6), "precision=bf16", "fusion=none")
+    assert verdict.ok and verdict.reference == "bf16 autocast" and "sensitive to bf16" in str(verdict), str(verdict)
+
+
+def contrastive(output, target):
+    return F.cross_entropy(output @ target.T, torch.arange(len(output)))
+
+
+@pytest.mark.parametrize(("model", "loss_fn"), [(normalised, F.mse_loss), (Stack, contrastive)])
+def test_coupling_is_reported(model, loss_fn):
+    verdict = verify_regression(model, "micro_batch=4", loss_fn=loss_fn)
+    assert verdict.ok and verdict.coupled and "couples" in str(verdict), str(verdict)
+
+
+def test_a_wrong_count_fails_and_is_not_taken_for_coupling():
+    def large_only(output, target):
+        return (output - target)[target > 0].square().mean()
+
+    verdict = verify_regression(Stack, "micro_batch=3", loss_fn=large_only, count_fn=lambda _, target: len(target))
+    assert (verdict.ok, verdict.coupled, verdict.causes) == (False, False, ("micro_batch",))
+    assert verify_regression(Stack, "micro_batch=3", loss_fn=large_only)
+
+
+def test_terms_with_counts_of_their_own_are_not_taken_for_coupling():
+    def two_counts(output, target):
+        return (output - target)[target > 0].square().mean() + output.abs().mean()
+
+    verdict = verify_regression(Stack, "micro_batch=3", loss_fn=two_counts)
+    assert verdict.ok and not verdict.coupled, str(verdict)
+
+
+def test_randomness_that_is_not_a_dropout_layer():
+    class Noisy(Stack):
+        def body(self, x):
+            return super().body(F.dropout(x, 0.5))
+
+    verdict = verify_regression(Noisy, "micro_batch=4")
+    assert verdict.ok and "random numbers" in str(verdict), str(verdict)
+
+
+def test_the_task_follows_the_verdict(tmp_path):
+    small = ("task=verify", "model.layers=1", "seq_len=16", "precision=bf16")
+    assert job(tmp_path, *small)["verify"]["ok"]
+    results = job(tmp_path, *small, "verify.tolerance=1e-3")
+    assert (results["status"], results["verify"]["causes"]) == ("failed", ["precision"])
