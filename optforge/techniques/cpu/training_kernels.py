@@ -1,4 +1,4 @@
-"""Causal attention and the tanh GELU for fp32 on a CPU, from cpu_training.cpp.
+"""Causal attention and the tanh GELU for fp32 on a CPU, from training_kernels.cpp.
 
 torch's attention scores 512 keys at a time, so up to that length it computes the masked half too. Its GELU takes a tanh
 where one exponential does. Each function here has the arguments of its ATen operator, and returns None for a call that
