@@ -35,6 +35,10 @@ class _Package(ModuleType):
         if not (name in _HOMES and isinstance(value, ModuleType)):
             super().__setattr__(name, value)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A user's function that names this package is pickled for the ranks."""
+        return import_module, (__name__,)
+
 
 sys.modules[__name__].__class__ = _Package
 sys.meta_path.append(MovedModules())

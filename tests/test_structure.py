@@ -7,6 +7,7 @@ import json
 import pickle
 from typing import get_args, get_type_hints
 
+import cloudpickle
 import pytest
 from hydra.utils import get_object
 
@@ -56,6 +57,11 @@ def test_a_file_is_found_by_its_name():
 def test_a_function_is_not_hidden_by_the_folder_of_its_name(name):
     importlib.import_module(f"optforge.{name}")
     assert getattr(optforge, name).__name__ == name and callable(getattr(optforge, name))
+
+
+def test_a_users_function_that_names_the_package_reaches_the_ranks():
+    function = eval("lambda: optforge.__version__", {"optforge": optforge})
+    assert pickle.loads(cloudpickle.dumps(function))() == optforge.__version__
 
 
 def test_every_moved_name_resolves():

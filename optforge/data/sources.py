@@ -66,7 +66,9 @@ def find_sources(settings: DataSettings, images: bool) -> tuple[Source | None, S
         splits = _splits(settings.path, settings, images, passed_over)
         offered += splits.items()
         if settings.split == "train" and not settings.val_split and splits.keys() == {"validation", "test"}:
-            warnings.warn(f"{settings.path} has no train split, so its validation split takes that place.", stacklevel=2)
+            warnings.warn(
+                f"{settings.path} has no train split, so its validation split takes that place.", stacklevel=2
+            )
             splits["train"] = splits.pop("validation")
         train = _split(splits, settings.split, settings.path, "split")
         if settings.val_split and not settings.val_path:

@@ -136,7 +136,7 @@ def test_reduce_overhead_changes_only_static_inputs(monkeypatch, make):
 def test_applied_says_when_inductor_made_no_cuda_graph():
     model = torch.nn.Linear(2, 2)
     with Inference(model, recipe_of("compile_mode=reduce-overhead"), CPU) as inference, inference.running():
-        inference._compiled.inductor_cuda_graphs = True  # as on a GPU
+        inference.target.compiled.inductor_cuda_graphs = True  # as on a GPU
         assert inference.applied["inductor_cuda_graphs"]
         model(torch.ones(1, 2))  # Inductor skips a graph of CPU tensors
         assert not inference.applied["inductor_cuda_graphs"]

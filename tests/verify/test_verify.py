@@ -7,10 +7,11 @@ from torch.nn import functional as F
 
 import optforge
 from optforge.parallel import backend as base
-from optforge.parallel import fsdp
+from optforge.parallel import dtensors, fsdp
 from optforge.runtime.world import close_process_group
 from optforge.techniques.fusions import chunked_loss
-from optforge.training import assembly as apply
+from optforge.techniques.technique import Technique
+from optforge.training import assembly
 from tests.helpers import job, small_gpt, token_batches, token_loss, vector_batches
 from tests.training.test_any_model import Stack, normalised
 
@@ -56,7 +57,7 @@ def test_it_starts_its_own_ranks():
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_a_stale_optimizer_is_caught(monkeypatch, precision):
-    monkeypatch.setattr(fsdp, "rebind", lambda *_: None)
+    monkeypatch.setattr(dtensors, "rebind", lambda *_: None)
     monkeypatch.setattr(fsdp.FsdpBackend, "loose_parameters", lambda _: [])
     verdict = verify_gpt("sharding=full", "checkpointing=full", f"precision={precision}")
     assert not verdict and verdict.causes == ("sharding",)
@@ -85,14 +86,11 @@ def test_one_parameters_gradient_off_by_two_is_named(monkeypatch):
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_an_untied_weight_is_caught(monkeypatch, precision):
-    checkpoint_blocks = apply.checkpoint_blocks
+    def untying(target):
+        if target.recipe.checkpointing.is_on:
+            target.model.lm_head.weight = nn.Parameter(target.model.wte.weight.detach().clone())
 
-    def untying(model, blocks, recipe, patches):
-        if recipe.checkpointing.name != "none":
-            model.lm_head.weight = nn.Parameter(model.wte.weight.detach().clone())
-        return checkpoint_blocks(model, blocks, recipe, patches)
-
-    monkeypatch.setattr(apply, "checkpoint_blocks", untying)
+    monkeypatch.setattr(assembly, "TECHNIQUES", (Technique("checkpointing", untying), *assembly.TECHNIQUES))
     verdict = verify_gpt("checkpointing=full", "micro_batch=2", f"precision={precision}")
     assert verdict.causes == ("checkpointing",)
     assert {check.name for check in verdict.worst(count=2)} == {"wte.weight", "lm_head.weight"}
