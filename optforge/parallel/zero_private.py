@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from itertools import accumulate
 from typing import Any
 from unittest import mock
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from optforge.parallel.shards import Shard
+from optforge.techniques.cpu.heap import return_freed_memory
 
 Span = tuple[int, int, int]
 
@@ -67,7 +68,11 @@ class FlatPartition:
                 "_setup_for_real_optimizer",
                 lambda zero: zero._create_fp32_partitions(),
             ),
+            ExitStack() as patched,
         ):
+            for weight in self._offsets:  # the engine gathers each once, and a CPU's heap would keep the holes
+                gather = functools.partial(_after_trimming, weight.all_gather)  # type: ignore[attr-defined]
+                patched.enter_context(mock.patch.object(weight, "all_gather", gather))
             yield
 
     def allocate_gradients(self, zero: Any) -> None:
@@ -77,6 +82,11 @@ class FlatPartition:
     def _as_flat(self, shards: list[Tensor]) -> Tensor:
         assert [shard.storage_offset() for shard in shards] == list(self._offsets.values())
         return self._values
+
+
+def _after_trimming(gather: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return_freed_memory()
+    return gather(*args, **kwargs)
 
 
 def gather_in(dtype: torch.dtype, weight: Any) -> None:
