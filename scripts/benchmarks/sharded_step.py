@@ -15,7 +15,7 @@ from optforge.models.built import token_loss
 from optforge.models.gpt import Gpt, GptConfig
 from optforge.runtime.world import World
 
-_BLOCKS, _MICRO_BATCHES, _WARM_UPS, _ROUNDS = 12, 4, 3, 100
+_BLOCKS, _MICRO_BATCHES, _WARM_UPS, _ROUNDS = 12, 4, 3, 30
 
 
 def _model(width: int) -> Gpt:
