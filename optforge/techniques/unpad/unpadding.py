@@ -1,0 +1,250 @@
+"""Decides for each micro-batch whether it runs record by record, from what the host knows of it.
+
+That takes a model whose records stay apart, and a loss that reads no padding. The first is tried on a copy. The second
+follows from the labels where the loss is known. Any other loss gets one padded micro-batch, and its gradient is watched.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from optforge.interface import IGNORE
+from optforge.runtime import private
+from optforge.runtime.trees import tensors_in
+from optforge.techniques.huggingface import causal_part
+from optforge.techniques.patches import forward_of
+from optforge.techniques.technique import Technique, Transformed
+from optforge.techniques.unpad.evidence import Decoder, Evidence, against_kernel, decoder_of
+from optforge.techniques.unpad.rows import Form, Packed, Padded, record_lengths, rounded_up
+
+_INPUTS = ("input_ids", "attention_mask", "position_ids")
+_ON_GPU = "the batch is on the GPU, where reading it would wait; pass it on the host"
+
+
+@dataclass
+class _Batch:
+    """The micro-batch that is running."""
+
+    given: dict[str, tuple[Tensor, int]]  # what the decoder should get, with the versions
+    packed: Packed | None
+    real: np.ndarray | None  # by the attention mask
+    labelled: np.ndarray | None  # the positions whose outputs have a label
+    has_known_loss: bool  # which reads those alone, if it is the run's own
+    counts: bool  # false for one that only keeps the ranks in step
+    is_scored: bool = False
+    computed: int | None = None  # positions, once it has run unpadded
+
+
+class Unpadding:
+    """Owns the evidence, and the running micro-batch. It also tells the vocabulary loss how many labels that has."""
+
+    def __init__(self, target: Transformed) -> None:
+        self.target, self.is_on = target, bool(target.recipe.fusion.unpad)
+        self.decoder = decoder_of(target.model)
+        self.evidence = Evidence(self.decoder) if self.decoder and self.is_on else None
+        self.ran_padded: str | None = None  # why, the last time
+        part = causal_part(target.model)
+        is_stock = type(target.model).__module__.startswith(("transformers.", "peft."))
+        self._has_stock_loss = is_stock and type(part).__module__.startswith("transformers.")
+        self._reads_padding: dict[Form, bool] = {}
+        self._most_records = 0
+        self._assumed: list[Packed | None] = []
+        self._batch: _Batch | None = None
+
+    def packing_of(self, inputs: Any) -> Packed | None:
+        if self._assumed:
+            return self._assumed[-1]
+        named = _named(inputs)
+        positions, tokens = named.get("position_ids"), named.get("input_ids")
+        if not self.is_on or tokens is None or positions is None or "attention_mask" in named:
+            return None
+        if not positions.is_cpu:
+            return self._refuse(_ON_GPU)
+        lengths = record_lengths(np.from_dlpack(positions))
+        if positions.shape != tokens.shape or not (self._most_records or len(lengths) > len(tokens)):
+            return None
+        self._most_records = max(self._most_records, 1 << len(lengths).bit_length())
+        return Packed(self._most_records) if self._allows("packed", int(lengths.max())) else None
+
+    @contextmanager
+    def assuming(self, packed: Packed | None) -> Iterator[None]:
+        """For a batch that is moved to the device whole, before it is cut into micro-batches."""
+        self._assumed.append(packed)
+        try:
+            yield
+        finally:
+            self._assumed.pop()
+
+    @contextmanager
+    def running(self, inputs: Any, target: Any, placed: Any, loss_fn: Any, counts: bool) -> Iterator[None]:
+        """`placed` is `inputs` on the device."""
+        named, before = _named(inputs), self._batch
+        if "input_ids" in named and not any(tensor.is_inference() for tensor in _named(placed).values()):
+            shape, mask = named["input_ids"].shape, named.get("attention_mask")
+            if mask is not None and not mask.is_cpu:
+                self._refuse(_ON_GPU)
+            real = _on_host(mask, shape)
+            labelled, is_known = self._labelled(inputs, target, loss_fn, shape)
+            given = {name: (tensor, private.version(tensor)) for name, tensor in _named(placed).items()}
+            real = None if real is None else real != 0
+            if mask is None and "position_ids" not in named and is_known and loss_fn is not None:
+                real = np.maximum.accumulate(labelled[:, ::-1], 1)[:, ::-1]  # type: ignore[index]  # up to the last label
+            self._batch = _Batch(given, self.packing_of(inputs), real, labelled, is_known, counts)
+        try:
+            yield
+        finally:
+            self._batch = before
+
+    def expect_own_loss(self) -> None:
+        """The run's `loss_fn`, or the model's, will score the running micro-batch, and not a loop of the user's."""
+        if self._batch:
+            self._batch.is_scored = True
+
+    def most_labels(self, rows: int) -> int | None:
+        """Among `rows` logits of the running micro-batch, if the host knows."""
+        batch = self._batch
+        if batch is None or rows > batch.given["input_ids"][0].numel():
+            return None
+        is_known = batch.labelled is not None and batch.has_known_loss and batch.is_scored
+        count = int(batch.labelled.sum()) if is_known else batch.computed  # type: ignore[union-attr]
+        return None if count is None else rounded_up(max(1, count))
+
+    def decode(self, decoder: Callable[..., Any], arguments: dict[str, Any]) -> Any:
+        """`arguments` are those that are not None."""
+        batch = self._batch
+        rows = batch and self._rows(batch, arguments)
+        if batch is None or rows is None:
+            return decoder(**arguments)
+        if isinstance(rows, Padded) and not (batch.has_known_loss and batch.is_scored):
+            if rows.form not in self._reads_padding:
+                return self._watched(rows, decoder(**arguments)) if batch.counts else decoder(**arguments)
+            if self._reads_padding[rows.form]:
+                self._refuse("the loss reads the outputs at the padding")
+                return decoder(**arguments)
+        self.target.note_fusion("unpad")
+        batch.computed = int(rows.computed.sum()) if isinstance(rows, Padded) else None
+        has_cache = self.decoder and self.decoder.method == "forward"
+        return rows.call(decoder, arguments | ({"use_cache": False} if has_cache else {}))
+
+    def look_at_padding(self) -> None:
+        """For a model that has no decoder to ask."""
+        if self.is_on and self._batch and self._batch.real is not None and not self._batch.real.all():
+            self._allows("right", 0)
+
+    def _labelled(self, inputs: Any, target: Any, loss_fn: Any, shape: torch.Size) -> tuple[np.ndarray | None, bool]:
+        if getattr(loss_fn, "reads_labelled_only", False) and (labels := _on_host(target, shape)) is not None:
+            return labels != IGNORE, True
+        if self.decoder is None or not isinstance(inputs, Mapping) or "shift_labels" in inputs:
+            return None, False
+        if (labels := _on_host(inputs.get("labels"), shape)) is None:
+            return None, False
+        return np.pad(labels[:, 1:] != IGNORE, ((0, 0), (0, 1))), loss_fn is None and self._has_stock_loss
+
+    def _rows(self, batch: _Batch, arguments: dict[str, Any]) -> Padded | Packed | None:
+        if not batch.packed and (batch.real is None or batch.real.all() or not batch.real.any()):
+            return None
+        if not _gets_the_batch(batch, arguments):
+            return self._refuse("the model's decoder gets a cache, or other inputs than the batch's")
+        if batch.packed or batch.real is None:
+            return batch.packed
+        if "attention_mask" not in arguments and not batch.is_scored:
+            return None
+        rows = Padded(batch.real)
+        if rows.has_holes:
+            return self._refuse("an attention mask has padding between its tokens")
+        if batch.labelled is not None and (batch.labelled & ~rows.computed).any():
+            return self._refuse(f"padding has labels; set them to {IGNORE}")
+        return rows if self._allows(rows.form, rows.longest) else None
+
+    def _allows(self, form: Form, longest: int) -> bool:
+        objection = self._objection(form, longest)
+        self._refuse(objection)
+        return objection is None
+
+    def _objection(self, form: Form, longest: int) -> str | None:
+        target, name = self.target, type(causal_part(self.target.model) or self.target.model).__name__
+        if self.decoder is None or self.evidence is None:
+            return f"{name} is neither a causal transformers model nor optforge's GPT"
+        if objection := target.recipe.fusion.against_unpadding(target.recipe, shapes_vary=form != "packed"):
+            return objection
+        attention = getattr(getattr(self.decoder.module, "config", None), "_attn_implementation", "sdpa")
+        if attention != "sdpa":
+            return f"{name} runs {attention} attention, and not sdpa"
+        if longest > self.decoder.window:
+            return f"a record is longer than the attention window of {self.decoder.window} tokens"
+        if objection := self.evidence.against(form):
+            return f"{name} was tried, and {objection}"
+        return against_kernel(target.device, target.dtypes.compute) if target.device.type == "cuda" else None
+
+    def _refuse(self, why: str | None) -> Any:
+        self.ran_padded = why or self.ran_padded
+
+    def _watched(self, rows: Padded, output: Any) -> Any:
+        def watch(gradient: Tensor | None) -> None:
+            if gradient is not None and gradient.isfinite().all() and gradient.any():
+                reached = gradient.reshape(*rows.real.shape, -1).ne(0).any(-1).cpu().numpy()
+                reads = bool((reached & ~rows.computed).any())
+                self._reads_padding[rows.form] = self._reads_padding.get(rows.form, False) or reads
+
+        watched = [tensor for tensor in tensors_in(output) if tensor.requires_grad]
+        for tensor in watched if not rows.computed.all() else ():
+            if tensor.shape[:2] == rows.real.shape or tensor.shape[:1] == (rows.real.size,):
+                tensor.register_hook(watch)
+        if not watched and torch.is_grad_enabled():
+            self._refuse("no gradient reaches the decoder, so nothing shows whether the loss reads the padding")
+        return output
+
+
+def _named(inputs: Any) -> dict[str, Tensor]:
+    named = inputs if isinstance(inputs, Mapping) else {"input_ids": inputs}
+    found = {name: named[name] for name in _INPUTS if isinstance(named.get(name), Tensor)}
+    tokens = found.get("input_ids")
+    usable = tokens is not None and tokens.numel() and not tokens.is_floating_point()
+    return found if usable and all(tensor.ndim == 2 for tensor in found.values()) else {}
+
+
+def _on_host(tensor: Any, shape: torch.Size) -> np.ndarray | None:
+    if type(tensor) is not Tensor or not tensor.is_cpu or tensor.shape != shape:
+        return None
+    return np.from_dlpack(tensor.detach().long())  # it can only view host memory, so it can never wait for a GPU
+
+
+def _gets_the_batch(batch: _Batch, arguments: dict[str, Any]) -> bool:
+    if arguments.get("use_cache") or "past_key_values" in arguments:
+        return False
+    if set(batch.given) != set(_INPUTS) & set(arguments):
+        return False
+    shape = batch.given["input_ids"][0].shape
+    return all(
+        arguments[name] is tensor and private.version(tensor) == version for name, (tensor, version) in batch.given.items()
+    ) and all(tensor.shape in ((), shape, (1, shape[1])) for tensor in tensors_in(arguments))
+
+
+def _apply(target: Transformed) -> None:
+    if not target.optimizer:
+        return
+    target.unpadding = unpadding = Unpadding(target)
+    decoder = unpadding.decoder
+    if decoder is None or not unpadding.is_on:
+        return
+    target.patches.scopes.append(decoder.taking_bounds)
+    plain = forward_of(*decoder)
+    names = list(inspect.signature(getattr(*decoder)).parameters)
+
+    def decode(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or module is not decoder.module or len(args) >= max(2, len(names)):
+            return plain(module, *args, **kwargs)
+        given = {**dict(zip(names, args, strict=False)), **kwargs}
+        return unpadding.decode(functools.partial(plain, module), {k: v for k, v in given.items() if v is not None})
+
+    target.patches.set_forward(decoder.module, decode, decoder.method)
+
+
+UNPAD = Technique("fusion", _apply)
