@@ -8,6 +8,7 @@ defaults:
   - attention: auto
   - fusion: auto
   - pipeline: none
+  - quantization: none
   - _self_
 
 micro_batch: null  # samples a rank runs at once; null is all of its share, auto the most that fit

@@ -6,3 +6,4 @@ activations: true
 cpu_matmul: true
 cpu_heap: true
 cpu_embedding: true
+unpad: true

@@ -6,3 +6,4 @@ activations: false
 cpu_matmul: false
 cpu_heap: false
 cpu_embedding: false
+unpad: false

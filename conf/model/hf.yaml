@@ -6,7 +6,7 @@ revision: null
 tokenizer: null
 classes: null
 config: {}  # changes to the config, as in +model.config.n_layer=2
-meta: false  # build on the meta device and load block by block
+meta: null  # true builds on the meta device and loads block by block; null does so under quantization
 weights: null  # a checkpoint to take the weights from
 freeze: []  # names or patterns of the parameters that do not train
 lora: null  # a rank, or the arguments of peft.LoraConfig

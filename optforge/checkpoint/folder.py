@@ -11,7 +11,7 @@ from typing import Any
 
 from optforge.errors import RecipeError
 
-FORMAT = 1
+FORMAT = 2  # from 2 on, the manifest's "base" may stand in for frozen weights
 MANIFEST = "checkpoint.json"
 
 
@@ -53,7 +53,7 @@ def read_manifest(folder: Path) -> dict[str, Any]:
         )
     if manifest.pop("sha256", None) != _digest(manifest):
         raise DamagedError(f"its {MANIFEST} was altered", folder)
-    return manifest
+    return {"base": {"name": None, "quantization": "none", "weights": {}}} | manifest
 
 
 def check_files(folder: Path, files: dict[str, Any]) -> None:

@@ -1,5 +1,6 @@
 """Sorts a module's state dict into what is read in place and what is not, and loads a plain model."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -29,9 +30,8 @@ class ModuleState:
                 state.aliases[key] = first_keys[id(value)]
         return state
 
-    def check_fits(self, checkpoint: Checkpoint, shards: dict[str, Shard]) -> None:
-        shapes = {key: shards[self.aliases.get(key, key)].shape for key in (*self.tensors, *self.aliases)}
-        checkpoint.check_fits(shapes)
+    def check_fits(self, checkpoint: Checkpoint, shapes: Mapping[str, Sequence[int]]) -> None:
+        checkpoint.check_fits({key: shapes[self.aliases.get(key, key)] for key in (*self.tensors, *self.aliases)})
 
     def load_objects(self, model: nn.Module, checkpoint: Checkpoint) -> None:
         if self.objects:
@@ -51,6 +51,9 @@ def load_plain(model: nn.Module, checkpoint: Checkpoint) -> None:
     widen_to(model, checkpoint)
     state = ModuleState.of(model)
     shards = {key: Shard.whole(tensor) for key, tensor in state.tensors.items()}
-    state.check_fits(checkpoint, shards)
-    checkpoint.read_into({MODEL + key: shard for key, shard in shards.items() if not shard.values.is_meta})
+    state.check_fits(checkpoint, {key: shard.shape for key, shard in shards.items()})
+    real = {key: shard for key, shard in shards.items() if not shard.values.is_meta}
+    for key in real.keys() & checkpoint.base.weights.keys():
+        state.tensors[key].data = checkpoint.base.as_trained(key, real.pop(key).values)
+    checkpoint.read_into({MODEL + key: shard for key, shard in real.items()})
     state.load_objects(model, checkpoint)

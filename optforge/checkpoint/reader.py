@@ -13,6 +13,7 @@ import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
 from optforge.checkpoint import folder as on_disk
+from optforge.checkpoint.base_weights import Base
 from optforge.checkpoint.folder import DamagedError, candidates_at
 from optforge.checkpoint.planners import ShardLoader
 from optforge.checkpoint.unpickling import RestrictedReader, unpack
@@ -32,6 +33,7 @@ class Checkpoint:
         self.folder = folder
         self.manifest: dict[str, Any] = world.on_first(lambda: on_disk.read_manifest(folder))
         self.step: int = self.manifest["step"]
+        self.base = Base(folder, **self.manifest["base"])
         share = dict(list(self.manifest["files"].items())[world.rank :: world.size])
         world.on_each(lambda: on_disk.check_files(folder, share))
 
@@ -52,7 +54,7 @@ class Checkpoint:
         return getattr(torch, self.manifest["tensors"][self.manifest["aliases"].get(key, key)]["dtype"])
 
     def check_fits(self, shapes: Mapping[str, Sequence[int]], prefix: str = MODEL) -> None:
-        stored = self.shapes(prefix)
+        stored = self.shapes(prefix) | (self.base.shapes if prefix == MODEL else {})
         differences = {
             "Not in the checkpoint": [f"{key} {tuple(shapes[key])}" for key in shapes if key not in stored],
             "Not in this model": [f"{key} {stored[key]}" for key in stored if key not in shapes],

@@ -7,27 +7,27 @@ from pathlib import Path
 
 import torch
 from safetensors import SafetensorError, safe_open
-from torch import Tensor
+from torch import Tensor, nn
 
 from optforge.checkpoint.folder import checkpoints_in, is_checkpoint
-from optforge.checkpoint.reader import MODEL, open_checkpoint
+from optforge.checkpoint.reader import MODEL, Checkpoint, open_checkpoint
 from optforge.errors import RecipeError
-from optforge.parallel.placement import Stored
+from optforge.parallel.placement import Stored, published_names
 
-Source = str | os.PathLike[str] | Mapping[str, Tensor]
+Source = str | os.PathLike[str] | Mapping[str, Tensor | Stored]
 _FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64}
 
 
 def list_weights(source: Source) -> dict[str, Stored]:
     if isinstance(source, Mapping):
-        return {name: Stored(tuple(value.shape), value.dtype, value.detach) for name, value in source.items()}
+        return {
+            name: Stored(tuple(value.shape), value.dtype, value.detach) if isinstance(value, Tensor) else value
+            for name, value in source.items()
+        }
     path = Path(source).expanduser()
     if is_checkpoint(path) or checkpoints_in(path):
         checkpoint = open_checkpoint(path)
-        return {
-            name: Stored(shape, checkpoint.dtype(MODEL + name), functools.partial(checkpoint.read_whole, MODEL + name))
-            for name, shape in checkpoint.shapes(MODEL).items()
-        }
+        return _in_checkpoint(checkpoint) | _of_base(checkpoint)
     files = sorted(path.glob("*.safetensors")) if path.is_dir() else [path]
     if not files or not files[0].exists():
         raise RecipeError(
@@ -43,6 +43,36 @@ def list_weights(source: Source) -> dict[str, Stored]:
         except SafetensorError as error:
             raise RecipeError(f"{file} is not a whole safetensors file ({error}). Save or download it again.") from None
     return stored
+
+
+def _in_checkpoint(checkpoint: Checkpoint) -> dict[str, Stored]:
+    return {
+        name: Stored(shape, checkpoint.dtype(MODEL + name), functools.partial(checkpoint.read_whole, MODEL + name))
+        for name, shape in checkpoint.shapes(MODEL).items()
+    }
+
+
+def over_published(checkpoint: Checkpoint, model: nn.Module, published: dict[str, Stored]) -> dict[str, Stored]:
+    """A checkpoint's weights, with those that it leaves out."""
+
+    def read(key: str, stored: Stored) -> Tensor:
+        return checkpoint.base.as_trained(key, stored.read())
+
+    found = _in_checkpoint(checkpoint)
+    for key in checkpoint.base.weights:
+        for stored in filter(None, map(published.get, published_names(model, key))):
+            found[key] = stored._replace(read=functools.partial(read, key, stored))
+    return found
+
+
+def _of_base(checkpoint: Checkpoint) -> dict[str, Stored]:
+    def refuse(key: str) -> Tensor:
+        raise RecipeError(
+            f"The checkpoint {checkpoint.folder} leaves out frozen weights such as {key}. Pass those of "
+            f"{checkpoint.base.name or 'its base'} as weights=, and then call run.load, or export it first."
+        )
+
+    return {key: Stored(shape, None, functools.partial(refuse, key)) for key, shape in checkpoint.base.shapes.items()}
 
 
 def _read(file: Path, name: str) -> Tensor:

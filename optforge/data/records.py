@@ -61,6 +61,9 @@ class Records(Samples):
         (start, middle, end, _), values = self._maps[0][index], self._maps[1]
         return values[start:middle], values[middle:end]
 
+    def real_tokens(self, indices: Sequence[int]) -> np.ndarray:
+        return np.diff(self._maps[0][indices, :2])[:, 0]
+
     def batch(self, indices: Sequence[int]) -> Batch:
         return text_batch([self.row(index) for index in indices], self.interface, self.seq_len)
 

@@ -54,6 +54,14 @@ class Samples:
         """(inputs, target). A sample depends on its index alone."""
         raise NotImplementedError
 
+    def real_tokens(self, indices: Sequence[int]) -> np.ndarray | None:
+        """The length of each without padding, for samples that are records."""
+        return None
+
+    def row(self, index: int) -> tuple[Any, Any]:
+        """A record's token ids and labels."""
+        raise NotImplementedError
+
 
 class Part(Samples):
     def __init__(self, whole: Samples, indices: Sequence[int]) -> None:
@@ -67,6 +75,12 @@ class Part(Samples):
 
     def batch(self, indices: Sequence[int]) -> Batch:
         return self.whole.batch([int(self.indices[index]) for index in indices])
+
+    def real_tokens(self, indices: Sequence[int]) -> np.ndarray | None:
+        return self.whole.real_tokens([self.indices[index] for index in indices])
+
+    def row(self, index: int) -> tuple[Any, Any]:
+        return self.whole.row(self.indices[index])
 
 
 def hold_out(samples: Samples, fraction: float, shuffle: bool) -> tuple[Samples, Samples | None]:

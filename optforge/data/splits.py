@@ -17,6 +17,7 @@ from optforge.data.encoding import Encoder
 from optforge.data.images import Images
 from optforge.data.labels import Classes, Label, number_classes
 from optforge.data.notes import Notes
+from optforge.data.packing import PackedRows
 from optforge.data.records import Records
 from optforge.data.samples import Samples, hold_out
 from optforge.data.sources import Source, find_sources, warn_of_files
@@ -41,8 +42,8 @@ def build_data(settings: DataSettings, interface: Interface, seq_len: int, seed:
     train, validation = getattr(_Builder(settings, interface, seq_len, seed), settings.kind)()
     warn_of_notes(train, validation, seq_len, settings, interface.objective)
     if train is not None and validation is None:
-        return hold_out(train, settings.val_fraction, shuffle=not isinstance(train, Windows))
-    return train, validation
+        train, validation = hold_out(train, settings.val_fraction, shuffle=not isinstance(train, Windows))
+    return PackedRows(train, interface, seq_len) if settings.pack and train else train, validation
 
 
 def _check_fit(settings: DataSettings, interface: Interface, seq_len: int) -> None:
@@ -170,6 +171,7 @@ class _Builder:
         if columns and objective == "image":
             return Images(source.table, columns, classes, self.interface)
         reading = replace(settings, kind="text", path=None, val_path=None, val_fraction=0, workers=None, template=None)
+        reading = replace(reading, pack=False)
         if columns and columns.kind != "text":
             encoder = Encoder(columns, classes, settings, self._tokenizer(), objective, self.seq_len)
             return Records(source, reading, encoder, self.interface)

@@ -5,6 +5,7 @@ import warnings
 from typing import Any
 
 from optforge.data.notes import Notes
+from optforge.data.packing import PackedRows
 from optforge.data.samples import Counts, Samples
 from optforge.recipe.data import DataSettings
 
@@ -14,6 +15,9 @@ _TOO_LONG = "nothing to learn is within seq_len"
 def short_form(train: Samples | None, validation: Samples | None) -> list[str]:
     parts = (("training", train), ("validation", validation))
     lines = ["Data: " + ", ".join(_many(len(samples), f"{name} sample") for name, samples in parts if samples)]
+    if isinstance(train, PackedRows):
+        lines[0] = lines[0].replace("training sample", "training row")
+        lines.append(f"  {_many(len(train.records), 'sample')} fill the rows to {train.fullness:.1%}")
     for counts in _wholes(train, validation):
         told = [_many(counts.records, "record")] if counts.records and counts.lengths else []
         told.append(_tokens(counts))
@@ -48,7 +52,8 @@ def figures(train: Samples | None, validation: Samples | None) -> dict[str, Any]
         plain = {key: value for key, value in vars(counts).items() if key not in ("notes", "too_long")}
         return plain | {"left_out": left_out, "unused_fields": list(counts.notes.unused)}
 
-    sizes = {"train_samples": len(train or ()), "val_samples": len(validation or ())}
+    sizes: dict[str, Any] = {"train_samples": len(train or ()), "val_samples": len(validation or ())}
+    sizes |= {"packed_samples": len(train.records), "fullness": train.fullness} if isinstance(train, PackedRows) else {}
     return sizes | {"sources": [of_file(counts) for counts in _wholes(train, validation)]}
 
 

@@ -145,6 +145,8 @@ class Workload:
             optimizer = self.optimizer(list(model.parameters()))
             validation.check_optimizer(optimizer, None, model, recipe)
             run = stack.enter_context(assemble(model, optimizer, recipe, _CPU, **options))
+            stored |= {name: 1 for name, weight in model.named_parameters() if weight.dtype == torch.int8}
+            forget_values(weight for weight in model.parameters() if weight.dtype == torch.int8)
             forget_values(weight for group in run.optimizer.param_groups for weight in group["params"])
             for group in run.optimizer.param_groups if kernels[0].cuda else ():
                 if group.get("foreach", False) is None and not group.get("fused"):

@@ -37,6 +37,7 @@ class Progress:
     losses: list[float] = field(default_factory=list)
     best_step: int | None = None
     best_val_loss: float = math.inf
+    learned_tokens: int = 0
 
 
 class Checkpointer:

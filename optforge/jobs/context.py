@@ -18,7 +18,7 @@ from optforge.data.loader import load, validation_order
 from optforge.data.samples import Batch, Facts, Samples
 from optforge.data.splits import Splits, build_data
 from optforge.errors import RecipeError
-from optforge.models.build import build_model
+from optforge.models.build import build_model, published_and_frozen
 from optforge.models.built import Built
 from optforge.models.classes import name_classes
 from optforge.parallel.mesh import Mesh
@@ -27,8 +27,12 @@ from optforge.recipe.recipe import Recipe
 from optforge.recipe.targets import call_target
 from optforge.reporting.events import Emit
 from optforge.runtime.world import World
+from optforge.techniques.huggingface import causal_part
+from optforge.techniques.optimizers.adamw_8bit import AdamW8bit
+from optforge.techniques.optimizers.muon import Muon, by_hidden_matrices
+from optforge.techniques.unpad.evidence import Evidence, decoder_of
 from optforge.tracing.tracer import Tracer
-from optforge.training.run import Run
+from optforge.training.run import Run, saver_of
 
 
 @dataclass
@@ -97,6 +101,8 @@ class Context:
     def build_data(self, built: Built) -> Splits:
         splits = build_data(self.job.data, built.interface, self.job.seq_len, self.job.seed)
         check_has_loss(built, splits[0] or splits[1])
+        if self.job.data.pack and splits[0]:
+            _check_records_stay_apart(built.model)
         return splits
 
     def apply(
@@ -114,6 +120,8 @@ class Context:
             weights=built.weights,
             sample=samples.batch([index % len(samples) for index in range(share)]) if pipelined else None,
         )
+        saver = saver_of(run)
+        saver.base_name, saver.left_out = built.source.origin, published_and_frozen(built, saver.packings)
         self.report(applied=run.applied)
         if pipelined:
             ends = [dict.fromkeys((layers[0], layers[-1])) for layers in run.applied["pipeline"]["layers"]]
@@ -154,6 +162,7 @@ class Context:
             "cosine": lambda done: (1 + math.cos(math.pi * done)) / 2,
             "linear": lambda done: 1 - done,
             "constant": lambda done: 1.0,
+            "wsd": lambda done: min(1, (1 - done) * max(1, steps - warmup) / max(1, self.job.schedule.decay * steps)),
         }
         decay = decays[self.job.schedule.kind]
 
@@ -188,7 +197,11 @@ def make_optimizer(job: Job, parameters: Iterable[nn.Parameter]) -> torch.optim.
     if settings.kind == "sgd":
         return torch.optim.SGD(groups, lr=settings.lr, momentum=settings.momentum)
     eps = settings.eps or (1e-4 if job.recipe.precision.stores_fp16 else 1e-8)
-    kind = torch.optim.AdamW if settings.kind == "adamw" else torch.optim.Adam
+    if settings.kind == "muon":
+        dtype = torch.bfloat16 if job.recipe.precision.in_bf16 else torch.float32
+        options: dict[str, Any] = {"momentum": settings.momentum, "betas": settings.betas, "eps": eps, "dtype": dtype}
+        return Muon(by_hidden_matrices(groups), lr=settings.lr, **options)
+    kind: Any = {"adamw": torch.optim.AdamW, "adam": torch.optim.Adam, "adamw_8bit": AdamW8bit}[settings.kind]
     return kind(groups, lr=settings.lr, betas=settings.betas, eps=eps)
 
 
@@ -201,3 +214,11 @@ def _seed(seed: int) -> None:
 def check_has_loss(built: Built, samples: Samples | None) -> None:
     if built.loss_fn is None and samples is not None and samples.batch([0])[1] is not None:
         raise RecipeError("The data has targets, and the model no loss. Set one, as in model.loss=torch.nn.MSELoss.")
+
+
+def _check_records_stay_apart(model: nn.Module) -> None:
+    decoder = decoder_of(model)
+    objection = Evidence(decoder).against_packing() if decoder else "it is no transformers model and not optforge's GPT"
+    if objection:
+        name = type(causal_part(model) or model).__name__
+        raise RecipeError(f"data.pack=true cannot keep records apart in {name}: {objection}. Use data.pack=false.")

@@ -6,18 +6,21 @@ from torch import nn
 
 from optforge.checkpoint.module_state import load_plain, widen_to
 from optforge.checkpoint.reader import MODEL, Checkpoint
+from optforge.checkpoint.weight_files import list_weights, over_published
 from optforge.errors import RecipeError
 from optforge.interface import Interface
 from optforge.models.built import Built, class_loss, token_loss
 from optforge.models.hf import build_hf
 from optforge.models.own import build_gpt2, build_small
-from optforge.models.partial import add_lora, freeze, plain_name
+from optforge.models.partial import add_lora, freeze, plain_name, reads_base
 from optforge.models.presets import build_preset
 from optforge.models.tokenizer import load_tokenizer
 from optforge.models.vision import build_timm
 from optforge.models.vocabulary import checkpoint_rows, grow_vocabulary, tokenizer_rows
 from optforge.recipe.job import ModelSettings
 from optforge.recipe.targets import call_target, import_target
+from optforge.techniques.optimizers.muon import mark_hidden_matrices
+from optforge.techniques.quantization.packed_weights import Packing
 
 
 def build_model(
@@ -53,6 +56,9 @@ def build_source(settings: ModelSettings, half: bool = False) -> Built:
         built = builders.get(settings.kind, build_small)(settings)
     if not built.source.dtypes:
         built.source.dtypes = {key: w.dtype for key, w in built.model.named_parameters(remove_duplicate=False)}
+    if settings.kind in ("hf", "gpt2") and settings.pretrained:
+        built.source.origin = "@".join(filter(None, (settings.name, settings.revision)))
+        built.source.unchanged = dict(built.model.named_parameters(remove_duplicate=False)).keys() - built.source.new
     return built
 
 
@@ -82,9 +88,9 @@ def adapt(
             )
         grow_vocabulary(built, rows)
     if settings.lora is not None:
-        if settings.meta:
-            raise RecipeError("model.lora starts its adapters beside real weights. Use model.meta=false with it.")
         built.model = add_lora(built.model, settings.lora, built.interface.objective)
+        if reads_base(settings.lora):  # and so may have changed it
+            built.source.unchanged.clear()
         for name, weight in built.model.named_parameters():
             if plain_name(name) in built.source.grown:  # no adapter could teach a new token
                 weight.requires_grad_(True)
@@ -92,6 +98,14 @@ def adapt(
         _load(built, settings, checkpoint)
     if settings.freeze:
         freeze(built.model, settings.freeze)
+    mark_hidden_matrices(built.model)
+
+
+def published_and_frozen(built: Built, packings: dict[str, Packing]) -> set[str]:
+    """The weights that a checkpoint can leave to the published model, under a run that packs those."""
+    source, bits = built.source, {plain_name(name): packing.bits for name, packing in packings.items()}
+    unchanged = source.unchanged - source.new - {key for key, had in source.rounded.items() if bits.get(key) != had}
+    return {name for name, w in built.model.named_parameters() if not w.requires_grad and plain_name(name) in unchanged}
 
 
 def has_adapters(checkpoint: Checkpoint) -> bool:
@@ -117,8 +131,12 @@ def check_notes(settings: ModelSettings, checkpoint: Checkpoint) -> None:
 def _load(built: Built, settings: ModelSettings, checkpoint: Checkpoint) -> None:
     check_notes(settings, checkpoint)
     load_plain(built.model, checkpoint)
+    built.source.unchanged &= {plain_name(key) for key in checkpoint.base.weights}
+    built.source.rounded = {
+        plain_name(key): facts["bits"] for key, facts in checkpoint.base.weights.items() if facts["bits"]
+    }
     if built.weights:
-        built.weights = checkpoint.folder
+        built.weights = over_published(checkpoint, built.model, list_weights(built.weights))
 
 
 def _build_custom(settings: ModelSettings) -> Built:

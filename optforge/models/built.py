@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -22,6 +21,11 @@ class Provenance:
     new: set[str] = field(default_factory=set)  # the weights that it lacks, or has in another shape
     grown: set[str] = field(default_factory=set)  # those of them that have rows for added tokens
     published_dtype: torch.dtype | None = None  # of the weights that random ones stand in for
+    origin: str | None = None  # the published model, even if this one differs from it
+    unchanged: set[str] = field(default_factory=set)  # the weights that are known to be its own
+    rounded: dict[str, int] = field(
+        default_factory=dict
+    )  # those of them that a checkpoint had quantized, with their bits
 
 
 @dataclass
@@ -29,7 +33,7 @@ class Built:
     model: nn.Module
     interface: Interface
     loss_fn: Callable[[Any, Any], Any] | None
-    weights: Path | None = None  # where a model on the meta device loads from
+    weights: Any = None  # where a model on the meta device loads from
     source: Provenance = field(default_factory=Provenance)
     stop_ids: tuple[int, ...] = ()  # of its generation config
     answers: bool = False  # whether it is known to have been trained on prompts and their answers
@@ -38,6 +42,9 @@ class Built:
 def token_loss(output: Any, target: Tensor) -> Tensor:
     logits = getattr(output, "logits", output)
     return F.cross_entropy(logits.float().flatten(0, -2), target.flatten())
+
+
+vars(token_loss)["reads_labelled_only"] = True  # so that no step has to find that out before padding is left out
 
 
 def class_loss(output: Any, target: Tensor) -> tuple[Tensor, dict[str, Tensor]]:

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from optforge.techniques.unpad.record_attention import attend_by_record, is_bounds
+
 
 @dataclass(frozen=True)
 class GptConfig:
@@ -43,13 +45,15 @@ class Attention(nn.Module):
         self.c_attn = nn.Linear(config.width, 3 * config.width)
         self.c_proj = nn.Linear(config.width, config.width)
 
-    def forward(self, x: Tensor, cache: LayerCache | None) -> Tensor:
+    def forward(self, x: Tensor, cache: LayerCache | None, mask: Tensor | None = None) -> Tensor:
         parts = self.c_attn(x).view(*x.shape[:2], 3, self.heads, -1)
         if cache is None:
             # Unbound first, so that the backward pass stacks the three gradients in the layout of `parts`.
             query, key, value = (part.transpose(1, 2) for part in parts.unbind(2))
             dropout = self.dropout if self.training else 0.0
-            mixed = F.scaled_dot_product_attention(query, key, value, dropout_p=dropout, is_causal=True)
+            if mask is not None and is_bounds(mask):
+                return self.c_proj(attend_by_record(query, key, value, mask, dropout).flatten(2))
+            mixed = F.scaled_dot_product_attention(query, key, value, mask, dropout, is_causal=mask is None)
         else:
             mixed = cache.attend(*parts.permute(2, 0, 3, 1, 4).unbind())
         return self.c_proj(mixed.transpose(1, 2).flatten(2))
@@ -74,8 +78,8 @@ class Block(nn.Module):
         self.mlp = Mlp(config)
         self.dropout = config.dropout
 
-    def forward(self, x: Tensor, cache: LayerCache | None = None) -> Tensor:
-        x = x + self.drop(self.attn(self.ln_1(x), cache))
+    def forward(self, x: Tensor, cache: LayerCache | None = None, mask: Tensor | None = None) -> Tensor:
+        x = x + self.drop(self.attn(self.ln_1(x), cache, mask))
         return x + self.drop(self.mlp(self.ln_2(x)))
 
     def drop(self, x: Tensor) -> Tensor:
@@ -105,12 +109,44 @@ class Gpt(nn.Module):
         return self.lm_head
 
     def forward(
-        self, input_ids: Tensor, positions: Tensor | None = None, cache: list[LayerCache] | None = None
+        self,
+        input_ids: Tensor,
+        positions: Tensor | None = None,
+        cache: list[LayerCache] | None = None,
+        *,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
     ) -> Tensor:
-        """Logits for every position, or with a cache for the last only."""
-        if positions is None:
-            positions = torch.arange(input_ids.shape[1], device=input_ids.device)
-        x = self.drop(self.wte(input_ids) + self.wpe(positions))
+        """Logits for every position, or with a cache for the last only. The keywords are as in transformers."""
+        if positions is None and cache is None:
+            inputs = {"input_ids": input_ids, "attention_mask": attention_mask, "position_ids": position_ids}
+            return self.lm_head(self.decode_records(**inputs))  # type: ignore[arg-type]
+        x = self._embed(input_ids, positions)
         for index, block in enumerate(self.h):
             x = block(x) if cache is None else block(x, cache[index])
         return self.lm_head(self.ln_f(x if cache is None else x[:, -1:]))
+
+    def decode_records(
+        self, input_ids: Tensor, attention_mask: Tensor | None = None, position_ids: Tensor | None = None
+    ) -> Tensor:
+        """All that comes before the head. fusion.unpad calls it on one row."""
+        x = self._embed(input_ids, position_ids)
+        mask = attention_mask if is_bounds(attention_mask) else _visible(attention_mask, position_ids)
+        for block in self.h:
+            x = block(x) if mask is None else block(x, mask=mask)
+        return self.ln_f(x)
+
+    def _embed(self, input_ids: Tensor, positions: Tensor | None) -> Tensor:
+        if positions is None:
+            positions = torch.arange(input_ids.shape[1], device=input_ids.device)
+        return self.drop(self.wte(input_ids) + self.wpe(positions))
+
+
+def _visible(attention_mask: Tensor | None, position_ids: Tensor | None) -> Tensor | None:
+    """With no attention mask, a record begins wherever the positions do not count up."""
+    if attention_mask is not None:
+        return attention_mask.bool()[:, None, None].expand(-1, 1, attention_mask.shape[1], -1).tril()
+    if position_ids is None:
+        return None
+    records = (position_ids.diff(prepend=position_ids[:, :1]) != 1).cumsum(1)
+    return (records[:, None, :, None] == records[:, None, None, :]).tril()

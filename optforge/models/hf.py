@@ -14,7 +14,10 @@ from optforge.models.built import Built, class_loss, token_loss
 from optforge.models.classes import set_labels
 from optforge.models.source import main_dtype, note_dtypes, note_generation, stored_weights
 from optforge.models.tokenizer import load_tokenizer
+from optforge.parallel.placement import Stored, published_names
 from optforge.recipe.job import ModelSettings
+from optforge.techniques.blocks import find_blocks
+from optforge.techniques.huggingface import initialise
 
 _AUTO_CLASSES = {
     "causal": "AutoModelForCausalLM",
@@ -60,6 +63,7 @@ def build_hf(settings: ModelSettings, half: bool = False) -> Built:
             weights = hub.weight_files(name, revision)[0].parent
             with _weights_on_meta():
                 model = auto.from_config(config, **options)
+            new = _start_new_head(model, stored, objective)
         elif settings.pretrained:
             options |= {"ignore_mismatched_sizes": bool(settings.classes), "output_loading_info": True}
             model, loading = auto.from_pretrained(name, config=config, revision=revision, **options)
@@ -142,6 +146,28 @@ def _objective(config: Any, settings: ModelSettings) -> str:
             "Set model.head to causal, seq2seq, masked or classification."
         )
     return "image" if head == "classification" and hasattr(config, "num_channels") else head
+
+
+def _start_new_head(model: Any, stored: dict[str, Stored], objective: str) -> set[str]:
+    """Gives values to the meta weights that the files lack, and returns their names."""
+    named = list(model.named_parameters(remove_duplicate=False))
+    found = {
+        weight
+        for name, weight in named
+        if any(key in stored and stored[key].shape == weight.shape for key in published_names(model, name))
+    }
+    new = {name: weight for name, weight in named if weight not in found}
+    in_blocks = {weight for block in find_blocks(model) for weight in block.parameters()}
+    for name, weight in new.items():
+        if objective not in ("classification", "image") or weight in in_blocks:
+            raise RecipeError(
+                f"The files have no {name} of this shape, and model.meta=true, which quantization implies, reads them "
+                "as they are. Use model.meta=false, under which transformers converts them."
+            )
+        torch.utils.swap_tensors(weight, nn.Parameter(torch.zeros(weight.shape, dtype=weight.dtype)))
+    for owner in dict.fromkeys(name.rpartition(".")[0] for name in new):
+        initialise(model, model.get_submodule(owner))
+    return set(new)
 
 
 @contextmanager

@@ -1,12 +1,15 @@
 """Partial fine-tuning: frozen parameters and LoRA."""
 
 import warnings
-from fnmatch import fnmatchcase
+from collections.abc import Callable
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from optforge.errors import RecipeError, first_line, import_extra, suggest
+from optforge.parallel.placement import published_names
+from optforge.techniques.blocks import names_part
 
 PEFT_PREFIX = "base_model.model."
 
@@ -15,7 +18,7 @@ def freeze(model: nn.Module, patterns: tuple[str, ...]) -> None:
     """A pattern names a parameter or a module, whole parts of the name at a time, and may have wildcards."""
     named = list(model.named_parameters(remove_duplicate=False))
     for pattern in patterns:
-        matched = [weight for name, weight in named if fnmatchcase(f".{name}.", f"*.{pattern}.*")]
+        matched = [weight for name, weight in named if names_part(pattern, name)]
         if not matched:
             modules = [name for name, _ in model.named_modules() if name and name.count(".") < 3]
             raise RecipeError(f"model.freeze: '{pattern}' matches no parameter. {suggest(pattern, modules)}")
@@ -33,6 +36,9 @@ def plain_name(name: str) -> str:
 def add_lora(model: nn.Module, settings: int | dict[str, Any], objective: str) -> nn.Module:
     peft = import_extra("peft", "transformers", "model.lora")
     arguments: dict[str, Any] = {"r": settings} if isinstance(settings, int) else dict(settings)
+    needs_values = reads_base(settings) or arguments.get("use_dora") or arguments.get("trainable_token_indices")
+    if needs_values and any(weight.is_meta for weight in model.parameters()):
+        raise RecipeError("These model.lora settings start the adapters from the base's values. Use model.meta=false.")
     if not hasattr(model, "base_model_prefix"):  # PEFT knows which layers to adapt only in transformers models
         head = getattr(model, "get_output_embeddings", lambda: None)()
         fused = {m.out_proj for m in model.modules() if isinstance(m, nn.MultiheadAttention)}
@@ -45,8 +51,32 @@ def add_lora(model: nn.Module, settings: int | dict[str, Any], objective: str) -
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "fan_in_fan_out|Model has `tie_word_embeddings")  # both are handled
-            return peft.get_peft_model(model, peft.LoraConfig(**arguments))
+            return _off_meta(model, lambda: peft.get_peft_model(model, peft.LoraConfig(**arguments)))
     except (TypeError, ValueError) as error:
         raise RecipeError(
             f"model.lora: {first_line(error)}\nIt takes a rank, or the arguments of peft.LoraConfig."
         ) from None
+
+
+def reads_base(settings: int | dict[str, Any]) -> bool:
+    """Whether the adapters start from the weights, as PiSSA's do."""
+    return isinstance(settings, dict) and settings.get("init_lora_weights", True) not in (True, False, "gaussian")
+
+
+def _off_meta(model: nn.Module, wrap: Callable[[], nn.Module]) -> nn.Module:
+    """PEFT puts an adapter where its layer's weight is. So meanwhile the meta weights are one number on the CPU."""
+
+    def swap(within: nn.Module, wanted: Callable[[Tensor], bool], device: str) -> None:
+        for weight in filter(wanted, list(within.parameters())):
+            values = torch.empty((), dtype=weight.dtype, device=device).expand(weight.shape)
+            torch.utils.swap_tensors(weight, nn.Parameter(values, weight.requires_grad))
+
+    if not any(weight.is_meta for weight in model.parameters()):
+        return wrap()
+    on_meta = {name for name, weight in model.named_parameters(remove_duplicate=False) if weight.is_meta}
+    swap(model, lambda weight: weight.is_meta, "cpu")
+    wrapped = wrap()
+    named = wrapped.named_parameters()
+    unread = {id(weight) for name, weight in named if published_names(wrapped, name)[0] in on_meta}
+    swap(wrapped, lambda weight: id(weight) in unread, "meta")
+    return wrapped

@@ -32,7 +32,8 @@ class Sharder:
         for weight in weights:
             weight.data = weight.data.contiguous()
         reduced = torch.bfloat16 if self.sharding.reduces_in_bf16 else dtypes.storage if dtypes.gathered else None
-        fully_shard(
+        shard = fully_shard if all(w.is_floating_point() for w in weights) else private.fully_shard_with_integers
+        shard(
             module,
             mesh=self.mesh,
             reshard_after_forward=frees,

@@ -11,10 +11,12 @@ from torch.optim import Optimizer
 
 from optforge.errors import RecipeError, first_line
 from optforge.runtime import private
+from optforge.techniques.optimizers.adamw_8bit import AdamW8bit
+from optforge.techniques.optimizers.muon import Muon
 
 _ELEMENTWISE = (
     *(optim.SGD, optim.Adam, optim.AdamW, optim.Adagrad, optim.Adamax, optim.NAdam),
-    *(optim.RAdam, optim.RMSprop, optim.Adadelta, optim.ASGD, optim.Rprop),
+    *(optim.RAdam, optim.RMSprop, optim.Adadelta, optim.ASGD, optim.Rprop, AdamW8bit),
 )
 _COUNTERS = ("step", "mu_product", "eta", "mu")  # one number for a parameter of any size
 
@@ -22,6 +24,10 @@ _COUNTERS = ("step", "mu_product", "eta", "mu")  # one number for a parameter of
 def is_per_element(weight: Tensor, key: str, value: Any) -> bool:
     """Whether an entry of the optimizer's state has a value for each element of its parameter."""
     return isinstance(value, Tensor) and not value.is_sparse and value.shape == weight.shape and key not in _COUNTERS
+
+
+def is_elementwise(optimizer: Optimizer) -> bool:
+    return type(optimizer) in _ELEMENTWISE
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
@@ -64,7 +70,7 @@ def check_survives_sharding(
     join: Callable[[list[Tensor]], Tensor],
 ) -> None:
     """Try each group's update on a small tensor, whole and as `cut` shards it, and refuse if the two differ."""
-    if type(optimizer) in _ELEMENTWISE:
+    if is_elementwise(optimizer) or type(optimizer) is Muon:
         return
     for group in optimizer.param_groups:
         sharded = {weight.ndim: weight for weight in reversed(group["params"]) if weight in names}

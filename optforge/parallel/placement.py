@@ -1,8 +1,11 @@
 """Brings weights to the device, equal on all ranks, a few at a time. Those on the meta device are read from files."""
 
 import functools
+import re
+import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -10,11 +13,14 @@ from torch import Tensor, nn
 
 from optforge.errors import RecipeError
 from optforge.runtime import private
-from optforge.runtime.world import World
+from optforge.runtime.world import World, tracing_alone
 from optforge.techniques.cpu.heap import return_freed_memory
-from optforge.techniques.huggingface import pretrained_parts
+from optforge.techniques.huggingface import initialise, pretrained_parts
+from optforge.techniques.quantization.packed_weights import BLOCK, Packing
 
 HALVES = (torch.bfloat16, torch.float16)
+_ROWS_SAMPLED = 64
+_PEFT_WRAPPERS = re.compile(r"^base_model\.model\.|\.(base_layer|original_module|modules_to_save\.default)(?=\.)")
 
 
 class Stored(NamedTuple):
@@ -28,6 +34,9 @@ class Placement:
         """Checks that every meta tensor can be loaded, and changes nothing. `outside` is what is not in the model."""
         self.model, self.world, self.outside = model, world, outside
         self.casts: dict[int, torch.dtype] = {}
+        self.packings: dict[int, Packing] = {}
+        self.fingerprints: dict[str, int] = {}  # of the frozen weights as they came, by name
+        self._names = {id(weight): name for name, weight in model.named_parameters()}
         self._placed: set[int] = set()
         self._are_equal = False
         self._readers: dict[int, Callable[[], Tensor]] = {}
@@ -37,7 +46,7 @@ class Placement:
         tensors = {}
         named = (*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False))
         for alias, tensor in named:
-            aliases[id(tensor)] += [alias, *_other_names(model, alias)]
+            aliases[id(tensor)] += [alias, *published_names(model, alias)]
             tensors[id(tensor)] = tensor
         if source is not None and not any(tensor.is_meta for tensor in tensors.values()):
             raise RecipeError("weights= fills a model on the meta device, and this one has its values. Drop weights=.")
@@ -70,12 +79,16 @@ class Placement:
             if id(tensor) in self._placed:
                 continue
             self._placed.add(id(tensor))
-            dtype = self.casts.get(id(tensor), tensor.dtype)
-            if read := self._readers.pop(id(tensor), None):
-                value = read().to(self.world.device, dtype, copy=True)
+            dtype, device = self.casts.get(id(tensor), tensor.dtype), self.world.device
+            read, packing = self._readers.pop(id(tensor), None), self.packings.get(id(tensor))
+            value = read() if read else tensor.data
+            if id(tensor) in self._names and not tensor.requires_grad and not tracing_alone.get():
+                self.fingerprints[self._names[id(tensor)]] = fingerprint_of(value, packing)
+            value = packing.encode(value, device) if packing else value.to(device, dtype, copy=bool(read))
+            if read:
                 _swap_in(tensor, value)
             else:
-                tensor.data = tensor.data.to(self.world.device, dtype)
+                tensor.data = value
                 if not self._are_equal:
                     self.world.copy_from_first(tensor)
             if tensor.is_leaf:
@@ -100,6 +113,17 @@ class Placement:
         self.place([*self.model.parameters(), *self.model.buffers(), *self.outside])
 
 
+def fingerprint_of(weight: Tensor, packing: Packing | None = None) -> int:
+    """Tells one model's weight from another's by a sample, whichever precision it was loaded in."""
+    if weight.layout != torch.strided or not weight.numel():
+        return 0
+    rows = torch.atleast_2d(weight.detach())
+    sample = rows[:: -(-len(rows) // _ROWS_SAMPLED)].flatten(1)[:, :BLOCK].cpu()
+    sample = replace(packing, columns=sample.shape[1]).rounded(sample) if packing else sample
+    # Adding zero makes one zero of the two.
+    return zlib.crc32((sample.real.bfloat16().float() + 0).contiguous().numpy())  # type: ignore[arg-type]
+
+
 def nothing(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tensor:
     return torch.full((), float("nan") if dtype.is_floating_point else 0, dtype=dtype, device=device).expand(shape)
 
@@ -111,11 +135,11 @@ def _swap_in(tensor: Tensor, value: Tensor) -> None:
     private.reattach_gradient_hooks(tensor)
 
 
-def _other_names(model: nn.Module, name: str) -> list[str]:
+def published_names(model: nn.Module, name: str) -> list[str]:
     """A transformers checkpoint may lack the prefix of the base model, and knows nothing of a PEFT wrapper."""
     prefix = next((part.base_model_prefix for part in pretrained_parts(model)), None)
-    plain = name.removeprefix("base_model.model.").replace(".base_layer.", ".")
-    return [plain, plain.removeprefix(f"{prefix}.")] if prefix else []
+    plain = _PEFT_WRAPPERS.sub("", name)
+    return [plain, plain.removeprefix(f"{prefix}.")] if prefix else [plain]
 
 
 def _recomputed_buffer(model: nn.Module, name: str, source: object) -> Callable[[], Tensor]:
@@ -129,12 +153,12 @@ def _recomputed_buffer(model: nn.Module, name: str, source: object) -> Callable[
         )
     if isinstance(empty, nn.Parameter) or (owner, attribute) in private.stored_buffers(owner):
         raise RecipeError(f"The weights have no {name}. Pass the weights of this model, or build that part off meta.")
-    initialisers: list[Any] = [functools.partial(part._init_weights, owner) for part in pretrained_parts(model)[:1]]
+    initialisers: list[Any] = [functools.partial(initialise, part, owner) for part in pretrained_parts(model)[:1]]
     initialisers += [getattr(owner, each) for each in ("reset_parameters", "init_weights") if hasattr(owner, each)]
     only_meta = all(weight.is_meta for weight in owner.parameters())
-    for initialise in initialisers if empty.is_floating_point() and only_meta else []:
+    for fill in initialisers if empty.is_floating_point() and only_meta else []:
         setattr(owner, attribute, torch.full(empty.shape, float("nan"), dtype=empty.dtype))
-        initialise()
+        fill()
         value = getattr(owner, attribute)
         setattr(owner, attribute, empty)
         if not value.is_meta and not value.isnan().any():

@@ -30,9 +30,12 @@ class DataSettings:
     ignore_fields: tuple[str, ...] = ()
     preferred: bool = False
     turns: Literal["all", "last", "each"] = "all"
+    pack: bool = False
 
 
 def check_data(data: DataSettings, task: str) -> None:
+    if data.pack and data.kind not in ("text", "hf"):
+        raise RecipeError(f"data.pack=true packs the records of data=text or hf. Drop it for data={data.kind}.")
     if data.kind not in ("text", "tokens", "hf"):
         return
     if not data.path and not (task in ("evaluate", "inspect") and data.val_path):

@@ -25,7 +25,7 @@ class ModelSettings:
     revision: str | None = None
     tokenizer: str | None = None
     config: dict[str, Any] = field(default_factory=dict)
-    meta: bool = False
+    meta: bool | None = False
     weights: str | None = None
     layers: Count = 4
     width: Count = 128
@@ -44,7 +44,7 @@ class ModelSettings:
 
 @dataclass(frozen=True)
 class OptimizerSettings:
-    kind: Literal["adamw", "adam", "sgd", "custom"]
+    kind: Literal["adamw", "adam", "sgd", "custom", "adamw_8bit", "muon"]
     lr: NonNegative = 1e-3
     betas: tuple[Fraction, Fraction] = (0.9, 0.95)
     eps: Positive | None = None
@@ -56,8 +56,9 @@ class OptimizerSettings:
 
 @dataclass(frozen=True)
 class ScheduleSettings:
-    kind: Literal["cosine", "linear", "constant"]
+    kind: Literal["cosine", "linear", "constant", "wsd"]
     warmup: Natural = 0
+    decay: Fraction = 0.2
 
 
 @dataclass(frozen=True)
@@ -226,6 +227,9 @@ def parse_job(config: Mapping[str, Any], in_sweep: bool = False) -> Job:
             raise RecipeError("task=compare needs folders of earlier jobs, as in compare.paths=[multirun,outputs].")
         return job
     job = _with_checkpoints_settled(job, in_sweep)
+    if job.model.meta is None:
+        streams = job.recipe.quantization.is_on and job.model.pretrained and job.task in ("train", "evaluate", "verify")
+        job = replace(job, model=replace(job.model, meta=streams))
     check_limits(job)
     _check_model(job.model)
     if job.task not in ("generate", "export"):

@@ -15,6 +15,7 @@ from optforge.recipe.options.fusion import Fusion
 from optforge.recipe.options.option import Machine, Option, Tolerance
 from optforge.recipe.options.pipeline import Pipeline
 from optforge.recipe.options.precision import Precision
+from optforge.recipe.options.quantization import Quantization
 from optforge.recipe.options.sharding import Sharding
 from optforge.recipe.schema import Count, Positive, parse
 
@@ -35,6 +36,7 @@ class Recipe:
     clip_norm: Positive | None = None
     memory_limit_gb: Positive | None = None
     allow_resplit: bool = False
+    quantization: Quantization = Quantization()
 
     def __post_init__(self) -> None:
         for group in GROUPS:

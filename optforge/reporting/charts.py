@@ -9,6 +9,7 @@ from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 
 from optforge.reporting.comparison import Comparison, Entry
 from optforge.reporting.comparison_text import printable
+from optforge.reporting.console import labelled
 
 STYLE: dict[Any, Any] = {
     "text.parse_math": False,  # a $ in a user's text is a dollar
@@ -40,7 +41,7 @@ def _speed_memory(comparison: Comparison) -> Figure | None:
     unit, name = (2**30, "GiB") if max(e["peak_memory_bytes"] or 0 for e in entries) > 2**31 else (2**20, "MiB")
 
     def point(entry: Entry) -> tuple[float, float]:
-        return (entry["peak_memory_bytes"] or 0) / unit, entry["tokens_per_s"] or 0
+        return (entry["peak_memory_bytes"] or 0) / unit, entry[comparison.speed] or 0
 
     figure = Figure(figsize=(9, 4.6))
     axes = figure.subplots()
@@ -48,10 +49,11 @@ def _speed_memory(comparison: Comparison) -> Figure | None:
     handles = axes.step(*zip(*front, strict=True), where="post", color="0.45", ls="--", lw=1, label="Pareto front")
     for entry in entries:
         number, color = _mark(entry, comparison)
-        axes.errorbar(*point(entry), yerr=(entry["spread.tokens_per_s"] or 0) / 2, color=color, lw=1)
+        axes.errorbar(*point(entry), yerr=(entry[f"spread.{comparison.speed}"] or 0) / 2, color=color, lw=1)
         handles += axes.plot(*point(entry), "o", color=color, ms=7, label=_label(entry, comparison))
         axes.annotate(number, point(entry), xytext=(6, 4), textcoords="offset points")
-    axes.set(xlabel=f"peak memory of the fullest rank, {name}", ylabel="tokens/s", title="Speed against memory")
+    speed = labelled(comparison.speed)[0]
+    axes.set(xlabel=f"peak memory of the fullest rank, {name}", ylabel=speed, title="Speed against memory")
     axes.set_xlim(0, 1.08 * max(point(entry)[0] for entry in entries))
     axes.set_ylim(0, 1.12 * max(point(entry)[1] for entry in entries))
     axes.yaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from optforge.recipe.objective import direction, figure
+from optforge.recipe.objective import direction, figure, speed_metric
 from optforge.recipe.recipe import DEFAULT_OPTIONS, Recipe
 from optforge.recipe.schema import unparse
 
@@ -61,11 +61,14 @@ class Effect:
 
 class Comparison:
     def __init__(self, jobs: Sequence[tuple[Path, dict[str, Any]]], objective: str) -> None:
-        self.objective = objective
         entries = [Entry(*job) for job in jobs]
         self.keys = _fill_settings(entries)
         self.finished = [entry for entry in entries if entry.ok]
         self.unfinished = [entry for entry in entries if not entry.ok]
+        padded = any(speed_metric(entry.results["metrics"]) != "tokens_per_s" for entry in self.finished)
+        all_know = all(entry["real_tokens_per_s"] for entry in self.finished)
+        self.speed = "real_tokens_per_s" if padded and all_know else "tokens_per_s"
+        self.objective = self.speed if objective == "tokens_per_s" else objective
         self.baseline = min(self.finished, key=_departures, default=None)
         self._rank()
         # Of those that tie for first, the one with the fewest moving parts.
@@ -83,13 +86,13 @@ class Comparison:
     def pareto_front(self) -> list[Entry]:
         """The jobs that no other beats in both speed and memory, by rising memory."""
         front: list[Entry] = []
-        for entry in sorted(self.plottable(), key=lambda e: (e["peak_memory_bytes"], -(e["tokens_per_s"] or 0))):
-            if not front or (entry["tokens_per_s"] or 0) > (front[-1]["tokens_per_s"] or 0):
+        for entry in sorted(self.plottable(), key=lambda e: (e["peak_memory_bytes"], -(e[self.speed] or 0))):
+            if not front or (entry[self.speed] or 0) > (front[-1][self.speed] or 0):
                 front.append(entry)
         return front
 
     def plottable(self) -> list[Entry]:
-        return [entry for entry in self.finished if entry["tokens_per_s"] and entry["peak_memory_bytes"]]
+        return [entry for entry in self.finished if entry[self.speed] and entry["peak_memory_bytes"]]
 
     def effects(self) -> Iterator[Effect]:
         entries = self.plottable()
@@ -105,7 +108,7 @@ class Comparison:
                     statistics.geometric_mean(
                         (entry[name] or 1) / (base[name] or 1) for entry, base in matched or pairs
                     )
-                    for name in ("tokens_per_s", "peak_memory_bytes")
+                    for name in (self.speed, "peak_memory_bytes")
                 )
                 yield Effect(key, option, speed, memory, bool(matched))
 

@@ -17,12 +17,12 @@ LEGEND = "Ratios are to the baseline (*), the plainest recipe. A shared rank (=)
 
 def table_of(comparison: Comparison) -> tuple[list[str], list[list[Any]]]:
     """Every job, with its figures as numbers."""
-    metrics = list(dict.fromkeys([comparison.objective, *_METRICS, "spread.tokens_per_s"]))
+    metrics = list(dict.fromkeys([comparison.objective, comparison.speed, *_METRICS, f"spread.{comparison.speed}"]))
     columns = ["rank", "tied", *comparison.keys, "status", *metrics, "speed_up", "memory_ratio", "loss_distance"]
     rows = [
         [
             *(entry.rank, entry.tied, *entry.settings.values(), entry.results["status"], *(entry[m] for m in metrics)),
-            *(comparison.ratio(entry, metric) for metric in ("tokens_per_s", "peak_memory_bytes")),
+            *(comparison.ratio(entry, metric) for metric in (comparison.speed, "peak_memory_bytes")),
             *(comparison.loss_distance(entry), entry is comparison.baseline, entry.reason),
             *(entry.command, str(entry.file.parent)),
         ]
@@ -46,16 +46,16 @@ def shown_table(comparison: Comparison) -> tuple[list[str], list[list[str]]]:
     if not comparison.keys:
         columns["folder"] = [printable(entry.label) for entry in comparison.finished]
     figures = {
-        "tokens/s": metric("tokens_per_s"),
-        "spread": column(lambda entry: entry["spread.tokens_per_s"], "±{:,.0f}".format),
-        "speed-up": column(lambda entry: comparison.ratio(entry, "tokens_per_s"), "{:.2f}x".format),
+        labelled(comparison.speed)[0]: metric(comparison.speed),
+        "spread": column(lambda entry: entry[f"spread.{comparison.speed}"], "±{:,.0f}".format),
+        "speed-up": column(lambda entry: comparison.ratio(entry, comparison.speed), "{:.2f}x".format),
         "memory": column(lambda entry: entry["peak_memory_bytes"], size),
         "of base": column(lambda entry: comparison.ratio(entry, "peak_memory_bytes"), "{:.2f}x".format),
         "loss": metric("loss"),
         "from base": column(comparison.loss_distance, "{:+.4f}".format),
         "warm-up": metric("warmup_s"),
     }
-    if comparison.objective not in ("tokens_per_s", "peak_memory_bytes", "loss", "warmup_s"):
+    if comparison.objective not in (comparison.speed, "peak_memory_bytes", "loss", "warmup_s"):
         columns[labelled(comparison.objective)[0]] = metric(comparison.objective)
     kept = {name: cells for name, cells in (columns | figures).items() if any(cells)}
     return list(kept), [list(row) for row in zip(*kept.values(), strict=True)]

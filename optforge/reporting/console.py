@@ -9,6 +9,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.table import Table
 
+from optforge.recipe.objective import speed_metric
 from optforge.reporting.secrets import redacted
 
 
@@ -22,6 +23,8 @@ _FIGURES: dict[str, tuple[str, Callable[[Any], str]]] = {
     "val_accuracy": ("validation accuracy", "{:.1%}".format),
     "step_time_ms": ("step time", "{:,.1f} ms".format),
     "tokens_per_s": ("tokens/s", "{:,.0f}".format),
+    "real_tokens_per_s": ("real tokens/s", "{:,.0f}".format),
+    "learned_tokens": ("learned tokens", "{:,}".format),
     "train_tokens_per_s": ("training tokens/s", "{:,.0f}".format),
     "mfu": ("MFU", "{:.1%}".format),
     "train_mfu": ("training MFU", "{:.1%}".format),
@@ -77,7 +80,8 @@ class Display:
             if self._total:
                 self.say(f"{where}  validation loss {row['val_loss']:.4f}")
             return
-        figures = f"loss {row['loss']:.4f}  {row['tokens_per_s']:,.0f} tokens/s"
+        speed = speed_metric(row)
+        figures = f"loss {row['loss']:.4f}  {row[speed]:,.0f} {labelled(speed)[0]}"
         if self._bar is not None:
             self._bar.update(self._task, completed=step, description=figures)
         elif step in (1, self._total) or step % self._every == 0:
@@ -101,7 +105,10 @@ class Display:
 
 def _rows(metrics: Mapping[str, Any]) -> Iterator[tuple[str, str, str]]:
     spreads = metrics.get("spread", {})
+    other_speed = {"tokens_per_s", "real_tokens_per_s"} - {speed_metric(metrics)}
     for key, (label, show) in _FIGURES.items():
+        if key in other_speed:
+            continue
         value, spread = metrics.get(key), spreads.get(key)
         if isinstance(value, Mapping):
             for batch, figure in value.items():

@@ -24,6 +24,16 @@ def scale_(tensors: Sequence[Tensor], factor: Tensor) -> None:
     torch._foreach_mul_(list(tensors), factor)
 
 
+def copy_each_(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    torch._foreach_copy_(list(targets), list(sources))
+
+
+def decay_and_add_(weights: Sequence[Tensor], factor: float, directions: Sequence[Tensor], rate: float) -> None:
+    if factor != 1:
+        torch._foreach_mul_(list(weights), factor)
+    torch._foreach_add_(list(weights), list(directions), alpha=rate)
+
+
 def version(tensor: Tensor) -> int:
     """Goes up when the tensor is changed in place."""
     return tensor._version
@@ -338,3 +348,48 @@ def cuda_graphs_skipped() -> int:
     from torch._dynamo.utils import counters
 
     return counters["inductor"]["cudagraph_skips"]
+
+
+def drop_forward_hooks(module: nn.Module) -> None:
+    module._forward_hooks.clear()
+    module._forward_pre_hooks.clear()
+
+
+def cpu_attention(query: Tensor, key: Tensor, value: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+    """Causal. It also gives the log-sum-exp, which its backward pass takes."""
+    return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(query, key, value, 0.0, True, scale=scale)
+
+
+def cpu_attention_backward(*operands: Tensor, scale: float) -> tuple[Tensor, ...]:
+    return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(*operands, 0.0, True, scale=scale)
+
+
+def varlen_flash_attention(
+    query: Tensor, key: Tensor, value: Tensor, bounds: Tensor, longest: int, dropout: float, scale: float
+) -> Tensor:
+    """Causal, on (tokens, heads, size). torch's public varlen_attn has no dropout."""
+    records = bounds, bounds, longest, longest
+    return torch.ops.aten._flash_attention_forward(query, key, value, *records, dropout, True, False, scale=scale)[0]
+
+
+def varlen_efficient_attention(
+    query: Tensor, key: Tensor, value: Tensor, bounds: Tensor, longest: int, dropout: float, scale: float
+) -> Tensor:
+    """The same in fp32, and on GPUs before Ampere."""
+    operands, records, causal = (query[None], key[None], value[None]), (bounds, bounds, longest, longest), 1
+    kernel = torch.ops.aten._efficient_attention_forward
+    return kernel(*operands, None, *records, dropout, causal, True, scale=scale)[0][0]
+
+
+def fully_shard_with_integers(module: Any, **options: Any) -> None:
+    """In torch 2.11, FSDP2 asks every new shard for a gradient, and casts integers to the dtype of its gathers."""
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+    usual, nn.Parameter.__new__.__defaults__ = nn.Parameter.__new__.__defaults__, (None, False)
+    try:
+        fully_shard(module, **options)
+    finally:
+        nn.Parameter.__new__.__defaults__ = usual
+    for each in module._get_fsdp_state()._fsdp_param_group.fsdp_params:
+        if not each.sharded_param.is_floating_point():
+            each.init_dtype_attrs = lambda _, plain=each.init_dtype_attrs: plain(MixedPrecisionPolicy())

@@ -4,11 +4,12 @@ torch's pytree leaves out dataclasses and mappings that nobody registered, and r
 """
 
 import copy
-from collections.abc import Callable, Hashable, Iterable, Mapping, MutableMapping
+from collections.abc import Callable, Hashable, Iterable, Mapping, MutableMapping, Sequence
 from dataclasses import is_dataclass
 from types import FunctionType, ModuleType
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 
@@ -80,3 +81,18 @@ def _rebuilt(tree: Any, children: dict[Any, Any]) -> Any:
         else:
             object.__setattr__(clone, key, child)
     return clone
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This rank's part of a DTensor, or a plain tensor itself."""
+    tensor = tensor.detach()
+    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
+
+
+def joined(tensors: Sequence[Tensor]) -> Tensor:
+    """Flat. Of a single tensor it may be a view."""
+    return torch.cat([tensor.flatten() for tensor in tensors]) if tensors[1:] else tensors[0].flatten()
+
+
+def split_like(flat: Tensor, tensors: Sequence[Tensor]) -> list[Tensor]:
+    return [part.view(t.shape) for part, t in zip(flat.split([t.numel() for t in tensors]), tensors, strict=True)]

@@ -1,17 +1,15 @@
 """task=evaluate."""
 
-from collections.abc import Iterable, Iterator, Mapping
-
-from torch import Tensor
+from collections.abc import Iterable, Iterator
 
 from optforge.data.labels import known_names
 from optforge.data.samples import Batch, Samples
 from optforge.data.summary import short_form
 from optforge.errors import RecipeError
-from optforge.interface import IGNORE, Interface
+from optforge.interface import Interface
 from optforge.jobs.context import Context
 from optforge.training.run import trainer_of
-from optforge.training.step_log import StepLog
+from optforge.training.step_log import StepLog, labels_in
 
 
 def run_task(context: Context) -> None:
@@ -39,8 +37,7 @@ def run_task(context: Context) -> None:
 def _counting(batches: Iterable[Batch], total: list[int]) -> Iterator[Batch]:
     """Counts the labels while they are still on the host."""
     for inputs, target in batches:
-        labels = inputs.get("labels") if target is None and isinstance(inputs, Mapping) else target
-        total[0] += int((labels != IGNORE).sum()) if isinstance(labels, Tensor) else 0
+        total[0] += labels_in(inputs, target)
         yield inputs, target
 
 

@@ -1,5 +1,6 @@
 """task=inspect."""
 
+from optforge.data.packing import PackedRows
 from optforge.data.preview import CLOSE, OPEN, preview
 from optforge.data.samples import Part
 from optforge.data.summary import figures, long_form, short_form
@@ -11,7 +12,8 @@ def run_task(context: Context) -> None:
     built = context.build_model(weightless=True)
     interface = built.interface
     train, validation = context.build_data(built)
-    wholes = list(dict.fromkeys(part.whole if isinstance(part, Part) else part for part in (train, validation) if part))
+    parts = train.records if isinstance(train, PackedRows) else train, validation
+    wholes = list(dict.fromkeys(part.whole if isinstance(part, Part) else part for part in parts if part))
     tokenizer = None
     if interface.tokenizer and interface.objective != "image" and job.data.kind not in ("synthetic", "custom"):
         tokenizer = interface.tokenizer()
@@ -24,5 +26,5 @@ def run_task(context: Context) -> None:
             context.say(line)
     if classes := wholes[0].facts.classes:
         context.say(f"Classes: {', '.join(f'{number} {name}' for number, name in enumerate(classes))}")
-    context.say(short_form(train, validation)[0])
+    context.say("\n".join(short_form(train, validation)[: 2 if job.data.pack and train else 1]))
     context.report(data=figures(train, validation))

@@ -1,5 +1,6 @@
 """task=train."""
 
+import itertools
 import math
 import time
 from collections.abc import Iterator
@@ -7,6 +8,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from optforge.data.loader import training_order
+from optforge.data.packing import PackedRows
 from optforge.data.samples import Samples
 from optforge.data.summary import figures, short_form
 from optforge.errors import RecipeError, TrainingStoppedError
@@ -17,7 +19,7 @@ from optforge.jobs.stopping import check_losses, check_outcome, deferring_signal
 from optforge.runtime.clock import median_and_spread
 from optforge.runtime.memory import track_memory
 from optforge.training.run import Run, trainer_of
-from optforge.training.step_log import Row, StepLog
+from optforge.training.step_log import Row, StepLog, labels_in
 
 
 def run_task(context: Context) -> None:
@@ -37,7 +39,9 @@ def run_task(context: Context) -> None:
             if job.save.best:
                 raise RecipeError(f"save.best needs validation data. {fix}")
             context.say(f"There is no validation data. {fix}")
-        flops = flops_per_token(context, built, samples.batch([0] * 2))
+        flops = flops_per_token(
+            context, built, (samples.records if isinstance(samples, PackedRows) else samples).batch([0] * 2)
+        )
 
         started = time.perf_counter()
         run = closing.enter_context(context.apply(built, steps, samples))
@@ -47,7 +51,7 @@ def run_task(context: Context) -> None:
         metrics = loop.summary(set_up_s) | checkpointer.finish(loop.progress)
         if "tokens_per_s" in metrics and not interrupted:
             metrics |= ceiling(context)
-            metrics["mfu"] = flops * metrics["tokens_per_s"] / metrics["peak_flops"] if flops else None
+            metrics["mfu"] = flops * metrics["real_tokens_per_s"] / metrics["peak_flops"] if flops else None
         context.report(applied=run.applied, metrics=metrics)
         if interrupted:
             reason = f"The job was interrupted after step {run.steps}. Continue it with resume={checkpointer.folder}"
@@ -91,13 +95,14 @@ class _Loop:
         self.profiles: list[str] = []
         self.last_validation: Row = {}
         self.memory: Any = None
+        self._learned = 0  # tokens, on this rank and not yet in `progress`
 
     def run_all(self) -> bool:
         """Returns whether a signal ended it."""
         context, job, progress = self.context, self.job, self.progress
         seen = progress.samples_seen
         total = len(self.samples) * job.epochs if job.epochs else seen + (self.steps - self.first) * job.batch_size
-        order = training_order(len(self.samples), job.batch_size, total, job.seed, seen)
+        order, counted = itertools.tee(training_order(len(self.samples), job.batch_size, total, job.seed, seen))
         batches = context.batches(self.samples, order)
         context.emit({"steps": self.steps, "losses": progress.losses})
         with ExitStack() as whole_run:
@@ -111,7 +116,9 @@ class _Loop:
                 with self._measured(step - self.first):
                     self.log.start()
                     inputs, target = next(batches)
-                    self.log.count(inputs)
+                    real = self.samples.real_tokens(next(counted))
+                    self.log.count(inputs, None if real is None else float(real.sum()) / self.run.data_ranks)
+                    self._learned += labels_in(inputs, target)
                     self.log.finish(self.run.step(inputs, target))
                 progress.samples_seen = min(total, progress.samples_seen + job.batch_size)
                 context.emit({"at_step": step})
@@ -125,11 +132,13 @@ class _Loop:
     def summary(self, set_up_s: float) -> dict[str, Any]:
         rows, untimed = self.rows, WARM_UP_STEPS + self.job.profile
         metrics: dict[str, Any] = {"loss": self.progress.losses[-1], **self.last_validation}
+        if learned := self._total_learned():
+            metrics["learned_tokens"] = learned
         if not rows:  # resumed at its end
             return metrics
         timed = rows[untimed:] or rows[-1:]
         metrics |= {"timed_steps": len(rows[untimed:]), "spread": {}}
-        for key in ("step_time_ms", "tokens_per_s", "samples_per_s"):
+        for key in ("step_time_ms", "tokens_per_s", "real_tokens_per_s", "samples_per_s"):
             metrics[key], metrics["spread"][key] = median_and_spread([row[key] for row in timed])
         metrics["peak_samples_per_s"] = max(row["samples_per_s"] for row in timed)
         seconds = sum(row["step_time_ms"] for row in timed) / 1e3
@@ -139,6 +148,11 @@ class _Loop:
         metrics["warmup_s"] = set_up_s + sum(row["step_time_ms"] for row in rows[:WARM_UP_STEPS]) / 1e3
         metrics |= {key: rows[-1][key] for key in ("loss_scale", "skipped_steps") if key in rows[-1]}
         return metrics | (memory_figures(self.run, self.memory) if self.memory else {})
+
+    def _total_learned(self) -> int:
+        self.progress.learned_tokens += sum(self.context.mesh.data_group.gather(self._learned))
+        self._learned = 0
+        return self.progress.learned_tokens
 
     def _note(self, row: Row) -> None:
         if "loss" in row:
@@ -177,6 +191,7 @@ class _Loop:
         # After a non-finite loss the weights are in doubt, and a periodic save can wait for the next.
         is_due = last or stopping or step == progress.best_step
         if saves and (is_due or math.isfinite(progress.losses[-1] + (val_loss or 0))):
+            self._total_learned()
             self.checkpointer.save(step, progress, val_loss)
 
     @contextmanager

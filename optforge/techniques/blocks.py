@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from fnmatch import fnmatchcase
 
 from torch import nn
 
@@ -18,6 +19,11 @@ def find_blocks(model: nn.Module, wanted: Blocks | None = None) -> list[nn.Modul
         return select_modules(model, wanted, "blocks")
     found = _repeats(model, plain_layers=False) or _repeats(model, plain_layers=True)
     return _outermost(model, set(found))
+
+
+def names_part(pattern: str, name: str) -> bool:
+    """Whole parts of a dotted name at a time. The pattern may have wildcards."""
+    return fnmatchcase(f".{name}.", f"*.{pattern}.*")
 
 
 def select_modules(model: nn.Module, wanted: Blocks, key: str) -> list[nn.Module]:

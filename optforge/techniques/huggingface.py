@@ -28,3 +28,8 @@ def drop_generation_cache(model: nn.Module, patches: Patches) -> None:
     for part in pretrained_parts(model):
         if getattr(part.config, "use_cache", False):
             patches.set_attribute(part.config, "use_cache", False)
+
+
+def initialise(model: Any, module: nn.Module) -> None:
+    """Gives one module of a transformers model its first values."""
+    model._init_weights(module)

@@ -6,9 +6,13 @@ from optforge.techniques.compile.compiler import COMPILE
 from optforge.techniques.fusions.switches import FUSION
 from optforge.techniques.graphs import CUDA_GRAPHS
 from optforge.techniques.precision.casting import PRECISION
+from optforge.techniques.quantization.layers import QUANTIZATION
 from optforge.techniques.splitting import SPLITTING
+from optforge.techniques.unpad.unpadding import UNPAD
 
 TECHNIQUES = (
+    UNPAD,  # copies the model as the user made it
+    QUANTIZATION,  # inside the casts of a layer's inputs
     PRECISION,
     ATTENTION,
     SPLITTING,  # copies the model while it still runs its own code

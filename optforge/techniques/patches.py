@@ -11,8 +11,8 @@ from torch import nn
 Forward = Callable[..., Any]  # takes the module first, like an unbound method
 
 
-def forward_of(module: nn.Module) -> Forward:
-    forward = module.forward
+def forward_of(module: nn.Module, method: str = "forward") -> Forward:
+    forward = getattr(module, method)
     if isinstance(forward, MethodType) and forward.__self__ is module:
         return forward.__func__
     return lambda _, *args, **kwargs: forward(*args, **kwargs)
@@ -41,15 +41,15 @@ class Patches(ExitStack):
             self.close()
             raise
 
-    def set_forward(self, module: nn.Module, forward: Forward) -> None:
+    def set_forward(self, module: nn.Module, forward: Forward, method: str = "forward") -> None:
         """A bound method, so that a deep copy of the module runs on the copy's weights."""
-        previous = vars(module).get("forward")
+        previous = vars(module).get(method)
         if previous is None:
-            self.callback(vars(module).pop, "forward", None)
+            self.callback(vars(module).pop, method, None)
         else:
-            self.callback(setattr, module, "forward", previous)
-        functools.update_wrapper(forward, forward_of(module), updated=())
-        module.forward = MethodType(forward, module)
+            self.callback(setattr, module, method, previous)
+        functools.update_wrapper(forward, forward_of(module, method), updated=())
+        setattr(module, method, MethodType(forward, module))
 
     def set_attribute(self, owner: object, name: str, value: object) -> None:
         self.callback(setattr, owner, name, getattr(owner, name))

@@ -64,6 +64,8 @@ class Transformed:
     skeleton: Skeleton = field(init=False)  # under a pipeline
     fusions: list[str] = field(default_factory=list)
     vocabulary_loss: Any = None
+    unpadding: Any = None
+    quantized: dict[str, Any] = field(default_factory=dict)  # the `Packing` of each such weight, by its name
     checkpointed: dict[nn.Module, Any] = field(default_factory=dict)
     compiled: Compiled = field(default_factory=Compiled)
 
@@ -73,7 +75,11 @@ class Transformed:
 
     def describe(self) -> dict[str, Any]:
         """What is compiled and fused is known only once the model has run."""
+        ran_padded = self.unpadding and self.unpadding.ran_padded
+        quantization = {"quantization": self.recipe.quantization.name, "layers_quantized": len(self.quantized)}
         return {
+            **({"ran_padded": ran_padded} if ran_padded else {}),
+            **(quantization if self.quantized else {}),
             "device": self.device.type,
             "dtypes": self.dtypes.describe(),
             "fusions": list(self.fusions),

@@ -20,6 +20,8 @@ from optforge.runtime.world import World, launched_ranks, tracing_alone
 from optforge.techniques.blocks import Blocks, find_blocks
 from optforge.techniques.fusions.switches import fuse_optimizer
 from optforge.techniques.huggingface import causal_part
+from optforge.techniques.optimizers.adamw_8bit import AdamW8bit
+from optforge.techniques.optimizers.muon import Muon
 from optforge.techniques.order import TECHNIQUES
 from optforge.techniques.technique import Transformed
 from optforge.training import validation
@@ -27,6 +29,7 @@ from optforge.training.captured import CapturedStep
 from optforge.training.micro_batches import CountFn, Sizer, SplitFn, Splitter
 from optforge.training.passes import Passes
 from optforge.training.run import Run
+from optforge.training.stochastic_rounding import WidenedStep
 from optforge.training.trainer import Trainer
 from optforge.training.update import Updater
 from optforge.training.user_logger import open_log
@@ -64,9 +67,14 @@ def assemble(
         for technique in TECHNIQUES:
             technique.apply(target)
         placement.casts = target.dtypes.casts
+        placement.packings = {id(model.get_parameter(name)): each for name, each in target.quantized.items()}
         setup = Setup(target, mesh, Lockstep(mesh.data_group), placement)
         stands_in = tracing_alone.get() and recipe.gathers_in_half
         backend = AsGathered(setup) if stands_in else parallelism_of(recipe).apply(setup)
+        if isinstance(optimizer, Muon) and mesh.data_group.size > 1:
+            target.patches.set_attribute(optimizer, "replicas", mesh.data_group.group or torch.distributed.group.WORLD)
+        if isinstance(optimizer, AdamW8bit):
+            target.patches.set_attribute(optimizer, "compiles", recipe.compile_mode.is_on)
         captures = recipe.cuda_graphs.is_on
         fused = bool(recipe.fusion.optimizer) and fuse_optimizer(optimizer, model, captures, backend.has_dtensors)
         if fused:
@@ -75,6 +83,8 @@ def assemble(
         sizes = sizer if recipe.micro_batch == "auto" else recipe.micro_batch
         split = Splitter(sizes, loss_fn, count_fn, split_fn, causal_part(model) is not None, mesh.layout.pipeline)
         passes, updater = Passes(backend, loss_fn), Updater(backend, scheduler, fused)
+        if recipe.precision.rounds_stochastically:
+            target.patches.enter_context(optimizer.register_step_pre_hook(WidenedStep(lambda: updater.steps)))
         trainer = Trainer(passes, split, updater)
         if recipe.pipeline.is_on:
             from optforge.training.pipelined import PipelineTrainer

@@ -47,8 +47,10 @@ class CapturedStep:
             return result
         cut_as_is = self.trainer.split.split_fn is None
         plain = plain_names(self.trainer.passes.model, inputs) if cut_as_is else frozenset()
-        with assuming_plain(plain):
-            loss, norm, metrics = self.graphs((inputs, target), (self._frozen_settings(), plain))
+        unpadding = self.trainer.passes.unpadding
+        packed = unpadding.packing_of(inputs) if cut_as_is else None
+        with assuming_plain(plain), unpadding.assuming(packed):
+            loss, norm, metrics = self.graphs((inputs, target), (self._frozen_settings(), plain, packed))
         return updater.conclude(StepResult(loss, norm, metrics, False))
 
     def _step(self, batch: tuple[Any, Any]) -> tuple[Tensor, Tensor, dict[str, Tensor]]:

@@ -13,7 +13,7 @@ from optforge.errors import RecipeError
 from optforge.parallel.backend import Backend
 from optforge.parallel.optimizers import is_per_element
 from optforge.parallel.shards import Shard
-from optforge.runtime.trees import map_tensors
+from optforge.runtime.trees import local, map_tensors
 from optforge.techniques.fusions.switches import move_step_counts
 
 _PREFIX = "optimizer."
@@ -96,5 +96,4 @@ class OptimizerState:
         return [self.keys[held] for held in group["params"]]
 
     def _shard(self, held: Tensor, value: Tensor) -> Shard:
-        local = value.to_local() if hasattr(value, "to_local") else value
-        return replace(self.backend.shard_of(held), values=local.detach())
+        return replace(self.backend.shard_of(held), values=local(value))

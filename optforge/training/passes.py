@@ -13,6 +13,7 @@ from optforge.parallel.buffers import BufferSync
 from optforge.runtime.trees import as_arguments
 from optforge.techniques.attention.masks import known_masks
 from optforge.techniques.huggingface import pretrained_parts
+from optforge.techniques.unpad.unpadding import Unpadding
 from optforge.training.micro_batches import MicroBatch
 from optforge.training.scoring import zero_from
 
@@ -25,6 +26,7 @@ class Passes:
         self.backend, self.loss_fn, self._marks_steps = backend, loss_fn, target.compiled.inductor_cuda_graphs
         self.model, self.dtypes, self.in_scope = target.model, target.dtypes, target.patches.in_scope
         self.buffers = BufferSync(self.model, backend.data_group)
+        self.unpadding: Unpadding = target.unpadding
         self._deferring = target.vocabulary_loss.deferring if target.vocabulary_loss else nullcontext
 
     @contextmanager
@@ -38,6 +40,9 @@ class Passes:
         with (
             self.buffers.unchanged() if micro_batch.padding else nullcontext(),
             known_masks(self.model, micro_batch.inputs, placed.inputs),
+            self.unpadding.running(
+                micro_batch.inputs, micro_batch.target, placed.inputs, self.loss_fn, not micro_batch.padding
+            ),
         ):
             yield placed
 
@@ -55,6 +60,7 @@ class Passes:
         """
         args, kwargs = as_arguments(micro_batch.inputs)
         training = torch.is_grad_enabled()
+        self.unpadding.expect_own_loss()
         counted_by_labels = "labels" in kwargs and not training and pretrained_parts(self.model)
 
         def forward() -> Tensor:

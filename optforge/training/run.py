@@ -156,10 +156,12 @@ class Run:
         keep = backend.mesh.all_ranks.rank == 0 or not rank0_only
         state = self.model.state_dict(keep_vars=True)
         copies: dict[int, Tensor | None] = {}
+        packings = {id(self.model.get_parameter(name)): each for name, each in backend.target.quantized.items()}
 
         def copy(tensor: Tensor) -> Tensor | None:
             if id(tensor) not in copies:  # tied weights stay one tensor
                 whole = backend.whole(tensor)
+                whole = packings[id(tensor)].decode(whole) if id(tensor) in packings else whole
                 copies[id(tensor)] = whole.to("cpu", copy=True) if keep else None
             return copies[id(tensor)]
 

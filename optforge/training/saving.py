@@ -4,7 +4,7 @@ import math
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -15,7 +15,9 @@ from optforge.checkpoint.unpickling import pack
 from optforge.checkpoint.writer import Contents, Writer
 from optforge.errors import TrainingStoppedError
 from optforge.parallel.lockstep import Action
+from optforge.parallel.shards import Shard
 from optforge.runtime.randomness import random_state, set_random_state
+from optforge.techniques.quantization.packed_weights import Packing
 from optforge.training.optimizer_state import OptimizerState
 from optforge.training.trainer import Trainer
 
@@ -27,6 +29,9 @@ class Saver:
         self.trainer, self.backend, self.updater = trainer, trainer.backend, trainer.updater
         self.world = trainer.backend.mesh.all_ranks
         self.writer = Writer(self.world)
+        self.packings: dict[str, Packing] = self.backend.target.quantized
+        # The frozen weights that are left out, and where they come from. A job knows more of that than a run does.
+        self.left_out, self.base_name = set(self.packings), cast(str | None, None)
 
     def save(
         self,
@@ -42,19 +47,22 @@ class Saver:
         self.check_finite()
         module, tensors = self._tensors()
         shards, optimizer = self._optimizer(tensors).collect()
-        shards |= {key: self.backend.shard_of(tensor) for key, tensor in tensors.items()}
+        own = {key: self.backend.shard_of(tensor) for key, tensor in tensors.items()}
+        base = self._describe_base(module, own)
+        shards |= {key: self._unpacked(key, s) for key, s in own.items() if key.removeprefix(MODEL) not in base}
         files: dict[str, bytes] = {}
 
         def pack_files() -> None:
-            own = {"extra": extra, "random": random_state(self.world.device), "backend": self.backend.own_state()}
-            files[f"rank{self.world.rank}.pt"] = pack(own, "`extra`")
+            mine = {"extra": extra, "random": random_state(self.world.device), "backend": self.backend.own_state()}
+            files[f"rank{self.world.rank}.pt"] = pack(mine, "`extra`")
             if self.world.rank == 0:
                 state = {"optimizer": optimizer, "objects": module.objects, **self.updater.state()}
                 files["state.pt"] = pack(state, "The state of the optimizer, the scheduler or the model")
 
         self.world.on_each(pack_files)
-        aliases = {MODEL + alias: MODEL + key for alias, key in module.aliases.items()}
+        aliases = {MODEL + alias: MODEL + key for alias, key in module.aliases.items() if key not in base}
         facts = {"step": self.updater.steps, "aliases": aliases, "notes": notes or {}}
+        facts["base"] = {"name": self.base_name, "quantization": self.backend.recipe.quantization.name, "weights": base}
         self.writer.write(folder, Contents(shards, files, facts), background, then)
 
     def load(self, checkpoint: Checkpoint) -> Any:
@@ -65,25 +73,35 @@ class Saver:
         same_ranks = checkpoint.manifest["ranks"] == self.world.size
         has_own = self.world.rank < checkpoint.manifest["ranks"]
         own: dict[str, Any] = {}
+        fingerprints = self._fingerprints()
 
         def check() -> None:
-            module.check_fits(checkpoint, {key: shards[MODEL + key] for key in module.tensors})
+            module.check_fits(checkpoint, {key: self._shape(key, shards[MODEL + key]) for key in module.tensors})
             outside = {key.removeprefix(_OUTSIDE): s.shape for key, s in shards.items() if key.startswith(_OUTSIDE)}
             checkpoint.check_fits(outside, _OUTSIDE)
             optimizer.check_fits(checkpoint)
             self.updater.check_fits(checkpoint.state, checkpoint.folder)
+            for key in checkpoint.base.weights:
+                checkpoint.base.check(key, fingerprints.get(module.aliases.get(key, key)))
             own.update(checkpoint.own_state(self.world.rank if has_own else 0))
             own["extra"] = own["extra"] if same_ranks else checkpoint.own_state(0)["extra"]
             checkpoint.reader.read_metadata()
 
         def read() -> None:
-            checkpoint.read_into(shards)
+            stored = {key: s for key, s in shards.items() if key.removeprefix(MODEL) not in checkpoint.base.weights}
+            for name, packing in self.packings.items():
+                if packed := stored.pop(MODEL + name, None):
+                    rows = self._unpacked(MODEL + name, packed)
+                    checkpoint.read_into({MODEL + name: rows})
+                    packed.values.copy_(packing.encode(rows.values, self.world.device))
+            checkpoint.read_into(stored)
             module.load_objects(self.backend.model, checkpoint)
             self.backend.weights_loaded()
             optimizer.load(checkpoint)
 
         self.world.on_each(check)
         self.world.on_each(read)
+        self.left_out &= checkpoint.base.weights.keys()  # the others now have the checkpoint's values
         self.updater.set_state(checkpoint.state)
         self.backend.set_own_state(own["backend"] if same_ranks else {})
         if has_own:  # a further rank keeps its own, or it would draw the same dropout as the first
@@ -107,6 +125,34 @@ class Saver:
                     )
 
         self.world.on_each(check)
+
+    def _describe_base(self, module: ModuleState, shards: dict[str, Shard]) -> dict[str, Any]:
+        fingerprints = self._fingerprints()
+        base = {
+            key: {
+                "shape": self._shape(key, shards[MODEL + key]),
+                "fingerprint": fingerprints[key],
+                "bits": self.packings[key].bits if key in self.packings else None,
+            }
+            for key in module.tensors
+            if key in self.left_out and key in fingerprints
+        }
+        return base | {alias: base[key] for alias, key in module.aliases.items() if key in base}
+
+    def _fingerprints(self) -> dict[str, int]:
+        """A pipeline's stage has seen only its own weights."""
+        by_rank = self.world.gather(self.backend.placement.fingerprints)
+        return {key: value for each in reversed(by_rank) for key, value in each.items()}
+
+    def _shape(self, key: str, shard: Shard) -> tuple[int, ...]:
+        return (shard.shape[0], self.packings[key].columns) if key in self.packings else tuple(shard.shape)
+
+    def _unpacked(self, key: str, shard: Shard) -> Shard:
+        """A checkpoint holds no packed weight, so that any run can read it."""
+        if not (packing := self.packings.get(key := key.removeprefix(MODEL))):
+            return shard
+        boxes = tuple((offsets, (rows, packing.columns)) for offsets, (rows, _) in shard.boxes)
+        return Shard(packing.decode(shard.values).cpu(), torch.Size(self._shape(key, shard)), boxes)
 
     def _tensors(self) -> tuple[ModuleState, dict[str, Tensor]]:
         self.backend.release()

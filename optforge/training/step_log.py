@@ -2,13 +2,15 @@
 
 import math
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from optforge.interface import IGNORE
 from optforge.runtime.clock import Stopwatch
 from optforge.runtime.trees import tensors_in
 from optforge.training.loss_counts import Evaluation
@@ -23,6 +25,18 @@ def tokens_in(inputs: Any) -> tuple[int, int]:
     if first is None:
         return 0, 0
     return len(first), len(first) if first.is_floating_point() else first.numel()
+
+
+def labels_in(inputs: Any, target: Any) -> int:
+    """The tokens with a loss in a batch that is on the host."""
+    labels = inputs.get("labels") if target is None and isinstance(inputs, Mapping) else target
+    return _count_other_than(IGNORE, labels) or 0
+
+
+def _count_other_than(value: int, tensor: Any) -> int | None:
+    if type(tensor) is not Tensor or not tensor.is_cpu or tensor.ndim != 2 or tensor.is_floating_point():
+        return None
+    return int((np.from_dlpack(tensor) != value).sum())  # it can only view host memory, so it can never wait for a GPU
 
 
 class _HostCopy:
@@ -44,6 +58,7 @@ class _UnderWay:
     watch: Stopwatch
     samples: int
     tokens: int
+    real_tokens: float
 
 
 class StepLog:
@@ -60,11 +75,15 @@ class StepLog:
         self._rate = self.updater.optimizer.param_groups[0].get("lr")
         self._rate = self._rate.clone() if isinstance(self._rate, Tensor) else self._rate
         self._samples = self._tokens = 0
+        self._real = 0.0
         self._watch = Stopwatch(self.world.device)
         self._watch.start()
 
-    def count(self, inputs: Any) -> None:
+    def count(self, inputs: Any, real_tokens: float | None = None) -> None:
         samples, tokens = tokens_in(inputs)
+        if real_tokens is None and isinstance(inputs, Mapping):
+            real_tokens = _count_other_than(0, inputs.get("attention_mask"))
+        self._real += tokens if real_tokens is None else real_tokens
         self._samples += samples
         self._tokens += tokens
 
@@ -81,7 +100,8 @@ class StepLog:
         copy = spare.pop() if spare else _HostCopy(len(figures), self.world.device)
         copy.start(figures.values())
         self._watch.stop()
-        self._under_way.append(_UnderWay(row, list(figures), copy, self._watch, self._samples, self._tokens))
+        counts = self._samples, self._tokens, self._real
+        self._under_way.append(_UnderWay(row, list(figures), copy, self._watch, *counts))
         while self._under_way and self._under_way[0].watch.has_finished():
             self._receive()
         self._emit_up_to(steps - steps % self.every)
@@ -104,7 +124,7 @@ class StepLog:
         per_second = self.world.size * 1e3 / time_ms  # takes the other ranks' shares to be the size of this one's
         row = dict(zip(step.names, step.copy.values.tolist(), strict=True)) | step.row | {"step_time_ms": time_ms}
         rates = {"samples_per_s": step.samples * per_second, "tokens_per_s": step.tokens * per_second}
-        self._arrived.append(row | rates)
+        self._arrived.append(row | rates | {"real_tokens_per_s": step.real_tokens * per_second})
         self._spare[len(step.names)].append(step.copy)
 
     def _emit_up_to(self, step: float) -> None:

@@ -10,6 +10,8 @@ from optforge.errors import RecipeError
 from optforge.parallel.optimizers import needs_closure, parameters_of
 from optforge.recipe.recipe import Recipe, check_is_recipe
 from optforge.runtime.world import World
+from optforge.techniques.optimizers.adamw_8bit import AdamW8bit
+from optforge.techniques.optimizers.muon import Muon
 
 models_in_use: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
 
@@ -56,6 +58,14 @@ def check_optimizer(optimizer: Any, scheduler: Any, model: nn.Module, recipe: Re
         raise RecipeError(
             f"{name} needs whole, unscaled gradients of {next(iter(dict(model.named_parameters())))} and the rest. "
             "Use sharding=none or ddp, no pipeline, and a precision other than fp16."
+        )
+    if isinstance(optimizer, AdamW8bit | Muon) and recipe.cuda_graphs.is_on:
+        raise RecipeError(f"{name} counts its steps on the host, which a graph cannot capture. Use cuda_graphs=none.")
+    if isinstance(optimizer, Muon) and recipe.sharding.zero_stage:
+        raise RecipeError(f"Muon needs matrices, which sharding={recipe.sharding.name} flattens. Use sharding=full.")
+    if needs_closure(optimizer) and recipe.precision.rounds_stochastically:
+        raise RecipeError(
+            f"{name} updates all weights together, and cannot round each. Use precision.rounding=nearest."
         )
     epsilons = [group["eps"] for group in optimizer.param_groups if isinstance(group.get("eps"), float)]
     if recipe.precision.stores_fp16 and min(epsilons, default=1) < 2**-24:

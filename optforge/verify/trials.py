@@ -15,13 +15,17 @@ from optforge.api import apply_recipe
 from optforge.errors import RecipeError
 from optforge.parallel.optimizers import needs_closure, parameters_of
 from optforge.recipe.layout import Layout
+from optforge.recipe.options.option import Tolerance
 from optforge.recipe.recipe import Recipe
-from optforge.runtime.trees import as_arguments, tensors_in
+from optforge.runtime.trees import as_arguments, local, tensors_in
 from optforge.runtime.world import World
 from optforge.techniques.cpu.matmul import speed_up_cpu_matmuls
 from optforge.techniques.huggingface import causal_part
+from optforge.techniques.optimizers.adamw_8bit import AdamW8bit
+from optforge.techniques.optimizers.muon import Muon
 from optforge.techniques.patches import Patches
 from optforge.techniques.precision.casting import without_cudnn_tf32
+from optforge.techniques.quantization.layers import packings
 from optforge.training.micro_batches import MicroBatch, Splitter, rows_of, samples_in
 from optforge.training.run import Run, trainer_of
 from optforge.training.scoring import score
@@ -59,6 +63,7 @@ class Trials:
     make_stored_model: Callable[[], tuple[nn.Module, Any]] | None = None  # a model on meta, and its weights
     dropout_layers: int = 0
     seeds_each_micro_batch: bool = False
+    optimizer_tolerance: Tolerance = field(default_factory=Tolerance)
 
     def model(self) -> nn.Module:
         torch.manual_seed(self.seed)
@@ -98,6 +103,8 @@ class Trials:
     def plain(self, recipe: Recipe, split: Split, half: torch.dtype | None = None, noise: float = 0) -> Outcome:
         """`half` and `noise` show what rounding does."""
         model, loss_fn = self.model().to(self.world.device), self.loss_fn()
+        for name, packing in packings(model, recipe.quantization).items():
+            model.get_parameter(name).data = packing.rounded(model.get_parameter(name))
         for weight in model.parameters():
             stays = weight.dtype == half and not weight.requires_grad  # as in a run, whose norms then round too
             if weight.is_floating_point() and weight.dtype.itemsize < 4 and not stays:
@@ -105,6 +112,8 @@ class Trials:
             if noise and weight.is_floating_point():
                 weight.data *= 1 + noise * torch.randn_like(weight)
         optimizer = self.make_optimizer(list(model.parameters()))
+        self.optimizer_tolerance = optimizer.tolerance if isinstance(optimizer, AdamW8bit | Muon) else Tolerance()
+        optimizer = optimizer.exact() if isinstance(optimizer, AdamW8bit) else optimizer
         scheduler = self.options["scheduler"](optimizer) if self.options.get("scheduler") else None
         names: dict[Tensor, str] = {weight: name for name, weight in model.named_parameters()}
         outcome = Outcome(before=_copy(model.state_dict()))
@@ -148,6 +157,11 @@ class Trials:
         outcome.after = _copy(model.state_dict())
         outcome.state_norms = _roots(_state_squares(optimizer, [names.get(w) for w in parameters_of(optimizer)]))
         return outcome
+
+    def first_loss(self, split: Split) -> float:
+        """Of the model as it is made."""
+        model = self.model().to(self.world.device).float()
+        return self.plain_backward(model, self.micro_batches(model, self.batches[0], *split), self.loss_fn()).item()
 
     def under(self, recipe: Recipe) -> Outcome:
         """Every rank calls it. The first gets the weights."""
@@ -232,11 +246,13 @@ def _copy(state: dict[str, Any]) -> dict[str, Tensor]:
 
 def _state_squares(optimizer: torch.optim.Optimizer, names: list[str | None]) -> dict[tuple[str, str], float]:
     squares = {}
-    for name, weight in zip(names, parameters_of(optimizer), strict=True):
-        for key, value in optimizer.state.get(weight, {}).items():
-            if name and isinstance(value, Tensor) and value.shape == weight.shape and value.ndim:
-                local = value.to_local() if hasattr(value, "to_local") else value.to_dense()
-                squares[name, key] = _norm(local) ** 2
+    weights = [(weight, group) for group in optimizer.param_groups for weight in group["params"]]
+    for name, (weight, group) in zip(names, weights, strict=True):
+        state = optimizer.state.get(weight, {})
+        state = {k: local(v) for k, v in state.items() if isinstance(v, Tensor) and v.shape == weight.shape}
+        state = optimizer.exact_state(weight, group) if isinstance(optimizer, AdamW8bit) else state
+        if name and weight.ndim:
+            squares |= {(name, key): _norm(value.to_dense()) ** 2 for key, value in state.items()}
     return squares
 
 

@@ -129,7 +129,7 @@ class _Judge:
     def __init__(self, trials: Trials, tolerance: float | None) -> None:
         self.trials, self.tolerance = trials, tolerance
         self.notes: list[str] = []
-        self._references: dict[Split, Outcome] = {}
+        self._references: dict[tuple[Split, Any], Outcome] = {}
         self._controls: dict[tuple[Any, ...], tuple[Outcome, Errors]] = {}
         self.reference = "fp32"
         probe = trials.model().to(trials.world.device)
@@ -148,13 +148,32 @@ class _Judge:
             )
 
     def checks(self, outcome: Outcome, recipe: Recipe) -> list[Check]:
-        trials, allowed, layout = self.trials, tolerance_of(recipe), Layout.of(recipe, self.trials.world.size)
+        checks = self._of_training(outcome, recipe)
+        if not recipe.quantization.is_on:
+            return checks
+        split = self._split(outcome, recipe)
+        rounded, published = self._references[split, recipe.quantization].losses[0], self.trials.first_loss(split)
+        error, allowed = abs(rounded - published) / (abs(published) or 1), recipe.quantization.loss_tolerance
+        self.notes.append(
+            f"The plain loop trains on the same rounded weights. Rounding them moves the first loss from "
+            f"{published:.4f} to {rounded:.4f}, by {error:.1%}; {allowed:.0%} is allowed."
+        )
+        checks.append(Check("loss", "the rounded weights", error, self.tolerance or allowed))
+        return sorted(checks, key=lambda check: -check.error / check.tolerance)
+
+    def _split(self, outcome: Outcome, recipe: Recipe) -> Split:
+        trials, layout = self.trials, Layout.of(recipe, self.trials.world.size)
         follows_split = self.coupled or trials.seeds_each_micro_batch
         micro_batch = outcome.applied["micro_batch"] if recipe.micro_batch == "auto" else recipe.micro_batch
-        split = (micro_batch, layout.data_ranks, layout.pipeline) if follows_split else (None, 1, 1)
-        if split not in self._references:
-            self._references[split] = trials.plain(recipe, split)
-        reference = self._references[split]
+        return (micro_batch, layout.data_ranks, layout.pipeline) if follows_split else (None, 1, 1)
+
+    def _of_training(self, outcome: Outcome, recipe: Recipe) -> list[Check]:
+        trials, split = self.trials, self._split(outcome, recipe)
+        if (key := (split, recipe.quantization)) not in self._references:
+            self._references[key] = trials.plain(recipe, split)
+        reference, allowed = self._references[key], tolerance_of(recipe)
+        of_optimizer = {name: getattr(trials.optimizer_tolerance, name) for name in _LABELS}
+        allowed = allowed._replace(**{name: max(each, getattr(allowed, name)) for name, each in of_optimizer.items()})
         found, rounding = errors(outcome, reference)
         if lost := [name for name, share in rounding.items() if share > 0.5]:
             self.notes.append(
@@ -165,10 +184,10 @@ class _Judge:
         if checks[0].ok or self.tolerance:
             return checks
         name, half = allowed.rounding, getattr(torch, allowed.control_dtype) if allowed.control_dtype else None
-        if (name, split) not in self._controls:
+        if (name, key) not in self._controls:
             control = trials.plain(recipe, split, half, 0 if half else 4 * torch.finfo(torch.float32).eps)
-            self._controls[name, split] = control, errors(control, reference)[0]
-        control, noise = self._controls[name, split]
+            self._controls[name, key] = control, errors(control, reference)[0]
+        control, noise = self._controls[name, key]
         widened = judge(found, rounding, allowed, noise, None)
         if widened[0].ok:
             self.notes.append(f"The tolerances are widened to what {name} rounding does to the plain loop itself.")

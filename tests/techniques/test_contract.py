@@ -20,12 +20,18 @@ CPU, HOPPER = Machine(False), Machine(True, (9, 0))
 KINDS = {group: type(option) for group, option in options_of(optforge.Recipe()).items()}
 NAMES = {group: get_args(get_type_hints(kind)["name"]) for group, kind in KINDS.items()}
 every_option = pytest.mark.parametrize(
-    ("group", "name"), [(each.group, name) for each in TECHNIQUES for name in NAMES[each.group]]
+    ("group", "name"), [(group, name) for group in GROUPS if group != "sharding" for name in NAMES[group]]
 )
 
 
+def partly_frozen():
+    model = small_gpt()
+    model.h[1].mlp.requires_grad_(False)
+    return model
+
+
 def test_every_group_is_a_technique_or_the_sharding():
-    assert sorted([*(each.group for each in TECHNIQUES), "sharding"]) == sorted(GROUPS)
+    assert sorted({*(each.group for each in TECHNIQUES), "sharding"}) == sorted(GROUPS)
 
 
 @pytest.mark.parametrize("group", GROUPS)
@@ -45,15 +51,15 @@ def test_it_is_refused_with_a_fix_or_estimated(group, name):
             assert f"{group}={name}" in refusal and "se " in refusal.rpartition(". ")[2]
     check_hardware(recipe, HOPPER)
     check_hardware(as_traced(recipe, HOPPER), CPU)
-    found = Estimator(replace(SMALL_GPT, optimizer=sgd, _traces={}), "h100", "learned").estimate(
-        recipe, recipe.pipeline.depth
-    )
+    found = Estimator(
+        replace(SMALL_GPT, make_model=partly_frozen, optimizer=sgd, _traces={}), "h100", "learned"
+    ).estimate(recipe, recipe.pipeline.depth)
     assert found.step_time_ms > 0 and not any("No cost" in note for note in found.notes)
 
 
 @every_option
 def test_it_keeps_the_keys_and_can_be_taken_back(group, name):
-    model = small_gpt()
+    model = partly_frozen()
     before = list(model.state_dict()), [set(vars(module)) for module in model.modules()]
     target = Transformed(model, sgd(model.parameters()), recipe_of(f"{group}={name}"), torch.device("cpu"), [*model.h])
     with target.patches:
@@ -73,5 +79,6 @@ def test_it_keeps_the_keys_and_can_be_taken_back(group, name):
 )
 def test_it_trains_within_its_own_tolerance(group, name):
     recipe = recipe_of(f"{group}={name}")
-    verdict = optforge.verify(small_gpt, lambda: token_batches()[0], recipe, optimizer=sgd, loss_fn=token_loss)
-    assert verdict.ok and verdict.worst("loss")[0].error <= tolerance_of(recipe).loss
+    verdict = optforge.verify(partly_frozen, lambda: token_batches()[0], recipe, optimizer=sgd, loss_fn=token_loss)
+    steps = [check for check in verdict.worst("loss", 9) if check.name.startswith("step")]
+    assert verdict.ok and steps[0].error <= tolerance_of(recipe).loss

@@ -14,6 +14,7 @@ _TF32_ROUNDING = _FP16_ROUNDING._replace(rounding="tf32", control_is_alike=False
 @dataclass(frozen=True)
 class Precision(Option):
     name: Literal["fp32", "tf32", "bf16", "fp16", "bf16_true", "fp16_true"] = "fp32"
+    rounding: Literal["nearest", "stochastic"] = "nearest"
 
     in_bf16 = Fact("bf16", "bf16_true")
     in_half = Fact("bf16", "fp16", "bf16_true", "fp16_true")
@@ -37,6 +38,20 @@ class Precision(Option):
         return Precision("bf16_true" if self.in_bf16 else "fp16_true") if self.in_half else self
 
     @property
+    def rounds_stochastically(self) -> bool:
+        return self.rounding == "stochastic"
+
+    def refusals(self, recipe: Any) -> Iterator[str]:
+        if self.rounds_stochastically and self.name != "bf16_true":
+            yield "precision.rounding=stochastic is for weights that are stored in bf16. Use precision=bf16_true."
+        if self.rounds_stochastically and recipe.cuda_graphs.is_on:
+            yield "A graph would replay one step's random rounding. Use cuda_graphs=none or precision.rounding=nearest."
+
+    def unchecked(self, recipe: Any, machine: Machine, ranks: int) -> Iterator[str]:
+        if self.rounds_stochastically:
+            yield "stochastic rounding, for which rounding to the nearest stands in"
+
+    @property
     def tolerance(self) -> Tolerance:
         if self.in_half:
             return BF16_ROUNDING if self.in_bf16 else _FP16_ROUNDING
@@ -54,4 +69,4 @@ class Precision(Option):
         return [cls("fp32"), cls("tf32"), half, *([half.without_masters] if scope.allow_lossy else [])]
 
     def as_traced(self, recipe: Any, machine: Machine) -> Self:
-        return type(self)() if self.in_tf32 else self
+        return type(self)() if self.in_tf32 else type(self)(self.name)

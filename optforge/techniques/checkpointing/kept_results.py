@@ -16,6 +16,7 @@ from optforge.runtime import private
 from optforge.runtime.trees import map_tensors, tensors_in
 
 _COSTLY = ("aten::mm", "aten::addmm", "aten::bmm", "aten::baddbmm", "aten::convolution", "aten::_scaled_dot_product_")
+_COSTLY += ("aten::_flash_attention_f", "aten::_efficient_attention_f", "optforge::")  # type: ignore[assignment]
 
 
 def is_costly(operator: Any) -> bool:

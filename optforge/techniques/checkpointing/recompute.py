@@ -2,8 +2,9 @@
 
 import itertools
 import random
+import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +15,7 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 from optforge.errors import RecipeError
 from optforge.runtime import private
 from optforge.techniques.blocks import select_modules
+from optforge.techniques.checkpointing.host_stash import HostStash
 from optforge.techniques.checkpointing.kept_results import KeptResults, is_costly, is_random
 from optforge.techniques.huggingface import drop_generation_cache
 from optforge.techniques.patches import Forward, forward_of
@@ -25,6 +27,7 @@ class Checkpointed:
     plain: Forward
     selective: bool
     captured: bool  # a CUDA graph cannot save and restore the random state, so the random results are kept instead
+    stash: HostStash | None = None
 
     def around(self, inner: Forward) -> Forward:
         keep_costly, keep_random = self.selective, self.captured
@@ -36,20 +39,24 @@ class Checkpointed:
             if not torch.is_grad_enabled():
                 return inner(module, *args, **kwargs)
 
-            def run(*positional: Any) -> Any:
-                return inner(module, *positional, **kwargs)
-
             if torch.compiler.is_compiling():
-                return checkpoint(run, *args, use_reentrant=False, **traced_options)
+                return checkpoint(
+                    lambda *given: inner(module, *given, **kwargs), *args, use_reentrant=False, **traced_options
+                )
             # Keyword tensors are passed too: they tell checkpoint which device's random state to keep.
-            return checkpoint(
-                lambda *values: run(*values[: len(args)]),
-                *args,
-                *kwargs.values(),
-                use_reentrant=False,
-                preserve_rng_state=not keep_random,
-                context_fn=lambda: _eager_contexts(module, keep_costly, keep_random),
-            )
+            values, count, names = (*args, *kwargs.values()), len(args), list(kwargs)
+
+            def run(*given: Any) -> Any:
+                return inner(module, *given[:count], **dict(zip(names, given[count:], strict=True)))
+
+            with self.stash.parking(values) if self.stash else nullcontext():
+                return checkpoint(
+                    run,
+                    *values,
+                    use_reentrant=False,
+                    preserve_rng_state=not keep_random,
+                    context_fn=lambda: _eager_contexts(module, keep_costly, keep_random),
+                )
 
         return forward
 
@@ -68,8 +75,11 @@ def _apply(target: Transformed) -> None:
         )
     if settings.blocks and settings.blocks > len(blocks):
         raise RecipeError(f"checkpointing.blocks={settings.blocks}, but there are {len(blocks)}. Use that, or fewer.")
+    stash = HostStash(target.device) if settings.offloads else None
+    if stash and target.device.type == "cpu":
+        warnings.warn("On a CPU, checkpointing=offload saves nothing over checkpointing=full.", stacklevel=2)
     for block in blocks[: settings.blocks : 2 if settings.skips_every_other else 1]:
-        how = Checkpointed(forward_of(block), settings.keeps_matmuls, target.recipe.cuda_graphs.is_on)
+        how = Checkpointed(forward_of(block), settings.keeps_matmuls, target.recipe.cuda_graphs.is_on, stash)
         target.checkpointed[block] = how
         target.patches.set_forward(block, how.around(how.plain))
 

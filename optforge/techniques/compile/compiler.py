@@ -55,7 +55,10 @@ class _BlockCompiler:
     ) -> None:
         self.forward, self.checkpoint, self.backend = forward, checkpoint, backend
         self.record, self.whole = record, whole
-        self.compiled = self._compile(forward, fullgraph=whole)
+        if checkpoint and checkpoint.stash:  # which has to see the block's inputs being saved
+            self.compiled = checkpoint.around(self._compile(checkpoint.plain, fullgraph=whole))
+        else:
+            self.compiled = self._compile(forward, fullgraph=whole)
         self.has_graphs = False
 
     def as_forward(self) -> Forward:

@@ -4,12 +4,14 @@ import functools
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from optforge.runtime.devices import runs_as_gpu
 from optforge.techniques.cpu.matmul import adds_product_in_place
+from optforge.techniques.unpad.rows import rounded_up
 
 _CHUNK_LOGITS = {"cpu": 3 * 2**23, "cuda": 2**28}
 _FEWEST_ROWS = 128  # with fewer, reading the weight takes longer than multiplying by it
@@ -23,6 +25,8 @@ class LossOptions:
     ignore_index: int
     mean: bool
     compiled: bool
+    skips_unlabelled: bool = False
+    most_labels: int | None = None  # on a GPU, where counting them would wait
 
 
 def chunked_cross_entropy(
@@ -41,7 +45,7 @@ class _ChunkedLoss(torch.autograd.Function):
         ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, options: LossOptions, train: bool
     ) -> Tensor:
         needs = [train and need for need in ctx.needs_input_grad[:3]]
-        total, ctx.gradients = _sum_over_chunks(hidden, weight, bias, target, options, needs)
+        total, ctx.gradients = _sum_over_labelled(hidden, weight, bias, target, options, needs)
         ctx.averaged_items = (target != options.ignore_index).sum() if options.mean else "sum"
         ctx.options = options
         ctx.save_for_backward(hidden, weight, bias, target)
@@ -54,6 +58,22 @@ class _ChunkedLoss(torch.autograd.Function):
             return *_plain_gradients(ctx, upstream), None, None, None
         factor = upstream / ctx.averaged_items.clamp(min=1) if ctx.options.mean else upstream
         return *(None if gradient is None else gradient.mul_(factor) for gradient in gradients), None, None, None
+
+
+def _sum_over_labelled(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, options: LossOptions, needs: list[bool]
+) -> tuple[Tensor, list[Tensor | None]]:
+    kept = target != options.ignore_index
+    count = options.most_labels
+    if options.skips_unlabelled and not runs_as_gpu(target):
+        count = max(1, int(np.from_dlpack(kept).sum()))
+    if not options.skips_unlabelled or count is None or count >= len(target):
+        return _sum_over_chunks(hidden, weight, bias, target, options, needs)
+    rows = kept.argsort(descending=True, stable=True)[: rounded_up(count)]
+    total, (d_rows, *others) = _sum_over_chunks(hidden[rows], weight, bias, target[rows], options, needs)
+    d_hidden = None if d_rows is None else d_rows.new_zeros(hidden.shape).index_copy_(0, rows, d_rows)
+    # Should a loss have labels that the host has not seen, it must not go unnoticed.
+    return total.masked_fill(kept.sum() > len(rows), float("nan")), [d_hidden, *others]
 
 
 def _sum_over_chunks(

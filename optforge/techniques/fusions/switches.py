@@ -43,9 +43,8 @@ def _apply(target: Transformed) -> None:
                 patches.set_forward(module, lambda _, input: _tanh_gelu(input))
                 target.note_fusion("activations")
     if switches.chunks_loss(recipe) and target.optimizer and (head := find_vocabulary_head(model)) is not None:
-        compiled = recipe.compile_mode.is_on
-        target.vocabulary_loss = VocabularyLoss(head, compiled, patches, lambda: target.note_fusion("vocab_loss"))
-    if target.decoding_rows and switches.cpu_matmul and on_cpu:
+        target.vocabulary_loss = VocabularyLoss(head, target)
+    if target.decoding_rows and switches.cpu_matmul and on_cpu and not target.quantized:
         if target.decoding_rows == 1 and not recipe.compile_mode.is_on and stream_weights(model, patches):
             target.note_fusion("streamed_weights")
         elif pack_weights(model, target.decoding_rows, patches):

@@ -5,6 +5,7 @@ cross-entropy of it is the chunked loss. Any other use computes the real logits 
 fused exactly where it is the same loss, whoever wrote it, and no output is taken away.
 """
 
+import functools
 import inspect
 import weakref
 from collections.abc import Callable, Iterator
@@ -15,12 +16,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from optforge.interface import IGNORE
 from optforge.runtime import private
 from optforge.runtime.trees import map_tensors
+from optforge.runtime.world import tracing_alone
 from optforge.techniques.fusions.chunked_loss import LossOptions, chunked_cross_entropy
 from optforge.techniques.huggingface import causal_part, pretrained_parts
-from optforge.techniques.patches import Patches, forward_of
+from optforge.techniques.patches import forward_of
 from optforge.techniques.precision import mixed_dtypes
+from optforge.techniques.technique import Transformed
 
 _PROPERTIES = ("shape", "dtype", "device", "ndim", "requires_grad", "is_cuda", "layout")
 _METADATA = {getattr(Tensor, name).__get__ for name in _PROPERTIES} | {
@@ -30,8 +34,11 @@ _RESHAPES = {Tensor.view, Tensor.reshape, Tensor.flatten, Tensor.contiguous, tor
 
 
 class VocabularyLoss:
-    def __init__(self, head: nn.Linear, compiled: bool, patches: Patches, on_fused: Callable[[], None]) -> None:
-        self.compiled, self.on_fused = compiled, on_fused
+    def __init__(self, head: nn.Linear, target: Transformed) -> None:
+        patches, self.unpadding, self.compiled = target.patches, target.unpadding, target.recipe.compile_mode.is_on
+        self.on_fused = functools.partial(target.note_fusion, "vocab_loss")
+        # A graph has fixed shapes, and an estimate is of a batch that is all labels.
+        self.skips_unlabelled = not (target.recipe.cuda_graphs.is_on or tracing_alone.get())
         self.stand_ins: list[weakref.ref[LazyLogits]] | None = None
         plain = forward_of(head)
 
@@ -42,7 +49,7 @@ class VocabularyLoss:
             return _Projection(self, module, hidden).stand_in(hidden, None, None)
 
         patches.set_forward(head, forward)
-        if compiled:
+        if self.compiled:
             private.never_trace(LazyLogits)
 
     @contextmanager
@@ -175,6 +182,8 @@ def _fused_loss(_: Any, lazy: LazyLogits, args: tuple[Any, ...], kwargs: dict[st
     source = lazy.projection
     if private.version(source.hidden) != source.hidden_version:
         return None
-    source.owner.on_fused()
-    options = LossOptions(source.dtype, kwargs.get("ignore_index", -100), reduction == "mean", source.owner.compiled)
+    owner, ignored = source.owner, kwargs.get("ignore_index", IGNORE)
+    owner.on_fused()
+    most = owner.unpadding.most_labels(len(target)) if ignored == IGNORE else None
+    options = LossOptions(source.dtype, ignored, reduction == "mean", owner.compiled, owner.skips_unlabelled, most)
     return chunked_cross_entropy(lazy.hidden, source.weight, source.bias, target, options)

@@ -1,7 +1,7 @@
 """Causal attention that stays within each record, with no mask.
 
-The records' *bounds* travel in the place of the attention mask, so they reach every block, also when it is recomputed or
-compiled. They are the offsets at which the records begin, in the rows laid end to end, and then the total. The last
+The records' *bounds* travel in the place of the attention mask, so they reach every block, also when it is recomputed
+or compiled. They are the offsets at which the records begin, in the rows laid end to end, and then the total. The last
 record holds what attends to nothing, and its output is zero.
 """
 

@@ -1,7 +1,8 @@
 """Decides for each micro-batch whether it runs record by record, from what the host knows of it.
 
 That takes a model whose records stay apart, and a loss that reads no padding. The first is tried on a copy. The second
-follows from the labels where the loss is known. Any other loss gets one padded micro-batch, and its gradient is watched.
+follows from the labels where the loss is known. Any other loss gets one padded micro-batch, and its gradient is
+watched.
 """
 
 import functools
@@ -18,11 +19,12 @@ from torch import Tensor, nn
 from optforge.interface import IGNORE
 from optforge.runtime import private
 from optforge.runtime.trees import tensors_in
+from optforge.runtime.world import tracing_alone
 from optforge.techniques.huggingface import causal_part
 from optforge.techniques.patches import forward_of
 from optforge.techniques.technique import Technique, Transformed
-from optforge.techniques.unpad.evidence import Decoder, Evidence, against_kernel, decoder_of
-from optforge.techniques.unpad.rows import Form, Packed, Padded, record_lengths, rounded_up
+from optforge.techniques.unpad.evidence import Evidence, against_kernel, decoder_of
+from optforge.techniques.unpad.rows import Form, Packed, Padded, record_lengths
 
 _INPUTS = ("input_ids", "attention_mask", "position_ids")
 _ON_GPU = "the batch is on the GPU, where reading it would wait; pass it on the host"
@@ -86,9 +88,13 @@ class Unpadding:
     def running(self, inputs: Any, target: Any, placed: Any, loss_fn: Any, counts: bool) -> Iterator[None]:
         """`placed` is `inputs` on the device."""
         named, before = _named(inputs), self._batch
-        if "input_ids" in named and not any(tensor.is_inference() for tensor in _named(placed).values()):
+        if (
+            "input_ids" in named
+            and not tracing_alone.get()
+            and not any(tensor.is_inference() for tensor in _named(placed).values())
+        ):
             shape, mask = named["input_ids"].shape, named.get("attention_mask")
-            if mask is not None and not mask.is_cpu:
+            if self.is_on and mask is not None and not mask.is_cpu and not self._assumed:
                 self._refuse(_ON_GPU)
             real = _on_host(mask, shape)
             labelled, is_known = self._labelled(inputs, target, loss_fn, shape)
@@ -97,6 +103,8 @@ class Unpadding:
             if mask is None and "position_ids" not in named and is_known and loss_fn is not None:
                 real = np.maximum.accumulate(labelled[:, ::-1], 1)[:, ::-1]  # type: ignore[index]  # up to the last label
             self._batch = _Batch(given, self.packing_of(inputs), real, labelled, is_known, counts)
+            if self.is_on and self.decoder is None and mask is not None and real is not None and not real.all():
+                self._allows("right", 0)  # to say why not
         try:
             yield
         finally:
@@ -114,7 +122,7 @@ class Unpadding:
             return None
         is_known = batch.labelled is not None and batch.has_known_loss and batch.is_scored
         count = int(batch.labelled.sum()) if is_known else batch.computed  # type: ignore[union-attr]
-        return None if count is None else rounded_up(max(1, count))
+        return None if count is None else max(1, count)
 
     def decode(self, decoder: Callable[..., Any], arguments: dict[str, Any]) -> Any:
         """`arguments` are those that are not None."""
@@ -132,11 +140,6 @@ class Unpadding:
         batch.computed = int(rows.computed.sum()) if isinstance(rows, Padded) else None
         has_cache = self.decoder and self.decoder.method == "forward"
         return rows.call(decoder, arguments | ({"use_cache": False} if has_cache else {}))
-
-    def look_at_padding(self) -> None:
-        """For a model that has no decoder to ask."""
-        if self.is_on and self._batch and self._batch.real is not None and not self._batch.real.all():
-            self._allows("right", 0)
 
     def _labelled(self, inputs: Any, target: Any, loss_fn: Any, shape: torch.Size) -> tuple[np.ndarray | None, bool]:
         if getattr(loss_fn, "reads_labelled_only", False) and (labels := _on_host(target, shape)) is not None:
@@ -223,7 +226,8 @@ def _gets_the_batch(batch: _Batch, arguments: dict[str, Any]) -> bool:
         return False
     shape = batch.given["input_ids"][0].shape
     return all(
-        arguments[name] is tensor and private.version(tensor) == version for name, (tensor, version) in batch.given.items()
+        arguments[name] is tensor and private.version(tensor) == version
+        for name, (tensor, version) in batch.given.items()
     ) and all(tensor.shape in ((), shape, (1, shape[1])) for tensor in tensors_in(arguments))
 
 

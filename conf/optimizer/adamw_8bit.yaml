@@ -1,0 +1,5 @@
+kind: adamw_8bit
+lr: ${model.lr}
+betas: [0.9, 0.95]
+eps: null  # null is 1e-8, and 1e-4 under fp16_true, which cannot hold less
+weight_decay: 0.01  # not applied to biases and norms
