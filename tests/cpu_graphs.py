@@ -60,7 +60,7 @@ class _Recording(private.TorchDispatchMode):
             if storage.data_ptr() not in self.before:
                 self.before[storage.data_ptr()] = storage, storage.clone()
         output = func(*args, **kwargs)
-        if func.namespace == "aten" and torch.Tag.inplace_view not in func.tags:
+        if func.namespace in ("aten", "optforge") and torch.Tag.inplace_view not in func.tags:
             self.operations.append((func, *_pinned((args, kwargs, output))))
         return output
 

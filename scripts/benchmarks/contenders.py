@@ -1,5 +1,6 @@
 """Runs one contender on one workload in this process, and prints its figures as a line of JSON."""
 
+from benchmarks.sft_contenders import fine_tune
 import json
 import statistics
 import sys
@@ -37,6 +38,8 @@ class Work:
     device: str = "cpu"
     steps: int = 3
     decodes: bool = False
+    records: str | None = None  # a file to fine-tune on, `batch` records an update
+    lora: bool = False
 
     @property
     def half(self) -> torch.dtype | None:
@@ -202,4 +205,5 @@ def decode(work: Work, name: str, overrides: list[str]) -> dict[str, Any]:
 if __name__ == "__main__":
     settings, contender, *recipe_overrides = sys.argv[1:]
     chosen = Work(**json.loads(settings))
-    print(json.dumps((decode if chosen.decodes else train)(chosen, contender, recipe_overrides)))
+    job = fine_tune if chosen.records else decode if chosen.decodes else train
+    print(json.dumps(job(chosen, contender, recipe_overrides)))

@@ -21,7 +21,8 @@ from tests.parallel.test_steady_step import no_host_reads
 from tests.techniques.test_graphs import device  # noqa: F401
 
 two = OnRanks(2)
-MODELS = {name: TINY[name] for name in ("llama", "gpt2", "gemma2")} | {"ours": small_gpt}
+MODELS = {name: TINY[name] for name in ("llama", "gpt2")} | {"ours": small_gpt}
+MODELS["qwen3"] = lambda: transformers.Qwen3ForCausalLM(transformers.Qwen3Config(**SIZES, num_key_value_heads=1))
 LEAKING = {
     "state space": lambda: transformers.MambaForCausalLM(transformers.MambaConfig(**SIZES, state_size=4)),
     "convolution": lambda: transformers.Lfm2ForCausalLM(

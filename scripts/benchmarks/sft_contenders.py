@@ -1,0 +1,124 @@
+"""Fine-tunes on records in this process, with optforge or with TRL's SFTTrainer, and gives the figures."""
+
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+
+import optforge
+from optforge.data.packing import PackedRows
+from optforge.data.samples import Part, Samples
+from optforge.data.splits import build_data
+from optforge.interface import IGNORE
+from optforge.models.build import build_model
+from optforge.models.built import Built
+from optforge.models.partial import add_lora
+from optforge.recipe.data import DataSettings
+from optforge.recipe.job import ModelSettings
+from optforge.runtime.memory import peak_rss_bytes
+
+_RATE, _UNTIMED = 1e-4, 2
+LORA = {"r": 16, "lora_alpha": 32, "target_modules": "all-linear"}
+
+
+class _Meter:
+    """The first update warms up, the second has its memory measured, and the others are timed."""
+
+    def __init__(self) -> None:
+        self.seconds: list[float] = []
+        self.tokens: list[int] = []
+        self.losses: list[float] = []
+
+    @contextmanager
+    def update(self) -> Iterator[None]:
+        self.tokens.append(0)
+        with ExitStack() as stack:
+            if len(self.tokens) == _UNTIMED:
+                self.memory = stack.enter_context(optforge.track_memory("cpu"))
+            started = time.perf_counter()
+            yield
+            self.seconds.append(time.perf_counter() - started)
+
+    def figures(self, check: list[float]) -> dict[str, Any]:
+        speed = sum(self.tokens[_UNTIMED:]) / sum(self.seconds[_UNTIMED:])
+        memory = {"peak_bytes": self.memory.peak_bytes, "rss_bytes": peak_rss_bytes()}
+        return {"tokens_per_s": speed, "warmup_s": self.seconds[0], "check": check} | memory
+
+
+def first_records(work: Any, built: Built) -> Samples:
+    whole = build_data(DataSettings("text", path=work.records, val_fraction=0), built.interface, work.length, 0)[0]
+    return Part(whole, range(work.batch * (work.steps + _UNTIMED)))
+
+
+def _rows_an_update(work: Any, records: Samples) -> int:
+    return max(1, round(records.real_tokens(range(len(records))).mean() * work.batch / work.length))
+
+
+def with_optforge(work: Any, packs: bool, overrides: list[str]) -> dict[str, Any]:
+    built = build_model(ModelSettings("hf", work.model), half=bool(work.half))
+    samples, size, meter = first_records(work, built), work.batch, _Meter()
+    if packs:
+        samples, size = PackedRows(samples, built.interface, work.length), _rows_an_update(work, samples)
+    torch.manual_seed(0)
+    model = add_lora(built.model, LORA, "causal") if work.lora else built.model
+    optimizer = torch.optim.AdamW([w for w in model.parameters() if w.requires_grad], _RATE, weight_decay=0)
+    recipe = optforge.load_recipe(f"precision={work.precision}", "clip_norm=1", *overrides)
+    learned = 0
+    with optforge.apply_recipe(model, optimizer, recipe, loss_fn=built.loss_fn, device="cpu") as run:
+        for start in range(0, len(samples), size):
+            indices = range(start, min(start + size, len(samples)))
+            with meter.update():
+                inputs, target = samples.batch(indices)
+                meter.losses.append(run.step(inputs, target).loss.item())
+            meter.tokens[-1], learned = int(samples.real_tokens(indices).sum()), learned + int((target != IGNORE).sum())
+    return meter.figures([learned] if packs else meter.losses)
+
+
+def with_trl(work: Any, fastest: bool) -> dict[str, Any]:
+    """It gets the same tokens and labels. Its fastest way with packed rows is one at a time: it masks their square."""
+    import datasets
+    import peft
+    import transformers
+    import trl
+
+    records = first_records(work, build_model(ModelSettings("hf", work.model), half=True))
+    rows = [(ids.tolist(), labels.tolist()) for ids, labels in map(records.row, range(len(records)))]
+    columns = {"input_ids": [ids + [max(0, labels[-1])] for ids, labels in rows]}
+    columns["labels"] = [[IGNORE, *labels] for _, labels in rows]
+    settings: dict[str, Any] = {"per_device_train_batch_size": work.batch, "bf16": bool(work.half)}
+    if fastest:
+        settings |= {"packing": True, "gradient_checkpointing": False, "loss_type": "chunked_nll"}
+        settings |= {"per_device_train_batch_size": 1, "gradient_accumulation_steps": _rows_an_update(work, records)}
+        settings["model_init_kwargs"] = {"dtype": work.half if work.half and work.lora else torch.float32}
+    meter, update, learned = _Meter(), ExitStack(), []
+
+    class Timing(transformers.TrainerCallback):
+        def on_step_begin(self, *_: Any, **__: Any) -> None:
+            update.enter_context(meter.update())
+
+        def on_step_end(self, *_: Any, **__: Any) -> None:
+            update.close()
+
+    class Counting(trl.SFTTrainer):
+        def training_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+            mask = inputs.get("attention_mask")
+            meter.tokens[-1] += inputs["input_ids"].numel() if mask is None else int(mask.sum())
+            learned.append(int((inputs["labels"][:, 1:] != IGNORE).sum()))
+            meter.losses.append((loss := super().training_step(model, inputs, *args, **kwargs)).item())
+            return loss
+
+    with tempfile.TemporaryDirectory() as folder:
+        same = {"learning_rate": _RATE, "lr_scheduler_type": "constant", "train_sampling_strategy": "sequential"}
+        same |= {"num_train_epochs": 1, "max_length": work.length, "use_cpu": True}
+        config = trl.SFTConfig(folder, **settings, **same, save_strategy="no", report_to="none", disable_tqdm=True)
+        adapters, data = peft.LoraConfig(**LORA) if work.lora else None, datasets.Dataset.from_dict(columns)
+        Counting(work.model, config, train_dataset=data, peft_config=adapters, callbacks=[Timing()]).train()
+    return meter.figures([sum(learned)] if fastest else meter.losses)
+
+
+def fine_tune(work: Any, name: str, overrides: list[str]) -> dict[str, Any]:
+    packs = name.endswith("packed")
+    return with_trl(work, packs) if name.startswith("TRL") else with_optforge(work, packs, overrides)
