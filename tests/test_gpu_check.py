@@ -100,3 +100,11 @@ def test_a_wrong_bundle_is_refused(bundle, monkeypatch):
     with pytest.raises(SystemExit, match="the limit is 50"):
         gpu_bundle.make(bundle, PYTHON, "x86_64", {})
     assert (bundle / "package.whl").exists()
+
+
+@pytest.mark.thorough
+def test_the_fine_tuning_part_runs_at_a_small_size():
+    from benchmarks.gpu_fine_tuning import Bench
+
+    rows = list(Bench("cpu", *[(64, 32, 64, 2, 4)] * 2, 16).rows())
+    assert len(rows) == 10 and all(0 < row.value < float("inf") for row in rows)

@@ -1,6 +1,5 @@
 """Runs one contender on one workload in this process, and prints its figures as a line of JSON."""
 
-from benchmarks.sft_contenders import fine_tune
 import json
 import statistics
 import sys
@@ -14,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 import optforge
+from benchmarks.sft_contenders import fine_tune
 from optforge.interface import Interface
 from optforge.jobs.decoders import make_decoder
 from optforge.models.built import Built, token_loss

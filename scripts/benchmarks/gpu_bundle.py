@@ -21,12 +21,12 @@ ROOT = Path(__file__).parents[2]
 DEFAULT_FOLDER = ROOT / "dist/gpu-bundle"
 _WIKITEXT = ROOT.parent / "shared/data/wikitext2"
 _MOST_BYTES = 50 * 2**20
-_FOR_THE_CHECK = ("pytest", "pytest-xdist", "accelerate")
+_FOR_THE_CHECK = ("pytest", "pytest-xdist", "accelerate", "peft", "torchao")
 _ALREADY_THERE = {  # torch, transformers and what they install
     *("torch", "filelock", "jinja2", "setuptools", "transformers", "huggingface-hub", "tokenizers", "safetensors"),
     *("numpy", "pyyaml", "tqdm", "packaging", "rich", "pygments", "certifi", "idna"),
 }
-_SMALLER_AS_PYTHON = {"fonttools"}  # by 5 MiB
+_SMALLER_AS_PYTHON = {"fonttools", "torchao"}
 
 
 def needed(requirements: Iterable[str], python: str) -> dict[str, metadata.Distribution]:

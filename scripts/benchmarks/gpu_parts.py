@@ -107,7 +107,7 @@ def check_ready() -> None:
         "benchmarks.plans",
     ):
         import_module(module)
-    for module in ("wandb", "deepspeed", "accelerate", "transformers.models.gpt2.modeling_gpt2"):
+    for module in ("wandb", "deepspeed", "accelerate", "peft", "torchao", "transformers.models.gpt2.modeling_gpt2"):
         import_module(module)
     rows: list[tuple[str, ...]] = []
     run_tests(lambda *row: rows.append(row), cuda_test_files())  # each is skipped

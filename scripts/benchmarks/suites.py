@@ -2,13 +2,15 @@
 
 import argparse
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 import torch
 
 import optforge
+from benchmarks import fine_tuning
 from benchmarks.contenders import Work
+from benchmarks.gpu_fine_tuning import gpu_fine_tune
 from benchmarks.race import Entry, Race, Target, markdown
 from optforge.models.built import class_loss, token_loss
 from optforge.models.encoder import Encoder
@@ -209,12 +211,13 @@ CPU_SUITES = {
     suite.__name__: suite
     for suite in (train, train_compiled, widened, decode, decode_avx2, overhead, checkpointing, long_sequences)
 }
-GPU_SUITES = {suite.__name__: suite for suite in (gpu_train, gpu_decode, gpu_graphs)}
+CPU_SUITES |= {suite.__name__: suite for suite in fine_tuning.SUITES}
+GPU_SUITES = {suite.__name__: suite for suite in (gpu_train, gpu_fine_tune, gpu_decode, gpu_graphs)}
 HEADER = ("target", "measured", "must be", "result")
 
 
 def main() -> None:
-    suites: dict[str, Callable[[int], list[Target]]] = CPU_SUITES | GPU_SUITES
+    suites: dict[str, Callable[[int], Iterable[Target]]] = CPU_SUITES | GPU_SUITES
     parser = argparse.ArgumentParser("compare_peers", description="optforge beside its peers. Keep the machine quiet.")
     parser.add_argument("suites", nargs="*", help=f"of {', '.join(suites)}; by default all for this machine")
     parser.add_argument("--rounds", type=int, default=5)

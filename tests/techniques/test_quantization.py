@@ -34,7 +34,13 @@ def with_lora(name="llama", rounded=None):
 
 
 def qlora(name="llama", rounded=None, **changes):
-    return Training(lambda: with_lora(name, rounded), padded_batches, next_token_loss, lambda w: torch.optim.SGD(w, 0.005), **changes)
+    return Training(
+        lambda: with_lora(name, rounded),
+        padded_batches,
+        next_token_loss,
+        lambda w: torch.optim.SGD(w, 0.005),
+        **changes,
+    )
 
 
 def assert_trains_as_rounded(option, *overrides, name="llama", atol=1e-5, **changes):

@@ -81,4 +81,6 @@ def _as_int8(blocks: Tensor) -> tuple[Tensor, Tensor]:
     """The largest value of a block, whatever its sign, becomes -128. So the scale is exact."""
     scales = blocks.gather(1, blocks.abs().argmax(1, keepdim=True)) / -128
     divisors = scales.masked_fill(scales == 0, 1)
-    return torchao_quantization().quantize_affine(blocks, (1, BLOCK), divisors, torch.zeros_like(scales), torch.int8), scales.bfloat16()
+    return torchao_quantization().quantize_affine(
+        blocks, (1, BLOCK), divisors, torch.zeros_like(scales), torch.int8
+    ), scales.bfloat16()
