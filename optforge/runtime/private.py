@@ -355,9 +355,9 @@ def drop_forward_hooks(module: nn.Module) -> None:
     module._forward_pre_hooks.clear()
 
 
-def cpu_attention(query: Tensor, key: Tensor, value: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+def cpu_attention(*operands: Tensor, scale: float) -> tuple[Tensor, Tensor]:
     """Causal. It also gives the log-sum-exp, which its backward pass takes."""
-    return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(query, key, value, 0.0, True, scale=scale)
+    return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(*operands, 0.0, True, scale=scale)
 
 
 def cpu_attention_backward(*operands: Tensor, scale: float) -> tuple[Tensor, ...]:

@@ -245,7 +245,7 @@ def _copy(state: dict[str, Any]) -> dict[str, Tensor]:
 
 
 def _state_squares(optimizer: torch.optim.Optimizer, names: list[str | None]) -> dict[tuple[str, str], float]:
-    squares = {}
+    squares: dict[tuple[str, str], float] = {}
     weights = [(weight, group) for group in optimizer.param_groups for weight in group["params"]]
     for name, (weight, group) in zip(names, weights, strict=True):
         state = optimizer.state.get(weight, {})

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.utils.flop_counter import FlopCounterMode
 
 import optforge
 from benchmarks.contenders import Work
@@ -16,6 +15,7 @@ from benchmarks.jobs import run_job
 from benchmarks.race import Entry, Race, Target
 from benchmarks.sft_contenders import first_records
 from optforge.checkpoint.reader import open_checkpoint
+from optforge.checkpoint.weight_files import list_weights
 from optforge.models.build import build_model
 from optforge.recipe.job import ModelSettings
 from optforge.runtime import private
@@ -68,32 +68,39 @@ def unpadded_flops(rounds: int) -> list[Target]:
         recipe, options = optforge.load_recipe(*overrides), {"loss_fn": built.loss_fn, "device": "cpu"}
         with optforge.apply_recipe(built.model, torch.optim.SGD, recipe, **options) as run:
             run.step(*batch)
-            with FlopCounterMode(display=False, custom_mapping={torch.ops.aten.addmm_: _addmm_flops}) as counter:
+            with _MatmulFlops() as counted:
                 run.step(*batch)
-        counts = counter.get_flop_counts()["Global"]
-        flops.append(scale * sum(count for operator, count in counts.items() if "mm" in str(operator)))
+        flops.append(scale * counted.total)
     return [Target("matmul FLOPs of an unpadded step over those of its real tokens", flops[0] / flops[1], 1.1, True)]
 
 
-def _addmm_flops(_: Any, left: Any, right: Any, **__: Any) -> int:
-    return 2 * left[0] * left[1] * right[1]
+class _MatmulFlops(private.TorchDispatchMode):
+    """torch's FlopCounterMode reads the model's outputs, which makes it compute the logits."""
+
+    total = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func.name() in ("aten::mm", "aten::addmm", "aten::addmm_"):
+            self.total += 2 * args[-2].numel() * args[-1].shape[1]
+        return func(*args, **(kwargs or {}))
 
 
 def nf4_bytes(rounds: int) -> list[Target]:
-    """The peak is that of live tensors, and of the one matrix that is mapped from the file at a time."""
+    """The peak is that of live tensors. A copy stands in for each read, since a mapped file would count whole."""
     settings = ModelSettings("hf", SMOL, lora=16, meta=True)
     built = build_model(settings, half=True)
     linear = {name: w.nbytes for name, w in built.model.named_parameters() if "base_layer" in name}
     whole, recipe = sum(linear.values()), optforge.load_recipe("precision=bf16", "quantization=nf4")
+    files = {name: each._replace(read=each.read().clone().clone) for name, each in list_weights(built.weights).items()}
     with optforge.track_memory("cpu") as memory:
         before = memory.allocated_bytes
-        run = optforge.apply_recipe(built.model, torch.optim.AdamW, recipe, weights=built.weights, device="cpu")
+        run = optforge.apply_recipe(built.model, torch.optim.AdamW, recipe, weights=files, device="cpu")
     with run:
         packed = sum(built.model.get_parameter(name).nbytes for name in linear)
         others = sum(
             w.nbytes for name, w in built.model.named_parameters() if name not in linear and not w.requires_grad
         )
-    peak = memory.peak_bytes - before - others + max(linear.values())
+    peak = memory.peak_bytes - before - others
     block = whole / len(find_blocks(built.model))
     print(
         f"Linear weights: {whole / 2**20:.1f} MiB in bf16, {packed / 2**20:.1f} in nf4, {peak / 2**20:.1f} at the peak."

@@ -86,7 +86,7 @@ def with_trl(work: Any, fastest: bool) -> dict[str, Any]:
 
     records = first_records(work, build_model(ModelSettings("hf", work.model), half=True))
     rows = [(ids.tolist(), labels.tolist()) for ids, labels in map(records.row, range(len(records)))]
-    columns = {"input_ids": [ids + [max(0, labels[-1])] for ids, labels in rows]}
+    columns = {"input_ids": [[*ids, max(0, labels[-1])] for ids, labels in rows]}
     columns["labels"] = [[IGNORE, *labels] for _, labels in rows]
     settings: dict[str, Any] = {"per_device_train_batch_size": work.batch, "bf16": bool(work.half)}
     if fastest:

@@ -45,7 +45,7 @@ def test_real_records_fill_their_rows():
 
 
 def test_running_text_is_refused(tmp_path):
-    with pytest.raises(RecipeError, match="Use data.pack=false"):
+    with pytest.raises(RecipeError, match=r"Use data\.pack=false"):
         dataset(written(tmp_path / "a.txt", "some text " * 20), pack=True)
 
 

@@ -117,9 +117,9 @@ def a_run_resumes_on_another_back_end():
 
 def test_no_decoded_weight_is_kept_and_the_model_runs_after_the_run():
     model, saved = nn.Sequential(nn.Linear(8, 128), nn.Linear(128, 192).requires_grad_(False)), []
-    with optforge.apply_recipe(model, sgd, recipe_of("quantization=nf4")) as run:
-        with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
-            during = run(torch.ones(2, 8))
+    watching = torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t)
+    with optforge.apply_recipe(model, sgd, recipe_of("quantization=nf4")) as run, watching:
+        during = run(torch.ones(2, 8))
     assert max(tensor.nbytes for tensor in saved) == model[1].weight.nbytes == 192 * 68
     assert torch.equal(model(torch.ones(2, 8)), during)
 

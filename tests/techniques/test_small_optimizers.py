@@ -82,7 +82,7 @@ def test_muon_is_torchs_on_matrices_and_adamw_on_the_rest():
         matrices = [w for w in model.h.parameters() if w.ndim == 2]
         rest = torch.optim.AdamW(list(set(model.parameters()) - set(matrices)), 1e-2, (0.9, 0.95), 1e-4)
         own = torch.optim.Muon(matrices, 1e-2, 1e-2, adjust_lr_fn="match_rms_adamw")
-        rest.register_step_post_hook(lambda *_: (own.step(), own.zero_grad()) and None)
+        rest.register_step_post_hook(lambda *_: own.step())
         return rest
 
     once = {"batches": lambda: token_batches(1), "by_model": True}

@@ -75,7 +75,10 @@ class Muon(torch.optim.Optimizer):
         firsts, seconds, steps = (
             [local(self.state[w][key]) for w in weights] for key in ("exp_avg", "exp_avg_sq", "step")
         )
-        settings = {key: group[key] for key in ("lr", "eps", "weight_decay")} | {"amsgrad": False, "maximize": False}
+        settings: dict[str, Any] = {key: group[key] for key in ("lr", "eps", "weight_decay")} | {
+            "amsgrad": False,
+            "maximize": False,
+        }
         settings["beta1"], settings["beta2"] = group["betas"]
         adamw([*map(local, weights)], [local(w.grad) for w in weights], firsts, seconds, [], steps, **settings)
 

@@ -52,7 +52,7 @@ def decoder_of(model: nn.Module) -> Decoder | None:
         found = part and part.get_decoder()
         return Decoder(found, "forward") if found is not part and found in pretrained_parts(part) else None
     found = next((module for module in model.modules() if hasattr(module, "decode_records")), None)
-    return found and Decoder(found, "decode_records")
+    return None if found is None else Decoder(found, "decode_records")
 
 
 class Evidence:
@@ -96,7 +96,9 @@ def against_kernel(device: torch.device, dtype: torch.dtype) -> str | None:
         for place, precision in ((torch.device("cpu"), torch.float32), (device, dtype)):
             with torch.enable_grad(), torch.autocast(place.type, enabled=False):
                 leaves = [each.to(place, precision, copy=True).requires_grad_() for each in operands]
-                mixed = attend_by_record(*leaves, as_mask(torch.tensor([0, 9, 9, 37, 40], device=place)))
+                mixed = attend_by_record(
+                    leaves[0], leaves[1], leaves[2], as_mask(torch.tensor([0, 9, 9, 37, 40], device=place))
+                )
                 gradients = torch.autograd.grad(mixed.square().sum(), leaves)
             results.append(torch.cat([each.detach().float().cpu().flatten() for each in (mixed, *gradients)]))
     except RuntimeError as error:

@@ -123,7 +123,7 @@ def _cpu_forward(query: Tensor, key: Tensor, value: Tensor, bounds: Tensor, scal
     """One operator, so that the lengths of the records are no part of a compiled graph."""
     mixed, log_sums = (each.zero_() for each in _results_like(query))
     for record in _records(bounds):
-        results = private.cpu_attention(*(_heads_first(each, record) for each in (query, key, value)), scale)
+        results = private.cpu_attention(*(_heads_first(each, record) for each in (query, key, value)), scale=scale)
         for whole, part in zip((mixed, log_sums), results, strict=True):
             _heads_first(whole, record).copy_(part)
     return mixed, log_sums

@@ -127,7 +127,7 @@ class Unpadding:
     def decode(self, decoder: Callable[..., Any], arguments: dict[str, Any]) -> Any:
         """`arguments` are those that are not None."""
         batch = self._batch
-        rows = batch and self._rows(batch, arguments)
+        rows = self._rows(batch, arguments) if batch else None
         if batch is None or rows is None:
             return decoder(**arguments)
         if isinstance(rows, Padded) and not (batch.has_known_loss and batch.is_scored):
