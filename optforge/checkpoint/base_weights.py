@@ -17,6 +17,7 @@ class Base:
     name: str | None  # of the published model, if the run knew it
     quantization: str
     weights: dict[str, dict[str, Any]]  # the shape, fingerprint and bits (None if not quantized) of each key
+    files: str | None = None  # the folder that held its safetensors
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:

@@ -7,12 +7,12 @@ from pathlib import Path
 
 import torch
 from safetensors import SafetensorError, safe_open
-from torch import Tensor, nn
+from torch import Tensor
 
 from optforge.checkpoint.folder import checkpoints_in, is_checkpoint
 from optforge.checkpoint.reader import MODEL, Checkpoint, open_checkpoint
 from optforge.errors import RecipeError
-from optforge.parallel.placement import Stored, published_names
+from optforge.parallel.placement import Stored, without_wrappers
 
 Source = str | os.PathLike[str] | Mapping[str, Tensor | Stored]
 _FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64}
@@ -27,7 +27,8 @@ def list_weights(source: Source) -> dict[str, Stored]:
     path = Path(source).expanduser()
     if is_checkpoint(path) or checkpoints_in(path):
         checkpoint = open_checkpoint(path)
-        return _in_checkpoint(checkpoint) | _of_base(checkpoint)
+        files = checkpoint.base.files
+        return over_published(checkpoint, list_weights(files) if files and Path(files).is_dir() else {})
     files = sorted(path.glob("*.safetensors")) if path.is_dir() else [path]
     if not files or not files[0].exists():
         raise RecipeError(
@@ -45,34 +46,27 @@ def list_weights(source: Source) -> dict[str, Stored]:
     return stored
 
 
-def _in_checkpoint(checkpoint: Checkpoint) -> dict[str, Stored]:
-    return {
+def over_published(checkpoint: Checkpoint, published: dict[str, Stored]) -> dict[str, Stored]:
+    """A checkpoint's weights, with those that it leaves out."""
+
+    def read(key: str, stored: Stored | None) -> Tensor:
+        if stored is None:
+            raise RecipeError(
+                f"The checkpoint {checkpoint.folder} leaves out frozen weights such as {key}. Pass those of "
+                f"{checkpoint.base.name or 'its base'} as weights=, and then call run.load, or export it first."
+            )
+        return checkpoint.base.as_trained(key, stored.read())
+
+    found = {
         name: Stored(shape, checkpoint.dtype(MODEL + name), functools.partial(checkpoint.read_whole, MODEL + name))
         for name, shape in checkpoint.shapes(MODEL).items()
     }
-
-
-def over_published(checkpoint: Checkpoint, model: nn.Module, published: dict[str, Stored]) -> dict[str, Stored]:
-    """A checkpoint's weights, with those that it leaves out."""
-
-    def read(key: str, stored: Stored) -> Tensor:
-        return checkpoint.base.as_trained(key, stored.read())
-
-    found = _in_checkpoint(checkpoint)
-    for key in checkpoint.base.weights:
-        for stored in filter(None, map(published.get, published_names(model, key))):
-            found[key] = stored._replace(read=functools.partial(read, key, stored))
+    for key, shape in checkpoint.base.shapes.items():
+        plain = without_wrappers(key)
+        stored = published.get(plain) or published.get(plain.partition(".")[2])
+        if stored or not published:  # of tied weights, files have one
+            found[key] = Stored(shape, stored.dtype if stored else None, functools.partial(read, key, stored))
     return found
-
-
-def _of_base(checkpoint: Checkpoint) -> dict[str, Stored]:
-    def refuse(key: str) -> Tensor:
-        raise RecipeError(
-            f"The checkpoint {checkpoint.folder} leaves out frozen weights such as {key}. Pass those of "
-            f"{checkpoint.base.name or 'its base'} as weights=, and then call run.load, or export it first."
-        )
-
-    return {key: Stored(shape, None, functools.partial(refuse, key)) for key, shape in checkpoint.base.shapes.items()}
 
 
 def _read(file: Path, name: str) -> Tensor:

@@ -121,7 +121,8 @@ class Context:
             sample=samples.batch([index % len(samples) for index in range(share)]) if pipelined else None,
         )
         saver = saver_of(run)
-        saver.base_name, saver.left_out = built.source.origin, published_and_frozen(built, saver.packings)
+        saver.origin = {"name": built.source.origin, "files": built.source.files}
+        saver.left_out = published_and_frozen(built, saver.packings)
         self.report(applied=run.applied)
         if pipelined:
             ends = [dict.fromkeys((layers[0], layers[-1])) for layers in run.applied["pipeline"]["layers"]]

@@ -136,7 +136,7 @@ def _load(built: Built, settings: ModelSettings, checkpoint: Checkpoint) -> None
         plain_name(key): facts["bits"] for key, facts in checkpoint.base.weights.items() if facts["bits"]
     }
     if built.weights:
-        built.weights = over_published(checkpoint, built.model, list_weights(built.weights))
+        built.weights = over_published(checkpoint, list_weights(built.weights))
 
 
 def _build_custom(settings: ModelSettings) -> Built:

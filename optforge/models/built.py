@@ -22,6 +22,7 @@ class Provenance:
     grown: set[str] = field(default_factory=set)  # those of them that have rows for added tokens
     published_dtype: torch.dtype | None = None  # of the weights that random ones stand in for
     origin: str | None = None  # the published model, even if this one differs from it
+    files: str | None = None  # the folder of its safetensors, if they have the names and shapes of this model
     unchanged: set[str] = field(default_factory=set)  # the weights that are known to be its own
     rounded: dict[str, int] = field(
         default_factory=dict

@@ -77,6 +77,7 @@ def build_hf(settings: ModelSettings, half: bool = False) -> Built:
         built.source.published_dtype = dtype
         return built
     note_dtypes(built, stored, dtype)
+    built.source.files = str(hub.weight_files(name, revision)[0].parent.absolute()) if stored else None
     same_config = not settings.config and published.get("pad_token_id") == getattr(config, "pad_token_id", None)
     same_loss = objective != "classification" or published.get("problem_type") in (None, _ONE_LABEL)
     if same_config and not new and same_loss:

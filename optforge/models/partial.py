@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from optforge.errors import RecipeError, first_line, import_extra, suggest
-from optforge.parallel.placement import published_names
+from optforge.parallel.placement import without_wrappers
 from optforge.techniques.blocks import names_part
 
 PEFT_PREFIX = "base_model.model."
@@ -77,6 +77,6 @@ def _off_meta(model: nn.Module, wrap: Callable[[], nn.Module]) -> nn.Module:
     swap(model, lambda weight: weight.is_meta, "cpu")
     wrapped = wrap()
     named = wrapped.named_parameters()
-    unread = {id(weight) for name, weight in named if published_names(wrapped, name)[0] in on_meta}
+    unread = {id(weight) for name, weight in named if without_wrappers(name) in on_meta}
     swap(wrapped, lambda weight: id(weight) in unread, "meta")
     return wrapped

@@ -135,10 +135,14 @@ def _swap_in(tensor: Tensor, value: Tensor) -> None:
     private.reattach_gradient_hooks(tensor)
 
 
+def without_wrappers(name: str) -> str:
+    return _PEFT_WRAPPERS.sub("", name)
+
+
 def published_names(model: nn.Module, name: str) -> list[str]:
     """A transformers checkpoint may lack the prefix of the base model, and knows nothing of a PEFT wrapper."""
     prefix = next((part.base_model_prefix for part in pretrained_parts(model)), None)
-    plain = _PEFT_WRAPPERS.sub("", name)
+    plain = without_wrappers(name)
     return [plain, plain.removeprefix(f"{prefix}.")] if prefix else [plain]
 
 

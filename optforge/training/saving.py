@@ -4,7 +4,7 @@ import math
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -31,7 +31,8 @@ class Saver:
         self.writer = Writer(self.world)
         self.packings: dict[str, Packing] = self.backend.target.quantized
         # The frozen weights that are left out, and where they come from. A job knows more of that than a run does.
-        self.left_out, self.base_name = set(self.packings), cast(str | None, None)
+        self.left_out = set(self.packings)
+        self.origin: dict[str, str | None] = {"name": None}
 
     def save(
         self,
@@ -62,7 +63,7 @@ class Saver:
         self.world.on_each(pack_files)
         aliases = {MODEL + alias: MODEL + key for alias, key in module.aliases.items() if key not in base}
         facts = {"step": self.updater.steps, "aliases": aliases, "notes": notes or {}}
-        facts["base"] = {"name": self.base_name, "quantization": self.backend.recipe.quantization.name, "weights": base}
+        facts["base"] = self.origin | {"quantization": self.backend.recipe.quantization.name, "weights": base}
         self.writer.write(folder, Contents(shards, files, facts), background, then)
 
     def load(self, checkpoint: Checkpoint) -> Any:

@@ -13,10 +13,11 @@ from torch import nn
 import optforge
 from optforge import RecipeError
 from optforge.checkpoint.reader import MODEL, open_checkpoint
+from optforge.checkpoint.weight_files import list_weights
 from optforge.recipe.options.quantization import Quantization
 from optforge.techniques.quantization.layers import packings
 from optforge.techniques.quantization.packed_weights import NF4_LEVELS, Packing, torchao_quantization
-from tests.helpers import OnRanks, Training, final_weights, good_job, job, recipe_of, sgd, share, shared_folder
+from tests.helpers import ROOT, OnRanks, Training, final_weights, good_job, job, recipe_of, sgd, share, shared_folder
 from tests.models.test_exported_models import TRAINING, loss_of, records_for, save_base, save_records
 from tests.models.test_pretrained import TINY
 from tests.techniques.test_unpad import next_token_loss, padded_batches
@@ -192,6 +193,8 @@ def test_a_checkpoint_names_its_base_and_refuses_another(tmp_path):
     manifest = json.loads((last / "checkpoint.json").read_text())
     assert manifest["base"]["name"] == str(tmp_path / "base") and all("lora_" in key for key in manifest["tensors"])
     model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "base")
+    weights = {name: stored.read() for name, stored in list_weights(last).items()}
+    assert torch.equal(weights["base_model.model.model.embed_tokens.weight"], model.model.embed_tokens.weight)
     model.model.norm.weight.data = model.model.norm.weight.data * 2
     shutil.copytree(tmp_path / "base", tmp_path / "other")
     model.save_pretrained(tmp_path / "other")
@@ -210,6 +213,20 @@ def test_a_base_that_is_not_published_is_saved_whole(tmp_path):
     rest = good_job(tmp_path / "rest", *on_top[:-1], f"resume={first['checkpoints']['last']}", "sharding=full")
     torch.testing.assert_close(final_weights(rest), final_weights(whole), atol=1e-3, rtol=0)
     assert any("base_layer" in key for key in final_weights(rest))
+
+
+def format_2_run():
+    model = nn.Sequential(nn.Linear(70, 5).requires_grad_(False), nn.Linear(5, 2))
+    for weight in model.parameters():
+        weight.data = (torch.arange(weight.numel()) % 13 / 8 - 0.7).view_as(weight)
+    return optforge.apply_recipe(model, optforge.AdamW8bit, recipe_of("quantization=nf4"), loss_fn=nn.MSELoss())
+
+
+def test_a_checkpoint_of_format_2_resumes():
+    batch = torch.ones(3, 70), torch.zeros(3, 2)
+    with format_2_run() as run:
+        losses = run.load(ROOT / "tests/fixtures/format2")
+        assert run.steps == 2 and [run.step(*batch).loss.item() for _ in losses] == pytest.approx(losses, rel=1e-5)
 
 
 @pytest.mark.cuda
