@@ -6,7 +6,7 @@ from optforge.techniques.compile.compiler import COMPILE
 from optforge.techniques.fusions.switches import FUSION
 from optforge.techniques.graphs import CUDA_GRAPHS
 from optforge.techniques.precision.casting import PRECISION
-from optforge.techniques.quantization.layers import QUANTIZATION
+from optforge.techniques.quantization.packed_linear import QUANTIZATION
 from optforge.techniques.splitting import SPLITTING
 from optforge.techniques.unpad.unpadding import UNPAD
 

@@ -25,7 +25,7 @@ from optforge.techniques.optimizers.adamw_8bit import AdamW8bit
 from optforge.techniques.optimizers.muon import Muon
 from optforge.techniques.patches import Patches
 from optforge.techniques.precision.casting import without_cudnn_tf32
-from optforge.techniques.quantization.layers import packings
+from optforge.techniques.quantization.packed_linear import packings
 from optforge.training.micro_batches import MicroBatch, Splitter, rows_of, samples_in
 from optforge.training.run import Run, trainer_of
 from optforge.training.scoring import score

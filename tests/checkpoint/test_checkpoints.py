@@ -292,8 +292,8 @@ def test_damage_is_found_and_the_one_before_is_taken(saved, tmp_path, name, dama
 
 def test_a_newer_format_is_refused_by_name(saved, tmp_path):
     file = tmp_path / "step-2/checkpoint.json"
-    file.write_text(json.dumps(json.loads(file.read_text()) | {"format": 2}))
-    with pytest.raises(optforge.RecipeError, match=r"has format 2, .* up to format 1"):
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"format": 3}))
+    with pytest.raises(optforge.RecipeError, match=r"has format 3, .* up to format 2"):
         saved.load(tmp_path)
 
 

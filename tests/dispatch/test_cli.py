@@ -51,6 +51,7 @@ def test_the_headline_command(tmp_path, monkeypatch):
     assert summary["tokens_per_s"] == metrics["tokens_per_s"]
 
 
+@pytest.mark.thorough
 def test_two_machines_shard_within_and_replicate_across(tmp_path):
     """Two torchrun agents of two ranks each."""
     with socket.socket() as probe:
@@ -75,6 +76,7 @@ def test_two_machines_shard_within_and_replicate_across(tmp_path):
     torch.testing.assert_close(final_weights(results), final_weights(single), atol=1e-5, rtol=0)
 
 
+@pytest.mark.thorough
 def test_a_terminal_gets_a_bar_and_ctrl_c_leaves_no_process(tmp_path):
     reader, terminal = pty.openpty()
     arguments = [sys.executable, "-m", "optforge", *SMALL, "steps=100000", "sharding=ddp"]
@@ -176,6 +178,7 @@ def test_a_users_own_yaml(without_torch, content, message):
 
 
 @pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.thorough)])
+@pytest.mark.thorough
 def test_installed_outside_the_checkout(tmp_path, source):
     """The new environment sees this one's libraries, but not its optforge."""
     if source == "git" and not (ROOT / ".git").exists():

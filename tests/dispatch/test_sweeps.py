@@ -75,6 +75,7 @@ def test_the_summary_run_holds_the_table_and_the_charts(grid):
     assert {"comparison.html", "comparison.csv"} < set(run.artifacts)
 
 
+@pytest.mark.thorough
 def test_every_kind_of_failure_is_recorded_and_the_sweep_goes_on(tmp_path):
     faults = "+model.fault=leak,raise,SIGKILL,oom,leak"
     done = main(tmp_path, "-m", *faulty.settings(faults, "sharding=ddp"), expect=1)
@@ -86,6 +87,7 @@ def test_every_kind_of_failure_is_recorded_and_the_sweep_goes_on(tmp_path):
     assert "Traceback" not in done.output
 
 
+@pytest.mark.thorough
 def test_a_timeout_is_no_crash_but_a_sweep_needs_one_success(tmp_path):
     (tmp_path / "mixed").mkdir()
     done = main(tmp_path / "mixed", "-m", *SMALL, "timeout_s=0.001,300")
@@ -94,6 +96,7 @@ def test_a_timeout_is_no_crash_but_a_sweep_needs_one_success(tmp_path):
     assert "timeout_s=2" in done.output and done.output.endswith("No job succeeded.\n")
 
 
+@pytest.mark.thorough
 def test_ctrl_c_keeps_what_finished_and_leaves_no_process_while_another_launch_runs(tmp_path):
     arguments = [
         sys.executable,
@@ -124,6 +127,7 @@ def test_ctrl_c_keeps_what_finished_and_leaves_no_process_while_another_launch_r
         time.sleep(0.1)
 
 
+@pytest.mark.thorough
 def test_optuna_minimises_what_should_be_small(tmp_path):
     space = ("precision=fp32", "compile_mode=none", "checkpointing=none", "micro_batch=1,4", "ranks=1,2")
     trials = ("hydra.sweeper.n_trials=6", "seed=3")
@@ -151,6 +155,7 @@ def test_the_command_line_narrows_a_named_sweep(tmp_path):
     assert "sweep=" not in done.output.splitlines()[-1]
 
 
+@pytest.mark.thorough
 def test_submitit_tasks_become_ranks(tmp_path):
     launcher = ("hydra/launcher=submitit_local", "hydra.launcher.tasks_per_node=2")
     done = command(tmp_path, "-m", *SMALL, "sharding=full", *launcher)

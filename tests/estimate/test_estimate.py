@@ -268,6 +268,7 @@ def test_the_command_with_a_check(tmp_path):
     assert found["peak_active_bytes"] == pytest.approx(found["measured"]["peak_active_bytes"], rel=0.05)
 
 
+@pytest.mark.thorough
 def test_cases_go_into_one_csv(tmp_path):
     cases = "estimate.cases=['precision=bf16','hardware=t4 precision=bf16','batch_size=4096']"
     main(tmp_path, "task=estimate", "hardware=h100", cases, *SMALL)

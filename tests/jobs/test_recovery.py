@@ -134,6 +134,7 @@ def test_the_agent_restarts_from_the_last_checkpoint(undisturbed, tmp_path, faul
     assert [row["loss"] for row in run.history] == results["metrics"]["losses"] and run.exit_codes == [0]
 
 
+@pytest.mark.thorough
 def test_a_killed_stage_recovers(tmp_path):
     settings = faulty.settings("pipeline=1f1b", "steps=6", "save.every=2", "save.background=false")
     planted = ("+model.fault=SIGKILL", "+model.at=14", f"+model.once={tmp_path}/once", "max_restarts=1")
@@ -165,6 +166,7 @@ def test_a_loss_that_stays_nan_stops_the_job_and_replaces_nothing(tmp_path, prec
 
 
 @pytest.mark.parametrize("sharding", ["full", pytest.param("zero2", marks=pytest.mark.thorough)])
+@pytest.mark.thorough
 def test_kills_at_random_moments(tmp_path, sharding, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     kills = crashes.plan_kills(3, seed=1) if sharding == "full" else crashes.plan_kills(2, seed=2)

@@ -5,9 +5,11 @@ import torch
 import transformers
 
 import optforge
+from optforge.jobs.context import Context
 from optforge.models.build import build_model
 from optforge.parallel.placement import Placement
-from optforge.recipe.job import ModelSettings
+from optforge.recipe.job import ModelSettings, parse_job
+from optforge.runtime.world import World
 from tests.helpers import (
     OnRanks,
     Training,
@@ -105,7 +107,10 @@ def test_a_frozen_meta_weight_takes_the_dtype_of_its_file(precision):
 )
 def test_a_lora_base_from_the_command_line(tmp_path, base, overrides, frozen, capsys):
     settings = (*STEPS, *save_base(tmp_path / "source", base, torch.bfloat16), "model.lora=2", *overrides.split())
-    weights = final_weights(good_job(tmp_path, *settings))
+    trained = parse_job(good_job(tmp_path, *settings)["config"])
+    context = Context(trained, tmp_path, World(torch.device("cpu"), alone=True), lambda _: None)
+    with context.apply(context.build_model(), 1, None) as run:
+        weights = run.state_dict()
     assert {value.dtype for name, value in weights.items() if ".base_layer." in name and "lora_" not in name} == {
         frozen
     }

@@ -100,6 +100,7 @@ def its_own_gradient_checkpointing_and_generate(sharding):
         )
 
 
+@pytest.mark.thorough
 def test_compiled_blocks_share_one_graph():
     applied = with_own_loss("llama").check("compile_mode=default", "checkpointing=full").applied
     assert (applied["blocks_compiled"], applied["compiled_graphs"], applied["graph_breaks"]) == (2, 1, {})
@@ -204,6 +205,7 @@ def test_presets_have_the_published_sizes(name, parameters):
     ],
     ids=["clip", "t5", "vit"],
 )
+@pytest.mark.thorough
 def test_presets_train_on_synthetic_data(tmp_path, overrides):
     results = good_job(tmp_path, *overrides.split(), "steps=2", "batch_size=2", "seq_len=8", "eval_batches=1")
     assert results["config"]["data"]["kind"] == "synthetic" and results["metrics"]["val_loss"] > 0

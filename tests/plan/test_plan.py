@@ -30,6 +30,7 @@ def plan_of(*overrides, ranks=1, steps=10**6, gpu="h100", work=GPT, **settings):
 
 
 @pytest.mark.parametrize("limit", [None, 9, 7])
+@pytest.mark.thorough
 def test_the_search_finds_what_brute_force_does(limit):
     found = plan_of("precision=bf16", "cuda_graphs=none", memory_limit_gb=limit, top=1).best
     estimator = Estimator(GPT, "h100", "learned", limit_gb=limit)
@@ -81,6 +82,7 @@ def test_when_nothing_fits_it_says_what_would():
     assert all(words in found.why for words in ("too much", "more ranks: ranks=", "sharding=offload", "a larger GPU"))
 
 
+@pytest.mark.thorough
 def test_which_gpu():
     work = workload(2, 1024, width=4352, heads=34, layers=4)
     found = plan_of("compile_mode=none", work=work, gpu="local", hardware="all", prices={"l4": 1, "h100": 2})
@@ -148,6 +150,7 @@ def test_overrides_give_the_recipe_back():
     assert overrides_of(recipe_of(*lines)) == lines
 
 
+@pytest.mark.thorough
 def test_the_command_measures_verifies_and_hands_over(tmp_path, monkeypatch):
     real, tried = planner.run_for_real, []
 

@@ -42,6 +42,7 @@ def test_a_cached_batch_equals_each_prompt_with_no_cache(fusion):
     assert ("packed_weights" in applied["fusions"]) == (fusion == "auto")
 
 
+@pytest.mark.thorough
 def test_no_recompile_as_the_text_grows():
     applied = {}
     assert decode(PROMPTS, "compile_mode=default", applied=applied, new_tokens=20) == decode(PROMPTS, new_tokens=20)

@@ -36,6 +36,7 @@ def whole_model_scope(sharding):
     assert outcome.applied["compiled_graphs"] > 0
 
 
+@pytest.mark.thorough
 def test_whole_model_scope_keeps_the_vocabulary_loss():
     applied = (
         Training(model=lambda: small_gpt(layers=1)).check("compile_mode=default", "compile_mode.scope=model").applied
@@ -76,6 +77,7 @@ def test_a_graph_break_is_reported(checkpointing, compiled):
     assert (applied["blocks_compiled"], list(applied["graph_breaks"])) == (compiled, ["Broken"])
 
 
+@pytest.mark.thorough
 def test_changing_lengths_compile_a_bounded_number_of_graphs():
     def batches():
         return [token_batches(1, length=length)[0] for length in range(4, 12)]

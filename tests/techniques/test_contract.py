@@ -25,7 +25,7 @@ every_option = pytest.mark.parametrize(
 
 
 def partly_frozen():
-    model = small_gpt()
+    model = small_gpt(width=16)
     model.h[1].mlp.requires_grad_(False)
     return model
 

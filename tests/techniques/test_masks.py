@@ -140,7 +140,7 @@ def test_a_capture_gives_the_blocks_what_the_warm_ups_did(device, extra):  # noq
 @pytest.mark.parametrize("scope", ["block", "model"])
 def test_nothing_is_compiled_after_the_first_step(device, scope, monkeypatch):  # noqa: F811
     if device == "cpu":
-        monkeypatch.setattr("optforge.techniques.cuda_graphs.CudaRecorder", FlaggingCpuRecorder)
+        monkeypatch.setattr("optforge.techniques.graphs.CudaRecorder", FlaggingCpuRecorder)
     case, graphs = training("gpt2", *["none"] * 4, device=device), []
     with case.start("compile_mode=default", f"compile_mode.scope={scope}", "cuda_graphs=step") as run:
         for batch in case.batches():

@@ -149,6 +149,7 @@ def test_each_fusion_has_a_switch():
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc")
+@pytest.mark.thorough
 def test_freed_memory_is_kept_for_the_next_step(tmp_path):
     code = """
 import resource, sys, torch
