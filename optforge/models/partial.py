@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from optforge.errors import RecipeError, first_line, import_extra, suggest
 from optforge.parallel.placement import without_wrappers
+from optforge.runtime.quiet import no_logging
 from optforge.techniques.blocks import names_part
 
 PEFT_PREFIX = "base_model.model."
@@ -49,7 +50,7 @@ def add_lora(model: nn.Module, settings: int | dict[str, Any], objective: str) -
         if objective == "classification":
             arguments.setdefault("task_type", "SEQ_CLS")  # so that the new head trains too
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), no_logging():  # PEFT imports torchao, which logs as it loads
             warnings.filterwarnings("ignore", "fan_in_fan_out|Model has `tie_word_embeddings")  # both are handled
             return _off_meta(model, lambda: peft.get_peft_model(model, peft.LoraConfig(**arguments)))
     except (TypeError, ValueError) as error:

@@ -61,6 +61,7 @@ class Display:
         self._every, self._total = every, 0
         self._console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
         self._bar: Progress | None = None
+        self._speed = "tokens_per_s"  # until a step has padding
 
     def say(self, text: str, end: str = "\n") -> None:
         self._console.print(redacted(text), end=end)
@@ -80,7 +81,7 @@ class Display:
             if self._total:
                 self.say(f"{where}  validation loss {row['val_loss']:.4f}")
             return
-        speed = speed_metric(row)
+        speed = self._speed = speed_metric(row) if self._speed == "tokens_per_s" else self._speed
         figures = f"loss {row['loss']:.4f}  {row[speed]:,.0f} {labelled(speed)[0]}"
         if self._bar is not None:
             self._bar.update(self._task, completed=step, description=figures)
