@@ -27,8 +27,8 @@ def list_weights(source: Source) -> dict[str, Stored]:
     path = Path(source).expanduser()
     if is_checkpoint(path) or checkpoints_in(path):
         checkpoint = open_checkpoint(path)
-        files = checkpoint.base.files
-        return over_published(checkpoint, list_weights(files) if files and Path(files).is_dir() else {})
+        base = checkpoint.base.files
+        return over_published(checkpoint, list_weights(base) if base and Path(base).is_dir() else {})
     files = sorted(path.glob("*.safetensors")) if path.is_dir() else [path]
     if not files or not files[0].exists():
         raise RecipeError(

@@ -56,7 +56,8 @@ def build_source(settings: ModelSettings, half: bool = False) -> Built:
         built = builders.get(settings.kind, build_small)(settings)
     if not built.source.dtypes:
         built.source.dtypes = {key: w.dtype for key, w in built.model.named_parameters(remove_duplicate=False)}
-    if settings.kind in ("hf", "gpt2") and settings.pretrained:
+    # Only safetensors say which dtype a weight is stored in, so only they load the same under every precision.
+    if built.source.files or (settings.kind == "gpt2" and settings.pretrained):
         built.source.origin = "@".join(filter(None, (settings.name, settings.revision)))
         built.source.unchanged = dict(built.model.named_parameters(remove_duplicate=False)).keys() - built.source.new
     return built
