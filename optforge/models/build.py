@@ -59,7 +59,7 @@ def build_source(settings: ModelSettings, half: bool = False) -> Built:
     # Only safetensors say which dtype a weight is stored in, so only they load the same under every precision.
     if built.source.files or (settings.kind == "gpt2" and settings.pretrained):
         built.source.origin = "@".join(filter(None, (settings.name, settings.revision)))
-        built.source.unchanged = dict(built.model.named_parameters(remove_duplicate=False)).keys() - built.source.new
+        built.source.unchanged = {name for name, _ in built.model.named_parameters(remove_duplicate=False)}
     return built
 
 

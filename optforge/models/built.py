@@ -23,7 +23,7 @@ class Provenance:
     published_dtype: torch.dtype | None = None  # of the weights that random ones stand in for
     origin: str | None = None  # the published model, even if this one differs from it
     files: str | None = None  # the folder of its safetensors, if they have the names and shapes of this model
-    unchanged: set[str] = field(default_factory=set)  # the weights that are known to be its own
+    unchanged: set[str] = field(default_factory=set)  # the weights that are known to be its own, unless `new`
     rounded: dict[str, int] = field(
         default_factory=dict
     )  # those of them that a checkpoint had quantized, with their bits

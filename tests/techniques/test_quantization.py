@@ -14,6 +14,7 @@ import optforge
 from optforge import RecipeError
 from optforge.checkpoint.reader import MODEL, open_checkpoint
 from optforge.checkpoint.weight_files import list_weights
+from optforge.recipe.job import parse_job
 from optforge.recipe.options.quantization import Quantization
 from optforge.techniques.quantization.packed_linear import packings
 from optforge.techniques.quantization.packed_weights import NF4_LEVELS, Packing, torchao_quantization
@@ -158,6 +159,7 @@ def test_qlora_from_training_to_both_exports(tmp_path):
     settings = *tuning(tmp_path), "quantization=nf4", "schedule=constant"
     whole = good_job(tmp_path / "whole", *settings)
     assert whole["config"]["model"]["meta"] is None and all("lora_" in key for key in final_weights(whole))
+    assert parse_job(whole["config"]).model.meta
     first = good_job(tmp_path / "first", *settings, "steps=1")
     rest = good_job(tmp_path / "rest", *settings, "sharding=full", f"resume={first['checkpoints']['last']}")
     assert rest["metrics"]["val_loss"] == pytest.approx(whole["metrics"]["val_loss"], rel=1e-4)

@@ -202,6 +202,12 @@ def test_stochastic_rounding_verifies():
     assert optforge.verify(small_gpt, lambda: next(batches), recipe_of(*STOCHASTIC), **options)
 
 
+def test_offload_stochastic_rounding_and_wsd_from_the_command_line(tmp_path):
+    results = good_job(tmp_path, *SMALL, *STOCHASTIC, "checkpointing=offload", "schedule=wsd", "schedule.decay=0.5")
+    losses = results["metrics"]["losses"]
+    assert losses[-1] < losses[0] and results["applied"]["blocks_checkpointed"] == 2
+
+
 def test_wsd_warms_up_holds_and_falls():
     context = mock.Mock(**{"job.schedule": mock.Mock(kind="wsd", warmup=2, decay=0.4)})
     from optforge.jobs.context import Context

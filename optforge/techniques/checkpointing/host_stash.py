@@ -52,7 +52,6 @@ class HostStash:
 
     def __init__(self, device: torch.device) -> None:
         self.stream = torch.cuda.Stream(device) if device.type == "cuda" else torch.cpu.Stream()
-        self.parked = 0
         self._last: weakref.ref[_Parked] | None = None
 
     @contextmanager
@@ -67,7 +66,7 @@ class HostStash:
             if self._last and (last := self._last()):
                 last.take()  # its memory is freed once its copy is done
             parked = _Parked(tensor, self.stream, self._last)
-            self._last, self.parked = weakref.ref(parked), self.parked + 1
+            self._last = weakref.ref(parked)
             return parked
 
         del tensors, inputs

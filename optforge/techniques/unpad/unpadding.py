@@ -53,6 +53,7 @@ class Unpadding:
         self.evidence = Evidence(self.decoder) if self.decoder and self.is_on else None
         self.ran_padded: str | None = None  # why, the last time
         part = causal_part(target.model)
+        self._model_name = type(part or target.model).__name__
         is_stock = type(target.model).__module__.startswith(("transformers.", "peft."))
         self._has_stock_loss = is_stock and type(part).__module__.startswith("transformers.")
         self._reads_padding: dict[Form, bool] = {}
@@ -172,7 +173,7 @@ class Unpadding:
         return objection is None
 
     def _objection(self, form: Form, longest: int) -> str | None:
-        target, name = self.target, type(causal_part(self.target.model) or self.target.model).__name__
+        target, name = self.target, self._model_name
         if self.decoder is None or self.evidence is None:
             return f"{name} is neither a causal transformers model nor optforge's GPT"
         if objection := target.recipe.fusion.against_unpadding(target.recipe, shapes_vary=form != "packed"):
