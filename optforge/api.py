@@ -31,6 +31,7 @@ def apply_recipe(
     weights: Source | None = None,
     sample: tuple[Any, Any] | None = None,
     logger: str | Mapping[str, Any] | Any | None = None,
+    tensor_plan: Mapping[str, Any] | None = None,
 ) -> Run:
     """Put `model` and `optimizer` under `recipe`, in place. docs/python.md describes the arguments."""
     validation.check_model(model, recipe)
@@ -41,5 +42,6 @@ def apply_recipe(
     validation.check_optimizer(optimizer, scheduler, model, recipe)
     device = pick_device(device)
     options: dict[str, Any] = {"loss_fn": loss_fn, "blocks": blocks, "count_fn": count_fn, "split_fn": split_fn}
+    options["tensor_plan"] = tensor_plan
     sizer = AutoSize(model, optimizer, recipe, device, options) if recipe.micro_batch == "auto" else None
     return assemble(model, optimizer, recipe, device, scheduler, sizer, weights, sample, logger, **options)

@@ -7,3 +7,4 @@ cpu_matmul: true
 cpu_heap: true
 cpu_embedding: true
 unpad: true
+experts: true

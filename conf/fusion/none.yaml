@@ -7,3 +7,4 @@ cpu_matmul: false
 cpu_heap: false
 cpu_embedding: false
 unpad: false
+experts: false

@@ -147,8 +147,10 @@ class Context:
         workers = (2 if on_gpu else 0) if workers is None else workers
         data_group = self.mesh.data_group
         batches = load(samples, order, data_group.rank, data_group.size, workers=workers if prefetch else 0, pin=on_gpu)
-        # A user's dataset may be random, and the stages have to see the same batch.
-        return map(self.mesh.pipeline_group.broadcast, batches) if self.job.data.kind == "custom" else batches
+        # A user's dataset may be random, and the ranks that share a sample have to see the same batch.
+        if self.job.data.kind == "custom":
+            return map(self.mesh.group("pipeline", "context", "tensor").broadcast, batches)
+        return batches
 
     def validation_batches(self, samples: Samples) -> Iterator[Batch]:
         order = validation_order(len(samples), self.job.batch_size, self.job.eval_batches)

@@ -58,8 +58,8 @@ def memory_figures(run: Run, reading: MemoryReading) -> dict[str, Any]:
         figures["peak_reserved_bytes"] = reading.peak_reserved_bytes
     all_ranks = trainer.backend.mesh.all_ranks.gather(figures)
     most: dict[str, Any] = {key: max(rank[key] for rank in all_ranks) for key in figures}
-    if len(all_ranks) > run.data_ranks:
-        most["stage_peak_memory_bytes"] = [rank["peak_memory_bytes"] for rank in all_ranks[:: run.data_ranks]]
+    if len(all_ranks) > (each := trainer.backend.mesh.stage_group.size):
+        most["stage_peak_memory_bytes"] = [rank["peak_memory_bytes"] for rank in all_ranks[::each]]
     return most
 
 

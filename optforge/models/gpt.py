@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -88,6 +89,14 @@ class Block(nn.Module):
 
 class Gpt(nn.Module):
     """The parameters have the names of the published checkpoints."""
+
+    tensor_plan: ClassVar = {
+        "wte": "rowwise",
+        "attn.c_attn": "qkv_colwise",
+        "mlp.c_fc": "colwise",
+        "c_proj": "rowwise",
+        "lm_head": "colwise_gather_output",
+    }
 
     def __init__(self, config: GptConfig) -> None:
         super().__init__()

@@ -1,5 +1,6 @@
 """Builds transformers models, under version 4.46 and 5."""
 
+import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -121,8 +122,12 @@ def describe(model: Any, objective: Any, tokenizer: tuple[str | None, str | None
     )
     loss_fn: Any = {"seq2seq": None, "classification": class_loss}.get(objective, token_loss)
     if objective == "causal" and getattr(config, "output_router_logits", False):
-        loss_fn = lambda output, target: token_loss(output, target) + config.router_aux_loss_coef * output.aux_loss  # noqa: E731
+        loss_fn = functools.partial(_with_balancing_loss, config.router_aux_loss_coef)
     return Built(model.train(), interface, loss_fn)
+
+
+def _with_balancing_loss(weight: float, output: Any, target: torch.Tensor) -> tuple[torch.Tensor, dict[str, Any]]:
+    return token_loss(output, target) + weight * output.aux_loss, {"balancing_loss": output.aux_loss.detach()}
 
 
 def _context(model: Any) -> int | None:

@@ -1,11 +1,15 @@
 """What a back end does, written for one device. The others override the parts that differ."""
 
+import functools
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
-from optforge.parallel.gradients import norm_of
+from optforge.parallel.cuts import cut_of
+from optforge.parallel.gradients import norm_of, sum_gradients
 from optforge.parallel.lockstep import Lockstep
 from optforge.parallel.mesh import Mesh
 from optforge.parallel.optimizers import parameters_of, rebind
@@ -20,6 +24,7 @@ class Setup(NamedTuple):
     mesh: Mesh
     lockstep: Lockstep
     placement: Placement
+    sharing: Any = None  # `SharedSamples`, if ranks share each sample
 
 
 class Backend:
@@ -29,12 +34,13 @@ class Backend:
     has_dtensors = False
 
     def __init__(self, setup: Setup) -> None:
-        self.target, self.mesh, self.lockstep, self.placement = setup
+        self.target, self.mesh, self.lockstep, self.placement, self.sharing = setup
         target, mesh = setup.target, setup.mesh
         assert target.optimizer
         self.model, self.optimizer = target.model, target.optimizer
         self.recipe, self.device = target.recipe, target.device
         self.dtypes, self.patches, self.data_group = target.dtypes, target.patches, mesh.data_group
+        self.weight_group = mesh.weight_group
         self.counts_as_use = True  # false while this rank runs a batch only to keep the others company
         self.details: dict[str, Any] = {}
         self.distribute()
@@ -68,19 +74,58 @@ class Backend:
         self.optimizer.zero_grad()
         self.model.zero_grad()
 
+    def sum_over_tensor_ranks(self) -> None:
+        """Each has a part of the gradient of a weight that all hold whole."""
+        if self.mesh.tensor_group.size > 1:
+            whole = (weight.grad for weight in parameters_of(self.optimizer) if not cut_of(weight))
+            sum_gradients((gradient for gradient in whole if gradient is not None), self.mesh.tensor_group)
+
     def norm_and_totals(self, weights: list[Tensor], totals: Tensor) -> tuple[Tensor, Tensor]:
         """The norm of these weights' gradients, and `totals` summed over the ranks: one collective serves both."""
-        return norm_of([w.grad for w in weights if w.grad is not None], self.device), self.data_group.sum(totals)
+        if not self.has_shards and self.mesh.tensor_group.size == 1:
+            return norm_of([w.grad for w in weights if w.grad is not None], self.device), self.data_group.sum(totals)
+        own = totals if self.mesh.sample_group.rank == 0 else torch.zeros_like(totals)
+        summed = self.mesh.stage_group.sum(torch.cat([own, self.own_square(weights).to(totals.dtype).view(1)]))
+        return summed[-1].float().sqrt(), summed[:-1]
+
+    def own_square(self, weights: list[Tensor]) -> Tensor:
+        """This rank's part of the squared norm of these weights' gradients."""
+        by_copies = defaultdict(list)
+        for weight in weights:
+            if weight.grad is not None:
+                by_copies[self.copies_of(weight) * (1 if cut_of(weight) else self.mesh.layout.tensor)].append(
+                    weight.grad
+                )
+        squares = [norm_of(gradients, self.device).square() / copies for copies, gradients in by_copies.items()]
+        return functools.reduce(torch.add, squares) if squares else torch.zeros((), device=self.device)
+
+    @property
+    def has_shards(self) -> bool:
+        return False
+
+    def copies_of(self, weight: Tensor) -> int:
+        """How many ranks of the weight group have the values that this one has."""
+        return self.weight_group.size
 
     def release(self) -> None:
         """Free the weights that a forward pass with no backward has left gathered."""
 
     def whole(self, tensor: Tensor) -> Tensor:
-        """An entry of the model's state dict, gathered if it is sharded."""
-        return tensor.detach()
+        """An entry of the model's state dict, gathered if it is sharded or cut."""
+        cut = cut_of(tensor)
+        return cut.whole(self.unsharded(tensor), self.mesh.tensor_group) if cut else self.unsharded(tensor)
 
     def shard_of(self, tensor: Tensor) -> Shard:
         """What this rank holds of an entry of the state dict, or of one of the optimizer's parameters."""
+        cut = cut_of(tensor)
+        return cut.in_whole(self.own_shard(tensor)) if cut else self.own_shard(tensor)
+
+    def unsharded(self, tensor: Tensor) -> Tensor:
+        """As `whole`, within what this tensor rank has."""
+        return tensor.detach()
+
+    def own_shard(self, tensor: Tensor) -> Shard:
+        """As `shard_of`, within what this tensor rank has."""
         return Shard.whole(tensor)
 
     def holds(self, weight: Tensor) -> bool:

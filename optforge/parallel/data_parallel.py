@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from optforge.errors import RecipeError
 from optforge.parallel.backend import Backend, Setup
-from optforge.parallel.gradients import average_gradient, norm_of
+from optforge.parallel.gradients import average_gradient
 from optforge.parallel.optimizers import parameters_of
 from optforge.runtime import private
 
@@ -30,7 +30,7 @@ class DataParallelBackend(Backend):
         self.sparse = sparse_weights(model)
         self._used = bytearray()
         self._batches, self._usual_batches, self._has_unreduced = 0, 1, False
-        if setup.mesh.data_group.size > 1:
+        if setup.mesh.weight_group.size > 1:
             refuse_per_rank_changes(model)
         super().__init__(setup)
 
@@ -99,23 +99,20 @@ class DataParallelBackend(Backend):
             if not used[slot]:
                 weight.grad = None
         for weight, was_used in zip(self.loose_parameters(), used[len(self._used) :], strict=True):
-            if was_used and self.data_group.size > 1:
-                average_gradient(weight, self.data_group, weight in self.sparse)
+            if was_used and self.weight_group.size > 1:
+                average_gradient(weight, self.weight_group, weight in self.sparse)
 
     def clear_gradients(self) -> None:
         super().clear_gradients()
         self._used = bytearray(len(self._used))
         self._batches, self._has_unreduced = 0, False
 
-    def norm_and_totals(self, weights: list[Tensor], totals: Tensor) -> tuple[Tensor, Tensor]:
-        if not self.sharded:
-            return super().norm_and_totals(weights, totals)
-        gradients = {w: w.grad for w in weights if w.grad is not None}
-        shards = norm_of([gradient for w, gradient in gradients.items() if w in self.sharded], self.device)
-        whole = norm_of([gradient for w, gradient in gradients.items() if w not in self.sharded], self.device)
-        own = shards.square() / self.mesh.layout.replicate
-        summed = self.data_group.sum(torch.cat([totals, own.to(totals.dtype).view(1)]))
-        return (summed[-1].float() + whole.square()).sqrt(), summed[:-1]
+    @property
+    def has_shards(self) -> bool:
+        return bool(self.sharded)
+
+    def copies_of(self, weight: Tensor) -> int:
+        return self.mesh.layout.replicate if weight in self.sharded else self.weight_group.size
 
     def refuse_gradient_hooks(self) -> None:
         for weight, name in self.names.items():

@@ -68,7 +68,7 @@ class DdpBackend(DataParallelBackend):
         self._arrived: set[int] = set()
         for weight, slot in self.slots.items():
             self.watch(weight, slot)
-        self.replicas = Replicas(list(self.slots), self.data_group, sharding) if self.slots else None
+        self.replicas = Replicas(list(self.slots), self.weight_group, sharding) if self.slots else None
         self._low_rank = self.replicas and self.replicas.low_rank
         self.patches.callback(setattr, self, "replicas", None)
 
@@ -107,12 +107,12 @@ _CARRIED = ("iter", "error_dict", "p_memory_dict", "q_memory_dict")  # by PowerS
 def compress(ddp: DistributedDataParallel, sharding: Sharding) -> Any:
     """Returns PowerSGD's state, if that is what compresses."""
     if sharding.reduces_in_bf16:
-        ddp.register_comm_hook(None, default_hooks.bf16_compress_hook)
+        ddp.register_comm_hook(ddp.process_group, default_hooks.bf16_compress_hook)
     if not sharding.is_low_rank:
         return None
     # Without an epsilon, a parameter with a zero gradient gives 0 / 0.
     state = powerSGD_hook.PowerSGDState(
-        None, sharding.powersgd_rank, start_powerSGD_iter=_EXACT_STEPS, orthogonalization_epsilon=1e-12
+        ddp.process_group, sharding.powersgd_rank, start_powerSGD_iter=_EXACT_STEPS, orthogonalization_epsilon=1e-12
     )
     ddp.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
     return state

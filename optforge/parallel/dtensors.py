@@ -10,6 +10,8 @@ from torch.distributed.tensor import Shard as ShardedBy
 from torch.optim import Optimizer
 
 from optforge.parallel.backend import Backend
+from optforge.parallel.cuts import MARK, cut_of
+from optforge.parallel.float8_gathers import Float8Gathers
 from optforge.parallel.optimizers import check_survives_sharding, parameters_of, rebind
 from optforge.parallel.shards import Shard
 from optforge.runtime import private
@@ -24,6 +26,16 @@ class Sharder:
         self._trained = set(parameters_of(backend.optimizer))
         cut, joined = (lambda tensor: [self._cut(tensor)]), (lambda parts: whole(parts[0]))
         check_survives_sharding(backend.optimizer, names, self.sharding.name, backend.device, cut, joined)
+        self.float8: Float8Gathers | None = None
+        layers, precision = backend.target.float8, backend.recipe.precision
+        if layers and backend.dtypes.gathered and not (precision.scales_by_row or self.sharding.offloads):
+            self.float8 = Float8Gathers(layers, self.mesh.get_group("shard"))
+            backend.patches.scopes.append(self.float8.with_scales)
+            backend.patches.enter_context(backend.optimizer.register_step_post_hook(self.float8.forget_scales))
+
+    def weights_changed(self) -> None:
+        if self.float8:
+            self.float8.forget_scales()
 
     def shard(self, module: nn.Module, weights: dict[Any, str], ignored: set[Any], frees: bool) -> None:
         """Places `weights`, makes them one unit that `module` gathers, and points the optimizer at their shards."""
@@ -44,8 +56,12 @@ class Sharder:
             ignored_params=ignored,
         )
         for old, name in weights.items():
+            new = backend.model.get_parameter(name)
+            vars(new)[MARK] = cut_of(old)
+            if self.float8:
+                self.float8.add(name, new)
             if old in self._trained:
-                rebind(backend.optimizer, {old: backend.model.get_parameter(name)}, self._cut_state)
+                rebind(backend.optimizer, {old: new}, self._cut_state)
             old.data = old.new_empty(0)  # whoever still holds it would keep the whole weight alive
 
     def state_like(self, weight: Tensor, value: Tensor) -> Tensor:

@@ -16,7 +16,7 @@ from optforge.parallel import dtensors
 from optforge.parallel.lockstep import Action
 from optforge.parallel.optimizers import rebind
 from optforge.parallel.shards import Shard
-from optforge.parallel.units import Unit, UnitBackend
+from optforge.parallel.units import Unit, UnitBackend, zero_gradient
 from optforge.runtime import private
 from optforge.runtime.trees import map_tensors, tensors_in
 
@@ -46,13 +46,13 @@ class FsdpBackend(UnitBackend):
     def distribute(self) -> None:
         sharding, layout = self.recipe.sharding, self.mesh.layout
         self.details["compression"] = sharding.compression
-        self.details["mesh"] = {"replicate": layout.replicate, "shard": layout.shard}
-        if sharding.is_hybrid and layout.replicate == 1 and self.data_group.rank == 0:
+        self.details["mesh"] = {"replicate": layout.replicate, "shard": layout.shard * layout.context}
+        if sharding.is_hybrid and layout.replicate == 1 and self.mesh.all_ranks.rank == 0:
             note = f"sharding=hybrid on {layout.shard} rank(s) has one replica, so it acts as sharding=full."
             print(note, file=sys.stderr)
         # Sums that wait for their reduction are kept in its dtype, and bf16 would lose the small ones.
         has_room = not self.frees_after_forward or layout.replicate > 1
-        self.reduces_once = has_room and self.data_group.size > 1 and not sharding.reduces_in_bf16
+        self.reduces_once = has_room and self.weight_group.size > 1 and not sharding.reduces_in_bf16
         whole = self.sparse | {w for w in self.names if not dtensors.can_be_cut(w)}
         names = {weight: name for weight, name in self.names.items() if weight not in whole}
         self.refuse_gradient_hooks()
@@ -157,7 +157,7 @@ class FsdpBackend(UnitBackend):
         # FSDP sends a block's sum to the other replicas only together with new gradients.
         for unit in self._waiting - ran if self._reduces and self.frees_after_forward else ():
             for weight in self._gathered[unit]:
-                weight.grad = weight.new_zeros(weight.shape) if weight.requires_grad else None
+                weight.grad = zero_gradient(weight) if weight.requires_grad else None
         self._waiting = set() if self._reduces else self._waiting | ran
 
     def clear_gradients(self) -> None:
@@ -178,14 +178,17 @@ class FsdpBackend(UnitBackend):
     def is_released(self, tensor: Tensor) -> bool:
         return isinstance(tensor, DTensor)
 
-    def whole(self, tensor: Tensor) -> Tensor:
+    def unsharded(self, tensor: Tensor) -> Tensor:
         return dtensors.whole(tensor)
 
-    def shard_of(self, tensor: Tensor) -> Shard:
+    def own_shard(self, tensor: Tensor) -> Shard:
         return dtensors.shard_of(tensor)
 
     def state_like(self, weight: Tensor, value: Tensor) -> Tensor:
         return self.sharder.state_like(weight, value)
+
+    def weights_loaded(self) -> None:
+        self.sharder.weights_changed()
 
     def release(self) -> None:
         """A forward pass with no backward leaves weights gathered, and they would go stale."""

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from optforge.runtime import private
+from optforge.runtime.trees import joined, split_like
 from optforge.runtime.world import World
 
 
@@ -35,6 +36,12 @@ def average_gradient(weight: Tensor, world: World, sparse: bool) -> None:
         hits[weight.grad.coalesce().indices()[0] if weight.grad.is_sparse else ...] = 1
     rows = world.sum(hits).nonzero().T
     weight.grad = torch.sparse_coo_tensor(rows, mean[rows[0]], weight.shape, check_invariants=False)
+
+
+def sum_gradients(gradients: Iterable[Tensor], world: World) -> None:
+    """In place, with one collective for each dtype."""
+    for group in _grouped(gradients):
+        private.copy_each_(group, split_like(world.sum(joined(group).to(world.device)), group))
 
 
 def _grouped(gradients: Iterable[Tensor]) -> list[list[Tensor]]:

@@ -21,7 +21,10 @@ class Mesh:
         self.all_ranks, self.layout = all_ranks, Layout.of(recipe, all_ranks.size, all_ranks.local_size)
         self._grid = np.arange(all_ranks.size).reshape(self.layout)
         self.data_group = self.group("replicate", "shard")  # shares out a batch
-        self.pipeline_group = self.group("pipeline")
+        self.pipeline_group, self.tensor_group = self.group("pipeline"), self.group("tensor")
+        self.sample_group = self.group("context", "tensor")  # computes each sample together
+        self.weight_group = self.group("replicate", "shard", "context")  # averages its gradients
+        self.stage_group = self.group("replicate", "shard", "context", "tensor")
 
     def group(self, *dimensions: str) -> World:
         """The ranks that differ from this one in those dimensions alone."""
@@ -40,8 +43,10 @@ class Mesh:
 
     @functools.cached_property
     def device_mesh(self) -> DeviceMesh:
-        """It has "shard", and the other dimensions that are larger than 1."""
-        sizes = {name: size for name, size in self.layout._asdict().items() if size > 1 or name == "shard"}
-        groups: Any = [self.group(name).group or dist.group.WORLD for name in sizes]
+        """It has "shard", and the other dimensions that are larger than 1. The context ranks are among the shards."""
+        layout = self.layout._replace(shard=self.layout.shard * self.layout.context, context=1)
+        sizes = {name: size for name, size in layout._asdict().items() if size > 1 or name == "shard"}
+        worlds = [self.group("shard", "context") if name == "shard" else self.group(name) for name in sizes]
+        groups: Any = [world.group or dist.group.WORLD for world in worlds]
         grid = torch.from_numpy(self._grid.reshape(*sizes.values()))
         return DeviceMesh.from_group(groups, self.all_ranks.device.type, grid, mesh_dim_names=tuple(sizes))

@@ -92,6 +92,23 @@ def check_survives_sharding(
             )
 
 
+def check_survives_cuts(optimizer: Optimizer, names: Mapping[Tensor, str], device: torch.device) -> None:
+    """To an optimizer, a tensor rank's part of a weight is a weight of its own."""
+    trained = {weight: names[weight] for weight in parameters_of(optimizer) if weight in names}
+    try:
+        if not trained or not (isinstance(optimizer, Muon | AdamW8bit) or needs_closure(optimizer)):
+            check_survives_sharding(
+                optimizer, trained, "", device, lambda t: [*map(torch.clone, t.chunk(2))], torch.cat
+            )
+            return
+    except RecipeError:
+        pass
+    raise RecipeError(
+        f"{type(optimizer).__name__} needs the whole of {next(iter(trained.values()))}, which tensor_parallel cuts. "
+        "Use an element-wise optimizer such as AdamW, or tensor_parallel=1."
+    )
+
+
 def _try_updates(
     optimizer: Optimizer, group: dict[str, Any], weights: list[Tensor], gradients: list[list[Tensor]]
 ) -> list[Tensor]:

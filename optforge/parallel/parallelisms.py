@@ -26,6 +26,6 @@ def parallelism_of(recipe: Recipe) -> Parallelism:
         return Parallelism("zero", "ZeroBackend", Zero3Rank if sharding.gathers_weights else ZeroRank)
     if sharding.uses_fsdp:
         return Parallelism("fsdp", "FsdpBackend", FsdpRank)
-    if sharding.is_on:
+    if sharding.is_on or recipe.context_parallel > 1:
         return Parallelism("ddp", "DdpBackend", DdpRank)
     return Parallelism("backend", "Backend", SimulatedRank)

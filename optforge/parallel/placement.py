@@ -4,7 +4,7 @@ import functools
 import re
 import zlib
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from optforge.errors import RecipeError
+from optforge.parallel.cuts import MARK, Cut
 from optforge.runtime import private
 from optforge.runtime.world import World, tracing_alone
 from optforge.techniques.cpu.heap import return_freed_memory
@@ -35,6 +36,8 @@ class Placement:
         self.model, self.world, self.outside = model, world, outside
         self.casts: dict[int, torch.dtype] = {}
         self.packings: dict[int, Packing] = {}
+        self.cuts: dict[int, Cut] = {}
+        self.optimizer_state: Mapping[Tensor, dict[str, Any]] = {}  # that is cut with its weights
         self.fingerprints: dict[str, int] = {}  # of the frozen weights as they came, by name
         self._names = {id(weight): name for name, weight in model.named_parameters()}
         self._placed: set[int] = set()
@@ -91,8 +94,17 @@ class Placement:
                 tensor.data = value
                 if not self._are_equal:
                     self.world.copy_from_first(tensor)
+            if cut := self.cuts.get(id(tensor)):
+                self._cut(tensor, cut)
             if tensor.is_leaf:
                 tensor.grad = None
+
+    def _cut(self, weight: Tensor, cut: Cut) -> None:
+        state = self.optimizer_state.get(weight, {})
+        for key, value in state.items():
+            if isinstance(value, Tensor) and value.shape == weight.shape:
+                state[key] = cut.take(value).clone(memory_format=torch.contiguous_format)
+        weight.data, vars(weight)[MARK] = cut.take(weight.data).clone(memory_format=torch.contiguous_format), cut
 
     def make_equal(self) -> None:
         """Gives all ranks the first one's values where they lie, so that each can then place its own part alone."""
@@ -103,11 +115,13 @@ class Placement:
 
     def leave_out(self, weight: Tensor) -> None:
         """Keeps its shape and none of its memory. It reads as NaN, so that no use of it goes unnoticed."""
-        value = nothing(weight.shape, self.casts.get(id(weight), weight.dtype), self.world.device)
+        cut = self.cuts.get(id(weight))
+        shape = cut.own_shape(weight.shape) if cut else weight.shape
+        value = nothing(shape, self.casts.get(id(weight), weight.dtype), self.world.device)
         if weight.is_meta:
             _swap_in(weight, value)
         weight.data, weight.grad = value, None
-        vars(weight)["on_another_stage"] = True
+        vars(weight).update({"on_another_stage": True, MARK: cut})
 
     def place_all(self) -> None:
         self.place([*self.model.parameters(), *self.model.buffers(), *self.outside])

@@ -15,6 +15,7 @@ class Shard:
     values: Tensor  # shares memory with what the rank trains; several boxes follow each other in it
     shape: torch.Size  # of the whole tensor
     boxes: tuple[Box, ...] = ()
+    along: int | None = None  # the dimension in which they do so, or else in row-major order
 
     @classmethod
     def whole(cls, tensor: Tensor) -> "Shard":
@@ -27,6 +28,9 @@ class Shard:
 
     def parts(self) -> Iterator[tuple[tuple[int, ...], Tensor]]:
         """The offsets and the values of each box that is not empty."""
+        if self.along is not None and self.boxes[1:]:
+            runs = self.values.split([sizes[self.along] for _, sizes in self.boxes], self.along)
+            return zip((offsets for offsets, _ in self.boxes), runs, strict=True)
         counts = [math.prod(sizes) for _, sizes in self.boxes]
         runs = self.values.view(-1).split(counts) if len(counts) > 1 else [self.values]
         return ((box[0], run.view(box[1])) for box, run in zip(self.boxes, runs, strict=False) if run.numel())

@@ -34,6 +34,11 @@ class Unit:
     in_backward: bool = False
 
 
+def zero_gradient(weight: Tensor) -> Tensor:
+    """A plain tensor, though the weight may have been gathered in float8."""
+    return torch.zeros(weight.shape, dtype=weight.grad_dtype, device=weight.device)
+
+
 class _UnitEnd(torch.autograd.Function):
     """Lists a unit's parameters and gives them nothing, so that autograd visits each, used or not.
 
@@ -104,8 +109,8 @@ class UnitBackend(DataParallelBackend):
         self._ends: list[Tensor] = []
         self._anchor = torch.empty(0, device=self.device, requires_grad=True)
         self._in_call = False
-        if self.gathers_weights and self.recipe.sharding.check_order and self.data_group.size > 1:
-            self.lockstep.side = SideChannel(self.data_group)
+        if self.gathers_weights and self.recipe.sharding.check_order and self.weight_group.size > 1:
+            self.lockstep.side = SideChannel(self.lockstep.world)
             self.patches.callback(self.lockstep.side.close)
         self.half = self.dtypes.gathered if self.gathers_weights else None
         keep_unflattened(self.model)
@@ -160,7 +165,7 @@ class UnitBackend(DataParallelBackend):
             unit.in_backward = False
 
     def mark_end(self, unit: Unit, weights: list[Tensor]) -> None:
-        if self._in_call and self.data_group.size > 1 and torch.is_grad_enabled():
+        if self._in_call and self.weight_group.size > 1 and torch.is_grad_enabled():
             trainable = [weight for weight in weights if weight.requires_grad]
             if not unit.index:
                 self._ends.append(_UnitEnd.apply(self.end_backward, self._anchor, *trainable))
@@ -181,7 +186,7 @@ class UnitBackend(DataParallelBackend):
 
         def on_none() -> None:
             if weight.grad is None and (unit.in_backward or not unit.index or not self.gathers_weights):
-                weight.grad = torch.zeros_like(weight, dtype=weight.grad_dtype)
+                weight.grad = zero_gradient(weight)
 
         private.call_gradient_hooks_only_with_gradients(weight)
         self.watch(weight, slot, on_none)

@@ -327,13 +327,13 @@ class ZeroBackend(UnitBackend):
     def is_released(self, tensor: Tensor) -> bool:
         return hasattr(tensor, "ds_numel") and not tensor.numel()
 
-    def whole(self, tensor: Tensor) -> Tensor:
+    def unsharded(self, tensor: Tensor) -> Tensor:
         if not self.is_released(tensor):
             return tensor.detach()
         with self.deepspeed.zero.GatheredParameters([tensor]):
             return tensor.detach().clone()
 
-    def shard_of(self, tensor: Tensor) -> Shard:
+    def own_shard(self, tensor: Tensor) -> Shard:
         if (weight := self._viewed.get(tensor)) is not None:
             return Shard.flat(tensor.detach(), getattr(weight, "ds_shape", weight.shape), self._elements[weight].start)
         is_sharded = hasattr(tensor, "ds_tensor")

@@ -235,7 +235,12 @@ def parse_job(config: Mapping[str, Any], in_sweep: bool = False) -> Job:
     if job.task not in ("generate", "export"):
         check_data(job.data, "evaluate" if job.task == "inspect" else job.task)
     elif not runs_alone(job.recipe):
-        raise RecipeError(f"task={job.task} runs on one device. Use sharding=none and pipeline=none.")
+        plain = (
+            "tensor_parallel=1 and context_parallel=1"
+            if job.recipe.shares_samples
+            else "sharding=none and pipeline=none"
+        )
+        raise RecipeError(f"task={job.task} runs on one device. Use {plain}.")
     elif job.task == "generate" and not job.generate.prompts:
         raise RecipeError("task=generate needs a prompt, as in generate.prompts='Once upon a time'.")
     if job.generate.chat is False and (job.generate.system or job.generate.tools):

@@ -17,6 +17,7 @@ from optforge.recipe.options.pipeline import Pipeline
 from optforge.recipe.options.precision import Precision
 from optforge.recipe.options.quantization import Quantization
 from optforge.recipe.options.sharding import Sharding
+from optforge.recipe.options.sharing import sharing_refusals
 from optforge.recipe.schema import Count, Positive, parse
 
 
@@ -37,6 +38,8 @@ class Recipe:
     memory_limit_gb: Positive | None = None
     allow_resplit: bool = False
     quantization: Quantization = Quantization()
+    tensor_parallel: Count = 1
+    context_parallel: Count = 1
 
     def __post_init__(self) -> None:
         for group in GROUPS:
@@ -46,6 +49,8 @@ class Recipe:
         for option in options_of(self).values():
             for refusal in option.refusals(self):
                 raise RecipeError(refusal)
+        for refusal in sharing_refusals(self):
+            raise RecipeError(refusal)
         if self.memory_limit_gb and self.micro_batch != "auto":
             raise RecipeError(
                 "memory_limit_gb is the limit of micro_batch=auto. Add that, or for a plan use plan.memory_limit_gb."
@@ -61,6 +66,11 @@ class Recipe:
                 is_node = OmegaConf.is_config(value)
                 values[field.name] = OmegaConf.to_container(value, resolve=True) if is_node else value
         return parse(cls, values)
+
+    @property
+    def shares_samples(self) -> bool:
+        """Whether several ranks compute each layer of a sample together."""
+        return self.tensor_parallel * self.context_parallel > 1
 
     @property
     def gathers_in_half(self) -> bool:
@@ -94,7 +104,7 @@ def as_traced(recipe: Recipe, machine: Machine) -> Recipe:
 
 
 def runs_alone(recipe: Recipe) -> bool:
-    return not (recipe.sharding.is_on or recipe.pipeline.is_on)
+    return not (recipe.sharding.is_on or recipe.pipeline.is_on or recipe.shares_samples)
 
 
 def keys_set_in(recipe: Recipe) -> set[str]:

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
+READS_VERSION = Tensor._version.__get__  # type: ignore[attr-defined]  # as a tensor subclass sees `version`
 _UNUSED_TAG = 2**20
 SPARE_KEY = "AutocastPrivateUse1"  # comes before the CPU's autocast, and belongs to no device that optforge runs on
 
@@ -53,8 +54,12 @@ def has_post_accumulate_hooks(parameter: Tensor) -> bool:
     return bool(parameter._post_accumulate_grad_hooks)
 
 
+def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:
+    return [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
+
+
 def has_forward_hooks(module: nn.Module) -> bool:
-    return bool(module._forward_hooks or module._forward_pre_hooks)
+    return bool(forward_hooks(module))
 
 
 def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
@@ -75,11 +80,16 @@ def cast_source(tensor: Tensor) -> Tensor | None:
     return getattr(node.next_functions[0][0], "variable", None)
 
 
-def parameter_uses(tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
-    """Each parameter that `tensor` was computed from, with the name of the autograd node that read it."""
+def parameter_uses(tensor: Tensor, since: int = 0) -> Iterator[tuple[str, Tensor]]:
+    """Each parameter that `tensor` was computed from, with the name of the autograd node that read it.
+
+    The search stops at nodes with numbers below `since`.
+    """
     pending, seen = [tensor.grad_fn] if tensor.grad_fn else [], set()
     while pending:
         node = pending.pop()
+        if node._sequence_nr() < since:
+            continue
         for child, _ in node.next_functions:
             if hasattr(child, "variable"):
                 yield node.name(), child.variable  # type: ignore[union-attr]
@@ -393,3 +403,26 @@ def fully_shard_with_integers(module: Any, **options: Any) -> None:
     for each in module._get_fsdp_state()._fsdp_param_group.fsdp_params:
         if not each.sharded_param.is_floating_point():
             each.init_dtype_attrs = lambda _, plain=each.init_dtype_attrs: plain(MixedPrecisionPolicy())
+
+
+def collective(tensor: Tensor, kind: str, size: int, group: str) -> Tensor:
+    """Over the first dimension, by the operators that DTensor uses, which the compiler can schedule."""
+    operators = torch.ops._c10d_functional
+    if kind == "all_gather":
+        pending = operators.all_gather_into_tensor(tensor, size, group)
+    elif kind == "reduce_scatter":
+        pending = operators.reduce_scatter_tensor(tensor, "sum", size, group)
+    elif kind == "all_to_all":
+        pending = operators.all_to_all_single(tensor, [1] * size, [1] * size, group)
+    else:
+        pending = operators.all_reduce(tensor, "sum", group)
+    return operators.wait_tensor(pending)
+
+
+def shard_storage(parameter: Any) -> Tensor:
+    """The tensor on which FSDP2 looks for the methods that change how a parameter is gathered."""
+    return parameter._local_tensor
+
+
+def largest_sizes(tensors: Sequence[Tensor]) -> Tensor:
+    return torch.stack(torch._foreach_norm(list(tensors), float("inf")))

@@ -3,9 +3,11 @@
 from optforge.techniques.attention.kernels import ATTENTION
 from optforge.techniques.checkpointing.recompute import CHECKPOINTING
 from optforge.techniques.compile.compiler import COMPILE
+from optforge.techniques.experts import EXPERTS
 from optforge.techniques.fusions.switches import FUSION
 from optforge.techniques.graphs import CUDA_GRAPHS
 from optforge.techniques.precision.casting import PRECISION
+from optforge.techniques.precision.float8 import FLOAT8
 from optforge.techniques.quantization.packed_linear import QUANTIZATION
 from optforge.techniques.splitting import SPLITTING
 from optforge.techniques.unpad.unpadding import UNPAD
@@ -13,6 +15,8 @@ from optforge.techniques.unpad.unpadding import UNPAD
 TECHNIQUES = (
     UNPAD,  # copies the model as the user made it
     QUANTIZATION,  # inside the casts of a layer's inputs
+    FLOAT8,  # likewise
+    EXPERTS,  # likewise
     PRECISION,
     ATTENTION,
     SPLITTING,  # copies the model while it still runs its own code

@@ -65,6 +65,9 @@ class Transformed:
     fusions: list[str] = field(default_factory=list)
     vocabulary_loss: Any = None
     unpadding: Any = None
+    float8: Any = None
+    cuts: dict[str, Any] = field(default_factory=dict)  # the `Cut` of each weight that tensor ranks share, by its name
+    shared_head: Any = None  # with its `LossShards`, if ranks share each sample
     quantized: dict[str, Any] = field(default_factory=dict)  # the `Packing` of each such weight, by its name
     checkpointed: dict[nn.Module, Any] = field(default_factory=dict)
     compiled: Compiled = field(default_factory=Compiled)
@@ -73,6 +76,11 @@ class Transformed:
         if name not in self.fusions:
             self.fusions.append(name)
 
+    def own_shape(self, name: str) -> torch.Size:
+        """Of a weight that is not yet placed, as this rank will compute with it."""
+        shape = self.model.get_parameter(name.lstrip(".")).shape
+        return self.cuts[name].own_shape(shape) if name in self.cuts else shape
+
     def describe(self) -> dict[str, Any]:
         """What is compiled and fused is known only once the model has run."""
         ran_padded = self.unpadding and self.unpadding.ran_padded
@@ -80,6 +88,7 @@ class Transformed:
         return {
             **({"ran_padded": ran_padded} if ran_padded else {}),
             **(quantization if self.quantized else {}),
+            **({"float8": self.float8.describe()} if self.float8 else {}),
             "device": self.device.type,
             "dtypes": self.dtypes.describe(),
             "fusions": list(self.fusions),

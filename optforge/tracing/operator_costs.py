@@ -15,6 +15,7 @@ _NO_KERNEL = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_st
 _SHAPE_ONLY = ("zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full", "fill_", "zero_")
 _GATHERS = ("embedding", "index", "index_select", "gather", "nll_loss_forward", "nll_loss2d_forward")
 _MATMULS = ("mm", "addmm", "addmm_", "bmm", "baddbmm", "mv", "addmv")
+_GROUPED = ("_grouped_mm", "grouped_product", "grouped_outer_product")
 _EXTREMES = ("amax", "amin", "max", "min", "argmax")
 _REDUCTIONS = ("sum", "mean", "var", "var_mean", "linalg_vector_norm", "any", "all", *_EXTREMES)
 # Other operators that do little arithmetic for each byte, by a word in their names. Pointwise ones have a tag.
@@ -53,6 +54,8 @@ def work_of(op: Op, tf32: bool = False) -> Work:
     unit = "half" if is_half else "tf32" if tf32 else "fp32"
     if base in _MATMULS:
         return _matmul(op, unit, moved)
+    if base in _GROUPED:
+        return _grouped_matmul(op, unit, moved)
     if base.startswith("_scaled_dot_product"):
         return _attention(op, "half" if is_half else "fp32", moved)
     if base.startswith("convolution"):
@@ -152,6 +155,14 @@ def _matmul(op: Op, unit: str, moved: int) -> Work:
     leading = [max(spec.strides[-2:]) for spec in (left, right, op.outputs[0])]
     odd = unit == "half" and any(step % 8 for step in leading)  # tensor cores load 16 bytes at a time
     return Work(f"matmul_{'unaligned' if odd else unit}", unit, 2 * depth * breadth, moved, depth, breadth)
+
+
+def _grouped_matmul(op: Op, unit: str, moved: int) -> Work:
+    """Each row goes through one expert. The rows are taken to be shared out evenly."""
+    (left, _, ends), result = op.inputs[:3], op.outputs[0]
+    rows = left.shape[0] if op.base == "grouped_outer_product" else left.shape[-1]
+    depth = rows / ends.numel if len(result.shape) == 3 else left.shape[-1]
+    return Work(f"matmul_{unit}", unit, 2 * depth * result.numel, moved, depth, result.numel)
 
 
 def _attention(op: Op, unit: str, moved: int) -> Work:

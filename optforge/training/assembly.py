@@ -1,5 +1,6 @@
 """Builds a run: the mesh, the techniques in their order, the parallelism, and the trainer."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -24,6 +25,7 @@ from optforge.techniques.optimizers.adamw_8bit import AdamW8bit
 from optforge.techniques.optimizers.muon import Muon
 from optforge.techniques.order import TECHNIQUES
 from optforge.techniques.technique import Transformed
+from optforge.techniques.unpad.unpadding import Unpadding
 from optforge.training import validation
 from optforge.training.captured import CapturedStep
 from optforge.training.micro_batches import CountFn, Sizer, SplitFn, Splitter
@@ -50,6 +52,7 @@ def assemble(
     blocks: Blocks | None = None,
     count_fn: CountFn | None = None,
     split_fn: SplitFn | None = None,
+    tensor_plan: Mapping[str, Any] | None = None,
 ) -> Run:
     check_hardware(recipe, machine_of(device))
     Layout.of(recipe, launched_ranks())  # refuses before the ranks wait for each other
@@ -64,15 +67,22 @@ def assemble(
         placement.keep_frozen_as_stored()
 
     with target.patches.undone_on_error():
+        sharing = _share_samples(target, mesh, tensor_plan) if recipe.shares_samples else None
         for technique in TECHNIQUES:
             technique.apply(target)
+        if sharing:
+            sharing.after_techniques()
+        placement.cuts = {id(model.get_parameter(name)): cut for name, cut in target.cuts.items()}
+        placement.optimizer_state = optimizer.state
         placement.casts = target.dtypes.casts
         placement.packings = {id(model.get_parameter(name)): each for name, each in target.quantized.items()}
-        setup = Setup(target, mesh, Lockstep(mesh.data_group), placement)
+        setup = Setup(target, mesh, Lockstep(mesh.stage_group), placement, sharing)
         stands_in = tracing_alone.get() and recipe.gathers_in_half
         backend = AsGathered(setup) if stands_in else parallelism_of(recipe).apply(setup)
-        if isinstance(optimizer, Muon) and mesh.data_group.size > 1:
-            target.patches.set_attribute(optimizer, "replicas", mesh.data_group.group or torch.distributed.group.WORLD)
+        if isinstance(optimizer, Muon) and mesh.weight_group.size > 1:
+            target.patches.set_attribute(
+                optimizer, "replicas", mesh.weight_group.group or torch.distributed.group.WORLD
+            )
         if isinstance(optimizer, AdamW8bit):
             target.patches.set_attribute(optimizer, "compiles", recipe.compile_mode.is_on)
         captures = recipe.cuda_graphs.is_on
@@ -83,6 +93,8 @@ def assemble(
         sizes = sizer if recipe.micro_batch == "auto" else recipe.micro_batch
         split = Splitter(sizes, loss_fn, count_fn, split_fn, causal_part(model) is not None, mesh.layout.pipeline)
         passes, updater = Passes(backend, loss_fn), Updater(backend, scheduler, fused)
+        if sharing:
+            sharing.after_backend(lambda: updater.steps)
         if recipe.precision.rounds_stochastically:
             target.patches.enter_context(optimizer.register_step_pre_hook(WidenedStep(lambda: updater.steps)))
         trainer = Trainer(passes, split, updater)
@@ -97,6 +109,13 @@ def assemble(
         validation.models_in_use.add(model)
         target.patches.callback(validation.models_in_use.discard, model)
     return Run(trainer, captured, log)
+
+
+def _share_samples(target: Transformed, mesh: Mesh, plan: Mapping[str, Any] | None) -> Any:
+    from optforge.parallel.sharing.shared_samples import SharedSamples  # torch's tensor package takes a second
+
+    target.unpadding = Unpadding(target)  # while the model is as the user made it
+    return SharedSamples(target, mesh, plan)
 
 
 def _outside_model(model: nn.Module, optimizer: torch.optim.Optimizer, loss_fn: Any) -> list[torch.Tensor]:

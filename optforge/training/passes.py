@@ -10,6 +10,7 @@ from torch import Tensor
 from optforge.errors import RecipeError
 from optforge.parallel.backend import Backend
 from optforge.parallel.buffers import BufferSync
+from optforge.runtime.scattered import gathered
 from optforge.runtime.trees import as_arguments
 from optforge.techniques.attention.masks import known_masks
 from optforge.techniques.huggingface import pretrained_parts
@@ -51,7 +52,7 @@ class Passes:
 
     def output(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with self.in_scope():
-            return self.backend.call(lambda: self._forward(args, kwargs))
+            return self.backend.call(lambda: gathered(self._forward(args, kwargs)))
 
     def loss(self, micro_batch: MicroBatch, weigh: Callable[[Any], Tensor], traces_model: bool = False) -> Tensor:
         """What `weigh` makes of the model's output, while the weights outside the blocks are whole.
@@ -67,13 +68,16 @@ class Passes:
             tracing = _bare_graph() if traces_model and not training and not counted_by_labels else nullcontext()
             with self._deferring(), self.dtypes.autocast(for_loss=True), tracing:
                 loss = weigh(self._forward(args, kwargs))
+            if self.backend.sharing and training:
+                self.backend.sharing.check_loss(loss)
             return loss if training else loss.detach()
 
         with self.in_scope():
             return self.backend.call(forward)
 
     def _forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        with self.dtypes.autocast():
+        sharing = self.backend.sharing
+        with sharing.calling(args, kwargs) if sharing else nullcontext(), self.dtypes.autocast():
             return self.model(*args, **kwargs)
 
     def zero_loss(self, micro_batch: MicroBatch) -> Tensor:
@@ -85,6 +89,8 @@ class Passes:
             raise RecipeError(
                 "The loss depends on no trainable weight. Check for torch.no_grad(), .detach() or freezing."
             )
+        if self.backend.sharing:
+            self.backend.sharing.check_loss(loss)
         with self.in_scope(), torch.autocast(self.dtypes.device.type, enabled=False):
             self.backend.backward(loss, last)
 

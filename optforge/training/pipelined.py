@@ -1,6 +1,5 @@
 """The trainer of a pipeline, whose micro-batches go through a schedule and not through a loop."""
 
-import zlib
 from dataclasses import replace
 from typing import Any
 
@@ -11,16 +10,14 @@ from optforge.errors import RecipeError
 from optforge.parallel.lockstep import Action, Message
 from optforge.parallel.pipeline.chunks import MicroBatchWork, Route
 from optforge.parallel.pipeline.stages import PipelineBackend
-from optforge.runtime.trees import as_arguments, signature_of, tensors_in
+from optforge.runtime.trees import as_arguments, signature_of
 from optforge.techniques.fusions.switches import move_step_counts
 from optforge.training.loss_counts import LossCounts
 from optforge.training.micro_batches import MicroBatch, Splitter
 from optforge.training.passes import Passes
-from optforge.training.trainer import Trainer
+from optforge.training.trainer import DIFFERENT_BATCHES, Trainer
 from optforge.training.update import Updater
 from optforge.training.weigher import Weigher
-
-_COMPARED_BATCHES = 3  # by their content; later ones only by their shapes
 
 
 class PipelineTrainer(Trainer):
@@ -34,13 +31,15 @@ class PipelineTrainer(Trainer):
         self._has_trained = False
         self._form: Any = None  # of the last stage's totals
         self._last_stage_checks = False
-        self._batches_to_compare = _COMPARED_BATCHES
 
     def prepare(self, micro_batches: list[MicroBatch]) -> None:
         """Splits the model, if that has not happened yet."""
         if self.backend.plan is None:
             count = self.backend.settings.padded_count(len(micro_batches))
-            self.backend.split(self.passes.placed(micro_batches[0]).inputs, count)
+            inputs = self.passes.placed(micro_batches[0]).inputs
+            if self.backend.sharing:
+                self.backend.sharing.settle(as_arguments(inputs))
+            self.backend.split(inputs, count)
             if any(group.get("fused") for group in self.updater.optimizer.param_groups):
                 move_step_counts(self.updater.optimizer)
 
@@ -60,21 +59,13 @@ class PipelineTrainer(Trainer):
         if len({row[0] for row in rows}) > 1:
             raise self.lockstep.disagreement([Message(Action(int(row[0])), ()) for row in rows])
         if len({row[1] for row in rows}) > 1:
-            raise RecipeError(
-                "The stages of one pipeline were given different batches. Choose each rank's share by run.data_rank, "
-                "not by its rank, and draw any random augmentation from a generator of its own."
-            )
+            raise RecipeError(f"The stages of one pipeline {DIFFERENT_BATCHES}")
         return super().meet(action, *values)
 
     def _announce(self, action: Action, micro_batches: list[MicroBatch]) -> list[Message]:
-        batch = [(micro_batch.inputs, micro_batch.target) for micro_batch in micro_batches]
-        self._checksum = zlib.crc32(repr([tensor.shape for tensor in tensors_in(batch)]).encode())
-        self._batches_to_compare -= 1
-        for tensor in tensors_in(batch) if self._batches_to_compare >= 0 else ():
-            if tensor.is_cpu:
-                content = tensor.detach().contiguous().view(-1).view(torch.uint8).numpy()
-                self._checksum = zlib.crc32(content, self._checksum)  # type: ignore[arg-type]
-        return super()._announce(action, micro_batches)
+        checksum = self._checksum = self.checksum_of(micro_batches)
+        nominal = sum(micro_batch.nominal for micro_batch in micro_batches)
+        return self.meet(action, len(micro_batches), nominal, checksum)
 
     def _is_whole(self, micro_batches: list[MicroBatch]) -> bool:
         return False

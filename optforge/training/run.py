@@ -53,6 +53,7 @@ class Run:
             "blocks_checkpointed": len(target.checkpointed),
             **target.describe(),
             **trainer.backend.details,
+            **(trainer.backend.sharing.describe() if trainer.backend.sharing else {}),
             "padded_micro_batches": trainer.padded_micro_batches,
             "skipped_steps": trainer.updater.skipped_steps,
         }

@@ -58,6 +58,7 @@ class Saver:
             files[f"rank{self.world.rank}.pt"] = pack(mine, "`extra`")
             if self.world.rank == 0:
                 state = {"optimizer": optimizer, "objects": module.objects, **self.updater.state()}
+                state |= {"dropout_seed": self.backend.sharing.seed} if self.backend.sharing else {}
                 files["state.pt"] = pack(state, "The state of the optimizer, the scheduler or the model")
 
         self.world.on_each(pack_files)
@@ -104,6 +105,8 @@ class Saver:
         self.world.on_each(read)
         self.left_out &= checkpoint.base.weights.keys()  # the others now have the checkpoint's values
         self.updater.set_state(checkpoint.state)
+        if self.backend.sharing:
+            self.backend.sharing.seed = checkpoint.state.get("dropout_seed", self.backend.sharing.seed)
         self.backend.set_own_state(own["backend"] if same_ranks else {})
         if has_own:  # a further rank keeps its own, or it would draw the same dropout as the first
             set_random_state(own["random"], self.world.device)

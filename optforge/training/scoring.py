@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import SimpleNamespace
 from typing import Any
 
@@ -38,7 +38,9 @@ def score(output: Any, target: Any, loss_fn: Any, keeps_values: bool = False) ->
             raise RecipeError(
                 f"The model returned no loss (got {described(loss)}). Pass loss_fn to apply_recipe, or pass labels."
             )
-        return as_scored(loss)
+        balancing = output.get("aux_loss") if isinstance(output, Mapping) else None
+        metrics = {"balancing_loss": balancing.detach()} if _is_scalar(balancing) else {}  # type: ignore[union-attr]
+        return replace(as_scored(loss), metrics=metrics)
     with (addends := _Addends()) if keeps_values else nullcontext():
         value = loss_fn(output, target)
     loss, metrics = value if isinstance(value, tuple) and len(value) == 2 else (value, {})

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from optforge.runtime.trees import map_tensors, tensors_in, with_tensors
 from optforge.techniques.fusions.vocab_loss import LazyLogits
@@ -127,5 +126,5 @@ def _logits(lazy: LazyLogits, rows: slice) -> Tensor:
     source = lazy.projection
     if source.was_computed:
         return lazy.computed()[rows].detach().clone()
-    bias = None if source.bias is None else source.bias.to(source.dtype)
-    return F.linear(lazy.hidden[rows].to(source.dtype), source.weight.to(source.dtype), bias)
+    logits = source.logits_of(lazy.hidden[rows])
+    return lazy.bend.of(logits) if lazy.bend else logits

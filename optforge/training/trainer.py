@@ -15,6 +15,7 @@ from optforge.errors import RecipeError
 from optforge.parallel.lockstep import Action, Message
 from optforge.runtime.memory import is_out_of_memory
 from optforge.runtime.randomness import random_state, set_random_state
+from optforge.runtime.trees import tensors_in
 from optforge.training.loss_counts import Evaluation, LossCounts
 from optforge.training.micro_batches import MicroBatch, Sizer, Splitter
 from optforge.training.passes import Passes
@@ -23,6 +24,11 @@ from optforge.training.update import StepResult, Updater
 from optforge.training.weigher import Weigher
 
 _TRAINING = (Action.STEP, Action.MICROBATCHES, Action.UPDATE)
+_COMPARED_BATCHES = 3  # by their content; later ones only by their shapes
+DIFFERENT_BATCHES = (
+    "were given different batches. Choose each rank's share by run.data_rank, not by its rank, and draw any random "
+    "augmentation from a generator of its own."
+)
 
 
 class Trainer:
@@ -39,6 +45,7 @@ class Trainer:
         self.last_weigher = self.weigher  # of the latest update
         self.padded_micro_batches = 0
         self.joined_updates = 0
+        self._sharers, self._batches_to_compare = self.backend.mesh.layout.sample_ranks, _COMPARED_BATCHES
 
     def step(self, inputs: Any, target: Any) -> StepResult:
         if not self.updater.needs_closure:
@@ -56,7 +63,7 @@ class Trainer:
 
     def step_on_device(self, inputs: Any, target: Any, captured: bool = False) -> StepResult:
         """All of a step that comes before `updater.conclude`."""
-        if callable(self.split.micro_batch) and self.backend.name == "single" and not captured:
+        if callable(self.split.micro_batch) and self.backend.name == "single" and self._sharers == 1 and not captured:
             self._accumulate_halving(self.split.micro_batch, inputs, target)
         else:
             self.accumulate(self.start(Action.STEP, inputs, target))
@@ -118,6 +125,7 @@ class Trainer:
         """Tell the others what this rank is about to do. While they are still training, train along with no data."""
         while True:
             messages = self.lockstep.say(action, *values)
+            self._check_sharers_agree(messages)
             actions = {message.action for message in messages}
             lead = min(actions)
             follows_training = lead in _TRAINING and not {Action.STEP, Action.MICROBATCHES} <= actions
@@ -166,7 +174,25 @@ class Trainer:
                     self.backward(placed, Scored(self.passes.zero_loss(placed)), last=index == len(micro_batches))
 
     def _announce(self, action: Action, micro_batches: list[MicroBatch]) -> list[Message]:
-        return self.meet(action, len(micro_batches), sum(micro_batch.nominal for micro_batch in micro_batches))
+        checksum = self.checksum_of(micro_batches) if self._sharers > 1 else 0
+        return self.meet(action, len(micro_batches), sum(each.nominal for each in micro_batches), checksum)
+
+    def checksum_of(self, micro_batches: list[MicroBatch]) -> int:
+        tensors = tensors_in([(micro_batch.inputs, micro_batch.target) for micro_batch in micro_batches])
+        checksum = zlib.crc32(repr([tensor.shape for tensor in tensors]).encode())
+        self._batches_to_compare -= 1
+        for tensor in tensors if self._batches_to_compare >= 0 else ():
+            content = tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()
+            checksum = zlib.crc32(content, checksum)  # type: ignore[arg-type]
+        return checksum
+
+    def _check_sharers_agree(self, messages: list[Message]) -> None:
+        for rank, message in enumerate(messages):
+            first = messages[rank - rank % self._sharers]
+            if message.action is not first.action:
+                raise self.lockstep.disagreement(messages)
+            if message != first and message.action is not Action.UPDATE:
+                raise RecipeError(f"Ranks that share a sample {DIFFERENT_BATCHES}")
 
     def _start(self, action: Action, micro_batches: list[MicroBatch], messages: list[Message]) -> list[MicroBatch]:
         micro_batches, nominal = self._padded(action, micro_batches, messages)
@@ -185,7 +211,7 @@ class Trainer:
     def _padded(
         self, action: Action, micro_batches: list[MicroBatch], messages: list[Message]
     ) -> tuple[list[MicroBatch], float]:
-        rows = [message.values[:2] if message.action is action else (0, 0) for message in messages]
+        rows = [message.values[:2] if message.action is action else (0, 0) for message in messages[:: self._sharers]]
         sizes, nominals = ([*column] for column in zip(*rows, strict=True))
         if not any(sizes):
             raise RecipeError("The batch is empty on every rank. Pass inputs with at least one sample.")
@@ -219,7 +245,7 @@ class Trainer:
         assert self.loss_counts is not None
         used, changed = self.backend.usage(), self.passes.buffers.changes()
         if len({message.values[0] for message in messages}) > 1:
-            reports = self.data_group.gather((used, changed, self.loss_counts.metric_names))
+            reports = self.lockstep.world.gather((used, changed, self.loss_counts.metric_names))
             if any(report[2] != self.loss_counts.metric_names or len(report[0]) != len(used) for report in reports):
                 raise RecipeError(
                     "The ranks differ in their metrics or trainable parameters. Keep them the same on all."

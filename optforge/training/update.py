@@ -62,6 +62,9 @@ class Updater:
         self._folds_factor = fused and not backend.has_dtensors and not recipe.sharding.offloads
 
     def scaled(self, loss: Tensor) -> Tensor:
+        """Tensor ranks add up their gradients, and each has the whole loss."""
+        if (ranks := self.backend.mesh.layout.tensor) > 1:
+            loss = loss / ranks
         return loss if self.loss_scale is None else loss * self.loss_scale.tensor
 
     def _measure(self, loss_counts: LossCounts) -> tuple[Evaluation, Tensor, Tensor | None]:
@@ -81,6 +84,7 @@ class Updater:
         results = []
 
         def step() -> None:
+            self.backend.sum_over_tensor_ranks()
             means, norm, factor = self._measure(loss_counts)
             results.append(StepResult(means.loss, norm, means.metrics, False))
             extras = {}

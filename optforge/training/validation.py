@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from optforge.errors import RecipeError
+from optforge.parallel.cuts import MARK
 from optforge.parallel.optimizers import needs_closure, parameters_of
 from optforge.recipe.recipe import Recipe, check_is_recipe
 from optforge.runtime.world import World
@@ -32,7 +33,9 @@ def check_model(model: Any, recipe: Any) -> None:
     check_is_recipe(recipe)
     if not isinstance(model, nn.Module):
         raise RecipeError(f"model is a {type(model).__name__}, not an nn.Module. Pass the model itself.")
-    sharded = any(hasattr(w, mark) for w in model.parameters() for mark in ("ds_id", "device_mesh", "on_another_stage"))
+    sharded = any(
+        hasattr(w, mark) for w in model.parameters() for mark in ("ds_id", "device_mesh", "on_another_stage", MARK)
+    )
     if sharded or model in models_in_use or isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
         raise RecipeError("This model is already sharded, wrapped or in an open run. Pass a fresh, plain model.")
     for name, weight in model.named_parameters():

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from optforge.api import apply_recipe
 from optforge.errors import RecipeError
 from optforge.parallel.optimizers import needs_closure, parameters_of
+from optforge.parallel.sharing.dropout_seeds import dropout_rates
 from optforge.recipe.layout import Layout
 from optforge.recipe.options.option import Tolerance
 from optforge.recipe.recipe import Recipe
@@ -31,7 +32,6 @@ from optforge.training.run import Run, trainer_of
 from optforge.training.scoring import score
 from optforge.training.weigher import Weigher
 
-_RATE_NAMES = ("dropout", "pdrop", "drop_prob", "drop_rate", "layerdrop")
 _MOST_OVERFLOWS = 32
 _SECOND_MOMENTS = ("exp_avg_sq", "max_exp_avg_sq", "square_avg", "sum")  # judged by their root, as the update uses them
 
@@ -215,14 +215,10 @@ class Trials:
         """Dropout masks differ with the split, the dtype and the compiler, so dropout is switched off on both sides."""
         if not isinstance(model, nn.Module):
             raise RecipeError("make_model has to be a function that builds a new nn.Module each time it is called.")
-        self.dropout_layers = 0
-        for module in model.modules():
-            for name, value in list(vars(module).items()):
-                of_dropout = name == "p" and "Drop" in type(module).__name__
-                is_rate = name.endswith(_RATE_NAMES) or "dropout_p" in name or of_dropout
-                if is_rate and isinstance(value, float) and value > 0:
-                    setattr(module, name, 0.0)
-                    self.dropout_layers += 1
+        rates = dropout_rates(model)
+        self.dropout_layers = len(rates)
+        for module, name in rates:
+            setattr(module, name, 0.0)
         if self.seeds_each_micro_batch:
             model.register_forward_pre_hook(_seed_from_inputs, with_kwargs=True)
         return model

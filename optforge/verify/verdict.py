@@ -76,6 +76,7 @@ def verify(
     blocks: Any = None,
     count_fn: Any = None,
     split_fn: Any = None,
+    tensor_plan: Any = None,
 ) -> Verdict:
     """Train a few steps under `recipe` and as a plain loop, and compare. It starts the ranks unless they exist."""
     check_are_functions(make_model=make_model, make_batch=make_batch, optimizer=optimizer)
@@ -89,6 +90,7 @@ def verify(
     ranks = launched_ranks() if exist else ranks or default_ranks(recipe, chosen)
     Layout.of(recipe, ranks)
     options = {"loss_fn": loss_fn, "scheduler": scheduler, "blocks": blocks, "count_fn": count_fn, "split_fn": split_fn}
+    options["tensor_plan"] = tensor_plan
 
     def on_each_rank() -> Verdict:
         world = World(pick_device(chosen.type if ranks > 1 else chosen), alone=runs_alone(recipe))
@@ -209,10 +211,10 @@ def _plainer_recipes(recipe: Recipe, ranks: int) -> dict[str, Recipe]:
     """The recipe with one group at a time set to its plainest option."""
     plainest = Recipe(fusion=Fusion("none"), sharding=Sharding("ddp" if ranks > 1 else "none"))
     candidates = {}
-    for group in (*GROUPS, "micro_batch"):
+    for group in (*GROUPS, "micro_batch", "tensor_parallel", "context_parallel"):
         if getattr(recipe, group) != getattr(plainest, group):
             changes = {group: getattr(plainest, group)}
-            if group == "pipeline" and not recipe.sharding.is_on:
+            if group in ("pipeline", "tensor_parallel", "context_parallel") and not recipe.sharding.is_on:
                 changes["sharding"] = plainest.sharding  # the ranks still need something to do
             elif group == "sharding" and ranks == Layout.least(recipe).ranks > 1:
                 continue

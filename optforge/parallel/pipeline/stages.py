@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -14,13 +15,13 @@ from optforge.errors import RecipeError
 from optforge.parallel import dtensors
 from optforge.parallel.data_parallel import DataParallelBackend
 from optforge.parallel.ddp import Replicas
-from optforge.parallel.gradients import norm_of
 from optforge.parallel.optimizers import rebind
 from optforge.parallel.pipeline.chunks import Gathered, ModelChunk, Route, Router
 from optforge.parallel.pipeline.schedules import Runner
 from optforge.parallel.pipeline.split import Split, SplitPlanner, find_layers
 from optforge.parallel.recurrent import flatten, keep_unflattened
 from optforge.parallel.shards import Shard
+from optforge.parallel.sharing.sequence import SequenceSplit
 from optforge.runtime import private
 from optforge.runtime.trees import signature_of
 from optforge.tracing.layers import LayerTrace, Source
@@ -67,7 +68,8 @@ class PipelineBackend(DataParallelBackend):
         def decide() -> tuple[Split, set[str]]:
             trace, target, names = self._trace(inputs), self.target, {m: n for n, m in self.model.named_modules()}
             checkpointed = {names[module]: how.selective for module, how in target.checkpointed.items()}
-            facts = (self.device, micro_batches, self.mesh.layout.shard, checkpointed, target.vocabulary_loss is None)
+            shards = self.weight_group.size if self.has_dtensors else 1
+            facts = (self.device, micro_batches, shards, checkpointed, target.vocabulary_loss is None)
             return SplitPlanner(target.skeleton.model, trace, self.settings, *facts).plan(), _read_from_afar(trace)
 
         plan, read_from_afar = self.mesh.all_ranks.on_first(decide)
@@ -86,7 +88,7 @@ class PipelineBackend(DataParallelBackend):
         self.holders = {weight: holders[name] for name, weight in self.model.named_parameters()}
         self.holders |= dict.fromkeys(self.placement.outside, (self.pipeline_group.size - 1,))
         self._tied = {stages: self.mesh.across_stages(stages) for stages in sorted(set(holders.values())) if stages[1:]}
-        if self.mesh.layout.replicate > 1 and (trained := self.loose_parameters()):
+        if self.weight_group.size > 1 and not self.has_dtensors and (trained := self.loose_parameters()):
             self._replicate(trained)
         self._buffer_slots = {
             slot: chunk % self.pipeline_group.size
@@ -148,11 +150,11 @@ class PipelineBackend(DataParallelBackend):
 
     def norm_and_totals(self, weights: list[Tensor], totals: Tensor) -> tuple[Tensor, Tensor]:
         """A tied weight counts on the first stage that has it."""
-        gradients = [w.grad for w in weights if w.grad is not None and self.holders[w][0] == self.pipeline_group.rank]
-        shards = norm_of([each for each in gradients if isinstance(each, DTensor)], self.device)
-        copies = norm_of([each for each in gradients if not isinstance(each, DTensor)], self.device)
-        norm = self.mesh.all_ranks.sum(shards.square() + copies.square() / self.data_group.size).sqrt()
-        return norm, self.data_group.sum(totals)
+        own = self.own_square([w for w in weights if self.holders[w][0] == self.pipeline_group.rank])
+        return self.mesh.all_ranks.sum(own).sqrt(), self.data_group.sum(totals)
+
+    def copies_of(self, weight: Tensor) -> int:
+        return 1 if isinstance(weight, DTensor) else self.weight_group.size
 
     def clear_gradients(self) -> None:
         super().clear_gradients()
@@ -168,22 +170,26 @@ class PipelineBackend(DataParallelBackend):
     def holds(self, weight: Tensor) -> bool:
         return self.pipeline_group.rank in self._holders_of(weight) or not self._holders_of(weight)
 
-    def whole(self, tensor: Tensor) -> Tensor:
+    def unsharded(self, tensor: Tensor) -> Tensor:
         if not (stages := self._holders_of(tensor)):
             return dtensors.whole(tensor)
         value = dtensors.whole(tensor) if self.holds(tensor) else tensor.new_empty(tensor.shape)
         self.pipeline_group.copy_from_first(value, stages[0])
         return value
 
-    def shard_of(self, tensor: Tensor) -> Shard:
+    def own_shard(self, tensor: Tensor) -> Shard:
         return dtensors.shard_of(tensor) if self.holds(tensor) else Shard(tensor.new_empty(0), tensor.shape)
+
+    def weights_loaded(self) -> None:
+        if self.has_dtensors:
+            self.sharder.weights_changed()
 
     def state_like(self, weight: Tensor, value: Tensor) -> Tensor:
         return self.sharder.state_like(weight, value) if self.has_dtensors else super().state_like(weight, value)
 
     def _replicate(self, weights: list[Tensor]) -> None:
         self.manage(reversed(weights))
-        self.replicas = Replicas(list(self.slots), self.data_group, self.recipe.sharding)
+        self.replicas = Replicas(list(self.slots), self.weight_group, self.recipe.sharding)
         self.patches.callback(setattr, self, "replicas", None)
         self.finish_gradients()
         self._buckets = {weight: weight.grad for weight in weights if weight.grad is not None}
@@ -206,7 +212,8 @@ class PipelineBackend(DataParallelBackend):
 
     def _trace(self, inputs: Any) -> LayerTrace:
         on_cpu = replace(self.dtypes, device=torch.device("cpu"))
-        return self.target.skeleton.trace(self.layers, inputs, on_cpu.autocast())
+        with self.sharing.tracing() if self.sharing else nullcontext():
+            return self.target.skeleton.trace(self.layers, inputs, on_cpu.autocast())
 
     def _make_chunk(self, plan: Split, index: int, read_from_afar: set[str]) -> ModelChunk:
         """Places its weights, and under FSDP2 shards those that only one of its layers has."""
@@ -231,12 +238,17 @@ class PipelineBackend(DataParallelBackend):
         # zero_bubble comes back for the weights' gradients, which are lost if the weights were freed in between.
         frees = sharding.frees_after_forward and not self.settings.splits_backward
         for place, layer in enumerate(layers):
-            is_unit = sharding.by_block and layer in self.target.blocks and not private.has_forward_hooks(layer)
+            is_unit = sharding.by_block and layer in self.target.blocks and not _reads_weights_in_hooks(layer)
             if is_unit and (own := {w: sharded.pop(w) for w in layer.parameters() if w in sharded}):
                 chunk.layers[place] = self.router.gathered[layer] = Gathered(layer)
                 self.sharder.shard(chunk.layers[place], own, whole, frees)
         self.sharder.shard(chunk, sharded, whole, False)
         return chunk
+
+
+def _reads_weights_in_hooks(layer: nn.Module) -> bool:
+    """They run before the layer is gathered. Those of shared samples read no weight."""
+    return any(not isinstance(getattr(hook, "__self__", None), SequenceSplit) for hook in private.forward_hooks(layer))
 
 
 def _read_from_afar(trace: LayerTrace) -> set[str]:

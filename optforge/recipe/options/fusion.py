@@ -18,6 +18,7 @@ class Fusion(Option):
     cpu_heap: bool | None = None
     cpu_embedding: bool | None = None
     unpad: bool | None = None
+    experts: bool | None = None
 
     def __post_init__(self) -> None:
         for field in fields(self):
@@ -44,7 +45,7 @@ class Fusion(Option):
 
     def chunks_loss(self, recipe: Any) -> bool:
         """The chunked loss takes the head's gradient at once, which zero_bubble puts off."""
-        return bool(self.vocab_loss) and not recipe.pipeline.splits_backward
+        return bool(self.vocab_loss or recipe.shares_samples) and not recipe.pipeline.splits_backward
 
     def as_traced(self, recipe: Any, machine: Machine) -> Self:
         traced = replace(self, vocab_loss=self.chunks_loss(recipe), cpu_heap=False, unpad=False)

@@ -42,8 +42,9 @@ def _apply(target: Transformed) -> None:
             if (type(module).__module__, type(module).__name__) == ("transformers.activations", "NewGELUActivation"):
                 patches.set_forward(module, lambda _, input: _tanh_gelu(input))
                 target.note_fusion("activations")
-    if switches.chunks_loss(recipe) and target.optimizer and (head := find_vocabulary_head(model)) is not None:
-        target.vocabulary_loss = VocabularyLoss(head, target)
+    head, shards = target.shared_head or (None if recipe.shares_samples else find_vocabulary_head(model), None)
+    if switches.chunks_loss(recipe) and target.optimizer and head is not None:
+        target.vocabulary_loss = VocabularyLoss(head, target, shards)
     if target.decoding_rows and switches.cpu_matmul and on_cpu and not target.quantized:
         if target.decoding_rows == 1 and not recipe.compile_mode.is_on and stream_weights(model, patches):
             target.note_fusion("streamed_weights")

@@ -1,8 +1,8 @@
 """A vocabulary head whose logits are computed only if something other than a cross-entropy reads them.
 
-The head returns a stand-in. Reshaping it, slicing its rows or widening it gives another stand-in, and a plain
-cross-entropy of it is the chunked loss. Any other use computes the real logits and carries on with them. So the loss is
-fused exactly where it is the same loss, whoever wrote it, and no output is taken away.
+The head returns a stand-in. Reshaping it, slicing its rows, widening, scaling or capping it gives another stand-in,
+and a plain cross-entropy of it is the chunked loss. Any other use computes the real logits and carries on with them. So
+the loss is fused exactly where it is the same loss, whoever wrote it, and no output is taken away.
 """
 
 import functools
@@ -16,25 +16,24 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from optforge.errors import RecipeError
 from optforge.interface import IGNORE
 from optforge.runtime import private
+from optforge.runtime.scattered import METADATA, RESHAPES, gathered
 from optforge.runtime.trees import map_tensors
 from optforge.runtime.world import tracing_alone
-from optforge.techniques.fusions.chunked_loss import LossOptions, chunked_cross_entropy
+from optforge.techniques.fusions.chunked_loss import Bend, LossOptions, LossShards, chunked_cross_entropy
 from optforge.techniques.huggingface import causal_part, pretrained_parts
 from optforge.techniques.patches import forward_of
 from optforge.techniques.precision import mixed_dtypes
 from optforge.techniques.technique import Transformed
 
-_PROPERTIES = ("shape", "dtype", "device", "ndim", "requires_grad", "is_cuda", "layout")
-_METADATA = {getattr(Tensor, name).__get__ for name in _PROPERTIES} | {
-    *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.is_floating_point, Tensor.__len__)
-}
-_RESHAPES = {Tensor.view, Tensor.reshape, Tensor.flatten, Tensor.contiguous, torch.reshape, torch.flatten}
+_SCALINGS = {Tensor.mul: 1, Tensor.__mul__: 1, torch.mul: 1, Tensor.div: -1, Tensor.__truediv__: -1, torch.div: -1}
 
 
 class VocabularyLoss:
-    def __init__(self, head: nn.Linear, target: Transformed) -> None:
+    def __init__(self, head: nn.Linear, target: Transformed, shards: LossShards | None = None) -> None:
+        self.shards = shards
         patches, self.unpadding, self.compiled = target.patches, target.unpadding, target.recipe.compile_mode.is_on
         self.on_fused = functools.partial(target.note_fusion, "vocab_loss")
         # A graph has fixed shapes, and an estimate is of a batch that is all labels.
@@ -59,10 +58,18 @@ class VocabularyLoss:
         try:
             yield
             for reference in self.stand_ins:
-                if (kept := reference()) is not None:
+                if (kept := reference()) is None:
+                    continue
+                if self.shards:  # the ranks may not all hold it still, and gathering it takes all
+                    kept.derive = _refuse_late_read
+                else:
                     kept.computed()
         finally:
             self.stand_ins = None
+
+
+def _refuse_late_read() -> Tensor:
+    raise RecipeError("Ranks that share a sample keep no logits past loss_fn. Read them there, as by .detach().")
 
 
 def find_vocabulary_head(model: nn.Module) -> nn.Linear | None:
@@ -86,8 +93,14 @@ class _Projection:
         self.hidden_version = private.version(hidden)
         self.was_computed = False
 
-    def stand_in(self, hidden: Tensor, dtype: torch.dtype | None, derive: Callable[[], Tensor] | None) -> "LazyLogits":
-        lazy = _Placeholder.apply(hidden, self.weight, self.bias, dtype or self.dtype).as_subclass(LazyLogits)
+    def stand_in(
+        self, hidden: Tensor, dtype: torch.dtype | None, derive: Callable[[], Tensor] | None, bend: Bend | None = None
+    ) -> "LazyLogits":
+        shards, rows = self.owner.shards, getattr(hidden, "blank", hidden)
+        vocabulary = shards.vocabulary if shards else len(self.weight)
+        blank = _Placeholder.apply(rows, self.weight, self.bias, dtype or self.dtype, vocabulary)
+        lazy = blank.as_subclass(LazyLogits)
+        lazy.bend = bend
         lazy.projection, lazy.hidden, lazy.derive, lazy.value = self, hidden, derive or self._logits, None
         if self.owner.stand_ins is not None:
             self.owner.stand_ins.append(weakref.ref(lazy))
@@ -97,25 +110,34 @@ class _Projection:
         if private.version(self.hidden) != self.hidden_version:
             raise RuntimeError("The input of the vocabulary head was changed in place. Use fusion.vocab_loss=false.")
         self.was_computed = True
+        return self.logits_of(self.hidden)
+
+    def logits_of(self, hidden: Tensor) -> Tensor:
         with torch.autocast(self.hidden.device.type, enabled=False):
             bias = None if self.bias is None else self.bias.to(self.dtype)
-            return F.linear(self.hidden.to(self.dtype), self.weight.to(self.dtype), bias)
+            logits = F.linear(gathered(hidden).to(self.dtype), self.weight.to(self.dtype), bias)
+        shards = self.owner.shards
+        return shards.tensor.gather_features(logits, shards.vocabulary) if shards else logits
 
 
 class _Placeholder(torch.autograd.Function):
     """Has the logits' shape and no memory. Its backward serves custom autograd functions, which take it as it is."""
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, vocabulary: int
+    ) -> Tensor:
         ctx.save_for_backward(hidden, weight)
-        return hidden.new_full((), float("nan"), dtype=dtype).expand(*hidden.shape[:-1], len(weight))
+        return hidden.new_full((), float("nan"), dtype=dtype).expand(*hidden.shape[:-1], vocabulary)
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight = (tensor.to(upstream.dtype) for tensor in ctx.saved_tensors)
+        if upstream.shape[-1] != len(weight):
+            raise RecipeError("Each tensor rank has some of the logits. Pass a .clone() to a torch.autograd.Function.")
         rows = upstream.reshape(-1, len(weight))
         d_weight = rows.t() @ hidden.reshape(len(rows), -1) if ctx.needs_input_grad[1] else None
-        return upstream @ weight, d_weight, rows.sum(0) if ctx.needs_input_grad[2] else None, None
+        return upstream @ weight, d_weight, rows.sum(0) if ctx.needs_input_grad[2] else None, None, None
 
 
 class LazyLogits(Tensor):
@@ -123,6 +145,7 @@ class LazyLogits(Tensor):
     hidden: Tensor
     derive: Callable[[], Tensor]
     value: Tensor | None
+    bend: Bend | None
 
     def computed(self) -> Tensor:
         if self.value is None:
@@ -137,7 +160,7 @@ class LazyLogits(Tensor):
         first = args[0] if args else None
         # Once the logits exist they may have been changed in place, so only they can be trusted.
         if isinstance(first, LazyLogits) and not first.projection.was_computed:
-            if func in _METADATA:
+            if func in METADATA:
                 with private.plain_tensor_functions():
                     return func(*args, **kwargs)
             if torch.is_grad_enabled() == first.projection.grad_enabled:
@@ -150,10 +173,10 @@ class LazyLogits(Tensor):
 
 def _derived(func: Any, lazy: LazyLogits, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
     """The stand-in for `func(lazy, ...)`, if that keeps each row of logits whole."""
-    hidden, dtype = lazy.hidden, lazy.dtype
+    hidden, dtype, bend = lazy.hidden, lazy.dtype, lazy.bend
     shape_only = torch.empty(lazy.shape, dtype=dtype, device="meta")
     vocabulary, width = lazy.shape[-1], hidden.shape[-1]
-    if func in _RESHAPES:
+    if func in RESHAPES:
         result = func(shape_only, *args, **kwargs)
         if result.shape[-1] != vocabulary or result.dtype != dtype:
             return None
@@ -167,9 +190,15 @@ def _derived(func: Any, lazy: LazyLogits, args: tuple[Any, ...], kwargs: dict[st
         hidden = hidden[index]
     elif func is Tensor.float or (func is Tensor.to and (*args, *kwargs.values()) == (torch.float32,)):
         dtype = torch.float32
+    elif func in _SCALINGS and not kwargs and len(args) == 1 and type(args[0]) in (int, float) and args[0]:
+        before, after = bend or Bend()
+        factor = args[0] ** _SCALINGS[func]
+        bend = Bend(before * factor) if after is None else Bend(before, after * factor)
+    elif func in (torch.tanh, Tensor.tanh) and not kwargs and (bend is None or bend.after is None):
+        bend = Bend((bend or Bend()).before, 1.0)
     else:
         return None
-    return lazy.projection.stand_in(hidden, dtype, lambda: func(lazy.computed(), *args, **kwargs))
+    return lazy.projection.stand_in(hidden, dtype, lambda: func(lazy.computed(), *args, **kwargs), bend)
 
 
 def _fused_loss(_: Any, lazy: LazyLogits, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
@@ -185,5 +214,14 @@ def _fused_loss(_: Any, lazy: LazyLogits, args: tuple[Any, ...], kwargs: dict[st
     owner, ignored = source.owner, kwargs.get("ignore_index", IGNORE)
     owner.on_fused()
     most = owner.unpadding.most_labels(len(target)) if ignored == IGNORE else None
-    options = LossOptions(source.dtype, ignored, reduction == "mean", owner.compiled, owner.skips_unlabelled, most)
+    options = LossOptions(
+        source.dtype,
+        ignored,
+        reduction == "mean",
+        owner.compiled,
+        owner.skips_unlabelled,
+        most,
+        lazy.bend,
+        owner.shards,
+    )
     return chunked_cross_entropy(lazy.hidden, source.weight, source.bias, target, options)

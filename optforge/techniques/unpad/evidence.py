@@ -79,7 +79,7 @@ class Evidence:
             return self._copy
         if name not in self._found:
             try:
-                with _runnable(self._copy.module):
+                with runnable(self._copy.module):
                     self._found[name] = None if _agree(*trial(self._copy), _AGREEMENT) else _LEAK
             except Exception as error:  # whatever the model's own code raises
                 cause = f"{type(error).__name__}: {first_line(error)[:120]}"
@@ -142,7 +142,7 @@ def _packed_and_alone(decoder: Decoder) -> tuple[Tensor, Tensor]:
 
 
 @contextmanager
-def _runnable(model: nn.Module) -> Iterator[None]:
+def runnable(model: nn.Module) -> Iterator[None]:
     """Gives the copy its weights for as long as it runs."""
     tensors = [t for t in (*model.parameters(), *model.buffers()) if t.is_floating_point() and lacks_values(t)]
     empty = [tensor.data for tensor in tensors]

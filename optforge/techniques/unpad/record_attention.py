@@ -20,6 +20,7 @@ from optforge.runtime import private
 
 _ALIGNMENT = 8  # of the head size, for CUDA's kernels
 _LARGEST_FLASH_HEAD = 256
+_TORCH_ATTENTION = F.scaled_dot_product_attention  # which context_parallel replaces
 
 
 def as_mask(bounds: Tensor) -> Tensor:
@@ -114,7 +115,7 @@ def _attend_in_turn(query: Tensor, key: Tensor, value: Tensor, bounds: Tensor, d
     lengths = np.diff(np.from_dlpack(bounds)).tolist()
     records = list(zip(*(each.transpose(0, 1)[None].split(lengths, 2) for each in (query, key, value)), strict=True))
     options: dict[str, Any] = {"dropout_p": dropout, "is_causal": True, "scale": scale, "enable_gqa": True}
-    mixed = [F.scaled_dot_product_attention(*each, **options)[0] for each in records[:-1] if each[0].numel()]
+    mixed = [_TORCH_ATTENTION(*each, **options)[0] for each in records[:-1] if each[0].numel()]
     return F.pad(torch.cat([each.transpose(0, 1) for each in mixed]), (0, 0, 0, 0, 0, lengths[-1]))
 
 

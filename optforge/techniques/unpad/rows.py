@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from optforge.runtime.scattered import Scattered
 from optforge.runtime.trees import map_tensors
 from optforge.techniques.unpad.record_attention import as_mask
 
@@ -59,6 +60,8 @@ class Padded:
             return tensor.expand(shape).flatten()[places][None] if tensor.ndim else tensor
 
         def padded_again(tensor: Tensor) -> Tensor:
+            if isinstance(tensor, Scattered):
+                return tensor.rearranged(padded_again)
             if tensor.shape[:2] == (1, len(places)):
                 return padded_again(tensor[0]).unflatten(0, shape)
             if tensor.shape[:1] != places.shape:

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 
 from optforge.interface import IGNORE
 from optforge.runtime import private
+from optforge.runtime.scattered import gathered
 from optforge.runtime.trees import tensors_in
 from optforge.runtime.world import tracing_alone
 from optforge.techniques.huggingface import causal_part
@@ -197,6 +198,7 @@ class Unpadding:
                 reads = bool((reached & ~rows.computed).any())
                 self._reads_padding[rows.form] = self._reads_padding.get(rows.form, False) or reads
 
+        output = gathered(output)
         watched = [tensor for tensor in tensors_in(output) if tensor.requires_grad]
         for tensor in watched if not rows.computed.all() else ():
             if tensor.shape[:2] == rows.real.shape or tensor.shape[:1] == (rows.real.size,):
@@ -235,7 +237,7 @@ def _gets_the_batch(batch: _Batch, arguments: dict[str, Any]) -> bool:
 def _apply(target: Transformed) -> None:
     if not target.optimizer:
         return
-    target.unpadding = unpadding = Unpadding(target)
+    target.unpadding = unpadding = target.unpadding or Unpadding(target)
     decoder = unpadding.decoder
     if decoder is None or not unpadding.is_on:
         return

@@ -1,0 +1,1 @@
+"""Ranks that share each sample: tensor_parallel and context_parallel."""

@@ -1,0 +1,20 @@
+"""What tensor_parallel and context_parallel cannot be combined with."""
+
+from collections.abc import Iterator
+from typing import Any
+
+
+def sharing_refusals(recipe: Any) -> Iterator[str]:
+    if not recipe.shares_samples:
+        return
+    key = "tensor_parallel" if recipe.tensor_parallel > 1 else "context_parallel"
+    own = f"{key}={getattr(recipe, key)}"
+    if recipe.sharding.zero_stage:
+        instead = "full" if recipe.sharding.gathers_weights else "grad_op"
+        yield f"DeepSpeed takes every rank for a data rank, so it cannot run {own}. Use sharding={instead}."
+    if recipe.cuda_graphs.is_on:
+        yield f"cuda_graphs=step cannot capture the collectives of {own}. Use cuda_graphs=none."
+    if recipe.compile_mode.is_on and not recipe.compile_mode.by_block:
+        yield f"{own} cuts the sequence between the blocks, where nothing is compiled. Use compile_mode.scope=block."
+    if recipe.tensor_parallel > 1 and recipe.quantization.is_on:
+        yield f"{own} cannot cut packed weights. Use sharding=full or context_parallel with quantization."

@@ -1,0 +1,85 @@
+"""precision=fp8: the blocks' linear layers multiply in float8, by torchao's kernels and with its dynamic scales."""
+
+import functools
+import warnings
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from optforge.errors import RecipeError, import_extra
+from optforge.runtime.quiet import no_logging
+from optforge.techniques.experts import is_experts
+from optforge.techniques.technique import Technique, Transformed
+
+_MULTIPLE = 16  # of both sizes of a weight, for the kernels
+
+
+@dataclass
+class Float8Layers:
+    config: Any
+    matmul_config: Any
+    layers: dict[str, nn.Linear] = field(default_factory=dict)
+    in_bf16: list[str] = field(default_factory=list)
+    gathered: int = 0  # weights that FSDP2 gathers in float8
+
+    def describe(self) -> dict[str, Any]:
+        counts = {"layers": len(self.layers), "gathered_in_float8": self.gathered}
+        return {"emulated": self.config.emulate, **counts, "layers_in_bf16": list(self.in_bf16)}
+
+
+def torchao_float8() -> Any:
+    with no_logging():
+        return import_extra("torchao.float8", "quantization", "precision=fp8")
+
+
+def bias_of(layer: Any) -> Tensor | None:
+    """Tensor ranks whose outputs are summed each add their share."""
+    share = getattr(layer, "bias_share", 1)
+    return layer.bias if layer.bias is None or share == 1 else layer.bias * share
+
+
+def _apply(target: Transformed) -> None:
+    settings, on_cpu = target.recipe.precision, target.device.type == "cpu"
+    if not (settings.in_float8 and target.optimizer):
+        return
+    float8 = torchao_float8()
+    config = float8.Float8LinearConfig.from_recipe_name(settings.scaling)
+    config = replace(config, emulate=on_cpu, pad_inner_dim=True)  # the tokens are the inner size of one product
+    example = float8.float8_linear.Float8Linear(_MULTIPLE, _MULTIPLE, device="meta", config=config)
+    found = target.float8 = Float8Layers(config, example.linear_mm_config)
+    in_blocks = {module for block in target.blocks or [target.model] for module in block.modules()}
+    product = float8.float8_linear.matmul_with_hp_or_float8_args
+    forward = functools.partial(_forward, product, found.matmul_config, config)
+    for name, module in target.model.named_modules():
+        if module not in in_blocks or not (isinstance(module, nn.Linear) or is_experts(module)):
+            continue
+        is_plain = type(module).forward is nn.Linear.forward and f"{name}.weight" not in target.quantized
+        shape = target.own_shape(f"{name}.weight") if is_plain and ".lora_" not in name else (1, 1)
+        if (
+            shape[0] % _MULTIPLE
+            or shape[1] % _MULTIPLE
+            or not settings.gains_from_float8(shape[0], shape[1], not on_cpu)
+        ):
+            found.in_bf16.append(name)
+        else:
+            found.layers[name] = module  # type: ignore[assignment]
+            target.patches.set_forward(module, lambda layer, input: forward(layer, input))
+    if not found.layers:
+        raise RecipeError(
+            f"No linear layer of {type(target.model).__name__} is large enough to gain from precision=fp8, with sizes "
+            f"that divide by {_MULTIPLE}. Use precision=bf16, or lower precision.min_width."
+        )
+    if on_cpu:
+        warnings.warn("On a CPU, precision=fp8 is emulated: it rounds as a GPU does, and is slower.", stacklevel=2)
+
+
+FLOAT8 = Technique("precision", _apply)
+
+
+def _forward(product: Any, matmul_config: Any, config: Any, layer: nn.Linear, input: Tensor) -> Tensor:
+    with torch.autocast(input.device.type, enabled=False):
+        output = product.apply(input.to(torch.bfloat16), layer.weight.t(), matmul_config, config)
+    bias = bias_of(layer)
+    return output if bias is None else output + bias.to(output.dtype)
