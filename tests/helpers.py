@@ -155,7 +155,7 @@ class Training:
             for step, batch in enumerate(self.batches()):
                 if self.between:
                     self.between(step, run.model, run.optimizer)
-                results.append(self._own_loop(run, share(batch)) if own_loop else run.step(*share(batch, run)))
+                results.append(self._own_loop(run, share(batch, run)) if own_loop else run.step(*share(batch, run)))
             return Outcome(
                 run.state_dict(), [r.loss.item() for r in results], [r.grad_norm.item() for r in results], run.applied
             )

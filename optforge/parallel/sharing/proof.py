@@ -28,6 +28,7 @@ from optforge.techniques.unpad.evidence import decoder_of, runnable
 from optforge.tracing.weightless import weightless_copy
 
 _ROWS, _POSITIONS = 2, 23  # a length that no other dimension is likely to have, and that no count of ranks divides
+_FEWER = 7  # for a model with a shorter context
 _AGREEMENT = 1e-3
 _DIFFERS = "its outputs differ"
 
@@ -39,6 +40,7 @@ class _Seen:
     by_position: dict[Place, int] = field(default_factory=dict)
     attention: set[str] = field(default_factory=set)
     calls: int = 0
+    positions: int = 0
 
 
 class Proof:
@@ -74,7 +76,7 @@ class Proof:
             cause = "no block of it calls scaled_dot_product_attention or transformers' attention interface"
             for way in self._ways(split, seen):
                 split.way = way
-                cause = next(filter(None, sharers.gather(self._objection(call, expected, split))), "")
+                cause = next(filter(None, sharers.gather(self._objection(call, expected, split, seen))), "")
                 if not cause:
                     return split.way
                 self.whole_between_layers = cause if split.way.over_tensor else self.whole_between_layers
@@ -95,7 +97,7 @@ class Proof:
 
     def _whole_pass(self, arguments: Any, trade: HeadTrade) -> tuple[Callable[[], Any], list[Tensor], _Seen]:
         if self.decoder:
-            calls = [functools.partial(self._decode, torch.randint(3, 16, (_ROWS, _POSITIONS)))]
+            calls = [functools.partial(self._decode, torch.randint(3, 16, (_ROWS, n))) for n in (_POSITIONS, _FEWER)]
         else:
             calls = [functools.partial(self._call, each) for each in _smaller_first(arguments)]
         for call in calls:
@@ -133,8 +135,10 @@ class Proof:
                 hooks.enter_context(child.register_forward_hook(functools.partial(note_child, name)))
         return hooks
 
-    def _objection(self, call: Callable[[], Any], expected: list[Tensor], split: SequenceSplit) -> str | None:
-        counter = _CountsPositions(split)
+    def _objection(
+        self, call: Callable[[], Any], expected: list[Tensor], split: SequenceSplit, seen: _Seen
+    ) -> str | None:
+        counter = _CountsPositions(split, seen.positions)
         try:
             with split.running(), counter:
                 found = _floats(gathered(call()))
@@ -164,9 +168,9 @@ class Proof:
 class _CountsPositions(TorchFunctionMode):
     """What a model makes of its own count may show only in a long sequence, as Llama 4's temperature does."""
 
-    def __init__(self, split: SequenceSplit) -> None:
+    def __init__(self, split: SequenceSplit, positions: int) -> None:
         super().__init__()
-        self.split, self.found = split, False
+        self.split, self.positions, self.found = split, positions, False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result, split = func(*args, **(kwargs or {})), self.split
@@ -176,18 +180,21 @@ class _CountsPositions(TorchFunctionMode):
             and split.context.size > 1
             and not split.way.whole_attention
         ):
-            self.found |= len(result) * split.context.size == _POSITIONS + split.padding and len(result) > _ROWS
+            self.found |= len(result) * split.context.size == self.positions + split.padding and len(result) > _ROWS
         return result
 
 
 def _note(seen: _Seen, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     """Which arguments of a block have an entry for each position. Those that only attention reads stay whole."""
     hidden = next(iter(tensors_in((args, kwargs))), None)
-    for key, value in (*enumerate(args), *kwargs.items()) if hidden is not None and hidden.ndim == 3 else ():
+    if hidden is None or hidden.ndim != 3:
+        return
+    seen.positions = hidden.shape[1]
+    for key, value in (*enumerate(args), *kwargs.items()):
         if "mask" in str(key) or (key == "position_ids" and "position_embeddings" in kwargs):
             continue
         for number, tensor in enumerate(tensors_in(value)):
-            dims = [dim for dim, size in enumerate(tensor.shape) if size == hidden.shape[1]]  # type: ignore[union-attr]
+            dims = [dim for dim, size in enumerate(tensor.shape) if size == seen.positions]
             if len(dims) == 1 and tensor is not hidden and tensor.dtype != torch.bool:
                 seen.by_position[key, number] = dims[0]
 
