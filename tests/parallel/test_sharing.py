@@ -1,6 +1,5 @@
 """tensor_parallel and context_parallel give the weights of a plain loop, alone and with everything else."""
 
-
 import peft
 import pytest
 import torch
@@ -273,9 +272,9 @@ def hybrid():
 
 
 REFUSED = {
-    "convolution": (lambda: Own(convolves=True), CONTEXT, None, "mixes positions outside of attention"),
+    "convolution": (lambda: Own(convolves=True), CONTEXT, None, "outputs differ.*mixes positions outside of attention"),
     "state_space": (mamba, CONTEXT, None, "mixes positions outside of attention"),
-    "hybrid": (hybrid, CONTEXT, None, "mixes positions outside of attention"),
+    "hybrid": (hybrid, CONTEXT, None, "outputs differ.*mixes positions outside of attention"),
     "heads": (
         lambda: decoder("llama", num_attention_heads=6, num_key_value_heads=3, hidden_size=48),
         TENSOR,
@@ -312,8 +311,8 @@ def an_optimizer_that_needs_whole_matrices_is_refused():
 @two.case()
 def a_penalty_on_cut_weights_is_refused():
     with training("gpt").start(TENSOR) as run, pytest.raises(RecipeError, match="each tensor rank holds a part"):
-        inputs, target = odd_batches()[0]
-        run.backward(token_loss(run(inputs), target) + run.model.h[0].mlp.c_fc.weight.square().sum())
+        for inputs, target in run.microbatches(*odd_batches()[0]):
+            run.backward(token_loss(run(inputs), target) + run.model.h[0].mlp.c_fc.weight.square().sum())
 
 
 @four.case(["gpt", "llama"], thorough=lambda family: family == "llama")
@@ -347,9 +346,8 @@ def evaluation_and_generation_use_the_same_weights(layout):
 
 @four.case(LAYOUTS, thorough=lambda layout: layout != "tensor_context")
 def verify_passes(layout):
-    verdict = optforge.verify(
-        lambda: decoder("gpt", dropout=0.1), adamw, odd_batches(), recipe_of(*LAYOUTS[layout]), loss_fn=token_loss
-    )
+    model, recipe = lambda: decoder("gpt", dropout=0.1), recipe_of(*LAYOUTS[layout])
+    verdict = optforge.verify(model, lambda: odd_batches()[0], recipe, optimizer=adamw, loss_fn=token_loss)
     assert verdict.ok, str(verdict)
 
 
@@ -382,7 +380,7 @@ def test_a_tensor_group_across_machines_gets_a_warning():
 
 
 def test_a_job_trains_as_on_one_rank(tmp_path):
-    common = *SMALL, "model.heads=4", "checkpoint.every=4"
+    common = *SMALL, "model.heads=4", "save.final=true"
     alone, shared = good_job(tmp_path / "alone", *common), good_job(tmp_path / "shared", *common, TENSOR, CONTEXT)
     assert shared["applied"]["layout"] == {"pipeline": 1, "replicate": 1, "shard": 1, "context": 2, "tensor": 2}
     assert shared["metrics"]["val_loss"] == pytest.approx(alone["metrics"]["val_loss"], rel=1e-5)

@@ -30,6 +30,7 @@ from optforge.tracing.weightless import weightless_copy
 _ROWS, _POSITIONS = 2, 23  # a length that no other dimension is likely to have, and that no count of ranks divides
 _FEWER = 7  # for a model with a shorter context
 _AGREEMENT = 1e-3
+_FIX = "Use tensor_parallel=1 and context_parallel=1."
 _DIFFERS = "its outputs differ"
 
 
@@ -46,23 +47,25 @@ class _Seen:
 class Proof:
     """Make it before the model is changed."""
 
-    def __init__(self, model: nn.Module, blocks: list[nn.Module], styles: dict[str, str], fix: str) -> None:
+    def __init__(
+        self, model: nn.Module, blocks: list[nn.Module], styles: dict[str, str], tensor: Ranks, context: Ranks
+    ) -> None:
         names = {module: name for name, module in model.named_modules()}
-        self.model, self.styles = weightless_copy(model, fix), styles
+        self.model, self.styles = weightless_copy(model, _FIX), styles
         self.blocks = [self.model.get_submodule(names[block]) for block in blocks]
-        self.decoder = decoder_of(self.model)
+        self.decoder, self.split = decoder_of(self.model), SequenceSplit(self.blocks, tensor, context)
+        self.trade = HeadTrade(self.split)
         self.name = type((pretrained_parts(model) or [model])[0]).__name__
         self.whole_between_layers: str | None = None  # why, if tensor ranks cannot share the sequence
 
-    def way(self, tensor: Ranks, context: Ranks, sharers: World, arguments: Any = None) -> Way:
+    def way(self, sharers: World, arguments: Any = None) -> Way:
         """All of `sharers` call it. A model that has no known decoder needs the `arguments` of a call."""
-        split, patches = SequenceSplit(self.blocks, tensor, context), Patches()
-        trade = HeadTrade(split)
+        split, trade, patches = self.split, self.trade, Patches()
         drop_generation_cache(self.model, patches)
         for part in pretrained_parts(self.model):
             if part.config._attn_implementation not in ("eager", "sdpa"):  # the others need a GPU
                 part.config._attn_implementation = "eager"
-        with runnable(self.model), trade.in_place() if context.size > 1 else nullcontext():
+        with runnable(self.model), trade.in_place() if split.context.size > 1 else nullcontext():
             call, expected, seen = self._whole_pass(arguments, trade)
             cutter = Cutter(self.model, split, patches)
             cutter.apply(self.styles, None)
@@ -108,8 +111,7 @@ class Proof:
             except Exception as error:  # whatever the model's own code raises
                 cause = f"{type(error).__name__}: {first_line(error)[:160]}"
         raise RecipeError(
-            f"A copy of {self.name} has to run on the CPU, to show that its samples can be shared ({cause}). "
-            "Use tensor_parallel=1 and context_parallel=1."
+            f"A copy of {self.name} has to run on the CPU, to show that its samples can be shared ({cause}). {_FIX}"
         )
 
     def _decode(self, tokens: Tensor) -> Any:

@@ -44,8 +44,8 @@ class SharedSamples:
         styles = styles_by_name(model, plan) if tensor.size > 1 else {}
         if styles and (sparse := [name for name, each in model.named_modules() if getattr(each, "sparse", 0) is True]):
             raise RecipeError(f"{sparse[0]} has sparse gradients, which tensor_parallel cannot sum. Use sparse=False.")
-        fix = "Use tensor_parallel=1 and context_parallel=1."
-        self._proof: Proof | None = Proof(model, target.blocks, styles, fix)
+        on_host = (Ranks.of(group, on_host=True) for group in self._groups)
+        self._proof: Proof | None = Proof(model, target.blocks, styles, *on_host)
         head = find_vocabulary_head(model) or _last_linear(model, target.blocks)
         self.split, self._facts = SequenceSplit(target.blocks, tensor, context), dict[str, Any]()
         self._trade = HeadTrade(self.split) if context.size > 1 else None
@@ -95,8 +95,8 @@ class SharedSamples:
         """Runs the trial, if that has not happened yet."""
         if self._proof is None:
             return
-        tensor, context = (Ranks.of(group, on_host=True) for group in self._groups)
-        way = self.split.way = self._proof.way(tensor, context, self.mesh.sample_group, arguments)
+        tensor, context = self._groups
+        way = self.split.way = self._proof.way(self.mesh.sample_group, arguments)
         if tensor.size > 1:
             why = {"sequence_whole_because": self._proof.whole_between_layers or "it has no blocks"}
             self._facts["tensor_parallel"] = {"weights_cut": len(self.cuts), "sequence_cut": way.over_tensor}
