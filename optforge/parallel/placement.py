@@ -4,7 +4,7 @@ import functools
 import re
 import zlib
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -37,7 +37,7 @@ class Placement:
         self.casts: dict[int, torch.dtype] = {}
         self.packings: dict[int, Packing] = {}
         self.cuts: dict[int, Cut] = {}
-        self.optimizer_state: Mapping[Tensor, dict[str, Any]] = {}  # that is cut with its weights
+        self.optimizer: Any = None  # whose state is cut with its weights
         self.fingerprints: dict[str, int] = {}  # of the frozen weights as they came, by name
         self._names = {id(weight): name for name, weight in model.named_parameters()}
         self._placed: set[int] = set()
@@ -100,7 +100,7 @@ class Placement:
                 tensor.grad = None
 
     def _cut(self, weight: Tensor, cut: Cut) -> None:
-        state = self.optimizer_state.get(weight, {})
+        state = self.optimizer.state.get(weight, {})
         for key, value in state.items():
             if isinstance(value, Tensor) and value.shape == weight.shape:
                 state[key] = cut.take(value).clone(memory_format=torch.contiguous_format)

@@ -73,7 +73,7 @@ def assemble(
         if sharing:
             sharing.after_techniques()
         placement.cuts = {id(model.get_parameter(name)): cut for name, cut in target.cuts.items()}
-        placement.optimizer_state = optimizer.state
+        placement.optimizer = optimizer
         placement.casts = target.dtypes.casts
         placement.packings = {id(model.get_parameter(name)): each for name, each in target.quantized.items()}
         setup = Setup(target, mesh, Lockstep(mesh.stage_group), placement, sharing)

@@ -130,7 +130,7 @@ def padded_batches_and_the_models_own_loss(layout, family, unpad):
     applied = (
         Training(lambda: decoder(family), lambda: labelled_batches(padded=True), None).check(layout, unpad).applied
     )
-    assert ("unpad" in applied["fusions"]) == ("true" in unpad)
+    assert ("unpad" in applied["fusions"]) == ("true" in unpad and family == "llama")
 
 
 def packed_batches():
@@ -201,7 +201,8 @@ def dropout_is_drawn_apart_and_recomputed_alike(layout):
     assert kept.losses != pytest.approx(training("gpt").plain().losses, rel=1e-4)
     with case.start(layout) as run:
         masks = []
-        run.model.h[0].mlp.register_forward_hook(lambda _, __, output: masks.append(output == 0))
+        block, drop = run.model.h[0], run.model.h[0].drop
+        block.drop = lambda x: (masks.append((dropped := drop(x)) == 0), dropped)[1]
         for batch in odd_batches():
             run.step(*batch)
         ours, theirs = World(torch.device("cpu")).gather((masks[0], run.model.h[0].ln_1.weight.detach()))

@@ -87,6 +87,23 @@ class SequenceSplit:
             self._last = self._shared_seed = None
             del self._entered[depth:]
 
+    def begin_pass(self) -> None:
+        """A pipeline's stage leaves its last block by an exception, and backward passes come in between."""
+        self.padding = self._shared_seed = None
+        self._entered.clear()
+
+    def around_block(self, plain: Forward) -> Forward:
+        """A checkpointed block runs again when the gradient of its output is there."""
+
+        def run(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
+            output = plain(block, *args, **kwargs)
+            for tensor in tensors_in(output):
+                if tensor.requires_grad:
+                    tensor.register_hook(functools.partial(self._resume, self.padding))
+            return output
+
+        return run
+
     def around_decoder(self, plain: Forward) -> Forward:
         def decode(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
             if kwargs.get("output_attentions") or getattr(getattr(module, "config", None), "output_attentions", False):
@@ -204,15 +221,13 @@ class SequenceSplit:
         def spread(own: Tensor) -> Tensor:
             if own.ndim != 3 or own.shape[:2] != shape:
                 return own
-            if own.requires_grad:  # a checkpointed block runs again then
-                own.register_hook(functools.partial(self._resume, padding))
             self._last = Pieces(own, padding, self.inner, self.context)
             # In torch's reentrant checkpoint, the gradient would never come through a stand-in.
             return self._last.whole() if self._trains and not torch.is_grad_enabled() else self._last.stand_in()
 
         return map_tensors(spread, output)
 
-    def _resume(self, padding: int, _: Tensor) -> None:
+    def _resume(self, padding: int | None, _: Tensor) -> None:
         self.padding, self._shared_seed = padding, None
 
     def _with_whole_records(self, output: Any) -> Any:

@@ -79,6 +79,8 @@ class SharedSamples:
     def after_techniques(self) -> None:
         target = self.target
         target.patches.scopes += [self.split.running, *([self._trade.in_place] if self._trade else [])]
+        for block in target.blocks:
+            target.patches.set_forward(block, self.split.around_block(forward_of(block)))
         if target.recipe.compile_mode.is_on:
             private.never_trace(Scattered)
         for name, cut in self.cuts.items() if target.recipe.pipeline.is_on else ():
@@ -118,6 +120,7 @@ class SharedSamples:
     def calling(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[None]:
         """Around one forward pass."""
         self.settle((args, kwargs))
+        self.split.begin_pass()
         steps, mesh = self.steps(), self.mesh
         if torch.is_grad_enabled():  # so that an evaluation changes no later dropout
             self._calls = steps, self._calls[1] + 1 if self._calls[0] == steps else 1
