@@ -14,6 +14,8 @@ from optforge.runtime.ceilings import peak_flops
 from optforge.runtime.devices import synchronize, threads_of
 from optforge.runtime.memory import MemoryReading, peak_rss_bytes
 from optforge.runtime.quiet import no_logging
+from optforge.techniques.experts import group_experts, is_experts
+from optforge.techniques.patches import Patches
 from optforge.tracing.flops import training_flops
 from optforge.training.run import Run, trainer_of
 from optforge.training.scoring import score
@@ -30,7 +32,9 @@ def flops_per_token(context: Context, built: Built, batch: Batch) -> float | Non
     if context.world.rank:
         return None
     try:
-        with no_logging():
+        with no_logging(), Patches() as patches:
+            for experts in filter(is_experts, built.model.modules()):
+                group_experts(experts, patches)  # whose shapes do not depend on the routing
             flops = training_flops(built.model, *batch, lambda out, target: score(out, target, built.loss_fn).loss)
     except Exception as error:  # a model may branch on values, which fake tensors lack
         context.say(f"No MFU: the model's FLOPs cannot be counted ({first_line(error)[:120]}).")

@@ -146,7 +146,7 @@ class _Loop:
         metrics["mean_samples_per_s"] = samples / seconds
         metrics |= stage_figures(self.context, self.run, metrics["timed_steps"], metrics["step_time_ms"])
         metrics["warmup_s"] = set_up_s + sum(row["step_time_ms"] for row in rows[:WARM_UP_STEPS]) / 1e3
-        metrics |= {key: rows[-1][key] for key in ("loss_scale", "skipped_steps") if key in rows[-1]}
+        metrics |= {key: rows[-1][key] for key in ("loss_scale", "skipped_steps", "balancing_loss") if key in rows[-1]}
         return metrics | (memory_figures(self.run, self.memory) if self.memory else {})
 
     def _total_learned(self) -> int:

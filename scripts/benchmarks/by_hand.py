@@ -18,6 +18,7 @@ from optforge.techniques.blocks import find_blocks
 
 Step = Callable[[Tensor, Tensor], Any]
 _KINDS = {"allgather": "gather", "all_gather": "gather", "reduce_scatter": "scatter", "alltoall": "scatter"}
+_KINDS |= {"all_to_all": "scatter"}
 _KINDS |= {"allreduce": "reduce", "all_reduce": "reduce", "broadcast": "broadcast", "barrier": "barrier"}
 
 

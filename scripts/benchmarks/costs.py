@@ -16,6 +16,7 @@ import torch
 
 import optforge
 from benchmarks.jobs import run_job
+from benchmarks.layouts import experts, layout_collectives, layout_memory
 from benchmarks.race import markdown
 from benchmarks.sharded_step import collectives, step_time
 from optforge.launch.launcher import launch
@@ -108,7 +109,19 @@ def saving() -> None:
 
 
 def main() -> None:
-    suites = {suite.__name__: suite for suite in (job_start, compression, saving, collectives, step_time)}
+    suites = {
+        suite.__name__: suite
+        for suite in (
+            job_start,
+            compression,
+            saving,
+            collectives,
+            step_time,
+            layout_memory,
+            layout_collectives,
+            experts,
+        )
+    }
     parser = argparse.ArgumentParser("measure_costs", description=__doc__)
     parser.add_argument("suite", choices=suites)
     suites[parser.parse_args().suite]()

@@ -75,19 +75,15 @@ def ranks_that_share_a_sample_keep_the_balancing_loss(family, layout):
 test_on_two_ranks = two.as_test()
 
 
-def test_a_job_counts_the_flops_of_the_active_experts_only(tmp_path):
+def test_a_job_logs_the_balancing_loss_and_counts_the_active_experts_only(tmp_path):
     def flops(count, active):
-        folder = tmp_path / f"{count}-{active}"
-        decoder(
-            "qwen3_moe", vocab_size=256, num_experts=count, num_experts_per_tok=active, output_router_logits=True
-        ).save_pretrained(folder)
-        results = good_job(
-            folder / "job", *SMALL[:3], "model=hf", f"model.name={folder}", "data=synthetic", "eval_batches=1"
-        )
-        assert "balancing_loss" in str(results["metrics"])
-        return results["metrics"]["flops_per_step"]
+        folder, sizes = tmp_path / f"{count}-{active}", {"num_experts": count, "num_experts_per_tok": active}
+        decoder("qwen3_moe", vocab_size=256, output_router_logits=True, **sizes).save_pretrained(folder)
+        options = "model=hf", f"model.name={folder}", "data=synthetic", "eval_batches=1"
+        metrics = good_job(folder / "job", *SMALL[:3], *options)["metrics"]
+        assert metrics["balancing_loss"] > 0
+        return metrics["mfu"] * metrics["peak_flops"] / metrics["real_tokens_per_s"]
 
-    tokens, layers, width, hidden = 4 * 16, 2, 32, 16
-    few = flops(4, 1)
-    assert flops(16, 1) - few == pytest.approx(6 * tokens * layers * width * 12)  # the router's
-    assert flops(4, 3) - few == pytest.approx(6 * tokens * layers * 2 * 3 * width * hidden)
+    layers, width, hidden, few = 2, 32, 16, flops(4, 1)
+    assert flops(16, 1) - few == pytest.approx(6 * layers * width * 12)  # the router's
+    assert flops(4, 3) - few == pytest.approx(6 * layers * 2 * 3 * width * hidden)

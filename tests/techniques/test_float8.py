@@ -1,5 +1,7 @@
 """precision=fp8, emulated, against torchao's own conversion of the model."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -28,20 +30,18 @@ gpt = Training(lambda: small_gpt(width=32, layers=2))
 
 
 @pytest.mark.parametrize("scaling", ["tensorwise", "rowwise"])
-def test_it_trains_as_torchaos_own_layers_do(scaling):
-    def converted():
-        from dataclasses import replace
-
-        float8, model = torchao_float8(), gpt.model()
-        config = replace(float8.Float8LinearConfig.from_recipe_name(scaling), emulate=True, pad_inner_dim=True)
-        return float8.convert_to_float8_training(
-            model, module_filter_fn=lambda _, name: name != "lm_head", config=config
-        )
-
-    ours, start = gpt.under("precision=fp8", f"precision.scaling={scaling}", "fusion=none"), gpt.start_weights()
-    theirs = Training(converted).plain(autocast=torch.bfloat16)
-    assert ours.update_error(theirs, start) < 0.2 * ours.update_error(gpt.plain(autocast=torch.bfloat16), start)
-    assert ours.update_error(gpt.plain(), start) < 0.15
+def test_a_layer_computes_what_torchaos_own_does(scaling):
+    float8, results = torchao_float8(), []
+    config = replace(float8.Float8LinearConfig.from_recipe_name(scaling), emulate=True, pad_inner_dim=True)
+    theirs = float8.convert_to_float8_training(gpt.build()[0].h[0].mlp, config=config)
+    with gpt.start("precision=fp8", f"precision.scaling={scaling}", "fusion=none") as run:
+        for mlp in (theirs, run.model.h[0].mlp, gpt.build()[0].h[0].mlp):
+            inputs = torch.randn(3, 5, 32, generator=torch.Generator().manual_seed(0)).bfloat16().requires_grad_()
+            with torch.autocast("cpu", torch.bfloat16, mlp is not theirs):  # it would round torchao's emulation again
+                output = mlp(inputs)
+            results.append((output, *torch.autograd.grad(output.square().sum(), (inputs, mlp.c_fc.weight))))
+    torch.testing.assert_close(results[1], results[0], atol=0, rtol=0)
+    assert not any(map(torch.equal, results[1], results[2]))
 
 
 def test_small_layers_stay_in_bf16_and_the_emulation_says_so():
@@ -95,10 +95,11 @@ def fsdp2_gathers_in_float8():
 
 @two.case()
 def float8_gathers_change_no_value():
-    gathered, whole = (gpt.under("precision=fp8", f"sharding={name}") for name in ("full", "ddp"))
-    assert gathered.update_error(whole, gpt.start_weights()) < 0.6 * whole.update_error(
-        gpt.plain(), gpt.start_weights()
-    )
+    exact_in_bf16 = Training(lambda: gpt.model().bfloat16().float(), lambda: token_batches(1))
+    gathered, whole = (exact_in_bf16.under("precision=fp8", f"sharding={name}") for name in ("full", "offload"))
+    assert [each.applied["float8"]["gathered_in_float8"] for each in (gathered, whole)] == [8, 0]
+    assert gathered.losses == pytest.approx(whole.losses, rel=1e-6)
+    assert gathered.update_error(whole, exact_in_bf16.start_weights()) < 0.005
 
 
 @two.case()
