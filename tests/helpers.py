@@ -126,7 +126,7 @@ class Training:
             for index in range(pieces):
                 inputs, target = map_tensors(lambda t, i=index: t.tensor_split(pieces)[i].to(self.device), batch)
                 args, kwargs = as_arguments(inputs)
-                with torch.autocast(self.device, autocast, enabled=bool(autocast)):
+                with torch.autocast(torch.device(self.device).type, autocast, enabled=bool(autocast)):
                     output = model(*args, **kwargs)
                     loss = (self.loss_fn(output, target) if self.loss_fn else output.loss) / pieces
                 loss.backward()

@@ -103,6 +103,15 @@ def test_a_wrong_bundle_is_refused(bundle, monkeypatch):
 
 
 @pytest.mark.thorough
+def test_the_large_part_runs_at_a_small_size():
+    from benchmarks.gpu_fine_tuning import Bench
+    from benchmarks.gpu_large import rows
+
+    found = list(rows(Bench("cpu", *[(64, 64, 64, 2, 4)] * 2, 16), "none", 32))
+    assert len(found) == 4 and all(0 < row.value < float("inf") for row in found)
+
+
+@pytest.mark.thorough
 def test_the_fine_tuning_part_runs_at_a_small_size():
     from benchmarks.gpu_fine_tuning import Bench
 

@@ -81,7 +81,7 @@ class Context:
             # Rows that a checkpoint lacks would be untrained, so only a job that trains adds them to one.
             grow = job.tokenizes and (stored is None or job.task not in ("evaluate", "generate"))
             built = build_model(job.model, stored, half=half, grow=grow, resumed=self.resumed)
-        _seed(job.seed + self.world.rank)  # each rank draws its own dropout
+        _seed(job.seed + self.world.rank // self.mesh.layout.sample_ranks)  # each draws its own, for its own samples
         if job.image_size:
             built.interface = replace(built.interface, image_size=job.image_size)
         self.recall_training(built)

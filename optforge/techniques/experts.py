@@ -84,22 +84,30 @@ def _groups(ends: Tensor) -> list[slice]:
     return [slice(start, end) for start, end in pairwise([0, *np.from_dlpack(ends.cpu()).tolist()])]
 
 
+def _multiply_into(result: Tensor, left: Tensor, right: Tensor) -> None:
+    if result.dtype == torch.float32:
+        torch.mm(left, right, out=result)
+    else:  # fusion.cpu_matmul widens only the plain operator
+        result.copy_(left @ right)
+
+
 @torch.library.custom_op("optforge::grouped_product", mutates_args=())
 def _in_turn(rows: Tensor, weights: Tensor, ends: Tensor, is_transposed: bool) -> Tensor:
     """torch's operator compiles only in bf16, and takes only aligned sizes."""
-    pairs = zip(_groups(ends), weights if is_transposed else weights.transpose(1, 2), strict=True)
-    return torch.cat([rows[group] @ weight for group, weight in pairs])
+    result = _product_like(rows, weights, ends, is_transposed)
+    for group, weight in zip(_groups(ends), weights if is_transposed else weights.transpose(1, 2), strict=True):
+        _multiply_into(result[group], rows[group], weight)
+    return result
 
 
 @torch.library.custom_op("optforge::grouped_outer_product", mutates_args=())
 def _weight_gradients(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
     result = _gradients_like(left, right, ends)
     for group, part in zip(_groups(ends), result, strict=True):
-        part.copy_(left[group].t() @ right[group])
+        _multiply_into(part, left[group].t(), right[group])
     return result
 
 
-@_in_turn.register_fake
 def _product_like(rows: Tensor, weights: Tensor, ends: Tensor, is_transposed: bool) -> Tensor:
     return rows.new_empty(rows.shape[0], weights.shape[2 if is_transposed else 1])
 
@@ -120,5 +128,6 @@ def _gradients(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
     return d_rows, None if rows is None else _weight_gradients(*operands, ends), None, None
 
 
+_in_turn.register_fake(_product_like)
 _weight_gradients.register_fake(_gradients_like)
 _in_turn.register_autograd(_gradients, setup_context=_keep)

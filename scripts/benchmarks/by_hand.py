@@ -34,10 +34,11 @@ class Collectives(TorchDispatchMode):
         if any(kind.__name__ == "DTensor" for kind in types):
             return NotImplemented  # it comes back as operators on plain tensors
         kind = next((kind for part, kind in _KINDS.items() if part in str(operator)), None)
+        result = operator(*args, **(kwargs or {}))
         if kind and "c10d" in operator.namespace:
             self.counts[kind] += 1
-            self.bytes[kind] += max(sum(tensor.nbytes for tensor in tensors_in(arg)) for arg in args[:2])
-        return operator(*args, **(kwargs or {}))
+            self.bytes[kind] += max(sum(tensor.nbytes for tensor in tensors_in(each)) for each in (*args[:2], result))
+        return result
 
 
 def step_by_hand(

@@ -14,7 +14,17 @@ from pathlib import Path
 
 from .gpu_bundle import DEFAULT_FOLDER, ROOT, unpacked
 
-PARTS = ("text", "correctness", "nccl", "train", "fine_tune", "decode", "graphs", "plan")  # the most valuable first
+PARTS = (
+    "text",
+    "correctness",
+    "nccl",
+    "train",
+    "fine_tune",
+    "large",
+    "decode",
+    "graphs",
+    "plan",
+)  # the most valuable first
 _PART_SECONDS = 480
 _GOOD = ("met", "passed", "skipped")
 _PROBE = """

@@ -61,8 +61,8 @@ def layout_memory() -> None:
     print(markdown([_HEADER, *(target.row() for target in targets)]))
 
 
-def sent_under(tensor: int, context: int, sharded: bool) -> list[Collectives]:
-    """By our step, and by the one written by hand."""
+def sent_under(tensor: int, context: int, sharded: bool) -> list[tuple[int, int]]:
+    """The collectives and bytes of our step, and of one by hand. An all-reduce is a scatter and a gather in bytes."""
     overrides = f"tensor_parallel={tensor}", f"context_parallel={context}", f"sharding={'full' if sharded else 'none'}"
     recipe, options = optforge.load_recipe(*overrides, "clip_norm=1"), {"tensor_plan": PLAN if tensor > 1 else None}
     tokens, sent = torch.randint(VOCABULARY, (2, 129), generator=torch.Generator().manual_seed(0)), []
@@ -73,19 +73,17 @@ def sent_under(tensor: int, context: int, sharded: bool) -> list[Collectives]:
             for _ in range(_WARM_UPS + 1):
                 with Collectives() as last:
                     step(tokens[:, :-1], tokens[:, 1:])
-            sent.append(last)
+            sent.append((last.counts.total(), last.bytes.total() + last.bytes["reduce"]))
     return sent
 
 
-def _totals(*layout: Any) -> list[tuple[int, int]]:
-    return [(each.counts.total(), each.bytes.total()) for each in sent_under(*layout)]
-
-
 def layout_collectives() -> None:
-    rows = [("tensor, context, shards", "collectives", "by hand", "bytes, over by hand")]
+    rows = [("tensor, context, shards", "collectives", "by hand", "bytes", "by hand")]
     for tensor, context, shards in ((2, 1, 1), (2, 1, 2), (1, 2, 2), (1, 2, 4), (2, 2, 2)):
-        ours, by_hand = launch(tensor * shards, _totals, tensor, context, shards > 1)[0]
-        rows.append((f"{tensor}, {context}, {shards}", str(ours[0]), str(by_hand[0]), f"{ours[1] / by_hand[1]:.4f}x"))
+        ours, by_hand = launch(tensor * shards, sent_under, tensor, context, shards > 1)[0]
+        rows.append(
+            (f"{tensor}, {context}, {shards}", str(ours[0]), str(by_hand[0]), f"{ours[1]:,}", f"{by_hand[1]:,}")
+        )
     print(markdown(rows))
 
 

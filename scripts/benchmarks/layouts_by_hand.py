@@ -6,9 +6,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed._functional_collectives import all_to_all_single_autograd
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.nn.functional import all_to_all_single
 from torch.distributed.tensor import Replicate, Shard
 from torch.distributed.tensor import parallel as tp
 from torch.nn import functional as F
@@ -36,7 +36,7 @@ class Attention(nn.Module):
         if self.group is None:
             return x
         parts = torch.stack(x.chunk(self.group.size(), cut)).contiguous()
-        return torch.cat(all_to_all_single(torch.empty_like(parts), parts, group=self.group).unbind(), join)
+        return torch.cat(all_to_all_single_autograd(parts, None, None, self.group).unbind(), join)
 
 
 class Mlp(nn.Module):
@@ -79,8 +79,10 @@ def layout_by_hand(model: Decoder, tensor: int, context: int) -> Step:
     if tensor > 1:
         gather = tp.PrepareModuleInput(input_layouts=Shard(1), desired_input_layouts=Replicate())
         plan: dict[str, Any] = dict.fromkeys(("blocks.*.attention", "blocks.*.mlp"), gather)
-        plan |= {f"blocks.*.*.{name}": tp.ColwiseParallel() for name in ("q", "k", "v", "up")}
-        plan |= {f"blocks.*.*.{name}": tp.RowwiseParallel(output_layouts=Shard(1)) for name in ("out", "down")}
+        plan |= {f"blocks.*.{name}": tp.ColwiseParallel() for name in ("attention.[qkv]", "mlp.up")}
+        plan |= {
+            f"blocks.*.{name}": tp.RowwiseParallel(output_layouts=Shard(1)) for name in ("attention.out", "mlp.down")
+        }
         plan |= dict.fromkeys(("blocks.*.first", "blocks.*.second", "norm"), tp.SequenceParallel())
         plan["embed"] = tp.RowwiseParallel(input_layouts=Replicate(), output_layouts=Shard(1))
         plan["head"] = tp.ColwiseParallel(input_layouts=Shard(1), use_local_output=False)

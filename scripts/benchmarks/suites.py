@@ -11,6 +11,7 @@ import optforge
 from benchmarks import fine_tuning
 from benchmarks.contenders import Work
 from benchmarks.gpu_fine_tuning import gpu_fine_tune
+from benchmarks.gpu_large import gpu_large
 from benchmarks.race import Entry, Race, Target, markdown
 from optforge.models.built import class_loss, token_loss
 from optforge.models.encoder import Encoder
@@ -212,7 +213,7 @@ CPU_SUITES = {
     for suite in (train, train_compiled, widened, decode, decode_avx2, overhead, checkpointing, long_sequences)
 }
 CPU_SUITES |= {suite.__name__: suite for suite in fine_tuning.SUITES}
-GPU_SUITES = {suite.__name__: suite for suite in (gpu_train, gpu_fine_tune, gpu_decode, gpu_graphs)}
+GPU_SUITES = {suite.__name__: suite for suite in (gpu_train, gpu_fine_tune, gpu_large, gpu_decode, gpu_graphs)}
 HEADER = ("target", "measured", "must be", "result")
 
 

@@ -12,6 +12,7 @@ import optforge
 from optforge import RecipeError
 from optforge.runtime.trees import local
 from optforge.runtime.world import World
+from scripts.benchmarks.layouts import sent_under
 from tests.helpers import (
     SMALL,
     OnRanks,
@@ -350,6 +351,13 @@ def verify_passes(layout):
     model, recipe = lambda: decoder("gpt", dropout=0.1), recipe_of(*LAYOUTS[layout])
     verdict = optforge.verify(model, lambda: odd_batches()[0], recipe, optimizer=adamw, loss_fn=token_loss)
     assert verdict.ok, str(verdict)
+
+
+@four.case([(2, 1), (1, 2), (2, 2)], thorough=lambda layout: layout != (2, 2))
+def a_step_sends_no_more_than_one_by_hand(layout):
+    ours, by_hand = sent_under(*layout, True)
+    assert 0 < ours[0] <= by_hand[0]
+    assert ours[1] <= by_hand[1] + 200  # ours also tells the loss and its count
 
 
 test_on_two_ranks, test_on_four_ranks, test_on_eight_ranks = two.as_test(), four.as_test(), eight.as_test()

@@ -119,11 +119,13 @@ class SequenceSplit:
         return decode
 
     def sum_embeddings(self, partial: Tensor) -> Tensor:
-        """On the way to the first block only this rank's positions matter, and the others are left at zero."""
-        if not (self._in_decoder and self.way.over_tensor and partial.ndim == 3):
+        """In a known decoder only this rank's positions matter before the first block. The others are left at zero."""
+        if not (self.is_on and self.padding is None and self.way.over_tensor and partial.ndim == 3):
             return self.tensor.sum(partial)
         length = partial.shape[1]
         own = self.tensor.sum_own(self.context.own(padded(partial, 1, -length % self.count), 1), 1)
+        if not self._in_decoder:
+            return Pieces(own, -length % self.count, self.tensor, self.context).stand_in()
         start = (self.context.rank * self.tensor.size + self.tensor.rank) * own.shape[1]
         return F.pad(own, (0, 0, start, (self.count - 1) * own.shape[1] - start))[:, :length]
 
