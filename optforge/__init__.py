@@ -19,17 +19,19 @@ if TYPE_CHECKING:
     from optforge.techniques.optimizers.adamw_8bit import AdamW8bit
     from optforge.techniques.optimizers.muon import Muon
     from optforge.training.run import Run
+    from optforge.training.saving_together import load_runs, save_runs
     from optforge.verify.verdict import verify
 
 __version__ = "0.1.0"
 __all__ = ["Recipe", "RecipeError", "Run", "apply_recipe", "load_recipe"]
-__all__ += ["AdamW8bit", "Muon", "estimate", "graphed", "plan", "track_memory", "verify"]
+__all__ += ["AdamW8bit", "Muon", "estimate", "graphed", "load_runs", "plan", "save_runs", "track_memory", "verify"]
 
 # Loaded on first use, so that `import optforge` does not import torch.
 _HOMES = {"Recipe": "recipe.recipe", "load_recipe": "recipe.loading", "apply_recipe": "api", "Run": "training.run"}
 _HOMES |= {"estimate": "estimate.estimator", "plan": "plan.planner", "verify": "verify.verdict"}
 _HOMES |= {"graphed": "techniques.graphs", "track_memory": "runtime.memory"}
 _HOMES |= {"AdamW8bit": "techniques.optimizers.adamw_8bit", "Muon": "techniques.optimizers.muon"}
+_HOMES |= dict.fromkeys(("load_runs", "save_runs"), "training.saving_together")
 
 
 class _Package(ModuleType):

@@ -1,6 +1,6 @@
 """apply_recipe. It stands above the estimator, which it asks for micro_batch=auto, and which traces `assemble`."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -8,18 +8,21 @@ from torch import nn
 
 from optforge.checkpoint.weight_files import Source
 from optforge.estimate.auto_micro_batch import AutoSize
-from optforge.recipe.recipe import Recipe
+from optforge.recipe.recipe import Recipe, for_frozen_model
 from optforge.runtime.devices import pick_device
 from optforge.techniques.blocks import Blocks
+from optforge.techniques.optimizers.joint import as_one_optimizer, as_one_scheduler
 from optforge.training import validation
 from optforge.training.assembly import assemble
 from optforge.training.micro_batches import CountFn, SplitFn
 from optforge.training.run import Run
 
+Optimizers = torch.optim.Optimizer | Sequence[torch.optim.Optimizer]
+
 
 def apply_recipe(
     model: nn.Module,
-    optimizer: torch.optim.Optimizer | Callable[[Iterable[nn.Parameter]], torch.optim.Optimizer],
+    optimizer: Optimizers | Callable[[Iterable[nn.Parameter]], Optimizers] | None,
     recipe: Recipe,
     *,
     loss_fn: Callable[[Any, Any], Any] | None = None,
@@ -37,11 +40,13 @@ def apply_recipe(
     validation.check_model(model, recipe)
     if callable(optimizer) and not isinstance(optimizer, torch.optim.Optimizer):
         optimizer = optimizer(list(model.parameters()))
-    if isinstance(scheduler, type) or (callable(scheduler) and not hasattr(scheduler, "step")):
-        scheduler = scheduler(optimizer)
-    validation.check_optimizer(optimizer, scheduler, model, recipe)
+    if optimizer is None:
+        recipe = for_frozen_model(recipe)
+    joint = as_one_optimizer(optimizer)
+    scheduler = as_one_scheduler(scheduler, joint)
+    validation.check_optimizer(joint, scheduler, model, recipe)
     device = pick_device(device)
     options: dict[str, Any] = {"loss_fn": loss_fn, "blocks": blocks, "count_fn": count_fn, "split_fn": split_fn}
     options["tensor_plan"] = tensor_plan
-    sizer = AutoSize(model, optimizer, recipe, device, options) if recipe.micro_batch == "auto" else None
-    return assemble(model, optimizer, recipe, device, scheduler, sizer, weights, sample, logger, **options)
+    sizer = AutoSize(model, joint, recipe, device, options) if recipe.micro_batch == "auto" else None
+    return assemble(model, joint, recipe, device, scheduler, sizer, weights, sample, logger, **options)

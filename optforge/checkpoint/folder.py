@@ -115,7 +115,9 @@ def publish(folder: Path, manifest: dict[str, Any]) -> None:
     draft, manifest = draft_of(folder), json.loads(json.dumps({"format": FORMAT, **manifest}))
     write_durably(draft / MANIFEST, json.dumps({**manifest, "sha256": _digest(manifest)}).encode())
     for entry in folder.iterdir() if folder.exists() else ():
-        if not _is_ours(entry.name):  # such as a tokenizer that the user has put there
+        if (
+            not _is_ours(entry.name) and not (draft / entry.name).exists()
+        ):  # such as a tokenizer that the user has put there
             (shutil.copytree if entry.is_dir() else shutil.copy2)(entry, draft / entry.name)
     _sync(draft)
     if folder.exists():

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from itertools import zip_longest
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed.checkpoint as dcp
@@ -22,6 +22,7 @@ from optforge.parallel.shards import Shard
 from optforge.runtime.world import World
 
 MODEL = "model."
+_Opened = TypeVar("_Opened")
 _NAMED = 3  # of each kind of difference
 
 
@@ -32,6 +33,10 @@ class Checkpoint:
         world = world or World(torch.device("cpu"), alone=True)
         self.folder = folder
         self.manifest: dict[str, Any] = world.on_first(lambda: on_disk.read_manifest(folder))
+        if names := self.manifest.get("runs"):
+            raise RecipeError(
+                f"{folder} holds several runs. Use optforge.load_runs, or one, as in {folder / names[0]}."
+            )
         self.step: int = self.manifest["step"]
         self.base = Base(folder, **self.manifest["base"])
         share = dict(list(self.manifest["files"].items())[world.rank :: world.size])
@@ -105,11 +110,20 @@ def open_checkpoint(
     path: str | os.PathLike[str], world: World | None = None, tell: Callable[[str], None] = warnings.warn
 ) -> Checkpoint:
     """The checkpoint at `path`, or the newest intact one in it. `tell` hears of those that are passed over."""
+    return newest_intact(path, lambda folder: Checkpoint(folder, world), world, tell)
+
+
+def newest_intact(
+    path: str | os.PathLike[str],
+    open_one: Callable[[Path], _Opened],
+    world: World | None,
+    tell: Callable[[str], None] = warnings.warn,
+) -> _Opened:
     folder = Path(path).expanduser()
     candidates = world.on_first(lambda: candidates_at(folder)) if world else candidates_at(folder)
     for candidate, earlier in zip_longest(candidates, candidates[1:]):
         try:
-            return Checkpoint(candidate, world)
+            return open_one(candidate)
         except DamagedError as error:
             if earlier is None:
                 fix = "So are the later ones." if candidates[1:] else "Use an earlier one, or a copy."

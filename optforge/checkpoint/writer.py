@@ -83,7 +83,7 @@ class Writer:
 
 
 def _prepare(folder: Path, needed: int) -> None:
-    with _as_stop(folder):
+    with as_stop(folder):
         on_disk.prepare(folder)
         free = shutil.disk_usage(folder.parent).free
         if free < needed:
@@ -95,7 +95,7 @@ def _write(world: World, folder: Path, contents: Contents, then: Callable[[], No
     draft = on_disk.draft_of(folder)
 
     def own_files() -> dict[str, Any]:
-        with _as_stop(folder):
+        with as_stop(folder):
             for name, content in contents.files.items():
                 on_disk.write_durably(draft / name, content)
             names = [*contents.files, *(file.name for file in draft.glob(f"__{world.rank}_*.distcp"))]
@@ -103,7 +103,7 @@ def _write(world: World, folder: Path, contents: Contents, then: Callable[[], No
             return {name: on_disk.fingerprint(draft / name) for name in names}
 
     def publish() -> None:
-        with _as_stop(folder):
+        with as_stop(folder):
             if absent := [name for name in files if not (draft / name).exists()]:
                 raise OSError(0, f"Rank 0 cannot see {absent[0]}, so the folder is not shared by all the machines")
             on_disk.publish(folder, {**contents.facts, "files": files})
@@ -111,7 +111,7 @@ def _write(world: World, folder: Path, contents: Contents, then: Callable[[], No
                 then()
 
     try:
-        with _as_stop(folder):
+        with as_stop(folder):
             writer = dcp.FileSystemWriter(draft, per_thread_copy_ahead=0)
             planner, alone = ShardSaver(contents.shards), world.size == 1
             dcp.save({}, storage_writer=writer, planner=planner, process_group=world.control, no_dist=alone)
@@ -123,7 +123,7 @@ def _write(world: World, folder: Path, contents: Contents, then: Callable[[], No
 
 
 @contextmanager
-def _as_stop(folder: Path) -> Iterator[None]:
+def as_stop(folder: Path) -> Iterator[None]:
     try:
         yield
     except (OSError, dcp.CheckpointException) as error:

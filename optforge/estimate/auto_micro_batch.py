@@ -18,6 +18,7 @@ from optforge.reporting.console import size
 from optforge.runtime import private
 from optforge.runtime.trees import signature_of
 from optforge.runtime.world import launched_ranks
+from optforge.techniques.optimizers.joint import JointOptimizer
 from optforge.tracing.weightless import weightless_copy
 from optforge.training.micro_batches import micro_batch_size, samples_in
 
@@ -83,6 +84,9 @@ def _kept(coupling: str) -> str:
 
 def _maker_of(optimizer: torch.optim.Optimizer, model: nn.Module) -> Callable[[Any], torch.optim.Optimizer]:
     """Makes an optimizer like this one, with no state and no hooks, for the weights of a copy of the model."""
+    if isinstance(optimizer, JointOptimizer):
+        makers = [_maker_of(member, model) for member in optimizer.members]
+        return lambda weights: JointOptimizer([make(weights) for make in makers])
     places = {weight: index for index, weight in enumerate(model.parameters())}
     groups = [each | {"params": [places[w] for w in each["params"] if w in places]} for each in optimizer.param_groups]
     template = private.copy_without_hooks(optimizer)

@@ -23,6 +23,7 @@ from optforge.runtime.trees import map_tensors
 from optforge.runtime.world import tracing_alone
 from optforge.techniques.blocks import find_blocks
 from optforge.techniques.huggingface import drop_generation_cache
+from optforge.techniques.optimizers.joint import as_one_optimizer
 from optforge.techniques.order import TECHNIQUES
 from optforge.techniques.patches import Patches
 from optforge.techniques.precision.casting import set_precision
@@ -142,13 +143,13 @@ class Workload:
             blocks = find_blocks(model, options.get("blocks"))
             stored = {name: 4 if w.requires_grad else w.element_size() for name, w in model.named_parameters()}
             validation.check_model(model, recipe)
-            optimizer = self.optimizer(list(model.parameters()))
+            optimizer = as_one_optimizer(self.optimizer(list(model.parameters())))
             validation.check_optimizer(optimizer, None, model, recipe)
             run = stack.enter_context(assemble(model, optimizer, recipe, _CPU, **options))
             stored |= {name: 1 for name, weight in model.named_parameters() if weight.dtype == torch.int8}
             forget_values(weight for weight in model.parameters() if weight.dtype == torch.int8)
-            forget_values(weight for group in run.optimizer.param_groups for weight in group["params"])
-            for group in run.optimizer.param_groups if kernels[0].cuda else ():
+            forget_values(weight for group in optimizer.param_groups for weight in group["params"])
+            for group in optimizer.param_groups if kernels[0].cuda else ():
                 if group.get("foreach", False) is None and not group.get("fused"):
                     group["foreach"] = True
             recorder = Recorder(model, find_layers(model, blocks, cuts))
@@ -156,7 +157,7 @@ class Workload:
             with saving_weights_themselves() if recasts else ExitStack():
                 run.step(inputs, target)
             tracer.on_call = None
-            trace = recorder.finish(run.optimizer, blocks)
+            trace = recorder.finish(optimizer, blocks)
             fusions = run.applied["fusions"]
         flops = sum(model_flops(event.op) for event in trace.events if not (event.is_view or event.recomputed))
         assumed = f"tests a value that an estimate lacks. The costlier outcome, {tracer.assumed}, is assumed."

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from optforge.errors import RecipeError
 from optforge.parallel.cuts import cut_of
 from optforge.parallel.gradients import norm_of, sum_gradients
 from optforge.parallel.lockstep import Lockstep
@@ -32,6 +33,7 @@ class Backend:
 
     name = "single"
     has_dtensors = False
+    hides_gradients = False  # so that only the run's own optimizer can use them
 
     def __init__(self, setup: Setup) -> None:
         self.target, self.mesh, self.lockstep, self.placement, self.sharing = setup
@@ -43,6 +45,7 @@ class Backend:
         self.weight_group = mesh.weight_group
         self.counts_as_use = True  # false while this rank runs a batch only to keep the others company
         self.details: dict[str, Any] = {}
+        self.replaced: dict[Tensor, Tensor] = {}  # the parameter that now stands for each that the model came with
         self.distribute()
 
     def distribute(self) -> None:
@@ -72,12 +75,42 @@ class Backend:
 
     def clear_gradients(self) -> None:
         self.optimizer.zero_grad()
-        self.model.zero_grad()
+        if not self.leaves_gradients:
+            self.model.zero_grad()
 
-    def sum_over_tensor_ranks(self) -> None:
+    @property
+    def leaves_gradients(self) -> bool:
+        """Whether the weights that the run does not step keep theirs. A graph needs its own to stay where they are."""
+        return not (self.hides_gradients or self.recipe.cuda_graphs.is_on)
+
+    @property
+    def serves_plain_loops(self) -> bool:
+        """Whether `loss.backward()` alone gives the gradients of all ranks."""
+        averages = self.weight_group.size == 1 or self.has_dtensors
+        return averages and not self.hides_gradients and self.sharing is None
+
+    def unstepped_weights(self) -> list[Tensor]:
+        """The trainable ones that the run's optimizer lacks."""
+        stepped = set(parameters_of(self.optimizer))
+        weights = self.model.parameters() if self.leaves_gradients else ()
+        return [weight for weight in weights if weight.requires_grad and weight not in stepped]
+
+    def live_weights(self) -> dict[Tensor, Tensor]:
+        """For each tensor that gets a gradient in a backward pass, the model's weight that it stands for."""
+        return {weight: weight for weight in self.model.parameters()}
+
+    def adopt(self, optimizer: torch.optim.Optimizer) -> None:
+        """For one that the user's loop steps, over weights that the run does not."""
+        if not self.leaves_gradients:
+            raise RecipeError(
+                f"Under DeepSpeed, a pipeline or cuda_graphs=step, this {type(optimizer).__name__} would find no "
+                "gradients. Pass all optimizers to apply_recipe, as a list."
+            )
+
+    def sum_over_tensor_ranks(self, unstepped: list[Tensor]) -> None:
         """Each has a part of the gradient of a weight that all hold whole."""
         if self.mesh.tensor_group.size > 1:
-            whole = (weight.grad for weight in parameters_of(self.optimizer) if not cut_of(weight))
+            whole = (weight.grad for weight in (*parameters_of(self.optimizer), *unstepped) if not cut_of(weight))
             sum_gradients((gradient for gradient in whole if gradient is not None), self.mesh.tensor_group)
 
     def norm_and_totals(self, weights: list[Tensor], totals: Tensor) -> tuple[Tensor, Tensor]:

@@ -28,6 +28,7 @@ class DataParallelBackend(Backend):
         self.slots: dict[Tensor, int] = {}  # the place in `usage` of each parameter whose gradient the back end reduces
         self.sharded: set[Tensor] = set()
         self.sparse = sparse_weights(model)
+        self.sparse_in_order = [weight for weight in self.names if weight in self.sparse]
         self._used = bytearray()
         self._batches, self._usual_batches, self._has_unreduced = 0, 1, False
         if setup.mesh.weight_group.size > 1:
@@ -84,7 +85,8 @@ class DataParallelBackend(Backend):
 
     def loose_parameters(self) -> list[Tensor]:
         """Trained whole on every rank: sparse embeddings, a criterion's weights, whatever was unfrozen later."""
-        return [weight for weight in parameters_of(self.optimizer) if weight.requires_grad and weight not in self.slots]
+        weights = dict.fromkeys([*parameters_of(self.optimizer), *(self.sparse_in_order * self.leaves_gradients)])
+        return [weight for weight in weights if weight.requires_grad and weight not in self.slots]
 
     def usage(self) -> bytes:
         return bytes(self._used) + bytes(weight.grad is not None for weight in self.loose_parameters())

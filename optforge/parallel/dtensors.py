@@ -14,7 +14,9 @@ from optforge.parallel.cuts import MARK, cut_of
 from optforge.parallel.float8_gathers import Float8Gathers
 from optforge.parallel.optimizers import check_survives_sharding, parameters_of, rebind
 from optforge.parallel.shards import Shard
+from optforge.parallel.whole_step import WholeStep, steps_whole
 from optforge.runtime import private
+from optforge.techniques.optimizers.joint import members_of
 
 
 class Sharder:
@@ -24,14 +26,22 @@ class Sharder:
         self.backend, self.sharding = backend, backend.recipe.sharding
         self.mesh = backend.mesh.device_mesh[("replicate", "shard") if backend.mesh.layout.replicate > 1 else "shard"]
         self._trained = set(parameters_of(backend.optimizer))
-        cut, joined = (lambda tensor: [self._cut(tensor)]), (lambda parts: whole(parts[0]))
-        check_survives_sharding(backend.optimizer, names, self.sharding.name, backend.device, cut, joined)
+        for member in members_of(backend.optimizer):
+            self.prepare(member, names)
         self.float8: Float8Gathers | None = None
         layers, precision = backend.target.float8, backend.recipe.precision
         if layers and backend.dtypes.gathered and not (precision.scales_by_row or self.sharding.offloads):
             self.float8 = Float8Gathers(layers, self.mesh.get_group("shard"))
             backend.patches.scopes.append(self.float8.with_scales)
             backend.patches.enter_context(backend.optimizer.register_step_post_hook(self.float8.forget_scales))
+
+    def prepare(self, optimizer: Optimizer, names: dict[Tensor, str]) -> None:
+        backend = self.backend
+        if steps_whole(optimizer):
+            backend.patches.enter_context(optimizer.register_step_pre_hook(WholeStep(whole, self.state_like)))
+            return
+        cut, joined = (lambda tensor: [self._cut(tensor)]), (lambda parts: whole(parts[0]))
+        check_survives_sharding(optimizer, names, self.sharding.name, backend.device, cut, joined)
 
     def weights_changed(self) -> None:
         if self.float8:
@@ -57,7 +67,7 @@ class Sharder:
         )
         for old, name in weights.items():
             new = backend.model.get_parameter(name)
-            vars(new)[MARK] = cut_of(old)
+            vars(new)[MARK], backend.replaced[old] = cut_of(old), new
             if self.float8:
                 self.float8.add(name, new)
             if old in self._trained:

@@ -175,6 +175,21 @@ class FsdpBackend(UnitBackend):
         dtensors.unfuse_mixed_groups(self.optimizer)
         super().step(used, apply)
 
+    def live_weights(self) -> dict[Tensor, Tensor]:
+        shards = list(self.slots)
+        live = {
+            w: shards[place[0]]
+            for unit, ws in self._gathered.items()
+            for w, place in zip(ws, self._places[unit], strict=True)
+        }
+        return live | {weight: weight for weight in self.loose_parameters()}
+
+    def adopt(self, optimizer: torch.optim.Optimizer) -> None:
+        """It may hold the parameters that the model came with."""
+        rebind(optimizer, self.replaced, lambda old, value: self.state_like(self.replaced[old], value))
+        self.sharder.prepare(optimizer, {w: name for name, w in self.model.named_parameters() if w in self.sharded})
+        dtensors.unfuse_mixed_groups(optimizer)
+
     def is_released(self, tensor: Tensor) -> bool:
         return isinstance(tensor, DTensor)
 

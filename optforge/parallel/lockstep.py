@@ -1,5 +1,6 @@
 """Before each group of collectives the ranks say what they will do, so that they disagree aloud and never hang."""
 
+import itertools
 from collections.abc import Hashable
 from dataclasses import dataclass
 from enum import IntEnum
@@ -8,6 +9,7 @@ from optforge.errors import RecipeError
 from optforge.parallel.side_channel import SideChannel
 from optforge.runtime.world import World
 
+_numbers = itertools.count()
 _CHECKED_UPDATES = 2  # at the start, and after the ranks have changed their path together
 
 
@@ -26,6 +28,9 @@ class Action(IntEnum):
     SAVE = 9
     LOAD = 10
     CLOSE = 11
+    GATHERED = 12
+    LOAD_STATE_DICT = 13
+    CALL = 14  # of a frozen model
 
 
 @dataclass(frozen=True)
@@ -48,6 +53,7 @@ class Lockstep:
 
     def __init__(self, world: World) -> None:
         self.world = world
+        self._number = world.broadcast(next(_numbers))  # runs share the group on which they talk
         self.unit_names: list[str] = []
         self.wants_stop = False  # a signal handler may set it; it travels with the next message
         self.passes_on_stop: bool | None = None  # under a pipeline, whether any stage wants to stop
@@ -68,7 +74,7 @@ class Lockstep:
             self._follows(None, (action, 0))
         messages = self._exchange(action, *values)
         lead = min(message.action for message in messages)
-        if lead is Action.UPDATE:
+        if lead in (Action.UPDATE, Action.CALL):
             self._checked_updates = max(0, self._checked_updates - 1)
         self._start_path(lead)
         return messages
@@ -98,14 +104,19 @@ class Lockstep:
     def _exchange(self, action: Action, *values: float) -> list[Message]:
         stop = self.wants_stop if self.passes_on_stop is None else self.passes_on_stop
         try:
-            rows = self.world.exchange(action, stop, *values, *[0] * (self._WIDTH - len(values)))
+            rows = self.world.exchange(action, stop, *values, *[0] * (self._WIDTH - len(values)), self._number)
         except RuntimeError as error:
             self.explain(error)
             raise
         if self.side:
             self.side.rest()
+        if len({row[-1] for row in rows}) > 1:
+            raise RecipeError(
+                "The ranks are at calls on different runs. With several runs, every rank has to make the same calls "
+                "in the same order, and so needs as many batches."
+            )
         self.stop_agreed = any(row[1] for row in rows)
-        return [Message(Action(int(row[0])), tuple(row[2:])) for row in rows]
+        return [Message(Action(int(row[0])), tuple(row[2:-1])) for row in rows]
 
     def _start_path(self, after: Hashable) -> None:
         self._path, self._position = self._paths.setdefault(after, []), 0

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from optforge.errors import RecipeError, first_line
 from optforge.runtime import private
 from optforge.techniques.optimizers.adamw_8bit import AdamW8bit
+from optforge.techniques.optimizers.joint import JointOptimizer
 from optforge.techniques.optimizers.muon import Muon
 
 _ELEMENTWISE = (
@@ -70,6 +71,10 @@ def check_survives_sharding(
     join: Callable[[list[Tensor]], Tensor],
 ) -> None:
     """Try each group's update on a small tensor, whole and as `cut` shards it, and refuse if the two differ."""
+    if isinstance(optimizer, JointOptimizer):
+        for member in optimizer.members:
+            check_survives_sharding(member, names, sharding, device, cut, join)
+        return
     if is_elementwise(optimizer) or type(optimizer) is Muon:
         return
     for group in optimizer.param_groups:
@@ -94,6 +99,10 @@ def check_survives_sharding(
 
 def check_survives_cuts(optimizer: Optimizer, names: Mapping[Tensor, str], device: torch.device) -> None:
     """To an optimizer, a tensor rank's part of a weight is a weight of its own."""
+    if isinstance(optimizer, JointOptimizer):
+        for member in optimizer.members:
+            check_survives_cuts(member, names, device)
+        return
     trained = {weight: names[weight] for weight in parameters_of(optimizer) if weight in names}
     try:
         if not trained or not (isinstance(optimizer, Muon | AdamW8bit) or needs_closure(optimizer)):

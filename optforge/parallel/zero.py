@@ -69,6 +69,7 @@ class _PartitionStep(torch.optim.Optimizer):
 
 class ZeroBackend(UnitBackend):
     name = "deepspeed"
+    hides_gradients = True
     shard_errors = re.compile(r"must be (\d-D|a matrix)|at least \w+[- ]?[dD]|[(\[x]0[)\],]|shape \[?0")  # it is empty
 
     def distribute(self) -> None:

@@ -1,7 +1,7 @@
 """The Recipe: how to train, apart from what is trained."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, fields, is_dataclass
+from dataclasses import dataclass, fields, is_dataclass, replace
 from typing import Any, Literal
 
 from omegaconf import DictConfig, OmegaConf
@@ -101,6 +101,14 @@ def as_traced(recipe: Recipe, machine: Machine) -> Recipe:
     """The part of a recipe that changes which operators run, in a form that one CPU accepts."""
     options: dict[str, Any] = {group: each.as_traced(recipe, machine) for group, each in options_of(recipe).items()}
     return Recipe(**options, clip_norm=recipe.clip_norm)
+
+
+def for_frozen_model(recipe: Recipe) -> Recipe:
+    """Without what only an update needs."""
+    if recipe.pipeline.is_on:
+        raise RecipeError("A frozen model is called as a whole, which a pipeline cannot do. Give it sharding=full.")
+    changes: dict[str, Any] = {"micro_batch": None, "memory_limit_gb": None} if recipe.micro_batch == "auto" else {}
+    return replace(recipe, sharding=recipe.sharding.for_frozen_model(), cuda_graphs=CudaGraphs(), **changes)
 
 
 def runs_alone(recipe: Recipe) -> bool:

@@ -233,6 +233,11 @@ def copy_without_hooks(optimizer: torch.optim.Optimizer) -> torch.optim.Optimize
     return clone
 
 
+def accumulates_gradients() -> bool:
+    """In a backward pass: whether it fills every `.grad`, which torch.autograd.grad does not."""
+    return torch.autograd._is_checkpoint_valid()
+
+
 def is_view(tensor: Tensor) -> bool:
     return tensor._base is not None
 

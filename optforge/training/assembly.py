@@ -8,7 +8,7 @@ from torch import nn
 
 from optforge.checkpoint.weight_files import Source, list_weights
 from optforge.errors import RecipeError
-from optforge.parallel.backend import AsGathered, Setup
+from optforge.parallel.backend import AsGathered, Backend, Setup
 from optforge.parallel.lockstep import Lockstep
 from optforge.parallel.mesh import Mesh
 from optforge.parallel.optimizers import parameters_of
@@ -22,6 +22,7 @@ from optforge.techniques.blocks import Blocks, find_blocks
 from optforge.techniques.fusions.switches import fuse_optimizer
 from optforge.techniques.huggingface import causal_part
 from optforge.techniques.optimizers.adamw_8bit import AdamW8bit
+from optforge.techniques.optimizers.joint import members_of
 from optforge.techniques.optimizers.muon import Muon
 from optforge.techniques.order import TECHNIQUES
 from optforge.techniques.technique import Transformed
@@ -29,12 +30,14 @@ from optforge.techniques.unpad.unpadding import Unpadding
 from optforge.training import validation
 from optforge.training.captured import CapturedStep
 from optforge.training.micro_batches import CountFn, Sizer, SplitFn, Splitter
+from optforge.training.neighbours import Neighbours
 from optforge.training.passes import Passes
 from optforge.training.run import Run
 from optforge.training.stochastic_rounding import WidenedStep
 from optforge.training.trainer import Trainer
 from optforge.training.update import Updater
 from optforge.training.user_logger import open_log
+from optforge.training.whole_weights import WholeWeights, plain_twin
 
 
 def assemble(
@@ -60,6 +63,9 @@ def assemble(
         raise RecipeError("A pipeline loads each stage's own weights, so it needs a batch first. Pass sample=(x, y).")
     mesh = Mesh(World(device, alone=runs_alone(recipe) or tracing_alone.get()), recipe)
     validation.check_ranks_agree(model, recipe, mesh.all_ranks)
+    if not members_of(optimizer):
+        _freeze(model, recipe)
+    twin = None if tracing_alone.get() else plain_twin(model, recipe)
     target = Transformed(model, optimizer, recipe, device, find_blocks(model, blocks))
     stored = None if weights is None else list_weights(weights)
     placement = Placement(model, stored, mesh.all_ranks, _outside_model(model, optimizer, loss_fn))
@@ -79,24 +85,18 @@ def assemble(
         setup = Setup(target, mesh, Lockstep(mesh.stage_group), placement, sharing)
         stands_in = tracing_alone.get() and recipe.gathers_in_half
         backend = AsGathered(setup) if stands_in else parallelism_of(recipe).apply(setup)
-        if isinstance(optimizer, Muon) and mesh.weight_group.size > 1:
-            target.patches.set_attribute(
-                optimizer, "replicas", mesh.weight_group.group or torch.distributed.group.WORLD
-            )
-        if isinstance(optimizer, AdamW8bit):
-            target.patches.set_attribute(optimizer, "compiles", recipe.compile_mode.is_on)
         captures = recipe.cuda_graphs.is_on
-        fused = bool(recipe.fusion.optimizer) and fuse_optimizer(optimizer, model, captures, backend.has_dtensors)
-        if fused:
+        if fused := any([_prepare(member, backend) for member in members_of(optimizer)]):  # noqa: C419
             target.note_fusion("optimizer")
 
         sizes = sizer if recipe.micro_batch == "auto" else recipe.micro_batch
         split = Splitter(sizes, loss_fn, count_fn, split_fn, causal_part(model) is not None, mesh.layout.pipeline)
-        passes, updater = Passes(backend, loss_fn), Updater(backend, scheduler, fused)
+        updater = Updater(backend, scheduler, fused)
+        passes = Passes(backend, loss_fn, Neighbours(updater))
         if sharing:
             sharing.after_backend(lambda: updater.steps)
-        if recipe.precision.rounds_stochastically:
-            target.patches.enter_context(optimizer.register_step_pre_hook(WidenedStep(lambda: updater.steps)))
+        for member in members_of(optimizer) if recipe.precision.rounds_stochastically else ():
+            target.patches.enter_context(member.register_step_pre_hook(WidenedStep(lambda: updater.steps)))
         trainer = Trainer(passes, split, updater)
         if recipe.pipeline.is_on:
             from optforge.training.pipelined import PipelineTrainer
@@ -106,9 +106,31 @@ def assemble(
                 trainer.prepare(mesh.all_ranks.broadcast(split(*sample)))
         captured = CapturedStep(trainer, fused) if captures else None
         log = open_log(logger, updater, target.patches)
+        whole = WholeWeights(backend, twin)
         validation.models_in_use.add(model)
         target.patches.callback(validation.models_in_use.discard, model)
-    return Run(trainer, captured, log)
+    return Run(trainer, captured, log, whole)
+
+
+def _prepare(optimizer: torch.optim.Optimizer, backend: Backend) -> bool:
+    """Returns whether it is fused."""
+    recipe, ranks = backend.recipe, backend.weight_group
+    if isinstance(optimizer, Muon) and ranks.size > 1:
+        backend.patches.set_attribute(optimizer, "replicas", ranks.group or torch.distributed.group.WORLD)
+    if isinstance(optimizer, AdamW8bit):
+        backend.patches.set_attribute(optimizer, "compiles", recipe.compile_mode.is_on)
+    facts = backend.model, recipe.cuda_graphs.is_on, backend.has_dtensors
+    return bool(recipe.fusion.optimizer) and fuse_optimizer(optimizer, *facts)
+
+
+def _freeze(model: nn.Module, recipe: Recipe) -> None:
+    """Nothing is updated, so nothing needs to be wider than the arithmetic."""
+    trained = {weight for other in validation.models_in_use for weight in other.parameters()}
+    if shared := [name for name, weight in model.named_parameters() if weight.requires_grad and weight in trained]:
+        raise RecipeError(f"Another run trains {shared[0]}, which this one would freeze. Freeze a copy.deepcopy.")
+    for weight in model.requires_grad_(False).parameters():
+        if recipe.precision.in_half and weight.dtype == torch.float32:
+            weight.data = weight.data.to(getattr(torch, recipe.precision.compute_dtype))
 
 
 def _share_samples(target: Transformed, mesh: Mesh, plan: Mapping[str, Any] | None) -> Any:

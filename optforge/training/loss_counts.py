@@ -37,6 +37,7 @@ class LossCounts:
         self.metric_names: list[str] = []
         self.slots, self.sums = 1, False
         self.micro_batches = 0
+        self.correction: Tensor | None = None  # of the gradients, once the update has found it
         self._scale: Tensor | None = None  # what the leading slot was divided by, if another stage did that
         self._totals: Tensor | None = None  # the count of the metrics, the metrics, the slots' values, their counts
 

@@ -15,6 +15,7 @@ from optforge.parallel.optimizers import is_per_element
 from optforge.parallel.shards import Shard
 from optforge.runtime.trees import local, map_tensors
 from optforge.techniques.fusions.switches import move_step_counts
+from optforge.techniques.optimizers.joint import class_name
 
 _PREFIX = "optimizer."
 _OF_THIS_RUN = ("params", "param_names", "fused", "foreach", "capturable", "differentiable")  # how it computes
@@ -51,12 +52,14 @@ class OptimizerState:
             {"weights": self._keys_of(group), "options": {k: v for k, v in group.items() if k not in _OF_THIS_RUN}}
             for group in self.optimizer.param_groups
         ]
-        return shards, {"class": type(self.optimizer).__name__, "groups": groups, "state": merged}
+        return shards, {"class": class_name(self.optimizer), "groups": groups, "state": merged}
 
     def check_fits(self, checkpoint: Checkpoint) -> None:
-        stored, name = checkpoint.state["optimizer"], type(self.optimizer).__name__
+        stored, name = checkpoint.state["optimizer"], class_name(self.optimizer)
         if stored["class"] != name:
-            raise RecipeError(f"{checkpoint.folder} was trained with {stored['class']}, not {name}. {_START_OVER}")
+            raise RecipeError(
+                f"{checkpoint.folder} was trained with {stored['class'] or 'none'}, not {name or 'none'}. {_START_OVER}"
+            )
         there = {key: index for index, group in enumerate(stored["groups"]) for key in group["weights"]}
         here = {key: index for index, group in enumerate(self.optimizer.param_groups) for key in self._keys_of(group)}
         for key in (key for key in here | there if here.get(key) != there.get(key)):

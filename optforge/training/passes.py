@@ -16,13 +16,15 @@ from optforge.techniques.attention.masks import known_masks
 from optforge.techniques.huggingface import pretrained_parts
 from optforge.techniques.unpad.unpadding import Unpadding
 from optforge.training.micro_batches import MicroBatch
+from optforge.training.neighbours import Neighbours
 from optforge.training.scoring import zero_from
 
 
 class Passes:
     """Owns what surrounds one pass: the device, autocast, the techniques' scopes and the buffers."""
 
-    def __init__(self, backend: Backend, loss_fn: Any) -> None:
+    def __init__(self, backend: Backend, loss_fn: Any, neighbours: Neighbours) -> None:
+        self.neighbours = neighbours
         target = backend.target
         self.backend, self.loss_fn, self._marks_steps = backend, loss_fn, target.compiled.inductor_cuda_graphs
         self.model, self.dtypes, self.in_scope = target.model, target.dtypes, target.patches.in_scope
@@ -39,6 +41,7 @@ class Passes:
         self.backend.counts_as_use = not micro_batch.padding
         placed = self.placed(micro_batch)
         with (
+            self.neighbours.micro_batch(),
             self.buffers.unchanged() if micro_batch.padding else nullcontext(),
             known_masks(self.model, micro_batch.inputs, placed.inputs),
             self.unpadding.running(
@@ -51,6 +54,7 @@ class Passes:
         return micro_batch.to(self.dtypes.device, None if self.dtypes.storage == torch.float32 else self.dtypes.storage)
 
     def output(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self.neighbours.before_call()
         with self.in_scope():
             return self.backend.call(lambda: gathered(self._forward(args, kwargs)))
 
@@ -72,8 +76,12 @@ class Passes:
                 self.backend.sharing.check_loss(loss)
             return loss if training else loss.detach()
 
-        with self.in_scope():
-            return self.backend.call(forward)
+        self.neighbours.is_scoring = True
+        try:
+            with self.in_scope():
+                return self.backend.call(forward)
+        finally:
+            self.neighbours.is_scoring = False
 
     def _forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         sharing = self.backend.sharing
@@ -91,7 +99,7 @@ class Passes:
             )
         if self.backend.sharing:
             self.backend.sharing.check_loss(loss)
-        with self.in_scope(), torch.autocast(self.dtypes.device.type, enabled=False):
+        with self.neighbours.backward_pass(), self.in_scope(), torch.autocast(self.dtypes.device.type, enabled=False):
             self.backend.backward(loss, last)
 
 

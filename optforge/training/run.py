@@ -7,12 +7,14 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from typing import Any
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
 from optforge.checkpoint.reader import open_checkpoint
 from optforge.errors import RecipeError
 from optforge.parallel.lockstep import Action
-from optforge.runtime.trees import map_tensors
+from optforge.runtime.trees import tensors_in
+from optforge.techniques.optimizers.joint import as_given
 from optforge.training.captured import CapturedStep
 from optforge.training.loss_counts import Evaluation
 from optforge.training.micro_batches import Count, MicroBatch, described, is_count
@@ -21,19 +23,22 @@ from optforge.training.scoring import as_scored, is_loss
 from optforge.training.step_log import StepLog
 from optforge.training.trainer import Trainer
 from optforge.training.update import StepResult
+from optforge.training.whole_weights import WholeWeights
 
 
 class Run:
     """A model and its optimizer under a recipe. `apply_recipe` makes one. Every rank makes the same calls on it."""
 
-    def __init__(self, trainer: Trainer, captured: CapturedStep | None, log: StepLog | None) -> None:
+    def __init__(
+        self, trainer: Trainer, captured: CapturedStep | None, log: StepLog | None, whole: WholeWeights
+    ) -> None:
         self.model = trainer.passes.model
-        self.optimizer = trainer.updater.optimizer
-        self.scheduler = trainer.updater.scheduler
+        self.optimizer = as_given(trainer.updater.optimizer)
+        self.scheduler = as_given(trainer.updater.scheduler)
         self.device = trainer.device
         self.data_rank, self.data_ranks = trainer.data_group.rank, trainer.data_group.size
         self._trainer, self._captured, self._log = trainer, captured, log
-        self._saver = Saver(trainer)
+        self._saver, self._whole = Saver(trainer), whole
         self._awaiting_backward: tuple[MicroBatch, bool] | None = None
         self._in_microbatches = self._closed = False
         if captured is not None:
@@ -78,6 +83,7 @@ class Run:
     def step(self, inputs: Any, target: Any = None) -> StepResult:
         """One update on this rank's share of the global batch."""
         self._require_idle("step")
+        self._require_optimizer()
         if self._log:
             self._log.start()
             self._log.count(inputs)
@@ -102,7 +108,13 @@ class Run:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         self._require_open()
-        return self._trainer.passes.output(args, kwargs)
+        if self.optimizer is not None:
+            return self._trainer.passes.output(args, kwargs)
+        if self._trainer.lockstep.side:
+            self._trainer.meet(Action.CALL)
+        has_graph = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors_in((args, kwargs)))
+        with torch.set_grad_enabled(has_graph):
+            return self._trainer.passes.output(args, kwargs)
 
     def backward(self, loss: Tensor | Mapping[str, Tensor], count: Count | None = None) -> None:
         """`loss` is the current micro-batch's. `count` is the number of items that it averaged, if it does not show."""
@@ -152,22 +164,22 @@ class Run:
         """A whole copy on the CPU, with the original model's keys. With `rank0_only` the other ranks get {}."""
         self._require_idle("state_dict")
         self._trainer.meet(Action.STATE_DICT)
-        backend = self._trainer.backend
-        backend.release()
-        keep = backend.mesh.all_ranks.rank == 0 or not rank0_only
-        state = self.model.state_dict(keep_vars=True)
-        copies: dict[int, Tensor | None] = {}
-        packings = {id(self.model.get_parameter(name)): each for name, each in backend.target.quantized.items()}
+        return self._whole.state_dict(keep=self._saver.world.rank == 0 or not rank0_only)
 
-        def copy(tensor: Tensor) -> Tensor | None:
-            if id(tensor) not in copies:  # tied weights stay one tensor
-                whole = backend.whole(tensor)
-                whole = packings[id(tensor)].decode(whole) if id(tensor) in packings else whole
-                copies[id(tensor)] = whole.to("cpu", copy=True) if keep else None
-            return copies[id(tensor)]
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Set the weights to what `state_dict` gave. The optimizer's state stays."""
+        self._require_idle("load_state_dict")
+        self._trainer.meet(Action.LOAD_STATE_DICT)
+        self._saver.writer.wait()
+        self._whole.load(state)
 
-        copied = map_tensors(copy, state)
-        return copied if keep else {}
+    @contextmanager
+    def gathered(self) -> Iterator[nn.Module]:
+        """The model with its whole weights, for reading. In the block, no rank waits for another."""
+        self._require_idle("gathered")
+        self._trainer.meet(Action.GATHERED)
+        with self._whole.gathered() as model:
+            yield model
 
     def save(self, dir: str | os.PathLike[str], extra: Any = None, *, background: bool = False) -> None:
         """Write a checkpoint into the folder `dir`. With `background`, the next save, load or close waits for it."""
@@ -176,9 +188,8 @@ class Run:
 
     def load(self, dir: str | os.PathLike[str]) -> Any:
         """Continue from a checkpoint, or from the newest intact one in a folder of them. Returns its `extra`."""
-        self._require_idle("load")
-        self._trainer.meet(Action.LOAD)
-        self._saver.writer.wait()
+        self._require_open()
+        self._saver.start_loading()
         return self._saver.load(open_checkpoint(dir, self._saver.world))
 
     def close(self) -> None:
@@ -231,8 +242,13 @@ class Run:
         if self._trainer.loss_counts is not None:
             raise RecipeError(f"run.{call} was called in the middle of an update. Call run.update() first.")
 
+    def _require_optimizer(self) -> None:
+        if self.optimizer is None:
+            raise RecipeError("This run has no optimizer, so its model is frozen. Call it, as in run(inputs).")
+
     def _require_own_loop(self) -> None:
         self._require_open()
+        self._require_optimizer()
         if self._captured is not None:
             raise RecipeError("cuda_graphs=step captures the whole update, so use run.step, or cuda_graphs=none.")
         if self._trainer.backend.recipe.pipeline.is_on:

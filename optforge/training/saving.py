@@ -13,7 +13,7 @@ from optforge.checkpoint.module_state import ModuleState
 from optforge.checkpoint.reader import MODEL, Checkpoint
 from optforge.checkpoint.unpickling import pack
 from optforge.checkpoint.writer import Contents, Writer
-from optforge.errors import TrainingStoppedError
+from optforge.errors import RecipeError, TrainingStoppedError
 from optforge.parallel.lockstep import Action
 from optforge.parallel.shards import Shard
 from optforge.runtime.randomness import random_state, set_random_state
@@ -67,8 +67,18 @@ class Saver:
         facts["base"] = self.origin | {"quantization": self.backend.recipe.quantization.name, "weights": base}
         self.writer.write(folder, Contents(shards, files, facts), background, then)
 
+    def start_loading(self) -> None:
+        if self.trainer.loss_counts is not None:
+            raise RecipeError("run.load was called in the middle of an update. Call run.update() first.")
+        self.trainer.meet(Action.LOAD)
+        self.writer.wait()
+
     def load(self, checkpoint: Checkpoint) -> Any:
-        """Returns `extra`. Nothing changes until everything is known to fit."""
+        """Returns `extra`."""
+        return self.checked(checkpoint)()
+
+    def checked(self, checkpoint: Checkpoint) -> Callable[[], Any]:
+        """Returns what loads it. Nothing changes until everything is known to fit."""
         module, tensors = self._tensors()
         shards = {key: self.backend.shard_of(tensor) for key, tensor in tensors.items()}
         optimizer = self._optimizer(tensors)
@@ -101,16 +111,19 @@ class Saver:
             self.backend.weights_loaded()
             optimizer.load(checkpoint)
 
+        def load() -> Any:
+            self.world.on_each(read)
+            self.left_out &= checkpoint.base.weights.keys()  # the others now have the checkpoint's values
+            self.updater.set_state(checkpoint.state)
+            if self.backend.sharing:
+                self.backend.sharing.seed = checkpoint.state.get("dropout_seed", self.backend.sharing.seed)
+            self.backend.set_own_state(own["backend"] if same_ranks else {})
+            if has_own:  # a further rank keeps its own, or it would draw the same dropout as the first
+                set_random_state(own["random"], self.world.device)
+            return own["extra"]
+
         self.world.on_each(check)
-        self.world.on_each(read)
-        self.left_out &= checkpoint.base.weights.keys()  # the others now have the checkpoint's values
-        self.updater.set_state(checkpoint.state)
-        if self.backend.sharing:
-            self.backend.sharing.seed = checkpoint.state.get("dropout_seed", self.backend.sharing.seed)
-        self.backend.set_own_state(own["backend"] if same_ranks else {})
-        if has_own:  # a further rank keeps its own, or it would draw the same dropout as the first
-            set_random_state(own["random"], self.world.device)
-        return own["extra"]
+        return load
 
     def check_finite(self, squares_too: bool = False) -> None:
         """Minus infinity is let through: it may be a mask. A weight whose square overflows gives no finite output."""

@@ -38,7 +38,6 @@ class Trainer:
         self.passes, self.split, self.updater = passes, split, updater
         self.backend, self.device = passes.backend, passes.backend.device
         self.data_group, self.lockstep = self.backend.data_group, self.backend.lockstep
-        self.loss_counts: LossCounts | None = None  # of the update in progress
         half = passes.dtypes.compute != torch.float32
         # A loop of the user's own may have another loss than loss_fn.
         self.weigher, self._loop_weigher = (Weigher(self.data_group, split, half, self._reach_loss) for _ in range(2))
@@ -46,6 +45,11 @@ class Trainer:
         self.padded_micro_batches = 0
         self.joined_updates = 0
         self._sharers, self._batches_to_compare = self.backend.mesh.layout.sample_ranks, _COMPARED_BATCHES
+
+    @property
+    def loss_counts(self) -> LossCounts | None:
+        """Of the update in progress."""
+        return self.updater.loss_counts
 
     def step(self, inputs: Any, target: Any) -> StepResult:
         if not self.updater.needs_closure:
@@ -57,7 +61,8 @@ class Trainer:
             results.append(self.step_on_device(inputs, target))
             return results[-1].loss
 
-        self.updater.optimizer.step(closure)  # type: ignore[arg-type]
+        with self.updater.stepping():
+            self.updater.optimizer.step(closure)  # type: ignore[arg-type]
         self.backend.clear_gradients()
         return self.updater.conclude(results[0])
 
@@ -95,8 +100,7 @@ class Trainer:
 
     def discard(self) -> None:
         """Drop a half-finished update, so that nothing of it reaches the next."""
-        self.loss_counts = None
-        self.backend.clear_gradients()
+        self.updater.discard()
 
     def evaluate(self, batches: Iterable[tuple[Any, Any]]) -> Evaluation:
         loss_counts = None
@@ -199,7 +203,8 @@ class Trainer:
         if self.loss_counts is None:
             self.last_weigher = self.weigher if action is Action.STEP else self._loop_weigher
             alone = action is Action.STEP and self._is_whole(micro_batches)
-            self.loss_counts = self.last_weigher.begin(nominal, alone=alone)
+            self.passes.neighbours.begin_update()
+            self.updater.begin(self.last_weigher.begin(nominal, alone=alone))
             self.passes.buffers.start()
         self.last_weigher.expect(micro_batches)
         return micro_batches
@@ -254,8 +259,7 @@ class Trainer:
         self.loss_counts.sums = any(message.values[1] for message in messages)
         self._conclude(self.last_weigher, self.loss_counts, any(message.values[2] for message in messages))
         self.passes.buffers.finish(changed)
-        loss_counts, self.loss_counts = self.loss_counts, None
-        return self.updater.apply(used, loss_counts, on_device=captured)
+        return self.updater.apply(used, on_device=captured)
 
     def _evaluation_rounds(self, batches: Iterable[tuple[Any, Any]]) -> Iterator[list[MicroBatch]]:
         for inputs, target in batches:

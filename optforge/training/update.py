@@ -1,5 +1,8 @@
 """One update from finished gradients: unscale, clip, step, schedule."""
 
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,6 +15,7 @@ from optforge.parallel.gradients import scale_gradients
 from optforge.parallel.optimizers import needs_closure, parameters_of
 from optforge.runtime import private
 from optforge.runtime.devices import scalar
+from optforge.techniques.optimizers.joint import JointOptimizer, class_name, members_of
 from optforge.tracing.weightless import lacks_values
 from optforge.training.loss_counts import Evaluation, LossCounts
 
@@ -58,8 +62,20 @@ class Updater:
         self.clip_norm, self.needs_closure = recipe.clip_norm, needs_closure(self.optimizer)
         self.loss_scale = LossScale(backend.device) if recipe.precision.scales_loss else None
         self.steps = self.skipped_steps = 0
+        self.loss_counts: LossCounts | None = None  # of the update in progress
+        self.is_stepping = False
+        # The gradients that other runs' backward passes have brought, by the update of theirs that weighted them.
+        self.visitors: dict[tuple[Updater, LossCounts], dict[Tensor, Tensor]] = {}
+        self._unstepped: dict[Tensor, Tensor | None] = {}  # with the gradients that they had before this update
+        self._epochs: list[Any] = []  # of the schedulers, as this run left them
+        self._warned_of_scheduler = False
         # A fused optimizer divides the gradients as it reads them, which saves a pass over them.
-        self._folds_factor = fused and not backend.has_dtensors and not recipe.sharding.offloads
+        self._folds_factor = (
+            fused
+            and not isinstance(self.optimizer, JointOptimizer)
+            and not backend.has_dtensors
+            and not recipe.sharding.offloads
+        )
 
     def scaled(self, loss: Tensor) -> Tensor:
         """Tensor ranks add up their gradients, and each has the whole loss."""
@@ -67,24 +83,40 @@ class Updater:
             loss = loss / ranks
         return loss if self.loss_scale is None else loss * self.loss_scale.tensor
 
-    def _measure(self, loss_counts: LossCounts) -> tuple[Evaluation, Tensor, Tensor | None]:
-        """The means, the true gradient norm, and the one factor that corrects, unscales and clips the gradients."""
-        norm, totals = self.backend.norm_and_totals(parameters_of(self.optimizer), loss_counts.totals)
-        means, factor = loss_counts.finish(totals)
-        if self.loss_scale is not None:
-            factor = (1.0 if factor is None else factor) / self.loss_scale.tensor
-        norm = norm if factor is None else norm * factor
-        if self.clip_norm is not None:
-            clip = (self.clip_norm / (norm + 1e-6)).clamp(max=1.0)
-            factor = clip if factor is None else factor * clip
-        return means, norm, factor
+    def begin(self, loss_counts: LossCounts) -> None:
+        """Earlier gradients of weights that the run does not step are set aside, or they would be rescaled too."""
+        self.loss_counts = loss_counts
+        self._unstepped = {weight: weight.grad for weight in self.backend.unstepped_weights()}
+        for weight, gradient in self._unstepped.items():
+            if gradient is not None and self.backend.weight_group.size > 1 and not self.backend.has_dtensors:
+                self._unstepped[weight] = gradient.clone()  # it lies in DDP's bucket
+            weight.grad = None
 
-    def apply(self, used: bytes, loss_counts: LossCounts, on_device: bool = False) -> StepResult:
+    def discard(self) -> None:
+        self.loss_counts = None
+        self.visitors.clear()
+        self.backend.clear_gradients()
+        self._restore_unstepped(keeps_new=False)
+
+    def steps_now(self, optimizer: torch.optim.Optimizer) -> bool:
+        return self.is_stepping and any(optimizer is own for own in (self.optimizer, *members_of(self.optimizer)))
+
+    @contextmanager
+    def stepping(self) -> Iterator[None]:
+        before, self.is_stepping = self.is_stepping, True
+        try:
+            yield
+        finally:
+            self.is_stepping = before
+
+    def apply(self, used: bytes, on_device: bool = False) -> StepResult:
         """With `on_device` the optimizer itself skips an overflow. One that takes a closure gets its gradients."""
-        results = []
+        loss_counts, self.loss_counts, results = self.loss_counts, None, []
+        assert loss_counts is not None
 
         def step() -> None:
-            self.backend.sum_over_tensor_ranks()
+            self.backend.sum_over_tensor_ranks(list(self._unstepped))
+            self._add_visitors(loss_counts)
             means, norm, factor = self._measure(loss_counts)
             results.append(StepResult(means.loss, norm, means.metrics, False))
             extras = {}
@@ -92,6 +124,9 @@ class Updater:
                 extras["found_inf"] = (~norm.isfinite()).float()
             elif self._overflowed(norm):
                 return
+            if self._unstepped and loss_counts.correction is not None:
+                scale_gradients((w.grad for w in self._unstepped if w.grad is not None), loss_counts.correction)
+            self._restore_unstepped(keeps_new=True)
             if factor is not None and self._folds_factor and not private.has_step_hooks(self.optimizer):
                 extras["grad_scale"] = 1 / factor
             elif factor is not None:
@@ -104,13 +139,54 @@ class Updater:
                 for name in extras:
                     delattr(self.optimizer, name)
 
-        self.backend.step(used, step)
+        with self.stepping():
+            self.backend.step(used, step)
+        self._restore_unstepped(keeps_new=False)  # after an overflow
         if not self.needs_closure:
             self.backend.clear_gradients()
         if results:
             return results[0]
         means = loss_counts.finish()[0]  # the back end has found an overflow
         return StepResult(means.loss, scalar(float("inf"), self.backend.device), means.metrics, True)
+
+    def _measure(self, loss_counts: LossCounts) -> tuple[Evaluation, Tensor, Tensor | None]:
+        """The means, the true gradient norm, and the one factor that corrects, unscales and clips the gradients."""
+        norm, totals = self.backend.norm_and_totals(parameters_of(self.optimizer), loss_counts.totals)
+        means, factor = loss_counts.finish(totals)
+        factor = loss_counts.correction = self._unscaling(factor)
+        norm = norm if factor is None else norm * factor
+        if self.clip_norm is not None:
+            clip = (self.clip_norm / (norm + 1e-6)).clamp(max=1.0)
+            factor = clip if factor is None else factor * clip
+        return means, norm, factor
+
+    def _unscaling(self, factor: Tensor | None) -> Tensor | None:
+        return factor if self.loss_scale is None else (1.0 if factor is None else factor) / self.loss_scale.tensor
+
+    def _correction_so_far(self, loss_counts: LossCounts) -> Tensor | float:
+        factor = loss_counts.correction
+        if factor is None:
+            factor = self._unscaling(loss_counts.finish(loss_counts.world.sum(loss_counts.totals.clone()))[1])
+        return 1.0 if factor is None else factor
+
+    def _add_visitors(self, loss_counts: LossCounts) -> None:
+        backend, ranks = self.backend, self.backend.weight_group
+        for (other, theirs), sums in self.visitors.items():
+            factor = other._correction_so_far(theirs) / self._correction_so_far(loss_counts) / ranks.size
+            for weight in (each for each in backend.model.parameters() if each.grad is not None):
+                own = (
+                    sums[weight]
+                    if weight in sums
+                    else torch.zeros(weight.shape, dtype=weight.dtype, device=ranks.device)
+                )
+                weight.grad.add_(backend.state_like(weight, ranks.sum(own * factor)))  # type: ignore[union-attr]
+        self.visitors.clear()
+
+    def _restore_unstepped(self, keeps_new: bool) -> None:
+        for weight, old in self._unstepped.items():
+            new = weight.grad if keeps_new else None
+            weight.grad = old if new is None else new if old is None else new.add_(old)
+        self._unstepped = {}
 
     def conclude(self, result: StepResult) -> StepResult:
         skipped = result.skipped or self._overflowed(result.grad_norm)
@@ -120,8 +196,22 @@ class Updater:
         if skipped:
             self.skipped_steps += 1
         elif self.scheduler is not None:
-            self.scheduler.step()
+            self._step_scheduler()
         return replace(result, skipped=skipped)
+
+    def _step_scheduler(self) -> None:
+        if self._epochs and self._read_epochs() > self._epochs and not self._warned_of_scheduler:
+            self._warned_of_scheduler = True
+            warnings.warn(
+                f"The loop steps {class_name(self.scheduler)}, and so does the run, after every update. Drop "
+                "scheduler.step() from the loop. To step it once an epoch, leave it out of apply_recipe.",
+                stacklevel=2,
+            )
+        self.scheduler.step()
+        self._epochs = self._read_epochs()
+
+    def _read_epochs(self) -> list[Any]:
+        return [getattr(member, "last_epoch", 0) for member in members_of(self.scheduler)]
 
     def _overflowed(self, norm: Tensor) -> bool:
         """A traced step never does."""
@@ -129,8 +219,8 @@ class Updater:
 
     def state(self) -> dict[str, Any]:
         scale, scheduler = self.loss_scale, self.scheduler
-        if scheduler is not None and not hasattr(scheduler, "state_dict"):
-            raise RecipeError(f"{type(scheduler).__name__} cannot be saved. Give it state_dict and load_state_dict.")
+        for member in (each for each in members_of(scheduler) if not hasattr(each, "state_dict")):
+            raise RecipeError(f"{type(member).__name__} cannot be saved. Give it state_dict and load_state_dict.")
         return {
             "steps": self.steps,
             "skipped_steps": self.skipped_steps,
@@ -152,6 +242,7 @@ class Updater:
             self.loss_scale.set(*state["loss_scale"])
         if self.scheduler is not None:
             self.scheduler.load_state_dict(state["scheduler"])
+            self._epochs = []
 
     def _scheduler_class(self) -> str | None:
-        return None if self.scheduler is None else type(self.scheduler).__name__
+        return class_name(self.scheduler) or None

@@ -1,6 +1,7 @@
 """What the public functions refuse before they change anything."""
 
 import weakref
+from collections import Counter
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from optforge.parallel.optimizers import needs_closure, parameters_of
 from optforge.recipe.recipe import Recipe, check_is_recipe
 from optforge.runtime.world import World
 from optforge.techniques.optimizers.adamw_8bit import AdamW8bit
+from optforge.techniques.optimizers.joint import JointOptimizer, members_of
 from optforge.techniques.optimizers.muon import Muon
 
 models_in_use: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
@@ -44,18 +46,34 @@ def check_model(model: Any, recipe: Any) -> None:
 
 
 def check_optimizer(optimizer: Any, scheduler: Any, model: nn.Module, recipe: Recipe) -> None:
+    members = members_of(optimizer)
+    for each in members_of(scheduler):
+        if not any(getattr(each, "optimizer", member) is member for member in members):
+            raise RecipeError("The scheduler drives another optimizer. Pass it as a function from the optimizer.")
+        if isinstance(each, torch.optim.lr_scheduler.ReduceLROnPlateau):
+            raise RecipeError(
+                "ReduceLROnPlateau needs a validation loss, so the run cannot step it. Leave it out of apply_recipe "
+                "and call scheduler.step(run.evaluate(batches).loss) yourself."
+            )
+    for member in members:
+        _check_one_optimizer(member, model, recipe)
+    if not isinstance(optimizer, JointOptimizer) or not members:
+        return
+    if recipe.cuda_graphs.is_on or any(map(needs_closure, members)):
+        raise RecipeError(
+            "Several optimizers can be neither captured nor given a closure. Use one, or cuda_graphs=none."
+        )
+    owners = Counter(weight for member in members for weight in set(parameters_of(member)))
+    if twice := [name for name, weight in model.named_parameters() if owners[weight] > 1]:
+        raise RecipeError(f"{twice[0]} is in two of the optimizers, and would be stepped twice. Give it to one.")
+
+
+def _check_one_optimizer(optimizer: Any, model: nn.Module, recipe: Recipe) -> None:
     if not isinstance(optimizer, torch.optim.Optimizer):
-        raise RecipeError("optimizer has to be a torch optimizer, or a function from parameters to one.")
+        raise RecipeError("optimizer has to be a torch optimizer, a list of them, a function from parameters, or None.")
     name = type(optimizer).__name__
     if not set(parameters_of(optimizer)) & set(model.parameters()):
         raise RecipeError(f"This {name} holds none of the model's parameters. Build it from model.parameters().")
-    if getattr(scheduler, "optimizer", optimizer) is not optimizer:
-        raise RecipeError("The scheduler drives another optimizer. Pass it as a function from the optimizer.")
-    if isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):
-        raise RecipeError(
-            "ReduceLROnPlateau needs a validation loss, so the run cannot step it. Leave it out of apply_recipe and "
-            "call scheduler.step(run.evaluate(batches).loss) yourself."
-        )
     in_parts = not recipe.sharding.keeps_whole or recipe.pipeline.is_on
     if needs_closure(optimizer) and (in_parts or recipe.precision.scales_loss):
         raise RecipeError(

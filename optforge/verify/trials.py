@@ -15,6 +15,7 @@ from optforge.api import apply_recipe
 from optforge.errors import RecipeError
 from optforge.parallel.optimizers import needs_closure, parameters_of
 from optforge.parallel.sharing.dropout_seeds import dropout_rates
+from optforge.parallel.whole_step import steps_whole
 from optforge.recipe.layout import Layout
 from optforge.recipe.options.option import Tolerance
 from optforge.recipe.recipe import Recipe
@@ -23,6 +24,7 @@ from optforge.runtime.world import World
 from optforge.techniques.cpu.matmul import speed_up_cpu_matmuls
 from optforge.techniques.huggingface import causal_part
 from optforge.techniques.optimizers.adamw_8bit import AdamW8bit
+from optforge.techniques.optimizers.joint import as_one_optimizer, as_one_scheduler, members_of
 from optforge.techniques.optimizers.muon import Muon
 from optforge.techniques.patches import Patches
 from optforge.techniques.precision.casting import without_cudnn_tf32
@@ -111,10 +113,12 @@ class Trials:
                 weight.data = weight.data.float()
             if noise and weight.is_floating_point():
                 weight.data *= 1 + noise * torch.randn_like(weight)
-        optimizer = self.make_optimizer(list(model.parameters()))
-        self.optimizer_tolerance = optimizer.tolerance if isinstance(optimizer, AdamW8bit | Muon) else Tolerance()
-        optimizer = optimizer.exact() if isinstance(optimizer, AdamW8bit) else optimizer
-        scheduler = self.options["scheduler"](optimizer) if self.options.get("scheduler") else None
+        members = members_of(as_one_optimizer(self.make_optimizer(list(model.parameters()))))
+        tolerances = [Muon.tolerance if steps_whole(each) else getattr(each, "tolerance", None) for each in members]
+        self.optimizer_tolerance = max((t for t in tolerances if isinstance(t, Tolerance)), default=Tolerance())
+        members = [each.exact() if isinstance(each, AdamW8bit) else each for each in members]
+        optimizer = as_one_optimizer(members if members[1:] else members[0])
+        scheduler = as_one_scheduler(self.options.get("scheduler"), optimizer)
         names: dict[Tensor, str] = {weight: name for name, weight in model.named_parameters()}
         outcome = Outcome(before=_copy(model.state_dict()))
 
@@ -171,7 +175,7 @@ class Trials:
             self._made_repeatable(model)
         else:
             model = self.model()
-        optimizer = self.make_optimizer(list(model.parameters()))
+        optimizer = as_one_optimizer(self.make_optimizer(list(model.parameters())))
         names: dict[Tensor, str] = {weight: name for name, weight in model.named_parameters()}
         order = [names.get(weight) for weight in parameters_of(optimizer)]
         del names
@@ -242,11 +246,13 @@ def _copy(state: dict[str, Any]) -> dict[str, Tensor]:
 
 def _state_squares(optimizer: torch.optim.Optimizer, names: list[str | None]) -> dict[tuple[str, str], float]:
     squares: dict[tuple[str, str], float] = {}
-    weights = [(weight, group) for group in optimizer.param_groups for weight in group["params"]]
-    for name, (weight, group) in zip(names, weights, strict=True):
+    weights = [
+        (w, group, each) for each in members_of(optimizer) for group in each.param_groups for w in group["params"]
+    ]
+    for name, (weight, group, member) in zip(names, weights, strict=True):
         state = optimizer.state.get(weight, {})
         state = {k: local(v) for k, v in state.items() if isinstance(v, Tensor) and v.shape == weight.shape}
-        state = optimizer.exact_state(weight, group) if isinstance(optimizer, AdamW8bit) else state
+        state = member.exact_state(weight, group) if isinstance(member, AdamW8bit) else state
         if name and weight.ndim:
             squares |= {(name, key): _norm(value.to_dense()) ** 2 for key, value in state.items()}
     return squares
@@ -254,8 +260,8 @@ def _state_squares(optimizer: torch.optim.Optimizer, names: list[str | None]) ->
 
 def _sharded_state_norms(run: Run, names: list[str | None]) -> dict[str, dict[str, float]]:
     backend = trainer_of(run).backend
-    boxes = {name: backend.shard_of(w).boxes for name, w in zip(names, parameters_of(run.optimizer), strict=True)}
-    own = {(name, key, boxes[name]): value for (name, key), value in _state_squares(run.optimizer, names).items()}
+    boxes = {name: backend.shard_of(w).boxes for name, w in zip(names, parameters_of(backend.optimizer), strict=True)}
+    own = {(name, key, boxes[name]): value for (name, key), value in _state_squares(backend.optimizer, names).items()}
     parts: dict[tuple[str, str, Any], float] = {}  # what several ranks hold counts once
     for theirs in backend.mesh.all_ranks.gather(own):
         parts |= {part: max(value, parts.get(part, 0.0)) for part, value in theirs.items()}

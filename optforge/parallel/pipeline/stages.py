@@ -33,6 +33,7 @@ class PipelineBackend(DataParallelBackend):
     """Until it has seen a batch, and so can be split, the model stays whole where the user built it."""
 
     name = "pipeline"
+    hides_gradients = True
 
     def distribute(self) -> None:
         self.pipeline_group, self.settings, layout = self.mesh.pipeline_group, self.recipe.pipeline, self.mesh.layout

@@ -1,7 +1,7 @@
 """The sharding group."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, Self
 
 from optforge.recipe.options.option import Fact, Machine, Option, PlanScope, Tolerance
@@ -58,6 +58,12 @@ class Sharding(Option):
     @property
     def tolerance(self) -> Tolerance:
         return BF16_ROUNDING if self.reduces_in_bf16 else Tolerance()
+
+    def for_frozen_model(self) -> Self:
+        """ZeRO 1 and 2 shard no weights, and FSDP2 shards them as ZeRO-3 does, with no engine to step."""
+        if not self.zero_stage:
+            return self
+        return replace(self, name=("offload" if self.offloads else "full") if self.gathers_weights else "ddp")
 
     def refusals(self, recipe: Any) -> Iterator[str]:
         own, precision = f"sharding={self.name}", recipe.precision
