@@ -1,4 +1,4 @@
-"""One GRPO-style round: sample groups of answers, then learn from them. `torchrun --nproc-per-node 2 grpo.py sharding=full`"""
+"""One GRPO-style round of sampling and updating. `torchrun --nproc-per-node 2 grpo.py sharding=full`"""
 
 import sys
 

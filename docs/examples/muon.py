@@ -1,4 +1,4 @@
-"""torch's Muon for the matrices and AdamW for the rest. `torchrun --nproc-per-node 2 muon.py sharding=full clip_norm=1`"""
+"""torch's Muon for the matrices and AdamW for the rest. `torchrun --nproc-per-node 2 muon.py sharding=full`"""
 
 import sys
 

@@ -35,6 +35,18 @@ class Shard:
         runs = self.values.view(-1).split(counts) if len(counts) > 1 else [self.values]
         return ((box[0], run.view(box[1])) for box, run in zip(self.boxes, runs, strict=False) if run.numel())
 
+    def fill_from(self, whole: Tensor) -> None:
+        for offsets, box in self.parts():
+            box.copy_(_box_in(whole, offsets, box.shape))
+
+    def write_into(self, whole: Tensor) -> None:
+        for offsets, box in self.parts():
+            _box_in(whole, offsets, box.shape).copy_(box)
+
+
+def _box_in(whole: Tensor, offsets: Sequence[int], sizes: Sequence[int]) -> Tensor:
+    return whole[tuple(slice(start, start + size) for start, size in zip(offsets, sizes, strict=True))]
+
 
 def _boxes(shape: Sequence[int], start: int, stop: int) -> Iterator[Box]:
     """The rest of a begun row, the whole rows, and the beginning of one more."""

@@ -122,7 +122,9 @@ class UnitBackend(DataParallelBackend):
         def forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
             if self._in_call:
                 return inner(module, *args, **kwargs)
-            return self.call(lambda: inner(module, *args, **kwargs))
+            kind = self.device.type  # DeepSpeed switches off the caller's autocast
+            autocast = torch.autocast(kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
+            return self.call(lambda: autocast(inner)(module, *args, **kwargs))
 
         self.patches.set_forward(self.model, forward)
 

@@ -431,3 +431,8 @@ def shard_storage(parameter: Any) -> Tensor:
 
 def largest_sizes(tensors: Sequence[Tensor]) -> Tensor:
     return torch.stack(torch._foreach_norm(list(tensors), float("inf")))
+
+
+def syncs_batch_norm(strategy: Any) -> bool:
+    """Whether a Lightning trainer was given sync_batchnorm."""
+    return strategy._layer_sync is not None

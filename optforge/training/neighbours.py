@@ -47,6 +47,10 @@ class Neighbours:
         _open.add(self)
         patches.callback(_open.discard, self)
 
+    def allow(self, optimizer: torch.optim.Optimizer) -> None:
+        """Its step is no misuse."""
+        self._adopted.add(optimizer)
+
     def micro_batch(self) -> Any:
         return self._entered(_micro_batches)
 
@@ -89,7 +93,7 @@ class Neighbours:
             self._went_round(f"{type(optimizer).__name__}.step()")
         elif theirs & set(self.model.parameters()) - stepped:
             backend.adopt(optimizer)
-            self._adopted.add(optimizer)
+            self.allow(optimizer)
 
     @contextmanager
     def _entered(self, stack: list[tuple["Neighbours", ExitStack]]) -> Iterator[None]:

@@ -1,6 +1,7 @@
 """An optimizer's state by parameter name, the same whichever back end holds it."""
 
 import functools
+import itertools
 from collections import defaultdict
 from dataclasses import replace
 from typing import Any
@@ -83,8 +84,57 @@ class OptimizerState:
                 shards[f"{_PREFIX}{key}.{name}"] = self._shard(held, own[name])
             self.optimizer.state[held] = own
         checkpoint.read_into(shards)
-        for group, saved in zip(self.optimizer.param_groups, stored["groups"], strict=False):
-            for name, value in saved["options"].items():
+        self._set_options([saved["options"] for saved in stored["groups"]])
+
+    def whole_state_dict(self) -> dict[str, Any]:
+        """As an optimizer over the plain model gives it, for data ranks. Only the first gets the tensors."""
+        (shards, facts), ranks = self.collect(), self.backend.weight_group
+        kinds = {
+            k: v
+            for each in ranks.gather({k: (s.shape, s.values.dtype) for k, s in shards.items()})
+            for k, v in each.items()
+        }
+        state: dict[int, Any] = {}
+        for index, (held, key) in enumerate(self.keys.items()):
+            for name in facts["state"].get(key, {}).get("sharded", ()):
+                shape, dtype = kinds[path := f"{_PREFIX}{key}.{name}"]
+                whole = torch.zeros(shape, dtype=dtype, device=ranks.device)
+                if path in shards and ranks.rank < ranks.size // self.backend.copies_of(held):
+                    shards[path].write_into(whole)
+                ranks.sum(whole)
+                facts["state"][key]["rest"][name] = None if ranks.rank else whole.cpu()
+            state |= {index: facts["state"][key]["rest"]} if key in facts["state"] else {}
+        numbers = itertools.count()
+        groups = [group | {"params": [next(numbers) for _ in group["params"]]} for group in self.optimizer.param_groups]
+        return {"state": state, "param_groups": groups}
+
+    def load_whole(self, stored: dict[str, Any]) -> None:
+        """From the state dict of an optimizer over the plain model."""
+        sizes = [
+            [len(group["params"]) for group in groups]
+            for groups in (stored["param_groups"], self.optimizer.param_groups)
+        ]
+        if sizes[0] != sizes[1]:
+            raise RecipeError(f"The stored optimizer has groups of {sizes[0]} weights, and this one of {sizes[1]}.")
+        self.optimizer.state = defaultdict(dict)
+        for held, number in zip(
+            self.keys, (n for group in stored["param_groups"] for n in group["params"]), strict=True
+        ):
+            whole = torch.empty(self.backend.shard_of(held).shape, device="meta")
+            for name, value in stored["state"].get(number, {}).items() if self.backend.holds(held) else ():
+                if is_per_element(whole, name, value):
+                    own = torch.zeros_like(held, dtype=None if value.is_floating_point() else value.dtype)
+                    self._shard(held, own).fill_from(value)
+                else:
+                    own = map_tensors(functools.partial(self._placed, held), value)
+                self.optimizer.state[held][name] = own
+        self._set_options(
+            [{k: v for k, v in group.items() if k not in _OF_THIS_RUN} for group in stored["param_groups"]]
+        )
+
+    def _set_options(self, groups: list[dict[str, Any]]) -> None:
+        for group, options in zip(self.optimizer.param_groups, groups, strict=False):
+            for name, value in options.items():
                 if isinstance(group.get(name), Tensor):
                     group[name].copy_(torch.as_tensor(value))
                 else:

@@ -264,6 +264,11 @@ def trainer_of(run: Run) -> Trainer:
     return run._trainer
 
 
+def whole_weights_of(run: Run) -> WholeWeights:
+    """For optforge's own integrations. Not public."""
+    return run._whole
+
+
 def saver_of(run: Run) -> Saver:
     """For optforge's own tasks. Not public."""
     return run._saver

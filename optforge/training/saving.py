@@ -125,6 +125,9 @@ class Saver:
         self.world.on_each(check)
         return load
 
+    def optimizer_state(self) -> OptimizerState:
+        return self._optimizer(self._tensors()[1])
+
     def check_finite(self, squares_too: bool = False) -> None:
         """Minus infinity is let through: it may be a mask. A weight whose square overflows gives no finite output."""
         self.backend.release()

@@ -1,9 +1,9 @@
 """A run's weights whole, whatever a rank holds of them: as a state dict, both ways, and as a plain model."""
 
 import functools
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Container, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +15,11 @@ from optforge.recipe.recipe import Recipe
 from optforge.runtime import private
 from optforge.runtime.trees import map_tensors
 from optforge.tracing.weightless import weightless_copy
+
+
+class Unmatched(NamedTuple):
+    missing_keys: list[str]
+    unexpected_keys: list[str]
 
 
 def plain_twin(model: nn.Module, recipe: Recipe) -> nn.Module | RecipeError | None:
@@ -55,7 +60,7 @@ class WholeWeights:
         return copied if keep else {}
 
     @torch.no_grad()
-    def load(self, state: Mapping[str, Any]) -> None:
+    def load(self, state: Mapping[str, Any], strict: bool = True) -> Unmatched:
         """Ranks that pass an empty one get the first rank's."""
         self.backend.release()
         own, packings, world = ModuleState.of(self.model), self._packings(), self.world
@@ -63,27 +68,43 @@ class WholeWeights:
         shapes = {key: tuple(shard.shape) for key, shard in shards.items()}
         shapes |= {key: (shapes[key][0], packings[w].columns) for key, w in own.tensors.items() if w in packings}
         shapes |= {alias: shapes[key] for alias, key in own.aliases.items()}
-        world.on_each(lambda: _check_fits(state, shapes, own.objects) if state != {} or not world.rank else None)
-        from_first = not all(world.gather(len(state)))
-        for key, shard in shards.items():
-            whole = world.broadcast(state.get(key)) if from_first else state[key]
+        world.on_each(
+            lambda: _check_fits(state, shapes, own.objects, strict) if state != {} or not world.rank else None
+        )
+        from_first, given = not all(world.gather(len(state))), dict.fromkeys(world.broadcast(list(state)))
+        for key, source in {own.aliases.get(key, key): key for key in given if key in shapes}.items():
+            whole = world.broadcast(state.get(source)) if from_first else state[source]
             packing = packings.get(own.tensors[key])
-            whole = packing.encode(whole, world.device) if packing else whole
-            for offsets, box in shard.parts():
-                box.copy_(whole[tuple(slice(at, at + size) for at, size in zip(offsets, box.shape, strict=True))])
-        if own.objects:
-            self.model.load_state_dict(world.broadcast({key: state.get(key) for key in own.objects}), strict=False)
+            shards[key].fill_from(packing.encode(whole, world.device) if packing else whole)
+        if objects := world.broadcast({key: state[key] for key in own.objects if key in state}):
+            nn.Module.load_state_dict(self.model, objects, strict=False)
         self.backend.weights_loaded()
+        known = shapes | own.objects
+        return Unmatched([key for key in known if key not in given], [key for key in given if key not in known])
 
     @contextmanager
     def gathered(self) -> Iterator[nn.Module]:
-        if isinstance(self.twin, RecipeError):
-            raise self.twin
         if self.twin is None:
             yield self.model
             return
+        with self._filled(self.world.device, skipped=()) as twin:
+            versions = {name: private.version(weight) for name, weight in twin.named_parameters()}
+            yield twin
+            for name in (name for name, w in twin.named_parameters() if private.version(w) != versions[name]):
+                raise RecipeError(
+                    f"{name} was changed in run.gathered(), which is for reading. Use run.load_state_dict."
+                )
+
+    def on_host(self, keep: bool, packed_too: bool) -> AbstractContextManager[nn.Module]:
+        """For saving. Only ranks that `keep` get the values."""
+        return self._filled(torch.device("cpu") if keep else None, () if packed_too else self.backend.target.quantized)
+
+    @contextmanager
+    def _filled(self, device: torch.device | None, skipped: Container[str]) -> Iterator[nn.Module]:
+        if not isinstance(twin := self.twin, nn.Module):
+            raise twin or RecipeError("The model has its whole weights.")
         self.backend.release()
-        twin, packings, device = self.twin, self._packings(), self.world.device
+        packings = self._packings()
         for name, module in twin.named_modules():
             live = self.model.get_submodule(name)
             module.training = live.training
@@ -91,17 +112,13 @@ class WholeWeights:
             for key, buffer in live.named_buffers(recurse=False, remove_duplicate=False):
                 setattr(module, key, self.backend.whole(buffer).to(device, copy=True))
         for name, weight in twin.named_parameters():
-            weight.data = self._whole(self.model.get_parameter(name), packings).to(device)
-        versions = {name: private.version(weight) for name, weight in twin.named_parameters()}
+            whole = None if name in skipped else self._whole(self.model.get_parameter(name), packings)
+            weight.data = weight.new_empty(0) if whole is None or device is None else whole.to(device)
         try:
             yield twin
         finally:
             for weight in twin.parameters():
                 weight.data, weight.grad = weight.new_empty(0), None
-        if changed := [name for name, weight in twin.named_parameters() if private.version(weight) != versions[name]]:
-            raise RecipeError(
-                f"{changed[0]} was changed in run.gathered(), which is for reading. Use run.load_state_dict."
-            )
 
     def _packings(self) -> dict[Tensor, Any]:
         return {self.model.get_parameter(name): each for name, each in self.backend.target.quantized.items()}
@@ -111,14 +128,14 @@ class WholeWeights:
         return packings[tensor].decode(whole) if tensor in packings else whole
 
 
-def _check_fits(state: Any, shapes: dict[str, tuple[int, ...]], objects: Mapping[str, Any]) -> None:
+def _check_fits(state: Any, shapes: dict[str, tuple[int, ...]], objects: Mapping[str, Any], strict: bool) -> None:
     fix = "Pass what run.state_dict() gave."
     if not isinstance(state, Mapping):
         raise RecipeError(f"run.load_state_dict got a {type(state).__name__}. {fix}")
     for key in dict.fromkeys([*shapes, *objects, *state]):
-        if key not in state or not (key in shapes or key in objects):
+        if strict and (key not in state or not (key in shapes or key in objects)):
             raise RecipeError(f"{key} is only in the {'state dict' if key in state else 'model'}. {fix}")
-        if key in shapes and (found := tuple(getattr(state[key], "shape", ()))) != shapes[key]:
+        if key in shapes and key in state and (found := tuple(getattr(state[key], "shape", ()))) != shapes[key]:
             raise RecipeError(f"{key} is {found} in the state dict, and {shapes[key]} in the model. {fix}")
 
 

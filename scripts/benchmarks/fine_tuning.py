@@ -57,6 +57,14 @@ def trl_full(rounds: int) -> list[Target]:
     return _against_trl(False, rounds)
 
 
+def trl_with_recipe(rounds: int) -> list[Target]:
+    """The recipe keeps its activations, so the trainer also runs without TRL's default checkpointing."""
+    work, names = _work(False), ("SFTTrainer with a recipe", "SFTTrainer, no checkpointing", "SFTTrainer")
+    race = Race(f"SmolLM2, {work.precision}, real tokens", work, {name: Entry(name) for name in names})
+    print(race.run(rounds).table(), flush=True)
+    return [Target(f"{names[0]}: real tokens/s over {other}", race.ratio(names[0], other), 1.5) for other in names[1:]]
+
+
 def unpadded_flops(rounds: int) -> list[Target]:
     """Against a plain step's matmuls on as many tokens with no padding."""
     work, flops = _work(False), []
@@ -135,4 +143,4 @@ def adamw_8bit(rounds: int) -> list[Target]:
     ]
 
 
-SUITES = (trl_lora, trl_full, unpadded_flops, nf4_bytes, adamw_8bit)
+SUITES = (trl_lora, trl_full, trl_with_recipe, unpadded_flops, nf4_bytes, adamw_8bit)

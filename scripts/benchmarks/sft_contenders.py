@@ -12,6 +12,7 @@ import optforge
 from optforge.data.packing import PackedRows
 from optforge.data.samples import Part, Samples
 from optforge.data.splits import build_data
+from optforge.integrations import with_recipe
 from optforge.interface import IGNORE
 from optforge.models.build import build_model
 from optforge.models.built import Built
@@ -77,7 +78,7 @@ def with_optforge(work: Any, packs: bool, overrides: list[str]) -> dict[str, Any
     return meter.figures([learned] if packs else meter.losses)
 
 
-def with_trl(work: Any, fastest: bool) -> dict[str, Any]:
+def with_trl(work: Any, fastest: bool, recipe: Any = None, checkpoints: bool = True) -> dict[str, Any]:
     """It gets the same tokens and labels. Its fastest way with packed rows is one at a time: it masks their square."""
     import datasets
     import peft
@@ -89,6 +90,7 @@ def with_trl(work: Any, fastest: bool) -> dict[str, Any]:
     columns = {"input_ids": [[*ids, max(0, labels[-1])] for ids, labels in rows]}
     columns["labels"] = [[IGNORE, *labels] for _, labels in rows]
     settings: dict[str, Any] = {"per_device_train_batch_size": work.batch, "bf16": bool(work.half)}
+    settings |= {} if checkpoints else {"gradient_checkpointing": False}
     if fastest:
         settings |= {"packing": True, "gradient_checkpointing": False, "loss_type": "chunked_nll"}
         settings |= {"per_device_train_batch_size": 1, "gradient_accumulation_steps": _rows_an_update(work, records)}
@@ -115,10 +117,14 @@ def with_trl(work: Any, fastest: bool) -> dict[str, Any]:
         same |= {"num_train_epochs": 1, "max_length": work.length, "use_cpu": True}
         config = trl.SFTConfig(folder, **settings, **same, save_strategy="no", report_to="none", disable_tqdm=True)
         adapters, data = peft.LoraConfig(**LORA) if work.lora else None, datasets.Dataset.from_dict(columns)
-        Counting(work.model, config, train_dataset=data, peft_config=adapters, callbacks=[Timing()]).train()
+        trainer = with_recipe(Counting, recipe) if recipe else Counting
+        trainer(work.model, config, train_dataset=data, peft_config=adapters, callbacks=[Timing()]).train()
     return meter.figures([sum(learned)] if fastest else meter.losses)
 
 
 def fine_tune(work: Any, name: str, overrides: list[str]) -> dict[str, Any]:
     packs = name.endswith("packed")
+    if name.startswith("SFTTrainer"):
+        recipe = optforge.load_recipe(f"precision={work.precision}", *overrides) if "recipe" in name else None
+        return with_trl(work, False, recipe, checkpoints=name == "SFTTrainer")
     return with_trl(work, packs) if name.startswith("TRL") else with_optforge(work, packs, overrides)

@@ -1,0 +1,123 @@
+"""A recipe as a Lightning strategy. DDPStrategy starts the ranks and shares out the data, and the run does the rest."""
+
+import functools
+import sys
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from optforge.errors import RecipeError, import_extra
+from optforge.integrations.hosted import Hosted, autocast_of, check_can_be_hosted, stays_applied
+from optforge.recipe.recipe import Recipe
+from optforge.runtime import private
+from optforge.training.run import Run
+
+# The same code has two names, whose classes do not mix.
+_OLDER_NAME = "pytorch_lightning" in sys.modules and "lightning.pytorch" not in sys.modules
+lightning = import_extra("pytorch_lightning" if _OLDER_NAME else "lightning.pytorch", "lightning", "lightning_strategy")
+
+
+class _Precision(lightning.plugins.Precision):  # type: ignore[name-defined]
+    def __init__(self, hosted: Hosted) -> None:
+        self.hosted = hosted
+
+    def backward(self, tensor: Tensor, *_: Any, **__: Any) -> None:
+        self.hosted.backward(tensor)
+
+    def optimizer_step(self, optimizer: Any, model: Any, closure: Any, **kwargs: Any) -> Any:
+        return super().optimizer_step(self.hosted, model, closure, **kwargs)
+
+    def clip_gradients(self, optimizer: Any, clip_val: float = 0.0, gradient_clip_algorithm: Any = "norm") -> None:
+        """The update clips. A module may ask for that itself, in configure_gradient_clipping."""
+        if clip_val:
+            self.hosted.trainer.updater.clip_norm = _agreed_clip(self.hosted.recipe, clip_val, gradient_clip_algorithm)
+
+
+def _agreed_clip(recipe: Recipe, limit: float | None, algorithm: Any) -> float | None:
+    if limit and algorithm not in (None, "norm"):
+        raise RecipeError("A run clips the norm of the gradients. Use gradient_clip_algorithm='norm'.")
+    if limit and recipe.clip_norm not in (None, limit):
+        raise RecipeError(f"The trainer's gradient_clip_val={limit} is not clip_norm={recipe.clip_norm}. Drop one.")
+    return limit or recipe.clip_norm
+
+
+class RecipeStrategy(lightning.strategies.DDPStrategy):  # type: ignore[name-defined]
+    def __init__(self, recipe: Recipe) -> None:
+        check_can_be_hosted(recipe, "accumulate_grad_batches")
+        super().__init__()
+        self.recipe = recipe
+        self.hosted: Hosted | None = None
+        self.run: Run | None = None  # from the start of the training
+
+    def setup(self, trainer: Any) -> None:
+        self.accelerator.setup(trainer)
+        module, recipe = self.lightning_module, self.recipe
+        self._check_precision(trainer.precision)
+        if trainer.state.fn != "fit":
+            return None if self.hosted else self.model_to_device()
+        if not module.automatic_optimization:
+            raise RecipeError("The strategy needs automatic optimization. For a loop of your own, use apply_recipe.")
+        clip = _agreed_clip(recipe, trainer.gradient_clip_val, trainer.gradient_clip_algorithm)
+        if self.world_size > 1 and private.syncs_batch_norm(self):
+            raise RecipeError("Drop sync_batchnorm, and convert the module with SyncBatchNorm.convert_sync_batchnorm.")
+        self.setup_optimizers(trainer)
+        self.hosted = Hosted(module, self.optimizers[0], replace(recipe, clip_norm=clip), self.root_device)
+        self.run, self._given_plugin = self.hosted.run, self.precision_plugin
+        self.precision_plugin = _Precision(self.hosted)
+        if not recipe.sharding.offloads:
+            module.to(self.root_device)  # the weights are there, but this sets its `device` and moves its metrics
+
+    def training_step(self, batch: Any, *args: Any, **kwargs: Any) -> Any:
+        assert self.hosted is not None
+        step = self.lightning_module.training_step
+        output = self.hosted.call(functools.partial(step, self.hosted.begin(batch), *args, **kwargs))
+        if output is None:  # the module skips this batch
+            self.hosted.backward(torch.zeros((), device=self.root_device, requires_grad=True))
+        return output
+
+    def validation_step(self, *args: Any, **kwargs: Any) -> Any:
+        return self._evaluated(functools.partial(self.lightning_module.validation_step, *args, **kwargs))
+
+    def test_step(self, *args: Any, **kwargs: Any) -> Any:
+        return self._evaluated(functools.partial(self.lightning_module.test_step, *args, **kwargs))
+
+    def predict_step(self, *args: Any, **kwargs: Any) -> Any:
+        return self._evaluated(functools.partial(self.lightning_module.predict_step, *args, **kwargs))
+
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        if self.hosted and stays_applied(self.recipe):
+            return self.hosted.run.state_dict(rank0_only=True)
+        return super().lightning_module_state_dict()
+
+    def optimizer_state(self, optimizer: Any) -> dict[str, Any]:
+        if not self.hosted:
+            return super().optimizer_state(optimizer)
+        self.hosted.gather_state()
+        return self.hosted.state_dict()
+
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        assert self.hosted is not None
+        self.hosted.load_state_dict(checkpoint["optimizer_states"][0])
+
+    def teardown(self) -> None:
+        if self.hosted and stays_applied(self.recipe):
+            return  # the shards stay where they are, for a test or a prediction
+        if self.hosted:
+            self.hosted.run.close()
+            self.hosted, self.precision_plugin = None, self._given_plugin
+        super().teardown()
+
+    def _evaluated(self, step: Callable[[], Any]) -> Any:
+        with torch.inference_mode(False), torch.no_grad():  # gathered weights must not become inference tensors
+            with ExitStack() if self.hosted else autocast_of(self.recipe, self.root_device):
+                return self.hosted.call(step) if self.hosted else step()
+
+    def _check_precision(self, theirs: str) -> None:
+        own = self.recipe.precision
+        kind = "bf16" if own.in_bf16 else "16"
+        if theirs not in ("32-true", own.in_half and f"{kind}-{'true' if own.stores_half else 'mixed'}"):
+            raise RecipeError(f"The trainer's precision={theirs} is not the recipe's precision={own.name}. Drop it.")
