@@ -38,6 +38,12 @@ save:
   final: null  # null saves at the end, unless the job is part of a sweep
   background: true
 
+early_stop:
+  patience: null  # evaluations in a row with no improvement, after which the training ends
+  metric: val_loss
+  min_delta: 0.0  # the least that counts as an improvement
+  mode: null  # min or max; null is max for an accuracy
+
 export:
   dir: null  # null is export/ in the job's folder
   merge: false  # fold LoRA adapters into the weights
@@ -57,6 +63,7 @@ generate:
   chat: null  # put each prompt as a question through the chat template; null does if the fine-tune did
   system: null  # the system message
   tools: null  # a JSON file, or JSON text, with a list of tools
+  at_eval: false  # true also generates at each evaluation of a training
 
 bench:
   train_batches: [4, 12]

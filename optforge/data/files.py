@@ -16,6 +16,7 @@ from typing import Any
 
 import zstandard
 
+from optforge.data.tape import Tape
 from optforge.errors import RecipeError, first_line, import_extra
 
 File = Path | zipfile.Path
@@ -89,15 +90,19 @@ def opened(file: File, decompress: bool = True) -> Iterator[Any]:
         ) from None
 
 
-def read_chunks(file: File, encoding: str | None) -> Iterator[str]:
+def size_of(file: File) -> int:
+    return file.stat().st_size if isinstance(file, Path) else file.root.getinfo(file.at).file_size
+
+
+def read_chunks(file: File, encoding: str | None, tape: Tape | None = None) -> Iterator[str]:
     """The text in small parts, with no byte order mark and with plain newlines."""
     with opened(file) as stream:
-        head, line = stream.peek(4)[:4], 1
+        head, line = stream.peek(4)[:4], tape.line if tape else 1
         marked = json.detect_encoding(head)  # it gives one of these three names for a byte order mark alone
         encoding = marked if marked in ("utf-8-sig", "utf-16", "utf-32") else encoding or "utf-8"
         try:
             text = io.TextIOWrapper(stream, encoding, errors="surrogateescape")
-            while chunk := text.read(_CHUNK):
+            for chunk in _from_tape(text, tape) if tape else iter(lambda: text.read(_CHUNK), ""):
                 if bad := _NOT_TEXT.search(chunk):
                     line += chunk.count("\n", 0, bad.start())
                     raise RecipeError(f"{file}, line {line}: {_why_not_text(bad.group(), encoding, head)}")
@@ -111,10 +116,24 @@ def read_chunks(file: File, encoding: str | None) -> Iterator[str]:
             raise RecipeError(f"{file}, after line {line}: not valid {encoding} ({error}). Save it as UTF-8.") from None
 
 
-def read_lines(file: File, encoding: str | None) -> Iterator[str]:
+def _from_tape(text: io.TextIOWrapper, tape: Tape) -> Iterator[str]:
+    """A compressed file has to be unpacked up to the tape's position."""
+    tape.delivered, cookie = tape.anchors[0]
+    start = tape.position
+    if cookie:
+        text.seek(cookie)
+    while chunk := text.read(_CHUNK):
+        wanted, tape.delivered = chunk[max(0, start - tape.delivered) :], tape.delivered + len(chunk)
+        if text.seekable():
+            tape.anchors.append((tape.delivered, text.tell()))
+        if wanted:
+            yield wanted
+
+
+def read_lines(file: File, encoding: str | None, tape: Tape | None = None) -> Iterator[str]:
     parts: list[str] = []
-    number = 1
-    for chunk in read_chunks(file, encoding):
+    number = tape.line if tape else 1
+    for chunk in read_chunks(file, encoding, tape):
         *ended, rest = chunk.split("\n")
         for part in ended:
             yield "".join([*parts, part, "\n"])

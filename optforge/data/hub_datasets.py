@@ -31,7 +31,9 @@ def load(location: str, settings: DataSettings) -> dict[str, Any]:
         if is_saved(path):
             saved = datasets.load_from_disk(str(path))
             return saved if isinstance(saved, dict) else {"train": saved}
-        return datasets.load_dataset(_literal(path) if path.is_dir() else location, settings.name)
+        return datasets.load_dataset(
+            _literal(path) if path.is_dir() else location, settings.name, streaming=settings.streaming
+        )
 
 
 def declared_splits(folder: Path, settings: DataSettings) -> dict[str, list[File]]:

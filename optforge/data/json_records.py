@@ -8,6 +8,7 @@ from typing import Any
 
 from optforge.data import files
 from optforge.data.files import File, Record
+from optforge.data.tape import Tape
 from optforge.errors import RecipeError
 
 MAX_DEPTH = 100
@@ -15,12 +16,11 @@ _WRAPPERS = ("data", "records", "rows", "examples", "instances", "items")
 _SPACE = re.compile("[\\s\ufeff]*")  # files that were joined have a byte order mark each
 
 
-def read_json(file: File, encoding: str | None) -> Iterator[Record]:
-    cursor = _Cursor(file, encoding)
-    if cursor.take("["):
-        yield from _listed(cursor)
+def read_json(file: File, encoding: str | None, tape: Tape | None = None) -> Iterator[Record]:
+    cursor, first = _Cursor(file, encoding, tape), not (tape and tape.position)
+    if (tape and tape.number) or (first and cursor.take("[")):
+        yield from _listed(cursor, tape.number if tape else 0)
         return
-    first = True
     while cursor.next_character():
         where, value = cursor.where, cursor.value()
         if first and (key := _wrapper_key(value)) and not cursor.next_character():
@@ -28,6 +28,7 @@ def read_json(file: File, encoding: str | None) -> Iterator[Record]:
         else:
             yield _record(where, value)
         first = False
+        cursor.passed()
 
 
 def parse_json(text: str, where: str) -> Any:
@@ -38,8 +39,7 @@ def parse_json(text: str, where: str) -> Any:
     return value
 
 
-def _listed(cursor: "_Cursor") -> Iterator[Record]:
-    number = 0
+def _listed(cursor: "_Cursor", number: int) -> Iterator[Record]:
     while not cursor.take("]"):
         number += 1
         where, value = f"{cursor.where}, record {number}", cursor.value()
@@ -51,6 +51,7 @@ def _listed(cursor: "_Cursor") -> Iterator[Record]:
                 f"{cursor.where}: not valid JSON (a comma or the closing ] has to follow record {number}). "
                 "Check whether the file is cut short."
             )
+        cursor.passed(number)
     if cursor.next_character():
         raise RecipeError(
             f"{cursor.where}: more follows the end of the list. Put one JSON object on each line; for a chat that is "
@@ -89,9 +90,13 @@ def _record(where: str, value: Any) -> Record:
 class _Cursor:
     """Holds little more of the file than the value at hand."""
 
-    def __init__(self, file: File, encoding: str | None) -> None:
-        self.file, self.chunks = file, files.read_chunks(file, encoding)
-        self.text, self.position, self.line = "", 0, 1
+    def __init__(self, file: File, encoding: str | None, tape: Tape | None) -> None:
+        self.file, self.chunks, self.tape = file, files.read_chunks(file, encoding, tape), tape
+        self.text, self.position, self.line = "", 0, tape.line if tape else 1
+
+    def passed(self, number: int = 0) -> None:
+        if self.tape:
+            self.tape.passed(self.tape.delivered - len(self.text) + self.position, self.line, number)
 
     @property
     def where(self) -> str:

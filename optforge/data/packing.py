@@ -6,11 +6,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
-import torch
 
-from optforge.data.samples import Batch, Samples
+from optforge.data.samples import Batch, Row, Samples, packed_row, rows_batch
 from optforge.errors import RecipeError
-from optforge.interface import IGNORE, Interface
+from optforge.interface import Interface
 
 
 class PackedRows(Samples):
@@ -21,7 +20,7 @@ class PackedRows(Samples):
                 "data.pack=true packs chats, or prompts with answers, for a causal model. Running text fills its rows "
                 "already. Use data.pack=false."
             )
-        self.records, self.seq_len, self.pad_id = records, seq_len, interface.pad_id
+        self.records, self.seq_len, self.interface = records, seq_len, interface
         self.counts, self.facts = records.counts, replace(records.facts, content=f"{records.facts.content}:packed")
         row_of = best_fit(lengths, seq_len)
         self._members = np.argsort(row_of, kind="stable")
@@ -38,19 +37,12 @@ class PackedRows(Samples):
     def real_tokens(self, indices: Sequence[int]) -> np.ndarray:
         return self._filled[indices]
 
+    def whole_row(self, index: int) -> Row:
+        members = self._members[self._starts[index] : self._starts[index + 1]]
+        return packed_row([self.records.row(member) for member in members], self.seq_len, self.interface.pad_id)
+
     def batch(self, indices: Sequence[int]) -> Batch:
-        """What is left of a row is one more record, with no label."""
-        ids, labels, positions = (np.full((len(indices), self.seq_len), fill) for fill in (self.pad_id, IGNORE, 0))
-        for row, index in enumerate(indices):
-            start = 0
-            for member in self._members[self._starts[index] : self._starts[index + 1]]:
-                own_ids, own_labels = self.records.row(member)
-                place = row, slice(start, start := start + len(own_ids))
-                ids[place], labels[place], positions[place] = own_ids, own_labels, np.arange(len(own_ids))
-            positions[row, start:] = np.arange(self.seq_len - start)
-        return {"input_ids": torch.from_numpy(ids), "position_ids": torch.from_numpy(positions)}, torch.from_numpy(
-            labels
-        )
+        return rows_batch([self.whole_row(index) for index in indices], self.interface, self.seq_len)
 
 
 def best_fit(lengths: np.ndarray, capacity: int) -> np.ndarray:

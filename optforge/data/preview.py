@@ -7,6 +7,7 @@ from typing import Any
 
 from optforge.data.records import Records
 from optforge.data.samples import Samples
+from optforge.data.streaming import Rows
 from optforge.interface import IGNORE, Interface, Tokenizer
 from optforge.runtime.trees import tensors_in
 
@@ -29,6 +30,7 @@ def preview(samples: Samples, count: int, interface: Interface, tokenizer: Token
         named_inputs: Any = inputs if isinstance(inputs, dict) else {"input_ids": inputs}
         ids, labels = named_inputs["input_ids"][0].tolist(), named_inputs.get("labels", target)[0].tolist()
         ids = ids[: len(samples.row(index)[0])] if isinstance(samples, Records) else ids
+        ids = ids[: samples.whole_row(index).real] if isinstance(samples, Rows) else ids
         uncut = f" of {places[index][1]:,}" if places and places[index][1] > len(ids) else ""
         title += f": {len(ids):,} tokens{uncut}"
         if interface.objective == "classification":

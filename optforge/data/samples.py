@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -41,6 +41,15 @@ class Counts:
     notes: Notes = field(default_factory=Notes)
 
 
+class Row(NamedTuple):
+    """One sample of text."""
+
+    ids: Any
+    labels: Any
+    real: int  # tokens
+    positions: Any = None  # if it is packed
+
+
 class Samples:
     facts = Facts()
     counts: Counts | None = None
@@ -62,6 +71,11 @@ class Samples:
         """A record's token ids and labels."""
         raise NotImplementedError
 
+    def whole_row(self, index: int) -> Row:
+        """For a batch together with samples of other sources."""
+        ids, labels = self.row(index)
+        return Row(ids, labels, len(ids))
+
 
 class Part(Samples):
     def __init__(self, whole: Samples, indices: Sequence[int]) -> None:
@@ -82,6 +96,9 @@ class Part(Samples):
     def row(self, index: int) -> tuple[Any, Any]:
         return self.whole.row(self.indices[index])
 
+    def whole_row(self, index: int) -> Row:
+        return self.whole.whole_row(int(self.indices[index]))
+
 
 def hold_out(samples: Samples, fraction: float, shuffle: bool) -> tuple[Samples, Samples | None]:
     """Running text keeps its end for validation. Records are often sorted, so theirs is a fixed random choice."""
@@ -94,6 +111,26 @@ def hold_out(samples: Samples, fraction: float, shuffle: bool) -> tuple[Samples,
     if samples.record_of is not None:  # the samples of one chat share their text, so they stay together
         parts = [np.flatnonzero(np.isin(samples.record_of, part)) for part in parts]
     return Part(samples, parts[0]), Part(samples, parts[1])
+
+
+def rows_batch(rows: Sequence[Row], interface: Interface, seq_len: int, positions: bool = False) -> Batch:
+    """Among packed rows, or with `positions`, a window of running text is one record."""
+    if not positions and all(row.positions is None for row in rows):
+        return text_batch([(row.ids, row.labels) for row in rows], interface, seq_len)
+    full = [row if row.positions is not None else packed_row([row[:2]], seq_len, interface.pad_id) for row in rows]
+    ids, labels, _, places = (torch.from_numpy(np.stack(column)) for column in zip(*full, strict=True))
+    return {"input_ids": ids, "position_ids": places}, labels
+
+
+def packed_row(records: Sequence[tuple[Any, Any]], seq_len: int, pad_id: int) -> Row:
+    """What is left of it is one more record, with no label."""
+    ids, labels, positions = (np.full(seq_len, fill) for fill in (pad_id, IGNORE, 0))
+    start = 0
+    for own_ids, own_labels in records:
+        place = slice(start, start := start + len(own_ids))
+        ids[place], labels[place], positions[place] = own_ids, own_labels, np.arange(len(own_ids))
+    positions[start:] = np.arange(seq_len - start)
+    return Row(ids, labels, start, positions)
 
 
 def text_batch(rows: Sequence[tuple[Any, Any]], interface: Interface, seq_len: int) -> Batch:

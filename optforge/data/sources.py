@@ -12,6 +12,7 @@ from optforge.data.files import File, Record, format_of
 from optforge.data.folders import SPLIT_NAMES, UNSPLIT, list_files
 from optforge.data.json_records import read_json
 from optforge.data.notes import Notes
+from optforge.data.tape import Tape
 from optforge.errors import RecipeError, suggest
 from optforge.recipe.data import DataSettings
 
@@ -39,12 +40,7 @@ class Source:
         for number, row in enumerate(self.table or (), 1):
             yield f"{self.name}, row {number}", {key: tables.without_nulls(value) for key, value in row.items()}
         for file in self.files:
-            if format_of(file) == "json":
-                yield from read_json(file, self.encoding)
-            elif format_of(file) in ("csv", "tsv"):
-                yield from tables.read_csv(file, self.encoding, notes)
-            elif not is_plain(file):
-                yield from tables.read_arrow(file)
+            yield from records_in(file, self.encoding, notes)
 
     def class_names(self, column: str) -> list[str]:
         """The names that are stored beside a column of class numbers."""
@@ -52,6 +48,14 @@ class Source:
             return list(getattr(self.table.features.get(column), "names", ()))
         stored = (tables.class_names(file) for file in self.files if format_of(file) in ("parquet", "arrow"))
         return next(stored, {}).get(column, [])
+
+
+def records_in(file: File, encoding: str | None, notes: Notes, tape: Tape | None = None) -> Iterator[Record]:
+    if format_of(file) == "json":
+        return read_json(file, encoding, tape)
+    if format_of(file) in ("csv", "tsv"):
+        return tables.read_csv(file, encoding, notes, tape)
+    return iter(()) if is_plain(file) else tables.read_arrow(file, tape)
 
 
 def is_plain(file: File) -> bool:

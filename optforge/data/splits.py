@@ -1,7 +1,10 @@
 """From data settings to a training and a validation set."""
 
+import functools
 import hashlib
+import itertools
 import re
+import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -16,17 +19,19 @@ from optforge.data.custom import load_custom
 from optforge.data.encoding import Encoder
 from optforge.data.images import Images
 from optforge.data.labels import Classes, Label, number_classes
+from optforge.data.mixing import Mixed
 from optforge.data.notes import Notes
 from optforge.data.packing import PackedRows
 from optforge.data.records import Records
 from optforge.data.samples import Samples, hold_out
 from optforge.data.sources import Source, find_sources, warn_of_files
 from optforge.data.stream import Documents, Windows, tokenize_once
+from optforge.data.streaming import MOST_VALIDATED, Streamed, Tokenizing, first_rows
 from optforge.data.summary import warn_of_notes
 from optforge.data.synthetic import Synthetic
 from optforge.errors import RecipeError, suggest
 from optforge.interface import Interface, Tokenizer
-from optforge.recipe.data import DataSettings
+from optforge.recipe.data import DataSettings, sources_of
 
 Splits = tuple[Samples | None, Samples | None]
 _READS_TEXT = ("causal", "masked", "seq2seq")
@@ -37,13 +42,31 @@ def build_data(settings: DataSettings, interface: Interface, seq_len: int, seed:
     if settings.kind == "custom":
         return load_custom(settings, seq_len)
     _check_fit(settings, interface, seq_len)
+    if settings.mix:
+        return _mixed(settings, interface, seq_len, seed)
     if settings.kind == "synthetic":
         return Synthetic(settings.samples, interface, seq_len, (seed, 0)), Synthetic(256, interface, seq_len, (seed, 1))
     train, validation = getattr(_Builder(settings, interface, seq_len, seed), settings.kind)()
     warn_of_notes(train, validation, seq_len, settings, interface.objective)
+    if settings.streaming:
+        return train, validation
     if train is not None and validation is None:
         train, validation = hold_out(train, settings.val_fraction, shuffle=not isinstance(train, Windows))
     return PackedRows(train, interface, seq_len) if settings.pack and train else train, validation
+
+
+def _mixed(settings: DataSettings, interface: Interface, seq_len: int, seed: int) -> Splits:
+    if interface.objective not in _READS_TEXT:
+        raise RecipeError("data.mix is for a model that learns text. For a classifier, join the files.")
+    sources, splits = sources_of(settings), {}
+    for name, (own, _) in sources.items():
+        train, validation = build_data(own if own.streaming else replace(own, pack=False), interface, seq_len, seed)
+        packs = own.pack and not own.streaming and train is not None and train.facts.answers
+        splits[name] = PackedRows(train, interface, seq_len) if packs and train else train, validation
+    weights = {name: weight for name, (_, weight) in sources.items()}
+    parts = ({name: part for name, pair in splits.items() if (part := pair[side])} for side in (0, 1))
+    train, validation = (Mixed(each, weights, interface, seq_len) if each else None for each in parts)
+    return train, validation
 
 
 def _check_fit(settings: DataSettings, interface: Interface, seq_len: int) -> None:
@@ -85,11 +108,40 @@ class _Builder:
         images = self.interface.objective == "image"
         sources = [source and self._of_one_kind(source) for source in find_sources(self.settings, images)]
         present = {source.name: (source, self._columns(source)) for source in sources if source}
+        if self.settings.streaming:
+            return self._streamed(*(source and present[source.name] for source in sources))
         classes = self._classes(present.values()) if self.interface.objective not in _READS_TEXT else Classes({})
         train, validation = (self._samples(s, present[s.name][1], classes) if s else None for s in sources)
         return train, validation
 
     hf = text
+
+    def _streamed(self, train: Any, validation: Any) -> Splits:
+        """Each is a source with its columns, or None."""
+        streamed = train and Streamed(train[0], self._tokenizing(*train), self.seed, holds_out=not validation)
+        if not validation:
+            return streamed, streamed.held_out
+        rows, has_more = first_rows(validation[0], self._tokenizing(*validation))
+        if has_more:
+            name = validation[0].name
+            warnings.warn(f"{name}: a streamed job validates on its first {MOST_VALIDATED:,} records.", stacklevel=2)
+        return streamed, rows
+
+    def _tokenizing(self, source: Source, columns: Columns | None) -> Tokenizing:
+        settings, objective, tokenizer = self.settings, self.interface.objective, self._tokenizer()
+        has_answers = columns is not None and columns.kind == "conversation"
+        if objective != "causal" and not (objective == "seq2seq" and has_answers and not settings.pack):
+            raise RecipeError(
+                "data.streaming is for a causal model, or for a seq2seq model on unpacked prompts with answers. "
+                "Use data.streaming=false."
+            )
+        encoder = (
+            Encoder(columns, Classes({}), settings, tokenizer, objective, self.seq_len)
+            if columns and has_answers
+            else None
+        )
+        text_of = functools.partial(self._text_of, columns)
+        return Tokenizing(source.name, settings, self.interface, tokenizer, self.seq_len, encoder, text_of)
 
     def _tokenizer(self) -> Tokenizer:
         if self.interface.tokenizer is None:
@@ -125,7 +177,10 @@ class _Builder:
     def _check_context_fields(self, source: Source, first: files.Record) -> None:
         """Some record has to have each. Reading stops at the first that does."""
         for name in self.settings.context_fields:
-            if not any(Fields(record).find(name, filled=False) for record in source.records(Notes())):
+            records = itertools.islice(
+                source.records(Notes()), self.settings.shuffle_buffer if self.settings.streaming else None
+            )
+            if not any(Fields(record).find(name, filled=False) for record in records):
                 raise RecipeError(
                     f"data.context_fields names '{name}', which no record of {source.name} has. "
                     f"{suggest(name, first[1])}"
@@ -171,7 +226,7 @@ class _Builder:
         if columns and objective == "image":
             return Images(source.table, columns, classes, self.interface)
         reading = replace(settings, kind="text", path=None, val_path=None, val_fraction=0, workers=None, template=None)
-        reading = replace(reading, pack=False)
+        reading = replace(reading, pack=False, shuffle_buffer=1)
         if columns and columns.kind != "text":
             encoder = Encoder(columns, classes, settings, self._tokenizer(), objective, self.seq_len)
             return Records(source, reading, encoder, self.interface)
@@ -182,16 +237,20 @@ class _Builder:
         for part in [replace(source, files=(file,)) for file in source.files] or [source]:
             if part.plain_files:
                 yield _noted(files.read_chunks(part.files[0], source.encoding), notes)
-            for record in part.records(notes):
-                assert columns is not None
-                fields = Fields(record, self.settings.ignore_fields)
-                text = "\n\n".join([*fields.texts(*self.settings.context_fields), fields.text(columns.source)])
-                if not text:
-                    notes.leave_out("its text is empty", fields.where)
-                elif self.interface.objective == "masked" or is_good(fields, self.settings, notes, on_answer=False):
-                    fields.note_unused(notes, [text])
-                    notes.check_accents(text, fields.where)
-                    yield [text]
+            yield from ([text] for record in part.records(notes) if (text := self._text_of(columns, record, notes)))
+
+    def _text_of(self, columns: Columns | None, record: files.Record, notes: Notes) -> str | None:
+        """None for a record that is left out."""
+        assert columns is not None
+        fields = Fields(record, self.settings.ignore_fields)
+        text = "\n\n".join([*fields.texts(*self.settings.context_fields), fields.text(columns.source)])
+        if not text:
+            notes.leave_out("its text is empty", fields.where)
+        elif self.interface.objective == "masked" or is_good(fields, self.settings, notes, on_answer=False):
+            fields.note_unused(notes, [text])
+            notes.check_accents(text, fields.where)
+            return text
+        return None
 
 
 def _noted(chunks: Iterable[str], notes: Notes) -> Iterator[str]:

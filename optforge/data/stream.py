@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from optforge.data.notes import Notes
-from optforge.data.samples import Batch, Counts, Facts, Samples, check_vocabulary, text_batch
+from optforge.data.samples import Batch, Counts, Facts, Row, Samples, check_vocabulary, text_batch
 from optforge.errors import RecipeError
 from optforge.interface import IGNORE, Interface, Tokenizer
 from optforge.runtime.cache import cached
@@ -42,6 +42,13 @@ def tokenize_once(content: object, documents: Documents, tokenizer: Tokenizer, c
         (folder / _NOTES).write_text(json.dumps({"documents": next(numbers), "notes": vars(notes)}))
 
     return cached(("documents", content, tokenizer.fingerprint, opening), build) / "tokens.bin", dtype
+
+
+def document_tokens(text: str, tokenizer: Tokenizer) -> list[int]:
+    """With what opens and ends it."""
+    end = tokenizer.special_id("eos")
+    tokens = [token for ids in _encoded([[text]], tokenizer, tokenizer.opening()) for token in ids]
+    return [*tokens, *(tokenizer.encode(["\n\n"])[0] if end is None else [end])]
 
 
 def _encoded(documents: Iterable[Iterable[str]], tokenizer: Tokenizer, opening: list[int]) -> Iterator[Sequence[int]]:
@@ -132,6 +139,9 @@ class Windows(Samples):
 
     def batch(self, indices: Sequence[int]) -> Batch:
         return text_batch([self._row(index) for index in indices], self.interface, self.seq_len)
+
+    def whole_row(self, index: int) -> Row:
+        return Row(*self._row(index), self.seq_len)
 
     def _row(self, index: int) -> tuple[Any, Any]:
         window = self._tokens[index * self.stride :][: self.span].astype(np.int64)

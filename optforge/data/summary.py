@@ -4,9 +4,11 @@ import shlex
 import warnings
 from typing import Any
 
+from optforge.data.mixing import Mixed
 from optforge.data.notes import Notes
 from optforge.data.packing import PackedRows
 from optforge.data.samples import Counts, Samples
+from optforge.data.streaming import Streamed
 from optforge.recipe.data import DataSettings
 
 _TOO_LONG = "nothing to learn is within seq_len"
@@ -15,6 +17,10 @@ _TOO_LONG = "nothing to learn is within seq_len"
 def short_form(train: Samples | None, validation: Samples | None) -> list[str]:
     parts = (("training", train), ("validation", validation))
     lines = ["Data: " + ", ".join(_many(len(samples), f"{name} sample") for name, samples in parts if samples)]
+    if isinstance(train, Mixed):
+        lines.append("  mixed: " + ", ".join(f"{name} {share:.0%}" for name, share in train.shares.items()))
+    if _is_streamed(train):
+        return [f"Data: streamed, with {_many(len(validation or ()), 'validation sample')}", *lines[1:]]
     if isinstance(train, PackedRows):
         lines[0] = lines[0].replace("training sample", "training row")
         lines.append(f"  {_many(len(train.records), 'sample')} fill the rows to {train.fullness:.1%}")
@@ -45,39 +51,45 @@ def long_form(counts: Counts, seq_len: int) -> list[str]:
 
 def figures(train: Samples | None, validation: Samples | None) -> dict[str, Any]:
     """For results.json."""
-
-    def of_file(counts: Counts) -> dict[str, Any]:
-        left_out = {reason: count for reason, (count, _) in counts.notes.left_out.items()}
-        left_out |= {_TOO_LONG: counts.too_long} if counts.too_long else {}
-        plain = {key: value for key, value in vars(counts).items() if key not in ("notes", "too_long")}
-        return plain | {"left_out": left_out, "unused_fields": list(counts.notes.unused)}
-
     sizes: dict[str, Any] = {"train_samples": len(train or ()), "val_samples": len(validation or ())}
     sizes |= {"packed_samples": len(train.records), "fullness": train.fullness} if isinstance(train, PackedRows) else {}
-    return sizes | {"sources": [of_file(counts) for counts in _wholes(train, validation)]}
+    sizes |= {"train_samples": None} if _is_streamed(train) else {}
+    return sizes | {"sources": [figures_of(counts) for counts in _wholes(train, validation)]}
+
+
+def figures_of(counts: Counts) -> dict[str, Any]:
+    left_out = {reason: count for reason, (count, _) in counts.notes.left_out.items()}
+    left_out |= {_TOO_LONG: counts.too_long} if counts.too_long else {}
+    plain = {key: value for key, value in vars(counts).items() if key not in ("notes", "too_long")}
+    return plain | {"left_out": left_out, "unused_fields": list(counts.notes.unused)}
 
 
 def warn_of_notes(
     train: Samples | None, validation: Samples | None, seq_len: int, settings: DataSettings, objective: str
 ) -> None:
-    """Each thing once, however many records and splits have it."""
+    for text in dict(notes_told(_wholes(train, validation), seq_len, settings, objective)).values():
+        warnings.warn(text, stacklevel=3)
+
+
+def notes_told(wholes: list[Counts], seq_len: int, settings: DataSettings, objective: str) -> list[tuple[str, str]]:
+    """Each subject once, however many records and splits have it, with its text."""
     notes, told = Notes(), []
-    wholes = _wholes(train, validation)
     for counts in wholes:
         notes.add(counts.notes)
         if counts.cut or counts.too_long:
-            told.append(
-                f"{counts.name}: {counts.cut} record(s) are cut to seq_len={seq_len}, and {counts.too_long} are left "
-                f"out because nothing to learn remains. seq_len={counts.lengths['longest']} holds them all."
+            so_far = " of those read so far" if settings.streaming else ""
+            text = (
+                f"{counts.name}: {counts.cut} record(s){so_far} are cut to seq_len={seq_len}, and {counts.too_long} are "
+                f"left out because nothing to learn remains. seq_len={counts.lengths['longest']} holds them all."
             )
-    told += [f"{where}: left out{_and_more(count)}, since {why}." for why, (count, where) in notes.left_out.items()]
+            told.append((counts.name, text))
+    told += [(why, f"{where}: left out{_and_more(n)}, since {why}.") for why, (n, where) in notes.left_out.items()]
     if notes.unused:
         answered = objective == "classification" or any(counts.lengths for counts in wholes)
-        told.append(_unused(notes, settings, answered))
+        told.append((str(sorted(notes.unused)), _unused(notes, settings, answered)))
     for remark, (count, where) in notes.remarks.items():
-        told.append(f"{where}{_and_more(count)}: {remark}" if where else f"{wholes[0].name}: {remark}")
-    for text in told:
-        warnings.warn(text, stacklevel=3)
+        told.append((remark, f"{where}{_and_more(count)}: {remark}" if where else f"{wholes[0].name}: {remark}"))
+    return told
 
 
 def _unused(notes: Notes, settings: DataSettings, answered: bool) -> str:
@@ -97,7 +109,12 @@ def _unused(notes: Notes, settings: DataSettings, answered: bool) -> str:
 
 
 def _wholes(*parts: Samples | None) -> list[Counts]:
-    return list({id(part.counts): part.counts for part in parts if part and part.counts}.values())
+    each = [one for part in parts if part for one in (part.parts.values() if isinstance(part, Mixed) else [part])]
+    return list({id(part.counts): part.counts for part in each if part.counts}.values())
+
+
+def _is_streamed(samples: Samples | None) -> bool:
+    return isinstance(next(iter(samples.parts.values())) if isinstance(samples, Mixed) else samples, Streamed)
 
 
 def _left_out(counts: Counts) -> int:

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import itertools
 import json
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -10,25 +11,27 @@ from typing import Any
 from optforge.data import files
 from optforge.data.files import File, Record
 from optforge.data.notes import Notes
+from optforge.data.tape import Tape
 from optforge.errors import RecipeError, first_line, import_extra
 
+_SAMPLED = 20_000  # lines, that decide how a streamed TSV is quoted
 
-def read_csv(file: File, encoding: str | None, notes: Notes) -> Iterator[Record]:
+
+def read_csv(file: File, encoding: str | None, notes: Notes, tape: Tape | None = None) -> Iterator[Record]:
     csv.field_size_limit(files.MAX_RECORD)
     header = next((line for line in files.read_lines(file, encoding) if line.strip()), "")
     declared = header[4:5] if header.lower().startswith("sep=") else None  # Excel's way to name the separator
     tabbed = files.format_of(file) == "tsv"
     commonest = max("\t,;|" if tabbed else ",;\t|", key=header.count)
     separator = declared or ("\t" if tabbed and "\t" in header else commonest)
-    literal = separator == "\t" and _quotes_are_text(file, encoding, header.count("\t"))
+    literal = separator == "\t" and _quotes_are_text(file, encoding, header.count("\t"), _SAMPLED if tape else None)
     quoting: Any = csv.QUOTE_NONE if literal else csv.QUOTE_MINIMAL
-    lines = files.read_lines(file, encoding)
-    reader = csv.reader(lines, delimiter=separator, quoting=quoting, strict=True, skipinitialspace=True)
     heading: list[str] = []
-    line = 1
+    lines = _Lines(file, encoding, tape)
+    reader, line = csv.reader(lines, delimiter=separator, quoting=quoting, strict=True, skipinitialspace=True), 1
     try:
         for row in reader:
-            where, spanned, line = f"{file}, line {line}", reader.line_num + 1 - line, reader.line_num + 1
+            where, spanned, line = f"{file}, line {line}", lines.number - line, lines.number
             if not any(cell.strip() for cell in row):
                 continue
             if declared:
@@ -36,6 +39,7 @@ def read_csv(file: File, encoding: str | None, notes: Notes) -> Iterator[Record]
             elif not heading:
                 heading = _as_heading(row)
                 names = files.named_apart([cell.strip() or f"column {n}" for n, cell in enumerate(row, 1)])
+                line = lines.skip_to_tape()
             elif _as_heading(row) == heading:
                 notes.leave_out("it repeats the header", where)
             elif any(row[len(names) :]):
@@ -51,6 +55,7 @@ def read_csv(file: File, encoding: str | None, notes: Notes) -> Iterator[Record]
                         where,
                     )
                 yield where, {name: cell or None for name, cell in zip(names, row, strict=False)}
+                lines.passed()
     except csv.Error as error:
         if "field limit" in str(error):
             raise files.too_large(f"{file}, line {line}") from None
@@ -58,6 +63,33 @@ def read_csv(file: File, encoding: str | None, notes: Notes) -> Iterator[Record]
             f"{file}, line {line}: not valid CSV ({error}). A cell that opens with a quote has to end with one, and "
             "quotes inside it are doubled."
         ) from None
+
+
+class _Lines:
+    """Those up to the header, and then those from a tape's position."""
+
+    def __init__(self, file: File, encoding: str | None, tape: Tape | None) -> None:
+        self.file, self.encoding, self.tape, self.number, self.position = file, encoding, tape, 1, 0
+        self._lines = files.read_lines(file, encoding, None if tape and tape.position else tape)
+
+    def __iter__(self) -> "_Lines":
+        return self
+
+    def __next__(self) -> str:
+        line = next(self._lines)
+        self.number, self.position = self.number + 1, self.position + len(line)
+        return line
+
+    def skip_to_tape(self) -> int:
+        """Returns the number of the next line."""
+        if self.tape and self.tape.position:
+            self._lines = files.read_lines(self.file, self.encoding, self.tape)
+            self.number, self.position = self.tape.line, self.tape.position
+        return self.number
+
+    def passed(self) -> None:
+        if self.tape:
+            self.tape.passed(self.position, self.number)
 
 
 def _as_heading(row: list[str]) -> list[str]:
@@ -68,15 +100,15 @@ def _looks_like_rows(row: list[str], separator: str, columns: int) -> bool:
     return all(line.count(separator) == columns - 1 for line in separator.join(row).split("\n"))
 
 
-def _quotes_are_text(file: File, encoding: str | None, tabs: int) -> bool:
+def _quotes_are_text(file: File, encoding: str | None, tabs: int, most: int | None) -> bool:
     """Spreadsheets quote the cells of a TSV, and most programs do not: each line is then a row, whatever its quotes."""
     unbalanced = False
-    for line in files.read_lines(file, encoding):
+    for line in itertools.islice(files.read_lines(file, encoding), most):
         if line.strip() and line.count("\t") != tabs:
             return False
         unbalanced = unbalanced or ('"' in line and not _is_csv([line]))
     # With one column, every line of a cell that was quoted on purpose looks like a row too.
-    return unbalanced and (tabs > 0 or not _is_csv(files.read_lines(file, encoding)))
+    return unbalanced and (tabs > 0 or not _is_csv(itertools.islice(files.read_lines(file, encoding), most)))
 
 
 def _is_csv(lines: Iterable[str]) -> bool:
@@ -88,11 +120,11 @@ def _is_csv(lines: Iterable[str]) -> bool:
     return True
 
 
-def read_arrow(file: File) -> Iterator[Record]:
-    with _arrow_batches(file) as (schema, batches):
+def read_arrow(file: File, tape: Tape | None = None) -> Iterator[Record]:
+    with _arrow_batches(file, tape) as (schema, batches):
         names = files.named_apart(schema.names)
         rows = (row for batch in batches for row in zip(*(c.to_pylist() for c in batch.columns), strict=True))
-        for number, row in enumerate(rows, 1):
+        for number, row in enumerate(rows, tape.line if tape else 1):
             yield f"{file}, row {number}", dict(zip(names, map(without_nulls, row), strict=True))
 
 
@@ -110,15 +142,21 @@ def without_nulls(value: Any) -> Any:
     return [without_nulls(item) for item in value] if isinstance(value, list) else value
 
 
+def _row_groups(table: Any, tape: Tape) -> Iterator[Any]:
+    for group in range(tape.position, table.num_row_groups):
+        yield from table.iter_batches(256, row_groups=[group])
+        tape.passed(group + 1, tape.line + table.metadata.row_group(group).num_rows)
+
+
 @contextmanager
-def _arrow_batches(file: File) -> Iterator[tuple[Any, Any]]:
+def _arrow_batches(file: File, tape: Tape | None = None) -> Iterator[tuple[Any, Any]]:
     arrow = import_extra("pyarrow", "datasets", f"Reading {file.name}")
     with files.opened(file) as stream:
         stream = stream if stream.seekable() else io.BufferedReader(io.BytesIO(stream.read()))
         try:
             if files.format_of(file) == "parquet":
                 table = import_extra("pyarrow.parquet", "datasets", f"Reading {file.name}").ParquetFile(stream)
-                yield table.schema_arrow, table.iter_batches(256)
+                yield table.schema_arrow, _row_groups(table, tape or Tape())
             elif stream.peek(6).startswith(b"ARROW1"):
                 table = arrow.ipc.open_file(stream)
                 yield table.schema, map(table.get_batch, range(table.num_record_batches))

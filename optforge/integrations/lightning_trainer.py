@@ -57,6 +57,8 @@ class RecipeStrategy(lightning.strategies.DDPStrategy):  # type: ignore[name-def
         self.accelerator.setup(trainer)
         module, recipe = self.lightning_module, self.recipe
         self._check_precision(trainer.precision)
+        if self.world_size == 1:
+            private.keep_samplers(trainer)
         if trainer.state.fn != "fit":
             return None if self.hosted else self.model_to_device()
         if not module.automatic_optimization:
@@ -112,9 +114,9 @@ class RecipeStrategy(lightning.strategies.DDPStrategy):  # type: ignore[name-def
         super().teardown()
 
     def _evaluated(self, step: Callable[[], Any]) -> Any:
-        with torch.inference_mode(False), torch.no_grad():  # gathered weights must not become inference tensors
-            with ExitStack() if self.hosted else autocast_of(self.recipe, self.root_device):
-                return self.hosted.call(step) if self.hosted else step()
+        autocast = ExitStack() if self.hosted else autocast_of(self.recipe, self.root_device)
+        with torch.inference_mode(False), torch.no_grad(), autocast:  # gathered weights must not be inference tensors
+            return self.hosted.call(step) if self.hosted else step()
 
     def _check_precision(self, theirs: str) -> None:
         own = self.recipe.precision

@@ -38,6 +38,10 @@ class Progress:
     best_step: int | None = None
     best_val_loss: float = math.inf
     learned_tokens: int = 0
+    source_tokens: dict[str, int] = field(default_factory=dict)  # of a mix
+    stream_places: list[dict[str, Any]] = field(default_factory=list)  # for each data rank, by source
+    best_metrics: dict[str, float] = field(default_factory=dict)  # for early_stop
+    stale_evaluations: int = 0
 
 
 class Checkpointer:
@@ -70,10 +74,12 @@ class Checkpointer:
             group.update(options, lr=rate * factor(run.scheduler.last_epoch))
         progress = Progress(**extra)
         if changed := [key for key, value in fresh.data.items() if progress.data.get(key, value) != value]:
+            where = f"sample {progress.samples_seen:,} of the changed data. To start at its first, use model.weights"
             self.context.say(
                 f"Warning: The data differs from the checkpoint's in its {' and '.join(changed)}. Training goes on at "
-                f"sample {progress.samples_seen:,} of the changed data. To start at its first, use model.weights."
+                f"{'the start of the stream' if self.job.data.streaming else where}."
             )
+            progress.stream_places = []
             self.context.report(metrics={"data_changed": changed})
         progress.data = fresh.data
         if self.resumed.folder.resolve() == self._path(run.steps).resolve():

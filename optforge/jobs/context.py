@@ -15,6 +15,7 @@ from torch import nn
 from optforge.api import apply_recipe
 from optforge.checkpoint.reader import Checkpoint, open_checkpoint
 from optforge.data.loader import load, validation_order
+from optforge.data.mixing import Mixed
 from optforge.data.samples import Batch, Facts, Samples
 from optforge.data.splits import Splits, build_data
 from optforge.errors import RecipeError
@@ -32,6 +33,7 @@ from optforge.techniques.optimizers.adamw_8bit import AdamW8bit
 from optforge.techniques.optimizers.muon import Muon, by_hidden_matrices
 from optforge.techniques.unpad.evidence import Evidence, decoder_of
 from optforge.tracing.tracer import Tracer
+from optforge.training.loss_counts import Evaluation
 from optforge.training.run import Run, saver_of
 
 
@@ -101,7 +103,7 @@ class Context:
     def build_data(self, built: Built) -> Splits:
         splits = build_data(self.job.data, built.interface, self.job.seq_len, self.job.seed)
         check_has_loss(built, splits[0] or splits[1])
-        if self.job.data.pack and splits[0]:
+        if self.job.data.pack and splits[0] and splits[0].facts.answers:
             _check_records_stay_apart(built.model)
         return splits
 
@@ -155,6 +157,20 @@ class Context:
     def validation_batches(self, samples: Samples) -> Iterator[Batch]:
         order = validation_order(len(samples), self.job.batch_size, self.job.eval_batches)
         return self.batches(samples, order, prefetch=len(order) > 16)
+
+    def validate(self, run: Run, samples: Samples, each: Callable[[Batch], None]) -> Evaluation:
+        """`each` sees every batch. The loss of a mix is that of its sources, weighted as they are."""
+
+        def batches(part: Samples) -> Iterator[Batch]:
+            for batch in self.validation_batches(part):
+                each(batch)
+                yield batch
+
+        if not isinstance(samples, Mixed):
+            return run.evaluate(batches(samples))
+        losses = {name: run.evaluate(batches(part)).loss for name, part in samples.parts.items()}
+        whole = torch.stack([samples.shares[name] * loss for name, loss in losses.items()]).sum()
+        return Evaluation(whole, {f"loss/{name}": loss for name, loss in losses.items()})
 
     def make_optimizer(self, parameters: Iterable[nn.Parameter]) -> torch.optim.Optimizer:
         return make_optimizer(self.job, parameters)

@@ -46,14 +46,18 @@ def decoding_obstacle(built: Built, recipe: Recipe, device: torch.device) -> str
     return None
 
 
-def make_decoder(built: Built, inference: Inference, prompts: Prompts, new_tokens: int, sampling: Sampling) -> Decode:
-    """A function that decodes the prompts each time that it is called, reusing its cache and graphs."""
+def check_fits_context(built: Built, prompts: Prompts, new_tokens: int) -> None:
     needed, context = max(map(len, prompts)) + new_tokens, built.interface.context
     if context is not None and needed - 1 > context:
         raise RecipeError(
             f"A prompt of {needed - new_tokens} tokens and {new_tokens} new ones is past the model's context of "
             f"{context}. Use a shorter prompt, or fewer new_tokens."
         )
+
+
+def make_decoder(built: Built, inference: Inference, prompts: Prompts, new_tokens: int, sampling: Sampling) -> Decode:
+    """A function that decodes the prompts each time that it is called, reusing its cache and graphs."""
+    check_fits_context(built, prompts, new_tokens)
     if obstacle := decoding_obstacle(built, inference.recipe, inference.device):
         raise RecipeError(obstacle)
     make = _gpt_decoder if isinstance(built.model, Gpt) else _transformers_decoder

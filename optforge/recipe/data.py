@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from optforge.errors import RecipeError, suggest
-from optforge.recipe.schema import Count, Fraction, Natural
+from optforge.recipe.schema import Count, Fraction, Natural, Positive, checked, parse, unparse
 
 
 @dataclass(frozen=True)
@@ -31,9 +31,43 @@ class DataSettings:
     preferred: bool = False
     turns: Literal["all", "last", "each"] = "all"
     pack: bool = False
+    streaming: bool = False
+    shuffle_buffer: Count = 10_000
+    mix: tuple[dict[str, Any], ...] = ()
+
+
+_OF_THE_WHOLE_MIX = ("mix", "streaming", "pack", "workers", "template")
+
+
+def sources_of(data: DataSettings) -> dict[str, tuple[DataSettings, float]]:
+    """Those of data.mix with their weights, by name. Each has the keys of `data`, unless it sets its own."""
+    sources = {}
+    for number, entry in enumerate(data.mix):
+        prefix, own = (
+            f"data.mix.{number}.",
+            {key: value for key, value in entry.items() if key not in ("weight", "label")},
+        )
+        if shared := [key for key in own if key in _OF_THE_WHOLE_MIX]:
+            raise RecipeError(f"{prefix}{shared[0]} holds for the whole mix. Set data.{shared[0]}.")
+        settings = parse(DataSettings, unparse(data) | {"mix": ()} | own, prefix)
+        if not settings.path or settings.kind not in ("text", "hf", "tokens"):
+            raise RecipeError(f"{prefix[:-1]} needs a path, as in data.mix='[{{path:a.txt,weight:3}},{{path:b.txt}}]'.")
+        name = str(entry.get("label") or Path(settings.path).name.partition(".")[0] or number)
+        if name in sources:
+            raise RecipeError(f"Two sources of data.mix are named {name}. Give one a label, as in label:books.")
+        sources[name] = settings, checked(Positive, entry.get("weight", 1), f"{prefix}weight")
+    return sources
 
 
 def check_data(data: DataSettings, task: str) -> None:
+    if (data.streaming or data.mix) and data.kind not in ("text", "hf"):
+        raise RecipeError(f"data.streaming and data.mix read files or hub sets. Use data=text, not data={data.kind}.")
+    if data.mix:
+        if data.path or data.val_path:
+            raise RecipeError("Under data.mix each source has its own path and val_path. Move them into it.")
+        for own, _ in sources_of(data).values():
+            check_data(own, task)
+        return
     if data.pack and data.kind not in ("text", "hf"):
         raise RecipeError(f"data.pack=true packs the records of data=text or hf. Drop it for data={data.kind}.")
     if data.kind not in ("text", "tokens", "hf"):

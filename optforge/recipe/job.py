@@ -80,6 +80,15 @@ class GenerateSettings:
     chat: bool | None = None
     system: str | None = None
     tools: str | None = None
+    at_eval: bool = False
+
+
+@dataclass(frozen=True)
+class EarlyStopSettings:
+    patience: Count | None = None
+    metric: str = "val_loss"
+    min_delta: NonNegative = 0.0
+    mode: Literal["min", "max"] | None = None
 
 
 @dataclass(frozen=True)
@@ -184,6 +193,7 @@ class Job:
     max_restarts: Natural
     stall_s: Positive
     inspect: InspectSettings = InspectSettings()
+    early_stop: EarlyStopSettings = EarlyStopSettings()
 
     @property
     def predicts(self) -> bool:
@@ -298,6 +308,10 @@ def _with_checkpoints_settled(job: Job, in_sweep: bool) -> Job:
     if job.task == "train":
         if save.best and job.eval_batches == 0:
             raise RecipeError("save.best ranks checkpoints by their validation loss. Use eval_batches=1 or more.")
+        if job.early_stop.patience and not (job.eval_every and job.eval_batches != 0):
+            raise RecipeError("early_stop needs evaluations during the training. Set eval_every and eval_batches.")
+        if job.epochs and (job.data.streaming or job.data.mix):
+            raise RecipeError("A stream has no known length, and a mix no one epoch. Use steps, not epochs.")
         return replace(job, save=save)
     if job.max_restarts:
         raise RecipeError(f"max_restarts continues a training from its checkpoints. Drop it for task={job.task}.")

@@ -79,7 +79,8 @@ class Display:
         where = f"step {step:>{len(str(self._total))}}/{self._total}"
         if "val_loss" in row:
             if self._total:
-                self.say(f"{where}  validation loss {row['val_loss']:.4f}")
+                each = "".join(f"  {key[9:]} {value:.4f}" for key, value in row.items() if key.startswith("val_loss/"))
+                self.say(f"{where}  validation loss {row['val_loss']:.4f}{each}")
             return
         speed = self._speed = speed_metric(row) if self._speed == "tokens_per_s" else self._speed
         figures = f"loss {row['loss']:.4f}  {row[speed]:,.0f} {labelled(speed)[0]}"

@@ -436,3 +436,8 @@ def largest_sizes(tensors: Sequence[Tensor]) -> Tensor:
 def syncs_batch_norm(strategy: Any) -> bool:
     """Whether a Lightning trainer was given sync_batchnorm."""
     return strategy._layer_sync is not None
+
+
+def keep_samplers(trainer: Any) -> None:
+    """Under a DDPStrategy, Lightning would shuffle a loader that it leaves as it is on one device."""
+    trainer._accelerator_connector.use_distributed_sampler = False

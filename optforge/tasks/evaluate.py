@@ -1,13 +1,13 @@
 """task=evaluate."""
 
-from collections.abc import Iterable, Iterator
 
 from optforge.data.labels import known_names
-from optforge.data.samples import Batch, Samples
+from optforge.data.samples import Samples
 from optforge.data.summary import short_form
 from optforge.errors import RecipeError
 from optforge.interface import Interface
 from optforge.jobs.context import Context
+from optforge.jobs.feeds import parts_of
 from optforge.training.run import trainer_of
 from optforge.training.step_log import StepLog, labels_in
 
@@ -22,23 +22,18 @@ def run_task(context: Context) -> None:
     for line in short_form(None, validation):
         context.say(line)
     with context.apply(built, 1, validation) as run:
-        log, labels = StepLog(trainer_of(run).updater, lambda row: context.emit({"row": row})), [0]
-        figures = log.validated(run.evaluate(_counting(context.validation_batches(validation), labels)))
+        log, labels = StepLog(trainer_of(run).updater, lambda row: context.emit({"row": row})), list[int]()
+        figures = log.validated(context.validate(run, validation, lambda batch: labels.append(labels_in(*batch))))
         job = context.job
-        counted = min(len(validation), job.eval_batches * job.batch_size) if job.eval_batches else len(validation)
+        counted = sum(
+            min(len(part), (job.eval_batches or len(part)) * job.batch_size) for part in parts_of(validation).values()
+        )
         figures["val_samples"], tokens = counted, ""
         if built.interface.objective in ("causal", "masked", "seq2seq"):
-            figures["val_tokens"] = sum(context.mesh.data_group.gather(labels[0]))
+            figures["val_tokens"] = sum(context.mesh.data_group.gather(sum(labels)))
             tokens = f", with a loss on {figures['val_tokens']:,} tokens"
         context.say(f"Validated on {counted:,} of {len(validation):,} samples{tokens}.")
         context.report(applied=run.applied, metrics=figures)
-
-
-def _counting(batches: Iterable[Batch], total: list[int]) -> Iterator[Batch]:
-    """Counts the labels while they are still on the host."""
-    for inputs, target in batches:
-        total[0] += labels_in(inputs, target)
-        yield inputs, target
 
 
 def _check_classes(validation: Samples, interface: Interface, has_train: bool) -> None:

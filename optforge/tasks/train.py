@@ -1,20 +1,21 @@
 """task=train."""
 
-import itertools
 import math
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from optforge.data.loader import training_order
 from optforge.data.packing import PackedRows
-from optforge.data.samples import Samples
+from optforge.data.samples import Batch, Samples
 from optforge.data.summary import figures, short_form
 from optforge.errors import RecipeError, TrainingStoppedError
 from optforge.jobs.checkpointer import Checkpointer
 from optforge.jobs.context import Context
+from optforge.jobs.early_stop import reason_to_stop
+from optforge.jobs.feeds import feed_of
 from optforge.jobs.metrics import WARM_UP_STEPS, ceiling, flops_per_token, memory_figures, profiled, stage_figures
+from optforge.jobs.sample_texts import SampleTexts
 from optforge.jobs.stopping import check_losses, check_outcome, deferring_signals
 from optforge.runtime.clock import median_and_spread
 from optforge.runtime.memory import track_memory
@@ -36,16 +37,15 @@ def run_task(context: Context) -> None:
         context.report(data=figures(samples, validation))
         if validation is None:
             fix = "Set data.val_path or data.val_fraction to get a validation loss."
-            if job.save.best:
-                raise RecipeError(f"save.best needs validation data. {fix}")
+            if job.save.best or job.early_stop.patience:
+                raise RecipeError(f"{'save.best' if job.save.best else 'early_stop'} needs validation data. {fix}")
             context.say(f"There is no validation data. {fix}")
-        flops = flops_per_token(
-            context, built, (samples.records if isinstance(samples, PackedRows) else samples).batch([0] * 2)
-        )
+        flops = flops_per_token(context, built, _unpacked(samples))
+        texts = SampleTexts(context, built, samples.facts) if job.generate.at_eval else None
 
         started = time.perf_counter()
         run = closing.enter_context(context.apply(built, steps, samples))
-        loop = _Loop(context, run, checkpointer, samples, validation if job.eval_batches != 0 else None, steps)
+        loop = _Loop(context, run, checkpointer, samples, validation if job.eval_batches != 0 else None, steps, texts)
         set_up_s = time.perf_counter() - started
         interrupted = loop.run_all()
         metrics = loop.summary(set_up_s) | checkpointer.finish(loop.progress)
@@ -58,6 +58,14 @@ def run_task(context: Context) -> None:
             context.emit({"status": "interrupted", "reason": reason})
     for table in loop.profiles:
         context.say(table)
+
+
+def _unpacked(samples: Samples) -> Batch:
+    inputs, target = (samples.records if isinstance(samples, PackedRows) else samples).batch([0] * 2)
+    return inputs["input_ids"] if isinstance(inputs, dict) and list(inputs) == [
+        "input_ids",
+        "position_ids",
+    ] else inputs, target
 
 
 def _total_steps(context: Context, checkpointer: Checkpointer, samples: int) -> int:
@@ -85,9 +93,11 @@ class _Loop:
         samples: Samples,
         validation: Samples | None,
         steps: int,
+        texts: SampleTexts | None,
     ) -> None:
         self.context, self.job, self.run, self.checkpointer = context, context.job, run, checkpointer
-        self.samples, self.validation, self.steps = samples, validation, steps
+        self.samples, self.validation, self.steps, self.texts = samples, validation, steps, texts
+        self.stopped_early = False
         self.progress = checkpointer.restore(run, samples)
         self.first = run.steps
         self.log = StepLog(trainer_of(run).updater, self._note, self.job.log_every)
@@ -102,10 +112,9 @@ class _Loop:
         context, job, progress = self.context, self.job, self.progress
         seen = progress.samples_seen
         total = len(self.samples) * job.epochs if job.epochs else seen + (self.steps - self.first) * job.batch_size
-        order, counted = itertools.tee(training_order(len(self.samples), job.batch_size, total, job.seed, seen))
-        batches = context.batches(self.samples, order)
         context.emit({"steps": self.steps, "losses": progress.losses})
         with ExitStack() as whole_run:
+            self.feed = feed_of(context, self.samples, progress, total, whole_run)
             deferring = deferring_signals(trainer_of(self.run))
             asked_to_stop = whole_run.enter_context(deferring) if job.save.enabled else bool
             if self.run.device.type == "cuda":
@@ -115,25 +124,30 @@ class _Loop:
             for step in range(self.first + 1, self.steps + 1):
                 with self._measured(step - self.first):
                     self.log.start()
-                    inputs, target = next(batches)
-                    real = self.samples.real_tokens(next(counted))
-                    self.log.count(inputs, None if real is None else float(real.sum()) / self.run.data_ranks)
+                    (inputs, target), real_tokens = self.feed.take()
+                    self.log.count(inputs, real_tokens)
                     self._learned += labels_in(inputs, target)
                     self.log.finish(self.run.step(inputs, target))
                 progress.samples_seen = min(total, progress.samples_seen + job.batch_size)
                 context.emit({"at_step": step})
                 stopping = asked_to_stop() and step < self.steps
                 self._after_step(step, stopping)
-                if stopping:
+                if stopping or self.stopped_early:
                     break
+            self.feed.tell()
             self.checkpointer.saver.writer.wait()  # while a signal still cannot cut the save short
-        return self.run.steps < self.steps
+        return self.run.steps < self.steps and not self.stopped_early
 
     def summary(self, set_up_s: float) -> dict[str, Any]:
         rows, untimed = self.rows, WARM_UP_STEPS + self.job.profile
         metrics: dict[str, Any] = {"loss": self.progress.losses[-1], **self.last_validation}
         if learned := self._total_learned():
             metrics["learned_tokens"] = learned
+        self.feed.settle()
+        if tokens := self.progress.source_tokens:
+            metrics["source_tokens"] = tokens
+            self.context.say("Tokens by source: " + ", ".join(f"{name} {count:,}" for name, count in tokens.items()))
+        metrics |= {"stopped_early_at": self.run.steps} if self.stopped_early else {}
         if not rows:  # resumed at its end
             return metrics
         timed = rows[untimed:] or rows[-1:]
@@ -144,6 +158,7 @@ class _Loop:
         seconds = sum(row["step_time_ms"] for row in timed) / 1e3
         samples = sum(row["samples_per_s"] * row["step_time_ms"] for row in timed) / 1e3
         metrics["mean_samples_per_s"] = samples / seconds
+        metrics["data_wait_share"] = sum(self.feed.waits_s[-len(timed) :]) / seconds
         metrics |= stage_figures(self.context, self.run, metrics["timed_steps"], metrics["step_time_ms"])
         metrics["warmup_s"] = set_up_s + sum(row["step_time_ms"] for row in rows[:WARM_UP_STEPS]) / 1e3
         metrics |= {key: rows[-1][key] for key in ("loss_scale", "skipped_steps", "balancing_loss") if key in rows[-1]}
@@ -179,9 +194,10 @@ class _Loop:
         with self._finishing_if_diverged():
             check_losses(progress.losses)
         val_loss = None
-        if self.validation is not None and not stopping and (last or (job.eval_every and step % job.eval_every == 0)):
-            self.last_validation = self.log.validated(self.run.evaluate(self._reporting(self.validation)))
-            val_loss = self.last_validation["val_loss"]
+        if not stopping and (last or (job.eval_every and step % job.eval_every == 0)):
+            val_loss = self._evaluate(step)
+            last |= self.stopped_early
+            saves |= self.checkpointer.is_due(step, last)
         if last:
             with self._finishing_if_diverged():
                 check_outcome(progress.losses, self.rows[-1]["grad_norm"] if self.rows else 0, val_loss)
@@ -192,6 +208,7 @@ class _Loop:
         is_due = last or stopping or step == progress.best_step
         if saves and (is_due or math.isfinite(progress.losses[-1] + (val_loss or 0))):
             self._total_learned()
+            self.feed.settle()
             self.checkpointer.save(step, progress, val_loss)
 
     @contextmanager
@@ -202,7 +219,19 @@ class _Loop:
             self.checkpointer.finish(self.progress)
             raise
 
-    def _reporting(self, validation: Samples) -> Iterator[Any]:
-        for batch in self.context.validation_batches(validation):
-            self.context.emit({"alive": True})  # a long validation is no stall
-            yield batch
+    def _evaluate(self, step: int) -> float | None:
+        context, loss = self.context, None
+        self.feed.tell()
+        if self.validation is not None:
+            alive = lambda _: context.emit({"alive": True})  # noqa: E731  # a long validation is no stall
+            self.last_validation = self.log.validated(context.validate(self.run, self.validation, alive))
+            loss, reason = (
+                self.last_validation["val_loss"],
+                reason_to_stop(self.job.early_stop, self.progress, self.last_validation),
+            )
+            if reason and step < self.steps:
+                self.stopped_early = True
+                context.say(f"Stopping early at step {step}: {reason}.")
+        if self.texts:
+            self.texts.show(self.run)
+        return loss

@@ -70,7 +70,7 @@ def with_own_loss(name):
 @pytest.mark.parametrize("name", TINY)
 def test_a_models_own_loss_matches_and_is_fused_only_where_it_is_the_same(name):
     applied = with_own_loss(name).check("micro_batch=3", "checkpointing=full").applied
-    assert ("vocab_loss" in applied["fusions"]) == (name in ("gpt2", "llama"))  # gemma2 caps its logits
+    assert ("vocab_loss" in applied["fusions"]) == (name in ("gpt2", "llama", "gemma2"))
     assert ("activations" in applied["fusions"]) == (name == "gpt2")
     assert applied["blocks"] == (4 if name == "t5" else 2)
 

@@ -313,7 +313,7 @@ def test_a_pickle_of_the_model_leaves_the_run_behind():
 def a_loop_that_goes_round_the_run_is_named(layout):
     is_wrong, (inputs, target) = layout in ("sharding=ddp", "sharding=zero3"), share(token_batches()[0])
     for call in ("loss.backward", "optimizer.step", "SGD.step"):
-        with Training().start(layout) as run, warnings.catch_warnings(record=True, action="always") as said:
+        with Training().start(layout) as run, warnings.catch_warnings(record=True, action="always") as said:  # noqa: SIM117
             with pytest.raises(RecipeError, match=rf"{call}\(\) goes round") if is_wrong else ExitStack():
                 for _ in range(2):
                     if call == "loss.backward":

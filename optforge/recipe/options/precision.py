@@ -83,7 +83,7 @@ class Precision(Option):
             yield "precision=tf32 needs a CUDA GPU of the Ampere generation or later. Use precision=fp32."
         if self.in_float8 and machine.cuda and machine.capability < (8, 9):
             instead = "bf16" if machine.from_ampere else "fp16"
-            yield f"This GPU has no float8 tensor cores, which came with Ada and Hopper. Use precision={instead}."
+            yield f"This GPU has no float8 tensor cores, which precision=fp8 needs. Use precision={instead}."
         if self.in_bf16 and machine.cuda and not machine.from_ampere:
             yield f"This GPU has no bf16 tensor cores, which precision={self.name} needs. Use precision=fp16."
 

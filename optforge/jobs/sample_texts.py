@@ -1,0 +1,65 @@
+"""generate.at_eval: a few texts from the model at each evaluation."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+import torch
+from torch import nn
+
+from optforge.data.samples import Facts
+from optforge.jobs.context import Context
+from optforge.jobs.continuations import Continuations
+from optforge.jobs.decoders import check_fits_context
+from optforge.models.built import Built
+from optforge.recipe.recipe import Recipe
+from optforge.techniques.technique import Transformed
+from optforge.training.inference import Inference
+from optforge.training.run import Run, trainer_of
+
+
+class SampleTexts:
+    def __init__(self, context: Context, built: Built, facts: Facts) -> None:
+        """It refuses bad prompts now, before the training."""
+        interface, tokenizer = built.interface, built.interface.tokenizer
+        if facts.template and tokenizer:
+            interface = replace(interface, tokenizer=lambda: tokenizer().with_template(facts.template))
+        self.context, self.rows = context, list[list[object]]()
+        self.built = replace(built, interface=interface, answers=built.answers or facts.answers)
+        self.prompts = Continuations(context, self.built)
+        check_fits_context(self.built, self.prompts.ids, context.job.generate.new_tokens)
+
+    def show(self, run: Run) -> None:
+        """Every rank calls it, and the first generates."""
+        context = self.context
+        with run.gathered() as whole:
+            if context.world.rank == 0:
+                with torch.random.fork_rng([run.device] if run.device.type == "cuda" else []):
+                    texts = self.prompts.decode(replace(self.built, model=whole), _WithinRun(run, whole)).texts
+                for prompt, text in zip(context.job.generate.prompts, texts, strict=True):
+                    context.say(f"  {prompt!r} -> {text!r}")
+                    self.rows.append([run.steps, prompt, text])
+                context.emit({"table": "samples", "columns": ["step", "prompt", "text"], "rows": self.rows})
+                context.report(generate={"texts": texts, "step": run.steps})
+
+
+class _WithinRun(Inference):
+    """It changes nothing of a model that is being trained."""
+
+    def __init__(self, run: Run, model: nn.Module) -> None:
+        self.model, self.recipe, self.device, self.captures = model, Recipe(), run.device, False
+        self.target, self._in_scope = (
+            Transformed(model, None, self.recipe, run.device, []),
+            trainer_of(run).passes.in_scope,
+        )
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        modes = {module: module.training for module in self.model.modules()}
+        self.model.eval()
+        try:
+            with self._in_scope(), torch.no_grad(), torch.compiler.set_stance("force_eager"):
+                yield
+        finally:
+            for module, training in modes.items():
+                module.training = training
