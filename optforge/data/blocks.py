@@ -52,13 +52,16 @@ class Blocks:
         self._table = table.to_iterable_dataset() if hasattr(table, "to_iterable_dataset") else table.with_format(None)
         if mark:
             self._table.load_state_dict(mark["table"])
-        for self._rows, row in enumerate(self._table, mark["rows"] + 1 if mark else 1):
+            self._rows = mark["rows"]
+        for row in self._table:
+            self._rows += 1
             yield f"{self.source.name}, row {self._rows}", tables.without_nulls(row)
 
     def _of_files(self, mark: Mark | None) -> Iterator[Record | Piece]:
-        for self._file, file in itertools.islice(enumerate(self.source.files), mark["file"] if mark else 0, None):
+        for index, file in itertools.islice(enumerate(self.source.files), mark["file"] if mark else 0, None):
+            self._file = index
             self._tape, again, mark = Tape.at(mark) if mark else Tape(), mark["since"] if mark else 0, None
-            units = (
+            units: Iterator[Any] = (
                 self._pieces(file) if is_plain(file) else records_in(file, self.source.encoding, self.notes, self._tape)
             )
             for number, unit in enumerate(units):

@@ -79,7 +79,7 @@ class Tokenizing:
 
     def _examples(self, units: Iterator[Any], tally: Tally, packs: bool) -> tuple[list[Row], list[int]]:
         assert self.encoder is not None
-        rows, size = [], 0
+        rows, size = list[Row](), 0
         while (
             size < _ROWS_AT_ONCE * self.seq_len
             and (packs or len(rows) < _ROWS_AT_ONCE)

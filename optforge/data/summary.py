@@ -79,8 +79,8 @@ def notes_told(wholes: list[Counts], seq_len: int, settings: DataSettings, objec
         if counts.cut or counts.too_long:
             so_far = " of those read so far" if settings.streaming else ""
             text = (
-                f"{counts.name}: {counts.cut} record(s){so_far} are cut to seq_len={seq_len}, and {counts.too_long} are "
-                f"left out because nothing to learn remains. seq_len={counts.lengths['longest']} holds them all."
+                f"{counts.name}: {counts.cut} record(s){so_far} are cut to seq_len={seq_len}, and {counts.too_long} "
+                f"are left out because nothing to learn remains. seq_len={counts.lengths['longest']} holds them all."
             )
             told.append((counts.name, text))
     told += [(why, f"{where}: left out{_and_more(n)}, since {why}.") for why, (n, where) in notes.left_out.items()]

@@ -46,6 +46,8 @@ def _agreed_clip(recipe: Recipe, limit: float | None, algorithm: Any) -> float |
 
 
 class RecipeStrategy(lightning.strategies.DDPStrategy):  # type: ignore[name-defined]
+    precision_plugin: Any
+
     def __init__(self, recipe: Recipe) -> None:
         check_can_be_hosted(recipe, "accumulate_grad_batches")
         super().__init__()
@@ -60,7 +62,9 @@ class RecipeStrategy(lightning.strategies.DDPStrategy):  # type: ignore[name-def
         if self.world_size == 1:
             private.keep_samplers(trainer)
         if trainer.state.fn != "fit":
-            return None if self.hosted else self.model_to_device()
+            if not self.hosted:
+                self.model_to_device()
+            return
         if not module.automatic_optimization:
             raise RecipeError("The strategy needs automatic optimization. For a loop of your own, use apply_recipe.")
         clip = _agreed_clip(recipe, trainer.gradient_clip_val, trainer.gradient_clip_algorithm)

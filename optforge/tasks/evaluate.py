@@ -1,6 +1,5 @@
 """task=evaluate."""
 
-
 from optforge.data.labels import known_names
 from optforge.data.samples import Samples
 from optforge.data.summary import short_form

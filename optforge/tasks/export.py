@@ -10,10 +10,10 @@ from safetensors import SafetensorError
 from optforge.checkpoint.folder import draft_of
 from optforge.errors import RecipeError, TrainingStoppedError, first_line
 from optforge.jobs.context import Context
+from optforge.jobs.continuations import stop_ids_of
 from optforge.models.adapters import checksums, export_adapter, merge_adapters
 from optforge.models.build import adapt, build_source
 from optforge.models.exporters import export_whole
-from optforge.tasks.generate import stop_ids_of
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 

@@ -1,8 +1,12 @@
 """Peak process memory as a corpus grows, and while a model is loaded block by block."""
 
 import argparse
+import itertools
+import json
 import os
 import resource
+import subprocess
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -43,6 +47,33 @@ def corpus(folder: Path) -> None:
                     f"{time.perf_counter() - started:.0f} s",
                 )
             )
+    print(markdown(rows), flush=True)
+
+
+def streaming(folder: Path) -> None:
+    """One file grows, of records that are prompts with answers."""
+    paragraphs = [part for text in topics.values() for part in text.split("\n\n")]
+    lines = "".join(
+        json.dumps({"prompt": a[:80], "completion": b}) + "\n"
+        for a, b in itertools.pairwise(paragraphs)
+        if a.strip() and b.strip()
+    )
+    rows, file = (
+        [("JSON Lines", "from the command to its first step", "process peak", "loader's share of a step")],
+        folder / "a.jsonl",
+    )
+    for megabytes in (50, 5000):
+        with file.open("w") as out:
+            out.writelines(itertools.repeat(lines, megabytes * 10**6 // len(lines)))
+        data = "data=text", f"data.path={file}", "data.streaming=true", "model.tokenizer=openai-community/gpt2"
+        command = [sys.executable, "-m", "optforge", *data, "logger=none", f"hydra.run.dir={folder / str(megabytes)}"]
+        started, first = time.perf_counter(), None
+        with subprocess.Popen([*command, "steps=200", "save.final=false"], stdout=subprocess.PIPE, text=True) as job:
+            for line in job.stdout:
+                first = first or (line.startswith("step") and time.perf_counter() - started)
+        metrics = json.loads((folder / str(megabytes) / "results.json").read_text())["metrics"]
+        figures = f"{first:.1f} s", _mib(metrics["peak_rss_bytes"]), f"{metrics['data_wait_share']:.3%}"
+        rows.append((f"{megabytes:,} MB", *figures))
     print(markdown(rows), flush=True)
 
 

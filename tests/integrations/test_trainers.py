@@ -82,7 +82,7 @@ def trains_as_with_no_recipe(kind, recipe, **options):
         close(saved_by(ours, folder / "ours"), expected)
         for key in ("loss", "grad_norm", "eval_loss", "learning_rate"):
             assert logged(ours, key) == pytest.approx(logged(plain, key), rel=1e-3) and logged(ours, key)
-        assert ours.run.steps == 4 and "unpad" in ours.run.applied["fusions"]
+        assert ours.run.steps == 4 and "unpad" in ours.run.applied["fusions"], ours.run.applied.get("ran_padded")
         assert ours.evaluate()["eval_loss"] == pytest.approx(plain.evaluate()["eval_loss"], rel=1e-4)
         for source, overrides in (("a", recipe.split()), ("b", ())):  # each continues the other's checkpoint
             later = hf_trainer(kind, folder / f"after_{source}", *overrides, **options)

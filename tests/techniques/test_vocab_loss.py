@@ -52,11 +52,12 @@ FUSED = {
     ),
     "sum": lambda y, t: F.cross_entropy(y.flatten(0, 1), t.flatten(), reduction="sum") / 50,
     "ignore_index": lambda y, t: F.cross_entropy(y.reshape(-1, 67), t.clamp(min=0).flatten(), ignore_index=0),
+    "soft cap": lambda y, t: token_loss((y / 0.1).tanh() * 3, t),
     "then read": lambda y, t: token_loss(y, t) + y.logsumexp(-1).square().mean(),
 }
 NOT_FUSED = {
     "smoothing": lambda y, t: F.cross_entropy(y.flatten(0, 1), t.flatten(), label_smoothing=0.1),
-    "soft cap": lambda y, t: token_loss(y.tanh(), t),
+    "two caps": lambda y, t: token_loss(y.tanh().tanh(), t),
     "transposed": lambda y, t: F.cross_entropy(y.transpose(1, 2), t),
     "cut vocabulary": lambda y, t: token_loss(y[..., :60], t.clamp(max=59)),
     "custom function": lambda y, t: token_loss(Doubling.apply(y), t),
