@@ -65,6 +65,7 @@ class _UnderRecipe:
     recipe: Recipe
     hosted: Hosted | None = None
     reference: Run | None = None
+    _placed: Any = None
     args: Any
     model: Any
 
@@ -109,7 +110,21 @@ class _UnderRecipe:
     def training_step(self, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Tensor:
         assert self.hosted is not None
         with self.hosted.running():
-            return super().training_step(model, self.hosted.begin(inputs), *args, **kwargs)  # type: ignore[misc]
+            self._placed = self.hosted.begin(inputs)
+            return super().training_step(model, self._placed, *args, **kwargs)  # type: ignore[misc]
+
+    def compute_loss(self, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        """On CPU ranks the trainer copies the batch, and unpadding knows it by identity."""
+        placed, self._placed = self._placed, None
+        for key, own in placed.items() if isinstance(placed, dict) and isinstance(inputs, dict) else ():
+            if (
+                isinstance(own, Tensor)
+                and own.is_cpu
+                and isinstance(inputs.get(key), Tensor)
+                and own.equal(inputs[key])
+            ):
+                inputs[key] = own
+        return super().compute_loss(model, inputs, *args, **kwargs)  # type: ignore[misc]
 
     def prediction_step(self, *args: Any, **kwargs: Any) -> Any:
         with self._evaluating():

@@ -106,11 +106,11 @@ def _mib(count: int) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser("measure_memory", description=__doc__)
-    parser.add_argument("what", choices=["corpus", "loading"])
+    parser.add_argument("what", choices=["corpus", "loading", "streaming"])
     what = parser.parse_args().what
     with tempfile.TemporaryDirectory() as folder:
         os.environ["OPTFORGE_CACHE"] = f"{folder}/cache"
-        {"corpus": corpus, "loading": loading}[what](Path(folder))
+        {"corpus": corpus, "loading": loading, "streaming": streaming}[what](Path(folder))
 
 
 if __name__ == "__main__":
