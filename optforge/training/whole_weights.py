@@ -74,6 +74,7 @@ class WholeWeights:
         from_first, given = not all(world.gather(len(state))), dict.fromkeys(world.broadcast(list(state)))
         for key, source in {own.aliases.get(key, key): key for key in given if key in shapes}.items():
             whole = world.broadcast(state.get(source)) if from_first else state[source]
+            whole = whole.full_tensor() if hasattr(whole, "full_tensor") else whole  # peft shards what it loads
             packing = packings.get(own.tensors[key])
             shards[key].fill_from(packing.encode(whole, world.device) if packing else whole)
         if objects := world.broadcast({key: state[key] for key in own.objects if key in state}):
