@@ -88,7 +88,24 @@ plan:
   measure: 0  # run this many of the best here, and verify the winner
   top: 5  # recipes listed
   hardware: null  # all compares the GPUs
-  prices: {t4: null, l4: null, a10g: null, l40s: null, a100_40gb: null, a100: null, h100: null, h200: null, b200: null}  # a GPU-hour
+  prices:  # of a GPU-hour
+    t4: null
+    l4: null
+    a10g: null
+    l40s: null
+    v100: null
+    rtx3090: null
+    rtx4090: null
+    rtx5090: null
+    rtx_a6000: null
+    rtx_pro_6000: null
+    a100_40gb: null
+    a100: null
+    h100_pcie: null
+    h100: null
+    h200: null
+    b200: null
+    mi300x: null
 
 hydra:
   job:

@@ -157,10 +157,13 @@ def check_vocabulary(largest: int, interface: Interface, source: str) -> None:
         )
 
 
+def padded_length(longest: int, seq_len: int) -> int:
+    """A power of two, so that a compiled model meets only a few lengths."""
+    return min(seq_len, 1 << (max(_SHORTEST_PADDING, longest) - 1).bit_length())
+
+
 def _padded(rows: Sequence[Any], value: int, seq_len: int) -> torch.Tensor:
-    """To a power of two, so that a compiled model meets only a few lengths."""
-    longest = max(_SHORTEST_PADDING, *map(len, rows))
-    table = np.full((len(rows), min(seq_len, 1 << (longest - 1).bit_length())), value, dtype=np.int64)
+    table = np.full((len(rows), padded_length(max(map(len, rows)), seq_len)), value, dtype=np.int64)
     for target, row in zip(table, rows, strict=True):
         target[: len(row)] = row
     return torch.from_numpy(table)

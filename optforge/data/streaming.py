@@ -14,11 +14,11 @@ from typing import Any
 import numpy as np
 
 from optforge.data import files
-from optforge.data.blocks import Blocks, Mark, Piece
 from optforge.data.encoding import Encoder, Example
 from optforge.data.files import Record
 from optforge.data.notes import Notes
 from optforge.data.packing import best_fit
+from optforge.data.record_blocks import Blocks, Mark, Piece
 from optforge.data.samples import Batch, Counts, Facts, Row, Samples, check_vocabulary, packed_row, rows_batch
 from optforge.data.sources import Source
 from optforge.data.stream import document_tokens

@@ -56,7 +56,7 @@ class AutoSize:
 
     def _workload(self, inputs: Any, target: Any) -> Workload:
         own = Workload.of(lambda: self._template, lambda: (inputs, target), self._optimizer, **self.options)
-        return replace(own, batch_size=own.batch_size * self.layout.data_ranks)
+        return replace(own, batch_size=own.batch_size * self.layout.data_ranks, may_shorten=False)
 
     def _choose(self, inputs: Any, target: Any) -> int:
         recipe, workload = self.recipe, self._workload(inputs, target)

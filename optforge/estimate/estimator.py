@@ -2,7 +2,7 @@
 
 import copy
 import functools
-import re
+import itertools
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -22,6 +22,7 @@ from optforge.parallel.simulated_rank import Simulation
 from optforge.recipe.hardware import Hardware, read_hardware
 from optforge.recipe.layout import Layout
 from optforge.recipe.options.fusion import Fusion
+from optforge.recipe.options.pipeline import Pipeline
 from optforge.recipe.options.precision import Precision
 from optforge.recipe.recipe import Recipe, check_hardware, check_is_recipe, options_of
 from optforge.recipe.schema import Count, checked, option_error
@@ -39,7 +40,7 @@ from optforge.training.micro_batches import micro_batch_size
 MODES = ("learned", "roofline", "measured")
 MARGIN = 0.05  # of the memory; what needs more than the rest is "tight"
 _CONTEXT_BYTES, _NCCL_BYTES = 3 * 2**28, 2**30
-_STEPS_REPLAYED = 3  # the first creates the optimizer's state, and the allocator has settled by the last
+_STEPS_REPLAYED = 2  # the first creates the optimizer's state
 _MODULES_LISTED, _POINTS = 8, 600
 
 
@@ -91,24 +92,31 @@ class Estimator:
     def estimate(self, recipe: Recipe, ranks: int) -> Estimate:
         return self.of_step(self.step(recipe, ranks))
 
-    def step(self, recipe: Recipe, ranks: int) -> SimulatedStep:
-        """Refuses what a run would refuse, but for a batch that the ranks do not divide."""
+    def step(self, recipe: Recipe, ranks: int, like: int | None = None) -> SimulatedStep:
+        """Refuses what a run would refuse, but for a batch that the ranks do not divide.
+
+        With `like` it is scaled from the trace of a micro-batch of that size, which gives bounds.
+        """
         check_is_recipe(recipe)
         checked(Count, ranks, "ranks")
         workload, machine, layout = self.workload, self.hardware.machine, self.layout(recipe, ranks)
         if recipe.micro_batch == "auto":
             recipe = replace(recipe, micro_batch=self.auto_micro_batch(recipe, ranks), memory_limit_gb=None)
-            return self.step(recipe, ranks)
+            return self.step(recipe, ranks, like)
         share = -(-workload.batch_size // layout.data_ranks)  # of the fullest rank
         samples = min(share, micro_batch_size(recipe.micro_batch, share, layout.pipeline))
-        traced, count = workload.traced(recipe, machine, samples), -(-share // samples)
+        shapes: Any = workload.lengths.shapes(recipe, samples, share) if workload.lengths else (None, None, 1)
+        rows, count, longest = like or samples, -(-share // samples), shapes[0 if like else 1]
+        as_traced = replace(recipe, pipeline=Pipeline()) if like and recipe.pipeline.splits_backward else recipe
+        traced, fullest = (workload.traced(as_traced, machine, rows, length) for length in (shapes[0], longest))
         workspace = 0 if not self.on_gpu else 2**25 if machine.capability >= (9, 0) else 2**23 + 2**17
         simulation = Simulation(traced, recipe, self._cost_model(recipe, ranks), layout, workspace)
+        simulation.attention_share, simulation.scale = shapes[2], samples / rows
         if layout.pipeline == 1:
-            return SimulatedStep(simulation, count, samples)
+            return SimulatedStep(simulation, count, samples, fullest=fullest)
         count = recipe.pipeline.padded_count(count)
-        plan, received = workload.split(recipe, machine, samples, count, layout.shard)
-        return SimulatedStep(simulation, count, samples, plan, tuple(received))
+        plan, received = workload.split(recipe, machine, fullest, (rows, longest), count, layout)
+        return SimulatedStep(simulation, count, samples, plan, tuple(n * samples // rows for n in received), fullest)
 
     def layout(self, recipe: Recipe, ranks: int) -> Layout:
         check_hardware(recipe, self.hardware.machine)
@@ -120,11 +128,13 @@ class Estimator:
         memories = tuple(self._memory(step, stage) for stage in range(simulation.layout.pipeline))
         fullest = max(memories, key=lambda memory: memory.peak_reserved_bytes)
         tokens = simulation.traced.tokens / step.samples * self.workload.batch_size
-        ranks = simulation.layout.ranks
+        ranks, lengths = simulation.layout.ranks, self.workload.lengths
+        real_tokens = float(lengths.real.mean()) * self.workload.batch_size if lengths else tokens
+        flops = simulation.traced.course.flops * simulation.layout.sample_ranks / simulation.traced.tokens
         peak_flops = self.hardware.flops(recipe.precision.unit) * (ranks if self.on_gpu else 1)
         causes: dict[Any, float] = {name: spent.get(name, 0.0) for name in ("compute", "memory", "host", "network")}
         notes = [*_uneven(self.workload.batch_size, simulation.layout.data_ranks), *self.notes, *cost_model.notes]
-        notes += simulation.traced.notes
+        notes += [*self.workload.notes, *([lengths.describe(recipe)] if lengths else []), *simulation.traced.notes]
         machine = self.hardware.machine
         parts = [part for each in options_of(recipe).values() for part in each.unchecked(recipe, machine, ranks)]
         if parts:
@@ -134,14 +144,14 @@ class Estimator:
             peak_reserved_bytes=fullest.peak_reserved_bytes,
             step_time_ms=step_ms,
             verdict=fullest.verdict,
-            context_bytes=self.context_bytes(step),
-            capacity_bytes=self.capacity_bytes(step),
+            context_bytes=self.context_bytes(step.layout),
+            capacity_bytes=self.capacity_bytes(step.layout),
             breakdown=fullest.breakdown,
             largest_modules=fullest.largest_modules,
             host_bytes=max(memory.host_bytes for memory in memories),
             ranks=memories,
-            tokens_per_s=1e3 * tokens / step_ms,
-            mfu=1e3 * tokens * simulation.traced.flops / simulation.traced.tokens / step_ms / peak_flops,
+            tokens_per_s=1e3 * real_tokens / step_ms,
+            mfu=1e3 * real_tokens * flops / step_ms / peak_flops,
             bound=max(causes, key=causes.__getitem__),
             time_breakdown_ms=causes | spent,
             hardware=self.hardware.name if self.device is None else str(self.hardware.device_name),
@@ -162,8 +172,10 @@ class Estimator:
         return most if size < most and not recipe.allow_resplit and self.workload.coupling() else size
 
     def time_of(self, step: SimulatedStep) -> tuple[float, dict[str, float]]:
-        step.simulation.cost_model.prepare([step.simulation.traced.trace])
-        return step.time()
+        if step.timed is None:
+            step.simulation.cost_model.prepare([step.simulation.traced.trace])
+            step.timed = step.time()
+        return step.timed
 
     def excess_bytes(self, step: SimulatedStep, quick: bool = False) -> float:
         """How far the fullest rank is past what fits with the margin. Nothing is timed for it.
@@ -174,10 +186,10 @@ class Estimator:
         ledgers = (untimed.memory(n, 1 if quick else _STEPS_REPLAYED).ledger for n in range(step.layout.pipeline))
         replays = self.on_gpu and not quick
         peak = max(each.replayed().peak_reserved if replays else each.peak()[0] for each in ledgers)
-        return peak - self.room_bytes(step)
+        return peak - self.room_bytes(step.layout)
 
-    def room_bytes(self, step: SimulatedStep) -> float:
-        return (1 - MARGIN) * self.capacity_bytes(step) - self.context_bytes(step)
+    def room_bytes(self, layout: Layout) -> float:
+        return (1 - MARGIN) * self.capacity_bytes(layout) - self.context_bytes(layout)
 
     def with_batch(self, size: int) -> "Estimator":
         """It shares the traces."""
@@ -185,17 +197,17 @@ class Estimator:
         other.workload = replace(self.workload, batch_size=size)
         return other
 
-    def context_bytes(self, step: SimulatedStep) -> int:
-        return _CONTEXT_BYTES + (_NCCL_BYTES if step.layout.ranks > 1 else 0) if self.on_gpu else 0
+    def context_bytes(self, layout: Layout) -> int:
+        return _CONTEXT_BYTES + (_NCCL_BYTES if layout.ranks > 1 else 0) if self.on_gpu else 0
 
-    def capacity_bytes(self, step: SimulatedStep) -> int:
+    def capacity_bytes(self, layout: Layout) -> int:
         """Of one rank. The ranks on a CPU share its memory."""
-        sharers = 1 if self.on_gpu else step.layout.ranks
+        sharers = 1 if self.on_gpu else layout.ranks
         return round(min(self.hardware.memory_gb / sharers, self.limit_gb or float("inf")) * 2**30)
 
     def _memory(self, step: SimulatedStep, stage: int) -> RankMemory:
         rank = step.memory(stage, _STEPS_REPLAYED)
-        ledger, room = rank.ledger, self.capacity_bytes(step) - self.context_bytes(step)
+        ledger, room = rank.ledger, self.capacity_bytes(step.layout) - self.context_bytes(step.layout)
         active, place = ledger.peak()
         breakdown = dict.fromkeys(ROLES, 0) | ledger.held_at(place, "role")
         reserved = needed = active
@@ -206,13 +218,14 @@ class Estimator:
                 allocator, needed = pressed, room  # it fits once the allocator gives its cache back
             breakdown["temporaries"] += allocator.peak_active - active  # rounding
             active, reserved = allocator.peak_active, allocator.peak_reserved
-        spare = (room - needed) / self.capacity_bytes(step)
+        spare = (room - needed) / self.capacity_bytes(step.layout)
         verdict: Verdict = "fits" if spare >= MARGIN else "tight" if spare >= 0 else "does not fit"
         first, last = (number * step.layout.ranks // step.layout.pipeline for number in (stage, stage + 1))
         modules: Counter[str] = Counter()
-        layers = re.compile("|".join(rf"{re.escape(name)}(?=\.|$)" for name in rank.trace.calls))
+        layers = set(rank.course.calls)
         for owner, nbytes in ledger.held_at(place, "owner").items():
-            modules[found[0] if (found := layers.match(owner)) else owner] += nbytes
+            parents = itertools.accumulate(owner.split("."), "{}.{}".format)
+            modules[next(filter(layers.__contains__, parents), owner)] += nbytes
         return RankMemory(
             f"{first}-{last - 1}" if last - first > 1 else str(first),
             active,

@@ -78,7 +78,7 @@ class MeasuredCostModel(CostModel):
     def collective_ms(self, kind: str, nbytes: float, ranks: int, stride: int = 1) -> float:
         if self.is_asynchronous or ranks == 1:
             return super().collective_ms(kind, nbytes, ranks, stride)
-        (small, large), (start, end) = _MESSAGES, self._times["all_gather" if kind == "send" else kind]
+        (small, large), (start, end) = _MESSAGES, self._times["all_gather" if kind in ("send", "all_to_all") else kind]
         return start + max(0, end - start) * nbytes / (large - small)
 
 

@@ -1,16 +1,19 @@
 """Runs the ranks of a step through their micro-batches, in the order of the pipeline's schedule if there is one."""
 
+import functools
 import itertools
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from optforge.parallel.parallelisms import parallelism_of
 from optforge.parallel.pipeline.split import Split
-from optforge.parallel.simulated_rank import SimulatedRank, Simulation
+from optforge.parallel.simulated_rank import SimulatedRank, Simulation, segment_cost
 from optforge.recipe.layout import Layout
 from optforge.recipe.options.pipeline import Pipeline
+from optforge.tracing.cost_model import Cost, summed
 from optforge.tracing.memory_ledger import MemoryLedger
+from optforge.tracing.traced_step import TracedStep
 
 _MICRO_BATCHES_PLAYED = 3  # without a pipeline, further micro-batches repeat the second
 
@@ -28,6 +31,8 @@ class SimulatedStep:
     samples: int  # in each
     plan: Split | None = None
     received_bytes: tuple[int, ...] = ()  # by each chunk, for one micro-batch
+    fullest: TracedStep | None = None  # where micro-batches differ: the one whose memory counts
+    timed: tuple[float, dict[str, float]] | None = field(default=None, init=False)
 
     @property
     def pipeline(self) -> Pipeline:
@@ -43,40 +48,53 @@ class SimulatedStep:
         A single step is cut short, and starts with the optimizer's state in place.
         """
         rank = self._rank(stage, MemoryLedger())
-        count = self.micro_batches
+        count, depth = self.micro_batches, self.layout.pipeline
         for chunk in self._chunks(stage) if self.plan else ():
             nbytes = min(count, self.pipeline.max_in_flight or count) * sum(self.received_bytes[chunk : chunk + 2])
             rank.ledger.take(("received", chunk), nbytes, "communication", "the pipeline's buffers")
         if not self.pipeline.in_waves:  # by then as many are in flight as ever will be
-            depth = self.layout.pipeline
-            count = min(count, _MICRO_BATCHES_PLAYED * depth if steps > 1 else 2 * depth)
+            count = min(count, 3 * depth if self.pipeline.takes_chunks else depth - stage + 1)
         if steps == 1:
             rank.update()
+        actions = [each for each in actions_of(self.pipeline, stage, count) if each.kind != "inputs"]  # those keep all
+        fullest = _fullest(actions) if self.plan else set(actions)
         for _ in range(steps):
             rank.ledger.marks = [(len(rank.ledger.entries), rank.clock.device)]
-            for action in actions_of(self.pipeline, stage, count):
-                if action.kind != "inputs":  # its activations stay for the weights' gradients
-                    self._do(rank, action, count)
+            for action in actions:
+                rank.detail = "none" if action not in fullest else "all" if steps > 1 else "edges"
+                self._do(rank, action, count)
             rank.update()
         return rank
 
-    def least_bytes(self, scale: float = 1) -> float:
-        """A quick lower bound on the peak, with micro-batches that are `scale` times as large, up to 1."""
-        trace, peaks = self.simulation.traced.trace, []
-        for stage in range(self.layout.pipeline):
+    def least_bytes(self) -> float:
+        """A quick lower bound on the peak."""
+        accumulates, scale = not self.plan and self.micro_batches > 1, self.simulation.scale
+        return max(held + scale * saved + accumulates * gradients for held, saved, gradients in self._least_parts)
+
+    @functools.cached_property
+    def _least_parts(self) -> list[tuple[float, float, float]]:
+        course, found = (self.fullest or self.simulation.traced).course, list[tuple[float, float, float]]()
+        parks = self.simulation.recipe.checkpointing.offloads
+        for stage in {0, self.layout.pipeline - 1}:
             rank = self._rank(stage, MemoryLedger())
             held = sum(entry.nbytes for entry in rank.ledger.live.values() if entry.role != "activations")
-            shares = {} if rank.offloads else {name: rank.share_of(name) for name in rank.trained}
+            widening = self.simulation.widening
+            shares = {} if rank.offloads else {name: rank.share_of(name) * widening(name) for name in rank.trained}
             state, gradients = (
-                sum(b.nbytes * shares.get(b.weight or "", 0) for b in trace.buffers if b.role == role)
+                sum(course.bytes_by_weight(role).get(name, 0) * share for name, share in shares.items())
                 for role in ("optimizer_state", "gradients")
             )
-            actions = actions_of(self.pipeline, stage, self.micro_batches)
-            first = itertools.takewhile(lambda action: action.kind == "forward", actions)
-            saved = scale * sum(trace.saved_bytes[call] for action in first for call in self._calls(action.chunk))
-            accumulates = not self.plan and (scale < 1 or self.micro_batches > 1)
-            peaks.append(held + state + (saved + gradients if accumulates else saved))
-        return max(peaks)
+            actions = actions_of(self.pipeline, stage, min(self.micro_batches, 3 * self.layout.pipeline))
+            first = itertools.takewhile(lambda action: action.kind == "forward" and not parks, actions)
+            saved = sum(course.saved_bytes[call] for action in first for call in self._calls(action.chunk))
+            found.append((held + state, saved, gradients))
+        return found
+
+    def passes_cost(self) -> Cost:
+        """Of one micro-batch through the whole model, with nothing of the back end."""
+        self.simulation.cost_model.prepare([self.simulation.traced.trace])
+        segments = self.simulation.traced.course.segments.items()
+        return summed(segment_cost(self.simulation, phase, each.index) for phase, run in segments for each in run)
 
     def time(self) -> tuple[float, dict[str, float]]:
         """Milliseconds, and what the slowest rank spends them on."""
@@ -107,19 +125,23 @@ class SimulatedStep:
                 costs[kind, chunk] = rank.clock.spent - before
             half: Any = {name: ms / 2 for name, ms in costs["backward", chunk].items()}
             costs["inputs", chunk] = costs["weights", chunk] = Counter(half)
-        sends = [cost_model.collective_ms("send", nbytes, 2, self.layout.data_ranks) for nbytes in self.received_bytes]
+        stride = self.layout.ranks // settings.stages
+        sends = [cost_model.collective_ms("send", nbytes, 2, stride) for nbytes in self.received_bytes]
         orders = [actions_of(settings, stage, count) for stage in range(settings.stages)]
         ends = _ends(orders, {key: cost.total() for key, cost in costs.items()}, sends)
 
         assert self.plan
         holders = Counter(name for names in self.plan.weights for name in names)
-        tied = sum(self.simulation.traced.trace.weights[name].nbytes for name, held in holders.items() if held > 1)
+        tied = sum(self.simulation.traced.course.weights[name].nbytes for name, held in holders.items() if held > 1)
         spent = []
         for rank, order in zip(ranks, orders, strict=True):
             before = Counter(rank.clock.spent)
-            rank.clock.send(cost_model.collective_ms("all_reduce", tied, 2 if tied else 1, self.layout.data_ranks))
+            rank.clock.send(cost_model.collective_ms("all_reduce", tied, 2 if tied else 1, stride))
             rank.update()
-            spent.append((rank.clock.spent - before, sum((costs[action[:2]] for action in order), Counter[str]())))
+            passes: Any = Counter()
+            for key, times in Counter(action[:2] for action in order).items():
+                passes.update({name: times * ms for name, ms in costs[key].items()})
+            spent.append((rank.clock.spent - before, passes))
         total = max(ends) + max(update.total() for update, _ in spent)  # the gradient norm waits for every stage
         busiest = max((update + passes for update, passes in spent), key=Counter.total)
         return total, {**busiest, "bubble": total - busiest.total()}
@@ -128,12 +150,13 @@ class SimulatedStep:
         return range(stage, self.pipeline.all_chunks, self.pipeline.stages)
 
     def _rank(self, stage: int, ledger: MemoryLedger | None) -> SimulatedRank:
-        plan, weights = self.plan, self.simulation.traced.trace.weights
+        plan, weights = self.plan, self.simulation.traced.course.weights
         held = {name for chunk in self._chunks(stage) for name in plan.weights[chunk]} if plan else weights
-        return parallelism_of(self.simulation.recipe).simulate(self.simulation, held, ledger)
+        simulation = replace(self.simulation, traced=self.fullest) if ledger and self.fullest else self.simulation
+        return parallelism_of(simulation.recipe).simulate(simulation, held, ledger)
 
     def _calls(self, chunk: int) -> range:
-        calls = range(len(self.simulation.traced.trace.calls))
+        calls = range(len(self.simulation.traced.course.calls))
         if not self.plan:
             return calls
         first, end = self.plan.bounds[chunk : chunk + 2]
@@ -175,6 +198,12 @@ def actions_of(settings: Pipeline, stage: int, count: int) -> list[Action]:
     return order + put_off
 
 
+def _fullest(actions: list[Action]) -> set[Action]:
+    """Of each kind and chunk, the last with the most micro-batches in flight."""
+    in_flight = itertools.accumulate(1 if action.kind == "forward" else -1 for action in actions)
+    return set({action[:2]: action for _, action in sorted(zip(in_flight, actions, strict=True))}.values())
+
+
 def _ends(orders: list[list[Action]], durations: dict[tuple[str, int], float], sends: list[float]) -> list[float]:
     """When each stage is done, if every action waits for the one whose result it needs."""
     done: dict[Action, float] = {}
@@ -182,9 +211,9 @@ def _ends(orders: list[list[Action]], durations: dict[tuple[str, int], float], s
     while len(done) < sum(map(len, orders)):
         before = len(done)
         for stage, order in enumerate(orders):
-            for action in order[places[stage] :]:
+            for action in (order[place] for place in range(places[stage], len(order))):
                 forward = action.kind == "forward"
-                source = action._replace(chunk=action.chunk + (-1 if forward else 1))
+                source = Action(action.kind, action.chunk + (-1 if forward else 1), action.micro_batch)
                 if action.kind != "weights" and 0 <= source.chunk < len(sends) - 1:
                     if source not in done:
                         break

@@ -7,6 +7,8 @@ from torch import nn
 
 from optforge.data.samples import Batch, Samples
 from optforge.data.splits import build_data
+from optforge.errors import RecipeError, first_line
+from optforge.estimate.lengths import Lengths
 from optforge.estimate.workload import Workload
 from optforge.interface import Interface
 from optforge.jobs.context import build_with_random_weights, check_has_loss, make_optimizer, weightless_model
@@ -15,10 +17,14 @@ from optforge.recipe.data import DataSettings
 from optforge.recipe.hardware import read_hardware
 from optforge.recipe.job import Job
 from optforge.recipe.layout import Layout
+from optforge.recipe.options.precision import Precision
 from optforge.runtime.devices import pick_device
+from optforge.techniques.unpad.evidence import decoder_of
 
 
 def workload_of(job: Job) -> tuple[Workload, Interface]:
+    if job.task == "plan" and job.recipe.precision == Precision():  # it will try half, where frozen weights stay half
+        job = replace(job, recipe=replace(job.recipe, precision=Precision("bf16")))
     built = weightless_model(job)
     interface = replace(built.interface, image_size=job.image_size or built.interface.image_size)
     data = job.data if job.data.kind == "custom" else DataSettings("synthetic")  # as long as a sample can get
@@ -33,7 +39,24 @@ def workload_of(job: Job) -> tuple[Workload, Interface]:
         return samples.batch([index % len(samples) for index in range(count)])
 
     optimizer = functools.partial(make_optimizer, job)
-    return Workload(make_model, take, job.batch_size, optimizer, {"loss_fn": built.loss_fn}), interface
+    workload = Workload(make_model, take, job.batch_size, optimizer, {"loss_fn": built.loss_fn})
+    workload.start_from(built.model)
+    if job.data.kind in ("text", "hf") and interface.objective == "causal":
+        _read_lengths(workload, job, interface, can_unpad=decoder_of(built.model) is not None)
+    return workload, interface
+
+
+def _read_lengths(workload: Workload, job: Job, interface: Interface, can_unpad: bool) -> None:
+    why = "a stream or a mix has no lengths before it is read" if job.data.streaming or job.data.mix else None
+    try:
+        real = None if why else samples_of(job, interface)
+    except RecipeError as error:  # the shapes alone still give an estimate
+        real, why = None, first_line(error).rstrip(".")
+    if real is None:
+        workload.notes = (f"Every sample is taken to be seq_len long, since the data was not read ({why}).",)
+        return
+    workload.lengths = Lengths.of(real, job.seq_len, job.data.pack, can_unpad)
+    workload.take_real = lambda count: real.batch([index % len(real) for index in range(count)])
 
 
 def samples_of(job: Job, interface: Interface) -> Samples:

@@ -17,6 +17,8 @@ def _sizes(width: int, mlp: int, layers: int, heads: int) -> dict[str, int]:
     return {"hidden_size": width, "intermediate_size": mlp, "num_hidden_layers": layers, "num_attention_heads": heads}
 
 
+_LLAMA_31 = {"vocab_size": 128256, "num_key_value_heads": 8, "max_position_embeddings": 131072}
+_LLAMA_31 |= {"rms_norm_eps": 1e-5, "rope_theta": 500000.0}  # type: ignore[dict-item]
 _TIMM = {
     "vit_h14": "vit_huge_patch14_clip_224.laion2b_ft_in12k_in1k",
     "convnextv2_huge": "convnextv2_huge.fcmae_ft_in22k_in1k_512",
@@ -36,6 +38,10 @@ _TRANSFORMERS: dict[str, tuple[str, str, dict[str, Any]]] = {
         | {"vocab_size": 128256, "num_key_value_heads": 8, "head_dim": 64, "max_position_embeddings": 131072}
         | {"rms_norm_eps": 1e-5, "rope_theta": 500000.0, "tie_word_embeddings": True},
     ),
+    "llama31_8b": ("LlamaForCausalLM", "causal", _sizes(4096, 14336, 32, 32) | _LLAMA_31),
+    "llama31_70b": ("LlamaForCausalLM", "causal", _sizes(8192, 28672, 80, 64) | _LLAMA_31),
+    "llama31_405b": ("LlamaForCausalLM", "causal", _sizes(16384, 53248, 126, 128) | _LLAMA_31),
+    "mixtral_8x7b": ("MixtralForCausalLM", "causal", _sizes(4096, 14336, 32, 32) | {"max_position_embeddings": 32768}),
     "gemma_2b": (
         "GemmaForCausalLM",
         "causal",
@@ -52,7 +58,7 @@ _TRANSFORMERS: dict[str, tuple[str, str, dict[str, Any]]] = {
         },
     ),
 }
-_PUBLISHED_IN_BF16 = ("llama32_1b", "gemma_2b")
+_PUBLISHED_IN_BF16 = ("llama32_1b", "llama31_8b", "llama31_70b", "llama31_405b", "mixtral_8x7b", "gemma_2b")
 
 
 def build_preset(settings: ModelSettings) -> Built:

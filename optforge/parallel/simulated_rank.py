@@ -1,16 +1,22 @@
 """Plays a trace as one rank would run it. This one has all its weights; its subclasses shard them."""
 
+from collections import defaultdict
 from collections.abc import Collection, Hashable
 from dataclasses import dataclass
+from typing import Literal
 
 from optforge.recipe.layout import Layout
 from optforge.recipe.recipe import Recipe
-from optforge.tracing.cost_model import Cost, CostModel
+from optforge.tracing.cost_model import Cost, CostModel, summed
+from optforge.tracing.course import Segment
 from optforge.tracing.memory_ledger import MemoryLedger
-from optforge.tracing.operator_costs import Work
+from optforge.tracing.operator_costs import COLLECTIVE, Work
 from optforge.tracing.timelines import Timelines
-from optforge.tracing.trace import Event, Phase, TracedStep
+from optforge.tracing.trace import Event, Phase
+from optforge.tracing.traced_step import TracedStep
 
+# Whose passing buffers a pass records. The peak of repeated blocks is at their edges; the allocator needs them all.
+Detail = Literal["all", "edges", "none"]
 _COMPILED_CALL = 12  # what the guards and wrappers of a compiled block cost the host, in operators
 _HOST_GB_PER_S = 25  # that one rank's share of the host's cores gets from its memory
 _PCIE_SHARE = 0.75
@@ -26,6 +32,8 @@ class Simulation:
     # For published runs, which are traced as all half and keep wider shards, or reduce wider gradients.
     shard_widening: int = 1
     reduce_widening: float = 1
+    attention_share: float = 1  # of the traced attention's work, that is left when records attend within themselves
+    scale: float = 1  # of the micro-batch over the one that was traced, for a bound that needs no new trace
 
     def widening(self, name: str) -> float:
         """How much wider a weight's shards and optimizer state are than what the trace has."""
@@ -39,16 +47,19 @@ class Simulation:
 class SimulatedRank:
     def __init__(self, simulation: Simulation, weights: Collection[str], ledger: MemoryLedger | None) -> None:
         """With no ledger it only keeps time, which is much quicker."""
-        self.simulation, self.trace, self.layout = simulation, simulation.traced.trace, simulation.layout
+        self.simulation, self.course, self.layout = simulation, simulation.traced.course, simulation.layout
         self.recipe, self.cost_model = simulation.recipe, simulation.cost_model
-        self.weights = {name: weight for name, weight in self.trace.weights.items() if name in weights}
+        self.weights = {name: weight for name, weight in self.course.weights.items() if name in weights}
         self.trained = [name for name, weight in self.weights.items() if weight.trainable]
         self.records, self.ledger, self.host = ledger is not None, ledger or MemoryLedger(), MemoryLedger()
         self.clock = Timelines(self.cost_model.is_asynchronous)
         self.offloads = self.recipe.sharding.offloads and self.cost_model.is_asynchronous
         self.is_first = self.is_last = True
-        self._has_gradient = {buffer.weight for buffer in self.trace.buffers if buffer.role == "gradients"}
-        for number, buffer in enumerate(self.trace.buffers if self.records else ()):
+        self.detail: Detail = "all"
+        self._taken: dict[Hashable, list[Hashable]] = defaultdict(list)  # by each micro-batch
+        self._parked: dict[tuple[Hashable, int], list[tuple[Hashable, int]]] = {}
+        self._copied = 0.0  # when the last copy of activations to or from the host will end
+        for number, buffer in enumerate(self.course.trace.buffers if self.records else ()):
             if buffer.call is None and buffer.weight is None:
                 self.ledger.take(number, buffer.nbytes, buffer.role, "inputs and buffers")
         self.place()
@@ -79,11 +90,12 @@ class SimulatedRank:
     def backward(self, micro_batch: Hashable, calls: range, held: Collection[str]) -> None:
         """`held` are the weights of those calls."""
         self._run("backward", micro_batch, calls)
-        for key in [key for key in self.ledger.live if isinstance(key, tuple) and key[0] == micro_batch]:
+        for key in self._taken.pop(micro_batch, ()):
             self.ledger.give(key)  # the trace frees it on another stage
-        if self.records and len(calls) < len(self.trace.calls):
-            for name in self._has_gradient.intersection(held):  # a tied weight's is finished on another stage
-                self.ledger.take(("gradient", name), self.weights[str(name)].nbytes, "gradients", str(name))
+        if self.records and len(calls) < len(self.course.calls):
+            for name in filter(self.course.bytes_by_weight("gradients").__contains__, held):
+                # A tied weight's is finished on another stage.
+                self.ledger.take(("gradient", name), self.weights[name].nbytes, "gradients", name)
         if not self.is_first:
             self.traffic(3 * self.accumulated_bytes(held), len(held))
         self.finish_backward()
@@ -94,23 +106,20 @@ class SimulatedRank:
     def update(self) -> None:
         self.clock.wait(self.clock.network)
         ledger = self.host if self.offloads else self.ledger
-        events = [event for _, events in self.trace.segments["update"] for event in events]
-        for event in events if self.records else ():
-            for number in event.made:
-                buffer = self.trace.buffers[number]
-                if (name := buffer.weight) is None or name in self.weights:
-                    share = self.share_of(name) * self.simulation.widening(name) if name else 1
-                    ledger.take(number, round(buffer.nbytes * share), buffer.role, buffer.weight or "optimizer")
-            for number in event.freed:
-                ledger.give(number)
-        everything = sum(weight.nbytes for weight in self.trace.weights.values() if weight.trainable)
-        own = sum(self.weights[n].nbytes * self.share_of(n) * self.simulation.widening(n) for n in self.trained)
-        cost = self._cost("update", 0, [event for event in events if not self._creates_state(event)])
+        shares = {name: self.share_of(name) * self.simulation.widening(name) for name in self.trained} | {"": 1}
+        for kind, key, _, nbytes, role, name in self.course.update_moves if self.records else ():
+            if kind == "give":
+                ledger.give(key)
+            elif name in shares:
+                ledger.take(key, round(nbytes * shares[name]), role, name or "optimizer")
+        everything = sum(weight.nbytes for weight in self.course.weights.values() if weight.trainable)
+        own = sum(self.weights[name].nbytes * shares[name] for name in self.trained)
+        cost = self._update_cost()
         device = cost.times(own / everything)
         if self.offloads:  # Adam reads four tensors and writes three
             device = Cost(host_ms=7 * own / (1e6 * _HOST_GB_PER_S))
             self.clock.host = self.clock.device
-        launching = cost.host_ms * len(self.weights) / len(self.trace.weights)
+        launching = cost.host_ms * len(self.weights) / len(self.course.weights)
         self._work(device._replace(host_ms=max(device.host_ms, launching)))
         for name in self.trained:
             self.ledger.give(("gradient", name))
@@ -121,44 +130,93 @@ class SimulatedRank:
         self._work(self.cost_model.of_work(Work("pointwise", "fp32", 0, nbytes, launches=launches)))
 
     def to_or_from_host_ms(self, nbytes: float) -> float:
-        return nbytes / (1e6 * _PCIE_SHARE * self.cost_model.hardware.host_gb_per_s) if self.offloads else 0.0
+        return self._over_pcie_ms(nbytes) if self.offloads else 0.0
+
+    def _over_pcie_ms(self, nbytes: float) -> float:
+        return nbytes / (1e6 * _PCIE_SHARE * self.cost_model.hardware.host_gb_per_s)
 
     def _run(self, phase: Phase, micro_batch: Hashable, calls: range) -> None:
         self.ledger.take(("workspace", phase), self.simulation.workspace_bytes, "temporaries", "cuBLAS")
-        for index, (call, events) in enumerate(self.trace.segments[phase]):
-            if call in calls:
-                self.before(phase, call)
+        parks = self.recipe.checkpointing.offloads and self.cost_model.is_asynchronous
+        for segment in self.course.segments[phase]:
+            if segment.call in calls:
+                self.before(phase, segment.call)
+                if parks:
+                    self._park_or_fetch(phase, micro_batch, segment.call, calls)
                 if self.records:
-                    self._play(events, micro_batch, self.trace.calls[call])
-                self._work(self._cost(phase, index, events))
-                self.after(phase, call)
+                    is_edge = not segment.is_copy or min(segment.call - calls[0], calls[-1] - segment.call) < 2
+                    self._play(
+                        phase, segment, micro_batch, self.detail == "all" or (self.detail == "edges" and is_edge)
+                    )
+                self._work(segment_cost(self.simulation, phase, segment.index))
+                self.after(phase, segment.call)
 
-    def _play(self, events: list[Event], micro_batch: Hashable, layer: str) -> None:
-        ledger, buffers, scratch = self.ledger, self.trace.buffers, self.simulation.traced.scratch
-        for event in events:
-            for number in event.made:
-                ledger.take((micro_batch, number), buffers[number].nbytes, buffers[number].role, layer)
-            if event.made and event.group is None and (nbytes := scratch(event.op)):
+    def _play(self, phase: Phase, segment: Segment, micro_batch: Hashable, in_detail: bool) -> None:
+        ledger, layer, shift, keys = self.ledger, self.course.calls[segment.call], segment.shift, []
+        for kind, number, step, nbytes, role, weight in self.course.moves(phase, segment.index, in_detail):
+            key = micro_batch, number + step * shift
+            if kind == "take":
+                ledger.take(key, nbytes, role, layer)
+                keys.append(key)
+            elif kind == "give":
+                ledger.give(key)
+            elif kind == "borrow":
                 ledger.borrow(nbytes, owner=layer)
-            for number in event.freed:
-                ledger.give((micro_batch, number))
-            for number in event.finished:
-                if (micro_batch, number) in ledger.live:
-                    self.on_gradient((micro_batch, number), str(buffers[number].weight))
+            elif key in ledger.live:
+                self.on_gradient(key, self.course.repeats.shifted(weight, shift))
+        self._taken[micro_batch] += (kept := [key for key in keys if key in ledger.live])
+        if phase == "forward" and self.recipe.checkpointing.offloads:
+            self._parked[micro_batch, segment.call] = [(key, ledger.live[key].nbytes) for key in kept]
 
-    def _cost(self, phase: Phase, index: int, events: list[Event]) -> Cost:
-        costs, key = self.simulation.traced.costs, (self.cost_model, phase, index)
+    def _park_or_fetch(self, phase: Phase, micro_batch: Hashable, call: int, calls: range) -> None:
+        """The input of the block before leaves the device when this one starts, and comes back then too."""
+        checkpointed, names = self.simulation.traced.checkpointed, self.course.calls
+        if call - 2 not in calls or names[call] not in checkpointed or names[call - 1] not in checkpointed:
+            return
+        self.clock.wait(self._copied, "memory")
+        self._copied = self.clock.device + self._over_pcie_ms(self.course.saved_bytes[call - 2])
+        leaves, arrives = (self.ledger, self.host) if phase == "forward" else (self.host, self.ledger)
+        for key, nbytes in self._parked.get((micro_batch, call - 2), ()):
+            if key in leaves.live:
+                leaves.give(key)
+                arrives.take(key, nbytes, "activations", names[call - 2])
+
+    def _update_cost(self) -> Cost:
+        costs, trace, key = self.simulation.traced.costs, self.course.trace, (self.cost_model, self.course.repeats)
         if key not in costs:
-            costs[key] = self.cost_model.cost(events, self.trace), any(event.group is not None for event in events)
-        cost, is_compiled = costs[key]
-        if not is_compiled:
-            return cost
-        launching = cost.launches * self.cost_model.host_ms if self.simulation.traced.launches_compiled else 0
-        return cost._replace(host_ms=launching + _COMPILED_CALL * self.cost_model.host_ms)
+            steady = ((event, times) for event, times in self.course.update if not self._creates_state(event))
+            costs[key] = summed(self.cost_model.cost([event], trace).times(times) for event, times in steady)
+        return costs[key]
 
     def _work(self, cost: Cost) -> None:
         self.clock.work(cost if self.simulation.traced.uses_host else cost._replace(host_ms=0, launches=0))
         self.ledger.marks.append((len(self.ledger.entries), self.clock.device))
 
     def _creates_state(self, event: Event) -> bool:
-        return any(self.trace.buffers[number].role == "optimizer_state" for number in event.made)
+        return any(self.course.trace.buffers[number].role == "optimizer_state" for number in event.made)
+
+
+def segment_cost(simulation: Simulation, phase: Phase, index: int) -> Cost:
+    traced, cost_model, layout = simulation.traced, simulation.cost_model, simulation.layout
+    key = (cost_model, phase, index, simulation.attention_share, traced.launches_compiled)
+    if key not in traced.costs:
+        events = traced.trace.segments[phase][index][1]
+        cost = cost_model.cost(events, traced.trace)
+        if simulation.attention_share != 1:
+            attention = cost_model.cost([e for e in events if e.op.base.startswith("_scaled_dot")], traced.trace)
+            cost = summed([cost, Cost(*attention[:2]).times(simulation.attention_share - 1)])
+        if any(event.group is not None for event in events):
+            launches = (cost.launches if traced.launches_compiled else 0) + _COMPILED_CALL
+            cost = cost._replace(host_ms=launches * cost_model.host_ms)
+        for op in (event.op for event in events if event.op.name == COLLECTIVE):
+            _, kind, size = op.args
+            stride = layout.tensor if kind == "all_to_all" or size != layout.tensor else 1
+            ms = cost_model.collective_ms(kind, max(op.inputs[0].nbytes, op.outputs[0].nbytes), size, stride)
+            cost = cost._replace(network_ms=cost.network_ms + ms)
+        traced.costs[key] = cost
+    cost = traced.costs[key]
+    return (
+        cost
+        if simulation.scale == 1
+        else Cost(*cost.times(simulation.scale)[:2], *cost[2:4], cost[4] * simulation.scale)
+    )

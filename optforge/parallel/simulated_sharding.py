@@ -18,7 +18,7 @@ class _ByUnit(SimulatedRank):
     """A unit is a block, or all that is outside the blocks."""
 
     def place(self) -> None:
-        blocks = self.trace.blocks if self.recipe.sharding.by_block else {}
+        blocks = self.course.blocks if self.recipe.sharding.by_block else {}
         in_blocks = {name for names in blocks.values() for name in names}
         self.units = {_ROOT: [name for name in self.weights if name not in in_blocks]}
         self.units |= {block: names for block, names in blocks.items() if names}
@@ -28,7 +28,9 @@ class _ByUnit(SimulatedRank):
         return sum(self.weights[name].nbytes for name in names if self.weights[name].trainable or not trained_only)
 
     def start(self, kind: str, nbytes: float) -> float:
-        return self.clock.send(self.cost_model.collective_ms(kind, nbytes, self.layout.data_ranks))
+        return self.clock.send(
+            self.cost_model.collective_ms(kind, nbytes, self.layout.weight_ranks, self.layout.tensor)
+        )
 
 
 class DdpRank(_ByUnit):
@@ -45,7 +47,7 @@ class DdpRank(_ByUnit):
             self.ledger.give(("gradient", name))
 
     def after(self, phase: Phase, call: int) -> None:
-        if phase == "backward" and self.is_last and (names := self.units.get(self.trace.calls[call])):
+        if phase == "backward" and self.is_last and (names := self.units.get(self.course.calls[call])):
             self._reduce(names, _DDP_BUCKET_BYTES)
 
     def finish_backward(self) -> None:
@@ -63,13 +65,13 @@ class DdpRank(_ByUnit):
 class FsdpRank(_ByUnit):
     def place(self) -> None:
         super().place()
-        self.shards = self.layout.shard
-        self.order = [name for name in self.trace.calls if name in self.units]
+        self.shards = self.layout.shard * self.layout.context
+        self.order = [name for name in self.course.calls if name in self.units]
         self._ready: dict[str, float] = {}  # when each gather under way will end
         self._whole: set[str] = set()
         self._reduced = 0.0
         self._last_gathered = _ROOT
-        self.reduces_once = self.sent_share == 1 and self.layout.data_ranks > 1
+        self.reduces_once = self.sent_share == 1 and self.layout.weight_ranks > 1
         for name in self.weights:
             self.home.take(name, self.shard_bytes([name]), "parameters", name)
 
@@ -91,22 +93,22 @@ class FsdpRank(_ByUnit):
         if _ROOT not in self._whole:
             self._unshard(_ROOT, phase)
             self._gather(self.order[0]) if self.order else None
-        unit, forward = self.trace.calls[call], phase == "forward"
+        unit, forward = self.course.calls[call], phase == "forward"
         if unit in self.units:
             self._unshard(unit, phase)
             place = self.order.index(unit) + (1 if forward else -1)
             if 0 <= place < len(self.order):
                 self._gather(self.order[place], allocates=not forward)
-        elif not forward and call == len(self.trace.calls) - 1 and self.order:
+        elif not forward and call == len(self.course.calls) - 1 and self.order:
             self._gather(self.order[-1], allocates=True)
 
     def after(self, phase: Phase, call: int) -> None:
-        unit = self.trace.calls[call]
+        unit = self.course.calls[call]
         if unit in self.units and phase == "backward":
             self._finish(unit)
         elif unit in self.units and self.recipe.sharding.frees_after_forward:
             self._reshard(unit)
-        elif phase == "forward" and call == len(self.trace.calls) - 1:
+        elif phase == "forward" and call == len(self.course.calls) - 1:
             self.ledger.give(("gathered", self._last_gathered))
 
     def on_gradient(self, key: Hashable, name: str) -> None:
@@ -128,7 +130,10 @@ class FsdpRank(_ByUnit):
             return
         nbytes = self.bytes_of(self.units[unit])
         if unit not in self._ready:
-            ms = self.cost_model.collective_ms("all_gather", nbytes, self.shards)
+            sent = nbytes * (
+                1 if unit == _ROOT or self.recipe.sharding.zero_stage else self.simulation.traced.gathered_share
+            )
+            ms = self.cost_model.collective_ms("all_gather", sent, self.shards, self.layout.tensor)
             self._ready[unit] = self.clock.send(ms + self.to_or_from_host_ms(nbytes / self.shards))
         if allocates and self.shards > 1 and ("gathered", unit) not in self.ledger.live:
             self.ledger.take(("gathered", unit), nbytes, "communication", "all-gather", "gather")
@@ -183,10 +188,12 @@ class FsdpRank(_ByUnit):
             self.ledger.give("reduced")
             self.host.take(("gradient shard", unit), self.shard_bytes(names), "gradients")
         self.ledger.rename("reduced", ("gradient shard", unit))
-        ms = self.cost_model.collective_ms("reduce_scatter", nbytes, self.shards)
+        ms = self.cost_model.collective_ms("reduce_scatter", nbytes, self.shards, self.layout.tensor)
         ms += self.to_or_from_host_ms(nbytes / self.shards)
         if self.is_last or not self.reduces_once:
-            ms += self.cost_model.collective_ms("all_reduce", nbytes / self.shards, self.layout.replicate, self.shards)
+            ms += self.cost_model.collective_ms(
+                "all_reduce", nbytes / self.shards, self.layout.replicate, self.shards * self.layout.tensor
+            )
         self._reduced = self.clock.send(ms)
 
     def _copy_on_gloo(self, nbytes: int) -> None:
@@ -233,7 +240,7 @@ class ZeroRank(_ByUnit):
             self.ledger.give(("gradient", name))
 
     def after(self, phase: Phase, call: int) -> None:
-        if phase == "backward" and (names := self.units.get(self.trace.calls[call])):
+        if phase == "backward" and (names := self.units.get(self.course.calls[call])):
             self._reduce(names)
 
     def finish_backward(self) -> None:
@@ -266,7 +273,7 @@ class StageRank(SimulatedRank):
 
     def place(self) -> None:
         super().place()
-        self.shards = self.layout.shard
+        self.shards = 1 if self.recipe.sharding.keeps_whole else self.layout.shard * self.layout.context
         self._hold_buckets()
         for name in self.weights if self.shards > 1 else ():
             nbytes = round(self.weights[name].nbytes * self.simulation.widening(name) / self.shards)
@@ -280,12 +287,14 @@ class StageRank(SimulatedRank):
 
     def update(self) -> None:
         nbytes = sum(self.weights[name].nbytes for name in self.trained)  # gathering and scattering cost the same
-        self.clock.send(self.cost_model.collective_ms("all_reduce", nbytes, self.layout.data_ranks))
+        self.clock.send(
+            self.cost_model.collective_ms("all_reduce", nbytes, self.layout.weight_ranks, self.layout.tensor)
+        )
         super().update()
         self._hold_buckets()
 
     def _hold_buckets(self) -> None:
-        for name in self.trained if self.layout.replicate > 1 else ():
+        for name in self.trained if self.layout.weight_ranks > self.shards else ():
             self.ledger.take(("gradient", name), self.weights[name].nbytes, "gradients", name)
 
 

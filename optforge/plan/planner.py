@@ -1,6 +1,7 @@
 """optforge.plan: from a workload to its best recipes, measured and verified if that is asked for."""
 
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from dataclasses import fields, replace
 from typing import Any
 
@@ -13,11 +14,12 @@ from optforge.estimate.workload import Workload
 from optforge.plan.candidates import Candidate, Plan
 from optforge.plan.gpus import compare_gpus
 from optforge.plan.measure import measure as run_for_real
-from optforge.plan.reasons import what_would_fit, when_compiling_pays, why_it_wins
+from optforge.plan.reasons import what_would_fit, when_compiling_pays, why_it_wins, with_offload
 from optforge.plan.search import Search
-from optforge.plan.space import Space
+from optforge.plan.space import ModelSize, Space
 from optforge.recipe.hardware import hardware_table, read_hardware
 from optforge.recipe.job import PlanSettings
+from optforge.recipe.options.checkpointing import Checkpointing
 from optforge.recipe.options.fusion import Fusion
 from optforge.recipe.options.option import Machine
 from optforge.recipe.recipe import Recipe, check_is_recipe, keys_set_in
@@ -27,6 +29,7 @@ from optforge.reporting.progress import Show, progress
 from optforge.runtime.memory import is_out_of_memory
 from optforge.runtime.world import launched_ranks
 from optforge.techniques.graphs import check_capturable
+from optforge.tracing.traced_step import TracedStep
 from optforge.verify.verdict import verify
 
 
@@ -92,6 +95,8 @@ def make_plan(
         ranked = search.fastest(count) if settings.objective == "speed" else search.smallest(count)
         ranked = [each for each in ranked if each.estimate.verdict == "fits"]
         search.check_any_runs()
+        if not ranked and (parking := with_offload(search, show)):
+            search, ranked = parking, parking.fastest(count)
         failed: list[Candidate] = []
         if ranked and settings.measure:
             ranked, failed = _measured(ranked, search, settings, show)
@@ -128,17 +133,25 @@ def _space(workload: Workload, recipe: Recipe, fixed: set[str], allow_lossy: boo
     coupling = None if recipe.allow_resplit else workload.coupling()
     kept = f"The model couples the samples of a batch ({coupling}), so its split is kept."
     notes = [f"{kept} allow_resplit=true lets the plan change it."] if coupling else []
-    try:
+    size, can_capture = None, False
+    with suppress(Exception):  # a user's function may need the real weights; what else is wrong shows in the search
+        probe = workload.traced(Recipe(fusion=Fusion("none")), Machine(False), samples := min(2, workload.batch_size))
+        size = _size_of(probe, samples, workload)
         check_capturable(workload.optimizer([nn.Parameter(torch.zeros(2, 2))]), bool(recipe.fusion.optimizer))
-        probe = workload.traced(Recipe(fusion=Fusion("none")), Machine(False), min(2, workload.batch_size))
         can_capture = not probe.tests_values
-    except Exception:  # a user's function may need the real weights; what else is wrong shows in the search
-        can_capture = False
-    return Space(recipe, fixed, workload.batch_size, allow_lossy, bool(coupling), can_capture), notes
+    return Space(recipe, fixed, workload.batch_size, allow_lossy, bool(coupling), can_capture, size=size), notes
 
 
-def _family(recipe: Recipe) -> tuple[object, ...]:
-    return recipe.precision, recipe.compile_mode, recipe.cuda_graphs, recipe.sharding, recipe.pipeline
+def _size_of(probe: TracedStep, samples: int, workload: Workload) -> ModelSize:
+    course, weights = probe.course, probe.course.weights.values()
+    trained, frozen = (sum(each.numel for each in weights if each.trainable == trains) for trains in (True, False))
+    state = sum(course.bytes_by_weight("optimizer_state").values()) / 4
+    real = float(workload.lengths.real.mean()) / workload.lengths.seq_len if workload.lengths else 1
+    return ModelSize(trained, frozen, state, real * course.matmul_flops / samples, probe.tokens / samples)
+
+
+def _family(recipe: Recipe) -> Recipe:
+    return replace(recipe, checkpointing=Checkpointing(), micro_batch=None, memory_limit_gb=None)
 
 
 def _measured(

@@ -10,6 +10,8 @@ from optforge.plan.candidates import Candidate
 from optforge.plan.search import Search
 from optforge.plan.space import Space, varied
 from optforge.recipe.hardware import hardware_table
+from optforge.recipe.options.checkpointing import Checkpointing
+from optforge.recipe.options.compile_mode import CompileMode
 from optforge.recipe.options.cuda_graphs import CudaGraphs
 from optforge.recipe.options.pipeline import Pipeline
 from optforge.recipe.options.sharding import Sharding
@@ -17,8 +19,9 @@ from optforge.recipe.recipe import Recipe, overrides_of
 from optforge.reporting.console import size
 from optforge.reporting.progress import Show
 
-MOST_RANKS = 512
+MOST_RANKS = 16_384
 _SEARCHED = ("precision", "compile_mode", "cuda_graphs", "sharding", "pipeline", "checkpointing", "micro_batch")
+_SEARCHED += ("quantization", "tensor_parallel", "context_parallel")  # type: ignore[assignment]
 
 
 def why_it_wins(search: Search, best: Candidate, objective: str) -> str:
@@ -29,17 +32,22 @@ def why_it_wins(search: Search, best: Candidate, objective: str) -> str:
         if key in search.space.fixed or getattr(best.recipe, key) == getattr(plain, key):
             continue
         undone = {key: getattr(plain, key)}
-        if key == "pipeline" and not best.recipe.sharding.is_on:
+        if key in ("pipeline", "tensor_parallel", "context_parallel") and not best.recipe.sharding.is_on:
             undone["sharding"] = plain.sharding
-        if (other := search.candidate(varied(best.recipe, **undone))) is None:
-            continue
         words = " ".join(text for text in best.overrides if text.startswith(key))
-        saved, speed = other.needed_bytes - best.needed_bytes, other.estimate.step_time_ms / best.estimate.step_time_ms
-        if objective == "speed" and speed > 1.005:
+        if (without := varied(best.recipe, **undone)) is None or (step := search.step(without)) is None:
+            continue
+        if search.space.batch_size % step.layout.data_ranks:
+            reasons.append(f"{words} lets {search.ranks} ranks share this batch")
+            continue
+        if objective == "speed" and (speed := search.step_ms(without) / best.estimate.step_time_ms) > 1.005:
             reasons.append(f"{words} is {speed:.2f}x as fast")
-        elif other.estimate.verdict != "fits" and objective == "speed":
+            continue
+        other = search.candidate(without)
+        assert other
+        if other.estimate.verdict != "fits" and objective == "speed":
             reasons.append(f"{words} makes it fit ({size(other.needed_bytes)} without)")
-        elif saved > 0:
+        elif (saved := other.needed_bytes - best.needed_bytes) > 0:
             reasons.append(f"{words} saves {size(saved)}")
     if best.measured:
         reasons.insert(0, f"it was the {'fastest' if objective == 'speed' else 'smallest'} when measured")
@@ -71,6 +79,16 @@ def what_would_fit(search: Search, show: Show) -> str:
     return "\n".join([*lines, *(f"  {each}" for each in helps)])
 
 
+def with_offload(search: Search, show: Show) -> Search | None:
+    """A search with the activations on the host, if that makes something fit."""
+    space, base = search.space, varied(search.space.base, checkpointing=Checkpointing("offload"))
+    if not (base and search.estimator.on_gpu) or "checkpointing" in space.fixed:
+        return None
+    space = replace(space, base=base, fixed={*space.fixed, "checkpointing"})
+    fits = can_fit(search.estimator, space, search.ranks, show)
+    return Search(search.estimator, space, search.ranks, search.steps, show) if fits else None
+
+
 def can_fit(estimator: Estimator, space: Space, ranks: int, show: Show) -> Recipe | None:
     try:
         search = Search(estimator, space, ranks, 1, show)
@@ -81,10 +99,16 @@ def can_fit(estimator: Estimator, space: Space, ranks: int, show: Show) -> Recip
 
 def _likely_leanest(search: Search) -> list[Recipe]:
     """With the narrowest precision and the most sharding, which spares tracing the rest."""
-    recipes = search.leanest()
-    for key, wanted in (("pipeline", Pipeline()), ("sharding", Sharding("full")), ("cuda_graphs", CudaGraphs())):
+    if not (recipes := search.leanest()):
+        return []
+    plainest = {"pipeline": Pipeline(), "sharding": Sharding("full"), "cuda_graphs": CudaGraphs()}
+    for key, wanted in (
+        plainest | {"precision": recipes[-1].precision, "compile_mode": CompileMode("default")}
+    ).items():
         recipes = [recipe for recipe in recipes if getattr(recipe, key) == wanted] or recipes
-    return [recipe for recipe in recipes[::-1] if not recipe.precision.in_tf32 or "precision" in search.space.fixed]
+    by_sharers = {recipe.tensor_parallel * recipe.context_parallel: recipe for recipe in recipes}
+    fewest = [recipe for recipe in recipes if recipe.tensor_parallel * recipe.context_parallel == min(by_sharers)]
+    return list(dict.fromkeys([*fewest, *(by_sharers[count] for count in sorted(by_sharers)[:-3:-1])]))
 
 
 def _helps(estimator: Estimator, space: Space, ranks: int, least: Candidate, show: Show) -> Iterator[str]:
@@ -115,4 +139,4 @@ def _helps(estimator: Estimator, space: Space, ranks: int, least: Candidate, sho
             yield f"a larger GPU: hardware={gpu.name}"
             break
     if not space.allow_lossy and (recipe := can_fit(estimator, freed(allow_lossy=True), ranks, show)):
-        yield f"weights in half precision: plan.allow_lossy=true, for {' '.join(overrides_of(recipe))}"
+        yield f"narrower weights, which change the maths: plan.allow_lossy=true, for {' '.join(overrides_of(recipe))}"

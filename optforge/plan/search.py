@@ -3,6 +3,7 @@
 import functools
 import heapq
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
@@ -13,19 +14,19 @@ from optforge.estimate.estimator import Estimator
 from optforge.estimate.simulated_step import SimulatedStep
 from optforge.estimate.size_search import largest_fitting
 from optforge.plan.candidates import Candidate
+from optforge.plan.sketch import TRUST, Sketch
 from optforge.plan.space import Space, varied
 from optforge.recipe.layout import Layout
 from optforge.recipe.options.checkpointing import Checkpointing
-from optforge.recipe.options.pipeline import Pipeline
-from optforge.recipe.options.sharding import Sharding
 from optforge.recipe.recipe import Recipe, overrides_of
 from optforge.reporting.progress import Show
+from optforge.tracing.course import Course
 from optforge.training.micro_batches import micro_batch_size
 
 _PLAINER_WINS = 0.002  # for each override, so that a tie goes to the plainer recipe
 _CACHE_GAIN = 0.9  # on a CPU a smaller micro-batch may be faster
 _CHECKPOINTING_COSTS = 1.02  # at least, for each level
-_LINEAR = 0.8  # how far a bound trusts that blocks, or stages, are all alike
+_TOKENS_FOR_FULL_SPEED = 16_384
 _SAME_MEMORY = 1.005
 _COMPILE_START_S, _COMPILE_OPERATOR_S = 10.0, 0.05  # with a cold cache
 
@@ -39,21 +40,24 @@ class Search:
         self.estimated: dict[Recipe, Candidate] = {}
         self._refusals: list[RecipeError] = []
         self._steps: dict[Recipe, SimulatedStep | None] = {}
-        self._times: dict[Recipe, tuple[float, dict[str, float]]] = {}
+        self._scaled: dict[Recipe, SimulatedStep | None] = {}
         self._queue: list[tuple[float, int, Callable[[], None]]] = []
         self._numbers = itertools.count()
         self._queued: set[Recipe] = set()
         self._found: list[Candidate] = []
-        self._scores: dict[Recipe, float] = {}
         self._excesses: dict[tuple[Recipe, bool], float] = {}
         self._gain = 1 if estimator.on_gpu else _CACHE_GAIN
         self._top = 1
+        self._sketch = Sketch(estimator, space, ranks, self._scaled_step)
+        self._like = -(-space.batch_size // ranks)  # the micro-batch whose traces are scaled
+        if estimator.on_gpu and space.size:
+            self._like = min(space.batch_size, math.ceil(_TOKENS_FOR_FULL_SPEED / space.size.tokens))
 
     def fastest(self, top: int) -> list[Candidate]:
         """Each entry of the queue has a time that none of its recipes can beat, and is refined when it comes first."""
         self._top = top
         for family in self.families:
-            self._push(0, self._start, family)
+            self._push(self._sketch.arithmetic_ms(family), self._open, family, self.space.checkpointings())
         while self._queue and len(self._found) < top:
             heapq.heappop(self._queue)[2]()
         return sorted(self._found, key=lambda each: self._score(each.recipe))
@@ -93,19 +97,17 @@ class Search:
             self.estimated[recipe] = Candidate(recipe, self.ranks, self.estimator.of_step(step), _compile_s(step))
         return self.estimated[recipe]
 
+    def step_ms(self, recipe: Recipe) -> float:
+        return self.estimator.time_of(self._known(recipe))[0]
+
     def check_any_runs(self) -> None:
-        if not any(self._steps.values()):
+        if not any([*self._steps.values(), *self._scaled.values()]) and not any(map(self.step, self.leanest())):
             raise self._refusals[0]
 
     def step(self, recipe: Recipe) -> SimulatedStep | None:
         """None if a run would refuse it."""
         if recipe not in self._steps:
-            self._show(" ".join(overrides_of(recipe)), len(self._found), self._top)
-            try:
-                self._steps[recipe] = self.estimator.step(recipe, self.ranks)
-            except RecipeError as error:
-                self._steps[recipe] = None
-                self._refusals.append(error)
+            self._steps[recipe] = self._step_unless_refused(recipe, None)
         return self._steps[recipe]
 
     def excess(self, recipe: Recipe, quick: bool = False) -> float:
@@ -115,83 +117,63 @@ class Search:
         return self._excesses[recipe, quick]
 
     def may_fit(self, recipe: Recipe) -> bool:
-        return bool(self.step(recipe)) and self._least_excess(recipe) <= 0 and self.excess(recipe, quick=True) <= 0
+        if self._sketch.arithmetic_ms(recipe) == math.inf:
+            return False
+        return self._least_excess(recipe) <= 0 and self.excess(recipe, quick=True) <= 0
 
     def _push(self, bound: float, action: Callable[..., None], *arguments: Any) -> None:
         later: Callable[[], None] = functools.partial(action, *arguments)
-        heapq.heappush(self._queue, (bound, next(self._numbers), later))
-
-    def _start(self, family: Recipe) -> None:
-        bound = 0.0
-        if family.pipeline.is_on:  # it does at least the arithmetic of the same recipe with no pipeline
-            flat = varied(family, pipeline=Pipeline(), sharding=Sharding("grad_op"), micro_batch=None)
-            if flat and self.step(flat):
-                bound = self._busy_score(flat, self._bubble(family, 1))
-        self._push(bound, self._open, family, self.space.checkpointings())
+        if bound < math.inf:
+            heapq.heappush(self._queue, (bound, next(self._numbers), later))
 
     def _open(self, family: Recipe, levels: list[Checkpointing]) -> None:
-        """The trace of the largest micro-batch bounds the memory and the time of all the smaller ones."""
-        sizes = self.space.micro_batches(family, self.ranks)
-        largest = varied(family, checkpointing=levels[0], micro_batch=sizes[0])
-        if largest and self.step(largest):
-            recipes = list(filter(None, (varied(largest, micro_batch=size) for size in sizes)))
-            self._push(min(self._bound(largest, recipe) for recipe in recipes), self._expand, recipes, levels[1:])
-        elif levels[1:]:
-            self._open(family, levels[1:])
+        """Each micro-batch is bounded by the sketch, then by a scaled trace, and only then gets a trace of its own."""
+        bounds = []
+        for size in self.space.micro_batches(family, self.ranks):
+            if recipe := varied(family, checkpointing=levels[0], micro_batch=size):
+                bounds.append(bound := self._sketched(recipe))
+                fits = self._sketch.excess_bytes(recipe, self._samples(recipe)) <= 0
+                self._push(bound, self._scale if fits else self._checkpoint_some, recipe)
+        if levels[1:]:
+            self._push(min(bounds, default=0) * _CHECKPOINTING_COSTS, self._open, family, levels[1:])
 
-    def _expand(self, recipes: list[Recipe], further: list[Checkpointing]) -> None:
-        largest = recipes[0]
-        too_large = list(itertools.takewhile(lambda r: self._least_excess(largest, self._samples(r)) > 0, recipes))
-        leanest = varied(recipes[-1], checkpointing=self.space.checkpointings()[-1])
-        if too_large and leanest and not self.may_fit(leanest):
-            return
-        rest = recipes[len(too_large) :]
-        # With a pipeline the smaller ones have a smaller bubble. Otherwise each leads to the next.
-        for recipe in rest if largest.pipeline.is_on else rest[:1]:
-            self._offer(recipe, self._bound(largest, recipe))
-        if further:
-            soonest = min(self._bound(largest, recipe) for recipe in recipes)
-            self._push(soonest * _CHECKPOINTING_COSTS, self._open, largest, further)
-        for recipe in too_large if self._may_checkpoint_some(largest) else ():
-            self._push(self._bound(largest, recipe), self._checkpoint_some, recipe, largest)
+    def _scale(self, recipe: Recipe) -> None:
+        if self._scaled_step(recipe) and self._least_excess(recipe) <= 0:
+            self._offer(recipe, self._scaled_score(recipe))
+        else:
+            self._checkpoint_some(recipe)
 
-    def _offer(self, recipe: Recipe | None, bound: float) -> None:
-        if recipe and recipe not in self._queued:
+    def _offer(self, recipe: Recipe, bound: float) -> None:
+        if recipe not in self._queued:
             self._queued.add(recipe)
-            self._push(bound, self._trace, recipe)
-
-    def _trace(self, recipe: Recipe) -> None:
-        if not self.step(recipe):
-            return
-        self._push(self._score(recipe), self._judge, recipe)
-        sizes = self.space.micro_batches(recipe, self.ranks)
-        if not recipe.pipeline.is_on and recipe.checkpointing in self.space.checkpointings():
-            for size in sizes[sizes.index(recipe.micro_batch) + 1 :][:1]:
-                self._offer(varied(recipe, micro_batch=size), self._gain * self._score(recipe))
+            self._push(
+                bound, lambda: self._push(self._score(recipe), self._judge, recipe) if self.step(recipe) else None
+            )
 
     def _judge(self, recipe: Recipe) -> None:
         candidate = self.candidate(recipe) if self.may_fit(recipe) else None
         if candidate and candidate.estimate.verdict == "fits":
             self._found.append(candidate)
-        elif self._may_checkpoint_some(recipe):
-            self._checkpoint_some(recipe, recipe)
+        else:
+            self._checkpoint_some(recipe)
 
-    def _may_checkpoint_some(self, recipe: Recipe) -> bool:
-        return not recipe.checkpointing.is_on and "checkpointing" not in self.space.fixed
-
-    def _checkpoint_some(self, recipe: Recipe, known: Recipe) -> None:
-        """Bounds the time with the fewest blocks that make it fit, by `known`, whose micro-batch is no smaller."""
-        full, samples = varied(known, checkpointing=Checkpointing("full")), self._samples(recipe)
-        if full and self.step(full) and (spare := -self._least_excess(full, samples)) >= 0:
-            over = max(0, self._least_excess(known, samples))
-            bound = _between(self._bound(known, recipe), self._bound(full, recipe), over, spare, recipe)
-            if known == recipe:
-                self._push(bound, self._weigh_blocks, recipe, full)
-            else:
-                self._push(bound, lambda: self._checkpoint_some(recipe, recipe) if self.step(recipe) else None)
+    def _checkpoint_some(self, recipe: Recipe, stage: int = 0) -> None:
+        """Bounds the time with the fewest blocks that make it fit: by the sketch, and then by scaled traces."""
+        full = varied(recipe, checkpointing=Checkpointing("full"))
+        if recipe.checkpointing.is_on or "checkpointing" in self.space.fixed or not full:
+            return
+        if stage == 0:
+            over, spare = (self._sketch.excess_bytes(each, self._samples(each)) for each in (recipe, full))
+            if spare <= 0:
+                bound = _between(self._sketched(recipe), self._sketched(full), max(0, over), -spare, recipe)
+                self._push(bound, self._checkpoint_some, recipe, 1)
+        elif self._scaled_step(recipe) and self._scaled_step(full) and (spare := -self._least_excess(full)) >= 0:
+            over = max(0, self._least_excess(recipe))
+            bound = _between(self._scaled_score(recipe), self._scaled_score(full), over, spare, recipe)
+            self._push(bound, self._weigh_blocks, recipe, full)
 
     def _weigh_blocks(self, recipe: Recipe, full: Recipe) -> None:
-        if self.may_fit(full) and (spare := -self.excess(full)) >= 0:
+        if self.step(recipe) and self.may_fit(full) and (spare := -self.excess(full)) >= 0:
             over = self.excess(recipe, quick=True) + self.excess(full) - self.excess(full, quick=True)
             over = max(1, over)
             bound = _between(self._score(recipe), self._score(full), over, spare, recipe)
@@ -218,46 +200,49 @@ class Search:
         layout = Layout.of(recipe, self.ranks)
         return micro_batch_size(recipe.micro_batch, self.space.batch_size // layout.data_ranks, layout.pipeline)
 
-    def _least_excess(self, recipe: Recipe, samples: int | None = None) -> float:
-        """If it had micro-batches of `samples`."""
-        step = self._known(recipe)
-        scale = 1 if samples is None else min(1, samples / step.samples)
-        return step.least_bytes(scale) - self.estimator.room_bytes(step)
+    def _scaled_step(self, recipe: Recipe) -> SimulatedStep | None:
+        if recipe not in self._scaled:
+            self._scaled[recipe] = self._step_unless_refused(recipe, self._like)
+        return self._scaled[recipe]
 
-    def _bound(self, known: Recipe, other: Recipe) -> float:
-        """A score that `known` cannot beat with the micro-batch of `other`."""
-        if other.micro_batch == known.micro_batch:
-            return self._score(known)
-        if not known.pipeline.is_on:
-            return self._gain * self._score(known)
-        return self._gain * self._busy_score(known, self._bubble(known, self._samples(other)))
+    def _step_unless_refused(self, recipe: Recipe, like: int | None) -> SimulatedStep | None:
+        self._show(" ".join(overrides_of(recipe)), len(self._found), self._top)
+        try:
+            return self.estimator.step(recipe, self.ranks, like)
+        except RecipeError as error:
+            self._refusals.append(error)
+            return None
 
-    def _bubble(self, recipe: Recipe, samples: int) -> float:
-        """The least idle time, as a share of the busy time."""
-        settings = recipe.pipeline
-        passes = self.space.batch_size / Layout.of(recipe, self.ranks).data_ranks / samples * (settings.chunks or 1)
-        return 0 if settings.splits_backward else _LINEAR * (settings.stages - 1) / passes
+    def _least_excess(self, recipe: Recipe) -> float:
+        step = self._steps.get(recipe) or self._scaled_step(recipe)
+        return step.least_bytes() - self.estimator.room_bytes(step.layout) if step else math.inf
 
-    def _busy_score(self, recipe: Recipe, bubble: float) -> float:
-        ms, spent = self._time(recipe)
-        return self._score(recipe) - ms + (spent.get("compute", 0) + spent.get("memory", 0)) * (1 + bubble)
+    def _sketched(self, recipe: Recipe) -> float:
+        plain = self._sketch.plain_step(recipe, recipe.checkpointing)
+        return (
+            self._scored(recipe, plain, self._gain * self._sketch.busy_ms(recipe, self._samples(recipe)))
+            if plain
+            else 0
+        )
 
-    def _time(self, recipe: Recipe) -> tuple[float, dict[str, float]]:
-        if recipe not in self._times:
-            self._times[recipe] = self.estimator.time_of(self._known(recipe))
-        return self._times[recipe]
+    def _scaled_score(self, recipe: Recipe) -> float:
+        step = self._scaled_step(recipe)
+        assert step
+        return self._scored(
+            recipe, step, self.estimator.time_of(step)[0] * (1 if step.samples == self._like else self._gain)
+        )
+
+    def _scored(self, recipe: Recipe, step: SimulatedStep, ms: float) -> float:
+        """With its share of the compile time."""
+        return (ms + 1e3 * _compile_s(step) / self.steps) * (1 + _PLAINER_WINS * len(overrides_of(recipe)))
 
     def _score(self, recipe: Recipe) -> float:
-        """Milliseconds a step, with its share of the compile time."""
-        if recipe not in self._scores:
-            ms = self._time(recipe)[0] + 1e3 * _compile_s(self._known(recipe)) / self.steps
-            self._scores[recipe] = ms * (1 + _PLAINER_WINS * len(overrides_of(recipe)))
-        return self._scores[recipe]
+        return self._scored(recipe, self._known(recipe), self.step_ms(recipe))
 
 
 def _between(plain: float, full: float, over: float, spare: float, recipe: Recipe) -> float:
     """The score where a line from no checkpointing to full meets the limit. A pipeline may recompute while it waits."""
-    share = _LINEAR * over / (over + spare or 1) if not recipe.pipeline.is_on else 0
+    share = TRUST * over / (over + spare or 1) / (2 if recipe.pipeline.is_on else 1)
     return plain + share * max(0, full - plain)
 
 
@@ -265,11 +250,17 @@ def _compile_s(step: SimulatedStep) -> float:
     """Blocks that run the same operators are compiled once."""
     if not step.simulation.recipe.compile_mode.is_on:
         return 0.0
-    trace, operators = step.simulation.traced.trace, defaultdict(list)
-    by_block = step.simulation.recipe.compile_mode.by_block and trace.blocks
+    traced, by_block = step.simulation.traced, step.simulation.recipe.compile_mode.by_block
+    if (key := ("compile", by_block, traced.repeats)) not in traced.costs:
+        traced.costs[key] = _COMPILE_START_S + _COMPILE_OPERATOR_S * _operators_compiled(traced.course, by_block)
+    return traced.costs[key]
+
+
+def _operators_compiled(course: Course, by_block: bool) -> int:
+    trace, operators = course.trace, defaultdict(list)
+    by_block = by_block and bool(trace.blocks)
     for event in trace.events:
         if event.phase != "update" and not event.is_view and (not by_block or trace.calls[event.call] in trace.blocks):
             operators[event.call].append(event.op.name)
     kinds = {frozenset(names): len(names) for names in operators.values()}
-    count = sum(kinds.values()) if by_block else sum(map(len, operators.values()))
-    return _COMPILE_START_S + _COMPILE_OPERATOR_S * count
+    return sum(kinds.values()) if by_block else sum(len(operators[call]) for call, _ in course.order)

@@ -1,18 +1,31 @@
 """The recipes that a plan may choose from."""
 
 import itertools
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from optforge.errors import RecipeError
 from optforge.recipe.hardware import Hardware
 from optforge.recipe.layout import Layout
 from optforge.recipe.options.checkpointing import Checkpointing
 from optforge.recipe.options.option import Machine, PlanScope
+from optforge.recipe.options.sharing import sharing_options
 from optforge.recipe.recipe import Recipe, check_hardware, options_of
 from optforge.training.micro_batches import micro_batch_size
+
+_OF_THE_LAYOUT = ("sharding", "pipeline", "tensor_parallel", "context_parallel")
+
+
+class ModelSize(NamedTuple):
+    """In elements, and for one sample."""
+
+    trained: int
+    frozen: int
+    state: float  # of the optimizer, as if all were fp32
+    flops: float
+    tokens: float
 
 
 @dataclass(frozen=True)
@@ -24,23 +37,36 @@ class Space:
     keeps_split: bool = False  # for a model whose samples are coupled
     can_capture: bool = True
     is_survey: bool = False  # of many GPUs, which has time for the main techniques only
+    size: ModelSize | None = None
 
     def families(self, hardware: Hardware, ranks: int) -> list[Recipe]:
         """All that is left to choose in each is its checkpointing and micro-batch. Raises why, if there is none."""
         scope = PlanScope(hardware.machine, ranks, self.allow_lossy, self.keeps_split, self.can_capture, self.is_survey)
-        offered = {group: each.plan_options(scope) for group, each in options_of(self.base).items()}
-        choices = {group: values for group, values in offered.items() if values and group != "checkpointing"}
-        options: Any = [[getattr(self.base, key)] if key in self.fixed else values for key, values in choices.items()]
-        found, refusals = [], []
-        for values in itertools.product(*options):
-            try:
-                recipe = replace(self.base, **dict(zip(choices, values, strict=True)))
-                check_hardware(recipe, hardware.machine)
-                (layout := Layout.of(recipe, ranks)).check_batch(self.batch_size)
-                if "sharding" in self.fixed or _is_distinct(recipe, layout):
-                    found.append(recipe)
-            except RecipeError as error:
-                refusals.append(error)
+        scope = scope._replace(is_mostly_frozen=bool(self.size and self.size.frozen > self.size.trained))
+        offered: dict[str, Any] = {group: each.plan_options(scope) for group, each in options_of(self.base).items()}
+        offered |= sharing_options(scope, hardware.gpus_per_node, self.batch_size, self.size.tokens if self.size else 0)
+        free = {key: values for key, values in offered.items() if values and key not in {*self.fixed, "checkpointing"}}
+        refusals: list[RecipeError] = []
+
+        def allowed(base: Recipe, keys: list[str], check: Callable[[Recipe], bool]) -> Iterator[Recipe]:
+            for values in itertools.product(*(free[key] for key in keys)):
+                try:
+                    if check(recipe := replace(base, **dict(zip(keys, values, strict=True)))):
+                        yield recipe
+                except RecipeError as error:
+                    refusals.append(error)
+
+        def has_layout(recipe: Recipe) -> bool:
+            (layout := Layout.of(recipe, ranks, hardware.gpus_per_node)).check_batch(self.batch_size)
+            fills_stages = "pipeline" in self.fixed or self.batch_size >= layout.data_ranks * layout.pipeline
+            return fills_stages and ("sharding" in self.fixed or _is_distinct(recipe, layout))
+
+        def runs(recipe: Recipe) -> bool:
+            check_hardware(recipe, hardware.machine)
+            return True
+
+        layouts = allowed(self.base, [key for key in free if key in _OF_THE_LAYOUT], has_layout)
+        found = [each for base in layouts for each in allowed(base, [k for k in free if k not in _OF_THE_LAYOUT], runs)]
         if not found:
             raise refusals[0]
         return found
@@ -68,9 +94,11 @@ class Space:
 def _is_distinct(recipe: Recipe, layout: Layout) -> bool:
     """A stage on one rank has nothing to shard, and on several all of FSDP2's options do the same."""
     sharding = recipe.sharding
+    if layout.pipeline == 1 and layout.tensor > 1 and layout.weight_ranks == 1:
+        return not sharding.is_on
     if layout.pipeline == 1:
-        return True
-    return sharding.keeps_whole or sharding.frees_after_forward if layout.data_ranks > 1 else not sharding.is_on
+        return not sharding.is_hybrid or min(layout.shard, layout.replicate) > 1
+    return sharding.keeps_whole or sharding.frees_after_forward if layout.weight_ranks > 1 else not sharding.is_on
 
 
 def varied(recipe: Recipe, **changes: Any) -> Recipe | None:

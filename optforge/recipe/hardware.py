@@ -35,8 +35,8 @@ class Hardware:
         return Machine(self.capability != (0, 0), self.capability)
 
     def flops(self, unit: str) -> float:
-        """`unit` is fp32, tf32 or half."""
-        return getattr(self, f"{unit}_tflops") * 1e12
+        """`unit` is fp32, tf32, half or fp8. Every GPU that has fp8 runs it at twice the rate of half."""
+        return 2 * self.flops("half") if unit == "fp8" else getattr(self, f"{unit}_tflops") * 1e12
 
 
 @functools.cache

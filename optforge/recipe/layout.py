@@ -52,6 +52,11 @@ class Layout(NamedTuple):
         return self.replicate * self.shard
 
     @property
+    def weight_ranks(self) -> int:
+        """Those that average a weight's gradient."""
+        return self.data_ranks * self.context
+
+    @property
     def sample_ranks(self) -> int:
         """Those of one stage that compute each sample together."""
         return self.context * self.tensor

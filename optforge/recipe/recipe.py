@@ -100,7 +100,8 @@ def tolerance_of(recipe: Recipe) -> Tolerance:
 def as_traced(recipe: Recipe, machine: Machine) -> Recipe:
     """The part of a recipe that changes which operators run, in a form that one CPU accepts."""
     options: dict[str, Any] = {group: each.as_traced(recipe, machine) for group, each in options_of(recipe).items()}
-    return Recipe(**options, clip_norm=recipe.clip_norm)
+    sizes = {"tensor_parallel": recipe.tensor_parallel, "context_parallel": recipe.context_parallel}
+    return Recipe(**options, **sizes, clip_norm=recipe.clip_norm)  # type: ignore[arg-type]
 
 
 def for_frozen_model(recipe: Recipe) -> Recipe:

@@ -441,3 +441,13 @@ def syncs_batch_norm(strategy: Any) -> bool:
 def keep_samplers(trainer: Any) -> None:
     """Under a DDPStrategy, Lightning would shuffle a loader that it leaves as it is on one device."""
     trainer._accelerator_connector.use_distributed_sampler = False
+
+
+@contextmanager
+def without_last_children(holder: torch.nn.Module, count: int) -> Iterator[None]:
+    whole = holder._modules
+    holder._modules = dict(list(whole.items())[:-count])
+    try:
+        yield
+    finally:
+        holder._modules = whole

@@ -11,7 +11,7 @@ from torch import nn
 from optforge.recipe.recipe import Recipe
 from optforge.techniques.patches import Patches
 from optforge.tracing.layers import Skeleton
-from optforge.tracing.trace import TracedStep
+from optforge.tracing.traced_step import TracedStep
 
 
 @dataclass(frozen=True)

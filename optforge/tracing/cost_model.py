@@ -1,5 +1,6 @@
 """How long the events of a trace take, on the device and on the host that launches them."""
 
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
@@ -18,6 +19,7 @@ class Cost(NamedTuple):
     memory_ms: float = 0.0
     host_ms: float = 0.0
     launches: float = 0.0
+    network_ms: float = 0.0  # of collectives that the next operator waits for
 
     @property
     def device_ms(self) -> float:
@@ -25,6 +27,10 @@ class Cost(NamedTuple):
 
     def times(self, factor: float) -> "Cost":
         return Cost(*(factor * part for part in self))
+
+
+def summed(costs: Iterable[Cost]) -> Cost:
+    return Cost(*map(sum, zip(*costs, strict=True)))
 
 
 class CostModel:
@@ -38,6 +44,7 @@ class CostModel:
         self.hardware, self.curve_of, self.tf32 = hardware, curve_of, tf32
         self.notes: list[str] = []
         self._costs: dict[Op, Cost] = {}
+        self.of_work = functools.cache(self._of_work)
 
     def prepare(self, traces: Iterable[StepTrace]) -> None:
         """Called with the traces that `cost` will be asked about."""
@@ -47,7 +54,7 @@ class CostModel:
         for group, members in itertools.groupby(events, lambda event: event.group):
             run = list(members)
             costs += map(self._eager, run) if group is None else [self._fused(run, trace)]
-        return Cost(*map(sum, zip(*costs, strict=True)))
+        return summed(costs)
 
     def collective_ms(self, kind: str, nbytes: float, ranks: int, stride: int = 1) -> float:
         return collective_ms(kind, nbytes, ranks, self.hardware, stride)
@@ -55,13 +62,15 @@ class CostModel:
     def of_operator(self, op: Op) -> Cost:
         return self.of_work(work_of(op, self.tf32))
 
-    def of_work(self, work: Work) -> Cost:
+    def _of_work(self, work: Work) -> Cost:
         if not work.launches:
             return Cost(host_ms=VIEW_SHARE * self.host_ms)
         curve = self.curve_of(work.kind, self.hardware)
         (compute, memory), total = curve.parts_ms(work, self.hardware), curve.total_ms(work, self.hardware)
         by_compute = work.is_arithmetic and compute > memory
-        return Cost(total if by_compute else 0, 0 if by_compute else total, self.host_ms * work.launches, work.launches)
+        casts = self.of_work(Work("pointwise", "fp32", 0, work.cast_bytes)).memory_ms if work.cast_bytes else 0
+        compute, memory = (total, casts) if by_compute else (0, total + casts)
+        return Cost(compute, memory, self.host_ms * work.launches, work.launches)
 
     def _eager(self, event: Event) -> Cost:
         if event.is_view:

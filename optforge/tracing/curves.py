@@ -17,6 +17,7 @@ SLOWDOWNS = (1.03, 1.37)
 _LIKE = {
     "matmul_unaligned": "matmul_half",
     "matmul_tf32": "matmul_half",
+    "matmul_fp8": "matmul_half",
     "convolution_half": "convolution_tf32",
     "convolution_fp32": "matmul_fp32",
     "recurrent": "convolution_tf32",

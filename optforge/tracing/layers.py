@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -17,6 +17,7 @@ from optforge.runtime.randomness import random_state, set_random_state
 from optforge.runtime.trees import as_arguments, map_tensors, tensors_in
 from optforge.tracing.as_cuda import as_on
 from optforge.tracing.operator_costs import model_flops
+from optforge.tracing.repeats import Repeats
 from optforge.tracing.tracer import OperatorCall, Tracer
 from optforge.tracing.weightless import weightless_copy
 
@@ -49,6 +50,26 @@ class LayerTrace:
     calls: list[Call]
     result: Call  # what follows the last layer, up to the model's output
     changed_buffers: list[str]  # by code that is in no layer
+
+    def spread(self, repeats: Repeats) -> "LayerTrace":
+        """With the calls of the blocks that were left out."""
+        order = repeats.order([call.name for call in self.calls])
+
+        def moved(source: Source, shift: int) -> Source:
+            if source.kind not in ("output", "inside"):
+                return Source("weight", repeats.shifted(source.key, shift)) if source.kind == "weight" else source
+            call = source.key[0] if source.kind == "output" else source.key
+            is_early = call + 2 * repeats.period < first_copy  # such as a table for all blocks
+            place = call if is_early else call + shift
+            return Source(source.kind, (place, source.key[1]) if source.kind == "output" else place)
+
+        def copy(call: Call, shift: int) -> Call:
+            needs = {moved(source, shift) for source in call.needs}
+            return replace(call, name=repeats.shifted(call.name, shift), needs=needs)
+
+        first_copy = next((place for place, (_, shift) in enumerate(order) if shift), len(order))
+        calls = [copy(self.calls[call], shift) for call, shift in order]
+        return LayerTrace(calls, copy(self.result, len(calls) - len(self.calls)), self.changed_buffers)
 
 
 class Skeleton:

@@ -16,6 +16,7 @@ _SHAPE_ONLY = ("zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", 
 _GATHERS = ("embedding", "index", "index_select", "gather", "nll_loss_forward", "nll_loss2d_forward")
 _MATMULS = ("mm", "addmm", "addmm_", "bmm", "baddbmm", "mv", "addmv")
 _GROUPED = ("_grouped_mm", "grouped_product", "grouped_outer_product")
+_NOT_FUSED = ("foreach", "depthwise", "collective")
 _EXTREMES = ("amax", "amin", "max", "min", "argmax")
 _REDUCTIONS = ("sum", "mean", "var", "var_mean", "linalg_vector_norm", "any", "all", *_EXTREMES)
 # Other operators that do little arithmetic for each byte, by a word in their names. Pointwise ones have a tag.
@@ -25,18 +26,23 @@ _MEMORY_BOUND = re.compile(
     r"|where|equal|isin|nonzero|std|prod|dot|logsumexp|searchsorted|bucketize|im2col|col2im|polar|complex|floor_divide"
     r"|sigmoid|hard\w+|mish|softplus|shuffle|unshuffle|zeros|ones|full|eye|arange|linspace|scalar|rand\w*|bernoulli|uniform)(_|$)"
 )
+COLLECTIVE = "optforge.collective.default"
+# For each element of a float8 operand. Compiled: its maximum, a read and a write, shared by the two products that use
+# it. Eager: torchao's abs, max, widening, scaling, clamp and narrowing, and for every other operand a transposed copy.
+_FLOAT8_CASTS = {"compiled": (3, 2), "eager": (34, 24)}  # bytes, and a product's launches
 _TENSORS_A_LAUNCH = 48  # of a foreach operator, roughly
 _BLOCKS_AT_ONCE = 132 * 16  # of a reduction, on the largest GPUs
 
 
 class Work(NamedTuple):
     kind: str  # operators of one kind share a fitted curve
-    unit: str  # the ceiling of its arithmetic: fp32, tf32 or half
+    unit: str  # the ceiling of its arithmetic: fp32, tf32, half or fp8
     flops: float
     nbytes: float
     depth: float = math.inf  # the length of its sums; short ones run slower
     breadth: float = math.inf  # its independent results; few leave the GPU partly idle
     launches: int = 1
+    cast_bytes: float = 0  # that other kernels move to prepare its operands
 
     @property
     def is_arithmetic(self) -> bool:
@@ -48,6 +54,8 @@ def work_of(op: Op, tf32: bool = False) -> Work:
     base, inputs, outputs = op.base, op.inputs, op.outputs
     if base in _NO_KERNEL or not outputs:
         return Work("none", "fp32", 0, 0, launches=0)
+    if op.name == COLLECTIVE:  # its time hangs on the layout
+        return Work("collective", "fp32", 0, 0, launches=3)
     written = sum(spec.nbytes for spec in outputs)
     moved = written + sum(spec.nbytes for spec in (inputs[1:] if base == "copy_" else inputs))
     is_half = (inputs or outputs)[0].dtype.itemsize < 4
@@ -79,7 +87,7 @@ def work_of(op: Op, tf32: bool = False) -> Work:
 def has_known_cost(op: Op) -> bool:
     """If not, `work_of` has counted its memory traffic and none of its arithmetic."""
     work, base = work_of(op), op.base
-    if work.is_arithmetic or work.kind in ("none", "foreach", "depthwise") or torch.Tag.pointwise in op.operator.tags:
+    if work.is_arithmetic or work.kind in ("none", *_NOT_FUSED) or torch.Tag.pointwise in op.operator.tags:
         return True
     listed = base in (*_SHAPE_ONLY, *_REDUCTIONS) or _MEMORY_BOUND.search(base)
     return op.name.startswith("aten.") and bool(listed)
@@ -121,7 +129,7 @@ def model_flops(op: Op) -> float:
 def is_fusable(op: Op) -> bool:
     """Whether Inductor writes the kernel itself, and so can merge it with its neighbours."""
     work = work_of(op)
-    return not work.is_arithmetic and work.kind not in ("foreach", "depthwise")
+    return not work.is_arithmetic and work.kind not in _NOT_FUSED
 
 
 def _staging_bytes(summed: Spec, dims: tuple[int, ...], columns: int) -> int:
@@ -152,6 +160,10 @@ def _memory_kind(op: Op) -> str:
 def _matmul(op: Op, unit: str, moved: int) -> Work:
     left, right = op.inputs[-2:]
     depth, breadth = left.shape[-1], op.outputs[0].numel
+    if casts := dict(op.kwargs).get("float8"):
+        (each, launches), elements = _FLOAT8_CASTS[casts[0]], left.numel + right.numel
+        flops, cast = 2 * depth * breadth, (each + casts[1]) * elements
+        return Work("matmul_fp8", "fp8", flops, moved - elements, depth, breadth, 1 + launches, cast)
     leading = [max(spec.strides[-2:]) for spec in (left, right, op.outputs[0])]
     odd = unit == "half" and any(step % 8 for step in leading)  # tensor cores load 16 bytes at a time
     return Work(f"matmul_{'unaligned' if odd else unit}", unit, 2 * depth * breadth, moved, depth, breadth)

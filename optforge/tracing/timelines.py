@@ -17,9 +17,11 @@ class Timelines:
         self._pending = 0.0
 
     def work(self, cost: Cost) -> None:
-        self.host = (self.host if self.concurrent else self.device + cost.device_ms) + cost.host_ms
+        self.host = (self.host if self.concurrent else self.device + cost.device_ms + cost.network_ms) + cost.host_ms
         self.device += cost.device_ms
-        self.spent.update(compute=cost.compute_ms, memory=cost.memory_ms)  # type: ignore[call-overload]
+        self.spent["compute"] += cost.compute_ms  # type: ignore[assignment]
+        self.spent["memory"] += cost.memory_ms  # type: ignore[assignment]
+        self.wait(self.device + cost.network_ms)
         self.wait(self.host, "host")
         self._queued.append((self.device, cost.launches))
         self._pending += cost.launches

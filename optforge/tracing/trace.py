@@ -13,7 +13,6 @@ import torch
 from torch import Tensor, nn
 
 from optforge.runtime import private
-from optforge.tracing.operator_costs import scratch_on_gpu
 from optforge.tracing.operators import Op
 from optforge.tracing.tracer import OperatorCall
 
@@ -83,24 +82,6 @@ class StepTrace:
         return saved
 
 
-@dataclass
-class TracedStep:
-    """A trace, and what the techniques' `cost` has added that a trace cannot see."""
-
-    trace: StepTrace
-    flops: float
-    tokens: int
-    notes: list[str]  # on what was assumed, or is not known
-    checkpointed: dict[str, bool]
-    fusions: list[str]
-    widening: dict[str, float]  # of each weight's shards, over the half copy that the trace has
-    tests_values: bool = False
-    scratch: Callable[[Op], int] = scratch_on_gpu  # the bytes that an operator takes only while it runs
-    launches_compiled: bool = True  # whether the host launches each compiled kernel, rather than a graph of them
-    uses_host: bool = True  # false if the whole step is one graph
-    costs: dict[Any, Any] = field(default_factory=dict)  # of its segments, for each cost model
-
-
 class Recorder:
     """Give `note` every operator call of one step."""
 
@@ -135,6 +116,8 @@ class Recorder:
             for number, source in zip(made, reads, strict=False):  # a foreach operator has an input for each output
                 self.buffers[number].weight = self.buffers[source].weight
         self.events.append(Event(call.op, self._phase, self._call, self._in_layer, reads, made))
+        if self._phase == "forward" and not self._in_layer and len(self.events) > 1 and all(_is_scalar(t) for t in call.outputs):
+            self.events[-1].call = self.events[-2].call  # a hook's stand-in for the layer's output, which frees its input
         self.events[-1].recomputed = self._phase == "backward" and torch.is_grad_enabled()
 
     def finish(self, optimizer: torch.optim.Optimizer, blocks: Iterable[nn.Module]) -> StepTrace:
@@ -226,3 +209,7 @@ class Recorder:
                 last |= {n: event for n in (*event.made, *event.reads) if self.buffers[n].role == "gradients"}
         for number, event in last.items():
             event.finished.append(number)
+
+
+def _is_scalar(tensor: Tensor) -> bool:
+    return tensor.untyped_storage().nbytes() <= tensor.element_size()

@@ -43,6 +43,8 @@ def weightless_copy(model: nn.Module, fix: str, casts: Mapping[int, torch.dtype]
     derived = [t for module in model.modules() for t in vars(module).values() if isinstance(t, Tensor) and t.grad_fn]
     copies: dict[int, Any] = {id(tensor): stand_in(tensor) for tensor in derived}  # as weight_norm leaves them
     copies |= {id(w): nn.Parameter(stand_in(w), w.requires_grad) for w in model.parameters()}
+    for weight in model.parameters():
+        vars(copies[id(weight)]).update({key: mark for key, mark in vars(weight).items() if isinstance(mark, bool)})
     copies |= {id(b): stand_in(b) if b.is_meta or lacks_values(b) else b.to("cpu", copy=True) for b in model.buffers()}
     try:
         return copy.deepcopy(model, copies)

@@ -1,6 +1,7 @@
 """Builds a run: the mesh, the techniques in their order, the parallelism, and the trainer."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -58,10 +59,12 @@ def assemble(
     tensor_plan: Mapping[str, Any] | None = None,
 ) -> Run:
     check_hardware(recipe, machine_of(device))
-    Layout.of(recipe, launched_ranks())  # refuses before the ranks wait for each other
+    # A trace is of the first of the ranks that share a sample, with stand-ins for the others.
+    spread = replace(recipe, tensor_parallel=1, context_parallel=1) if tracing_alone.get() else recipe
+    Layout.of(spread, launched_ranks())  # refuses before the ranks wait for each other
     if recipe.pipeline.is_on and weights is not None and sample is None:
         raise RecipeError("A pipeline loads each stage's own weights, so it needs a batch first. Pass sample=(x, y).")
-    mesh = Mesh(World(device, alone=runs_alone(recipe) or tracing_alone.get()), recipe)
+    mesh = Mesh(World(device, alone=runs_alone(recipe) or tracing_alone.get()), spread)
     validation.check_ranks_agree(model, recipe, mesh.all_ranks)
     if not members_of(optimizer):
         _freeze(model, recipe)
@@ -84,7 +87,7 @@ def assemble(
         placement.packings = {id(model.get_parameter(name)): each for name, each in target.quantized.items()}
         setup = Setup(target, mesh, Lockstep(mesh.stage_group), placement, sharing)
         stands_in = tracing_alone.get() and recipe.gathers_in_half
-        backend = AsGathered(setup) if stands_in else parallelism_of(recipe).apply(setup)
+        backend = AsGathered(setup) if stands_in else parallelism_of(spread).apply(setup)
         captures = recipe.cuda_graphs.is_on
         if fused := any([_prepare(member, backend) for member in members_of(optimizer)]):  # noqa: C419
             target.note_fusion("optimizer")

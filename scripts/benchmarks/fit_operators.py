@@ -52,9 +52,10 @@ def _matmuls(folder: Path) -> Iterator[Row]:
             m, n, k, count = row["m"], row["n"], row["k"], row.get("batch", 1)
             if row.get("op") == "linear":
                 m, count = m * count, 1
-            if row.get("dtype") != "fp8" and m * count >= _FEWEST_ROWS:
-                nbytes = size * count * (m * k + k * n + m * n)
-                work = Work(f"matmul_{unit}", unit, 2 * count * m * n * k, nbytes, k, count * m * n)
+            own, operand = ("fp8", 1) if row.get("dtype") == "fp8" else (unit, size)
+            if m * count >= _FEWEST_ROWS:
+                nbytes = count * (operand * (m * k + k * n) + size * m * n)
+                work = Work(f"matmul_{own}", own, 2 * count * m * n * k, nbytes, k, count * m * n)
                 yield row["gpu"], work, row["latency_ms"]
 
 

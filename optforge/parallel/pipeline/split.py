@@ -1,6 +1,7 @@
 """Where a traced model can be cut, and where it is best cut."""
 
 import functools
+import itertools
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from optforge.recipe.options.pipeline import Pipeline
 from optforge.runtime import private
 from optforge.runtime.trees import tensors_in
 from optforge.tracing.layers import Call, LayerTrace
+from optforge.tracing.repeats import WHOLE, Repeats
 
 Value = tuple[int, int]  # a call, and a place among the tensors of its output
 
@@ -93,6 +95,7 @@ class SplitPlanner:
     shards: int  # ranks over which a stage's weights are spread
     checkpointed: dict[str, bool]  # layers, and whether they keep their matmuls' results
     holds_logits: bool
+    repeats: Repeats = WHOLE  # if `model` lacks blocks that the trace has
 
     def plan(self) -> Split:
         calls, settings = self.trace.calls, self.settings
@@ -107,7 +110,7 @@ class SplitPlanner:
             len(calls),
             settings.all_chunks,
             cuts,
-            lambda *run: self._cost(*run) if self._memory(*run) <= limit else math.inf,
+            lambda *run: self._cost(*run) if limit == math.inf or self._memory(*run) <= limit else math.inf,
         )
         if worst == math.inf:
             least = partition(len(calls), settings.all_chunks, cuts, self._memory)[0] * (settings.chunks or 1) / 2**20
@@ -154,31 +157,40 @@ class SplitPlanner:
 
     @functools.cached_property
     def _named(self) -> dict[str, Tensor]:
-        return dict(self.model.named_parameters())
+        return self.repeats.spread(dict(self.model.named_parameters()))
 
     @functools.cached_property
     def _by_call(self) -> list[set[str]]:
-        names = {weight: name for name, weight in self._named.items()}
-        return [
-            weights_read(self.trace, index, index + 1)
-            | {names[w] for w in self.model.get_submodule(call.name).parameters()}
-            for index, call in enumerate(self.trace.calls)
-        ]
+        names, repeats = {weight: name for name, weight in self.model.named_parameters()}, self.repeats
+        held = {
+            repeats.shifted(name, shift): {repeats.shifted(names[weight], shift) for weight in module.parameters()}
+            for name, module in self.model.named_modules(remove_duplicate=False)
+            for shift in repeats.shifts_of(name)
+            if repeats.shifted(name, shift) in self._called
+        }
+        return [weights_read(self.trace, n, n + 1) | held[call.name] for n, call in enumerate(self.trace.calls)]
+
+    @functools.cached_property
+    def _called(self) -> set[str]:
+        return {call.name for call in self.trace.calls}
 
     def _weights(self, first: int, end: int) -> set[str]:
         return set().union(*self._by_call[first:end])
 
     def _cost(self, _: int, first: int, end: int) -> float:
+        return self._costs_so_far[end] - self._costs_so_far[first]
+
+    @functools.cached_property
+    def _costs_so_far(self) -> list[float]:
         """In FLOPs. The backward pass is twice the forward, and makes and adds up a gradient of each weight."""
-        cost, per_byte = 0.0, _FLOPS_PER_BYTE[self.device.type]
-        for call, names in zip(self.trace.calls[first:end], self._by_call[first:end], strict=True):
+        costs, per_byte, result = [0.0], _FLOPS_PER_BYTE[self.device.type], self.trace.result
+        for call, names in zip(self.trace.calls, self._by_call, strict=True):
             passes = 3 + (self.checkpointed.get(call.name) is False)
             gradient_bytes = sum(self._named[name].nbytes for name in names if self._named[name].requires_grad)
-            cost += passes * (call.flops + per_byte * call.moved_bytes) + 4 * per_byte * gradient_bytes
-        if end == len(self.trace.calls):  # and the loss goes over the output a few times
-            result = self.trace.result
-            cost += 3 * (result.flops + per_byte * (result.moved_bytes + 2 * self._output_bytes))
-        return cost
+            costs.append(passes * (call.flops + per_byte * call.moved_bytes) + 4 * per_byte * gradient_bytes)
+        # And the loss goes over the output a few times.
+        costs[-1] += 3 * (result.flops + per_byte * (result.moved_bytes + 2 * self._output_bytes))
+        return list(itertools.accumulate(costs))
 
     def _memory(self, chunk: int, first: int, end: int) -> int:
         weights = [self._named[name] for name in self._weights(first, end)]

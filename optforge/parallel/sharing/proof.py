@@ -31,6 +31,7 @@ _ROWS, _POSITIONS = 2, 23  # a length that no other dimension is likely to have,
 _FEWER = 7  # for a model with a shorter context
 _AGREEMENT = 1e-3
 _FIX = "Use tensor_parallel=1 and context_parallel=1."
+_NO_ATTENTION = "no block of it calls scaled_dot_product_attention or transformers' attention interface"
 _DIFFERS = "its outputs differ"
 
 
@@ -76,7 +77,7 @@ class Proof:
                 patches.set_forward(
                     self.decoder.module, split.around_decoder(forward_of(*self.decoder)), self.decoder[1]
                 )
-            cause = "no block of it calls scaled_dot_product_attention or transformers' attention interface"
+            cause = _NO_ATTENTION
             for way in self._ways(split, seen):
                 split.way = way
                 cause = next(filter(None, sharers.gather(self._objection(call, expected, split, seen))), "")
@@ -84,6 +85,19 @@ class Proof:
                     return split.way
                 self.whole_between_layers = cause if split.way.over_tensor else self.whole_between_layers
         raise RecipeError(self._refusal(split, cause))
+
+    def likely_way(self, arguments: Any = None) -> Way:
+        """For an estimate, which has no values to compare: the first that `way` would try."""
+        seen = _Seen()
+        if self.split.context.size > 1:
+            with Patches() as patches, self.trade.in_place(), torch.no_grad():
+                drop_generation_cache(self.model, patches)
+                seen = self._whole_pass(arguments, self.trade)[2]
+            if any(isinstance(module, nn.Conv1d) for block in self.blocks for module in block.modules()):
+                raise RecipeError(self._refusal(self.split, "its blocks have convolutions"))
+        for way in self._ways(self.split, seen):
+            return way
+        raise RecipeError(self._refusal(self.split, _NO_ATTENTION))
 
     def _ways(self, split: SequenceSplit, seen: _Seen) -> Iterator[Way]:
         in_blocks = [module for block in self.blocks for module in block.modules()]

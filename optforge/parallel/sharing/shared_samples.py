@@ -23,6 +23,7 @@ from optforge.parallel.sharing.tensor_plan import TensorPlan, styles_by_name
 from optforge.runtime import private
 from optforge.runtime.collectives import Ranks, shapes_only
 from optforge.runtime.scattered import Scattered
+from optforge.runtime.world import tracing_alone
 from optforge.techniques.fusions.chunked_loss import LossShards
 from optforge.techniques.fusions.vocab_loss import find_vocabulary_head
 from optforge.techniques.huggingface import drop_generation_cache
@@ -39,12 +40,13 @@ class SharedSamples:
     def __init__(self, target: Transformed, mesh: Mesh, plan: TensorPlan | None) -> None:
         self.target, self.mesh, model = target, mesh, target.model
         self._groups = mesh.tensor_group, mesh.group("context")
-        tensor, context = map(Ranks.of, self._groups)
+        self._is_traced, sizes = tracing_alone.get(), (target.recipe.tensor_parallel, target.recipe.context_parallel)
+        tensor, context = map(Ranks, sizes) if self._is_traced else map(Ranks.of, self._groups)
         _warn_across_machines(mesh)
         styles = styles_by_name(model, plan) if tensor.size > 1 else {}
         if styles and (sparse := [name for name, each in model.named_modules() if getattr(each, "sparse", 0) is True]):
             raise RecipeError(f"{sparse[0]} has sparse gradients, which tensor_parallel cannot sum. Use sparse=False.")
-        on_host = (Ranks.of(group, on_host=True) for group in self._groups)
+        on_host = (tensor, context) if self._is_traced else [Ranks.of(group, on_host=True) for group in self._groups]
         self._proof: Proof | None = Proof(model, target.blocks, styles, *on_host)
         head = find_vocabulary_head(model) or _last_linear(model, target.blocks)
         self.split, self._facts = SequenceSplit(target.blocks, tensor, context), dict[str, Any]()
@@ -53,10 +55,10 @@ class SharedSamples:
         lasting, self._hooks = Patches(), target.patches.enter_context(Patches())
         target.patches.callback(lambda: None if any(map(cut_of, model.parameters())) else lasting.close())
         cutter = Cutter(model, self.split, lasting)
-        cutter.apply(styles, mesh.device_mesh["tensor"] if styles else None)
+        cutter.apply(styles, mesh.device_mesh["tensor"] if styles and not self._is_traced else None)
         self.cuts: dict[str, Cut] = {name: cutter.cuts[w] for name, w in model.named_parameters() if w in cutter.cuts}
         target.cuts = self.cuts
-        if target.optimizer:
+        if target.optimizer and not self._is_traced:
             check_survives_cuts(
                 target.optimizer, {model.get_parameter(name): name for name in self.cuts}, target.device
             )
@@ -98,6 +100,9 @@ class SharedSamples:
         if self._proof is None:
             return
         tensor, context = self._groups
+        if self._is_traced:
+            self.split.way, self._proof = self._proof.likely_way(arguments), None
+            return
         way = self.split.way = self._proof.way(self.mesh.sample_group, arguments)
         if tensor.size > 1:
             why = {"sequence_whole_because": self._proof.whole_between_layers or "it has no blocks"}

@@ -40,7 +40,7 @@ class Checkpointing(Option):
 
     def unchecked(self, recipe: Any, machine: Machine, ranks: int) -> Iterator[str]:
         if self.offloads:
-            yield "checkpointing=offload, which is counted as full and so needs less than this"
+            yield "checkpointing=offload"
 
     @classmethod
     def plan_options(cls, scope: PlanScope) -> list[Self]:

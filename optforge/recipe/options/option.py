@@ -22,6 +22,7 @@ class PlanScope(NamedTuple):
     keeps_split: bool = False  # for a model whose samples are coupled
     can_capture: bool = True
     is_survey: bool = False  # of many GPUs, which has time for the main techniques only
+    is_mostly_frozen: bool = False
 
 
 class Tolerance(NamedTuple):

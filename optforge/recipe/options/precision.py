@@ -90,7 +90,8 @@ class Precision(Option):
     @classmethod
     def plan_options(cls, scope: PlanScope) -> list[Any]:
         half = cls("fp16" if scope.machine.cuda and not scope.machine.from_ampere else "bf16")
-        return [cls("fp32"), cls("tf32"), half, *([half.without_masters] if scope.allow_lossy else [])]
+        lossy = [*[cls("fp8")] * scope.machine.cuda, half.without_masters] if scope.allow_lossy else []
+        return [cls("fp32"), cls("tf32"), half, *lossy]
 
     def as_traced(self, recipe: Any, machine: Machine) -> Self:
         return type(self)() if self.in_tf32 else type(self)("bf16" if self.in_float8 else self.name)

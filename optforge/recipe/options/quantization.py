@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
-from optforge.recipe.options.option import Fact, Option
+from optforge.recipe.options.option import Fact, Option, PlanScope
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,10 @@ class Quantization(Option):
             yield f"ZeRO-3 cannot shard the packed weights of {own}. Use sharding=full."
         if self.is_on and recipe.pipeline.is_on:
             yield f"A pipeline cannot split the packed weights of {own}. Use pipeline=none with sharding=full."
+
+    @classmethod
+    def plan_options(cls, scope: PlanScope) -> list[Self]:
+        return [cls(), cls("int8"), cls("nf4")] if scope.allow_lossy and scope.is_mostly_frozen else []
 
     def unchecked(self, recipe: Any, machine: Any, ranks: int) -> Iterator[str]:
         if self.is_on:

@@ -1,7 +1,11 @@
-"""What tensor_parallel and context_parallel cannot be combined with."""
+"""What tensor_parallel and context_parallel cannot be combined with, and which sizes a plan tries."""
 
 from collections.abc import Iterator
 from typing import Any
+
+from optforge.recipe.options.option import PlanScope
+
+_LONG, _SHORTEST_PART = 16_384, 2048  # tokens
 
 
 def sharing_refusals(recipe: Any) -> Iterator[str]:
@@ -18,3 +22,13 @@ def sharing_refusals(recipe: Any) -> Iterator[str]:
         yield f"{own} cuts the sequence between the blocks, where nothing is compiled. Use compile_mode.scope=block."
     if recipe.tensor_parallel > 1 and recipe.quantization.is_on:
         yield f"{own} cannot cut packed weights. Use sharding=full or context_parallel with quantization."
+
+
+def sharing_options(scope: PlanScope, ranks_per_node: int, batch_size: int, tokens: float) -> dict[str, list[int]]:
+    """Tensor ranks talk in every layer, so they stay within a machine."""
+    sizes = [n for n in (1, 2, 4, 8, 16, 32, 64) if scope.ranks % n == 0] if scope.machine.cuda else []
+    is_wanted = tokens >= _LONG or batch_size % scope.ranks
+    return {
+        "tensor_parallel": [n for n in sizes if ranks_per_node % n == 0],
+        "context_parallel": [n for n in sizes if n == 1 or (is_wanted and tokens >= n * _SHORTEST_PART)],
+    }

@@ -21,7 +21,7 @@ _COSTLY += ("aten::_flash_attention_f", "aten::_efficient_attention_f", "optforg
 
 def is_costly(operator: Any) -> bool:
     name = operator.name()
-    return name.startswith(_COSTLY) and not name.endswith(("_", "out"))
+    return name.startswith(_COSTLY) and not name.endswith(("_", "out", "::collective"))
 
 
 def is_random(operator: Any, args: Any, kwargs: Any) -> bool:

@@ -7,7 +7,8 @@ from dataclasses import replace
 
 from optforge.recipe.options.compile_mode import CompileMode
 from optforge.tracing.operator_costs import is_fusable
-from optforge.tracing.trace import Event, StepTrace, TracedStep
+from optforge.tracing.trace import Event, StepTrace
+from optforge.tracing.traced_step import TracedStep
 
 
 def compiled_step(traced: TracedStep, settings: CompileMode, on_gpu: bool) -> TracedStep:
@@ -30,6 +31,9 @@ def compiled_step(traced: TracedStep, settings: CompileMode, on_gpu: bool) -> Tr
 def _compiled(trace: StepTrace, is_compiled: Callable[[Event], bool]) -> StepTrace:
     """A new trace. A fused event's `reads` and `made` keep only what its kernel really reads and writes."""
     events = [replace(event, freed=list(event.freed)) for event in trace.events]
+    for event in filter(is_compiled, events):
+        if casts := dict(event.op.kwargs).get("float8"):
+            event.op = event.op._replace(kwargs=(("float8", ("compiled", casts[1])),))
     groups = _grouped(events, is_compiled)
     readers: dict[int, list[Event]] = defaultdict(list)
     for event in events:

@@ -15,7 +15,7 @@ from optforge.techniques.fusions.vocab_loss import VocabularyLoss, find_vocabula
 from optforge.techniques.technique import Technique, Transformed
 from optforge.tracing.operator_costs import scratch_when_widened
 from optforge.tracing.operators import Op
-from optforge.tracing.trace import TracedStep
+from optforge.tracing.traced_step import TracedStep
 
 _LARGE_TABLE = 2**20  # elements
 _LARGE_MODEL = 2**24  # parameters; a smaller one may never earn back the two seconds of building kernels

@@ -2,6 +2,7 @@
 
 import functools
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -9,11 +10,15 @@ import torch
 from torch import Tensor, nn
 
 from optforge.errors import RecipeError, import_extra
+from optforge.recipe.options.precision import Precision
 from optforge.runtime.quiet import no_logging
 from optforge.techniques.experts import is_experts
 from optforge.techniques.technique import Technique, Transformed
+from optforge.tracing.trace import Event
+from optforge.tracing.traced_step import TracedStep
 
 _MULTIPLE = 16  # of both sizes of a weight, for the kernels
+_ROWWISE_BYTES = 2  # more for each element: the two products that use a tensor need different scales
 
 
 @dataclass
@@ -57,25 +62,54 @@ def _apply(target: Transformed) -> None:
             continue
         is_plain = type(module).forward is nn.Linear.forward and f"{name}.weight" not in target.quantized
         shape = target.own_shape(f"{name}.weight") if is_plain and ".lora_" not in name else (1, 1)
-        if (
-            shape[0] % _MULTIPLE
-            or shape[1] % _MULTIPLE
-            or not settings.gains_from_float8(shape[0], shape[1], not on_cpu)
-        ):
+        if not _suits(settings, shape, not on_cpu):
             found.in_bf16.append(name)
         else:
             found.layers[name] = module  # type: ignore[assignment]
             target.patches.set_forward(module, lambda layer, input: forward(layer, input))
     if not found.layers:
-        raise RecipeError(
-            f"No linear layer of {type(target.model).__name__} is large enough to gain from precision=fp8, with sizes "
-            f"that divide by {_MULTIPLE}. Use precision=bf16, or lower precision.min_width."
-        )
+        raise _none_suits(type(target.model).__name__)
     if on_cpu:
         warnings.warn("On a CPU, precision=fp8 is emulated: it rounds as a GPU does, and is slower.", stacklevel=2)
 
 
-FLOAT8 = Technique("precision", _apply)
+def _cost(traced: TracedStep, settings: Precision, on_gpu: bool) -> TracedStep:
+    """The trace is of bf16. A product is a layer's if two of its three sizes are those of the layer's weight."""
+    if not (settings.in_float8 and on_gpu):
+        return traced
+    trace = traced.trace
+    weights = [trace.weights[name] for names in trace.blocks.values() for name in names if ".lora_" not in name]
+    shapes = {(each.rows, each.numel // each.rows) for each in weights or trace.weights.values() if each.rows}
+    shapes = {shape for shape in shapes if _suits(settings, shape, on_gpu)}
+    if not shapes:
+        raise _none_suits("this model")
+    marked = (("float8", ("eager", _ROWWISE_BYTES if settings.scales_by_row else 0)),)
+
+    def in_float8(event: Event) -> Event:
+        if event.op.base not in ("mm", "addmm") or (trace.blocks and trace.calls[event.call] not in trace.blocks):
+            return event
+        (rows, depth), (_, columns) = (spec.shape for spec in event.op.inputs[-2:])
+        of_gradients = [(depth, columns), (rows, columns), (columns, rows)] if event.phase == "backward" else []
+        is_own = not shapes.isdisjoint([(columns, depth), *of_gradients[: 0 if event.recomputed else None]])
+        return replace(event, op=event.op._replace(kwargs=marked)) if is_own else event
+
+    trace = replace(trace, events=[*map(in_float8, trace.events)])
+    return replace(traced, trace=trace, gathered_share=1 if settings.scales_by_row else 0.5, costs={})
+
+
+def _suits(settings: Precision, shape: Sequence[int], on_gpu: bool) -> bool:
+    divides = not (shape[0] % _MULTIPLE or shape[1] % _MULTIPLE)
+    return divides and settings.gains_from_float8(shape[0], shape[1], on_gpu)
+
+
+def _none_suits(name: str) -> RecipeError:
+    return RecipeError(
+        f"No linear layer of {name} is large enough to gain from precision=fp8, with sizes "
+        f"that divide by {_MULTIPLE}. Use precision=bf16, or lower precision.min_width."
+    )
+
+
+FLOAT8 = Technique("precision", _apply, _cost)
 
 
 def _forward(product: Any, matmul_config: Any, config: Any, layer: nn.Linear, input: Tensor) -> Tensor:
