@@ -125,7 +125,7 @@ class Estimator:
     def of_step(self, step: SimulatedStep) -> Estimate:
         simulation, cost_model, recipe = step.simulation, step.simulation.cost_model, step.simulation.recipe
         step_ms, spent = self.time_of(step)
-        memories = tuple(self._memory(step, stage) for stage in range(simulation.layout.pipeline))
+        memories = tuple(self._memory(step, stage)[0] for stage in range(simulation.layout.pipeline))
         fullest = max(memories, key=lambda memory: memory.peak_reserved_bytes)
         tokens = simulation.traced.tokens / step.samples * self.workload.batch_size
         ranks, lengths = simulation.layout.ranks, self.workload.lengths
@@ -182,6 +182,8 @@ class Estimator:
 
         `quick` leaves out the allocator, and so gives a lower bound.
         """
+        if self.on_gpu and not quick and self.mode != "measured":  # a candidate will need the same replay
+            return max(self._memory(step, n)[1] for n in range(step.layout.pipeline)) - self.room_bytes(step.layout)
         untimed = replace(step, simulation=replace(step.simulation, cost_model=self._curve_model(False)))
         ledgers = (untimed.memory(n, 1 if quick else _STEPS_REPLAYED).ledger for n in range(step.layout.pipeline))
         replays = self.on_gpu and not quick
@@ -205,15 +207,21 @@ class Estimator:
         sharers = 1 if self.on_gpu else layout.ranks
         return round(min(self.hardware.memory_gb / sharers, self.limit_gb or float("inf")) * 2**30)
 
-    def _memory(self, step: SimulatedStep, stage: int) -> RankMemory:
+    def _memory(self, step: SimulatedStep, stage: int) -> tuple[RankMemory, int]:
+        if (key := (stage, self.capacity_bytes(step.layout))) not in step.memories:
+            step.memories[key] = self._replay(step, stage)
+        return step.memories[key]
+
+    def _replay(self, step: SimulatedStep, stage: int) -> tuple[RankMemory, int]:
+        """And what the allocator would reserve if it had room."""
         rank = step.memory(stage, _STEPS_REPLAYED)
         ledger, room = rank.ledger, self.capacity_bytes(step.layout) - self.context_bytes(step.layout)
         active, place = ledger.peak()
         breakdown = dict.fromkeys(ROLES, 0) | ledger.held_at(place, "role")
-        reserved = needed = active
+        reserved = needed = wanted = active
         if self.on_gpu:
             allocator = ledger.replayed()
-            needed = allocator.peak_reserved
+            needed = wanted = allocator.peak_reserved
             if active <= room < needed and (pressed := ledger.replayed(room)).peak_reserved <= room:
                 allocator, needed = pressed, room  # it fits once the allocator gives its cache back
             breakdown["temporaries"] += allocator.peak_active - active  # rounding
@@ -235,7 +243,7 @@ class Estimator:
             breakdown,
             dict(modules.most_common(_MODULES_LISTED)),
             _history(ledger),
-        )
+        ), wanted
 
     def _curve_model(self, tf32: bool) -> CostModel:
         if tf32 not in self._cost_models:

@@ -15,6 +15,7 @@ from optforge.tracing.cost_model import Cost, summed
 from optforge.tracing.memory_ledger import MemoryLedger
 from optforge.tracing.traced_step import TracedStep
 
+_LONG_STEP_MS = 1000  # in which the head start of the host counts for nothing
 _MICRO_BATCHES_PLAYED = 3  # without a pipeline, further micro-batches repeat the second
 
 
@@ -32,7 +33,9 @@ class SimulatedStep:
     plan: Split | None = None
     received_bytes: tuple[int, ...] = ()  # by each chunk, for one micro-batch
     fullest: TracedStep | None = None  # where micro-batches differ: the one whose memory counts
+    rank_class: type[SimulatedRank] | None = None  # for the published runs of another back end
     timed: tuple[float, dict[str, float]] | None = field(default=None, init=False)
+    memories: dict[Any, Any] = field(default_factory=dict, init=False)  # by stage and capacity
 
     @property
     def pipeline(self) -> Pipeline:
@@ -108,6 +111,8 @@ class SimulatedStep:
                 self._do(rank, action, count)
                 middle.update(rank.clock.spent - before if action.micro_batch == 1 else {})
             rank.update()
+            if rank.clock.device > _LONG_STEP_MS:
+                break
         spent: dict[str, float] = {
             name: ms + middle[name] * (self.micro_batches - count) for name, ms in (rank.clock.spent - start).items()
         }
@@ -153,7 +158,7 @@ class SimulatedStep:
         plan, weights = self.plan, self.simulation.traced.course.weights
         held = {name for chunk in self._chunks(stage) for name in plan.weights[chunk]} if plan else weights
         simulation = replace(self.simulation, traced=self.fullest) if ledger and self.fullest else self.simulation
-        return parallelism_of(simulation.recipe).simulate(simulation, held, ledger)
+        return (self.rank_class or parallelism_of(simulation.recipe).simulate)(simulation, held, ledger)
 
     def _calls(self, chunk: int) -> range:
         calls = range(len(self.simulation.traced.course.calls))

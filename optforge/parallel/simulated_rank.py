@@ -49,7 +49,8 @@ class SimulatedRank:
         """With no ledger it only keeps time, which is much quicker."""
         self.simulation, self.course, self.layout = simulation, simulation.traced.course, simulation.layout
         self.recipe, self.cost_model = simulation.recipe, simulation.cost_model
-        self.weights = {name: weight for name, weight in self.course.weights.items() if name in weights}
+        everything = self.course.weights
+        self.weights = everything if weights is everything else {n: w for n, w in everything.items() if n in weights}
         self.trained = [name for name, weight in self.weights.items() if weight.trainable]
         self.records, self.ledger, self.host = ledger is not None, ledger or MemoryLedger(), MemoryLedger()
         self.clock = Timelines(self.cost_model.is_asynchronous)
@@ -65,8 +66,11 @@ class SimulatedRank:
         self.place()
 
     def place(self) -> None:
-        for name, weight in self.weights.items():
+        for name, weight in self.weights.items() if self.records else ():
             self.ledger.take(name, weight.nbytes, "parameters", name)
+
+    def recorded(self, names: Collection[str]) -> Collection[str]:
+        return names if self.records else ()
 
     def share_of(self, name: str) -> float:
         """Of a weight, the part that this rank updates."""
@@ -121,7 +125,7 @@ class SimulatedRank:
             self.clock.host = self.clock.device
         launching = cost.host_ms * len(self.weights) / len(self.course.weights)
         self._work(device._replace(host_ms=max(device.host_ms, launching)))
-        for name in self.trained:
+        for name in self.recorded(self.trained):
             self.ledger.give(("gradient", name))
             self.host.give(("gradient", name))
 
@@ -190,7 +194,8 @@ class SimulatedRank:
 
     def _work(self, cost: Cost) -> None:
         self.clock.work(cost if self.simulation.traced.uses_host else cost._replace(host_ms=0, launches=0))
-        self.ledger.marks.append((len(self.ledger.entries), self.clock.device))
+        if self.records:
+            self.ledger.marks.append((len(self.ledger.entries), self.clock.device))
 
     def _creates_state(self, event: Event) -> bool:
         return any(self.course.trace.buffers[number].role == "optimizer_state" for number in event.made)

@@ -72,7 +72,7 @@ class FsdpRank(_ByUnit):
         self._reduced = 0.0
         self._last_gathered = _ROOT
         self.reduces_once = self.sent_share == 1 and self.layout.weight_ranks > 1
-        for name in self.weights:
+        for name in self.recorded(self.weights):
             self.home.take(name, self.shard_bytes([name]), "parameters", name)
 
     @property
@@ -148,7 +148,7 @@ class FsdpRank(_ByUnit):
         self.clock.wait(self._ready.pop(unit))
         self.traffic(2 * self.bytes_of(names))
         self._whole.add(unit)
-        for name in names:
+        for name in self.recorded(names):
             self.ledger.take(("whole", name), self.weights[name].nbytes, "parameters", name)
         # In the forward pass a buffer stays until the next unit's is in use.
         self.ledger.give(("gathered", self._last_gathered if phase == "forward" and unit != _ROOT else None))
@@ -157,7 +157,7 @@ class FsdpRank(_ByUnit):
 
     def _reshard(self, unit: str) -> None:
         self._whole.discard(unit)
-        for name in self.units[unit]:
+        for name in self.recorded(self.units[unit]):
             self.ledger.give(("whole", name))
 
     def _finish(self, unit: str) -> None:
@@ -165,7 +165,7 @@ class FsdpRank(_ByUnit):
         if self.is_last or not self.reduces_once or self.recipe.sharding.frees_after_forward:
             self._reduce(unit, names)
             return
-        for name in names:  # whole, in the dtype of the reduction
+        for name in self.recorded(names):  # whole, in the dtype of the reduction
             if (widening := self.simulation.gradient_widening) > 1:
                 self.ledger.take(("sum", name), round(self.weights[name].nbytes * widening), "gradients", name)
                 self.ledger.give(("whole gradient", name))
@@ -177,12 +177,12 @@ class FsdpRank(_ByUnit):
         self.clock.wait(self._reduced)  # its buffer is the one that is reused
         self.ledger.give("to reduce")
         self.ledger.take("to reduce", nbytes, "communication", "reduce-scatter")
-        for name in names:
+        for name in self.recorded(names):
             self.ledger.give(("whole gradient", name))
             self.ledger.give(("sum", name))
         self.traffic(self.bytes_of(names) + nbytes)
         self._work(Cost(host_ms=_UNIT_HOOKS_MS + _WEIGHT_HOOKS_MS * len(names)))
-        self.ledger.take("reduced", self.shard_bytes(names), "gradients", unit or "the rest", "reduce")
+        self.ledger.take("reduced", self.shard_bytes(self.recorded(names)), "gradients", unit or "the rest", "reduce")
         self._copy_on_gloo(nbytes)
         if self.offloads:
             self.ledger.give("reduced")
@@ -275,7 +275,7 @@ class StageRank(SimulatedRank):
         super().place()
         self.shards = 1 if self.recipe.sharding.keeps_whole else self.layout.shard * self.layout.context
         self._hold_buckets()
-        for name in self.weights if self.shards > 1 else ():
+        for name in self.recorded(self.weights) if self.shards > 1 else ():
             nbytes = round(self.weights[name].nbytes * self.simulation.widening(name) / self.shards)
             self.ledger.take(("shard", name), nbytes, "parameters", name)
 
@@ -294,7 +294,7 @@ class StageRank(SimulatedRank):
         self._hold_buckets()
 
     def _hold_buckets(self) -> None:
-        for name in self.trained if self.layout.weight_ranks > self.shards else ():
+        for name in self.recorded(self.trained) if self.layout.weight_ranks > self.shards else ():
             self.ledger.take(("gradient", name), self.weights[name].nbytes, "gradients", name)
 
 

@@ -1,7 +1,8 @@
 """optforge.plan: from a workload to its best recipes, measured and verified if that is asked for."""
 
-from collections.abc import Callable, Collection
-from contextlib import suppress
+import gc
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import fields, replace
 from typing import Any
 
@@ -31,6 +32,8 @@ from optforge.runtime.world import launched_ranks
 from optforge.techniques.graphs import check_capturable
 from optforge.tracing.traced_step import TracedStep
 from optforge.verify.verdict import verify
+
+_OBJECTS_BETWEEN_COLLECTIONS = 1_000_000
 
 
 def plan(
@@ -84,7 +87,7 @@ def make_plan(
     device: Any,
 ) -> Plan:
     _check(settings, hardware)
-    with progress() as show:
+    with progress() as show, _collecting_rarely():
         show("Tracing the model", 0, 1)
         space, notes = _space(workload, recipe, {*fixed, *keys_set_in(recipe)}, settings.allow_lossy)
         if settings.hardware == "all":
@@ -115,6 +118,17 @@ def make_plan(
             show("Verifying the winner", 0, 1)
             return _verified(found, search)
         return found
+
+
+@contextmanager
+def _collecting_rarely() -> Iterator[None]:
+    """A search makes millions of small objects and few cycles. Looking for those would take a third of its time."""
+    usual = gc.get_threshold()
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*usual)
 
 
 def _check(settings: PlanSettings, hardware: Any) -> None:

@@ -14,7 +14,7 @@ from optforge.estimate.estimator import Estimator
 from optforge.estimate.simulated_step import SimulatedStep
 from optforge.estimate.size_search import largest_fitting
 from optforge.plan.candidates import Candidate
-from optforge.plan.sketch import TRUST, Sketch
+from optforge.plan.sketch import Sketch
 from optforge.plan.space import Space, varied
 from optforge.recipe.layout import Layout
 from optforge.recipe.options.checkpointing import Checkpointing
@@ -27,6 +27,7 @@ _PLAINER_WINS = 0.002  # for each override, so that a tie goes to the plainer re
 _CACHE_GAIN = 0.9  # on a CPU a smaller micro-batch may be faster
 _CHECKPOINTING_COSTS = 1.02  # at least, for each level
 _TOKENS_FOR_FULL_SPEED = 16_384
+_LINEAR = 0.95  # how far a bound trusts that blocks are all alike
 _SAME_MEMORY = 1.005
 _COMPILE_START_S, _COMPILE_OPERATOR_S = 10.0, 0.05  # with a cold cache
 
@@ -158,9 +159,12 @@ class Search:
             self._checkpoint_some(recipe)
 
     def _checkpoint_some(self, recipe: Recipe, stage: int = 0) -> None:
-        """Bounds the time with the fewest blocks that make it fit: by the sketch, and then by scaled traces."""
+        """Bounds the time with the fewest blocks that make it fit: by the sketch, and then by scaled traces.
+
+        Counting blocks takes long, so it is done only for a recipe that could come first.
+        """
         full = varied(recipe, checkpointing=Checkpointing("full"))
-        if recipe.checkpointing.is_on or "checkpointing" in self.space.fixed or not full:
+        if recipe.checkpointing.is_on or "checkpointing" in self.space.fixed or not full or self._found:
             return
         if stage == 0:
             over, spare = (self._sketch.excess_bytes(each, self._samples(each)) for each in (recipe, full))
@@ -173,21 +177,26 @@ class Search:
             self._push(bound, self._weigh_blocks, recipe, full)
 
     def _weigh_blocks(self, recipe: Recipe, full: Recipe) -> None:
-        if self.step(recipe) and self.may_fit(full) and (spare := -self.excess(full)) >= 0:
-            over = self.excess(recipe, quick=True) + self.excess(full) - self.excess(full, quick=True)
-            over = max(1, over)
+        if not self._found and self.step(recipe) and self.may_fit(full):
+            over, spare = max(1, self.excess(recipe, quick=True)), -self.excess(full, quick=True)
             bound = _between(self._score(recipe), self._score(full), over, spare, recipe)
-            self._push(bound, self._count_blocks, full, spare / (over + spare))
+            self._push(bound, self._count_blocks, recipe, full)
 
-    def _count_blocks(self, full: Recipe, share_kept: float) -> None:
-        blocks = len(self._known(full).simulation.traced.checkpointed)
+    def _count_blocks(self, recipe: Recipe, full: Recipe) -> None:
+        if self._found or (spare := -self.excess(full)) < 0:
+            return
+        blocks, cached = len(self._known(full).simulation.traced.checkpointed), -spare - self.excess(full, quick=True)
 
         def keeping(count: int) -> Recipe:
             return replace(full, checkpointing=Checkpointing("full", blocks=blocks - count))
 
-        first = max(1, int(blocks * share_kept))
-        if kept := largest_fitting(lambda count: self.excess(keeping(count)), first, blocks - 1):
-            self._offer(keeping(kept), 0)
+        def count() -> None:
+            first = max(1, min(blocks - 1, int(blocks * spare / (over + spare))))
+            if not self._found and (kept := largest_fitting(lambda n: self.excess(keeping(n)), first, blocks - 1)):
+                self._offer(keeping(kept), 0)
+
+        over = max(1, self.excess(recipe, quick=True) + cached)
+        self._push(_between(self._score(recipe), self._score(full), over, spare, recipe), count)
 
     def _known(self, recipe: Recipe) -> SimulatedStep:
         step = self.step(recipe)
@@ -242,7 +251,7 @@ class Search:
 
 def _between(plain: float, full: float, over: float, spare: float, recipe: Recipe) -> float:
     """The score where a line from no checkpointing to full meets the limit. A pipeline may recompute while it waits."""
-    share = TRUST * over / (over + spare or 1) / (2 if recipe.pipeline.is_on else 1)
+    share = _LINEAR * over / (over + spare or 1) / (2 if recipe.pipeline.is_on else 1)
     return plain + share * max(0, full - plain)
 
 

@@ -132,7 +132,9 @@ class Course:
         if calls[0] != sorted(calls[0]) or calls[1] != sorted(calls[1], reverse=True):
             return False
         for before, middle, after in self._units:
-            looks = [[(e.op.name, e.op.result, len(e.made), len(e.freed)) for e in unit] for unit in (before, middle, after)]
+            looks = [
+                [(e.op.name, e.op.result, len(e.made), len(e.freed)) for e in unit] for unit in (before, middle, after)
+            ]
             own, near = {n for event in middle for n in event.made}, {e.call for e in (*before, *middle, *after)}
             others = (event for event in trace.events if event.call not in near and event.phase != "update")
             if not looks[0] == looks[1] == looks[2] or any(own.intersection((*e.reads, *e.freed)) for e in others):

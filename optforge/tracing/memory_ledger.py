@@ -1,5 +1,6 @@
 """The memory that one rank takes and gives back, in order."""
 
+import itertools
 from collections import Counter
 from collections.abc import Hashable
 from typing import NamedTuple
@@ -16,6 +17,9 @@ class Entry(NamedTuple):
     stream: str
 
 
+_new = tuple.__new__  # a plan makes millions of entries, and this takes half as long
+
+
 class MemoryLedger:
     def __init__(self) -> None:
         self.entries: list[Entry] = []
@@ -24,12 +28,12 @@ class MemoryLedger:
 
     def take(self, key: Hashable, nbytes: int, role: Role, owner: str = "", stream: str = "") -> None:
         if nbytes and key not in self.live:
-            self.live[key] = entry = Entry(len(self.entries), nbytes, role, owner, stream)
+            self.live[key] = entry = _new(Entry, (len(self.entries), nbytes, role, owner, stream))
             self.entries.append(entry)
 
     def give(self, key: Hashable) -> None:
         if entry := self.live.pop(key, None):
-            self.entries.append(Entry(entry.number, -entry.nbytes, *entry[2:]))
+            self.entries.append(_new(Entry, (entry[0], -entry[1], entry[2], entry[3], entry[4])))
 
     def borrow(self, nbytes: int, role: Role = "temporaries", owner: str = "") -> None:
         """For the length of one operator."""
@@ -45,12 +49,8 @@ class MemoryLedger:
 
     def peak(self) -> tuple[int, int]:
         """The most bytes, and the place after the last entry that reaches them."""
-        total = most = place = 0
-        for index, entry in enumerate(self.entries, 1):
-            total += entry.nbytes
-            if total >= most:
-                most, place = total, index
-        return most, place
+        totals = list(itertools.accumulate((entry.nbytes for entry in self.entries), initial=0))
+        return (most := max(totals)), len(self.entries) - totals[::-1].index(most)
 
     def held_at(self, place: int, field: str) -> dict[str, int]:
         """By role or by owner, the largest first."""
@@ -62,9 +62,9 @@ class MemoryLedger:
     def replayed(self, capacity: float = float("inf")) -> CachingAllocator:
         allocator = CachingAllocator(capacity)
         blocks: dict[int, Block] = {}
-        for entry in self.entries:
-            if entry.nbytes > 0:
-                blocks[entry.number] = allocator.take(entry.nbytes, entry.stream)
+        for number, nbytes, _, _, stream in self.entries:
+            if nbytes > 0:
+                blocks[number] = allocator.take(nbytes, stream)
             else:
-                allocator.give(blocks.pop(entry.number))
+                allocator.give(blocks.pop(number))
         return allocator

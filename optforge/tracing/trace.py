@@ -116,8 +116,15 @@ class Recorder:
             for number, source in zip(made, reads, strict=False):  # a foreach operator has an input for each output
                 self.buffers[number].weight = self.buffers[source].weight
         self.events.append(Event(call.op, self._phase, self._call, self._in_layer, reads, made))
-        if self._phase == "forward" and not self._in_layer and len(self.events) > 1 and all(_is_scalar(t) for t in call.outputs):
-            self.events[-1].call = self.events[-2].call  # a hook's stand-in for the layer's output, which frees its input
+        if (
+            self._phase == "forward"
+            and not self._in_layer
+            and len(self.events) > 1
+            and all(_is_scalar(t) for t in call.outputs)
+        ):
+            self.events[-1].call = self.events[
+                -2
+            ].call  # a hook's stand-in for the layer's output, which frees its input
         self.events[-1].recomputed = self._phase == "backward" and torch.is_grad_enabled()
 
     def finish(self, optimizer: torch.optim.Optimizer, blocks: Iterable[nn.Module]) -> StepTrace:

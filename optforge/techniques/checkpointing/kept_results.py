@@ -50,6 +50,9 @@ class KeptResults:
         results, self.results = self.results, deque()
         return _Mode(functools.partial(self._reuse, results))
 
+    def is_kept(self, operator: Any, args: Any) -> bool:
+        return self.costly and is_costly(operator)
+
     def _keep(self, operator: Any, args: Any, kwargs: Any) -> Any:
         for tensor in tensors_in(private.written_arguments(operator, args, kwargs)):
             if not tensor.is_sparse and (changed := self._by_storage.pop(tensor.untyped_storage().data_ptr(), None)):
@@ -57,7 +60,7 @@ class KeptResults:
         output = operator(*args, **kwargs)
         if self.random and is_random(operator, args, kwargs):
             self.results.append(_Result(map_tensors(torch.clone, output)))  # cannot be recomputed, so it is a copy
-        elif self.costly and is_costly(operator):
+        elif self.is_kept(operator, args):
             self.results.append(_Result(map_tensors(torch.detach, output)))
             for tensor in tensors_in(output):
                 if not tensor.is_sparse:
@@ -65,7 +68,7 @@ class KeptResults:
         return output
 
     def _reuse(self, results: deque[_Result], operator: Any, args: Any, kwargs: Any) -> Any:
-        kept = (self.random and is_random(operator, args, kwargs)) or (self.costly and is_costly(operator))
+        kept = (self.random and is_random(operator, args, kwargs)) or self.is_kept(operator, args)
         value = results.popleft().value if kept and results else None
         if value is None:
             return operator(*args, **kwargs)

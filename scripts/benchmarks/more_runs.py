@@ -1,0 +1,230 @@
+"""Rebuilds the published runs of the folder more_runs as simulated steps. Its README says what each suite ran."""
+
+import functools
+import os
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+from unittest import mock
+
+import torch
+import transformers
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+import optforge
+from benchmarks import published_parts as parts
+from benchmarks.published_runs import GPUS, Run
+from optforge.estimate.estimator import Estimator
+from optforge.estimate.simulated_step import SimulatedStep
+from optforge.estimate.workload import Workload
+from optforge.models.built import token_loss
+from optforge.parallel.simulated_rank import SimulatedRank
+from optforge.recipe.options.fusion import Fusion
+from optforge.techniques.optimizers.adamw_8bit import AdamW8bit
+
+_SIZES = ("hidden", "layers", "heads", "kv_heads", "ffn", "vocab")
+_CHECKPOINTING = {"none": "none", "block": "full", "selective_op": "selective", "selective_layer": "half"}
+_CHECKPOINTING |= {"every_2nd_block": "half"}
+_PRECISIONS = {"": "precision=bf16", "float8_tensorwise": "precision=fp8"}
+_PRECISIONS |= {"float8_rowwise": "precision=fp8 precision.scaling=rowwise"}
+_TENSOR_PLAN = dict.fromkeys(("q_proj", "k_proj", "v_proj", "gate_proj", "up_proj"), "colwise")
+_TENSOR_PLAN |= dict.fromkeys(("o_proj", "down_proj"), "rowwise")
+_TARGETS = {"output_proj": "o_proj", "mlp": "gate_proj up_proj down_proj"}
+
+
+def why_left_out(run: Run) -> str | None:
+    note, quant = run.get("note", ""), run.get("matmul_quant") or (run.get("quant", "") if run["suite"] == "torchao" else "")
+    for doubt in ("not_rebuildable", "settings_unknown", "known_slow", "compile_unknown", "gpu_not_named"):
+        if doubt in note:
+            return doubt.replace("_", " ")
+    if not run["seq_len"] or run["gpu"] not in GPUS:
+        return "no language model of a stated size on a listed GPU"
+    if quant not in _PRECISIONS or "paged" in run.get("optimizer", ""):
+        return "a technique that optforge lacks"
+    return None
+
+
+def step_of(run: Run) -> tuple[Estimator, SimulatedStep]:
+    build = {"fms": _fms, "titan": _titan, "torchao": _titan, "torchtune": _torchtune, "nanotron": _nanotron}
+    with _as_published():
+        return build[run["suite"]](run)
+
+
+@contextmanager
+def _as_published() -> Iterator[None]:
+    with (
+        mock.patch.dict(os.environ, TORCH_CUDNN_SDPA_DEPRIORITIZED="1"),
+        mock.patch("optforge.techniques.checkpointing.recompute.KeptResults", parts.EveryOtherMatmul),
+        mock.patch.object(Fusion, "chunks_loss", lambda *_: False),
+    ):
+        yield
+
+
+def _step(run: Run, workload: Workload, overrides: str, ranks: int | None = None) -> tuple[Estimator, SimulatedStep]:
+    recipe = optforge.load_recipe("fusion=none", "clip_norm=1", *overrides.split())
+    estimator = Estimator(replace(workload, batch_size=int(run["global_batch"])), GPUS[run["gpu"]], "learned")
+    return estimator, estimator.step(recipe, ranks or int(run["n_gpus"]))
+
+
+def _workload(make_model: Any, length: int, optimizer: Any, loss_fn: Any, **options: Any) -> Workload:
+    def take(count: int) -> tuple[Tensor, Tensor]:
+        return torch.ones(count, length, dtype=torch.int64), torch.ones(count, length, dtype=torch.int64)
+
+    def of_trained(weights: Any) -> Any:
+        return optimizer([weight for weight in weights if weight.requires_grad])
+
+    return Workload(make_model, take, 1, of_trained, {"loss_fn": loss_fn, **options})
+
+
+def _llama(run: Run, vocabulary_parts: int = 1) -> Any:
+    hidden, layers, heads, kv_heads, ffn, vocab = (int(run[key]) for key in _SIZES)
+    sizes = {"hidden_size": hidden, "num_hidden_layers": layers, "num_attention_heads": heads, "use_cache": False}
+    sizes |= {"vocab_size": vocab // vocabulary_parts, "tie_word_embeddings": run["tied_embeddings"] == "true"}
+    if run["arch"] == "gpt_bigcode":
+        return transformers.GPTBigCodeForCausalLM(transformers.GPTBigCodeConfig(**sizes, n_positions=2048))
+    config = transformers.LlamaConfig(**sizes, num_key_value_heads=kv_heads, intermediate_size=ffn)
+    model = transformers.LlamaForCausalLM(config)
+    for block in model.model.layers if (count := int(run.get("experts") or 0)) else ():
+        experts = [type(block.mlp)(config) for _ in range(count)]
+        block.mlp = parts.LoopOverExperts(experts, hidden, int(run["experts_per_token"]))
+    return model
+
+
+def _tuned(run: Run, adapters_in_fp32: bool) -> Any:
+    model = _llama(run)
+    if run["method"] == "full":
+        return model
+    targets = " ".join(_TARGETS.get(name, name) for name in run["lora_targets"].split()).split()
+    settings = int(run["lora_rank"]), float(run.get("lora_dropout", 0)), adapters_in_fp32
+    for module in list(model.requires_grad_(False).bfloat16().modules()):
+        for name in (name for name in targets if hasattr(module, name)):
+            setattr(module, name, parts.Lora(getattr(module, name), *settings))
+    if run.get("kbit_prep") == "trl" and run["n_gpus"] == "1":  # the blocks' inputs are fp32
+        model.get_input_embeddings().register_forward_hook(lambda _, __, output: output.float())
+    return model
+
+
+def _without_autocast(loss_fn: Any) -> Any:
+    return torch.autocast("cpu", enabled=False)(loss_fn)
+
+
+def _plain_loss(output: Any, target: Tensor) -> Tensor:
+    return F.cross_entropy(output.logits.float().flatten(0, 1), target.flatten())
+
+
+def _shifted_loss(output: Any, target: Tensor) -> Tensor:
+    """As in transformers 4.48."""
+    logits = output.logits.float()
+    return F.cross_entropy(logits[:, :-1].contiguous().flatten(0, 1), target[:, 1:].flatten())
+
+
+def _fused_loss(output: Any, _: Tensor) -> Tensor:
+    return parts.FusedLoss.apply(output.logits)
+
+
+def _by(*keys: str) -> Any:
+    """Runs that agree in these share a workload, and so its traces."""
+
+    def decorate(make: Any) -> Any:
+        cached = functools.lru_cache(2)(lambda values: make(dict(values)))
+        return lambda run: cached(tuple((key, run[key]) for key in (*_SIZES, "tied_embeddings", "seq_len", *keys) if key in run))
+
+    return decorate
+
+
+_TUNING = ("arch", "method", "lora_targets", "lora_rank", "lora_dropout")
+
+
+@_by(*_TUNING, "experts", "experts_per_token", "bf16_flag", "kbit_prep", "n_gpus")
+def _fms_workload(run: Run) -> Workload:
+    make_model = functools.partial(_tuned, run, run["bf16_flag"] == "false")
+    return _workload(make_model, int(run["seq_len"]), torch.optim.AdamW, _without_autocast(_shifted_loss))
+
+
+def _fms(run: Run) -> tuple[Estimator, SimulatedStep]:
+    overrides = f"checkpointing=full precision={'bf16_true' if run['method'] == 'full' else 'bf16'}"
+    overrides += " quantization=nf4" * (run["method"] == "qlora") + " sharding=full" * (run["n_gpus"] != "1")
+    return _step(run, _fms_workload(run), overrides)
+
+
+@_by("arch", "loss", "tp", "cp")
+def _titan_workload(run: Run) -> Workload:
+    """Their loss runs on each rank's part of the logits, for which a smaller vocabulary stands."""
+    make_model = functools.partial(_llama, run, int(run["tp"]) * int(run["cp"]))
+    loss_fn = _without_autocast(_plain_loss if run["loss"] == "eager" else _fused_loss)
+    plan = {f"model.layers.*.*.{name}": style for name, style in _TENSOR_PLAN.items()}
+    return _workload(make_model, int(run["seq_len"]), torch.optim.AdamW, loss_fn, tensor_plan=plan)
+
+
+def _titan(run: Run) -> tuple[Estimator, SimulatedStep]:
+    if run["suite"] == "torchao":  # its H100s are taken to be those of torchtitan's reports
+        run = run | {"loss": "compiled" if run["gpu"] == "B200" else "eager", "matmul_quant": run["quant"]}
+    run = {"tp": "1", "cp": "1", "pp": "1"} | run
+    overrides = f"{_PRECISIONS[run['matmul_quant']]} sharding=full checkpointing={_CHECKPOINTING[run['ac']]}"
+    overrides += f" tensor_parallel={run['tp']} context_parallel={run['cp']}"
+    overrides += " compile_mode=default" * (run["compile"] == "true")
+    if (stages := int(run["pp"])) > 1:
+        schedule = "interleaved" if "interleaved" in run["pp_schedule"].lower() else "1f1b"
+        overrides += f" pipeline={schedule} pipeline.stages={stages} micro_batch={int(run['micro_batch']) // stages}"
+    return _step(run, _titan_workload(run), overrides)
+
+
+@_by(*_TUNING, "loss", "compile", "optimizer")
+def _torchtune_workload(run: Run) -> Workload:
+    optimizers = {"adamw_bnb_8bit": AdamW8bit, "adamw_fused": functools.partial(torch.optim.AdamW, fused=True)}
+    loss_fn = _without_autocast(_fused_loss if run["loss"] == "chunked" else _plain_loss)
+    optimizer = optimizers.get(run["optimizer"], torch.optim.AdamW)
+    return _workload(functools.partial(_tuned, run, False), int(run["seq_len"]), optimizer, loss_fn)
+
+
+def _torchtune(run: Run) -> tuple[Estimator, SimulatedStep]:
+    checkpointing = "offload" if run["offload"] == "activations" else _CHECKPOINTING[run["ac"]]
+    sharding = "offload" if run["offload"] == "fsdp_cpu" else "none" if run["n_gpus"] == "1" else "full"
+    overrides = f"precision=bf16_true checkpointing={checkpointing} sharding={sharding} clip_norm=null"
+    overrides += " compile_mode=default" * (run["compile"] == "true") + " quantization=nf4" * bool(run["quant"])
+    return _step(run, _torchtune_workload(run), overrides)
+
+
+class _NanotronRank(SimulatedRank):
+    """bf16 weights, with fp32 masters and sums of gradients. ZeRO-1 shards the masters and Adam's state."""
+
+    shards = 1
+
+    def place(self) -> None:
+        super().place()
+        nbytes = sum(weight.nbytes for weight in self.weights.values())
+        self.ledger.take("sums", 2 * nbytes, "gradients")
+        self.ledger.take("masters", 2 * nbytes // self.shards, "optimizer_state")
+        self.ledger.take("buckets", nbytes * (self.layout.data_ranks > 1), "communication")
+
+    def share_of(self, name: str) -> float:
+        return 1 / self.shards
+
+    def accumulated_bytes(self, held: Any) -> float:
+        return 2 * super().accumulated_bytes(held)
+
+    def update(self) -> None:
+        nbytes, layout = sum(weight.nbytes for weight in self.weights.values()), self.layout
+        self.clock.send(self.cost_model.collective_ms("all_reduce", 2 * nbytes, layout.data_ranks, layout.tensor))
+        super().update()
+        self.clock.wait(self.clock.send(self.cost_model.collective_ms("all_gather", nbytes, self.shards, layout.tensor)))
+
+
+@_by("tp")
+def _nanotron_workload(run: Run) -> Workload:
+    sizes = *(int(run[key]) for key in _SIZES), run["tied_embeddings"] == "true", int(run["tp"])
+    optimizer = functools.partial(torch.optim.AdamW, fused=True)
+    loss_fn = _without_autocast(parts.nanotron_loss)
+    return _workload(lambda: parts.nanotron_rank(*sizes), int(run["seq_len"]), optimizer, loss_fn)
+
+
+def _nanotron(run: Run) -> tuple[Estimator, SimulatedStep]:
+    dp, tp, pp = (int(run[key]) for key in ("dp", "tp", "pp"))
+    overrides = f"precision=bf16_true sharding=ddp micro_batch={run['micro_batch']}"
+    overrides += f" pipeline=1f1b pipeline.stages={pp}" * (pp > 1)
+    estimator, step = _step(run, _nanotron_workload(run), overrides, dp * pp)
+    step.simulation.layout, step.simulation.shard_widening = step.layout._replace(tensor=tp), 2
+    step.rank_class = type("Rank", (_NanotronRank,), {"shards": dp if run["zero_stage"] == "1" else 1})
+    return estimator, step

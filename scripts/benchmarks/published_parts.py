@@ -1,0 +1,154 @@
+"""Stand-ins for the kernels and layers of other frameworks. They move and keep what those do, and compute nothing."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from optforge.runtime.collectives import Ranks
+from optforge.techniques.checkpointing import kept_results
+
+
+class FusedLoss(torch.autograd.Function):
+    """A compiled cross-entropy keeps the logits, and writes their gradient in one pass."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor) -> Tensor:
+        ctx.save_for_backward(logits)
+        return logits.amax(-1).float().mean()
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor) -> Tensor:
+        return ctx.saved_tensors[0].neg()
+
+
+class EveryOtherMatmul(kept_results.KeptResults):
+    """torchtitan's selective checkpointing. Under tensor parallelism it also keeps what a reduce-scatter gives."""
+
+    def keeping(self) -> Any:
+        self.matmuls = 0
+        return super().keeping()
+
+    def reusing(self) -> Any:
+        self.matmuls = 0
+        return super().reusing()
+
+    def is_kept(self, operator: Any, args: Any) -> bool:
+        if not self.costly:
+            return False
+        if operator.name() == "aten::mm":
+            self.matmuls += 1
+            return self.matmuls % 2 == 1
+        return args[1] == "reduce_scatter" if operator.name() == "optforge::collective" else super().is_kept(operator, args)
+
+
+class Lora(nn.Module):
+    """As PEFT's. Without autocast its fp32 adapters compute in fp32."""
+
+    def __init__(self, base: nn.Linear, rank: int, dropout: float, in_fp32: bool) -> None:
+        super().__init__()
+        self.base_layer, self.dropout, self.in_fp32 = base, dropout, in_fp32
+        self.lora_A = nn.Linear(base.in_features, rank, bias=False)
+        self.lora_B = nn.Linear(rank, base.out_features, bias=False)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        result = self.base_layer(inputs)
+        if not self.in_fp32:
+            return result + self.lora_B(self.lora_A(F.dropout(inputs, self.dropout))) * 2
+        with torch.autocast("cpu", enabled=False):
+            narrow = F.linear(F.dropout(inputs.float(), self.dropout), self.lora_A.weight.float())
+            return (result + F.linear(narrow, self.lora_B.weight.float()) * 2).to(result.dtype)
+
+
+class LoopOverExperts(nn.Module):
+    """transformers 4's, with the tokens routed evenly."""
+
+    def __init__(self, experts: list[nn.Module], width: int, each_token: int) -> None:
+        super().__init__()
+        self.experts, self.each_token = nn.ModuleList(experts), each_token
+        self.gate = nn.Parameter(torch.empty(len(experts), width))
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        tokens = hidden.flatten(0, 1)
+        weights, result = F.linear(tokens, self.gate).softmax(-1).to(hidden.dtype), torch.zeros_like(tokens)
+        own = tokens.new_empty(len(tokens) * self.each_token // len(self.experts), dtype=torch.int64)
+        for expert in self.experts:
+            result.index_add_(0, own, (expert(tokens[own]) * weights[own, :1]).to(result.dtype))
+        return result.view_as(hidden)
+
+
+class _ColumnProduct(torch.autograd.Function):
+    """It keeps this rank's positions, and gathers them again in the backward pass."""
+
+    @staticmethod
+    def forward(ctx: Any, own: Tensor, weight: Tensor, ranks: Ranks) -> Tensor:
+        ctx.ranks = ranks
+        ctx.save_for_backward(own, weight)
+        return F.linear(ranks.gather(own, 0), weight)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor, None]:
+        own, weight = ctx.saved_tensors
+        of_weight = upstream.flatten(0, 1).t() @ ctx.ranks.gather(own, 0).flatten(0, 1)
+        return ctx.ranks.sum_own(upstream @ weight, 0), of_weight, None
+
+
+class _ShardedLoss(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor) -> Tensor:
+        shares = (logits - logits.amax(-1, keepdim=True)).exp_()
+        ctx.save_for_backward(shares.div_(total := shares.sum(-1, keepdim=True)))
+        return total.mean()
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> Tensor:
+        return ctx.saved_tensors[0].mul_(upstream)
+
+
+class _Column(nn.Module):
+    def __init__(self, width: int, outputs: int, ranks: Ranks) -> None:
+        super().__init__()
+        self.ranks, self.norm = ranks, nn.LayerNorm(width, bias=False)  # one kernel, as their RMSNorm is
+        self.weight = nn.Parameter(torch.empty(outputs, width))
+
+    def forward(self, own: Tensor) -> Tensor:
+        return _ColumnProduct.apply(self.norm(own), self.weight, self.ranks)
+
+
+class _NanotronBlock(nn.Module):
+    def __init__(self, width: int, heads: int, kv_heads: int, ffn: int, ranks: Ranks) -> None:
+        super().__init__()
+        self.ranks, self.size = ranks, width // heads
+        self.heads = [heads // ranks.size, *[-(-kv_heads // ranks.size)] * 2]
+        self.qkv, self.gate_up = _Column(width, sum(self.heads) * self.size, ranks), _Column(width, 2 * ffn // ranks.size, ranks)
+        self.out, self.down = (nn.Linear(inputs // ranks.size, width, bias=False) for inputs in (width, ffn))
+
+    def forward(self, own: Tensor) -> Tensor:
+        """On (positions, batch, width)."""
+        parts = self.qkv(own).unflatten(-1, (-1, self.size)).split(self.heads, 2)
+        query, key, value = (part.permute(1, 2, 0, 3).clone() for part in parts)  # the rotation's copies
+        mixed = F.scaled_dot_product_attention(query, key, value, is_causal=True, enable_gqa=True)
+        own = own + self.ranks.sum_own(self.out(mixed.permute(2, 0, 1, 3).flatten(2).contiguous()), 0)
+        gate, up = self.gate_up(own).chunk(2, -1)
+        return own + self.ranks.sum_own(self.down(F.silu(gate) * up), 0)
+
+
+class _NanotronEmbedding(nn.Embedding):
+    ranks: Ranks
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return self.ranks.sum_own(super().forward(tokens.t()), 0)
+
+
+def nanotron_rank(width: int, layers: int, heads: int, kv_heads: int, ffn: int, vocab: int, tied: bool, tp: int) -> Any:
+    """One tensor rank's part of nanotron's Llama."""
+    ranks = Ranks(tp)
+    embedding, head = _NanotronEmbedding(vocab // tp, width), _Column(width, vocab // tp, ranks)
+    embedding.ranks, head.weight = ranks, embedding.weight if tied else head.weight
+    blocks = nn.Sequential(*(_NanotronBlock(width, heads, kv_heads, ffn, ranks) for _ in range(layers)))
+    return nn.Sequential(embedding, blocks, head)
+
+
+def nanotron_loss(logits: Tensor, _: Tensor) -> Tensor:
+    return _ShardedLoss.apply(logits.float())
