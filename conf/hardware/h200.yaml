@@ -11,3 +11,5 @@ link_gb_per_s: 450  # NVLink 4, in one direction
 host_gb_per_s: 64  # PCIe 5.0 x16, in one direction
 network_gb_per_s: 50  # 400 Gb/s for each GPU, as in the DGX H200 datasheet
 gpus_per_node: 8
+arithmetic_speed: 1.0
+is_checked: true

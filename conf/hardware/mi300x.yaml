@@ -11,3 +11,5 @@ link_gb_per_s: 448  # seven Infinity Fabric links, in one direction
 host_gb_per_s: 64  # PCIe 5.0 x16, in one direction
 network_gb_per_s: 50  # an assumption: 400 Gb/s for each GPU
 gpus_per_node: 8
+arithmetic_speed: 0.43  # from one run
+is_checked: true

@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from optforge.errors import RecipeError
+from optforge.estimate.likely_error import likely_error
 from optforge.estimate.measured_costs import MeasuredCostModel
 from optforge.estimate.result import ROLES, Estimate, RankMemory, Verdict
 from optforge.estimate.simulated_step import SimulatedStep
@@ -58,9 +59,11 @@ def estimate(
     blocks: Any = None,
     count_fn: Any = None,
     split_fn: Any = None,
+    tensor_plan: Any = None,
 ) -> Estimate:
     """Predict one training step without running it. docs/estimate.md describes the arguments."""
     options = {"loss_fn": loss_fn, "blocks": blocks, "count_fn": count_fn, "split_fn": split_fn}
+    options |= {"tensor_plan": tensor_plan} if tensor_plan else {}
     workload = Workload.of(make_model, make_batch, optimizer, **options)
     return Estimator(workload, hardware, mode, device).estimate(recipe, ranks)
 
@@ -137,6 +140,14 @@ class Estimator:
         notes += [*self.workload.notes, *([lengths.describe(recipe)] if lengths else []), *simulation.traced.notes]
         machine = self.hardware.machine
         parts = [part for each in options_of(recipe).values() for part in each.unchecked(recipe, machine, ranks)]
+        error = None
+        if self.on_gpu and self.mode == "learned":
+            weights = simulation.traced.course.weights.values()
+            is_mostly_frozen = sum(each.nbytes * (-1 if each.trainable else 1) for each in weights) > 0
+            error = likely_error(recipe, simulation.layout, is_mostly_frozen)
+            parts += [] if self.hardware.is_checked else ["the rates of this GPU"]
+            mean = f"{error.time:.0%} in time and {error.memory:.0%} in memory"
+            notes.append(f"Likely error: {mean}, the mean over published runs {error.runs}.")
         if parts:
             notes.append(f"Not checked against measurements: {', '.join(parts)}.")
         return Estimate(
@@ -157,6 +168,7 @@ class Estimator:
             hardware=self.hardware.name if self.device is None else str(self.hardware.device_name),
             mode=self.mode,
             notes=tuple(notes),
+            likely_error={"step_time": error.time, "memory": error.memory} if error else None,
         )
 
     def auto_micro_batch(self, recipe: Recipe, ranks: int) -> int:

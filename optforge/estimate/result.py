@@ -42,6 +42,7 @@ class Estimate:
     hardware: str
     mode: str
     notes: tuple[str, ...]
+    likely_error: dict[str, float] | None = None  # relative, of the step time and the memory
 
     def as_dict(self) -> dict[str, Any]:
         ranks = [{key: value for key, value in vars(rank).items() if key != "history"} for rank in self.ranks]

@@ -27,7 +27,8 @@ from optforge.runtime.trees import map_tensors
 from optforge.runtime.world import tracing_alone
 from optforge.techniques.blocks import find_blocks
 from optforge.techniques.huggingface import drop_generation_cache, pretrained_parts
-from optforge.techniques.optimizers.joint import as_one_optimizer
+from optforge.techniques.optimizers.adamw_8bit import AdamW8bit
+from optforge.techniques.optimizers.joint import as_one_optimizer, members_of
 from optforge.techniques.order import TECHNIQUES
 from optforge.techniques.patches import Patches
 from optforge.techniques.precision.casting import set_precision
@@ -238,7 +239,8 @@ class Workload:
                 run.step(inputs, target)
             tracer.on_call = None
             trace = recorder.finish(optimizer, blocks)
-            fusions = run.applied["fusions"]
+            compiles_itself = all(isinstance(member, AdamW8bit) for member in members_of(optimizer))
+            fusions = [*run.applied["fusions"], *["compiled_optimizer"] * compiles_itself]
         assumed = f"tests a value that an estimate lacks. The costlier outcome, {tracer.assumed}, is assumed."
         notes = [f"{where} {assumed}" for where in tracer.branches]
         operators = {event.op for event in trace.events if not event.is_view}

@@ -1,5 +1,6 @@
 """Plays a trace as one rank would run it. This one has all its weights; its subclasses shard them."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Collection, Hashable
 from dataclasses import dataclass
@@ -186,10 +187,11 @@ class SimulatedRank:
                 arrives.take(key, nbytes, "activations", names[call - 2])
 
     def _update_cost(self) -> Cost:
-        costs, trace, key = self.simulation.traced.costs, self.course.trace, (self.cost_model, self.course.repeats)
+        costs, key = self.simulation.traced.costs, (self.cost_model, self.course.repeats)
         if key not in costs:
-            steady = ((event, times) for event, times in self.course.update if not self._creates_state(event))
-            costs[key] = summed(self.cost_model.cost([event], trace).times(times) for event, times in steady)
+            steady = (pair for pair in self.course.update if not self._creates_state(pair[0]))
+            runs = [([event for event, _ in run], times) for times, run in itertools.groupby(steady, lambda p: p[1])]
+            costs[key] = summed(_cost_of(run, self.simulation).times(times) for run, times in runs)
         return costs[key]
 
     def _work(self, cost: Cost) -> None:
@@ -206,13 +208,10 @@ def segment_cost(simulation: Simulation, phase: Phase, index: int) -> Cost:
     key = (cost_model, phase, index, simulation.attention_share, traced.launches_compiled)
     if key not in traced.costs:
         events = traced.trace.segments[phase][index][1]
-        cost = cost_model.cost(events, traced.trace)
+        cost = _cost_of(events, simulation)
         if simulation.attention_share != 1:
             attention = cost_model.cost([e for e in events if e.op.base.startswith("_scaled_dot")], traced.trace)
             cost = summed([cost, Cost(*attention[:2]).times(simulation.attention_share - 1)])
-        if any(event.group is not None for event in events):
-            launches = (cost.launches if traced.launches_compiled else 0) + _COMPILED_CALL
-            cost = cost._replace(host_ms=launches * cost_model.host_ms)
         for op in (event.op for event in events if event.op.name == COLLECTIVE):
             _, kind, size = op.args
             stride = layout.tensor if kind == "all_to_all" or size != layout.tensor else 1
@@ -225,3 +224,12 @@ def segment_cost(simulation: Simulation, phase: Phase, index: int) -> Cost:
         if simulation.scale == 1
         else Cost(*cost.times(simulation.scale)[:2], *cost[2:4], cost[4] * simulation.scale)
     )
+
+
+def _cost_of(events: list[Event], simulation: Simulation) -> Cost:
+    traced, cost_model = simulation.traced, simulation.cost_model
+    cost = cost_model.cost(events, traced.trace)
+    if all(event.group is None for event in events):
+        return cost
+    launches = (cost.launches if traced.launches_compiled else 0) + _COMPILED_CALL
+    return cost._replace(host_ms=launches * cost_model.host_ms)

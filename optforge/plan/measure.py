@@ -1,14 +1,17 @@
 """Runs a workload's step for real, in fresh processes."""
 
+import functools
 import statistics
 import time
+from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
 import torch
 
 from optforge.api import apply_recipe
 from optforge.errors import RecipeError
-from optforge.estimate.workload import Workload
+from optforge.estimate.workload import Batch, Workload
 from optforge.launch.launcher import RankDiedError, launch
 from optforge.recipe.layout import Layout
 from optforge.recipe.recipe import Recipe, runs_alone
@@ -20,6 +23,7 @@ from optforge.runtime.trees import map_tensors
 from optforge.runtime.world import World
 
 _TIMED_MS, _FEWEST_STEPS, _MOST_STEPS = 2000, 3, 100
+_FEWEST_ROUNDS = 9
 
 
 @dataclass(frozen=True)
@@ -46,6 +50,29 @@ def measure(workload: Workload, recipe: Recipe, ranks: int, device: torch.device
     return Measurement("ok", None, *map(max, zip(*found, strict=True)))
 
 
+def time_in_turn(workload: Workload, recipes: Sequence[Recipe], device: torch.device) -> list[float]:
+    """Step times on one rank, taken step by step in turn, so that a drift of the machine's speed hits all alike."""
+    return launch(1, _in_turn, replace(workload, _traces={}), recipes, device)[0]
+
+
+@no_logging()
+def _in_turn(workload: Workload, recipes: Sequence[Recipe], device: torch.device) -> list[float]:
+    batch, steps = _batch(workload, 1), []
+    with ExitStack() as stack:
+        for recipe in recipes:
+            run = apply_recipe(workload.make_model(), workload.optimizer, recipe, device=device, **workload.options)
+            steps.append(functools.partial(stack.enter_context(run).step, *batch))
+            ms = time_ms(steps[-1], device, 5)[-1]
+        count = min(_MOST_STEPS, max(_FEWEST_ROUNDS, round(_TIMED_MS / ms)))
+        rounds = [[time_ms(step, device, 2)[1] for step in steps] for _ in range(count)]
+    usual = statistics.median(map(statistics.mean, rounds))
+    return [usual * statistics.median(each[n] / statistics.mean(each) for each in rounds) for n in range(len(steps))]
+
+
+def _batch(workload: Workload, data_ranks: int) -> Batch:
+    return (workload.take_real or workload.take)(workload.batch_size // data_ranks)
+
+
 @no_logging()
 def _on_each_rank(
     workload: Workload, recipe: Recipe, ranks: int, device: torch.device
@@ -53,7 +80,7 @@ def _on_each_rank(
     world = World(pick_device(device.type if ranks > 1 else device), alone=runs_alone(recipe))
     device, on_gpu = world.device, device.type == "cuda"
     torch.manual_seed(0)
-    batch = map_tensors(torch.clone, workload.take(workload.batch_size // Layout.of(recipe, ranks).data_ranks))
+    batch = map_tensors(torch.clone, _batch(workload, Layout.of(recipe, ranks).data_ranks))
     with apply_recipe(workload.make_model(), workload.optimizer, recipe, device=device, **workload.options) as run:
         started = time.perf_counter()
         for _ in range(2):

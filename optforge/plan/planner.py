@@ -15,6 +15,7 @@ from optforge.estimate.workload import Workload
 from optforge.plan.candidates import Candidate, Plan
 from optforge.plan.gpus import compare_gpus
 from optforge.plan.measure import measure as run_for_real
+from optforge.plan.measure import time_in_turn
 from optforge.plan.reasons import what_would_fit, when_compiling_pays, why_it_wins, with_offload
 from optforge.plan.search import Search
 from optforge.plan.space import ModelSize, Space
@@ -33,6 +34,7 @@ from optforge.techniques.graphs import check_capturable
 from optforge.tracing.traced_step import TracedStep
 from optforge.verify.verdict import verify
 
+_CLOSE = 1.3
 _OBJECTS_BETWEEN_COLLECTIONS = 1_000_000
 
 
@@ -58,6 +60,7 @@ def plan(
     blocks: Any = None,
     count_fn: Any = None,
     split_fn: Any = None,
+    tensor_plan: Any = None,
 ) -> Plan:
     """Find the best recipes for a training. docs/plan.md describes the arguments."""
     recipe = Recipe() if recipe is None else recipe
@@ -70,6 +73,7 @@ def plan(
     values |= {"top": top, "measure": measure, "prices": prices or {}, "hardware": "all" if hardware == "all" else None}
     settings = parse(PlanSettings, values)
     options = {"loss_fn": loss_fn, "blocks": blocks, "count_fn": count_fn, "split_fn": split_fn}
+    options |= {"tensor_plan": tensor_plan} if tensor_plan else {}
     workload = Workload.of(make_model, make_batch, optimizer, **options)
     hardware = "local" if hardware == "all" else hardware
     return make_plan(workload, recipe, fixed, settings, hardware, ranks, steps, mode, device)
@@ -185,10 +189,25 @@ def _measured(
             real = replace(real, status="out_of_memory", reason=f"it took {size(needed)}, which is past the limit.")
         (ran if real.status == "ok" else failed).append(replace(candidate, measured=real))
     if settings.objective == "speed":
-        ran.sort(key=lambda each: each.run_s(search.steps))
+        ran = sorted(_timed_again(ran, search, show), key=lambda each: each.run_s(search.steps))
     else:
         ran.sort(key=lambda each: each.measured.peak_reserved_bytes if each.measured else 0)
     return ran + waiting, failed
+
+
+def _timed_again(ran: list[Candidate], search: Search, show: Show) -> list[Candidate]:
+    """Those that are too close to call, if they fit on one device together."""
+    real, estimator = {each.recipe: each.measured for each in ran if each.measured}, search.estimator
+    close = [each for each in ran if each.run_s(search.steps) < _CLOSE * min(e.run_s(search.steps) for e in ran)]
+    needed = sum(real[each.recipe].peak_reserved_bytes for each in close)
+    if len(close) < 2 or search.ranks > 1 or needed > estimator.hardware.memory_gb * 2**30 / 2:
+        return ran
+    show("Timing the best in turn", 0, 1)
+    assert estimator.device
+    recipes = [each.recipe for each in close]
+    for recipe, ms in zip(recipes, time_in_turn(estimator.workload, recipes, estimator.device), strict=True):
+        real[recipe] = replace(real[recipe], step_time_ms=ms)
+    return [replace(each, measured=real[each.recipe]) for each in ran]
 
 
 def _verified(found: Plan, search: Search) -> Plan:

@@ -14,7 +14,7 @@ from optforge.recipe.options.sharding import Sharding
 from optforge.recipe.recipe import Recipe, runs_alone
 
 TRUST = 0.8  # how far a bound trusts that blocks, or stages, are all alike
-_BEST_SHARE = 0.9  # of a GPU's peak rate, that any kernel reaches
+_BEST_SHARE = 0.87  # of a GPU's peak rate, that any kernel reaches
 _COLLECTIVES_A_BLOCK = {"tensor": 8, "context": 4}  # over both passes, each of the block's input or more
 
 
@@ -32,7 +32,8 @@ class Sketch:
         if self._spare_bytes(family, with_gradients=True) < 0:
             return math.inf
         rate = self.estimator.hardware.flops("fp8" if family.precision.in_float8 else family.precision.unit)
-        return 1e3 * size.flops * self.space.batch_size / self.ranks / rate / _BEST_SHARE
+        rate *= _BEST_SHARE * max(1, self.estimator.hardware.arithmetic_speed)
+        return 1e3 * size.flops * self.space.batch_size / self.ranks / rate
 
     def busy_ms(self, recipe: Recipe, samples: int) -> float:
         """With what its layout adds that nothing can hide."""

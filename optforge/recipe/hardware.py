@@ -29,6 +29,8 @@ class Hardware:
     network_gb_per_s: Positive = 12.5
     gpus_per_node: Count = 8
     device_name: str | None = None  # as CUDA reports it
+    arithmetic_speed: Positive = 1.0  # that its tensor cores sustain in a training, over what operators' timings give
+    is_checked: bool = False  # against a published run
 
     @property
     def machine(self) -> Machine:

@@ -11,7 +11,7 @@ from optforge.tracing.operator_costs import ARITHMETIC, Work
 
 # How much slower arithmetic kernels, and all others, run in a real step than in the timings, which are of the simplest
 # layouts. scripts/validate_estimates fits them to whole runs.
-SLOWDOWNS = (1.03, 1.37)
+SLOWDOWNS = (1.02, 1.38)
 
 # What stands in for a kind that has no timings of its own.
 _LIKE = {
@@ -20,6 +20,7 @@ _LIKE = {
     "matmul_fp8": "matmul_half",
     "convolution_half": "convolution_tf32",
     "convolution_fp32": "matmul_fp32",
+    "depthwise": "convolution_tf32",
     "recurrent": "convolution_tf32",
     "attention_efficient": "attention_flash",
     "attention_efficient_backward": "attention_flash_backward",
@@ -67,12 +68,18 @@ def fitted() -> dict[str, Any]:
 
 def source_of_curves(hardware: Hardware) -> str:
     """The GPU with timings that is most like this one."""
-    return hardware.name if hardware.name in fitted()["gpus"] else "h100" if hardware.capability >= (9, 0) else "a100"
+    return (
+        hardware.name if hardware.name in fitted()["gpus"] else "h100" if hardware.capability[0] in (9, 10) else "a100"
+    )
 
 
 @functools.cache
 def learned_curve(kind: str, hardware: Hardware, slowdowns: tuple[float, float] = SLOWDOWNS) -> Curve:
-    return _curve_alone(kind, hardware).slowed(slowdowns[0 if kind.startswith(ARITHMETIC) else 1])
+    curve = _curve_alone(kind, hardware)
+    if not kind.startswith(ARITHMETIC):
+        return curve if kind == "foreach" else curve.slowed(slowdowns[1])  # its tensors are flat, as in the timings
+    curve = curve.slowed(slowdowns[0])
+    return curve if "fp32" in kind else curve._replace(compute=curve.compute * hardware.arithmetic_speed)
 
 
 def _curve_alone(kind: str, hardware: Hardware) -> Curve:

@@ -4,7 +4,8 @@ import argparse
 import functools
 import itertools
 import multiprocessing
-import statistics
+import os
+import sys
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ProcessPoolExecutor
@@ -14,8 +15,9 @@ from typing import Any
 
 import torch
 
+from benchmarks import more_scores
 from benchmarks.jobs import cold_caches, run_job
-from benchmarks.published_runs import GPUS, Run, read_runs, rebuilt, step_of
+from benchmarks.published_runs import GPUS, Row, Run, error_row, read_runs, rebuilt, share_row, step_of
 from benchmarks.race import markdown
 from optforge.estimate.estimator import Estimator
 from optforge.estimate.simulated_step import SimulatedStep
@@ -28,10 +30,11 @@ from optforge.tracing.operator_costs import work_of
 from optforge.tracing.operators import Op
 
 Slowdowns = tuple[float, float]
-Row = tuple[str, ...]
-SUITES = ("mre", "foundry", "titan", "cpu")
-# The foundry runs use Triton's attention, of which there are no timings. How much slower it is, is an assumption.
+SUITES = ("mre", "foundry", *more_scores.FILES, "cpu")
+# The foundry runs use Triton's attention, of which there are no timings. The FlashAttention-2 paper
+# (Dao, 2023) gives its speed against that kernel.
 _TRITON = {"attention_flash": 1.4, "attention_flash_backward": 2.0}
+_SPAWN = multiprocessing.get_context("spawn")
 _CPU_MODELS = ("model=tiny_gpt", "model=encoder", "model=gpt2 batch_size=4")
 _CPU_RECIPES = {"single": "", "FSDP2": "sharding=full", "pipeline": "pipeline=1f1b"}
 
@@ -82,12 +85,6 @@ def fit(parts: Sequence[tuple[float, ...]]) -> Slowdowns:
     return round(best[0], 2), round(best[1], 2)
 
 
-def _row(figure: str, errors: list[tuple[float, str]], bound: float | None = None) -> Row:
-    mean, (worst, name) = statistics.mean(abs(error) for error, _ in errors), max(errors, key=lambda e: abs(e[0]))
-    verdict = ("", "") if bound is None else (f"{bound:g}%", "met" if 100 * mean <= bound else "MISSED")
-    return figure, str(len(errors)), f"{mean:.2%}", *verdict, f"{worst:+.1%} {name}"
-
-
 def _error(value: float, run: Run, key: str = "step_time_ms") -> tuple[float, str]:
     shape = f"{run['micro_batch']} x {run['seq_len'] or run['image_size']}"
     where = f" on {run['n_gpus']} {run['gpu'][:4]}" * (run["n_gpus"] != "1")
@@ -107,57 +104,35 @@ def on_one_gpu(runs: list[Run]) -> tuple[list[Row], Slowdowns]:
         found, with_host = estimator.of_step(step), run["model"] not in with_host_run
         errors["peak active", 0.5].append(_error(found.peak_active_bytes, run, "peak_active_bytes"))
         errors["peak reserved", 4].append(_error(found.peak_reserved_bytes, run, "peak_reserved_bytes"))
-        errors["step time, learned", 10].append(_error(_time(step, _curves(others), with_host), run))
-        errors["  with no slowdowns", None].append(_error(_time(step, _curves(probes[0]), with_host), run))
+        errors["step time, learned", 6].append(_error(_time(step, _curves(others), with_host), run))
+        errors["  with the shipped slowdowns", None].append(_error(_time(step, _curves(SLOWDOWNS), with_host), run))
         errors["step time, roofline", 22].append(_error(_time(step, roofline_curve, with_host), run))
-    return [_row(f"mre: {figure}", each, bound) for (figure, bound), each in errors.items()], fit(parts)
+    return [error_row(f"mre: {figure}", each, bound) for (figure, bound), each in errors.items()], fit(parts)
 
 
-def _sharded(runs: list[Run], slowdowns: Slowdowns) -> list[dict[str, Any]]:
-    rows = []
+def _sharded(runs: list[Run]) -> list[tuple[str, Any, Any]]:
+    found = []
     for run, estimator, step in _steps(runs):
-        found = estimator.of_step(step)
-        row = {
-            "verdict": found.verdict,
-            "length": int(run["seq_len"]),
-            "time": _error(_time(step, _curves(slowdowns)), run),
-        }
-        if run["suite"] == "foundry":
-            row["triton"] = _error(_time(step, _curves(slowdowns, triton=True)), run)
-        else:
-            row["reserved"] = _error(found.peak_reserved_bytes, run, "peak_reserved_bytes")
-        rows.append(row)
-    return rows
+        errors = (_error(_time(step, _curves(SLOWDOWNS, triton)), run) for triton in (True, False))
+        found.append((estimator.of_step(step).verdict, *errors))
+    return found
 
 
-def on_many_gpus(runs: list[Run], suite: str, slowdowns: Slowdowns) -> list[Row]:
-    own = sorted((run for run in runs if run["suite"] == suite), key=_trace_key)
+def on_many_gpus(runs: list[Run]) -> list[Row]:
+    own = sorted((run for run in runs if run["suite"] == "foundry"), key=_trace_key)
     groups = [list(group) for _, group in itertools.groupby(own, _trace_key)]
-    with ProcessPoolExecutor(
-        min(8, usable_cores()), multiprocessing.get_context("spawn"), torch.set_num_threads, (1,)
-    ) as pool:
-        rows = [row for part in pool.map(functools.partial(_sharded, slowdowns=slowdowns), groups) for row in part]
-    if suite == "titan":
-        return [
-            _row(f"titan: {label}", [row[key] for row in rows])
-            for key, label in (("time", "step time"), ("reserved", "peak reserved"))
-        ]
-    share, tight = (
-        statistics.mean(row["verdict"] in which for row in rows) for which in (("fits", "tight"), ("tight",))
-    )
+    with ProcessPoolExecutor(min(8, usable_cores()), _SPAWN, torch.set_num_threads, (1,)) as pool:
+        verdicts, triton, flash = zip(*(row for part in pool.map(_sharded, groups) for row in part), strict=True)
+    fits = [verdict != "does not fit" for verdict in verdicts]
     return [
-        _row("foundry: step time", [row["time"] for row in rows], 12),
-        _row("  lengths up to 4096", [row["time"] for row in rows if row["length"] <= 4096]),
-        _row("  all, with a slower attention kernel", [row["triton"] for row in rows]),
-        (
-            "foundry: judged to fit",
-            str(len(rows)),
-            f"{share:.1%}",
-            ">= 90%",
-            "met" if share >= 0.9 else "MISSED",
-            f"{tight:.1%} are tight",
-        ),
+        error_row("foundry: step time", list(triton), 10),
+        error_row("  with torch's attention kernel in place of theirs", list(flash)),
+        share_row("foundry: judged to fit", fits, 90, f"{verdicts.count('tight')} are tight"),
     ]
+
+
+def _prefer(folder: str) -> None:
+    sys.path.insert(0, folder)
 
 
 def on_this_cpu() -> list[Row]:
@@ -172,23 +147,28 @@ def on_this_cpu() -> list[Row]:
         peaks[name].append((found["peak_active_bytes"] / real["peak_active_bytes"] - 1, label))
         print(f"{label}: {found['step_time_ms']:.0f} ms estimated, {real['step_time_ms']:.0f} ms measured", flush=True)
         times.append((found["step_time_ms"] / real["step_time_ms"] - 1, label))
-    rows = [_row(f"this CPU: tensor peak, {name}", errors, 3) for name, errors in peaks.items()]
-    return [*rows, _row("this CPU: step time, measured", times, 15)]
+    rows = [error_row(f"this CPU: tensor peak, {name}", errors, 3) for name, errors in peaks.items()]
+    return [*rows, error_row("this CPU: step time, measured", times, 15)]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser("validate_estimates", description=__doc__)
-    parser.add_argument("runs", type=Path, help="the CSV of published runs")
+    parser.add_argument("runs", type=Path, help="the CSV of published runs, with the folder more_runs beside it")
     parser.add_argument("suites", nargs="*", default=SUITES, help=f"of {', '.join(SUITES)}; by default all")
     options = parser.parse_args()
     if not options.runs.is_file() or not set(options.suites) <= set(SUITES):
         parser.error(f"give the CSV of the runs, and then any of {', '.join(SUITES)}")
-    runs, rows, slowdowns = read_runs(options.runs), [], SLOWDOWNS
+    runs, rows, scored = read_runs(options.runs), [], []
     if "mre" in options.suites:
-        rows, slowdowns = on_one_gpu(runs)
-        print(f"Slowdowns fitted to all mre runs: {slowdowns}. Shipped: {SLOWDOWNS}.\n", flush=True)
-    for suite in ("foundry", "titan"):
-        rows += on_many_gpus(runs, suite, slowdowns) if suite in options.suites else []
+        with ProcessPoolExecutor(1, _SPAWN, _prefer, (os.environ["MRE_VERSIONS"],)) as pool:
+            rows, slowdowns = pool.submit(on_one_gpu, runs).result()
+        print(f"Slowdowns fitted to all mre runs: {slowdowns}. Shipped: {SLOWDOWNS}.", flush=True)
+    rows += on_many_gpus(runs) if "foundry" in options.suites else []
+    for suite in (suite for suite in more_scores.FILES if suite in options.suites):
+        own = more_scores.score(options.runs.parent / "more_runs", suite, [r for r in runs if r["suite"] == "titan"])
+        rows, scored = [*rows, *more_scores.rows_of(suite, own)], scored + own
+    for line in more_scores.best_speeds(scored):
+        print(f"arithmetic_speed of {line}")
     rows += on_this_cpu() if "cpu" in options.suites else []
     print(markdown([("figure", "runs", "mean error", "must be", "result", "worst"), *rows]))
     raise SystemExit(any(row[4] == "MISSED" for row in rows))

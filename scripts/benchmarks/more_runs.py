@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -10,7 +10,7 @@ from unittest import mock
 
 import torch
 import transformers
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional as F
 
 import optforge
@@ -19,7 +19,6 @@ from benchmarks.published_runs import GPUS, Run
 from optforge.estimate.estimator import Estimator
 from optforge.estimate.simulated_step import SimulatedStep
 from optforge.estimate.workload import Workload
-from optforge.models.built import token_loss
 from optforge.parallel.simulated_rank import SimulatedRank
 from optforge.recipe.options.fusion import Fusion
 from optforge.techniques.optimizers.adamw_8bit import AdamW8bit
@@ -35,7 +34,10 @@ _TARGETS = {"output_proj": "o_proj", "mlp": "gate_proj up_proj down_proj"}
 
 
 def why_left_out(run: Run) -> str | None:
-    note, quant = run.get("note", ""), run.get("matmul_quant") or (run.get("quant", "") if run["suite"] == "torchao" else "")
+    note, quant = (
+        run.get("note", ""),
+        run.get("matmul_quant") or (run.get("quant", "") if run["suite"] == "torchao" else ""),
+    )
     for doubt in ("not_rebuildable", "settings_unknown", "known_slow", "compile_unknown", "gpu_not_named"):
         if doubt in note:
             return doubt.replace("_", " ")
@@ -114,9 +116,9 @@ def _plain_loss(output: Any, target: Tensor) -> Tensor:
     return F.cross_entropy(output.logits.float().flatten(0, 1), target.flatten())
 
 
-def _shifted_loss(output: Any, target: Tensor) -> Tensor:
+def _shifted_loss(output: Any, target: Tensor, widens: bool) -> Tensor:
     """As in transformers 4.48."""
-    logits = output.logits.float()
+    logits = output.logits.float() if widens else output.logits
     return F.cross_entropy(logits[:, :-1].contiguous().flatten(0, 1), target[:, 1:].flatten())
 
 
@@ -129,7 +131,9 @@ def _by(*keys: str) -> Any:
 
     def decorate(make: Any) -> Any:
         cached = functools.lru_cache(2)(lambda values: make(dict(values)))
-        return lambda run: cached(tuple((key, run[key]) for key in (*_SIZES, "tied_embeddings", "seq_len", *keys) if key in run))
+        return lambda run: cached(
+            tuple((key, run[key]) for key in (*_SIZES, "tied_embeddings", "seq_len", *keys) if key in run)
+        )
 
     return decorate
 
@@ -139,8 +143,10 @@ _TUNING = ("arch", "method", "lora_targets", "lora_rank", "lora_dropout")
 
 @_by(*_TUNING, "experts", "experts_per_token", "bf16_flag", "kbit_prep", "n_gpus")
 def _fms_workload(run: Run) -> Workload:
-    make_model = functools.partial(_tuned, run, run["bf16_flag"] == "false")
-    return _workload(make_model, int(run["seq_len"]), torch.optim.AdamW, _without_autocast(_shifted_loss))
+    no_autocast = run["bf16_flag"] == "false"
+    loss_fn = functools.partial(_shifted_loss, widens=not (no_autocast and run["arch"] == "gpt_bigcode"))
+    make_model = functools.partial(_tuned, run, no_autocast)
+    return _workload(make_model, int(run["seq_len"]), torch.optim.AdamW, _without_autocast(loss_fn))
 
 
 def _fms(run: Run) -> tuple[Estimator, SimulatedStep]:
@@ -209,7 +215,9 @@ class _NanotronRank(SimulatedRank):
         nbytes, layout = sum(weight.nbytes for weight in self.weights.values()), self.layout
         self.clock.send(self.cost_model.collective_ms("all_reduce", 2 * nbytes, layout.data_ranks, layout.tensor))
         super().update()
-        self.clock.wait(self.clock.send(self.cost_model.collective_ms("all_gather", nbytes, self.shards, layout.tensor)))
+        self.clock.wait(
+            self.clock.send(self.cost_model.collective_ms("all_gather", nbytes, self.shards, layout.tensor))
+        )
 
 
 @_by("tp")

@@ -3,11 +3,7 @@
 import argparse
 import functools
 import itertools
-import math
-import statistics
 import time
-from collections.abc import Sequence
-from contextlib import ExitStack
 from typing import Any
 
 from omegaconf import OmegaConf
@@ -16,16 +12,12 @@ import optforge
 from benchmarks.jobs import cold_caches, run_job
 from benchmarks.race import Target, markdown
 from optforge.estimate.estimator import Estimator
-from optforge.estimate.workload import Workload
 from optforge.jobs.job_workload import workload_of
-from optforge.launch.launcher import launch
-from optforge.plan.measure import Measurement, measure
+from optforge.plan.measure import Measurement, measure, time_in_turn
 from optforge.recipe.job import parse_job
 from optforge.recipe.loading import compose_config
 from optforge.recipe.recipe import overrides_of
-from optforge.runtime.clock import time_ms
 from optforge.runtime.devices import pick_device
-from optforge.runtime.quiet import no_logging
 
 Overrides = tuple[str, ...]
 STEPS = 100_000  # so that the speed of a step is all that counts
@@ -36,7 +28,7 @@ MODELS = {
     "encoder": ["model=encoder", "batch_size=32"],
     "llama": ["model=llama32_1b", "batch_size=16", *(f"+model.config.{key}={value}" for key, value in _LLAMA.items())],
 }
-_FINALISTS, _FINAL_MS = 6, 4000
+_FINALISTS = 6
 
 
 def _recipes(batch_size: int, on_gpu: bool) -> list[Overrides]:
@@ -46,23 +38,6 @@ def _recipes(batch_size: int, on_gpu: bool) -> list[Overrides]:
     options |= {"micro_batch": ("null", batch_size // 4) if on_gpu else ("null", batch_size // 2, batch_size // 4)}
     lists = itertools.product(*([f"{key}={value}" for value in values] for key, values in options.items()))
     return [tuple(overrides_of(optforge.load_recipe(*each))) for each in lists]
-
-
-def _final(workload: Workload, recipes: Sequence[Overrides]) -> list[float]:
-    """Relative times, step by step in turn in one process: the best of many noisy times flatters its recipe."""
-    device, batch = pick_device(None), workload.take(workload.batch_size)
-    with no_logging(), ExitStack() as stack:
-        runs = []
-        for overrides in recipes:
-            recipe = optforge.load_recipe(*overrides)
-            run = optforge.apply_recipe(workload.make_model(), workload.optimizer, recipe, **workload.options)
-            runs.append(stack.enter_context(run))
-            ms = time_ms(lambda run=run: run.step(*batch), device, 5)[-1]
-        rounds = [
-            [time_ms(lambda run=run: run.step(*batch), device, 2)[1] for run in runs]
-            for _ in range(min(100, max(9, math.ceil(_FINAL_MS / 2 / ms))))
-        ]
-    return [statistics.median(times[index] / times[0] for times in rounds) for index in range(len(runs))]
 
 
 def _plan(arguments: list[str], limit: float | None) -> tuple[dict[str, Any], float]:
@@ -102,7 +77,13 @@ def check_model(name: str) -> list[Target]:
         within = {None: swept, limit: [each for each in swept if context + run(each).peak_reserved_bytes <= limit]}
         plans = {key: _plan(arguments, key) for key in within}
         finalists = list(dict.fromkeys(o for key in within for o in within[key][:_FINALISTS] + _picks(plans[key][0])))
-        times = dict(zip(finalists, launch(1, _final, workload, finalists)[0], strict=True))
+        times = dict(
+            zip(
+                finalists,
+                time_in_turn(workload, [optforge.load_recipe(*each) for each in finalists], device),
+                strict=True,
+            )
+        )
 
         estimator.limit_gb, listed = limit / 2**30, plans[limit][0]
         said = {each for each in swept if estimator.estimate(optforge.load_recipe(*each), 1).verdict == "fits"}
@@ -114,7 +95,7 @@ def check_model(name: str) -> list[Target]:
         label = f"{name}, {'no limit' if key is None else f'{key / 2**20:.0f} MiB'}"
         best = min((each for each in within[key] if each in times), key=times.__getitem__)
         rows.append((f"{label}: the sweep's best", " ".join(best)))
-        for what, pick, bound in zip(("plan.measure=3", "unmeasured"), _picks(plan), (5, 15), strict=True):
+        for what, pick, bound in zip(("plan.measure=3", "unmeasured"), _picks(plan), (3, 15), strict=True):
             behind = 100 * (1 - times[best] / times[pick])
             targets.append(Target(f"{label}: {what} behind the best, %", behind, bound, True))
             rows.append((f"{label}: {what}", " ".join(pick)))

@@ -40,7 +40,11 @@ class EveryOtherMatmul(kept_results.KeptResults):
         if operator.name() == "aten::mm":
             self.matmuls += 1
             return self.matmuls % 2 == 1
-        return args[1] == "reduce_scatter" if operator.name() == "optforge::collective" else super().is_kept(operator, args)
+        return (
+            args[1] == "reduce_scatter"
+            if operator.name() == "optforge::collective"
+            else super().is_kept(operator, args)
+        )
 
 
 class Lora(nn.Module):
@@ -121,7 +125,10 @@ class _NanotronBlock(nn.Module):
         super().__init__()
         self.ranks, self.size = ranks, width // heads
         self.heads = [heads // ranks.size, *[-(-kv_heads // ranks.size)] * 2]
-        self.qkv, self.gate_up = _Column(width, sum(self.heads) * self.size, ranks), _Column(width, 2 * ffn // ranks.size, ranks)
+        self.qkv, self.gate_up = (
+            _Column(width, sum(self.heads) * self.size, ranks),
+            _Column(width, 2 * ffn // ranks.size, ranks),
+        )
         self.out, self.down = (nn.Linear(inputs // ranks.size, width, bias=False) for inputs in (width, ffn))
 
     def forward(self, own: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 import csv
 import os
+import statistics
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -20,11 +21,14 @@ from optforge.recipe.hardware import hardware_table
 from optforge.recipe.job import ModelSettings
 
 Run = dict[str, str]
+Row = tuple[str, ...]
 GPUS = {
     "H100-SXM-80GB": hardware_table()["h100"],
     "A100-SXM-80GB": hardware_table()["a100"],
     "A100-SXM-40GB": hardware_table()["a100_40gb"],
-    "H100-96GB-HBM2e-500W": replace(hardware_table()["h100"], memory_gb=95, memory_gb_per_s=2400),
+    "H100-96GB-HBM2e-500W": replace(
+        hardware_table()["h100"], memory_gb=95, memory_gb_per_s=2400, arithmetic_speed=0.82
+    ),
 }
 GPUS |= {"A100": GPUS["A100-SXM-80GB"], "A100-80GB": GPUS["A100-SXM-80GB"], "H100": GPUS["H100-96GB-HBM2e-500W"]}
 GPUS |= {name: hardware_table()[name.lower().replace("-", "")] for name in ("H200", "B200", "MI300X", "RTX-4090")}
@@ -47,12 +51,23 @@ _MPT = {  # layers, width and heads
     "30b": (48, 7168, 56),
     "70b": (80, 8192, 64),
 }
-_LLAMA_8B = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "head_dim": 128}
 
 
 def read_runs(file: Path) -> list[Run]:
     with file.open() as lines:
         return list(csv.DictReader(lines))
+
+
+def error_row(figure: str, errors: list[tuple[float, str]], bound: float | None = None) -> Row:
+    mean, (worst, name) = statistics.mean(abs(error) for error, _ in errors), max(errors, key=lambda e: abs(e[0]))
+    verdict = ("", "") if bound is None else (f"{bound:g}%", "met" if 100 * mean <= bound else "MISSED")
+    return figure, str(len(errors)), f"{mean:.2%}", *verdict, f"{worst:+.1%} {name}"
+
+
+def share_row(figure: str, right: list[bool], least: float | None, remark: str) -> Row:
+    share = statistics.mean(right)
+    verdict = ("", "") if least is None else (f">= {least:g}%", "met" if 100 * share >= least else "MISSED")
+    return figure, str(len(right)), f"{share:.1%}", *verdict, remark
 
 
 def rebuilt(run: Run) -> tuple[Workload, optforge.Recipe]:
@@ -91,7 +106,7 @@ def _on_one_gpu(run: Run) -> tuple[Workload, optforge.Recipe]:
 
 
 def _sharded(run: Run) -> tuple[Workload, optforge.Recipe]:
-    length, is_mpt = int(run["seq_len"]), run["suite"] == "foundry"
+    length = int(run["seq_len"])
     overrides = [
         "fusion=none",
         "precision=bf16_true",
@@ -99,25 +114,20 @@ def _sharded(run: Run) -> tuple[Workload, optforge.Recipe]:
         "clip_norm=1",
         f"micro_batch={run['micro_batch']}",
     ]
-    overrides += [f"checkpointing={ {'none': 'none', 'block': 'full', 'selective_op': 'selective'}[run['ac']] }"]
-    overrides += ["compile_mode=default"] * (run["compile"] == "true")
+    overrides += [f"checkpointing={ {'none': 'none', 'block': 'full'}[run['ac']] }"]
 
     def make_model() -> Any:
-        if is_mpt:
-            return Gpt(GptConfig(50368, length, *_MPT[run["model"].removeprefix("mpt-")]))
-        return build_preset(
-            ModelSettings("preset", "llama32_1b", config=_LLAMA_8B | {"tie_word_embeddings": False})
-        ).model
+        return Gpt(GptConfig(50368, length, *_MPT[run["model"].removeprefix("mpt-")]))
 
     def loss_fn(output: Any, target: torch.Tensor) -> torch.Tensor:
         with torch.autocast("cpu", enabled=False):
-            return F.cross_entropy((output if is_mpt else output.logits.float()).flatten(0, 1), target.flatten())
+            return F.cross_entropy(output.flatten(0, 1), target.flatten())
 
     def take(count: int) -> tuple[Any, Any]:
         return torch.ones(count, length, dtype=torch.int64), torch.ones(count, length, dtype=torch.int64)
 
     def adamw(weights: Any) -> torch.optim.AdamW:
-        return torch.optim.AdamW(weights, foreach=not is_mpt)
+        return torch.optim.AdamW(weights, foreach=False)
 
     return Workload(make_model, take, int(run["global_batch"]), adamw, {"loss_fn": loss_fn}), optforge.load_recipe(
         *overrides

@@ -18,7 +18,7 @@ from optforge.plan.measure import Measurement
 from optforge.recipe.hardware import hardware_table
 from optforge.recipe.job import PlanSettings
 from optforge.recipe.recipe import overrides_of
-from tests.estimate.test_estimate import workload
+from tests.estimate.test_estimate import on_gpu, workload
 from tests.helpers import SMALL, OnRanks, Training, command, job, main, recipe_of, small_gpt, token_batches, token_loss
 
 GPT = workload(8, 4096, width=2048, heads=16, layers=6)
@@ -265,3 +265,35 @@ def test_auto_splits_a_coupled_model_only_if_allowed():
         assert training.under("micro_batch=auto", "allow_resplit=true").applied["micro_batch"] == 4
     with pytest.raises(RecipeError, match="finds no size that fits"):
         WIDE.under("micro_batch=auto", "memory_limit_gb=0.0001")
+
+
+def test_a_long_sample_is_shared_out_within_a_machine():
+    work = workload(2, 65536, width=2048, heads=16, layers=6)
+    found = plan_of("precision=bf16", "compile_mode=none", work=work, ranks=16, top=2)
+    for each in found.candidates:
+        assert each.recipe.tensor_parallel <= 8 and each.recipe.tensor_parallel * each.recipe.context_parallel == 8
+    assert len(found.candidates) == 2 and "lets 16 ranks share this batch" in found.why
+
+
+def test_it_names_quantization_when_only_that_fits(tmp_path):
+    settings = [
+        "task=plan",
+        "model=llama31_8b",
+        "model.lora=16",
+        "hardware=t4",
+        "batch_size=1",
+        "seq_len=512",
+        "plan.top=1",
+    ]
+    refused = job(tmp_path / "exact", *settings)
+    assert refused["status"] == "out_of_memory"
+    assert all(words in refused["reason"] for words in ("plan.allow_lossy=true", "quantization=", "ranks=2"))
+    allowed = job(tmp_path / "lossy", *settings, "plan.allow_lossy=true")
+    assert any(each.startswith("quantization=") for each in allowed["plan"]["candidates"][0]["overrides"])
+
+
+def test_activations_go_to_the_host_if_nothing_else_fits():
+    work, fixed = workload(1, 16384, width=512, heads=8, layers=40), ("precision=bf16", "compile_mode=none")
+    full, offload = (on_gpu(*fixed, f"checkpointing={name}", work=work) for name in ("full", "offload"))
+    limit = ((full.peak_reserved_bytes + offload.peak_reserved_bytes) / 2 + full.context_bytes) / 0.95 / 2**30
+    assert plan_of(*fixed, work=work, memory_limit_gb=limit).best.recipe.checkpointing.offloads

@@ -40,7 +40,7 @@ class Checkpointing(Option):
 
     def unchecked(self, recipe: Any, machine: Machine, ranks: int) -> Iterator[str]:
         if self.offloads:
-            yield "checkpointing=offload"
+            yield "the memory that checkpointing=offload saves"
 
     @classmethod
     def plan_options(cls, scope: PlanScope) -> list[Self]:

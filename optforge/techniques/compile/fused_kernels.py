@@ -16,6 +16,8 @@ def compiled_step(traced: TracedStep, settings: CompileMode, on_gpu: bool) -> Tr
     loss_call = len(trace.calls) - 1 if on_gpu and "vocab_loss" in traced.fusions else None
 
     def is_compiled(event: Event) -> bool:
+        if event.phase == "update":
+            return "compiled_optimizer" in traced.fusions
         if event.call == loss_call:
             return event.phase == "forward"
         if settings.by_block and trace.blocks:
@@ -45,7 +47,7 @@ def _compiled(trace: StepTrace, is_compiled: Callable[[Event], bool]) -> StepTra
         first, made = group[0], {number for event in group for number in event.made}
         inputs = {number for event in group if not event.is_view for number in event.reads} - made
         outside = {number: [r for r in readers[number] if r.group != first.group] for number in made}
-        gone = {n for n in made if not outside[n] and trace.buffers[n].role != "gradients"}
+        gone = {n for n in made if not outside[n] and trace.buffers[n].role not in ("gradients", "optimizer_state")}
         if first.phase == "forward":
             # Like the partitioner, save whichever is smaller: what the backward kernels read, or what it comes from.
             saved = {n for n in made - gone if all(r.phase == "backward" and r.group is not None for r in outside[n])}

@@ -49,7 +49,9 @@ class Decoder(NamedTuple):
 def decoder_of(model: nn.Module) -> Decoder | None:
     if pretrained_parts(model):
         part = causal_part(model)
-        found = part and part.get_decoder()
+        found = part and (
+            part.get_decoder() if hasattr(part, "get_decoder") else part.base_model
+        )  # as in transformers 4
         return Decoder(found, "forward") if found is not part and found in pretrained_parts(part) else None
     found = next((module for module in model.modules() if hasattr(module, "decode_records")), None)
     return None if found is None else Decoder(found, "decode_records")

@@ -1,0 +1,163 @@
+"""Traces that leave out repeated blocks, and the estimates of layouts, techniques and real data."""
+
+import json
+from dataclasses import replace
+
+import pytest
+import torch
+import transformers
+from torch import nn
+
+import optforge
+from optforge import RecipeError
+from optforge.estimate.estimator import Estimator
+from optforge.estimate.workload import Workload
+from optforge.plan.measure import measure
+from optforge.recipe.hardware import hardware_table
+from optforge.recipe.options.option import Machine
+from scripts.benchmarks import more_runs
+from tests.estimate.test_estimate import LARGE_GPT, on_gpu, workload
+from tests.helpers import good_job, recipe_of, token_loss
+
+GIB = 2**30
+SIZES = {"hidden_size": 2048, "intermediate_size": 4096, "num_attention_heads": 16, "num_key_value_heads": 4}
+
+
+def of_transformers(kind="Llama", layers=9, optimizer=torch.optim.AdamW, frozen=False, **sizes):
+    def make_model():
+        settings = SIZES | {"num_hidden_layers": layers, "vocab_size": 4096, "use_cache": False} | sizes
+        model = getattr(transformers, f"{kind}ForCausalLM")(getattr(transformers, f"{kind}Config")(**settings))
+        for name, weight in model.named_parameters():
+            weight.requires_grad_(not frozen or "norm" in name)
+        return model
+
+    def loss_fn(output, target):
+        return token_loss(output.logits, target)
+
+    return Workload.of(make_model, lambda: [torch.ones(8, 1024, dtype=torch.int64)] * 2, optimizer, loss_fn=loss_fn)
+
+
+def thorough(*values):
+    return pytest.param(*values, marks=pytest.mark.thorough)
+
+
+@pytest.mark.parametrize(
+    ("model", "overrides", "ranks"),
+    [
+        ({}, "precision=bf16 micro_batch=4 clip_norm=1 fusion=none", 1),
+        ({"layers": 14}, "precision=bf16 sharding=full checkpointing=full checkpointing.blocks=7", 2),
+        ({}, "precision=bf16 compile_mode=default sharding=full tensor_parallel=2 pipeline=1f1b", 8),
+        thorough({"kind": "Gemma2", "layers": 14, "sliding_window": 64}, "precision=bf16 checkpointing=half", 1),
+        thorough({"kind": "Mixtral"}, "precision=bf16 sharding=zero2 checkpointing=selective", 2),
+        thorough({"frozen": True}, "precision=bf16 quantization=nf4 checkpointing=offload", 1),
+        thorough({"optimizer": optforge.AdamW8bit}, "precision=fp8 context_parallel=2", 2),
+    ],
+)
+def test_leaving_out_blocks_changes_nothing(model, overrides, ranks):
+    recipe, work = recipe_of(*overrides.split()), of_transformers(**model)
+    assert work.traced(recipe, Machine(True, (9, 0)), 2).repeats.left_out > 0
+    short, whole = (
+        Estimator(each, "h100", "learned").estimate(recipe, ranks)
+        for each in (work, replace(work, may_shorten=False, _traces={}))
+    )
+    for ours, theirs in zip(short.ranks, whole.ranks, strict=True):
+        assert ours.peak_active_bytes == pytest.approx(theirs.peak_active_bytes, rel=0.002)
+    assert short.peak_reserved_bytes == pytest.approx(whole.peak_reserved_bytes, rel=0.01)
+    assert (short.step_time_ms, short.mfu) == pytest.approx((whole.step_time_ms, whole.mfu), rel=0.005)
+
+
+class Tapped(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.ModuleList(nn.Sequential(nn.Linear(64, 64), nn.ReLU()) for _ in range(12))
+
+    def forward(self, x):
+        for number, block in enumerate(self.blocks):
+            x = block(x.repeat(50, 1) if number == 9 else x)
+        return x.sum()
+
+
+def test_a_model_that_may_count_its_blocks_is_traced_whole():
+    work = Workload.of(Tapped, lambda: (torch.ones(4, 64), None), torch.optim.SGD)
+    assert work.traced(recipe_of(), Machine(False), 4).course.flops > 3 * 200 * 64 * 64 * 6
+
+
+@pytest.mark.parametrize("key", ["tensor_parallel", thorough("context_parallel")])
+def test_the_peak_of_ranks_that_share_samples_is_that_of_a_real_step(key, monkeypatch):
+    monkeypatch.setitem(measure.__globals__, "_TIMED_MS", 0)
+    work, recipe = workload(length=256), recipe_of(f"{key}=2")
+    found = Estimator(work, "local", "roofline").estimate(recipe, 2)
+    assert found.peak_active_bytes == pytest.approx(
+        measure(work, recipe, 2, torch.device("cpu")).peak_active_bytes, rel=0.05
+    )
+
+
+def test_tensor_ranks_cost_more_across_machines_and_over_pcie():
+    def waiting(**changes):
+        gpu = replace(hardware_table()["h100"], **changes)
+        return on_gpu("precision=bf16", "tensor_parallel=8", ranks=8, hardware=gpu).time_breakdown_ms["network"]
+
+    assert 0 < 2 * waiting() < waiting(gpus_per_node=4) < waiting(link_gb_per_s=32)
+    with pytest.raises(RecipeError, match="does not divide the 32 heads"):
+        on_gpu("tensor_parallel=3", ranks=3)
+
+
+def test_float8_gains_only_when_compiled():
+    def speed_up(*more):
+        return on_gpu("precision=bf16", *more).step_time_ms / on_gpu("precision=fp8", *more).step_time_ms
+
+    assert speed_up("micro_batch=8") < 1 < 1.15 < speed_up("micro_batch=8", "compile_mode=default") < 1.7
+
+
+def test_offloaded_activations_move_to_the_host():
+    full, offload = (on_gpu("precision=bf16_true", f"checkpointing={name}") for name in ("full", "offload"))
+    each = LARGE_GPT.batch_size * 2048 * 4096 * 2
+    assert offload.host_bytes == pytest.approx(7 * each, rel=0.01)
+    assert full.peak_active_bytes - offload.peak_active_bytes > 4 * each
+
+
+def estimate_of(tmp_path, *arguments):
+    return good_job(tmp_path, "task=estimate", "precision=bf16", *arguments)["estimate"]
+
+
+def test_experts_cost_their_arithmetic(tmp_path):
+    """They once cost nothing: 154 ms against a floor of 680 ms."""
+    found = estimate_of(tmp_path, "model=mixtral_8x7b", "hardware=h100", "batch_size=2", "seq_len=4096")
+    active = 12.7e9
+    assert 1 < found["time_breakdown_ms"]["compute"] / (1e3 * 6 * active * 8192 / 989e12) < 1.8
+    assert any("routed evenly" in note for note in found["notes"])
+
+
+def test_lora_on_an_8b_fits_a_gaming_card(tmp_path):
+    """Its frozen weights were once widened to fp32, which took 35.8 GiB."""
+    settings = "model=llama31_8b model.lora=16 hardware=rtx4090 batch_size=1 seq_len=2048 checkpointing=full"
+    found = estimate_of(tmp_path, *settings.split())
+    assert found["verdict"] == "fits" and found["breakdown"]["parameters"] < 15.2 * GIB
+    assert any("Likely error" in note for note in found["notes"])
+
+
+def test_real_lengths_count(tmp_path):
+    records = [{"prompt": "Say a.", "answer": "a" * (900 if n == 7 else 20 + n % 60)} for n in range(200)]
+    (tmp_path / "data.jsonl").write_text("\n".join(map(json.dumps, records)))
+    model = ["model.width=1024", "model.heads=8", "hardware=l4", "seq_len=1024", "batch_size=32", "data.val_fraction=0"]
+    data = [*model, "data=text", f"data.path={tmp_path / 'data.jsonl'}"]
+    unpadded, padded, packed = (
+        estimate_of(tmp_path / str(n), *data, last)
+        for n, last in enumerate(("fusion.unpad=true", "fusion.unpad=false", "data.pack=true"))
+    )
+    assert unpadded["tokens_per_s"] > 2 * padded["tokens_per_s"]
+    assert unpadded["breakdown"]["activations"] < 0.2 * padded["breakdown"]["activations"]
+    assert packed["peak_active_bytes"] == pytest.approx(padded["peak_active_bytes"], rel=0.05)
+    assert packed["step_time_ms"] > 5 * unpadded["step_time_ms"] and packed["tokens_per_s"] > 3 * padded["tokens_per_s"]
+
+
+def test_a_published_qlora_run():
+    """Mistral 7B on an A100, from foundation-model-stack/fms-acceleration."""
+    text = """suite=fms arch=mistral hidden=4096 layers=32 heads=32 kv_heads=8 ffn=14336 vocab=32000 gpu=A100-80GB
+        tied_embeddings=false n_gpus=1 global_batch=4 seq_len=4096 bf16_flag=true method=qlora kbit_prep=no_upcast
+        lora_rank=16 lora_dropout=0.1"""
+    run = dict(pair.split("=") for pair in text.split()) | {"lora_targets": "q_proj k_proj v_proj o_proj"}
+    estimator, step = more_runs.step_of(run)
+    found = estimator.of_step(step)
+    assert found.peak_active_bytes == pytest.approx(16373838336, rel=0.01)
+    assert found.step_time_ms == pytest.approx(4556.54, rel=0.1)
