@@ -11,5 +11,5 @@ link_gb_per_s: 300  # NVLink 3, in one direction
 host_gb_per_s: 32  # PCIe 4.0 x16, in one direction
 network_gb_per_s: 25  # 200 Gb/s for each GPU, as in the DGX A100 datasheet
 gpus_per_node: 8
-arithmetic_speed: 1.1  # from full fine-tuning runs on one A100
+arithmetic_speed: 1.12  # from full fine-tuning runs on one A100
 is_checked: true

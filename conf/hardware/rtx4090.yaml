@@ -11,5 +11,5 @@ link_gb_per_s: 32  # PCIe 4.0 x16, in one direction
 host_gb_per_s: 32  # PCIe 4.0 x16, in one direction
 network_gb_per_s: 12.5  # an assumption: 100 Gb/s for each GPU
 gpus_per_node: 8
-arithmetic_speed: 1.35  # from one run; with its halved rate a GeForce card comes close to its peak
+arithmetic_speed: 1.42  # from one run; with its halved rate a GeForce card comes close to its peak
 is_checked: true

@@ -11,5 +11,5 @@ link_gb_per_s: 64  # PCIe 5.0 x16, in one direction
 host_gb_per_s: 64  # PCIe 5.0 x16, in one direction
 network_gb_per_s: 12.5  # an assumption: 100 Gb/s for each GPU
 gpus_per_node: 8
-arithmetic_speed: 1.35  # an assumption: as the RTX 4090
+arithmetic_speed: 1.42  # an assumption: as the RTX 4090
 is_checked: false

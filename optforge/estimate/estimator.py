@@ -90,6 +90,8 @@ class Estimator:
             self.notes.append(note)
         elif mode == "learned" and (source := source_of_curves(self.hardware)) != self.hardware.name:
             self.notes.append(f"There are no timings of this GPU. Those of the {source} are scaled by its ceilings.")
+        if self.on_gpu and mode != "measured" and not self.hardware.is_checked:
+            self.notes.append("No published run has checked the figures of this GPU.")
         self._cost_models: dict[Any, CostModel] = {}
 
     def estimate(self, recipe: Recipe, ranks: int) -> Estimate:
@@ -145,7 +147,9 @@ class Estimator:
             weights = simulation.traced.course.weights.values()
             is_mostly_frozen = sum(each.nbytes * (-1 if each.trainable else 1) for each in weights) > 0
             error = likely_error(recipe, simulation.layout, is_mostly_frozen)
-            parts += [] if self.hardware.is_checked else ["the rates of this GPU"]
+            parts += ["context_parallel, whose published runs use a ring"] * (recipe.context_parallel > 1)
+            parts += ["grouped matmuls"] * ("experts" in simulation.traced.fusions)
+            parts += ["records of differing lengths"] * bool(lengths)
             mean = f"{error.time:.0%} in time and {error.memory:.0%} in memory"
             notes.append(f"Likely error: {mean}, the mean over published runs {error.runs}.")
         if parts:

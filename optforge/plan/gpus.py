@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from optforge.errors import RecipeError
-from optforge.estimate.estimator import Estimator
+from optforge.estimate.estimator import MARGIN, Estimator
 from optforge.estimate.size_search import largest_fitting
 from optforge.estimate.workload import Workload
 from optforge.plan.candidates import Candidate, GpuChoice, Plan
@@ -42,8 +42,8 @@ def compare_gpus(workload: Workload, space: Space, settings: PlanSettings, mode:
     notes.insert(0, f"Hours are for steps={steps}. The largest batch is with no accumulation.")
     said = dict.fromkeys(note for _, each in fitting for note in each.estimate.notes if "this GPU" not in note)
     notes += [note for note in said if not any(other.startswith(f"{note[:-1]},") for other in said)]
-    if scaled := [gpu.hardware for gpu, each in fitting if any("this GPU" in note for note in each.estimate.notes)]:
-        notes.append(f"There are no timings of {', '.join(scaled)}. Those of other GPUs are scaled by their ceilings.")
+    if unchecked := [gpu.hardware for gpu, _ in fitting if not hardware_table()[gpu.hardware].is_checked]:
+        notes.append(f"No published run has checked the figures of {', '.join(unchecked)}.")
     return Plan(tuple(each for _, each in fitting), why, tuple(notes), gpus=tuple(gpus))
 
 
@@ -76,8 +76,14 @@ def _largest_batch(estimator: Estimator, best: Candidate) -> int | None:
         larger = estimator.with_batch(samples * replicas)
         return larger.excess_bytes(larger.step(whole, best.ranks))
 
-    share = estimator.workload.batch_size // replicas
-    first = best.recipe.micro_batch if isinstance(best.recipe.micro_batch, int) else share
+    found = best.estimate  # its activations grow with the batch, which gives the first guess
+    samples = (
+        best.recipe.micro_batch
+        if isinstance(best.recipe.micro_batch, int)
+        else estimator.workload.batch_size // replicas
+    )
+    spare = (1 - MARGIN) * found.capacity_bytes - best.needed_bytes
+    first = samples + int(samples * spare / max(1, found.breakdown["activations"], best.needed_bytes / 2))
     most = estimator.workload.batch_size if estimator.workload.options.get("split_fn") else _LARGEST_MICRO_BATCH
     return replicas * largest_fitting(excess, min(first, most), most)
 

@@ -102,10 +102,9 @@ def _likely_leanest(search: Search) -> list[Recipe]:
     if not (recipes := search.leanest()):
         return []
     plainest = {"pipeline": Pipeline(), "sharding": Sharding("full"), "cuda_graphs": CudaGraphs()}
-    for key, wanted in (
-        plainest | {"precision": recipes[-1].precision, "compile_mode": CompileMode("default")}
-    ).items():
+    for key, wanted in (plainest | {"compile_mode": CompileMode("default")}).items():
         recipes = [recipe for recipe in recipes if getattr(recipe, key) == wanted] or recipes
+    recipes = [each for each in recipes if each.precision.in_half and not each.precision.in_float8] or recipes
     by_sharers = {recipe.tensor_parallel * recipe.context_parallel: recipe for recipe in recipes}
     fewest = [recipe for recipe in recipes if recipe.tensor_parallel * recipe.context_parallel == min(by_sharers)]
     return list(dict.fromkeys([*fewest, *(by_sharers[count] for count in sorted(by_sharers)[:-3:-1])]))

@@ -164,7 +164,13 @@ class Search:
         Counting blocks takes long, so it is done only for a recipe that could come first.
         """
         full = varied(recipe, checkpointing=Checkpointing("full"))
-        if recipe.checkpointing.is_on or "checkpointing" in self.space.fixed or not full or self._found:
+        if (
+            recipe.checkpointing.is_on
+            or "checkpointing" in self.space.fixed
+            or not full
+            or self._found
+            or self.space.is_survey
+        ):
             return
         if stage == 0:
             over, spare = (self._sketch.excess_bytes(each, self._samples(each)) for each in (recipe, full))

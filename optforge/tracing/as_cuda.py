@@ -123,7 +123,7 @@ def prefers_cudnn(capability: tuple[int, int]) -> bool:
 
 def oldest_alike(capability: tuple[int, int]) -> tuple[int, int]:
     """The first generation that picks the same kernels, so that GPUs can share a trace."""
-    return (9, 0) if prefers_cudnn(capability) else min(capability, (8, 0))
+    return (9, 0) if prefers_cudnn(capability) else (8, 0) if capability >= (8, 0) else min(capability, (7, 0))
 
 
 def attention_kernels(

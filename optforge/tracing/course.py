@@ -106,8 +106,9 @@ class Course:
     @functools.cached_property
     def update_moves(self) -> list[Move]:
         """What an operator makes for one weight alone is gone before the next weight's turn, unless it is state."""
-        buffers, repeats, moves = self.trace.buffers, self.repeats, []
+        buffers, repeats = self.trace.buffers, self.repeats
         takes: dict[int, list[Move]] = {}
+        runs: list[list[Move]] = [[]]  # within which the blocks go in turn
         for event, _ in self.update:
             is_joint = len({buffers[number].weight for number in event.reads} - {None}) > 1
             for number in event.made:
@@ -115,9 +116,13 @@ class Course:
                 shifts = repeats.shifts_of(name)[: None if is_joint or role == "optimizer_state" else 1]
                 keys = ((number + shift * len(buffers), repeats.shifted(name, shift)) for shift in shifts)
                 takes[number] = [Move("take", key, 0, nbytes, role, weight) for key, weight in keys]
-                moves += takes[number]
-            moves += [Move("give", move.key) for number in event.freed for move in takes.get(number, ())]
-        return moves
+            made = [move for number in event.made for move in takes[number]]
+            freed = [move._replace(kind="give") for number in event.freed for move in takes.get(number, ())]
+            if is_joint or freed:
+                runs += [made, freed, []]
+            else:
+                runs[-1] += made
+        return [move for run in runs for move in repeats.by_block(run, lambda move: move.weight)]
 
     def is_regular(self) -> bool:
         """Whether each middle unit runs as its neighbours do, and only they use its results."""

@@ -27,9 +27,6 @@ _MEMORY_BOUND = re.compile(
     r"|sigmoid|hard\w+|mish|softplus|shuffle|unshuffle|zeros|ones|full|eye|arange|linspace|scalar|rand\w*|bernoulli|uniform)(_|$)"
 )
 COLLECTIVE = "optforge.collective.default"
-# For each element of a float8 operand. Compiled: its maximum, a read and a write, shared by the two products that use
-# it. Eager: torchao's abs, max, widening, scaling, clamp and narrowing, and for every other operand a transposed copy.
-_FLOAT8_CASTS = {"compiled": (3, 2), "eager": (34, 24)}  # bytes, and a product's launches
 _TENSORS_A_LAUNCH = 48  # of a foreach operator, roughly
 _BLOCKS_AT_ONCE = 132 * 16  # of a reduction, on the largest GPUs
 
@@ -47,6 +44,21 @@ class Work(NamedTuple):
     @property
     def is_arithmetic(self) -> bool:
         return self.kind.startswith(ARITHMETIC)
+
+
+class Float8Casts(NamedTuple):
+    """Marks a product as one in float8. The bytes are those moved to cast one element of each operand."""
+
+    by_row: bool
+    # In eager mode: abs, max, widening, scaling, clamp and narrowing, and for every other operand a transposed copy.
+    left_bytes: float = 34
+    right_bytes: float = 34
+    launches: int = 24
+
+    def compiled(self, earlier_uses: list[int]) -> "Float8Casts":
+        """A tensor's first cast reads it twice. The other layout needs one more write, or by row new scales."""
+        each = (5, 5 if self.by_row else 1, 0)
+        return Float8Casts(self.by_row, each[min(2, earlier_uses[0])], each[min(2, earlier_uses[1])], 2)
 
 
 @functools.cache
@@ -161,9 +173,9 @@ def _matmul(op: Op, unit: str, moved: int) -> Work:
     left, right = op.inputs[-2:]
     depth, breadth = left.shape[-1], op.outputs[0].numel
     if casts := dict(op.kwargs).get("float8"):
-        (each, launches), elements = _FLOAT8_CASTS[casts[0]], left.numel + right.numel
-        flops, cast = 2 * depth * breadth, (each + casts[1]) * elements
-        return Work("matmul_fp8", "fp8", flops, moved - elements, depth, breadth, 1 + launches, cast)
+        cast = casts.left_bytes * left.numel + casts.right_bytes * right.numel
+        narrow = moved - left.numel - right.numel
+        return Work("matmul_fp8", "fp8", 2 * depth * breadth, narrow, depth, breadth, 1 + casts.launches, cast)
     leading = [max(spec.strides[-2:]) for spec in (left, right, op.outputs[0])]
     odd = unit == "half" and any(step % 8 for step in leading)  # tensor cores load 16 bytes at a time
     return Work(f"matmul_{'unaligned' if odd else unit}", unit, 2 * depth * breadth, moved, depth, breadth)

@@ -6,7 +6,7 @@ between them stands for all that are left out.
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -55,7 +55,16 @@ class Repeats(NamedTuple):
 
     def spread(self, by_name: dict[str, Any]) -> dict[str, Any]:
         """With an entry for each name in the whole model."""
-        return {self.shifted(name, shift): value for name, value in by_name.items() for shift in self.shifts_of(name)}
+        found = {self.shifted(name, shift): value for name, value in by_name.items() for shift in self.shifts_of(name)}
+        return {name: found[name] for name in self.by_block(list(found), str)}
+
+    def by_block(self, items: list[Any], name_of: Callable[[Any], str]) -> list[Any]:
+        """In the model's order. What is in no block stays after the blocks that came before it."""
+        keys, latest = [], -1
+        for number in map(self.number_in, map(name_of, items)):
+            keys.append(latest if number is None else number)
+            latest = max(latest, keys[-1])
+        return [items[index] for index in sorted(range(len(items)), key=keys.__getitem__)]
 
     def order(self, calls: Sequence[str]) -> list[tuple[int, int]]:
         """The whole model's calls, each as a traced call and its shift in blocks."""

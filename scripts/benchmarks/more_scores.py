@@ -26,11 +26,15 @@ _FEWEST_TO_RANK = 2
 
 class Scored(NamedTuple):
     run: Run
-    fits: bool
+    verdict: str
     ms: float = 0
     compute_ms: float = 0
     active: int = 0
     reserved: int = 0
+
+    @property
+    def fits(self) -> bool:
+        return self.verdict != "does not fit"
 
     def error(self, of: str) -> tuple[float, str] | None:
         run = self.run
@@ -55,7 +59,7 @@ def _score(runs: list[Run]) -> list[Scored]:
         except RecipeError:
             if run["suite"] != "nanotron":
                 raise
-            found.append(Scored(run, False))  # more stages than layers
+            found.append(Scored(run, "does not fit"))  # more stages than layers
             continue
         room = estimator.capacity_bytes(step.layout) - estimator.context_bytes(step.layout)
         if run["suite"] == "nanotron":  # of thousands, most are clear without the allocator
@@ -63,12 +67,15 @@ def _score(runs: list[Run]) -> list[Scored]:
             peak = (
                 least if least > room else estimator.excess_bytes(step, quick=True) + estimator.room_bytes(step.layout)
             )
-            fits = peak <= room and (peak < 0.8 * room or estimator.of_step(step).verdict != "does not fit")
-            found.append(Scored(run, fits, estimator.time_of(step)[0] if fits or run["status"] == "ok" else 0))
+            verdict = (
+                "does not fit" if peak > room else "fits" if peak < 0.8 * room else estimator.of_step(step).verdict
+            )
+            is_timed = verdict == "fits" or run["status"] == "ok"
+            found.append(Scored(run, verdict, estimator.time_of(step)[0] if is_timed else 0))
             continue
         own = estimator.of_step(step)
         figures = own.step_time_ms, own.time_breakdown_ms["compute"], own.peak_active_bytes, own.peak_reserved_bytes
-        found.append(Scored(run, own.verdict != "does not fit", *figures))
+        found.append(Scored(run, own.verdict, *figures))
     return found
 
 
@@ -150,14 +157,14 @@ def rows_of(suite: str, scored: list[Scored]) -> Iterator[Row]:
 
 
 def _first_choices(scored: list[Scored]) -> Row:
-    """One that ran out of memory has no speed."""
+    """As in a plan, a tight one is not chosen. One that ran out of memory has no speed."""
     groups, behind = defaultdict(list), []
     for each in scored:
         groups[each.run["hidden"], each.run["kv_heads"], each.run["n_gpus"]].append(each)
     for own in groups.values():
         real = [float(each.run["tokens_per_s_per_gpu"] or 0) for each in own]
         if sum(map(bool, real)) >= _FEWEST_TO_RANK:
-            ours = [e.fits and int(e.run["global_batch"]) * int(e.run["seq_len"]) / e.ms for e in own]
+            ours = [e.verdict == "fits" and int(e.run["global_batch"]) * int(e.run["seq_len"]) / e.ms for e in own]
             behind.append(1 - real[ours.index(max(ours))] / max(real))
     median, label = statistics.median(behind), "nanotron: first choice behind the best, median"
     return (

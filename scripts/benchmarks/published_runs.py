@@ -26,9 +26,7 @@ GPUS = {
     "H100-SXM-80GB": hardware_table()["h100"],
     "A100-SXM-80GB": hardware_table()["a100"],
     "A100-SXM-40GB": hardware_table()["a100_40gb"],
-    "H100-96GB-HBM2e-500W": replace(
-        hardware_table()["h100"], memory_gb=95, memory_gb_per_s=2400, arithmetic_speed=0.82
-    ),
+    "H100-96GB-HBM2e-500W": replace(hardware_table()["h100"], memory_gb=95, memory_gb_per_s=2400, arithmetic_speed=0.8),
 }
 GPUS |= {"A100": GPUS["A100-SXM-80GB"], "A100-80GB": GPUS["A100-SXM-80GB"], "H100": GPUS["H100-96GB-HBM2e-500W"]}
 GPUS |= {name: hardware_table()[name.lower().replace("-", "")] for name in ("H200", "B200", "MI300X", "RTX-4090")}

@@ -188,7 +188,7 @@ def test_the_command_measures_verifies_and_hands_over(tmp_path, monkeypatch):
         ("hardware=h100 plan.measure=1", "refused", "hardware=local"),
         ("hardware=t4 precision=bf16", "refused", "no bf16"),
         ("plan.hardware=all plan.prices.h100=cheap", "refused", "as a number"),
-        ("hardware=h100 sharding=none pipeline=none ranks=2", "refused", "runs on one rank"),
+        ("hardware=h100 sharding=none pipeline=none tensor_parallel=1 ranks=2", "refused", "runs on one rank"),
         ("hardware=h100 plan.memory_limit_gb=0.1 precision=fp32", "out_of_memory", "Nothing fits"),
     ],
 )
@@ -287,7 +287,7 @@ def test_it_names_quantization_when_only_that_fits(tmp_path):
     ]
     refused = job(tmp_path / "exact", *settings)
     assert refused["status"] == "out_of_memory"
-    assert all(words in refused["reason"] for words in ("plan.allow_lossy=true", "quantization=", "ranks=2"))
+    assert all(words in refused["reason"] for words in ("plan.allow_lossy=true", "quantization=", "more ranks"))
     allowed = job(tmp_path / "lossy", *settings, "plan.allow_lossy=true")
     assert any(each.startswith("quantization=") for each in allowed["plan"]["candidates"][0]["overrides"])
 

@@ -46,6 +46,7 @@ def test_facts_yaml_files_and_plan_options_name_the_same_options(group):
 @every_option
 def test_it_is_refused_with_a_fix_or_estimated(group, name):
     recipe = recipe_of(f"{group}={name}", *(["precision=bf16"] if group == "attention" else []))
+    recipe = recipe_of("precision=fp8", "precision.min_width=16") if name == "fp8" else recipe
     for machine in (CPU, Machine(True, (7, 0))):
         for refusal in getattr(recipe, group).refusals_on(recipe, machine):
             assert f"{group}={name}" in refusal and "se " in refusal.rpartition(". ")[2]

@@ -34,5 +34,5 @@ class CompileMode(Option):
         return [cls("none"), cls("default")]
 
     def unchecked(self, recipe: Any, machine: Machine, ranks: int) -> Iterator[str]:
-        if self.is_on:
+        if self.is_on and (not machine.cuda or self.name != "default" or not self.by_block):
             yield "compile"

@@ -91,5 +91,5 @@ class Pipeline(Option):
         return [cls(), *(cls(name, stages) for stages in range(2, 17) if scope.ranks % stages == 0 for name in names)]
 
     def unchecked(self, recipe: Any, machine: Machine, ranks: int) -> Iterator[str]:
-        if self.is_on and machine.cuda:
-            yield "a pipeline on GPUs"
+        if machine.cuda and (self.in_waves or self.splits_backward):
+            yield f"pipeline={self.name} on GPUs"

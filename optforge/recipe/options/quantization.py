@@ -33,5 +33,5 @@ class Quantization(Option):
         return [cls(), cls("int8"), cls("nf4")] if scope.allow_lossy and scope.is_mostly_frozen else []
 
     def unchecked(self, recipe: Any, machine: Any, ranks: int) -> Iterator[str]:
-        if self.is_on:
-            yield "quantization"
+        if self.is_on and not self.in_4_bits:
+            yield "quantization=int8"

@@ -29,6 +29,8 @@ def sharing_options(scope: PlanScope, ranks_per_node: int, batch_size: int, toke
     sizes = [n for n in (1, 2, 4, 8, 16, 32, 64) if scope.ranks % n == 0] if scope.machine.cuda else []
     is_wanted = tokens >= _LONG or batch_size % scope.ranks
     return {
-        "tensor_parallel": [n for n in sizes if ranks_per_node % n == 0],
+        "tensor_parallel": [
+            n for n in sizes if ranks_per_node % n == 0 and (n == 1 or is_wanted or not scope.is_survey)
+        ],
         "context_parallel": [n for n in sizes if n == 1 or (is_wanted and tokens >= n * _SHORTEST_PART)],
     }

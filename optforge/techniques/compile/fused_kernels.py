@@ -1,7 +1,7 @@
 """What torch.compile makes of a trace: between two matmuls one kernel, whose inner results never reach memory."""
 
 import itertools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -33,9 +33,12 @@ def compiled_step(traced: TracedStep, settings: CompileMode, on_gpu: bool) -> Tr
 def _compiled(trace: StepTrace, is_compiled: Callable[[Event], bool]) -> StepTrace:
     """A new trace. A fused event's `reads` and `made` keep only what its kernel really reads and writes."""
     events = [replace(event, freed=list(event.freed)) for event in trace.events]
+    uses: Counter[tuple[str, int]] = Counter()  # products that read the same tensor share its cast
     for event in filter(is_compiled, events):
         if casts := dict(event.op.kwargs).get("float8"):
-            event.op = event.op._replace(kwargs=(("float8", ("compiled", casts[1])),))
+            operands = [(event.phase, number) for number in event.reads[-2:]]
+            event.op = event.op._replace(kwargs=(("float8", casts.compiled([uses[each] for each in operands])),))
+            uses.update(operands)
     groups = _grouped(events, is_compiled)
     readers: dict[int, list[Event]] = defaultdict(list)
     for event in events:

@@ -14,11 +14,11 @@ from optforge.recipe.options.precision import Precision
 from optforge.runtime.quiet import no_logging
 from optforge.techniques.experts import is_experts
 from optforge.techniques.technique import Technique, Transformed
+from optforge.tracing.operator_costs import Float8Casts
 from optforge.tracing.trace import Event
 from optforge.tracing.traced_step import TracedStep
 
 _MULTIPLE = 16  # of both sizes of a weight, for the kernels
-_ROWWISE_BYTES = 2  # more for each element: the two products that use a tensor need different scales
 
 
 @dataclass
@@ -83,7 +83,7 @@ def _cost(traced: TracedStep, settings: Precision, on_gpu: bool) -> TracedStep:
     shapes = {shape for shape in shapes if _suits(settings, shape, on_gpu)}
     if not shapes:
         raise _none_suits("this model")
-    marked = (("float8", ("eager", _ROWWISE_BYTES if settings.scales_by_row else 0)),)
+    marked = (("float8", Float8Casts(settings.scales_by_row)),)
 
     def in_float8(event: Event) -> Event:
         if event.op.base not in ("mm", "addmm") or (trace.blocks and trace.calls[event.call] not in trace.blocks):
