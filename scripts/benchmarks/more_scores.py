@@ -43,7 +43,8 @@ class Scored(NamedTuple):
             "active": float(run.get("peak_allocated_bytes") or 0) or _GIB * float(run.get("peak_memory_gib") or 0),
             "reserved": _GIB * float(run.get("peak_reserved_gib") or 0),
         }[of]
-        name = f"{run.get('model') or run['hidden']}, {run['micro_batch']} x {run['seq_len']} on {run['n_gpus']} {run['gpu'][:6]}"
+        shape = f"{run['micro_batch']} x {run['seq_len']} on {run['n_gpus']} {run['gpu'].split('-')[0]}"
+        name = f"{run.get('model') or run['hidden']}, {shape}"
         return (getattr(self, of) / real - 1, name) if real and self.ms else None
 
 
@@ -117,7 +118,8 @@ def best_speeds(scored: list[Scored]) -> Iterator[str]:
             by_gpu[GPUS[each.run["gpu"]]].append(each)
     for gpu, own in by_gpu.items():
         needed = statistics.median(e.compute_ms / (float(e.run["step_time_ms"]) - e.ms + e.compute_ms) for e in own)
-        yield f"{own[0].run['gpu']}: {needed * gpu.arithmetic_speed:.2f} by {len(own)} run(s), {gpu.arithmetic_speed} in use"
+        best, used = needed * gpu.arithmetic_speed, gpu.arithmetic_speed
+        yield f"{own[0].run['gpu']}: {best:.2f} by {len(own)} run(s), and {used} is in use"
 
 
 def rows_of(suite: str, scored: list[Scored]) -> Iterator[Row]:

@@ -29,6 +29,11 @@ MODELS = {
     "llama": ["model=llama32_1b", "batch_size=16", *(f"+model.config.{key}={value}" for key, value in _LLAMA.items())],
 }
 _FINALISTS = 6
+_TIMED = {  # and the seconds that each may take
+    "model=llama31_8b batch_size=64 seq_len=4096 hardware=h100 ranks=8": 10,
+    "model=llama31_70b batch_size=256 seq_len=8192 hardware=h100 ranks=64": 20,
+    "model=llama32_1b batch_size=64 seq_len=2048 plan.hardware=all": 30,
+}
 
 
 def _recipes(batch_size: int, on_gpu: bool) -> list[Overrides]:
@@ -105,15 +110,26 @@ def check_model(name: str) -> list[Target]:
     return [*targets, Target(f"{label}: highest peak of {len(said)} said to fit, over it", highest / limit, 1, True)]
 
 
+def time_plans() -> list[Target]:
+    """The whole command, from a new process."""
+    targets = []
+    for arguments, most in _TIMED.items():
+        started = time.monotonic()
+        if (results := run_job("task=plan", "steps=10000", *arguments.split()))["status"] != "ok":
+            raise SystemExit(f"{arguments}: {results['reason']}")
+        targets.append(Target(f"{arguments}: seconds", time.monotonic() - started, most, True))
+    return targets
+
+
 def main() -> None:
     parser = argparse.ArgumentParser("check_plans", description=__doc__)
-    parser.add_argument("models", nargs="*", default=list(MODELS), help=f"of {', '.join(MODELS)}; by default all")
+    parser.add_argument("models", nargs="*", default=[*MODELS, "speed"], help=f"of {', '.join(MODELS)}, speed")
     names = parser.parse_args().models
-    if not set(names) <= set(MODELS):
-        parser.error(f"choose from {', '.join(MODELS)}")
+    if not set(names) <= {*MODELS, "speed"}:
+        parser.error(f"choose from {', '.join(MODELS)}, speed")
     rows = []
     for name in names:
-        rows += [target.row() for target in check_model(name)]
+        rows += [target.row() for target in (time_plans() if name == "speed" else check_model(name))]
     print(markdown([("target", "measured", "must be", "result"), *rows]))
     raise SystemExit(any(row[-1] != "met" for row in rows))
 
