@@ -15,9 +15,9 @@ class LikelyError(NamedTuple):
 
 
 _ONE_GPU = LikelyError("on one H100", 0.07, 0.01)
-_ADAPTERS = LikelyError("with LoRA or QLoRA", 0.08, 0.07)
-_SHARDED = LikelyError("that are sharded or compiled", 0.08, 0.05)
-_LAYOUTS = LikelyError("with tensor or context parallelism, or a pipeline", 0.17, 0.13)
+_ADAPTERS = LikelyError("with LoRA or QLoRA", 0.09, 0.07)
+_SHARDED = LikelyError("that are sharded or compiled", 0.07, 0.05)
+_LAYOUTS = LikelyError("with tensor or context parallelism, or a pipeline", 0.23, 0.15)
 
 
 def likely_error(recipe: Recipe, layout: Layout, is_mostly_frozen: bool) -> LikelyError:

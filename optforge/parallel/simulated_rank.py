@@ -218,12 +218,8 @@ def segment_cost(simulation: Simulation, phase: Phase, index: int) -> Cost:
             ms = cost_model.collective_ms(kind, max(op.inputs[0].nbytes, op.outputs[0].nbytes), size, stride)
             cost = cost._replace(network_ms=cost.network_ms + ms)
         traced.costs[key] = cost
-    cost = traced.costs[key]
-    return (
-        cost
-        if simulation.scale == 1
-        else Cost(*cost.times(simulation.scale)[:2], *cost[2:4], cost[4] * simulation.scale)
-    )
+    cost, scale = traced.costs[key], simulation.scale
+    return cost if scale == 1 else cost.times(scale)._replace(host_ms=cost.host_ms, launches=cost.launches)
 
 
 def _cost_of(events: list[Event], simulation: Simulation) -> Cost:

@@ -35,7 +35,7 @@ from optforge.tracing.traced_step import TracedStep
 from optforge.verify.verdict import verify
 
 _CLOSE = 1.3
-_OBJECTS_BETWEEN_COLLECTIONS = 1_000_000
+_OBJECTS_BETWEEN_COLLECTIONS = 200_000
 
 
 def plan(

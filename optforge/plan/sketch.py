@@ -42,7 +42,10 @@ class Sketch:
         busy += self._sharing_ms(recipe, layout)
         settings, count = recipe.pipeline, self.space.batch_size / layout.data_ranks / samples
         idle = (settings.depth - 1) / (3 if settings.splits_backward else 1) / (settings.chunks or 1)
-        return busy * (1 + TRUST * idle / count) + self._reduce_ms(recipe)
+        busy *= 1 + (TRUST if settings.splits_backward else 1) * idle / count
+        return (
+            busy + self._reduce_ms(recipe, count) if layout.pipeline > 1 else max(busy, self._reduce_ms(recipe, count))
+        )
 
     def excess_bytes(self, recipe: Recipe, samples: int) -> float:
         """The first stage of a pipeline keeps as much as all its stages do of one micro-batch."""
@@ -76,13 +79,23 @@ class Sketch:
         ms += _COLLECTIVES_A_BLOCK["context"] * collective_ms("all_to_all", nbytes / layout.tensor, layout.context)
         return ms * len(kept) / layout.pipeline
 
-    def _reduce_ms(self, family: Recipe) -> float:
-        """A pipeline averages its gradients after the last backward pass."""
-        layout, size = Layout.of(family, self.ranks), self.space.size
-        if layout.pipeline == 1 or not size or not (step := self.plain_step(family, family.checkpointing)):
+    def _reduce_ms(self, recipe: Recipe, micro_batches: float) -> float:
+        """What the ranks that share a weight send. A pipeline does so after its last backward pass."""
+        layout, size, sharding = Layout.of(recipe, self.ranks), self.space.size, recipe.sharding
+        if not (size and self.estimator.on_gpu and (step := self.plain_step(recipe, recipe.checkpointing))):
             return 0
-        nbytes = 2 * size.trained / layout.pipeline / layout.tensor
-        return step.simulation.cost_model.collective_ms("all_reduce", nbytes, layout.weight_ranks, layout.tensor)
+        nbytes, collective_ms = (
+            2 * size.trained / layout.pipeline / layout.tensor,
+            step.simulation.cost_model.collective_ms,
+        )
+        if layout.pipeline > 1 or not sharding.frees_after_forward:
+            return collective_ms("all_reduce", nbytes * sharding.sent_share, layout.weight_ranks, layout.tensor)
+        units = max(1, len(step.simulation.traced.course.blocks) * sharding.by_block)
+        is_narrow = recipe.precision.in_float8
+        each = collective_ms(
+            "all_gather", nbytes / units / (1 + is_narrow), layout.shard * layout.context, layout.tensor
+        )
+        return 3 * units * each * micro_batches  # two gathers and a reduction
 
     def _spare_bytes(self, family: Recipe, with_gradients: bool) -> float:
         size, sharding, precision = self.space.size, family.sharding, family.precision

@@ -11,7 +11,7 @@ from matplotlib.ticker import StrMethodFormatter
 
 from optforge.reporting.charts import STYLE
 
-_MOST_LISTED = 10
+_MOST_LISTED = 20
 
 
 class Point(NamedTuple):
@@ -38,7 +38,11 @@ def draw_plan(points: Sequence[Point], limit: int | None, title: str, folder: Pa
         figure = Figure(figsize=(9, 4.8 + 0.2 * len(listed)))
         axes = figure.subplots()
         for place, point in enumerate(listed):
-            style = {"color": colormaps["tab10"](place), "ms": 7 if place else 14, "zorder": 20 - place}
+            style = {
+                "color": colormaps["tab20"](2 * place % 20 + place // 10),
+                "ms": 7 if place else 14,
+                "zorder": 30 - place,
+            }
             axes.plot(*places([point]), "o" if place else "*", label=f"{point.label}  {point.overrides}", **style)
         for fits, marker, label in ((True, "o", "others that fit"), (False, "x", "too large")):
             if rest := [point for point in points if point.fits == fits and point not in listed]:
