@@ -1,4 +1,4 @@
-# The rates are from the NVIDIA H100 datasheet, PCIe: dense, with fp32 accumulation.
+# The maker's published rates: dense, with fp32 accumulation.
 name: h100_pcie
 device_name: NVIDIA H100 PCIe
 capability: [9, 0]  # NVIDIA's list of CUDA GPUs

@@ -1,4 +1,4 @@
-# The rates are from the AMD Instinct MI300X datasheet: dense, with fp32 accumulation.
+# The maker's published rates: dense, with fp32 accumulation.
 name: mi300x
 device_name: AMD Instinct MI300X
 capability: [9, 4]  # what torch reports for gfx942

@@ -1,4 +1,4 @@
-# The rates are from NVIDIA's Ampere GA102 whitepaper: dense, with fp32 accumulation.
+# The maker's published rates: dense, with fp32 accumulation.
 name: rtx3090
 device_name: NVIDIA GeForce RTX 3090
 capability: [8, 6]  # NVIDIA's list of CUDA GPUs

@@ -1,4 +1,4 @@
-# The rates are from NVIDIA's Ada whitepaper: dense, with fp32 accumulation.
+# The maker's published rates: dense, with fp32 accumulation.
 name: rtx4090
 device_name: NVIDIA GeForce RTX 4090
 capability: [8, 9]  # NVIDIA's list of CUDA GPUs

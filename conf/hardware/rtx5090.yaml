@@ -1,4 +1,4 @@
-# The rates are from NVIDIA's RTX Blackwell whitepaper: dense, with fp32 accumulation.
+# The maker's published rates: dense, with fp32 accumulation.
 name: rtx5090
 device_name: NVIDIA GeForce RTX 5090
 capability: [12, 0]  # NVIDIA's list of CUDA GPUs

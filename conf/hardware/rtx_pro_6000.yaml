@@ -1,4 +1,4 @@
-# The rates are from NVIDIA's RTX PRO Blackwell whitepaper: dense, with fp32 accumulation.
+# The maker's published rates: dense, with fp32 accumulation.
 name: rtx_pro_6000
 device_name: NVIDIA RTX PRO 6000 Blackwell Workstation Edition
 capability: [12, 0]  # NVIDIA's list of CUDA GPUs

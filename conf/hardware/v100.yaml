@@ -1,4 +1,4 @@
-# The rates are from the NVIDIA V100 datasheet, SXM2: dense, with fp32 accumulation.
+# The maker's published rates: dense, with fp32 accumulation.
 name: v100
 device_name: Tesla V100-SXM2-32GB
 capability: [7, 0]  # NVIDIA's list of CUDA GPUs

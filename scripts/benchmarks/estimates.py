@@ -31,8 +31,7 @@ from optforge.tracing.operators import Op
 
 Slowdowns = tuple[float, float]
 SUITES = ("mre", "foundry", *more_scores.FILES, "cpu")
-# The foundry runs use Triton's attention, of which there are no timings. The FlashAttention-2 paper
-# (Dao, 2023) gives its speed against that kernel.
+# The foundry runs use Triton's attention, of which there are no timings. How much slower it is, is an assumption.
 _TRITON = {"attention_flash": 1.4, "attention_flash_backward": 2.0}
 _SPAWN = multiprocessing.get_context("spawn")
 _CPU_MODELS = ("model=tiny_gpt", "model=encoder", "model=gpt2 batch_size=4")
