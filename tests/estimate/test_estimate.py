@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 import yaml
+from benchmarks import published_runs
 from torch import nn
 from torch.nn import functional as F
 
@@ -20,7 +21,6 @@ from optforge.plan.measure import measure
 from optforge.recipe.hardware import hardware_table
 from optforge.tracing import as_cuda
 from optforge.tracing.allocator import CachingAllocator
-from scripts.benchmarks import published_runs
 from tests.helpers import ROOT, SMALL, job, main, recipe_of, small_gpt, token_loss
 
 MIB = 2**20

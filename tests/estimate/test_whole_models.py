@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 import transformers
+from benchmarks import more_runs
 from torch import nn
 
 import optforge
@@ -15,7 +16,6 @@ from optforge.estimate.workload import Workload
 from optforge.plan.measure import measure
 from optforge.recipe.hardware import hardware_table
 from optforge.recipe.options.option import Machine
-from scripts.benchmarks import more_runs
 from tests.estimate.test_estimate import LARGE_GPT, on_gpu, workload
 from tests.helpers import good_job, recipe_of, token_loss
 

@@ -4,6 +4,7 @@ import peft
 import pytest
 import torch
 import transformers
+from benchmarks.layouts import sent_under
 from torch import nn
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel
 from torch.nn import functional as F
@@ -12,7 +13,6 @@ import optforge
 from optforge import RecipeError
 from optforge.runtime.trees import local
 from optforge.runtime.world import World
-from scripts.benchmarks.layouts import sent_under
 from tests.helpers import (
     SMALL,
     OnRanks,
