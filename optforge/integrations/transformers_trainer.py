@@ -5,17 +5,16 @@ from contextlib import AbstractContextManager
 from dataclasses import fields, replace
 from typing import Any
 
+import accelerate
 import torch
+import transformers
 from torch import Tensor, nn
 
 from optforge.api import apply_recipe
-from optforge.errors import RecipeError, import_extra
+from optforge.errors import RecipeError
 from optforge.integrations.hosted import Hosted, autocast_of, check_can_be_hosted, stays_applied
 from optforge.recipe.recipe import Recipe
 from optforge.training.run import Run, whole_weights_of
-
-transformers = import_extra("transformers", "transformers", "with_recipe")
-accelerate = import_extra("accelerate", "transformers", "with_recipe")
 
 _REPLACED = {  # the trainer's settings, and what a recipe has in their place
     "fsdp": "sharding=full",
@@ -146,7 +145,7 @@ class _UnderRecipe:
         return self.hosted.running() if self.hosted and self._is_open else autocast_of(self.recipe, self.args.device)
 
 
-class _Accelerator(accelerate.Accelerator):  # type: ignore[name-defined]
+class _Accelerator(accelerate.Accelerator):
     """It still shares out the data and gathers the metrics. The run does the rest."""
 
     trainer: Any

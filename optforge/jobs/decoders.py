@@ -132,7 +132,7 @@ def _transformers_decoder(
         options |= {"temperature": sampling.temperature, "top_k": sampling.top_k or 0, "top_p": 1.0}
     options |= {"input_ids": table(prompts, pad_id), "attention_mask": table([[1] * len(row) for row in prompts], 0)}
     cache = None
-    if _has_fixed_shapes(inference.recipe) and hasattr(model.generation_config, "disable_compile"):
+    if _has_fixed_shapes(inference.recipe):
         options["disable_compile"] = True  # compiled by the recipe instead
         name, cache = _static_cache(model, inference, options)
         options |= {name: cache, "cache_implementation": None}

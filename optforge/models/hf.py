@@ -1,4 +1,4 @@
-"""Builds transformers models, under version 4.46 and 5."""
+"""Builds transformers models."""
 
 import functools
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from optforge.errors import RecipeError, import_extra, suggest
+from optforge.errors import RecipeError, suggest
 from optforge.interface import Interface
 from optforge.models import hub
 from optforge.models.built import Built, class_loss, token_loss
@@ -37,15 +37,17 @@ _HEAD_BY_ARCHITECTURE = {
 }
 
 
-def import_transformers(needed_by: str) -> Any:
-    transformers = import_extra("transformers", "transformers", needed_by)
+def import_transformers() -> Any:
+    """Imports it on first use, because that takes seconds and the built-in models do not need it."""
+    import transformers
+
     transformers.logging.disable_progress_bar()
     return transformers
 
 
 def build_hf(settings: ModelSettings, half: bool = False) -> Built:
     """With `half`, weights that are stored in half precision stay in it."""
-    transformers = import_transformers("model=hf")
+    transformers = import_transformers()
     name, revision = hub.location(str(settings.name)), settings.revision
     with hub.loading(name):
         config = transformers.AutoConfig.from_pretrained(name, revision=revision)
@@ -58,8 +60,7 @@ def build_hf(settings: ModelSettings, half: bool = False) -> Built:
     with hub.loading(name):
         stored = stored_weights(name, revision, download=settings.pretrained)
         dtype = main_dtype(stored, published)
-        keyword = "torch_dtype" if transformers.__version__.startswith("4.") else "dtype"
-        options: dict[str, Any] = {keyword: dtype if half and settings.pretrained else torch.float32}
+        options: dict[str, Any] = {"dtype": dtype if half and settings.pretrained else torch.float32}
         if settings.meta:
             weights = hub.weight_files(name, revision)[0].parent
             with _weights_on_meta():

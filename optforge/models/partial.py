@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from optforge.errors import RecipeError, first_line, import_extra, suggest
+from optforge.errors import RecipeError, first_line, suggest
 from optforge.parallel.placement import without_wrappers
 from optforge.runtime.quiet import no_logging
 from optforge.techniques.blocks import names_part
@@ -35,7 +35,8 @@ def plain_name(name: str) -> str:
 
 
 def add_lora(model: nn.Module, settings: int | dict[str, Any], objective: str) -> nn.Module:
-    peft = import_extra("peft", "transformers", "model.lora")
+    import peft  # here, because the import takes seconds
+
     arguments: dict[str, Any] = {"r": settings} if isinstance(settings, int) else dict(settings)
     needs_values = reads_base(settings) or arguments.get("use_dora") or arguments.get("trainable_token_indices")
     if needs_values and any(weight.is_meta for weight in model.parameters()):

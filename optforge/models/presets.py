@@ -69,7 +69,7 @@ def build_preset(settings: ModelSettings) -> Built:
     if name not in _TRANSFORMERS:
         raise RecipeError(f"There is no preset '{name}'. {suggest(name, [*_TIMM, *_TRANSFORMERS])}")
     class_name, objective, sizes = _TRANSFORMERS[name]
-    model_class = getattr(import_transformers(f"model={name}"), class_name)
+    model_class = getattr(import_transformers(), class_name)
     config = model_class.config_class(**sizes)
     change_config(config, settings.config)
     model = model_class(config)

@@ -12,7 +12,7 @@ from typing import Any
 
 import tokenizers
 
-from optforge.errors import RecipeError, import_extra
+from optforge.errors import RecipeError
 from optforge.interface import Tokenizer
 from optforge.models import hub
 
@@ -80,7 +80,7 @@ class ByteTokenizer(_Chatting):
 
 
 class HubTokenizer(_Chatting):
-    """Reads tokenizer.json itself, so that plain text needs no transformers."""
+    """Reads tokenizer.json itself, so that plain text does not wait for the import of transformers."""
 
     def __init__(self, name: str, revision: str | None) -> None:
         self._name, self._revision = name, revision
@@ -101,7 +101,8 @@ class HubTokenizer(_Chatting):
 
     def _renderer(self) -> Any:
         if not self._loaded:
-            transformers = import_extra("transformers", "transformers", "This tokenizer or its chat template")
+            import transformers
+
             with hub.loading(self._name, "model.tokenizer"):
                 self._loaded.append(transformers.AutoTokenizer.from_pretrained(self._name, revision=self._revision))
         return self._loaded[0]
@@ -169,7 +170,8 @@ def _byte_core() -> tokenizers.Tokenizer:
 
 @functools.cache
 def _byte_renderer() -> Any:
-    transformers = import_extra("transformers", "transformers", "A chat template")
+    import transformers
+
     return transformers.PreTrainedTokenizerFast(tokenizer_object=_byte_core())
 
 
@@ -218,7 +220,8 @@ def _joined(stored: Any) -> str:
 def _save(core: tokenizers.Tokenizer, settings: dict[str, Any], template: str | None, folder: Path) -> None:
     if template:
         (folder / "chat_template.jinja").write_text(template, encoding="utf-8")
-        settings = settings | {"chat_template": template}  # where transformers 4.46 looks
+        # The published settings may hold another template, and some servers read only this one.
+        settings = settings | {"chat_template": template}
     core.save(str(folder / "tokenizer.json"))
     # The class that reads tokenizer.json as it is, whatever the model beside it.
     settings = {"tokenizer_class": "PreTrainedTokenizerFast", **settings}

@@ -21,9 +21,10 @@ ROOT = Path(__file__).parents[2]
 DEFAULT_FOLDER = ROOT / "dist/gpu-bundle"
 _WIKITEXT = ROOT.parent / "shared/data/wikitext2"
 _MOST_BYTES = 50 * 2**20
-_FOR_THE_CHECK = ("pytest", "pytest-xdist", "accelerate", "peft", "torchao")
+_FOR_THE_CHECK = ("pytest", "pytest-xdist")
 _ALREADY_THERE = {  # torch, transformers and what they install
-    *("torch", "filelock", "jinja2", "setuptools", "transformers", "huggingface-hub", "tokenizers", "safetensors"),
+    *("torch", "triton", "filelock", "jinja2", "setuptools"),
+    *("transformers", "huggingface-hub", "tokenizers", "safetensors"),
     *("numpy", "pyyaml", "tqdm", "packaging", "rich", "pygments", "certifi", "idna"),
 }
 _SMALLER_AS_PYTHON = {"fonttools", "torchao"}

@@ -267,10 +267,6 @@ def test_attention_reaches_a_transformers_model():
         return transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
 
     training = Training(model=eager, batches=labelled_batches, loss_fn=None)
-    if transformers.__version__.startswith("4.46"):
-        with pytest.raises(RecipeError, match="cannot change the attention"):
-            training.start("attention=flash")
-        return
     with training.start("attention=flash") as run, profile() as recorded:
         run.step(*labelled_batches()[0])
     assert any("flash_attention" in event.key for event in recorded.key_averages())
@@ -324,11 +320,7 @@ def a_meta_model_loads_with_its_ties(sharding):
 def a_rotary_table_is_right_on_every_rank(sharding):
     stored = with_own_loss("llama").start_weights()
     training = Training(lambda: on_meta(TINY["llama"]), labelled_batches, None, options={"weights": stored})
-    if transformers.__version__.startswith("4."):
-        with pytest.raises(RecipeError, match="inv_freq"):
-            training.start(f"sharding={sharding}")
-    else:
-        training.under(f"sharding={sharding}").assert_equals(with_own_loss("llama").plain())
+    training.under(f"sharding={sharding}").assert_equals(with_own_loss("llama").plain())
 
 
 @two.case(["full", "zero3"])

@@ -107,7 +107,8 @@ def test_a_users_hydra_app_keeps_its_own_groups(tmp_path, include, overrides):
 
 
 def test_importing_and_loading_import_no_heavy_library(tmp_path):
-    code = "import sys, optforge; optforge.load_recipe(); print({'torch', 'deepspeed', 'wandb'} & set(sys.modules))"
+    heavy = {"torch", "deepspeed", "wandb", "transformers", "peft", "accelerate", "torchao", "liger_kernel"}
+    code = f"import sys, optforge; optforge.load_recipe(); print({heavy} & set(sys.modules))"
     assert command(tmp_path, program=(sys.executable, "-c", code)).output == "set()\n"
 
 

@@ -56,14 +56,13 @@ def _set_implementation(model: Any, wanted: str, override: str, patches: Patches
     before = model.config._attn_implementation
     if before == wanted:
         return
-    cause = "this version of transformers cannot change the attention of this model"
-    if hasattr(model, "set_attn_implementation"):
-        try:
-            model.set_attn_implementation(wanted)
-        except Exception as error:  # the hub, the loader and the kernel each raise their own kinds
-            cause = first_line(error)
-        if model.config._attn_implementation != before:
-            patches.callback(model.set_attn_implementation, before)
+    cause = "transformers cannot change the attention of this model"
+    try:
+        model.set_attn_implementation(wanted)
+    except Exception as error:  # the hub, the loader and the kernel each raise their own kinds
+        cause = first_line(error)
+    if model.config._attn_implementation != before:
+        patches.callback(model.set_attn_implementation, before)
     if model.config._attn_implementation != wanted:
         raise RecipeError(f"{override} cannot be used with {type(model).__name__}: {cause}\nUse attention=auto alone.")
 

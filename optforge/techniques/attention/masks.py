@@ -95,7 +95,7 @@ def as_if_capturing() -> Iterator[None]:
     """transformers takes other paths inside a capture, so a warm-up has to take them too."""
     module = sys.modules.get("transformers.utils.import_utils")
     with Patches() as patches:
-        if hasattr(module, "is_cuda_stream_capturing"):
+        if module is not None:
             patches.set_attribute(module, "is_cuda_stream_capturing", lambda: True)
         yield
 
@@ -134,7 +134,7 @@ class _Replacements:
             "find_packed_sequence_indices": _find_packed,
             "_preprocess_mask_arguments": _preprocess,
         }
-        originals = {name: getattr(self.masking, name) for name in wrappers if hasattr(self.masking, name)}
+        originals = {name: getattr(self.masking, name) for name in wrappers}
         self.functions = {name: functools.partial(wrappers[name], original) for name, original in originals.items()}
 
     @contextmanager

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from optforge.errors import RecipeError, import_extra
+from optforge.errors import RecipeError
 from optforge.recipe.options.precision import Precision
 from optforge.runtime.quiet import no_logging
 from optforge.techniques.experts import is_experts
@@ -36,7 +36,9 @@ class Float8Layers:
 
 def torchao_float8() -> Any:
     with no_logging():
-        return import_extra("torchao.float8", "quantization", "precision=fp8")
+        import torchao.float8
+
+    return torchao.float8
 
 
 def bias_of(layer: Any) -> Tensor | None:
