@@ -174,6 +174,17 @@ def test_a_tensor_class_can_be_kept_from_the_compiler():
     assert is_traced(usual) and not is_traced(kept)
 
 
+def test_a_dimension_can_be_dynamic_from_the_first_graph():
+    torch.compiler.reset()
+    graphs = []
+    compiled = torch.compile(lambda x: x + x.shape[0], backend=lambda graph, _: graphs.append(graph) or graph)
+    for size in (3, 5):
+        tensor = torch.zeros(size)
+        private.mark_dynamic(tensor, 0)
+        assert compiled(tensor)[0] == size
+    assert len(graphs) == 1
+
+
 def test_the_spare_key_holds_for_one_thread():
     def is_on():
         key = getattr(torch._C.DispatchKey, private.SPARE_KEY)

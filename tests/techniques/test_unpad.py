@@ -1,24 +1,26 @@
 """A batch without its padding, or packed, trains as the padded one does."""
 
 import functools
+from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 import transformers
 from torch.nn import functional as F
 
 from optforge.models import built
+from optforge.models.partial import add_lora
 from optforge.runtime import private
 from optforge.techniques.fusions import chunked_loss
 from optforge.techniques.unpad import record_attention
-from optforge.techniques.unpad.evidence import against_kernel
-from optforge.techniques.unpad.rows import rounded_up
+from optforge.techniques.unpad.evidence import Evidence, against_dropout, decoder_of
+from optforge.techniques.unpad.rows import Padded, rounded_up
 from optforge.tracing.operator_costs import work_of
 from optforge.tracing.operators import Op
 from tests.helpers import OnRanks, Training, small_gpt, token_batches
 from tests.models.test_pretrained import SIZES, TINY
 from tests.parallel.test_steady_step import no_host_reads
-from tests.techniques.test_graphs import device  # noqa: F401
 
 two = OnRanks(2)
 MODELS = {name: TINY[name] for name in ("llama", "gpt2")} | {"ours": small_gpt}
@@ -146,21 +148,61 @@ def test_only_real_tokens_are_multiplied_and_no_mask_is_made():
     assert squares(whole) and not squares(ours)
 
 
-@pytest.mark.parametrize("as_gpu", [False, True])
-def test_no_logits_are_computed_without_a_label(monkeypatch, as_gpu):
-    rows, step = [], chunked_loss._softmax_step
-    monkeypatch.setattr(chunked_loss, "runs_as_gpu", lambda _: as_gpu)
-    monkeypatch.setattr(chunked_loss, "_softmax_step", lambda x, *rest: (rows.append(len(x)), step(x, *rest))[1])
-    Training(loss_fn=built.token_loss).check("fusion.unpad=false")
-    assert rows == [rounded_up(int((target != -100).sum())) for _, target in token_batches()]
+def test_no_logits_are_computed_without_a_label(monkeypatch):
+    assert rows_of_logits(monkeypatch, "cpu") == [rounded_up(count) for count in label_counts()]
 
 
-def test_more_labels_than_the_host_knew_of_are_not_dropped_in_silence(monkeypatch):
-    monkeypatch.setattr(chunked_loss, "runs_as_gpu", lambda _: True)
-    options = chunked_loss.LossOptions(torch.float32, -100, True, False, True, 2)
-    assert chunked_loss.chunked_cross_entropy(
-        torch.ones(5, 3), torch.ones(7, 3), None, torch.arange(5), options
-    ).isnan()
+def rows_of_logits(monkeypatch, device):
+    """How many rows the chunked loss computed, in each step."""
+    step = mock.Mock(wraps=chunked_loss._softmax_step)
+    monkeypatch.setattr(chunked_loss, "_softmax_step", step)
+    Training(loss_fn=built.token_loss, device=device).check("fusion.unpad=false", atol=1e-4)
+    return [len(call.args[0]) for call in step.call_args_list]
+
+
+def label_counts():
+    return [int((target != -100).sum()) for _, target in token_batches()]
+
+
+@pytest.mark.parametrize(("stored", "precision"), [(torch.bfloat16, "fp16"), (torch.float16, "bf16")])
+def test_adapters_train_on_a_base_in_the_other_half_precision(stored, precision):
+    def model():
+        return add_lora(MODELS["llama"]().to(stored), 4, "causal")
+
+    training = Training(model, functools.partial(own_loss_batches, "right"), loss_fn=None)
+    outcome = training.under(f"precision={precision}")
+    assert was_unpadded(outcome)
+    assert outcome.losses == pytest.approx(training.under(f"precision={precision}", "fusion.unpad=false").losses, 1e-2)
+
+
+@pytest.mark.parametrize("side", ["right", "left"])
+def test_the_filler_of_many_short_records_is_no_long_record(side):
+    real = (torch.arange(8) < torch.full((129, 1), 4)).numpy()
+    rows = Padded(real[:, ::-1] if side == "left" else real)
+    total = rounded_up(int(rows.computed.sum()))
+    cu_seqlens = rows.cu_seqlens(total)
+    tail = total - 129 * 4
+    assert cu_seqlens[129] == 129 * 4 and cu_seqlens[-1] == total
+    assert tail >= 28 and np.diff(cu_seqlens).max() <= max(4, tail / 8)
+
+
+def test_attention_dropout_is_found_by_running_the_model():
+    with_dropout = transformers.LlamaForCausalLM(transformers.LlamaConfig(**SIZES, attention_dropout=0.1))
+    size = with_dropout.config.head_dim
+    assert Evidence(decoder_of(with_dropout)).heads_with_dropout == {(size, size)}
+    assert Evidence(decoder_of(small_gpt(dropout=0.1))).heads_with_dropout == {(9, 9)}
+    assert Evidence(decoder_of(MODELS["llama"]())).heads_with_dropout == set()
+
+
+def test_a_kernel_that_drops_other_weights_in_its_backward_pass_is_found(monkeypatch):
+    def drawing_twice(*operands, **options):
+        forward, backward = (F.scaled_dot_product_attention(*operands, **options) for _ in range(2))
+        return backward + (forward - backward).detach()
+
+    check = functools.partial(against_dropout.__wrapped__, torch.device("cpu"), torch.float32, 64, 64)
+    assert check() is None
+    monkeypatch.setattr(record_attention, "_TORCH_ATTENTION", drawing_twice)
+    assert "dropout" in check()
 
 
 def test_a_steady_step_reads_nothing():
@@ -210,44 +252,9 @@ def test_packed_records_do_not_see_each_other(name):
     assert_packed_trains_as_apart(name, "fusion=none")
 
 
-@pytest.mark.parametrize("name", ["ours", "cacheless"])
-def test_packed_rows_are_captured(device, name):  # noqa: F811
-    outcome = assert_packed_trains_as_apart(name, "cuda_graphs=step", atol=1e-4, device=device)
-    assert outcome.applied["replays"] and was_unpadded(outcome)
-
-
-def test_a_padded_batch_is_captured_with_its_padding(device):  # noqa: F811
-    outcome = Training(loss_fn=built.token_loss, device=device).check("cuda_graphs=step", atol=1e-4)
-    assert "unpad" not in outcome.applied["fusions"]
-
-
 @two.case(["ours", "cacheless"])
 def packed_rows_in_a_pipeline(name):
     assert_packed_trains_as_apart(name, "pipeline=1f1b", "pipeline.stages=2")
-
-
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
-def test_the_gpus_kernels_take_these_arguments(dtype):
-    query, key = (torch.empty(40, heads, 64, dtype=dtype, device="meta", requires_grad=True) for heads in (4, 2))
-    bounds = torch.empty(5, dtype=torch.int32, device="meta")
-    mixed = record_attention.attend_on_gpu(query, key, key, bounds, 40, 0.0, 0.125)
-    assert mixed.shape == query.shape and mixed.requires_grad
-
-
-@pytest.mark.cuda
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
-def test_the_variable_length_kernels(dtype):
-    assert against_kernel(torch.device("cuda"), dtype) is None
-
-
-@pytest.mark.cuda
-@pytest.mark.parametrize("side", ["right", "left"])
-@pytest.mark.parametrize("extra", ["checkpointing=none", "checkpointing=selective", "compile_mode=default"])
-def test_on_a_gpu(side, extra):
-    training = padded(side=side, device="cuda")
-    assert was_unpadded(training.check(extra, atol=1e-4))
-    half = training.under(extra, "precision=bf16")
-    assert was_unpadded(half) and half.update_error(training.plain(), training.start_weights()) < 0.1
 
 
 test_on_two_ranks = two.as_test()

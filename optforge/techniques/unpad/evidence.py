@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from optforge.errors import RecipeError, first_line
 from optforge.runtime import private
@@ -26,6 +27,7 @@ from optforge.tracing.weightless import lacks_values, weightless_copy
 _LENGTHS = (5, 8, 3)
 _WEIGHTS_TRIED = 2**26  # past this many, only blocks of a new kind run
 _AGREEMENT = 1e-3
+_HEAD_SIZE = 64  # with which a kernel is tried
 _LEAK = "its records reach each other outside of attention, or it does not follow position_ids"
 
 
@@ -49,9 +51,7 @@ class Decoder(NamedTuple):
 def decoder_of(model: nn.Module) -> Decoder | None:
     if pretrained_parts(model):
         part = causal_part(model)
-        found = part and (
-            part.get_decoder() if hasattr(part, "get_decoder") else part.base_model
-        )  # as in transformers 4
+        found = part and part.get_decoder()
         return Decoder(found, "forward") if found is not part and found in pretrained_parts(part) else None
     found = next((module for module in model.modules() if hasattr(module, "decode_records")), None)
     return None if found is None else Decoder(found, "decode_records")
@@ -76,6 +76,19 @@ class Evidence:
         """Why the model as it is would not keep packed records apart, if it would not."""
         return self._tried("apart", _packed_and_alone)
 
+    @functools.cached_property
+    def heads_with_dropout(self) -> set[tuple[int, int]]:
+        """The head sizes of the query and of the value, for each attention that has dropout in training."""
+        if isinstance(self._copy, str):
+            return set()
+        try:
+            with runnable(self._copy.module), _DropoutWatcher() as watcher:
+                self._copy.module.train()
+                getattr(*self._copy)(input_ids=_tokens())
+        except Exception:  # whatever the model's own code raises; then it may have dropout
+            return {(_HEAD_SIZE, _HEAD_SIZE)}
+        return watcher.head_sizes
+
     def _tried(self, name: str, trial: Callable[[Decoder], tuple[Tensor, Tensor]]) -> str | None:
         if isinstance(self._copy, str):
             return self._copy
@@ -89,23 +102,64 @@ class Evidence:
         return self._found[name]
 
 
+class _DropoutWatcher(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.head_sizes: set[tuple[int, int]] = set()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if getattr(func, "__name__", None) == "scaled_dot_product_attention":
+            given = dict(zip(("query", "key", "value", "attn_mask", "dropout_p"), args, strict=False)) | kwargs
+            if given.get("dropout_p"):
+                self.head_sizes.add((given["query"].shape[-1], given["value"].shape[-1]))
+        return func(*args, **kwargs)
+
+
 @functools.cache
 def against_kernel(device: torch.device, dtype: torch.dtype) -> str | None:
     """Holds a GPU's variable-length kernel against the CPU's loop, forward and backward."""
-    generator, results = torch.Generator().manual_seed(0), []
-    operands = [torch.randn(1, heads, 40, 64, generator=generator, device="cpu") for heads in (4, 2, 2)]
+    results = []
     try:
         for place, precision in ((torch.device("cpu"), torch.float32), (device, dtype)):
             with torch.enable_grad(), torch.autocast(place.type, enabled=False):
-                leaves = [each.to(place, precision, copy=True).requires_grad_() for each in operands]
-                mixed = attend_by_record(
-                    leaves[0], leaves[1], leaves[2], as_mask(torch.tensor([0, 9, 9, 37, 40], device=place))
-                )
-                gradients = torch.autograd.grad(mixed.square().sum(), leaves)
+                query, key, value, bounds = _trial_operands(place, precision, _HEAD_SIZE, _HEAD_SIZE)
+                mixed = attend_by_record(query, key, value, bounds)
+                gradients = torch.autograd.grad(mixed.square().sum(), (query, key, value))
             results.append(torch.cat([each.detach().float().cpu().flatten() for each in (mixed, *gradients)]))
     except RuntimeError as error:
         return f"torch has no variable-length attention for this GPU ({first_line(error)[:120]})"
     return None if _agree(results[0], results[1], 5e-2) else "this GPU's variable-length attention gives wrong results"
+
+
+@functools.cache
+def against_dropout(device: torch.device, dtype: torch.dtype, query_size: int, value_size: int) -> str | None:
+    """Checks that the kernel's backward pass drops the attention weights that its forward pass dropped.
+
+    torch's memory-efficient kernel places its random numbers by the longest key, which its forward pass takes for zero
+    when it is given cu_seqlens. The output is linear in the values, so with the same weights in both passes the values
+    times their gradients add up to what the outputs times theirs do.
+    """
+    gpus = [device] if device.type == "cuda" else []
+    with torch.random.fork_rng(gpus), torch.enable_grad(), torch.autocast(device.type, enabled=False):
+        query, key, value, bounds = _trial_operands(device, dtype, query_size, value_size)
+        mixed = attend_by_record(query, key, value, bounds, dropout=0.5)
+        (gradient,) = torch.autograd.grad(mixed, value, mixed.detach())
+    expected = mixed.detach().float().square().sum()
+    found = (value.detach().float() * gradient.float()).sum()
+    if _agree(expected, found, 5e-2):
+        return None
+    return "the model has attention dropout, whose gradient this GPU's variable-length attention gets wrong"
+
+
+def _trial_operands(device: torch.device, dtype: torch.dtype, query_size: int, value_size: int) -> list[Tensor]:
+    """A query, a key, a value and their bounds, with grouped queries and an empty record."""
+    generator = torch.Generator().manual_seed(0)
+    operands = []
+    for heads, size in ((4, query_size), (2, query_size), (2, value_size)):
+        values = torch.randn(1, heads, 40, size, generator=generator, device="cpu")
+        operands.append(values.to(device, dtype).requires_grad_())
+    return [*operands, as_mask(torch.tensor([0, 9, 9, 37, 40], device=device), max_seqlen=28)]
 
 
 def _agree(expected: Tensor, found: Tensor, tolerance: float) -> bool:
@@ -129,7 +183,7 @@ def _both_ways(form: Form, decoder: Decoder) -> tuple[Tensor, Tensor]:
     call, tokens = getattr(*decoder), _tokens()
     real = torch.arange(tokens.shape[1]) < torch.tensor(_LENGTHS)[:, None]
     real = real.flip(1) if form == "left" else real
-    rows = Packed(len(_LENGTHS)) if form == "packed" else Padded(real.numpy())
+    rows = Packed(len(_LENGTHS), max(_LENGTHS)) if form == "packed" else Padded(real.numpy())
     inputs = _in_one_row(tokens) if form == "packed" else {"input_ids": tokens, "attention_mask": real.long()}
     expected = _hidden(call(**inputs))
     with decoder.taking_bounds():

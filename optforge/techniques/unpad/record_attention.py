@@ -1,8 +1,17 @@
-"""Causal attention that stays within each record, with no mask.
+"""Variable-length (varlen) attention: causal attention that stays within each record, with no mask.
 
-The records' *bounds* travel in the place of the attention mask, so they reach every block, also when it is recomputed
-or compiled. They are the offsets at which the records begin, in the rows laid end to end, and then the total. The last
-record holds what attends to nothing, and its output is zero.
+The rows of a batch are laid end to end. `cu_seqlens` holds the offset at which each record begins, and then the total.
+A GPU's kernel also needs `max_seqlen`, the length of the longest record, as a number on the host: it sizes its grid and
+its workspace by the number of records times that length.
+
+Both travel in the place of the attention mask, so they reach every block, also when it is recomputed or compiled. This
+stand-in for the mask, the *bounds*, is an int32 tensor of the shape (1 or 2, 1, max_seqlen, records + 1):
+
+- `bounds[0, 0, 0]` is `cu_seqlens`.
+- `max_seqlen` is a size and not a value, so reading it never waits for the GPU, and to the compiler it is one more
+  dynamic shape. That dimension has a stride of zero and takes no memory.
+- `bounds[1]` exists only for a batch that is padded on the left. It is filled with the offset of the first token that
+  attends to nothing. From there on the output is zero.
 """
 
 import sys
@@ -23,9 +32,16 @@ _LARGEST_FLASH_HEAD = 256
 _TORCH_ATTENTION = F.scaled_dot_product_attention  # which context_parallel replaces
 
 
-def as_mask(bounds: Tensor) -> Tensor:
-    """transformers hands on a mask of four dimensions as it is."""
-    return bounds.to(torch.int32).view(1, 1, 1, -1)
+def as_mask(cu_seqlens: Tensor, max_seqlen: int, attending: Tensor | None = None) -> Tensor:
+    """Makes the bounds. They have four dimensions, since transformers hands on such a mask as it is.
+
+    `attending` is the number of tokens that attend, if those after them do not. A record has to begin there.
+    """
+    planes = cu_seqlens[None] if attending is None else torch.stack([cu_seqlens, attending.expand_as(cu_seqlens)])
+    # The compiler would make a graph of its own for a size of one.
+    bounds = planes.to(torch.int32)[:, None, None].expand(-1, 1, max(2, max_seqlen), -1)
+    private.mark_dynamic(bounds, 2)
+    return bounds
 
 
 def is_bounds(mask: Any) -> bool:
@@ -37,35 +53,49 @@ def attend_by_record(
 ) -> Tensor:
     """From (batch, heads, length, size) to (batch, length, heads, size)."""
     batch, _, length, size = query.shape
-    kind, bounds, scale = query.device.type, mask.flatten(), size**-0.5 if scale is None else scale
+    kind = query.device.type
     dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else value.dtype
     query, key, value = (each.transpose(1, 2).flatten(0, 1).to(dtype) for each in (query, key, value))
+    if scale is None:
+        scale = size**-0.5
+
+    cu_seqlens = mask[0, 0, 0]
+    if mask.shape[0] == 2:
+        # Zero values give a zero output. They have fewer heads than the output, which then needs no second copy.
+        attends = torch.arange(value.shape[0], device=value.device) < mask[1, 0, 0, 0]
+        value = value * attends[:, None, None]
+
     if kind != "cpu":
-        mixed = attend_on_gpu(query, key, value, bounds, length, dropout, scale)
+        max_seqlen = torch.sym_min(mask.shape[2], query.shape[0])
+        mixed = _attend_on_gpu(query, key, value, cu_seqlens, max_seqlen, dropout, scale)
     elif dropout or value.shape[-1] != size:  # the CPU's flash kernel takes neither
-        mixed = _attend_in_turn(query, key, value, bounds, dropout, scale)
+        mixed = _attend_in_turn(query, key, value, cu_seqlens, dropout, scale)
     else:
-        mixed = _cpu_forward(query, key, value, bounds, scale)[0]
+        mixed = _cpu_forward(query, key, value, cu_seqlens, scale)[0]
     return mixed.unflatten(0, (batch, length))
 
 
-def attend_on_gpu(
-    query: Tensor, key: Tensor, value: Tensor, bounds: Tensor, longest: int, dropout: float, scale: float
+def _attend_on_gpu(
+    query: Tensor, key: Tensor, value: Tensor, cu_seqlens: Tensor, max_seqlen: int, dropout: float, scale: float
 ) -> Tensor:
     """On (tokens, heads, size), as the other kernels here."""
     size = value.shape[-1]
-    query, key, value = (
-        F.pad(each, (0, -each.shape[-1] % _ALIGNMENT)) if each.shape[-1] % _ALIGNMENT else each
-        for each in (query, key, value)
-    )
+    query, key, value = _aligned(query), _aligned(key), _aligned(value)
     suits_flash = query.dtype.itemsize == 2 and query.shape[-1] == value.shape[-1] <= _LARGEST_FLASH_HEAD
     if suits_flash and _has_flash(query.device):
-        mixed = private.varlen_flash_attention(query, key, value, bounds, longest, dropout, scale)
+        mixed = private.varlen_flash_attention(query, key, value, cu_seqlens, max_seqlen, dropout, scale)
     else:
-        key, value = (each.repeat_interleave(query.shape[1] // each.shape[1], 1) for each in (key, value))
-        mixed = private.varlen_efficient_attention(query, key, value, bounds, longest, dropout, scale)
-    attends = torch.arange(len(query), device=query.device) < bounds[-2]
-    return mixed[..., :size] * attends[:, None, None]
+        queries_per_key = query.shape[1] // key.shape[1]
+        if queries_per_key > 1:  # in torch 2.11 this kernel takes no grouped queries
+            key = key.repeat_interleave(queries_per_key, 1)
+            value = value.repeat_interleave(queries_per_key, 1)
+        mixed = private.varlen_efficient_attention(query, key, value, cu_seqlens, max_seqlen, dropout, scale)
+    return mixed if mixed.shape[-1] == size else mixed[..., :size]
+
+
+def _aligned(heads: Tensor) -> Tensor:
+    missing = -heads.shape[-1] % _ALIGNMENT
+    return F.pad(heads, (0, missing)) if missing else heads
 
 
 @torch.compiler.assume_constant_result
@@ -102,8 +132,8 @@ def _transformers_attention(
     return sdpa_attention_forward(module, query, key, value, attention_mask, *args, **kwargs)
 
 
-def _records(bounds: Tensor) -> list[slice]:
-    return [slice(start, end) for start, end in pairwise(np.from_dlpack(bounds)[:-1].tolist()) if end > start]
+def _records(cu_seqlens: Tensor) -> list[slice]:
+    return [slice(start, end) for start, end in pairwise(np.from_dlpack(cu_seqlens).tolist()) if end > start]
 
 
 def _heads_first(tensor: Tensor, record: slice) -> Tensor:
@@ -111,19 +141,23 @@ def _heads_first(tensor: Tensor, record: slice) -> Tensor:
 
 
 @torch.compiler.disable
-def _attend_in_turn(query: Tensor, key: Tensor, value: Tensor, bounds: Tensor, dropout: float, scale: float) -> Tensor:
-    lengths = np.diff(np.from_dlpack(bounds)).tolist()
-    records = list(zip(*(each.transpose(0, 1)[None].split(lengths, 2) for each in (query, key, value)), strict=True))
-    options: dict[str, Any] = {"dropout_p": dropout, "is_causal": True, "scale": scale, "enable_gqa": True}
-    mixed = [_TORCH_ATTENTION(*each, **options)[0] for each in records[:-1] if each[0].numel()]
-    return F.pad(torch.cat([each.transpose(0, 1) for each in mixed]), (0, 0, 0, 0, 0, lengths[-1]))
+def _attend_in_turn(
+    query: Tensor, key: Tensor, value: Tensor, cu_seqlens: Tensor, dropout: float, scale: float
+) -> Tensor:
+    lengths = [record.stop - record.start for record in _records(cu_seqlens)]
+    queries, keys, values = (each.transpose(0, 1)[None].split(lengths, 2) for each in (query, key, value))
+    outputs = []
+    for record in zip(queries, keys, values, strict=True):
+        output = _TORCH_ATTENTION(*record, dropout_p=dropout, is_causal=True, scale=scale, enable_gqa=True)
+        outputs.append(output[0].transpose(0, 1))
+    return torch.cat(outputs)
 
 
 @torch.library.custom_op("optforge::record_attention", mutates_args=())
-def _cpu_forward(query: Tensor, key: Tensor, value: Tensor, bounds: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+def _cpu_forward(query: Tensor, key: Tensor, value: Tensor, cu_seqlens: Tensor, scale: float) -> tuple[Tensor, Tensor]:
     """One operator, so that the lengths of the records are no part of a compiled graph."""
-    mixed, log_sums = (each.zero_() for each in _results_like(query))
-    for record in _records(bounds):
+    mixed, log_sums = _results_like(query)
+    for record in _records(cu_seqlens):
         results = private.cpu_attention(*(_heads_first(each, record) for each in (query, key, value)), scale=scale)
         for whole, part in zip((mixed, log_sums), results, strict=True):
             _heads_first(whole, record).copy_(part)
@@ -131,10 +165,10 @@ def _cpu_forward(query: Tensor, key: Tensor, value: Tensor, bounds: Tensor, scal
 
 
 @torch.library.custom_op("optforge::record_attention_backward", mutates_args=())
-def _cpu_backward(operands: list[Tensor], bounds: Tensor, scale: float) -> list[Tensor]:
+def _cpu_backward(operands: list[Tensor], cu_seqlens: Tensor, scale: float) -> list[Tensor]:
     """From the output's gradient, the query, key and value, and the two results."""
-    gradients = [each.zero_() for each in _gradients_like(operands)]
-    for record in _records(bounds):
+    gradients = _gradients_like(operands)
+    for record in _records(cu_seqlens):
         parts = private.cpu_attention_backward(*(_heads_first(each, record) for each in operands), scale=scale)
         for whole, part in zip(gradients, parts, strict=True):
             _heads_first(whole, record).copy_(part)
@@ -151,13 +185,13 @@ def _gradients_like(operands: list[Tensor], *_: Any) -> list[Tensor]:
 
 
 def _keep(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    *operands, bounds, ctx.scale = inputs
-    ctx.save_for_backward(*operands, *output, bounds)
+    *operands, cu_seqlens, ctx.scale = inputs
+    ctx.save_for_backward(*operands, *output, cu_seqlens)
 
 
 def _gradients(ctx: Any, upstream: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-    *operands, bounds = ctx.saved_tensors
-    return *_cpu_backward([upstream, *operands], bounds, ctx.scale), None, None
+    *operands, cu_seqlens = ctx.saved_tensors
+    return *_cpu_backward([upstream, *operands], cu_seqlens, ctx.scale), None, None
 
 
 _cpu_forward.register_fake(_results_like)

@@ -24,7 +24,7 @@ from optforge.runtime.world import tracing_alone
 from optforge.techniques.huggingface import causal_part
 from optforge.techniques.patches import forward_of
 from optforge.techniques.technique import Technique, Transformed
-from optforge.techniques.unpad.evidence import Evidence, against_kernel, decoder_of
+from optforge.techniques.unpad.evidence import Evidence, against_dropout, against_kernel, decoder_of
 from optforge.techniques.unpad.rows import Form, Packed, Padded, record_lengths
 
 _INPUTS = ("input_ids", "attention_mask", "position_ids")
@@ -50,7 +50,8 @@ class Unpadding:
 
     def __init__(self, target: Transformed) -> None:
         self.target, self.is_on = target, bool(target.recipe.fusion.unpad)
-        self.decoder = decoder_of(target.model)
+        needs_decoder = self.is_on or target.recipe.fusion.chunks_loss(target.recipe)
+        self.decoder = decoder_of(target.model) if needs_decoder else None
         self.evidence = Evidence(self.decoder) if self.decoder and self.is_on else None
         self.ran_padded: str | None = None  # why, the last time
         part = causal_part(target.model)
@@ -58,7 +59,7 @@ class Unpadding:
         is_stock = type(target.model).__module__.startswith(("transformers.", "peft."))
         self._has_stock_loss = is_stock and type(part).__module__.startswith("transformers.")
         self._reads_padding: dict[Form, bool] = {}
-        self._most_records = 0
+        self._packing_limits: Packed | None = None  # that all packed batches so far were within
         self._assumed: list[Packed | None] = []
         self._batch: _Batch | None = None
 
@@ -72,10 +73,18 @@ class Unpadding:
         if not positions.is_cpu:
             return self._refuse(_ON_GPU)
         lengths = record_lengths(np.from_dlpack(positions))
-        if positions.shape != tokens.shape or not (self._most_records or len(lengths) > len(tokens)):
+        if positions.shape != tokens.shape or not (self._packing_limits or len(lengths) > len(tokens)):
             return None
-        self._most_records = max(self._most_records, 1 << len(lengths).bit_length())
-        return Packed(self._most_records) if self._allows("packed", int(lengths.max())) else None
+        exact = Packed(len(lengths), int(lengths.max()))
+        limits = self._packing_limits = _grown(self._packing_limits, exact)
+        if not self._allows("packed", exact.longest):
+            return None
+        recipe = self.target.recipe
+        if recipe.cuda_graphs.is_on or recipe.compile_mode.makes_graphs:
+            return limits
+        if recipe.compile_mode.is_on:  # the number of records is a static shape, and the longest is a dynamic one
+            return Packed(limits.records, exact.longest)
+        return exact
 
     @contextmanager
     def assuming(self, packed: Packed | None) -> Iterator[None]:
@@ -186,7 +195,15 @@ class Unpadding:
             return f"a record is longer than the attention window of {self.decoder.window} tokens"
         if objection := self.evidence.against(form):
             return f"{name} was tried, and {objection}"
-        return against_kernel(target.device, target.dtypes.compute) if target.device.type == "cuda" else None
+        if target.device.type != "cuda":
+            return None
+        if objection := against_kernel(target.device, target.dtypes.compute):
+            return objection
+        if self.decoder.module.training:
+            for head_sizes in self.evidence.heads_with_dropout:
+                if objection := against_dropout(target.device, target.dtypes.compute, *head_sizes):
+                    return objection
+        return None
 
     def _refuse(self, why: str | None) -> Any:
         self.ran_padded = why or self.ran_padded
@@ -206,6 +223,15 @@ class Unpadding:
         if not watched and torch.is_grad_enabled():
             self._refuse("no gradient reaches the decoder, so nothing shows whether the loss reads the padding")
         return output
+
+
+def _grown(limits: Packed | None, batch: Packed) -> Packed:
+    """Limits that `batch` is within too. They are powers of two and never shrink, so that few graphs are made."""
+    records = 1 << batch.records.bit_length()
+    longest = 1 << (batch.longest - 1).bit_length()
+    if limits is None:
+        return Packed(records, longest)
+    return Packed(max(records, limits.records), max(longest, limits.longest))
 
 
 def _named(inputs: Any) -> dict[str, Tensor]:
