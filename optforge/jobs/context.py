@@ -217,7 +217,7 @@ def make_optimizer(job: Job, parameters: Iterable[nn.Parameter]) -> torch.optim.
         return torch.optim.SGD(groups, lr=settings.lr, momentum=settings.momentum)
     eps = settings.eps or (1e-4 if job.recipe.precision.stores_fp16 else 1e-8)
     if settings.kind == "muon":
-        dtype = torch.bfloat16 if job.recipe.precision.in_bf16 else torch.float32
+        dtype = None if job.recipe.precision.in_half else torch.float32  # None is the fastest on the device
         options: dict[str, Any] = {"momentum": settings.momentum, "betas": settings.betas, "eps": eps, "dtype": dtype}
         return Muon(by_hidden_matrices(groups), lr=settings.lr, **options)
     kind: Any = {"adamw": torch.optim.AdamW, "adam": torch.optim.Adam, "adamw_8bit": AdamW8bit}[settings.kind]

@@ -51,7 +51,7 @@ class CapturedStep:
         packed = unpadding.packing_of(inputs) if cut_as_is else None
         with assuming_plain(plain), unpadding.assuming(packed):
             loss, norm, metrics = self.graphs((inputs, target), (self._frozen_settings(), plain, packed))
-        return updater.conclude(StepResult(loss, norm, metrics, False))
+        return updater.conclude(StepResult(loss, norm, metrics, skipped=updater.overflowed(norm)))
 
     def _step(self, batch: tuple[Any, Any]) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
         with ExitStack() as restore:

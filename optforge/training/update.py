@@ -1,9 +1,10 @@
 """One update from finished gradients: unscale, clip, step, schedule."""
 
+import math
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -69,13 +70,11 @@ class Updater:
         self._unstepped: dict[Tensor, Tensor | None] = {}  # with the gradients that they had before this update
         self._epochs: list[Any] = []  # of the schedulers, as this run left them
         self._warned_of_scheduler = False
-        # A fused optimizer divides the gradients as it reads them, which saves a pass over them.
-        self._folds_factor = (
-            fused
-            and not isinstance(self.optimizer, JointOptimizer)
-            and not backend.has_dtensors
-            and not recipe.sharding.offloads
-        )
+        # Some optimizers divide the gradients by `grad_scale` as they read them, which saves a pass over them. torch's
+        # fused ones cannot mix that plain tensor with DTensors. An offloaded gradient is not on the factor's device.
+        is_fused_by_torch = fused and not isinstance(self.optimizer, JointOptimizer) and not backend.has_dtensors
+        takes_grad_scale = is_fused_by_torch or getattr(self.optimizer, "takes_grad_scale", False)
+        self._folds_factor = takes_grad_scale and not recipe.sharding.offloads
 
     def scaled(self, loss: Tensor) -> Tensor:
         """Tensor ranks add up their gradients, and each has the whole loss."""
@@ -110,7 +109,11 @@ class Updater:
             self.is_stepping = before
 
     def apply(self, used: bytes, on_device: bool = False) -> StepResult:
-        """With `on_device` the optimizer itself skips an overflow. One that takes a closure gets its gradients."""
+        """Makes the update, unless the gradients overflowed. An optimizer that takes a closure only gets them.
+
+        Under fp16 this waits for the norm, once. With `on_device` it does not: the optimizer itself skips an overflow,
+        and the caller asks `overflowed` afterwards.
+        """
         loss_counts, self.loss_counts, results = self.loss_counts, None, []
         assert loss_counts is not None
 
@@ -118,12 +121,13 @@ class Updater:
             self.backend.sum_over_tensor_ranks(list(self._unstepped))
             self._add_visitors(loss_counts)
             means, norm, factor = self._measure(loss_counts)
-            results.append(StepResult(means.loss, norm, means.metrics, False))
+            skipped = not on_device and self.overflowed(norm)
+            results.append(StepResult(means.loss, norm, means.metrics, skipped))
+            if skipped:
+                return
             extras = {}
             if self.loss_scale is not None and on_device:
                 extras["found_inf"] = (~norm.isfinite()).float()
-            elif self._overflowed(norm):
-                return
             if self._unstepped and loss_counts.correction is not None:
                 scale_gradients((w.grad for w in self._unstepped if w.grad is not None), loss_counts.correction)
             self._restore_unstepped(keeps_new=True)
@@ -189,15 +193,15 @@ class Updater:
         self._unstepped = {}
 
     def conclude(self, result: StepResult) -> StepResult:
-        skipped = result.skipped or self._overflowed(result.grad_norm)
+        """Counts the step, and moves the loss scale and the scheduler."""
         self.steps += 1
         if self.loss_scale is not None:
-            self.loss_scale.update(skipped)
-        if skipped:
+            self.loss_scale.update(result.skipped)
+        if result.skipped:
             self.skipped_steps += 1
         elif self.scheduler is not None:
             self._step_scheduler()
-        return replace(result, skipped=skipped)
+        return result
 
     def _step_scheduler(self) -> None:
         if self._epochs and self._read_epochs() > self._epochs and not self._warned_of_scheduler:
@@ -213,9 +217,9 @@ class Updater:
     def _read_epochs(self) -> list[Any]:
         return [getattr(member, "last_epoch", 0) for member in members_of(self.scheduler)]
 
-    def _overflowed(self, norm: Tensor) -> bool:
-        """A traced step never does."""
-        return self.loss_scale is not None and not lacks_values(norm) and not norm.isfinite().item()
+    def overflowed(self, norm: Tensor) -> bool:
+        """Under fp16 this waits for the GPU. A traced step never overflows."""
+        return self.loss_scale is not None and not lacks_values(norm) and not math.isfinite(norm.item())
 
     def state(self) -> dict[str, Any]:
         scale, scheduler = self.loss_scale, self.scheduler

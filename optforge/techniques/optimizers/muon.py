@@ -3,6 +3,9 @@
 A matrix's momentum is orthogonalized whole. The ranks take turns: each gets all rows of one matrix, and sends the
 result back. torch's own Muon does all of that on every rank, and only in bf16, whose rounding then differs with the
 sharding.
+
+Orthogonalizing is fifteen matmuls for each matrix, and needs few digits. So by default it runs in the dtype of the
+device's tensor cores: see `default_dtype`.
 """
 
 from collections.abc import Iterable
@@ -16,6 +19,7 @@ from torch.optim.adamw import adamw
 from optforge.errors import RecipeError
 from optforge.recipe.options.option import Tolerance
 from optforge.runtime import private
+from optforge.runtime.devices import machine_of, runs_as_gpu
 from optforge.runtime.trees import joined, local, split_like
 from optforge.techniques.blocks import find_blocks
 
@@ -25,7 +29,11 @@ _MARK = "is_hidden_matrix"
 
 
 class Muon(torch.optim.Optimizer):
-    """`params` is a model, or groups of which those with `orthogonalize=True` are Muon's."""
+    """`params` is a model, or groups of which those with `orthogonalize=True` are Muon's.
+
+    `dtype` is the one in which matrices are orthogonalized. Without it, that is bf16 on a GPU, fp16 on a GPU that has
+    no bf16, such as a T4, and fp32 on a CPU.
+    """
 
     replicas: Any = None  # the process group whose ranks all hold the weights that are not sharded
     tolerance = Tolerance(1e-3, 1e-2, 5e-2, 2e-2)  # orthogonalizing magnifies rounding up to 500 times
@@ -38,7 +46,7 @@ class Muon(torch.optim.Optimizer):
         betas: tuple[float, float] = (0.9, 0.95),
         eps: float = 1e-8,
         weight_decay: float = 1e-2,
-        dtype: torch.dtype = torch.float32,
+        dtype: torch.dtype | None = None,
     ) -> None:
         if isinstance(params, nn.Module):
             mark_hidden_matrices(params)
@@ -46,7 +54,9 @@ class Muon(torch.optim.Optimizer):
                 [{"params": [weight for weight in params.parameters() if weight.requires_grad]}]
             )
         settings = {"lr": lr, "momentum": momentum, "betas": betas, "eps": eps, "weight_decay": weight_decay}
-        super().__init__(params, settings | {"orthogonalize": False, "dtype": str(dtype).removeprefix("torch.")})
+        # The default is stored as None, so that state which is loaded on another device gets that device's.
+        dtype_name = None if dtype is None else str(dtype).removeprefix("torch.")
+        super().__init__(params, settings | {"orthogonalize": False, "dtype": dtype_name})
         matrices = [weight for group in self.param_groups if group["orthogonalize"] for weight in group["params"]]
         if not matrices or any(weight.ndim != 2 for weight in matrices):
             raise RecipeError(
@@ -86,7 +96,9 @@ class Muon(torch.optim.Optimizer):
         rate = float(group["lr"])
         for start in range(0, len(weights), ranks.count):
             turn = weights[start : start + ranks.count]
-            results = ranks.orthogonalized([self._look_ahead(w, group) for w in turn], [w.shape for w in turn])
+            directions = [self._look_ahead(weight, group) for weight in turn]
+            dtype = getattr(torch, group["dtype"]) if group["dtype"] else None
+            results = ranks.orthogonalized(directions, [weight.shape for weight in turn], dtype)
             for weight, result in zip(turn, results, strict=True):
                 size, rows = _ADAMW_RMS * max(weight.shape) ** 0.5, local(weight)
                 private.decay_and_add_([rows], 1 - rate * group["weight_decay"], [result.to(rows.device)], -rate * size)
@@ -97,18 +109,32 @@ class Muon(torch.optim.Optimizer):
             self.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
         gradient, momentum = local(weight.grad), local(self.state[weight]["momentum_buffer"])
         momentum.lerp_(gradient, 1 - group["momentum"])
-        return gradient.lerp(momentum, group["momentum"]).to(getattr(torch, group["dtype"]))
+        return gradient.lerp(momentum, group["momentum"])
 
 
-def orthogonalize(matrix: Tensor) -> Tensor:
+def default_dtype(matrix: Tensor) -> torch.dtype:
+    """The dtype in which to orthogonalize on the device of `matrix`.
+
+    Most CPUs have no half-precision matmul. A traced step is costed alike in either half precision.
+    """
+    if not runs_as_gpu(matrix):
+        return torch.float32
+    if matrix.is_cuda and not machine_of(matrix.device).from_ampere:
+        return torch.float16
+    return torch.bfloat16
+
+
+def orthogonalize(matrix: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """By Newton-Schulz iterations in `dtype`. The result has the dtype of `matrix`."""
     is_tall = matrix.shape[0] > matrix.shape[1]
     wide = matrix.t() if is_tall else matrix
-    wide = wide / torch.linalg.vector_norm(wide, dtype=torch.float32).clamp(min=1e-7)
+    norm = torch.linalg.vector_norm(wide, dtype=torch.promote_types(matrix.dtype, torch.float32))
+    wide = (wide / norm.clamp(min=1e-7)).to(dtype or matrix.dtype)
     linear, cubic, quintic = _NEWTON_SCHULZ
     for _ in range(_ITERATIONS):
         gram = wide @ wide.t()
         wide = torch.addmm(wide, torch.addmm(gram, gram, gram, beta=cubic, alpha=quintic), wide, beta=linear)
-    return wide.t() if is_tall else wide
+    return (wide.t() if is_tall else wide).to(matrix.dtype)
 
 
 class _Ranks:
@@ -121,21 +147,25 @@ class _Ranks:
         self.width = self.shards.size() if self.shards else 1
         self.count = self.width * (self.replicas.size() if self.replicas else 1)
 
-    def orthogonalized(self, parts: list[Tensor], shapes: list[torch.Size]) -> list[Tensor]:
+    def orthogonalized(self, parts: list[Tensor], shapes: list[torch.Size], dtype: torch.dtype | None) -> list[Tensor]:
         """This rank's rows of up to `count` matrices."""
         parts = [part.to(self.device or part.device) for part in parts]
+        dtype = dtype or default_dtype(parts[0])
+        # Small gradients would be zero in fp16, which takes a matrix only once it has been divided by its norm.
+        sent_dtype = torch.float32 if dtype == torch.float16 else dtype
+        parts = [part.to(sent_dtype) for part in parts]
         own = self.width * self.replicas.rank() if self.replicas else 0
         if parts[own:]:
-            parts[own : own + self.width] = self._in_replica(parts[own : own + self.width], shapes[own:])
+            parts[own : own + self.width] = self._in_replica(parts[own : own + self.width], shapes[own:], dtype)
         for replica, start in enumerate(range(0, len(parts), self.width) if self.replicas else ()):
             theirs = parts[start : start + self.width]
             dist.broadcast(flat := joined(theirs), group=self.replicas, group_src=replica)
             parts[start : start + self.width] = split_like(flat, theirs)
         return parts
 
-    def _in_replica(self, parts: list[Tensor], shapes: list[torch.Size]) -> list[Tensor]:
+    def _in_replica(self, parts: list[Tensor], shapes: list[torch.Size], dtype: torch.dtype) -> list[Tensor]:
         if self.width == 1:
-            return [orthogonalize(parts[0])]
+            return [orthogonalize(parts[0], dtype)]
         rank = self.shards.rank()
         rows, columns = shapes[rank] if rank < len(parts) else (0, 0)
         each = -(-rows // self.width)
@@ -144,7 +174,7 @@ class _Ranks:
         flat = joined(parts)
         whole = flat.new_empty(rows * columns)
         dist.all_to_all_single(whole, flat, held, given, group=self.shards)
-        whole = orthogonalize(whole.view(rows, columns)).flatten() if rows else whole
+        whole = orthogonalize(whole.view(rows, columns), dtype).flatten() if rows else whole
         dist.all_to_all_single(flat, whole, given, held, group=self.shards)
         return split_like(flat, parts)
 
