@@ -26,6 +26,7 @@ from optforge.launch.agent import STOP_SIGNALS, Agent, Supervisor
 from optforge.recipe.layout import Layout
 from optforge.recipe.recipe import Recipe, runs_alone
 from optforge.runtime.devices import usable_cores
+from optforge.runtime.pickles import unpickle
 from optforge.runtime.quiet import no_logging
 from optforge.runtime.world import close_process_group, loopback_environment
 
@@ -72,7 +73,8 @@ def launch(ranks: int, function: Callable[..., Any], *args: Any, supervisor: Sup
         if agent.interrupted:
             raise KeyboardInterrupt
         if not result.is_failed():
-            return [pickle.loads(result.return_values[rank]) for rank in range(ranks)]
+            current_gpu = torch.device("cuda")
+            return [unpickle(result.return_values[rank], current_gpu) for rank in range(ranks)]
         if not agent.killed:  # or that is the cause of whatever the others then raised
             for file in sorted(Path(errors).glob("*.error"), key=os.path.getmtime):
                 raise pickle.loads(file.read_bytes())
@@ -116,7 +118,7 @@ def _rank_main(environment: dict[str, str], parent: int, work: bytes, errors: Pa
         with suppress(OSError):
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     gc.freeze()  # or every collection would walk, and so copy, all that the server imported
-    function, args = pickle.loads(work)
+    function, args = unpickle(work, _own_gpu())
     try:
         result = cloudpickle.dumps(function(*args))
     except Exception as error:  # raised again in the caller
@@ -128,6 +130,12 @@ def _rank_main(environment: dict[str, str], parent: int, work: bytes, errors: Pa
         os._exit(1)
     close_process_group()  # a forked process does not run atexit
     return result
+
+
+def _own_gpu() -> torch.device:
+    """Where the caller's CUDA tensors go. Ranks that train on the CPU may be more than the GPUs."""
+    gpus = max(1, torch.cuda.device_count())
+    return torch.device("cuda", int(os.environ["LOCAL_RANK"]) % gpus)
 
 
 def _exit_with(parent: psutil.Process) -> None:

@@ -43,7 +43,7 @@ class Cut:
         result = own.new_zeros(self._with(own.shape, self.size), device=ranks.device)
         for span, piece in zip(self.spans, own.chunk(self.parts, self.dim), strict=True):
             result.narrow(self.dim, *span).copy_(piece)
-        return ranks.sum(result)
+        return ranks.merge_parts(result)
 
     def in_whole(self, shard: Shard) -> Shard:
         """From a box in this rank's part to the boxes in the whole weight."""

@@ -1,4 +1,4 @@
-"""What the ranks settle in their launcher's store, before they open a process group."""
+"""What the ranks settle in their launcher's store, before they open a gloo group."""
 
 import ipaddress
 import json

@@ -4,6 +4,7 @@ import atexit
 import copy
 import faulthandler
 import os
+import pickle
 import socket
 import sys
 import time
@@ -21,7 +22,8 @@ from torch import Tensor
 
 from optforge.errors import RecipeError
 from optforge.runtime import private
-from optforge.runtime.meeting import meet
+from optforge.runtime.meeting import Meeting, meet
+from optforge.runtime.pickles import unpickle
 
 _NCCL_TIMEOUT = timedelta(minutes=10)  # NCCL's own; torch gives a group that also has gloo 30
 _EXIT_WAIT_S = 60
@@ -61,6 +63,8 @@ class World:
             return
         if not dist.is_initialized():
             _open_process_group(device)
+        elif dist.group.WORLD not in _groups:
+            _join_process_group()
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self.local_size = int(os.environ.get("LOCAL_WORLD_SIZE", self.size))
         self.members = range(self.size)
@@ -108,22 +112,36 @@ class World:
         return [list(row) for row in rows[:-1]]
 
     def gather(self, value: Any) -> list[Any]:
+        """Every rank's value, by rank. CUDA tensors in them arrive on this rank's device."""
         if self.size == 1:
             return [value]
-        values = [None] * self.size
-        dist.all_gather_object(values, value, group=self.control)
-        return values
+        messages = [b""] * self.size
+        dist.all_gather_object(messages, pickle.dumps(value), group=self.control)
+        return [unpickle(message, self.device) for message in messages]
 
     def broadcast(self, value: Any, source: int = 0) -> Any:
-        box = [value]
-        if self.size > 1:
-            dist.broadcast_object_list(box, self.members[source], group=self.control)
-        return box[0]
+        """The value of rank `source`. CUDA tensors in it arrive on this rank's device."""
+        if self.size == 1:
+            return value
+        is_source = self.rank == source
+        box = [pickle.dumps(value) if is_source else b""]
+        dist.broadcast_object_list(box, self.members[source], group=self.control)
+        return value if is_source else unpickle(box[0], self.device)
 
     def sum(self, tensor: Tensor, group: Any = None) -> Tensor:
         """Sums in place."""
         if self.size > 1:
             dist.all_reduce(tensor, group=group or self.group)
+        return tensor
+
+    def merge_parts(self, tensor: Tensor) -> Tensor:
+        """Completes, in place, a contiguous tensor of which each rank has filled its own part and left the rest zero.
+
+        The ranks add up its bytes, because neither gloo nor NCCL can add every dtype: int16 is one that they refuse.
+        Only one rank has a nonzero value for each byte, so the sum is an exact copy.
+        """
+        if tensor.numel():
+            self.sum(tensor.view(-1).view(torch.uint8))
         return tensor
 
     def copy_from_first(self, tensor: Tensor, source: int = 0) -> None:
@@ -150,12 +168,56 @@ def restart_count() -> int:
 
 def _group(purpose: str, members: Sequence[int], device: torch.device) -> Any:
     """Made once, and shared by the runs of a process."""
-    groups, key = _groups.setdefault(dist.group.WORLD, {}), (purpose, *members)
-    if key not in groups:
-        groups[key] = dist.new_group(list(members), backend=None if purpose == "tensors" else "gloo")
-        if purpose == "tensors" and dist.get_rank() in members:  # torch does not pass the default group's timeout on
+    groups = _groups.setdefault(dist.group.WORLD, {})
+    key = (purpose, *members)
+    if key in groups:
+        return groups[key]
+    if purpose == "tensors":
+        groups[key] = dist.new_group(list(members))
+        if dist.get_rank() in members:  # torch does not pass the default group's timeout on
             private.set_timeout(groups[key], private.timeout_of(dist.group.WORLD, device))
+    else:
+        groups[key] = _new_gloo_group(members)
     return groups[key]
+
+
+def _new_gloo_group(members: Sequence[int]) -> Any:
+    """Makes it with no call to NCCL on any rank.
+
+    After `init_process_group(device_id=...)`, torch makes new groups with ncclCommSplit, which all ranks have to call.
+    The ranks outside a new group call it even if that is a gloo group, whose members do not, and then wait for ever.
+    torch leaves the call out while the default group is bound to no device.
+    """
+    default: Any = dist.group.WORLD
+    bound_device = default.bound_device_id
+    default.bound_device_id = None
+    try:
+        return dist.new_group(list(members), backend="gloo")
+    finally:
+        default.bound_device_id = bound_device
+
+
+def _join_process_group() -> None:
+    """Prepares for gloo groups beside a process group that the user's script or a trainer has opened."""
+    if dist.get_world_size() == 1:
+        return
+    store = private.default_store()
+    meeting = meet(store, dist.get_rank(), dist.get_world_size(), _master_of(store), restart_count())
+    _choose_interface(meeting)
+
+
+def _master_of(store: Any) -> str:
+    """The first node's name. A script that passes `init_method="tcp://..."` has it only in its store."""
+    while isinstance(store, dist.PrefixStore):
+        store = store.underlying_store
+    if isinstance(store, dist.TCPStore):
+        return store.host
+    return os.environ.get("MASTER_ADDR", "localhost")
+
+
+def _choose_interface(meeting: Meeting) -> None:
+    if meeting.interface:
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", meeting.interface)
 
 
 def _open_process_group(device: torch.device) -> None:
@@ -168,8 +230,7 @@ def _open_process_group(device: torch.device) -> None:
             store, rank, size = next(dist.rendezvous("env://"))
             meeting = meet(store, rank, size, os.environ["MASTER_ADDR"], restart_count())
             _state.restarts = meeting.restarts
-            if meeting.interface:
-                os.environ.setdefault("GLOO_SOCKET_IFNAME", meeting.interface)
+            _choose_interface(meeting)
             dist.init_process_group(backend, store=meeting.store, rank=rank, world_size=size, timeout=timeout)
         except (ValueError, TimeoutError, dist.DistNetworkError, dist.DistStoreError) as error:
             raise RecipeError(

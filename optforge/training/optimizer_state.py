@@ -101,7 +101,7 @@ class OptimizerState:
                 whole = torch.zeros(shape, dtype=dtype, device=ranks.device)
                 if path in shards and ranks.rank < ranks.size // self.backend.copies_of(held):
                     shards[path].write_into(whole)
-                ranks.sum(whole)
+                ranks.merge_parts(whole)
                 facts["state"][key]["rest"][name] = None if ranks.rank else whole.cpu()
             state |= {index: facts["state"][key]["rest"]} if key in facts["state"] else {}
         numbers = itertools.count()
