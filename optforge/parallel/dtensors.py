@@ -32,7 +32,7 @@ class Sharder:
         layers, precision = backend.target.float8, backend.recipe.precision
         if layers and backend.dtypes.gathered and not (precision.scales_by_row or self.sharding.offloads):
             self.float8 = Float8Gathers(layers, self.mesh.get_group("shard"))
-            backend.patches.scopes.append(self.float8.with_scales)
+            backend.patches.scopes.append(self.float8.before_pass)
             backend.patches.enter_context(backend.optimizer.register_step_post_hook(self.float8.forget_scales))
 
     def prepare(self, optimizer: Optimizer, names: dict[Tensor, str]) -> None:

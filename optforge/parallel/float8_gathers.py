@@ -28,24 +28,34 @@ class Float8Gathers:
     def add(self, name: str, weight: Tensor) -> None:
         if name.removesuffix(".weight") not in self.layers.layers or len(weight) % self.group.size():
             return
-        shard, index = private.shard_storage(weight), len(self.weights)
         self.weights.append(weight)
         self.layers.gathered += 1
-        vars(shard).update(fsdp_pre_all_gather=lambda mesh: self._cast(index), fsdp_post_all_gather=self._wrap)
+        self._attach(len(self.weights) - 1)
 
     def forget_scales(self, *_: Any) -> None:
         self.scales = None
 
-    def with_scales(self) -> AbstractContextManager[None]:
-        """Before a pass, since FSDP2 gathers on a stream of its own."""
+    def before_pass(self) -> AbstractContextManager[None]:
+        """The scales are found now, since FSDP2 gathers on a stream of its own."""
+        for index, weight in enumerate(self.weights):
+            # `model.to(device)` makes a new tensor of each shard, even if that is on the device already.
+            if not hasattr(private.shard_storage(weight), "fsdp_pre_all_gather"):
+                self._attach(index)
+        self._find_scales()
+        return nullcontext()
+
+    def _attach(self, index: int) -> None:
+        shard = private.shard_storage(self.weights[index])
+        vars(shard).update(fsdp_pre_all_gather=lambda mesh: self._cast(index), fsdp_post_all_gather=self._wrap)
+
+    def _find_scales(self) -> None:
         if self.scales is None and self.weights:
             largest = private.largest_sizes([local(weight) for weight in self.weights])
             dist.all_reduce(largest, dist.ReduceOp.MAX, self.group)
             self.scales = self.float8.float8_utils.amax_to_scale(largest, self.dtype)
-        return nullcontext()
 
     def _cast(self, index: int) -> tuple[tuple[Tensor], Tensor]:
-        self.with_scales()  # a direct call of the model has had no scope
+        self._find_scales()  # a direct call of the model has had no scope
         assert self.scales is not None
         scaled = local(self.weights[index]).float() * self.scales[index]
         # As bytes, which every back end can send.

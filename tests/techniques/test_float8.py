@@ -94,6 +94,18 @@ def fsdp2_gathers_in_float8():
 
 
 @two.case()
+def moving_the_model_to_its_own_device_keeps_the_float8_gathers():
+    gathered = []
+    with gpt.start("sharding=full", "precision=fp8") as run:
+        for batch in token_batches(2):
+            with Collectives() as sent:
+                run.step(*share(batch))
+            gathered.append(sent.bytes["gather"])
+            run.model.to("cpu")
+    assert gathered[1] == gathered[0]
+
+
+@two.case()
 def float8_gathers_change_no_value():
     exact_in_bf16 = Training(lambda: gpt.model().bfloat16().float(), lambda: token_batches(1))
     gathered, whole = (exact_in_bf16.under("precision=fp8", f"sharding={name}") for name in ("full", "offload"))
