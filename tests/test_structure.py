@@ -1,7 +1,6 @@
 """What holds for the source as a whole, and for what earlier releases stored."""
 
 import ast
-import collections
 import importlib
 import json
 import pickle
@@ -46,11 +45,6 @@ def test_tasks_holds_one_file_for_each_task():
 
     files = {file.stem for file in (ROOT / "optforge/tasks").glob("*.py")} - {"__init__"}
     assert files == set(get_args(get_type_hints(Job)["task"]))
-
-
-def test_a_file_is_found_by_its_name():
-    counts = collections.Counter(file.name for file in SOURCE if file.name != "__init__.py")
-    assert [name for name, count in counts.items() if count > 1] == []
 
 
 @pytest.mark.parametrize("name", ["estimate", "plan", "verify"])

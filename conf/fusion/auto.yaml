@@ -8,3 +8,7 @@ cpu_heap: true
 cpu_embedding: true
 unpad: true
 experts: true
+norm: true
+rotary: true
+gated_mlp: true
+lora: true

@@ -8,3 +8,7 @@ cpu_heap: false
 cpu_embedding: false
 unpad: false
 experts: false
+norm: false
+rotary: false
+gated_mlp: false
+lora: false

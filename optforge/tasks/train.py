@@ -52,6 +52,8 @@ def run_task(context: Context) -> None:
         if "tokens_per_s" in metrics and not interrupted:
             metrics |= ceiling(context)
             metrics["mfu"] = flops * metrics["real_tokens_per_s"] / metrics["peak_flops"] if flops else None
+        for fusion, reason in run.applied.get("not_fused", {}).items():
+            context.say(f"Not fused, {fusion}: {reason}.")
         context.report(applied=run.applied, metrics=metrics)
         if interrupted:
             reason = f"The job was interrupted after step {run.steps}. Continue it with resume={checkpointer.folder}"

@@ -4,6 +4,7 @@ from optforge.techniques.attention.kernels import ATTENTION
 from optforge.techniques.checkpointing.recompute import CHECKPOINTING
 from optforge.techniques.compile.compiler import COMPILE
 from optforge.techniques.experts import EXPERTS
+from optforge.techniques.fusions.layers.technique import LAYER_FUSIONS
 from optforge.techniques.fusions.switches import FUSION
 from optforge.techniques.graphs import CUDA_GRAPHS
 from optforge.techniques.precision.casting import PRECISION
@@ -17,6 +18,7 @@ TECHNIQUES = (
     QUANTIZATION,  # inside the casts of a layer's inputs
     FLOAT8,  # likewise
     EXPERTS,  # likewise
+    LAYER_FUSIONS,  # likewise, and once it is known which layers are quantized or in float8
     PRECISION,
     ATTENTION,
     SPLITTING,  # copies the model while it still runs its own code

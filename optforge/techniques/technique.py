@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from optforge.kernels.checked import failed_kernels
 from optforge.recipe.recipe import Recipe
 from optforge.techniques.patches import Patches
 from optforge.tracing.layers import Skeleton
@@ -63,6 +64,7 @@ class Transformed:
     dtypes: Dtypes = field(init=False)
     skeleton: Skeleton = field(init=False)  # under a pipeline
     fusions: list[str] = field(default_factory=list)
+    not_fused: dict[str, str] = field(default_factory=dict)  # why a fusion that is switched on has left a layer alone
     vocabulary_loss: Any = None
     unpadding: Any = None
     float8: Any = None
@@ -76,6 +78,9 @@ class Transformed:
         if name not in self.fusions:
             self.fusions.append(name)
 
+    def note_not_fused(self, name: str, reason: str) -> None:
+        self.not_fused.setdefault(name, reason)
+
     def own_shape(self, name: str) -> torch.Size:
         """Of a weight that is not yet placed, as this rank will compute with it."""
         shape = self.model.get_parameter(name.lstrip(".")).shape
@@ -85,7 +90,10 @@ class Transformed:
         """What is compiled and fused is known only once the model has run."""
         ran_padded = self.unpadding and self.unpadding.ran_padded
         quantization = {"quantization": self.recipe.quantization.name, "layers_quantized": len(self.quantized)}
+        failures = {name: f"the kernel {failure}" for name, failure in failed_kernels(self.device).items()}
+        not_fused = self.not_fused | failures
         return {
+            **({"not_fused": not_fused} if not_fused else {}),
             **({"ran_padded": ran_padded} if ran_padded else {}),
             **(quantization if self.quantized else {}),
             **({"float8": self.float8.describe()} if self.float8 else {}),

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 
+from optforge.kernels.checked import NAMESPACE
 from optforge.runtime import private
 from optforge.tracing.operators import Op, Spec, specs_in
 
@@ -16,6 +17,8 @@ _SHAPE_ONLY = ("zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", 
 _GATHERS = ("embedding", "index", "index_select", "gather", "nll_loss_forward", "nll_loss2d_forward")
 _MATMULS = ("mm", "addmm", "addmm_", "bmm", "baddbmm", "mv", "addmv")
 _GROUPED = ("_grouped_mm", "grouped_product", "grouped_outer_product")
+_OWN_REDUCTIONS = ("rms_norm", "rms_norm_backward", "cross_entropy")  # the other kernels of ours are pointwise
+_OWN_IN_EVERY_MODE = ("dequantize", "cross_entropy", "adamw_8bit", "adamw_stochastic")  # also under torch.compile
 _NOT_FUSED = ("foreach", "depthwise", "collective")
 _EXTREMES = ("amax", "amin", "max", "min", "argmax")
 _REDUCTIONS = ("sum", "mean", "var", "var_mean", "linalg_vector_norm", "any", "all", *_EXTREMES)
@@ -70,7 +73,9 @@ def work_of(op: Op, tf32: bool = False) -> Work:
         return Work("collective", "fp32", 0, 0, launches=3)
     written = sum(spec.nbytes for spec in outputs)
     moved = written + sum(spec.nbytes for spec in (inputs[1:] if base == "copy_" else inputs))
-    is_half = (inputs or outputs)[0].dtype.itemsize < 4
+    if _is_own_kernel(op):
+        return Work("reduction" if base in _OWN_REDUCTIONS else "pointwise", "fp32", 0, moved)
+    is_half = (_factors(op) if base in _MATMULS else inputs or outputs)[0].dtype.itemsize < 4
     unit = "half" if is_half else "tf32" if tf32 else "fp32"
     if base in _MATMULS:
         return _matmul(op, unit, moved)
@@ -98,6 +103,8 @@ def work_of(op: Op, tf32: bool = False) -> Work:
 @functools.cache
 def has_known_cost(op: Op) -> bool:
     """If not, `work_of` has counted its memory traffic and none of its arithmetic."""
+    if _is_own_kernel(op):
+        return True
     work, base = work_of(op), op.base
     if work.is_arithmetic or work.kind in ("none", *_NOT_FUSED) or torch.Tag.pointwise in op.operator.tags:
         return True
@@ -114,7 +121,7 @@ def scratch_on_gpu(op: Op) -> int:
     if "layer_norm" in base or "softmax" in base:
         return sum(spec.dtype.itemsize * spec.numel for spec in inputs[:2] if not _is_contiguous(spec))
     if base in _MATMULS:
-        return sum(spec.nbytes for spec in inputs[-2:] if 1 not in spec.strides[-2:] and spec.numel > 1)
+        return sum(spec.nbytes for spec in _factors(op) if 1 not in spec.strides[-2:] and spec.numel > 1)
     if base == "sum" and len(op.args) > 1 and op.args[1] and inputs[0].numel:
         return _staging_bytes(inputs[0], op.args[1], op.outputs[0].numel)
     return 0
@@ -140,8 +147,20 @@ def model_flops(op: Op) -> float:
 @functools.cache
 def is_fusable(op: Op) -> bool:
     """Whether Inductor writes the kernel itself, and so can merge it with its neighbours."""
+    if _is_own_kernel(op):
+        return op.base not in _OWN_IN_EVERY_MODE
     work = work_of(op)
     return not work.is_arithmetic and work.kind not in _NOT_FUSED
+
+
+def _is_own_kernel(op: Op) -> bool:
+    """One of optforge.kernels, each of which is one launch that reads and writes its operands once."""
+    return op.name.startswith(f"{NAMESPACE}.")
+
+
+def _factors(op: Op) -> list[Spec]:
+    """The two matrices of a matmul. An `out` argument would come after them among its inputs."""
+    return list(specs_in(op.args))[-2:]
 
 
 def _staging_bytes(summed: Spec, dims: tuple[int, ...], columns: int) -> int:
@@ -170,7 +189,7 @@ def _memory_kind(op: Op) -> str:
 
 
 def _matmul(op: Op, unit: str, moved: int) -> Work:
-    left, right = op.inputs[-2:]
+    left, right = _factors(op)
     depth, breadth = left.shape[-1], op.outputs[0].numel
     if casts := dict(op.kwargs).get("float8"):
         cast = casts.left_bytes * left.numel + casts.right_bytes * right.numel

@@ -1,17 +1,22 @@
-"""precision.rounding=stochastic: the user's optimizer steps fp32 copies, a part at a time, and they are rounded back.
+"""precision.rounding=stochastic: each update is computed in fp32, and rounded back to bf16 at random.
 
 A value rounds up with the odds that make it right on average, so an update far below bf16's resolution still counts.
+AdamW has one kernel for that. Any other optimizer steps fp32 copies of the weights and the state, a part at a time.
 """
 
 import copy
 import functools
+import random
 from collections import defaultdict
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from optforge.kernels.adamw_stochastic import ADAMW_STOCHASTIC, round_stochastically
+from optforge.kernels.flat import flat_views
+from optforge.kernels.private import increment_each_
 from optforge.parallel.optimizers import is_elementwise, is_per_element
 from optforge.runtime import private
 from optforge.runtime.trees import local
@@ -30,12 +35,60 @@ class WidenedStep:
     def __call__(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
         weights = [(weight, group) for group in optimizer.param_groups for weight in group["params"]]
         inner = private.copy_without_hooks(optimizer)
+        by_kernel = []
         for index, (weight, group) in enumerate(weights):
-            if weight.grad is not None and weight.dtype == torch.bfloat16:
-                # Replicas have to draw the same numbers, and a resumed run those of an unbroken one.
-                generator = self._generator(weight.device).manual_seed(self.steps() * len(weights) + index)
-                _step(inner, group, weight, optimizer.state[weight], generator)
-                weight.grad = None
+            if weight.grad is None or weight.dtype != torch.bfloat16:
+                continue
+            # Replicas have to draw the same numbers, and a resumed run those of an unbroken one.
+            seed = self.steps() * len(weights) + index
+            state = optimizer.state[weight]
+            if _is_fused_adamw(optimizer, group) and (flat := _adamw_operands(weight, state)):
+                by_kernel.append(_AdamWOperands(flat, state["step"], group, seed))
+            else:
+                _step(inner, group, weight, state, self._generator(weight.device).manual_seed(seed))
+            weight.grad = None
+        _step_by_kernel(by_kernel)
+
+
+class _AdamWOperands(NamedTuple):
+    flat: list[Tensor]  # the weight, its gradient and its two moments
+    step: Tensor
+    group: dict[str, Any]
+    seed: int
+
+
+def _is_fused_adamw(optimizer: torch.optim.Optimizer, group: dict[str, Any]) -> bool:
+    """Adam with no weight decay is AdamW too."""
+    if type(optimizer) not in (torch.optim.Adam, torch.optim.AdamW) or not group["fused"]:
+        return False
+    decays_as_adamw = group["decoupled_weight_decay"] or not group["weight_decay"]
+    return decays_as_adamw and not group["amsgrad"] and not group["maximize"]
+
+
+def _adamw_operands(weight: Any, state: dict[str, Any]) -> list[Tensor] | None:
+    if not state:  # as torch's fused AdamW would make it
+        state["step"] = torch.zeros((), dtype=torch.float32, device=weight.device)
+        state["exp_avg"] = torch.zeros_like(weight)
+        state["exp_avg_sq"] = torch.zeros_like(weight)
+    moments = state["exp_avg"], state["exp_avg_sq"]
+    if weight.grad.is_sparse or any(moment.dtype != torch.bfloat16 for moment in moments):
+        return None
+    return flat_views(weight, weight.grad, *moments)
+
+
+def _step_by_kernel(operands: list[_AdamWOperands]) -> None:
+    if not operands:
+        return
+    increment_each_([each.step for each in operands])
+    for flat, step, group, seed in operands:
+        if not len(flat[0]):  # a rank may hold nothing of a small weight
+            continue
+        rate = float(group["lr"])
+        first_beta, second_beta = map(float, group["betas"])
+        key = random.Random(seed).getrandbits(31)  # neighbouring seeds must not give overlapping draws
+        ADAMW_STOCHASTIC(
+            *flat, step, rate, 1 - rate * group["weight_decay"], first_beta, second_beta, group["eps"], key
+        )
 
 
 def _step(inner: Any, group: dict[str, Any], weight: Any, state: dict[str, Any], generator: torch.Generator) -> None:
@@ -71,9 +124,7 @@ def _wide(tensor: Tensor) -> Tensor:
 
 
 def store(target: Tensor, values: Tensor, generator: torch.Generator) -> None:
-    """bf16 is the upper half of fp32, so noise is added to the lower half before that is cut off."""
     if target.dtype == torch.bfloat16:
         noise = torch.randint(2**16, values.shape, generator=generator, dtype=torch.int32, device=values.device)
-        rounded = noise.add_(values.view(torch.int32)).bitwise_and_(-(2**16)).view(torch.float32)
-        values = rounded.where(values.isfinite(), values)
+        values = round_stochastically(values, noise)
     target.copy_(values)

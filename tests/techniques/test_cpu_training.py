@@ -1,8 +1,11 @@
 """The C++ kernels for attention and GELU give what torch's give."""
 
+import gc
+
 import pytest
 import torch
 
+from optforge.techniques.cpu import matmul
 from optforge.techniques.cpu.training_kernels import ATTENTION, OPERATORS
 from optforge.techniques.fusions import switches as fusion
 from tests.helpers import Training, small_gpt, token_batches
@@ -50,6 +53,26 @@ def test_other_calls_are_left_to_torch():
     assert gelu(x) is None
     for other in (x.double(), x.mT, torch.randn(17)):
         assert gelu(other, approximate="tanh") is None
+
+
+def replaced_operators():
+    return {name for name in OPERATORS if name in matmul._Kernels._libraries}
+
+
+@pytest.mark.parametrize("closes", [True, False])
+def test_a_run_gives_torchs_operators_back_while_another_stays_open(monkeypatch, closes):
+    gc.collect()
+    with Training().start("precision=bf16"):
+        before = replaced_operators()
+        monkeypatch.setattr(fusion, "_LARGE_MODEL", 1)
+        run = Training().start()
+        assert replaced_operators() == set(OPERATORS)
+        if closes:
+            run.close()
+            assert replaced_operators() == before
+        del run
+        gc.collect()
+    assert "gelu" not in replaced_operators()
 
 
 def long_training():

@@ -1,5 +1,6 @@
 """The chunked vocabulary loss is the same loss, and takes no output away."""
 
+import dataclasses
 import functools
 import types
 
@@ -9,10 +10,11 @@ from torch.nn import functional as F
 
 import optforge
 from optforge.models.lstm import LstmLanguageModel
-from optforge.runtime import private
 from optforge.techniques.fusions import chunked_loss
+from optforge.techniques.fusions.chunked_loss import Bend
 from tests.helpers import Training, small_gpt, token_batches, token_loss
 
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 BF16_MEAN = chunked_loss.LossOptions(torch.bfloat16, ignore_index=-100, mean=True, compiled=False)
 
 
@@ -20,7 +22,7 @@ BF16_MEAN = chunked_loss.LossOptions(torch.bfloat16, ignore_index=-100, mean=Tru
 def _many_chunks(monkeypatch):
     monkeypatch.setattr(chunked_loss, "_FEWEST_ROWS", 7)
     monkeypatch.setattr(chunked_loss, "_CPU_SLICE", 16)
-    monkeypatch.setitem(chunked_loss._CHUNK_LOGITS, "cpu", 1)
+    monkeypatch.setattr(chunked_loss, "_CHUNK_LOGITS", {"cpu": 1, "cuda": 1})
 
 
 class Doubling(torch.autograd.Function):
@@ -99,14 +101,14 @@ def test_a_head_with_a_forward_of_the_users_own_is_left_alone():
     assert "vocab_loss" not in Training(model=model).check().applied["fusions"]
 
 
-@pytest.mark.parametrize("as_gpu", [False, True])
-def test_a_bf16_heads_gradient_is_summed_in_fp32(monkeypatch, as_gpu):
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=[pytest.mark.cuda, pytest.mark.thorough])])
+def test_a_bf16_heads_gradient_is_summed_in_fp32(monkeypatch, device):
     """600 chunks add the same amount each. A sum in bf16 would stop growing after about 256."""
-    monkeypatch.setattr(chunked_loss, "runs_as_gpu", lambda _: as_gpu)
-    monkeypatch.setitem(chunked_loss._CHUNK_LOGITS, "cuda", 1)
+    monkeypatch.setattr(chunked_loss, "_FEWEST_ROWS", 1)
     torch.manual_seed(0)
-    hidden, target = torch.randn(1, 8).bfloat16().expand(4200, 8), torch.full((4200,), 3)
-    weight = torch.randn(11, 8).bfloat16().requires_grad_()
+    hidden = torch.randn(1, 8, device=device).bfloat16().expand(600, 8)
+    target = torch.full((600,), 3, device=device)
+    weight = torch.randn(11, 8, device=device).bfloat16().requires_grad_()
     wide = weight.detach().float().requires_grad_()
     loss = chunked_loss.chunked_cross_entropy(hidden, weight, None, target, BF16_MEAN)
     expected = F.cross_entropy(F.linear(hidden.float(), wide), target)
@@ -115,14 +117,53 @@ def test_a_bf16_heads_gradient_is_summed_in_fp32(monkeypatch, as_gpu):
     assert (weight.grad - wide.grad).norm() < 0.02 * wide.grad.norm()
 
 
-@pytest.mark.parametrize("as_gpu", [False, True])
-def test_no_value_is_read_on_the_host(monkeypatch, as_gpu):
-    """Fake tensors have no values, so any read of one raises."""
-    monkeypatch.setattr(chunked_loss, "runs_as_gpu", lambda _: as_gpu)
-    with private.fake_tensor_mode():
-        hidden, weight, bias = (torch.empty(size).bfloat16().requires_grad_() for size in [(20, 8), (67, 8), (67,)])
-        chunked_loss.chunked_cross_entropy(hidden, weight, bias, torch.empty(20).long(), BF16_MEAN).backward()
-    assert weight.grad.dtype == torch.bfloat16
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_sum_over_many_labels_does_not_overflow_fp16(monkeypatch, device):
+    """As after short records, where one token follows the same large hidden state again and again."""
+    monkeypatch.setattr(chunked_loss, "_FEWEST_ROWS", 64)
+    hidden = torch.full((40, 8), 4000.0, device=device)
+    weight = torch.zeros(11, 8, device=device, requires_grad=True)
+    target = torch.full((40,), 3, device=device)
+    options = dataclasses.replace(BF16_MEAN, dtype=torch.float16)
+    (found,) = torch.autograd.grad(chunked_loss.chunked_cross_entropy(hidden, weight, None, target, options), weight)
+    (expected,) = torch.autograd.grad(F.cross_entropy(F.linear(hidden, weight), target), weight)
+    torch.testing.assert_close(found, expected, rtol=1e-3, atol=0)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=[pytest.mark.cuda, pytest.mark.simulated_only])])
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("label", [67, 127, 128, -1])
+def test_a_label_outside_the_vocabulary_is_an_error(device, compiled, label):
+    """A GPU pads 67 to 128. A real one reports the error later, and cannot be used after it."""
+    hidden, weight = torch.ones(2, 8, device=device), torch.ones(67, 8, device=device)
+    options = dataclasses.replace(BF16_MEAN, compiled=compiled)
+    with pytest.raises(RuntimeError, match="out of bounds"):
+        chunked_loss.chunked_cross_entropy(hidden, weight, None, torch.tensor([1, label], device=device), options)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("bend", [None, Bend(0.25), Bend(1 / 3, 3.0), Bend(0.5, -3.0)])
+def test_scaled_and_capped_logits_with_a_bias(device, bend):
+    torch.manual_seed(0)
+    operands = [torch.randn(size, device=device, requires_grad=True) for size in [(9, 8), (67, 8), (67,)]]
+    target = torch.tensor([5, -100, 66, 0, 1, -100, 2, 3, 4], device=device)
+    options = dataclasses.replace(BF16_MEAN, dtype=torch.float32, bend=bend)
+    found = chunked_loss.chunked_cross_entropy(*operands, target, options)
+    expected = F.cross_entropy((bend or Bend()).of(F.linear(*operands)), target)
+    torch.testing.assert_close(*((loss, *torch.autograd.grad(loss, operands)) for loss in (found, expected)))
+
+
+@pytest.mark.cuda
+def test_it_never_waits_for_the_gpu():
+    operands = [torch.ones(size, device="cuda").bfloat16().requires_grad_() for size in [(9, 8), (67, 8), (67,)]]
+    target = torch.ones(9, dtype=torch.int64, device="cuda")
+    try:
+        for mode in ("default", "error"):  # the first use checks the kernels
+            torch.cuda.set_sync_debug_mode(mode)
+            chunked_loss.chunked_cross_entropy(*operands, target, BF16_MEAN).backward()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert operands[1].grad.dtype == torch.bfloat16
 
 
 def test_second_derivatives():
@@ -159,11 +200,3 @@ def test_padding_the_vocabulary_changes_no_probability():
     padded = F.linear(hidden, *chunked_loss.pad_vocabulary(weight, None))
     assert padded.shape == (5, 128)
     torch.testing.assert_close(padded.softmax(-1)[:, :67], F.linear(hidden, weight).softmax(-1))
-
-
-def test_the_form_for_the_compiler_equals_the_eager_one(monkeypatch):
-    logits, target = torch.randn(5, 9), torch.randint(8, (5,))
-    logits[:, 8] = float("-inf")
-    eager = chunked_loss._softmax_step(logits.clone(), target, True)
-    monkeypatch.setattr(torch.compiler, "is_compiling", lambda: True)
-    torch.testing.assert_close(chunked_loss._softmax_step(logits, target, True), eager)

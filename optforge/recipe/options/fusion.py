@@ -19,6 +19,10 @@ class Fusion(Option):
     cpu_embedding: bool | None = None
     unpad: bool | None = None
     experts: bool | None = None
+    norm: bool | None = None
+    rotary: bool | None = None
+    gated_mlp: bool | None = None
+    lora: bool | None = None
 
     def __post_init__(self) -> None:
         for field in fields(self):
@@ -49,4 +53,8 @@ class Fusion(Option):
 
     def as_traced(self, recipe: Any, machine: Machine) -> Self:
         traced = replace(self, vocab_loss=self.chunks_loss(recipe), cpu_heap=False, unpad=False)
+        # A trace has neither float8 nor a pipeline, and so would fuse the adapters where a run does not.
+        in_float8 = recipe.precision.in_float8 and not recipe.quantization.is_on
+        if in_float8 or recipe.pipeline.splits_backward:
+            traced = replace(traced, lora=False)
         return replace(traced, cpu_matmul=False, cpu_embedding=False) if machine.cuda else traced

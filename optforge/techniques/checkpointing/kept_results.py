@@ -7,16 +7,31 @@ gradients.
 
 import functools
 from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from optforge.runtime import private
 from optforge.runtime.trees import map_tensors, tensors_in
 
-_COSTLY = ("aten::mm", "aten::addmm", "aten::bmm", "aten::baddbmm", "aten::convolution", "aten::_scaled_dot_product_")
-_COSTLY += ("aten::_flash_attention_f", "aten::_efficient_attention_f", "optforge::")  # type: ignore[assignment]
+_COSTLY = (
+    *("aten::mm", "aten::addmm", "aten::bmm", "aten::baddbmm", "aten::_grouped_mm", "aten::convolution"),
+    *("aten::_scaled_dot_product_", "aten::_flash_attention_f", "aten::_efficient_attention_f", "optforge::"),
+)
+
+Compute = Callable[[], Tensor]
+_handle_whole: ContextVar[Callable[[Compute], Tensor] | None] = ContextVar("handle_whole", default=None)
+
+
+def as_one_result(compute: Compute) -> Tensor:
+    """For a product that several operators build up in place. Its final value is kept as a matmul's is."""
+    handle = _handle_whole.get()
+    return compute() if handle is None else handle(compute)
 
 
 def is_costly(operator: Any) -> bool:
@@ -40,18 +55,50 @@ class KeptResults:
         self.costly, self.random = costly, random
         self.results: deque[_Result] = deque()
         self._by_storage: dict[int, _Result] = {}
+        self._in_whole = False  # inside `as_one_result`, whose own matmuls are not kept
 
     def keeping(self) -> Any:
-        return _Mode(self._keep)
+        return self._handling(self._keep, self._keep_whole)
 
     def reusing(self) -> Any:
         """Each result is handed back once. Any further recomputation starts from nothing."""
         self._by_storage.clear()
         results, self.results = self.results, deque()
-        return _Mode(functools.partial(self._reuse, results))
+        return self._handling(functools.partial(self._reuse, results), functools.partial(self._reuse_whole, results))
 
     def is_kept(self, operator: Any, args: Any) -> bool:
-        return self.costly and is_costly(operator)
+        return self.costly and not self._in_whole and is_costly(operator)
+
+    @contextmanager
+    def _handling(self, operators: Any, wholes: Callable[[Compute], Tensor]) -> Iterator[None]:
+        token = _handle_whole.set(wholes if self.costly else None)
+        try:
+            with _Mode(operators):
+                yield
+        finally:
+            _handle_whole.reset(token)
+
+    def _compute_whole(self, compute: Compute) -> Tensor:
+        self._in_whole = True
+        try:
+            return compute()
+        finally:
+            self._in_whole = False
+
+    def _keep_whole(self, compute: Compute) -> Tensor:
+        output = self._compute_whole(compute)
+        self._remember(output)
+        return output
+
+    def _reuse_whole(self, results: deque[_Result], compute: Compute) -> Tensor:
+        value = results.popleft().value if results else None
+        return self._compute_whole(compute) if value is None else value
+
+    def _remember(self, output: Any) -> None:
+        self.results.append(_Result(map_tensors(torch.detach, output)))
+        for tensor in tensors_in(output):
+            if not tensor.is_sparse:
+                self._by_storage[tensor.untyped_storage().data_ptr()] = self.results[-1]
 
     def _keep(self, operator: Any, args: Any, kwargs: Any) -> Any:
         for tensor in tensors_in(private.written_arguments(operator, args, kwargs)):
@@ -61,10 +108,7 @@ class KeptResults:
         if self.random and is_random(operator, args, kwargs):
             self.results.append(_Result(map_tensors(torch.clone, output)))  # cannot be recomputed, so it is a copy
         elif self.is_kept(operator, args):
-            self.results.append(_Result(map_tensors(torch.detach, output)))
-            for tensor in tensors_in(output):
-                if not tensor.is_sparse:
-                    self._by_storage[tensor.untyped_storage().data_ptr()] = self.results[-1]
+            self._remember(output)
         return output
 
     def _reuse(self, results: deque[_Result], operator: Any, args: Any, kwargs: Any) -> Any:

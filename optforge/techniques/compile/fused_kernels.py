@@ -13,13 +13,10 @@ from optforge.tracing.traced_step import TracedStep
 
 def compiled_step(traced: TracedStep, settings: CompileMode, on_gpu: bool) -> TracedStep:
     trace = traced.trace
-    loss_call = len(trace.calls) - 1 if on_gpu and "vocab_loss" in traced.fusions else None
 
     def is_compiled(event: Event) -> bool:
         if event.phase == "update":
-            return "compiled_optimizer" in traced.fusions
-        if event.call == loss_call:
-            return event.phase == "forward"
+            return "compiled_optimizer" in traced.fusions and not on_gpu  # a GPU has a kernel of its own
         if settings.by_block and trace.blocks:
             return event.in_layer and trace.calls[event.call] in trace.blocks
         return event.call < len(trace.calls) - 1

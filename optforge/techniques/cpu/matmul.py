@@ -10,6 +10,8 @@ operators nothing, and it reaches backward, recomputation and the calls that Ind
 
 import functools
 import warnings
+import weakref
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, ClassVar, cast
@@ -27,12 +29,14 @@ from optforge.techniques.patches import Patches, forward_of
 from optforge.tracing.operators import Op
 
 _MATMULS = ("mm", "mm.out", "addmm", "addmm.out")
+_IN_PLACE = "addmm_"
 _ONLY_WIDENED = (
     *("bmm", "bmm.out", "baddbmm", "convolution", "convolution_backward"),
     *(ATTENTION, f"{ATTENTION}_backward", "mkldnn_rnn_layer", "mkldnn_rnn_layer_backward"),
 )
 _SMALLEST_FOR_ONEDNN = 2**22  # multiply-adds; below this its set-up costs more than it saves
 _WIDE = 2**14  # columns
+_DEEP = 256  # terms in each sum; with fewer, adding oneDNN's product to a matrix costs more than oneDNN saves
 
 
 def speed_up_cpu_matmuls(compute: torch.dtype, patches: Patches) -> list[str]:
@@ -41,7 +45,7 @@ def speed_up_cpu_matmuls(compute: torch.dtype, patches: Patches) -> list[str]:
     onednn = onednn_is_faster() and (compute == torch.float32 or widened is not None)
     if not (widened or onednn):
         return []
-    _Kernels.install(_MATMULS + (_ONLY_WIDENED if widened else ()), patches)
+    _Kernels.install((*_MATMULS, _IN_PLACE, *(_ONLY_WIDENED if widened else ())), patches)
     patches.scopes.append(lambda: _Kernels.using(widened=widened, onednn=onednn))
     return [name for name, used in (("widened_matmul", widened), ("onednn_matmul", onednn)) if used]
 
@@ -95,7 +99,7 @@ def onednn_is_faster() -> bool:
 
 
 def adds_product_in_place(matrix: Tensor) -> bool:
-    """Whether addmm_, which stays with MKL, is as fast as the matmul that this module would choose."""
+    """Whether addmm_ stays with MKL, which needs no memory for the product."""
     return matrix.is_cpu and matrix.dtype == torch.float32 and not (_Kernels.onednn and _has_avx512())
 
 
@@ -111,11 +115,12 @@ class _Kernels:
     onednn = False
     packed: ClassVar[dict[tuple[Any, ...], Tensor]] = {}
     on_own_kernel: ClassVar[Callable[[], None] | None] = None
-    _users = 0
+    _users: ClassVar[Counter[str]] = Counter()  # of each operator
     _libraries: ClassVar[dict[str, torch.library.Library]] = {}
 
     @classmethod
     def install(cls, operators: tuple[str, ...], patches: Patches) -> None:
+        """When a run closes, each operator that no living run has asked for is torch's own again."""
         if tracing_alone.get():  # a trace multiplies nothing, and other threads would meet the kernels
             return
         for name in set(operators) - set(cls._libraries):
@@ -123,14 +128,16 @@ class _Kernels:
             cls._libraries[name] = torch.library.Library("aten", "IMPL")
             with warnings.catch_warnings(action="ignore"):  # that a kernel is being overridden
                 cls._libraries[name].impl(name, kernel, "CPU", with_keyset=True)
-        cls._users += 1
-        patches.callback(cls._uninstall)
+        cls._users.update(operators)
+        # The garbage collector may run inside one of these very kernels, so a dropped run only gives up its claim.
+        release = weakref.finalize(patches, cls._users.subtract, operators)
+        patches.callback(cls._uninstall_unused)
+        patches.callback(release)
 
     @classmethod
-    def _uninstall(cls) -> None:
-        cls._users -= 1
-        while not cls._users and cls._libraries:
-            private.unregister(cls._libraries.popitem()[1])
+    def _uninstall_unused(cls) -> None:
+        for name in [name for name in cls._libraries if not cls._users[name]]:
+            private.unregister(cls._libraries.pop(name))
 
     @classmethod
     @contextmanager
@@ -143,11 +150,14 @@ class _Kernels:
 
 
 def _replacement(name: str, original: Any) -> Callable[..., Any]:
+    if name == _IN_PLACE:
+        return functools.partial(_add_product_in_place, original)
     functional = getattr(torch.ops.aten, name.removesuffix(".out")).default
-    own, widens = OPERATORS.get(name), name in _MATMULS + _ONLY_WIDENED
+    widens = name in _MATMULS + _ONLY_WIDENED
 
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
         half = _Kernels.widened if widens else None
+        own = OPERATORS.get(name)
         if own and _Kernels.on_own_kernel and (result := own(*args, **kwargs)) is not None:
             _Kernels.on_own_kernel()
             return result
@@ -171,6 +181,17 @@ def _replacement(name: str, original: Any) -> Callable[..., Any]:
         return original.call_boxed(keys, *args, **kwargs)
 
     return kernel
+
+
+def _add_product_in_place(
+    original: Any, keys: Any, total: Tensor, left: Tensor, right: Tensor, **factors: Any
+) -> Tensor:
+    if total.dtype == left.dtype == right.dtype == _Kernels.widened:
+        return total.copy_(total.float().addmm_(left.float(), right.float(), **factors))
+    is_deep = left.ndim == 2 and left.shape[1] >= _DEEP
+    if _Kernels.onednn and is_deep and total.dtype == left.dtype and _suits_onednn((left, right), factors):
+        return total.add_(torch.mm(left, right))
+    return original.call_boxed(keys, total, left, right, **factors)
 
 
 def _deliver(result: Tensor, out: Tensor | None) -> Tensor:

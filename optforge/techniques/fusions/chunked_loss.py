@@ -1,6 +1,7 @@
 """Cross-entropy of a linear layer's output, a few rows at a time."""
 
 import functools
+import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -10,6 +11,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from optforge.errors import RecipeError
+from optforge.kernels.cross_entropy import cross_entropy_
+from optforge.kernels.wide_product import add_product_
 from optforge.runtime.collectives import Ranks, padded
 from optforge.runtime.devices import runs_as_gpu
 from optforge.runtime.scattered import Scattered, gathered, is_intact
@@ -41,6 +44,19 @@ class Bend(NamedTuple):
         scaled = product if self.before == 1 else product * self.before
         return scaled if self.after is None else scaled.tanh() * self.after
 
+    def slope_at(self, logits: Tensor) -> Tensor | float:
+        """The derivative of the logits by the product."""
+        if self.after is None:
+            return self.before
+        return logits.square().mul_(-self.before / self.after).add_(self.before * self.after)
+
+    def as_scale_and_softcap(self) -> tuple[float, float | None]:
+        """The same logits as `softcap * tanh(scale * product / softcap)`. Gemma's scale is 1."""
+        if self.after is None:
+            return self.before, None
+        scale = self.before * self.after
+        return 1.0 if math.isclose(scale, 1) else scale, abs(self.after)
+
 
 @dataclass(frozen=True)
 class LossOptions:
@@ -52,6 +68,7 @@ class LossOptions:
     most_labels: int | None = None  # on a GPU, where counting them would wait
     bend: Bend | None = None
     shards: LossShards | None = None
+    saves_memory: bool = False
 
 
 def chunked_cross_entropy(
@@ -123,48 +140,72 @@ def _sum_over_labelled(
 def _sum_over_chunks(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, options: LossOptions, needs: list[bool]
 ) -> tuple[Tensor, list[Tensor | None]]:
+    """The gradients are sums over the rows that nothing has divided yet. So they are in fp32, from the matmul on."""
     d_hidden, d_weight, d_bias = (
         torch.zeros(tensor.shape, device=tensor.device) if need and tensor is not None else None
         for tensor, need in zip((hidden, weight, bias), needs, strict=True)
     )
-    vocabulary, on_gpu = len(weight), runs_as_gpu(hidden)
-    hidden, weight = hidden.to(options.dtype), weight.to(options.dtype)
+    vocabulary = len(weight)
+    on_gpu = runs_as_gpu(hidden)
+    kept = target != options.ignore_index
+    target = target * kept
+    shards = options.shards if options.shards and options.shards.tensor.size > 1 else None
+    if shards is None:
+        _refuse_unknown_labels(target, weight)
+    hidden = hidden.to(options.dtype)
+    weight = weight.to(options.dtype)
     bias = None if bias is None else bias.to(options.dtype)
     if on_gpu and not options.bend:
         weight, bias = pad_vocabulary(weight, bias)
-    kept = target != options.ignore_index
-    target = target * kept
-    softmax_step = _compiled_step() if options.compiled and on_gpu else _bent_step
-    # The tensor ranks' parts of the vocabulary may differ in size, and their chunks must not.
-    width = -(-options.shards.vocabulary // options.shards.tensor.size) if options.shards else vocabulary
-    shards = options.shards if options.shards and options.shards.tensor.size > 1 else None
-    chunks = -(-len(hidden) // max(_FEWEST_ROWS, _CHUNK_LOGITS["cuda" if on_gpu else "cpu"] // width))
-    size = -(-len(hidden) // chunks)
-    size += -size % _TILE if size > _TILE else 0
+
+    size = _rows_of_a_chunk(len(hidden), vocabulary, options, on_gpu, trains_head=d_weight is not None)
     total = torch.zeros((), device=hidden.device)
     for start in range(0, len(hidden), size):
         rows = slice(start, start + size)
-        losses, d_logits = softmax_step(
-            F.linear(hidden[rows], weight, bias), target[rows], any(needs), options.bend, shards, vocabulary
-        )
+        logits = F.linear(hidden[rows], weight, bias)
+        if shards is None:
+            losses = _softmax_step(logits, target[rows], any(needs), options.bend)
+        else:
+            step = _compiled_sharded_step() if options.compiled and on_gpu else _sharded_step
+            losses = step(logits, target[rows], any(needs), options.bend, shards, vocabulary)
+        d_logits = logits  # the step has written the gradient over them
         total += torch.where(kept[rows], losses, 0).sum()
         if d_hidden is not None:
-            d_hidden[rows] = (d_logits @ weight) * kept[rows, None]
+            torch.mul(d_logits @ weight, kept[rows, None], out=d_hidden[rows])
         if d_weight is not None:
-            _add_product(d_weight, d_logits, hidden[rows] * kept[rows, None], on_gpu)
+            _add_product(d_weight, d_logits[:, :vocabulary], hidden[rows] * kept[rows, None], on_gpu)
         if d_bias is not None:
-            d_bias += (kept[rows].to(options.dtype) @ d_logits)[:vocabulary]
-        del d_logits
+            _add_product(d_bias[:, None], d_logits[:, :vocabulary], kept[rows, None].to(options.dtype), on_gpu)
+        del logits, d_logits
     return total, [d_hidden, d_weight, d_bias]
 
 
-def _add_product(d_weight: Tensor, d_logits: Tensor, hidden: Tensor, on_gpu: bool) -> None:
-    if not on_gpu and adds_product_in_place(hidden):
-        d_weight.addmm_(d_logits.t(), hidden)
+def _refuse_unknown_labels(target: Tensor, weight: Tensor) -> None:
+    """Fails as torch's own loss does, and on a GPU with no wait, since torch checks each index that it looks up."""
+    weight[:, 0].gather(0, target)
+
+
+def _rows_of_a_chunk(rows: int, vocabulary: int, options: LossOptions, on_gpu: bool, trains_head: bool) -> int:
+    logits = _CHUNK_LOGITS["cuda" if on_gpu else "cpu"]
+    # Each chunk reads the whole head. Under checkpointing the logits are the peak, and that price is worth paying.
+    if on_gpu and options.saves_memory and not trains_head:
+        logits //= 4
+    # The tensor ranks' parts of the vocabulary may differ in size, and their chunks must not.
+    width = -(-options.shards.vocabulary // options.shards.tensor.size) if options.shards else vocabulary
+    chunks = -(-rows // max(_FEWEST_ROWS, logits // width))
+    size = -(-rows // chunks)
+    return size + -size % _TILE if size > _TILE else size
+
+
+def _add_product(total: Tensor, d_logits: Tensor, factor: Tensor, on_gpu: bool) -> None:
+    """Adds `d_logits' @ factor`."""
+    if on_gpu or adds_product_in_place(factor):
+        add_product_(total, d_logits.t(), factor)
         return
-    width = d_logits.shape[1] if on_gpu else _CPU_SLICE
-    for part, d_part in zip(d_weight.split(width), d_logits.split(width, dim=1), strict=True):
-        part += (d_part.t() @ hidden)[: len(part)]
+    if factor.dtype == torch.float16:  # the sum over a chunk may pass its largest value
+        factor = factor.float()
+    for part, d_part in zip(total.split(_CPU_SLICE), d_logits.split(_CPU_SLICE, dim=1), strict=True):
+        part += d_part.to(factor.dtype).t() @ factor
 
 
 def pad_vocabulary(weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
@@ -176,52 +217,38 @@ def pad_vocabulary(weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor 
     return F.pad(weight, (0, 0, 0, extra)), F.pad(bias, (0, extra), value=float("-inf"))
 
 
-def _bent_step(
-    product: Tensor, target: Tensor, with_gradient: bool, bend: Bend | None, shards: LossShards | None, held: int
-) -> tuple[Tensor, Tensor]:
-    """Each row's loss, and the gradient of `product`, whose columns past the first `held` are padding."""
-    logits = bend.of(product.float()) if bend else product
-    slope: Any = bend and bend.before
-    if bend and bend.after is not None and with_gradient:
-        slope = logits.square().mul_(-bend.before / bend.after).add_(bend.before * bend.after)
-    step = functools.partial(_sharded_step, shards, held) if shards else _softmax_step
-    losses, gradient = step(logits, target, with_gradient)
-    return losses, product.copy_(gradient.mul_(slope)) if bend and with_gradient else gradient
+def _softmax_step(product: Tensor, target: Tensor, with_gradient: bool, bend: Bend | None) -> Tensor:
+    """Each row's loss. With `with_gradient`, `product` becomes its gradient."""
+    scale, softcap = (bend or Bend()).as_scale_and_softcap()
+    if scale != 1:
+        product *= scale
+    losses = cross_entropy_(product, target, softcap, with_gradient)
+    if scale != 1 and with_gradient:
+        product *= scale
+    return losses
 
 
 def _sharded_step(
-    shards: LossShards, held: int, logits: Tensor, target: Tensor, with_gradient: bool
-) -> tuple[Tensor, Tensor]:
-    """One collective tells each rank the others' log-sums, and the logit of the label."""
-    wide, is_own = logits.float(), (target >= shards.start) & (target < shards.start + held)
+    product: Tensor, target: Tensor, with_gradient: bool, bend: Bend | None, shards: LossShards, held: int
+) -> Tensor:
+    """The same for this rank's `held` columns. One collective brings the others' log-sums, and the label's logit."""
+    logits = bend.of(product.float()) if bend else product.float()
+    is_own = (target >= shards.start) & (target < shards.start + held)
     is_valid = (target >= 0) & (target < shards.vocabulary)  # a label past the end still fails
-    places = torch.where(is_valid, (target - shards.start) * is_own, wide.shape[1])[:, None]
-    own = torch.stack([wide.logsumexp(1), wide.gather(1, places)[:, 0] * is_own])
+    places = torch.where(is_valid, (target - shards.start) * is_own, logits.shape[1])[:, None]
+    own = torch.stack([logits.logsumexp(1), logits.gather(1, places)[:, 0] * is_own])
     log_sums, chosen = shards.tensor.gather(own[None], 0).unbind(1)
     log_sum = log_sums.logsumexp(0)
     if with_gradient:
-        logits.copy_(wide.sub_(log_sum[:, None]).exp_().scatter_add_(1, places, -is_own.float()[:, None]))
-    return log_sum - chosen.sum(0), logits
-
-
-def _softmax_step(logits: Tensor, target: Tensor, with_gradient: bool) -> tuple[Tensor, Tensor]:
-    if torch.compiler.is_compiling():
-        log_probabilities = F.log_softmax(logits, -1, dtype=torch.float32)
-        chosen = torch.arange(logits.shape[1], device=logits.device) == target[:, None]
-        losses = -torch.where(chosen, log_probabilities, 0).sum(-1)
-        return losses, (log_probabilities.exp() - chosen.float()).to(logits.dtype) if with_gradient else logits
-    wide = logits.float()
-    log_probabilities = torch.log_softmax(wide, -1, out=wide)
-    losses = -log_probabilities.gather(1, target[:, None])
-    if not with_gradient:
-        return losses[:, 0], logits
-    gradient = log_probabilities.exp_().scatter_add_(1, target[:, None], torch.full_like(losses, -1))
-    return losses[:, 0], logits.copy_(gradient)
+        slope = bend.slope_at(logits) if bend else None
+        gradient = logits.sub_(log_sum[:, None]).exp_().scatter_add_(1, places, -is_own.float()[:, None])
+        product.copy_(gradient if slope is None else gradient.mul_(slope))
+    return log_sum - chosen.sum(0)
 
 
 @functools.cache
-def _compiled_step() -> Any:
-    return torch.compile(_bent_step)
+def _compiled_sharded_step() -> Any:
+    return torch.compile(_sharded_step)
 
 
 def _plain_gradients(ctx: Any, upstream: Tensor) -> list[Tensor | None]:

@@ -38,6 +38,7 @@ class VocabularyLoss:
         self.on_fused = functools.partial(target.note_fusion, "vocab_loss")
         # A graph has fixed shapes, and an estimate is of a batch that is all labels.
         self.skips_unlabelled = not (target.recipe.cuda_graphs.is_on or tracing_alone.get())
+        self.saves_memory = target.recipe.checkpointing.is_on
         self.stand_ins: list[weakref.ref[LazyLogits]] | None = None
         plain = forward_of(head)
 
@@ -223,5 +224,6 @@ def _fused_loss(_: Any, lazy: LazyLogits, args: tuple[Any, ...], kwargs: dict[st
         most,
         lazy.bend,
         owner.shards,
+        owner.saves_memory,
     )
     return chunked_cross_entropy(lazy.hidden, source.weight, source.bias, target, options)

@@ -1,13 +1,10 @@
-"""AdamW with both moments of an element in 16 bits.
+"""AdamW with both moments of an element in 16 bits. kernels/adamw_8bit.py has the format and the arithmetic.
 
-Nine bits hold the logarithm of the second moment's root, and seven the first moment over that root. With no scale that
-a block shares, the state is cut, saved and loaded as the weights are, and gives the same update on any number of ranks.
-The point at which a code rounds up moves from step to step, so that a moment which changes by less than one code still
-follows.
+With no scale that a block shares, the state is cut, saved and loaded as the weights are, and gives the same update on
+any number of ranks. A GPU steps each weight by one kernel. A CPU steps pieces that stay in its cache.
 """
 
 import functools
-import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -16,15 +13,14 @@ import torch
 from torch import Tensor
 
 from optforge.errors import RecipeError
+from optforge.kernels.adamw_8bit import ADAMW_8BIT, StepNumbers, advance_moments, decode_moments
+from optforge.kernels.flat import flat_views
 from optforge.recipe.options.option import Tolerance
 from optforge.runtime import private
 from optforge.runtime.devices import runs_as_gpu
 from optforge.runtime.trees import joined, local, split_like
 
-_ROOTS_AN_OCTAVE, _MIDDLE_OCTAVE = 12, -9  # so roots run from 5e-10 to 4,900, in steps of 6%
-_RATIO_LEVELS, _LARGEST_RATIO = 63, 4  # spaced by their squares
-_AT_ONCE = {False: 2**17, True: 2**23}  # elements; on a CPU, what stays in the cache
-_GOLDEN, _SILVER = (math.sqrt(5) - 1) / 2, math.sqrt(2) - 1  # their multiples spread evenly over 0 to 1
+_AT_ONCE = {False: 2**17, True: 2**23}  # elements, by whether they are on a GPU
 
 Piece = tuple[Tensor, Tensor, Tensor]  # some rows of a weight, of its gradient and of its codes
 
@@ -32,7 +28,8 @@ Piece = tuple[Tensor, Tensor, Tensor]  # some rows of a weight, of its gradient 
 class AdamW8bit(torch.optim.Optimizer):
     """Takes torch's AdamW's first five arguments. Its state is a quarter of that one's."""
 
-    compiles = False
+    compiles = False  # whether the pieces are stepped by compiled code
+    takes_grad_scale = True  # a step divides the gradients by `self.grad_scale`, if there is one
     tolerance = Tolerance(5e-3, 5e-2, 2.5e-1, 2.5e-1, 5e-2)  # against AdamW
 
     def __init__(
@@ -57,7 +54,11 @@ class AdamW8bit(torch.optim.Optimizer):
                 if not state:
                     state.update(step=0, moments=torch.zeros_like(weight, dtype=torch.int16))
                 state["step"] += 1
-                by_step[state["step"], weight.device] += _pieces(weight, weight.grad, state["moments"])
+                tensors = weight, weight.grad, state["moments"]
+                if runs_as_gpu(weight) and (flat := flat_views(*tensors)):
+                    self._update_by_kernel(flat, group, state["step"])
+                else:
+                    by_step[state["step"], weight.device] += _pieces(*tensors)
             for (step, _), pieces in by_step.items():
                 for bucket in _buckets(pieces):
                     self._update(bucket, group, step)
@@ -79,48 +80,41 @@ class AdamW8bit(torch.optim.Optimizer):
         """This rank's part of the moments, as that one holds them."""
         if not (state := self.state.get(weight)):
             return {}
-        first, root = _decoded(local(state["moments"]))
+        first, root = decode_moments(local(state["moments"]))
         shares = [1 - beta ** state["step"] for beta in group["betas"]]
         return {"exp_avg": first * shares[0], "exp_avg_sq": root.square() * shares[1]}
 
+    def _update_by_kernel(self, flat: list[Tensor], group: dict[str, Any], step: int) -> None:
+        if not len(flat[0]):  # a rank may hold nothing of a small weight
+            return
+        rate = float(group["lr"])
+        numbers = list(StepNumbers.at(step, group["betas"], group["eps"]))
+        ADAMW_8BIT(*flat, self._gradient_scale(flat[0].device), numbers, rate, 1 - rate * group["weight_decay"])
+
     def _update(self, bucket: list[Piece], group: dict[str, Any], step: int) -> None:
         weights, gradients, codes = zip(*bucket, strict=True)
-        # The moments are kept with their bias corrected.
-        numbers: Any = [(1 - beta) / (1 - beta**step) for beta in group["betas"]]
-        numbers += [group["eps"], step * _GOLDEN % 1, step * _SILVER % 1]
-        operands = joined(gradients).float(), joined(codes)
+        device = weights[0].device
+        gradient = joined(gradients).float()
+        if (scale := self._gradient_scale(device)) is not None:
+            gradient = gradient / scale
+        numbers: Any = StepNumbers.at(step, group["betas"], group["eps"])
+        advance = advance_moments
         if self.compiles:
-            numbers = torch.tensor(numbers, device="cpu").to(weights[0].device, non_blocking=True)
-        direction, new_codes = (_compiled() if self.compiles else _advanced)(*operands, numbers)
+            numbers = torch.tensor(numbers, device="cpu").to(device, non_blocking=True)
+            advance = _compiled()
+        direction, new_codes = advance(gradient, joined(codes), numbers)
         rate = float(group["lr"])
         private.copy_each_(codes, split_like(new_codes, codes))
         private.decay_and_add_(weights, 1 - rate * group["weight_decay"], split_like(direction, weights), -rate)
 
-
-def _advanced(gradient: Tensor, codes: Tensor, numbers: Any) -> tuple[Tensor, Tensor]:
-    """Adam's direction, from the moments before they are rounded, and their new codes."""
-    first_share, second_share, eps, root_offset, ratio_offset = (numbers[index] for index in range(5))
-    first, root = _decoded(codes)
-    first = first.lerp_(gradient, first_share)
-    root = root.square_().lerp_(gradient.square(), second_share).sqrt_()
-    root_code = root.log2().sub_(_MIDDLE_OCTAVE).mul_(_ROOTS_AN_OCTAVE).add_(root_offset).floor_().clamp_(-256, 255)
-    ratio_code = first.abs().div_(_root_of(root_code)).sqrt_().mul_(_RATIO_LEVELS / _LARGEST_RATIO**0.5)
-    ratio_code = ratio_code.add_(ratio_offset).floor_().clamp_(max=_RATIO_LEVELS).copysign_(first)
-    return first.div_(root.add_(eps)), root_code.mul_(128).add_(ratio_code).add_(64).to(torch.int16)
-
-
-def _decoded(codes: Tensor) -> tuple[Tensor, Tensor]:
-    root, ratio_code = _root_of((codes >> 7).float()), (codes & 127).float().sub_(64)
-    return ratio_code.abs().mul_(ratio_code).mul_(root).mul_(_LARGEST_RATIO / _RATIO_LEVELS**2), root
-
-
-def _root_of(code: Tensor) -> Tensor:
-    return (code / _ROOTS_AN_OCTAVE).add_(_MIDDLE_OCTAVE).exp2_()
+    def _gradient_scale(self, device: torch.device) -> Tensor | None:
+        scale = getattr(self, "grad_scale", None)
+        return None if scale is None else scale.to(device, torch.float32)
 
 
 @functools.cache
 def _compiled() -> Any:
-    return torch.compile(_advanced, dynamic=True)
+    return torch.compile(advance_moments, dynamic=True)
 
 
 def _pieces(*tensors: Tensor) -> Iterator[Any]:

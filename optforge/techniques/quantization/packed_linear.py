@@ -13,11 +13,12 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from optforge.errors import RecipeError, first_line
+from optforge.kernels.dequantize import dequantize
 from optforge.runtime.world import tracing_alone
 from optforge.techniques.blocks import names_part
 from optforge.techniques.cpu.decoding_kernels import is_transposed_linear
 from optforge.techniques.patches import Forward, forward_of
-from optforge.techniques.quantization.packed_weights import Packing, decoded, torchao_quantization
+from optforge.techniques.quantization.packed_weights import Packing, torchao_quantization
 from optforge.techniques.technique import Technique, Transformed
 
 _ADAPTERS = re.compile(r"(^|\.)(lora_\w+|modules_to_save)\.")
@@ -92,7 +93,7 @@ def _forward_for(packing: Packing, plain: Forward, is_transposed: bool) -> Forwa
 
 
 def _product(inputs: Tensor, packed: Tensor, bits: int, columns: int, over_columns: bool) -> Tensor:
-    weight = decoded(packed, bits, columns).to(inputs.dtype)
+    weight = dequantize(packed, bits, columns, inputs.dtype)
     return F.linear(inputs, weight if over_columns else weight.t())
 
 

@@ -13,14 +13,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from optforge.errors import import_extra
+from optforge.kernels.dequantize import BLOCK, blocks_in, dequantize
 from optforge.runtime.quiet import no_logging
 from optforge.runtime.world import tracing_alone
 
-BLOCK = 64
-# From QLoRA (Dettmers et al., 2023): quantiles of a normal distribution.
-NF4_LEVELS = (-1, -0.6962, -0.5251, -0.3949, -0.2844, -0.1848, -0.0911, 0)
-NF4_LEVELS += (0.0796, 0.1609, 0.2461, 0.3379, 0.4407, 0.5626, 0.7230, 1)  # type: ignore[assignment]
 _ENCODED_AT_ONCE = {"cpu": 2**15, "cuda": 2**20}  # torchao takes 32 floats for each
 
 
@@ -31,7 +27,7 @@ class Packing:
     dtype: torch.dtype  # that the weight had
 
     def encode(self, weight: Tensor, device: torch.device) -> Tensor:
-        blocks = -(-self.columns // BLOCK)
+        blocks = blocks_in(self.columns)
         packed = torch.empty(len(weight), blocks * (BLOCK * self.bits // 8 + 2), dtype=torch.int8, device=device)
         each = max(1, _ENCODED_AT_ONCE[device.type] // self.columns)
         for start in () if tracing_alone.get() else range(0, len(weight), each):
@@ -43,34 +39,17 @@ class Packing:
         return packed
 
     def decode(self, packed: Tensor) -> Tensor:
-        return decoded(packed, self.bits, self.columns).to(self.dtype).contiguous()
+        return dequantize(packed, self.bits, self.columns, self.dtype)
 
     def rounded(self, weight: Tensor) -> Tensor:
         return self.decode(self.encode(weight, weight.device))
 
 
-def decoded(packed: Tensor, bits: int, columns: int) -> Tensor:
-    rows, blocks = len(packed), -(-columns // BLOCK)
-    codes, scales = packed[:, : -2 * blocks], packed[:, -2 * blocks :].view(torch.bfloat16)
-    if bits == 4:
-        values = _pairs_of_levels(packed.device).index_select(0, codes.view(torch.uint8).int().flatten())
-        values = values.view(torch.bfloat16)
-    else:
-        values = codes.bfloat16()
-    return values.view(rows, blocks, BLOCK).mul_(scales[..., None]).flatten(1)[:, :columns]
-
-
-@functools.cache
-def _pairs_of_levels(device: torch.device) -> Tensor:
-    """The two values of each byte, as one integer."""
-    pairs = [(high, low) for high in NF4_LEVELS for low in NF4_LEVELS]
-    return torch.tensor(pairs, dtype=torch.bfloat16, device=device).view(torch.int32).flatten()
-
-
 @functools.cache
 def torchao_quantization() -> Any:
     with no_logging():
-        return import_extra("torchao", "quantization", "Quantizing a weight").quantization
+        import torchao.quantization
+    return torchao.quantization
 
 
 def _as_nf4(blocks: Tensor) -> tuple[Tensor, Tensor]:

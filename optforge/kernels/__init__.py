@@ -1,0 +1,1 @@
+"""Functions of tensors, each beside its plain reference. Nothing here knows of models or recipes."""

@@ -1,0 +1,77 @@
+"""Decodes an nf4 or int8 matrix, as one kernel.
+
+A quantized matrix is one int8 tensor. Each row has its codes, and then a bf16 scale for every 64 of them. Two nf4 codes
+share a byte, the first in its upper half. A value is its level times its scale, rounded to bf16, whatever dtype is
+asked for. So a model sees the same weights in every precision.
+"""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from optforge.kernels.checked import Kernel, Variant
+
+BLOCK = 64
+# From QLoRA (Dettmers et al., 2023): quantiles of a normal distribution.
+NF4_LEVELS = (
+    *(-1.0, -0.6962, -0.5251, -0.3949, -0.2844, -0.1848, -0.0911, 0.0),
+    *(0.0796, 0.1609, 0.2461, 0.3379, 0.4407, 0.5626, 0.7230, 1.0),
+)
+
+
+def blocks_in(columns: int) -> int:
+    return -(-columns // BLOCK)
+
+
+def dequantize(quantized: Tensor, bits: int, columns: int, dtype: torch.dtype) -> Tensor:
+    if not len(quantized):  # a rank may hold no row of a small weight
+        return quantized.new_empty(0, columns, dtype=dtype)
+    return DEQUANTIZE(quantized, bits, columns, dtype)
+
+
+def _reference(quantized: Tensor, bits: int, columns: int, dtype: torch.dtype) -> Tensor:
+    blocks = blocks_in(columns)
+    codes = quantized[:, : -2 * blocks]
+    scales = quantized[:, -2 * blocks :].view(torch.bfloat16)
+    if bits == 4:
+        pairs = _pairs_of_levels(quantized.device).index_select(0, codes.view(torch.uint8).int().flatten())
+        levels = pairs.view(torch.bfloat16)
+    else:
+        levels = codes.bfloat16()
+    values = levels.view(len(quantized), blocks, BLOCK).mul_(scales[..., None])
+    return values.flatten(1)[:, :columns].to(dtype).contiguous()
+
+
+@functools.cache
+def _pairs_of_levels(device: torch.device) -> Tensor:
+    """The two values of each byte, as one integer."""
+    pairs = [(high, low) for high in NF4_LEVELS for low in NF4_LEVELS]
+    return torch.tensor(pairs, dtype=torch.bfloat16, device=device).view(torch.int32).flatten()
+
+
+def _on_gpu(quantized: Tensor, bits: int, columns: int, dtype: torch.dtype) -> Tensor:
+    from optforge.kernels.dequantize_triton import launch
+
+    values = _like(quantized, bits, columns, dtype)
+    launch(quantized.contiguous(), values, bits)
+    return values
+
+
+def _like(quantized: Tensor, _: int, columns: int, dtype: torch.dtype) -> Tensor:
+    return quantized.new_empty(quantized.shape[0], columns, dtype=dtype)
+
+
+def _variant(_: Tensor, bits: int, columns: int, dtype: torch.dtype) -> Variant:
+    return bits, columns, dtype
+
+
+def _example(bits: int, columns: int, dtype: torch.dtype) -> Any:
+    rows = 3
+    codes = torch.randint(-128, 128, (rows, blocks_in(columns) * BLOCK * bits // 8), dtype=torch.int8)
+    scales = torch.randn(rows, blocks_in(columns), dtype=torch.bfloat16)
+    return torch.cat([codes, scales.view(torch.int8)], 1), bits, columns, dtype
+
+
+DEQUANTIZE = Kernel("dequantize", fast=_on_gpu, reference=_reference, variant=_variant, example=_example, like=_like)

@@ -1,0 +1,108 @@
+"""fusion.norm: every layer that computes an RMSNorm over the last dimension runs as kernels/norm.py."""
+
+import itertools
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from optforge.kernels import private
+from optforge.kernels.norm import plain_rms_norm, rms_norm
+from optforge.techniques.fusions.layers import parity
+from optforge.techniques.patches import Forward
+from optforge.techniques.technique import Transformed
+
+_LARGEST_EPS = 1e-2
+_WIDTH_WITHOUT_WEIGHT = 24
+_OFFSETS = (0.0, 1.0)
+# Rows so small that the epsilon decides their result, up to rows so large that a clamp would show.
+_ROW_SIZES = (1e-7, 1e-5, 1e-3, 1e-1, 1e1, 1e4)
+
+
+class _Norm(NamedTuple):
+    """What a layer was found to compute."""
+
+    weight_name: str | None
+    eps: float
+    offset: float
+    # Families differ in whether they round before or after the weight, and so in the dtype of their result.
+    result_dtypes: dict[tuple[torch.dtype, torch.dtype | None], torch.dtype]  # by those of the input and the weight
+
+
+def fuse_norms(target: Transformed) -> None:
+    forwards: dict[Any, Forward | None] = {}  # layers that are alike share one check
+    for module in filter(_looks_like_norm, target.model.modules()):
+        name = type(module).__name__
+        if reason := parity.cannot_be_replaced(module):
+            target.note_not_fused("norm", f"{name} {reason}")
+            continue
+        settings = parity.settings_of(module)
+        kind = type(module), settings, *(weight.shape for weight in module.parameters())
+        if kind not in forwards:
+            with private.outside_the_step():
+                found = _parity_check(module)
+            forwards[kind] = found and _fused_forward(type(module).forward, found, settings)
+        forward = forwards[kind]
+        if forward is None:
+            target.note_not_fused("norm", f"{name} computes something other than RMSNorm")
+            continue
+        target.patches.set_forward(module, forward)
+        target.note_fusion("norm")
+
+
+def _looks_like_norm(module: nn.Module) -> bool:
+    """It has an epsilon, and at most one vector. torch's own norms have their kernels already."""
+    if list(module.children()) or list(module.buffers()) or type(module).forward.__module__.startswith("torch."):
+        return False
+    weights = list(module.parameters())
+    if len(weights) > 1 or any(weight.ndim != 1 for weight in weights):
+        return False
+    return bool(_epsilons(module)) and parity.takes_one_input(module)
+
+
+def _epsilons(module: nn.Module) -> list[float]:
+    return [value for _, value in parity.settings_of(module) if isinstance(value, float) and 0 < value <= _LARGEST_EPS]
+
+
+def _parity_check(module: nn.Module) -> _Norm | None:
+    weight_name, own_weight = next(module.named_parameters(), (None, None))
+    width = _WIDTH_WITHOUT_WEIGHT if own_weight is None else len(own_weight)
+    weight = None if own_weight is None else parity.random_values(width)
+    inputs = parity.random_values(2, len(_ROW_SIZES), width) * torch.tensor(_ROW_SIZES, device="cpu")[:, None]
+
+    def own_result(inputs: Tensor, weight: Tensor | None, training: bool = True) -> Any:
+        copy = private.copy_with(module, {weight_name: weight} if weight_name else {})
+        copy.training = training
+        return parity.outcome_of(copy.forward, inputs.clone())
+
+    results = [own_result(inputs, weight, training) for training in (True, False)]
+    for eps, offset in itertools.product(_epsilons(module), _OFFSETS):
+        expected = plain_rms_norm(inputs, weight, eps, offset)
+        if all(parity.agree(result, expected) for result in results):
+            break
+    else:
+        return None
+
+    result_dtypes = {}
+    weights = [None] if weight is None else [weight.to(dtype) for dtype in parity.FLOATS]
+    for input_dtype, cast in itertools.product(parity.FLOATS, weights):
+        result = own_result(inputs[:1, :1].to(input_dtype), cast)
+        if result is not None and result.dtype in (input_dtype, torch.float32):
+            result_dtypes[input_dtype, None if cast is None else cast.dtype] = result.dtype
+    return _Norm(weight_name, eps, offset, result_dtypes)
+
+
+def _fused_forward(plain: Forward, norm: _Norm, settings: parity.Settings) -> Forward:
+    def forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if kwargs or len(args) != 1 or not parity.takes_kernels(args[0]) or not parity.has_settings(module, settings):
+            return plain(module, *args, **kwargs)
+        inputs = args[0]
+        weight = getattr(module, norm.weight_name) if norm.weight_name else None
+        if weight is not None and not (parity.is_plain_float(weight) and weight.shape == inputs.shape[-1:]):
+            return plain(module, inputs)
+        dtype = norm.result_dtypes.get((inputs.dtype, None if weight is None else weight.dtype))
+        if dtype is None:
+            return plain(module, inputs)
+        return rms_norm(inputs.to(dtype), weight, norm.eps, norm.offset)
+
+    return forward
