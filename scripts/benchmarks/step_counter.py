@@ -1,0 +1,181 @@
+"""Builds one case of step_counts.py, and counts its step. Install the simulated GPU before importing this.
+
+A launch is a kernel, a call of cuBLAS, a copy or a memset. The bytes are those of each launch's operands, once for
+reading and once for writing, as if no cache held any.
+"""
+
+import contextlib
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+
+import optforge
+from optforge.models.partial import add_lora
+from optforge.runtime import private
+from optforge.runtime.trees import tensors_in
+from tests.kernel_checks import values_only_for_kernel_checks
+from tests.simulated_gpu import Call, observing
+
+_TOKENS = 2048
+_WARM_UP_STEPS = 2
+_LLAMA_3_8B = {
+    "vocab_size": 128256,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "use_cache": False,
+}
+# A Triton kernel has no schema. These read and write the same memory, as do Inductor's arguments named in_out.
+_IN_PLACE = {
+    "_swiglu_backward_kernel": ("a_ptr", "b_ptr"),
+    "_triton_rope": ("q_ptr", "k_ptr"),
+    "liger_cross_entropy_kernel": ("X_ptr",),
+    "element_mul_kernel": ("X_ptr",),
+    "_adamw_8bit_kernel": ("weights", "moments"),
+    "_adamw_stochastic_kernel": ("weights", "first_moments", "second_moments"),
+}
+_ONLY_WRITE = ("copy_", "fill_", "zero_", "_foreach_copy_")
+_LOOK_UP = ("gather", "index", "index_select")
+
+
+def bytes_of(tensors: Any) -> int:
+    """A broadcast dimension counts once."""
+    total = 0
+    for tensor in tensors_in(tensors):
+        if tensor.is_cuda:
+            sizes = [size for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if stride or not size]
+            total += tensor.itemsize * math.prod(sizes)
+    return total
+
+
+def bytes_moved(call: Call) -> int:
+    if call.op is None:
+        return 0
+    arguments = call.arguments
+    if call.is_triton:
+        in_place = _IN_PLACE.get(call.op.__name__, ())
+        twice = [value for name, value in arguments.items() if name in in_place or name.startswith("in_out")]
+        return bytes_of(arguments) + bytes_of(twice)
+    name = call.op.name().removeprefix("aten::").partition(".")[0]
+    if name in _LOOK_UP:
+        table, *indices = call.args
+        return bytes_of(indices) + bytes_of(call.result) + min(bytes_of(table), bytes_of(call.result))
+    if name.startswith("scatter"):
+        return 3 * bytes_of(call.args[1:])
+    written = private.written_arguments(call.op, call.args, call.kwargs)
+    read = {key: value for key, value in arguments.items() if key != "out"}
+    if name in _ONLY_WRITE:
+        del read["self"]
+    return bytes_of(read) + bytes_of(written or call.result)
+
+
+class Counts:
+    """Give it every call of one step."""
+
+    def __init__(self) -> None:
+        self.by_operator: dict[str, Counter[str]] = defaultdict(Counter)
+        self.in_optimizer = False
+
+    def __call__(self, call: Call) -> None:
+        kinds = Counter(event.split()[0] for event in call.events)
+        moved = bytes_moved(call)
+        self.by_operator[getattr(call.op, "__name__", "outside an operator")].update(
+            launches=kinds.total() - kinds["wait"] - kinds["pin"],
+            waits=kinds["wait"],
+            bytes_moved=moved,
+            optimizer_bytes=moved if self.in_optimizer else 0,
+        )
+
+    def watch(self, optimizer: torch.optim.Optimizer) -> None:
+        step = optimizer.step
+
+        def counted_step() -> None:
+            self.in_optimizer = True
+            step()
+            self.in_optimizer = False
+
+        optimizer.step = counted_step
+
+    def total(self) -> Counter[str]:
+        return sum(self.by_operator.values(), Counter())
+
+
+def _build(lora: bool) -> nn.Module:
+    """On the host, in memory that is never touched, as a user has it before it goes to the GPU."""
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(
+            transformers.LlamaConfig(**_LLAMA_3_8B), dtype=torch.bfloat16
+        )
+    model.to_empty(device="cpu")
+    return add_lora(model, 16, "causal") if lora else model
+
+
+@contextlib.contextmanager
+def _under_recipe(model: nn.Module, optimizer: Any, overrides: tuple[str, ...]) -> Iterator[Callable[[Any], Any]]:
+    recipe = optforge.load_recipe("precision=bf16", *overrides)
+    with optforge.apply_recipe(model, optimizer, recipe, device="cuda") as run:
+        yield run.step
+        if not_fused := run.applied.get("not_fused"):
+            raise SystemExit(f"This is not the step that a GPU would run: {not_fused}")
+
+
+@contextlib.contextmanager
+def _plain_loop(model: nn.Module, optimizer: Any) -> Iterator[Callable[[Any], Any]]:
+    """What the transformers Trainer runs for bf16, with no clipping."""
+
+    def step(batch: dict[str, torch.Tensor]) -> None:
+        on_gpu = {key: value.pin_memory().cuda(non_blocking=True) for key, value in batch.items()}
+        with torch.autocast("cuda", torch.bfloat16):
+            loss = model(**on_gpu).loss
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    yield step
+
+
+def count_case(
+    contender: str, overrides: tuple[str, ...], optimizer_name: str, lora: bool, verbose: bool
+) -> dict[str, float]:
+    if "Liger" in contender:
+        from liger_kernel.transformers import apply_liger_kernel_to_llama
+
+        apply_liger_kernel_to_llama()
+    counts = Counts()
+    tokens = torch.randint(1000, (1, _TOKENS))
+    batch = {"input_ids": tokens, "labels": tokens}
+    with values_only_for_kernel_checks():
+        model = _build(lora)
+        trained = [weight for weight in model.parameters() if weight.requires_grad]
+        weights = sum(weight.numel() for weight in trained)
+        if contender == "optforge":
+            optimizer = (optforge.AdamW8bit if optimizer_name == "adamw_8bit" else torch.optim.AdamW)(trained)
+            training = _under_recipe(model, optimizer, overrides)
+        else:
+            model.cuda()
+            optimizer = torch.optim.AdamW(trained, fused=True)
+            training = _plain_loop(model, optimizer)
+        with training as step:
+            for _ in range(_WARM_UP_STEPS):
+                step(batch)
+            counts.watch(optimizer)
+            with observing(counts):
+                step(batch)
+            # The peaks are those of the whole process, loading included.
+            peaks = {
+                "peak_allocated": torch.cuda.max_memory_allocated(),
+                "peak_reserved": torch.cuda.max_memory_reserved(),
+            }
+    if verbose:
+        for name, figures in sorted(counts.by_operator.items(), key=lambda item: -item[1]["bytes_moved"]):
+            print(f"{figures['launches']:7,} launches {figures['bytes_moved'] / 1e9:7.2f} GB  {name}")
+    total = counts.total()
+    figures = {name: total[name] for name in ("launches", "waits", "bytes_moved")}
+    return figures | peaks | {"optimizer_bytes_a_weight": total["optimizer_bytes"] / weights}
