@@ -33,6 +33,7 @@ def _fork_server():
 
     from optforge.launch.launcher import start_server
 
+    # Beside a GPU, importing transformers or DeepSpeed starts CUDA, which a forked process cannot use.
     if not torch.cuda.is_available():
         own = ["parallel.zero_preload", "parallel.pipeline.stages", "tasks.train", "dispatch.run_rank"]
         start_server([*(f"optforge.{name}" for name in own), "transformers.modeling_utils", "tests.helpers"])
@@ -44,3 +45,12 @@ def _cpu_unless_marked(request, monkeypatch):
     if not request.node.get_closest_marker("cuda"):
         monkeypatch.setattr("torch.cuda.is_available", lambda: False)
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+
+
+@pytest.fixture
+def two_gpus():
+    """For a test that launches two ranks. NCCL takes only one rank on a GPU."""
+    from tests.helpers import gpu_ranks
+
+    if gpu_ranks() < 2:
+        pytest.skip("needs two GPUs")

@@ -6,6 +6,7 @@ import gc
 import io
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -24,8 +25,10 @@ from torch.nn import functional as F
 import optforge
 from optforge.launch.launcher import launch
 from optforge.models.gpt import Gpt, GptConfig
+from optforge.runtime.devices import pick_device
 from optforge.runtime.trees import as_arguments, map_tensors
 from optforge.runtime.world import World
+from tests.simulated_gpu import installed_gpu, observing
 
 ROOT = Path(__file__).parent.parent
 WIKITEXT = ROOT.parent / "shared" / "data" / "wikitext2"
@@ -88,6 +91,48 @@ def shared_folder():
     with tempfile.TemporaryDirectory() as own:
         yield Path(world.broadcast(own))
         world.exchange(0)
+
+
+def gpu_ranks():
+    """Two, unless this machine has only one real GPU. Launched ranks have a simulated GPU each."""
+    return 2 if installed_gpu() else min(2, torch.cuda.device_count())
+
+
+@contextlib.contextmanager
+def never_waiting():
+    """Fails if the host waits for the GPU. The simulated GPU's log also shows the waits that torch does not flag."""
+
+    def refuse_stalls(call):
+        assert not call.stalls, f"{call.op} makes the host wait for the GPU: {call.stalls}"
+
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        with observing(refuse_stalls) if installed_gpu() else contextlib.nullcontext():
+            yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+@contextlib.contextmanager
+def attention_kernels_used():
+    """Gives a list that, after the block, has the kernel of each call: flash, efficient, cudnn or math."""
+    kernels = []
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        yield kernels
+    for event in profile.events():
+        if match := re.fullmatch(r"aten::_scaled_dot_product_(?:(\w+)_attention|attention_(math))", event.name):
+            kernels.append(match[1] or match[2])
+
+
+@contextlib.contextmanager
+def with_cudnn_attention():
+    """torch may choose it, as it may on any real GPU. The simulated GPU has it off otherwise."""
+    before = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(True)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(before)
 
 
 def share(batch, run=None):
@@ -205,8 +250,13 @@ class OnRanks:
     Each case still is a test of its own. After a failure the remaining cases get fresh ranks.
     """
 
-    def __init__(self, count):
-        self.count, self.cases, self.marked, self.failures = count, {}, [], None
+    def __init__(self, count, device="cpu"):
+        """On "cuda", a machine with fewer GPUs than `count` runs the cases on as many ranks as it has GPUs."""
+        self.count = count
+        self.device = device
+        self.cases = {}
+        self.marked = []
+        self.failures = None
 
     def case(self, *parameter_lists, thorough=lambda *_: False):
         """`thorough` says which of the combinations get that marker."""
@@ -236,11 +286,12 @@ class OnRanks:
 
     def _run(self, names, done):
         self.failures = {}
+        count = self.count if self.device == "cpu" else min(self.count, gpu_ranks())
         while pending := [name for name in names if name not in self.failures]:
             done.write_text("")
             error = None
             try:
-                launch(self.count, _run_cases, {name: self.cases[name] for name in pending}, done)
+                launch(count, _run_cases, {name: self.cases[name] for name in pending}, done, self.device)
             except Exception as raised:
                 error = "".join(traceback.format_exception_only(raised))
             passed = len(done.read_text())
@@ -249,10 +300,10 @@ class OnRanks:
                 self.failures[pending[min(passed, len(pending) - 1)]] = error
 
 
-def _run_cases(cases, done):
+def _run_cases(cases, done, device):
     import faulthandler
 
-    world = World(torch.device("cpu"))
+    world = World(pick_device(device))
     for function, arguments in cases.values():
         faulthandler.dump_traceback_later(240, exit=True)  # a hang fails its case
         with warnings.catch_warnings(action="ignore"):
@@ -283,9 +334,16 @@ class Finished:
         return sorted(found, key=lambda results: results["sweep"]["job"])
 
 
-def command(folder, *arguments, program=(sys.executable, "-m", "optforge"), expect=0, **environment):
+def optforge_command():
+    """The command line, on the simulated GPU if this process has one."""
+    if installed_gpu():
+        return sys.executable, "-m", "tests.simulated_gpu", installed_gpu()
+    return sys.executable, "-m", "optforge"
+
+
+def command(folder, *arguments, program=None, expect=0, **environment):
     done = subprocess.run(
-        [*program, *arguments],
+        [*(program or optforge_command()), *arguments],
         cwd=folder,
         env={**os.environ, "PYTHONPATH": str(ROOT), **environment},
         stdin=subprocess.DEVNULL,

@@ -1,6 +1,5 @@
 """What surrounds a CUDA graph's capture: finding waits beforehand, the memory beside its pool, and a failure's mess."""
 
-import math
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -14,7 +13,7 @@ _WAIT = "called a synchronizing CUDA operation"
 
 
 @contextmanager
-def noting_waits(device: torch.device) -> Iterator[list[str]]:
+def noting_waits() -> Iterator[list[str]]:
     """Gives a list that gets the file and line of each call that made the host wait for the GPU."""
     waits: list[str] = []
     show = warnings.showwarning
@@ -29,7 +28,7 @@ def noting_waits(device: torch.device) -> Iterator[list[str]]:
         warnings.filterwarnings("always", _WAIT)
         warnings.filterwarnings("ignore", "Synchronization debug mode")
         warnings.showwarning = note  # type: ignore[assignment]
-        watches = device.type == "cuda" and not torch.cuda.get_sync_debug_mode()
+        watches = not torch.cuda.get_sync_debug_mode()
         if watches:
             torch.cuda.set_sync_debug_mode("warn")
         try:
@@ -39,22 +38,14 @@ def noting_waits(device: torch.device) -> Iterator[list[str]]:
                 torch.cuda.set_sync_debug_mode("default")
 
 
-def new_pool(device: torch.device) -> Any:
-    return torch.cuda.graph_pool_handle() if device.type == "cuda" else None
-
-
 def held_bytes(device: torch.device) -> int:
     """What torch cannot give back to the GPU: its live tensors, and the pools of its graphs."""
-    if device.type != "cuda":
-        return 0
     torch.cuda.empty_cache()
     return torch.cuda.memory_reserved(device)
 
 
 def spare_bytes(device: torch.device, pool_bytes: int) -> float:
     """What new tensors can still take, beside graphs that hold `pool_bytes`."""
-    if device.type != "cuda":
-        return math.inf
     free, total = torch.cuda.mem_get_info(device)
     allowed = torch.cuda.get_per_process_memory_fraction(device) * total
     return min(free + torch.cuda.memory_reserved(device), allowed) - torch.cuda.memory_allocated(device) - pool_bytes

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from optforge.errors import RecipeError, first_line
-from optforge.runtime.capture import held_bytes, leave_failed_capture, new_pool, noting_waits, spare_bytes
+from optforge.runtime.capture import held_bytes, leave_failed_capture, noting_waits, spare_bytes
 from optforge.runtime.trees import as_arguments, map_tensors, signature_of, tensors_in
 from optforge.techniques.attention.masks import as_if_capturing, avoid_mask_reads
 from optforge.techniques.patches import Patches
@@ -40,46 +40,17 @@ def check_capturable(optimizer: torch.optim.Optimizer, will_fuse: bool) -> None:
 CUDA_GRAPHS = Technique("cuda_graphs", _apply, lambda traced, own, _: replace(traced, uses_host=not own.is_on))
 
 
-class CudaRecorder:
-    """All that touches CUDA, so that a test can put a CPU recorder in its place."""
-
-    def __init__(self, device: torch.device) -> None:
-        if device.type != "cuda":
-            raise RecipeError(f"A CUDA graph needs a model on a CUDA GPU, and this one is on {device}. Move it there.")
-        self.device = device
-        self.stream = torch.cuda.Stream(device)
-        self.pool = new_pool(device)  # shared: outputs are copied out before the next replay
-
-    def warm_up(self, function: Callable[[], Any]) -> Any:
-        """Libraries set themselves up for each stream, so warm up on the one that will be captured."""
-        current = torch.cuda.current_stream(self.device)
-        self.stream.wait_stream(current)
-        with torch.cuda.stream(self.stream):
-            output = function()
-        current.wait_stream(self.stream)
-        return output
-
-    def capture(self, function: Callable[[], Any]) -> tuple[Callable[[], None], Any]:
-        """Runs nothing. Returns the replay, and the output that each replay overwrites."""
-        graph = torch.cuda.CUDAGraph()
-        try:
-            # The outer context gives the stream back, which a failed capture does not.
-            # thread_local: a data loader's pinning thread may call CUDA meanwhile.
-            capturing = torch.cuda.graph(graph, self.pool, self.stream, capture_error_mode="thread_local")
-            with torch.cuda.stream(torch.cuda.current_stream(self.device)), capturing:
-                output = function()
-        except RuntimeError:
-            leave_failed_capture(self.device, self.pool)
-            raise
-        return graph.replay, output
-
-
 class Graphs:
     """The first calls with each shape run as they are, and do real work, so there is no warm-up to undo."""
 
     def __init__(self, function: Callable[[Any], Any], device: torch.device, warm_up_calls: int = 2) -> None:
-        self.function, self.device, self.warm_up_calls = function, device, warm_up_calls
-        self.recorder = CudaRecorder(device)
+        if device.type != "cuda":
+            raise RecipeError(f"A CUDA graph needs a model on a CUDA GPU, and this one is on {device}. Move it there.")
+        self.function = function
+        self.device = device
+        self.warm_up_calls = warm_up_calls
+        self._stream = torch.cuda.Stream(device)
+        self._pool = torch.cuda.graph_pool_handle()  # the graphs share it: outputs are copied out after each replay
         self.replays = 0
         self.captured: dict[Hashable, tuple[Any, Callable[[], None], Any]] = {}
         self._calls: Counter[Hashable] = Counter()
@@ -122,31 +93,42 @@ class Graphs:
 
     def _release(self) -> None:
         self.captured.clear()
-        self.recorder.pool = new_pool(self.device)  # a memory pool ends with its last graph
+        self._pool = torch.cuda.graph_pool_handle()  # a memory pool ends with its last graph
         self._pool_bytes = 0
 
     def _warm_up(self, key: Hashable, static: Any) -> Any:
+        """Libraries set themselves up for each stream, so this runs on the one that will be captured."""
         self.make_room(static)
-        with as_if_capturing(), noting_waits(self.device) as waits:
-            output = self.recorder.warm_up(lambda: self.function(static))
+        current_stream = torch.cuda.current_stream(self.device)
+        self._stream.wait_stream(current_stream)
+        with as_if_capturing(), noting_waits() as waits, torch.cuda.stream(self._stream):
+            output = self.function(static)
+        current_stream.wait_stream(self._stream)
         self._waited.pop(key, None)
         if waits:
             self._waited[key] = waits[0]
         return map_tensors(torch.clone, output)
 
     def _capture(self, static: Any) -> tuple[Callable[[], None], Any]:
+        """Runs nothing. Returns the replay, and the output that each replay overwrites."""
         before = held_bytes(self.device)
+        graph = torch.cuda.CUDAGraph()
+        # The mode is thread_local because a data loader's pinning thread may call CUDA meanwhile.
+        capturing = torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local")
+        # A failed capture does not give the current stream back, so this context does.
+        restoring_stream = torch.cuda.stream(torch.cuda.current_stream(self.device))
         try:
-            with as_if_capturing():
-                recorded = self.recorder.capture(lambda: self.function(static))
+            with as_if_capturing(), restoring_stream, capturing:
+                output = self.function(static)
         except RuntimeError as error:
+            leave_failed_capture(self.device, self._pool)
             self._release()
             cause = error.__context__ or error  # ending a broken capture raises a second error
             if isinstance(cause, torch.OutOfMemoryError):
                 raise cause from None
             raise _refusal(first_line(cause)) from error
         self._pool_bytes += max(0, held_bytes(self.device) - before)
-        return recorded
+        return graph.replay, output
 
 
 def _elements(inputs: Any) -> int:

@@ -1,23 +1,38 @@
-"""The recipe groups on one GPU. scripts/gpu_check runs these."""
+"""Precision, attention, waits, memory and whole jobs on one GPU."""
 
 import contextlib
+import gc
+import itertools
 from types import SimpleNamespace
 
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
-from torch.profiler import profile
 
 import optforge
-from optforge.estimate.estimator import Estimator
 from optforge.models.lstm import LstmLanguageModel
-from optforge.plan.measure import measure
+from optforge.runtime.devices import machine_of
 from optforge.runtime.trees import map_tensors
 from optforge.tracing.as_cuda import attention_kernels
 from optforge.tracing.layers import Skeleton
-from tests.estimate.test_estimate import workload
-from tests.helpers import Training, adamw, good_job, rank, sgd, share, small_gpt, token_batches, token_loss
+from tests.helpers import (
+    SMALL,
+    Training,
+    adamw,
+    attention_kernels_used,
+    good_job,
+    never_waiting,
+    rank,
+    sgd,
+    share,
+    small_gpt,
+    token_batches,
+    token_loss,
+    with_cudnn_attention,
+)
+from tests.kernel_checks import values_only_for_kernel_checks
+from tests.simulated_gpu import GPUS, installed_gpu
 from tests.techniques import test_masks as masks
 from tests.tracing.test_cuda_kernels import Grouped
 
@@ -40,12 +55,12 @@ def test_each_precision_is_close_to_fp32_and_not_equal(precision, allowed):
 
 @pytest.mark.parametrize("kernel", ["flash", "cudnn", "efficient", "math"])
 def test_attention_picks_the_kernel(kernel):
-    with on_gpu().start(f"attention={kernel}", "precision=bf16") as run, profile() as recorded:
+    with on_gpu().start(f"attention={kernel}", "precision=bf16") as run, attention_kernels_used() as used:
         run.step(*token_batches()[0])
-    names = [event.key for event in recorded.key_averages() if "::_scaled_dot_product" in event.key]
-    assert names and all(kernel in name for name in names)
+    assert set(used) == {kernel}
 
 
+@pytest.mark.gpus(*GPUS)
 @pytest.mark.parametrize("masked", [False, True])
 @pytest.mark.parametrize(
     ("dtype", "key_heads"), [(torch.bfloat16, 4), (torch.bfloat16, 2), (torch.float32, 4)], ids=str
@@ -56,14 +71,14 @@ def test_the_estimator_knows_which_kernel_cuda_picks(dtype, key_heads, masked):
     )
     mask = torch.ones(2, 1, 128, 128, dtype=torch.bool, device="cuda") if masked else None
     expected = attention_kernels(torch.cuda.get_device_capability(), query, key, key, mask, not masked)[0]
-    with profile() as recorded:
+    with with_cudnn_attention(), attention_kernels_used() as used:
         F.scaled_dot_product_attention(query, key, key, mask, is_causal=not masked, enable_gqa=key_heads < 4)
-    assert any("::_scaled_dot_product" in event.key and expected in event.key for event in recorded.key_averages())
+    assert used == [expected]
 
 
 def test_a_pipeline_counts_the_flops_of_grouped_queries():
-    skeleton = Skeleton(nn.Sequential(Grouped()), {}, torch.device("cuda"))
-    trace = skeleton.trace(["0"], torch.ones(3, 8, 16, 64, device="cuda"), contextlib.nullcontext)
+    skeleton = Skeleton(nn.Sequential(Grouped()), {}, machine_of(torch.device("cuda")))
+    trace = skeleton.trace(["0"], torch.ones(3, 8, 16, 64, device="cuda"), contextlib.nullcontext())
     assert trace.calls[0].flops == 4 * 3 * 8 * 16 * 16 * 64
 
 
@@ -72,21 +87,26 @@ def assert_steady_steps_never_wait(model, batch_on, *overrides):
     rows = []
     settings = {"optimizer": adamw, "options": {"logger": SimpleNamespace(log=lambda row, **_: rows.append(row))}}
     case = on_gpu(**settings) if model == "gpt" else masks.training("llama", model, device="cuda", **settings)
-    with case.start("micro_batch=3", "clip_norm=1", *overrides) as run:
+    with case.start("micro_batch=5", "clip_norm=1", *overrides) as run:
         batch = map_tensors(lambda t: t.contiguous().pin_memory().to(batch_on), share(case.batches()[0]))
         results = [run.step(*batch) for _ in range(4)]
-        torch.cuda.set_sync_debug_mode("error")
-        try:
+        with never_waiting():
             results += [run.step(*batch) for _ in range(8)]  # one of them logs
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
     assert [row["loss"] for row in rows] == ([] if rank() else [result.loss.item() for result in results])
 
 
-@pytest.mark.parametrize("batch_on", ["cpu", "cuda"])
 @pytest.mark.parametrize(
-    ("model", "precision"),
-    [("gpt", "fp32"), *((model, "bf16") for model in ("gpt", "none", "ones", "padded", "packed"))],
+    ("model", "precision", "batch_on"),
+    [
+        ("gpt", "fp32", "cpu"),
+        ("gpt", "bf16", "cuda"),
+        ("padded", "bf16", "cuda"),
+        *(
+            pytest.param(model, "bf16", batch_on, marks=pytest.mark.thorough)
+            for model, batch_on in itertools.product(["none", "ones", "packed"], ["cpu", "cuda"])
+        ),
+        pytest.param("padded", "bf16", "cpu", marks=pytest.mark.thorough),
+    ],
 )
 def test_a_steady_step_never_waits_for_the_gpu(model, precision, batch_on):
     assert_steady_steps_never_wait(model, batch_on, f"precision={precision}")
@@ -96,6 +116,7 @@ def lstm():
     return on_gpu(model=lambda: LstmLanguageModel(67, 2, 32, 0.0))
 
 
+@pytest.mark.real_gpu("only cuDNN flattens the weights of an LSTM")
 def test_an_lstm_that_optforge_moves_to_the_gpu_is_flattened():
     model = lstm().model()
     with optforge.apply_recipe(model, sgd, optforge.load_recipe(), loss_fn=token_loss, device="cuda") as run:
@@ -104,6 +125,7 @@ def test_an_lstm_that_optforge_moves_to_the_gpu_is_flattened():
     assert losses[0] > losses[1] > losses[2]
 
 
+@pytest.mark.real_gpu("it measures the rounding of cuDNN's kernels")
 @pytest.mark.parametrize("layer", ["convolution", "lstm"])
 def test_fp32_runs_cudnn_without_tf32(layer):
     """TF32 is off by about 3e-4, and fp32 by 1e-6. The second assertion shows that this size does get TF32."""
@@ -129,18 +151,28 @@ def test_fp32_runs_cudnn_without_tf32(layer):
     assert (gradient("tf32") - exact).norm() > 2e-5 * exact.norm()
 
 
+@contextlib.contextmanager
+def memory_limited_to(limit_bytes):
+    torch.cuda.set_per_process_memory_fraction(limit_bytes / torch.cuda.mem_get_info()[1])
+    try:
+        yield
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+
+
 def test_a_short_last_batch_fits_beside_a_graph_that_fills_the_gpu():
     batches = [*token_batches(4, 32, 1024), *token_batches(1, 31, 1024)]
     training = on_gpu(model=lambda: small_gpt(context=1024, width=512), batches=lambda: batches)
-    with training.start("cuda_graphs=step") as run:
+    with values_only_for_kernel_checks(), training.start("cuda_graphs=step") as run:
         for batch in batches[:-1]:
             run.step(*batch)
+        assert run.applied["captured_graphs"] == 1
         torch.cuda.empty_cache()
-        torch.cuda.set_per_process_memory_fraction(1.4 * torch.cuda.memory_reserved() / torch.cuda.mem_get_info()[1])
-        try:
-            assert run.step(*batches[-1]).loss.isfinite() and run.evaluate(batches[:1]).loss.isfinite()
-        finally:
-            torch.cuda.set_per_process_memory_fraction(1.0)
+        with memory_limited_to(1.4 * torch.cuda.memory_reserved()):
+            losses = [run.step(*batches[-1]).loss, run.evaluate(batches[:1]).loss]
+        assert run.applied["captured_graphs"] == 0
+    if not installed_gpu():  # the simulated GPU has computed no values
+        assert all(loss.isfinite() for loss in losses)
 
 
 def test_track_memory():
@@ -151,36 +183,28 @@ def test_track_memory():
 
 
 def test_train_and_bench_jobs(tmp_path):
-    trained = good_job(tmp_path, "precision=bf16", "cuda_graphs=step", "profile=true")
-    assert trained["applied"]["replays"] == 48 and trained["metrics"]["val_loss"] < 4
-    benched = good_job(tmp_path, "task=bench", "precision=bf16", "cuda_graphs=step")["metrics"]
+    settings = (*SMALL, "precision=bf16", "cuda_graphs=step")
+    trained = good_job(tmp_path, *settings, "steps=20", "optimizer.lr=0.02", "profile=true")
+    assert trained["applied"]["replays"] == 18
+    assert trained["metrics"]["val_loss"] < trained["metrics"]["losses"][0] - 1
+    sizes = "bench.train_batches=[2]", "bench.decode_batches=[12]", "bench.new_tokens=4", "bench.repeats=2"
+    benched = good_job(tmp_path, *settings, "task=bench", *sizes)["metrics"]
     assert benched["peak_reserved_bytes"] >= benched["peak_memory_bytes"] > 0 < benched["decode_tokens_per_s"]["12"]
 
 
 @pytest.mark.parametrize("graphs", ["none", "step"])
 def test_a_resumed_job_follows_the_unbroken_one(tmp_path, graphs):
-    settings = ("steps=10", "model.dropout=0.1", "attention=math", f"cuda_graphs={graphs}")
+    settings = (*SMALL, "steps=10", "model.dropout=0.1", "attention=math", f"cuda_graphs={graphs}")
     whole = good_job(tmp_path / "whole", *settings, "save.every=5")["metrics"]["losses"]
     resumed = good_job(tmp_path, *settings, f"resume={tmp_path}/whole/checkpoints/step-00000005")
     assert resumed["metrics"]["losses"] == pytest.approx(whole, rel=1e-5)
 
 
-@pytest.mark.parametrize("overrides", ["fusion=none", "precision=bf16 checkpointing=selective micro_batch=3"])
-def test_an_estimate_has_the_peak_of_a_real_step(overrides):
-    work, recipe = workload(16, 1024, width=1024, heads=16), optforge.load_recipe(*overrides.split())
-    real = measure(work, recipe, 1, torch.device("cuda"))
-    found = Estimator(work, "local", "measured").estimate(recipe, 1)
-    assert found.peak_active_bytes == pytest.approx(real.peak_active_bytes, rel=0.03)
-    assert found.peak_reserved_bytes == pytest.approx(real.peak_reserved_bytes, rel=0.1)
-
-
 def test_auto_halves_when_the_gpu_is_fuller_than_it_should_be():
-    training = on_gpu(model=lambda: small_gpt(context=1024, width=512), batches=lambda: token_batches(2, 64, 1024))
+    training = on_gpu(batches=lambda: token_batches(2, 64, 128), model=lambda: small_gpt(context=128, width=64))
+    expected = training.plain()
+    gc.collect()
     torch.cuda.empty_cache()
-    torch.cuda.set_per_process_memory_fraction(2**31 / torch.cuda.mem_get_info()[1])
-    try:
-        with pytest.warns(UserWarning, match="ran out of memory"):
-            outcome = training.under("micro_batch=auto")
-    finally:
-        torch.cuda.set_per_process_memory_fraction(1.0)
-    outcome.assert_equals(training.plain())
+    with memory_limited_to(torch.cuda.memory_reserved() + 80 * 2**20), pytest.warns(UserWarning, match="out of memory"):
+        outcome = training.under("micro_batch=auto", "fusion.unpad=false")
+    outcome.assert_equals(expected)

@@ -1,4 +1,4 @@
-"""Inductor on a GPU. scripts/gpu_check runs these."""
+"""Inductor together with CUDA graphs."""
 
 import pytest
 
@@ -15,6 +15,7 @@ def test_compiled_blocks_inside_a_captured_step():
     assert (applied["blocks_compiled"], applied["replays"]) == (3, 4)
 
 
+@pytest.mark.thorough
 def test_compiled_dropout_draws_anew_on_each_replay():
     training = on_gpu(model=lambda: small_gpt(width=64, dropout=0.3))
     with training.start("compile_mode=default", "cuda_graphs=step", "checkpointing=full") as run:
@@ -23,11 +24,13 @@ def test_compiled_dropout_draws_anew_on_each_replay():
     assert len({loss.item() for loss in losses}) == 6
 
 
+@pytest.mark.thorough
 def test_inductors_own_graphs():
     assert (
         on_gpu(batches=lambda: token_batches(6)).check("compile_mode=reduce-overhead").applied["inductor_cuda_graphs"]
     )
 
 
+@pytest.mark.thorough
 def test_compiled_and_captured_decoding():
     assert decode(PROMPTS, "compile_mode=default", "cuda_graphs=step", device="cuda") == decode(PROMPTS, device="cuda")

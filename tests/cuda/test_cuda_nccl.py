@@ -1,4 +1,4 @@
-"""The back ends over NCCL: on one rank, or on two where there are two GPUs. scripts/gpu_check runs these."""
+"""The back ends over NCCL: on one rank, or on two where there are two GPUs."""
 
 import os
 import subprocess
@@ -14,35 +14,25 @@ from optforge.runtime import private
 from optforge.techniques.precision.casting import without_cudnn_tf32
 from optforge.training.run import trainer_of
 from tests.cuda.test_cuda import assert_steady_steps_never_wait, lstm, on_gpu
-from tests.helpers import SHARDINGS, adamw, share, token_batches
+from tests.helpers import SHARDINGS, OnRanks, adamw, share, token_batches
 
 pytestmark = pytest.mark.cuda
+on_gpus = OnRanks(2, "cuda")
 
 
-def on_ranks(function, *arguments):
-    return launch(min(2, torch.cuda.device_count()), function, *arguments)
-
-
-def needs_two_gpus():
-    if torch.cuda.device_count() < 2:
-        pytest.skip("needs two GPUs")
-
-
-def _matches(sharding):
+@on_gpus.case(SHARDINGS, thorough=lambda sharding: sharding != "full")  # test_cuda_options.py has all in CI
+def matches_the_plain_loop(sharding):
     on_gpu(optimizer=adamw).check(f"sharding={sharding}", "micro_batch=3", clip=0.1)
     assert "nccl" in dist.get_backend_config()
     assert private.timeout_of(dist.group.WORLD, torch.device("cuda")) == timedelta(minutes=10)
 
 
-@pytest.mark.parametrize("sharding", SHARDINGS)
-def test_each_sharding_matches_the_plain_loop(sharding):
-    on_ranks(_matches, sharding)
-
-
-def _gathers_in_half(sharding):
+@on_gpus.case(["full", "zero3"], thorough=lambda sharding: sharding == "zero3")
+def weights_are_gathered_in_half_precision(sharding):
     training = on_gpu()
     for gather, dtype in (("auto", torch.bfloat16), ("fp32", torch.float32)):
-        overrides, seen = (f"sharding={sharding}", "precision=bf16", f"sharding.gather={gather}"), set()
+        overrides = (f"sharding={sharding}", "precision=bf16", f"sharding.gather={gather}")
+        seen = set()
         with training.start(*overrides) as run:
             layer = next(module for module in run.model.h[0].modules() if isinstance(module, torch.nn.Linear))
             layer.register_forward_pre_hook(lambda module, _, seen=seen: seen.add(module.weight.dtype))
@@ -52,12 +42,8 @@ def _gathers_in_half(sharding):
         assert outcome.update_error(training.plain(), training.start_weights()) < 0.03
 
 
-@pytest.mark.parametrize("sharding", ["full", "zero3"])
-def test_weights_are_gathered_in_half_precision(sharding):
-    on_ranks(_gathers_in_half, sharding)
-
-
-def _lstm_learns(sharding):
+@on_gpus.case(["full", "zero2", "zero3"], thorough=lambda sharding: sharding != "full")
+def an_lstm_learns(sharding):
     training = lstm()
     with without_cudnn_tf32():
         plain = training.plain()
@@ -65,15 +51,19 @@ def _lstm_learns(sharding):
     assert training.under(f"sharding={sharding}", "precision=bf16").update_error(plain, training.start_weights()) < 0.05
 
 
-@pytest.mark.parametrize("sharding", ["full", "zero2", "zero3"])
-def test_an_lstm_learns(sharding):
-    on_ranks(_lstm_learns, sharding)
+@on_gpus.case(["gpt fp32", "gpt bf16", "padded bf16"], ["ddp", "full"], thorough=lambda case, _: case != "gpt bf16")
+def a_steady_step_never_waits_for_the_gpu(case, sharding):
+    model, precision = case.split()
+    assert_steady_steps_never_wait(model, "cpu", f"sharding={sharding}", f"precision={precision}")
 
 
-@pytest.mark.parametrize("sharding", ["ddp", "full"])
-@pytest.mark.parametrize(("model", "precision"), [("gpt", "fp32"), ("gpt", "bf16"), ("padded", "bf16")])
-def test_a_steady_step_never_waits_for_the_gpu(model, precision, sharding):
-    on_ranks(assert_steady_steps_never_wait, model, "cpu", f"sharding={sharding}", f"precision={precision}")
+@on_gpus.case(["ddp", "full"])
+def gradients_are_compressed(sharding):
+    outcome = on_gpu().under(f"sharding={sharding}", "sharding.compression=bf16")
+    assert outcome.update_error(on_gpu().plain(), on_gpu().start_weights()) < 0.01
+
+
+test_on_ranks = on_gpus.as_test()
 
 
 def _zero_overlaps_on(device):
@@ -83,31 +73,24 @@ def _zero_overlaps_on(device):
         assert engine.optimizer.overlap_comm and torch.device(engine.device) == run.device == torch.device(device)
 
 
-@pytest.mark.parametrize("index", [0, 1])
-def test_zero_overlaps_and_takes_the_runs_device(index):
-    if index:
-        needs_two_gpus()
-    launch(1, _zero_overlaps_on, f"cuda:{index}")
+@pytest.mark.thorough
+def test_zero_overlaps_and_takes_the_runs_device():
+    launch(1, _zero_overlaps_on, "cuda:0")
 
 
-def _compresses(sharding):
-    outcome = on_gpu().under(f"sharding={sharding}", "sharding.compression=bf16")
-    assert outcome.update_error(on_gpu().plain(), on_gpu().start_weights()) < 0.01
-
-
-@pytest.mark.parametrize("sharding", ["ddp", "full"])
-def test_compression(sharding):
-    on_ranks(_compresses, sharding)
+@pytest.mark.thorough
+def test_zero_takes_a_device_that_is_not_the_ranks_own(two_gpus):
+    launch(2, lambda: _zero_overlaps_on(f"cuda:{1 - int(os.environ['LOCAL_RANK'])}"))
 
 
 def _pipeline_matches(schedule):
     on_gpu(optimizer=adamw).check(f"pipeline={schedule}", "micro_batch=2", clip=0.1)
 
 
+@pytest.mark.thorough  # test_cuda_options.py has them in CI
 @pytest.mark.parametrize("schedule", ["gpipe", "1f1b", "interleaved", "zero_bubble"])
-def test_pipelines(schedule):
-    needs_two_gpus()
-    on_ranks(_pipeline_matches, schedule)
+def test_pipelines(schedule, two_gpus):
+    launch(2, _pipeline_matches, schedule)
 
 
 _LEAVES = """
@@ -118,6 +101,7 @@ torch.distributed.all_reduce(torch.ones(1, device=world.device))
 """
 
 
+@pytest.mark.real_gpu("it is NCCL that would complain or hang at the exit")
 @pytest.mark.parametrize(("ending", "code"), [("pass", 0), ("sys.exit(3)", 3), ("raise KeyError", 1)])
 def test_a_script_exits_with_its_own_code_and_no_complaint(ending, code):
     done = subprocess.run(

@@ -20,9 +20,9 @@ import torch.distributed as dist
 from optforge.data.loader import load
 from optforge.launch.launcher import launch
 from optforge.runtime import meeting, private, world
-from tests.helpers import ROOT, SMALL, command, good_job
+from tests.helpers import ROOT, SMALL, command, good_job, optforge_command
 
-CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
+CPU = torch.device("cpu")
 
 
 def attempt(store, counts, late):
@@ -72,29 +72,29 @@ def test_gloo_is_kept_off_a_loopback_address_among_several_machines(monkeypatch,
     assert meeting._interface_for_gloo(masters) == interface
 
 
-def _as_on_gpus():
-    """Takes the branches of a GPU, with gloo in NCCL's place."""
-    opening = dist.init_process_group
-    with mock.patch.object(dist, "init_process_group", lambda _, **settings: opening("gloo", **settings)):
-        world._open_process_group(GPU)
-    everyone = world.World(CPU)
-    groups = dist.group.WORLD, everyone.subset([[0], [1]]).group, everyone.control
-    minutes = [private.timeout_of(group, CPU) / timedelta(minutes=1) for group in groups]
+def _meet_and_leave_on_gpus():
+    gpu = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+    everyone = world.World(gpu)
+    timeouts = [
+        private.timeout_of(dist.group.WORLD, gpu),
+        private.timeout_of(everyone.subset([[0], [1]]).group, gpu),
+        private.timeout_of(everyone.control, CPU),
+    ]
     everyone.exchange(0)
     with (
         mock.patch.object(dist, "destroy_process_group", side_effect=AssertionError("NCCL would wait for its peers")),
-        mock.patch.object(torch.cuda, "current_stream") as stream,
+        mock.patch.object(torch.cuda.Stream, "query", side_effect=[False, False, True]) as is_stream_done,
     ):
-        stream().query.side_effect = [False, False, True]
         if everyone.rank:
             world.note_failure()
-        world._leave(GPU)
-    return minutes, stream().query.call_count, dist.is_initialized()
+        world._leave(gpu)
+    return [timeout / timedelta(minutes=1) for timeout in timeouts], is_stream_done.call_count, dist.is_initialized()
 
 
-def test_gpu_ranks_have_nccls_timeout_and_leave_without_their_peers():
+@pytest.mark.cuda
+def test_gpu_ranks_have_nccls_timeout_and_leave_without_their_peers(two_gpus):
     """A sound rank first lets its own queued work finish."""
-    assert launch(2, _as_on_gpus) == [([10, 10, 30], 3, False), ([10, 10, 30], 0, False)]
+    assert launch(2, _meet_and_leave_on_gpus) == [([10, 10, 30], 3, False), ([10, 10, 30], 0, False)]
 
 
 def torchrun(nodes, *options):
@@ -184,10 +184,10 @@ def test_stuck_loader_workers_do_not_outlive_their_rank(tmp_path, how):
     ],
 )
 def test_sigterm_to_the_process_group_saves_a_job_with_loader_workers(tmp_path, start):
-    program = torchrun(1, "--nproc-per-node=2") if start == "torchrun" else (sys.executable,)
+    program = (*torchrun(1, "--nproc-per-node=2"), "-m", "optforge") if start == "torchrun" else optforge_command()
     settings = (*SMALL, "data.workers=2", "schedule=constant", f"save.dir={tmp_path}/saved", "resume=auto")
     with subprocess.Popen(
-        [*program, "-m", "optforge", *settings, "steps=100000", *["sharding=ddp"] * (start in ("ddp", "torchrun"))],
+        [*program, *settings, "steps=100000", *["sharding=ddp"] * (start in ("ddp", "torchrun"))],
         cwd=tmp_path,
         env={**os.environ, "PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path]), "GLOO_SOCKET_IFNAME": "lo"},
         stdout=subprocess.PIPE,

@@ -1,7 +1,7 @@
-"""The values of CUDA's flash and memory-efficient attention, in fp32. The parameters are the operators' own.
+"""The values of CUDA's fused attention kernels, in fp32. The parameters are the operators' own.
 
-Both take (batch, length, heads, size), or with `cu_seqlens` one row of records that lie end to end. Either way the work
-is done record by record. What the real kernels would leave unwritten is NaN here: the rows that belong to no record,
+They take a batch of rows, or with `cu_seqlens` one row of records that lie end to end. Either way the work is done
+record by record. What the real kernels would leave unwritten is NaN here: the rows that belong to no record,
 and a record that is longer than the stated longest.
 """
 
@@ -67,7 +67,9 @@ class _Attention:
         query_gradient = torch.full(self.query.shape, torch.nan)
         key_gradient = torch.full(self.key.shape, torch.nan)
         value_gradient = torch.full(self.value.shape, torch.nan)
-        bias_gradient = None if self.bias is None else torch.zeros(self.bias.shape)
+        bias_gradient = None
+        if self.bias is not None:
+            bias_gradient = torch.zeros(len(self.query), self.query.shape[2], self.query.shape[1], self.key.shape[1])
         for record in self.records:
             query, key, value = self._operands(record)
             own_upstream = _heads_first(upstream[record.row, record.queries])
@@ -237,3 +239,27 @@ def efficient_backward(upstream, query, key, value, bias, out, cu_seqlens_q, cu_
     for record in attention.records:
         lse[record.row, :, record.queries] = lse_by_record[_lse_row(record, cu_seqlens_q), :, : record.length]
     return attention.backward(upstream, out, lse)
+
+
+# ---- cuDNN's attention, whose tensors are (batch, heads, length, size) ----
+
+
+def _cudnn(operands: list[Tensor], bias: Any, dropout: float, is_causal: bool, seed: Any, options: dict) -> _Attention:
+    operands = [operand.transpose(1, 2) for operand in operands]
+    if bias is not None:
+        bias = bias.expand(len(operands[0]), -1, -1, -1)
+    mask_type = _CAUSAL_FROM_TOP_LEFT if is_causal else 0
+    return _efficient(operands, bias, (None, None, None), dropout, mask_type, seed, options)
+
+
+def cudnn_forward(query, key, value, bias, _q, _k, max_q, max_k, wants_lse, dropout_p=0, is_causal=False, **options):
+    seed = _new_seed(dropout_p, 1)
+    output, lse = _cudnn([query, key, value], bias, dropout_p, is_causal, seed, options).forward()
+    return output.transpose(1, 2), lse, None, None, None, None, seed
+
+
+def cudnn_backward(upstream, query, key, value, out, lse, seed, _offset, bias, *rest, **options):
+    *_, dropout_p, is_causal = rest
+    attention = _cudnn([query, key, value], bias, dropout_p, is_causal, seed, options)
+    *gradients, _ = attention.backward(upstream.transpose(1, 2), out.transpose(1, 2), lse.squeeze(-1))
+    return [gradient.transpose(1, 2) for gradient in gradients]

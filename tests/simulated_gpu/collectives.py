@@ -1,7 +1,7 @@
 """Stands in for NCCL: the collectives of CUDA tensors are done by gloo, on the same memory.
 
 A process group still calls its CUDA back end "nccl", and one that has no other still refuses CPU tensors. gloo's own
-CUDA code is not used, since it copies to the host and waits, which NCCL does not.
+CUDA code is not used for it, since that copies to the host and waits, which NCCL does not.
 """
 
 import functools
@@ -16,7 +16,7 @@ from tests.simulated_gpu import graphs, log, values
 from tests.simulated_gpu.host import hide_from_dynamo, on_host
 
 _library = torch.library.Library("c10d", "IMPL")  # the kernels stay registered for as long as this lives
-_gloo_groups: dict[str, dist.ProcessGroup] = {}  # by the name of the NCCL group that each stands in for
+_gloo_groups: dict[Any, dist.ProcessGroup] = {}  # for each stand-in, a group that reaches it with CPU tensors
 
 
 def install() -> None:
@@ -28,7 +28,8 @@ def install() -> None:
             namespace, _, name = qualified_name.partition("::")
             if namespace == "c10d" and name != "check_for_nan":
                 op = getattr(torch.ops.c10d, name).default
-                _library.impl(op, functools.partial(_communicate, op), "CUDA", allow_override=True)
+                kernel = functools.partial(_communicate, op, torch.library.get_kernel(op, "CUDA"))
+                _library.impl(op, kernel, "CUDA", with_keyset=True, allow_override=True)
 
 
 def _create_backend(options: Any, nccl_options: Any) -> Any:
@@ -37,18 +38,21 @@ def _create_backend(options: Any, nccl_options: Any) -> Any:
     group = dist.ProcessGroup(*place)
     group._set_default_backend(dist.ProcessGroup.BackendType.GLOO)
     group._register_backend(torch.device("cpu"), dist.ProcessGroup.BackendType.GLOO, gloo)
-    _gloo_groups[options.group_id] = group
+    _gloo_groups[gloo] = group
     return gloo
 
 
-def _communicate(op: Any, *args: Any) -> Any:
+def _communicate(op: Any, original: Any, keys: Any, *args: Any) -> Any:
+    group_index = [argument.name for argument in op._schema.arguments].index("process_group")
+    backend = dist.ProcessGroup.unbox(args[group_index])._get_backend(torch.device("cuda"))
+    if backend not in _gloo_groups:
+        return original.call_boxed(keys, *args)  # the program has asked for gloo itself
+
     with torch._C.DisableTorchFunction():
         log.report()
         log.report(op, args, {}, None, [f"collective {op._opname}"])
         host_args = on_host(args)
-        group_index = [argument.name for argument in op._schema.arguments].index("process_group")
-        group_name = dist.ProcessGroup.unbox(args[group_index]).group_name
-        host_args[group_index] = _gloo_groups[group_name].boxed()
+        host_args[group_index] = _gloo_groups[backend].boxed()
 
         # Sends and receives must stay pending, or two ranks that both send first would wait for each other.
         if op._opname == "send":

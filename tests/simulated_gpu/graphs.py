@@ -11,16 +11,12 @@ from typing import Any
 import torch
 
 from tests.simulated_gpu import log, values
-from tests.simulated_gpu.host import hide_from_dynamo
-
-# What torch's random kernels add to the generator's offset, for tensors of up to some hundred thousand values.
-_OFFSET_PER_DRAW = 4
+from tests.simulated_gpu.host import hide_from_dynamo, unseen
 
 
 @dataclass
 class _Tape:
     work: list[Callable[[], None]] = field(default_factory=list)
-    draws: int = 0  # how many random operators were captured
     random_state: tuple[int, int] = (0, 0)  # the generator's seed and offset as the latest replay began
 
 
@@ -37,15 +33,13 @@ def run_or_record(work: Callable[[], None]) -> None:
 def next_random_state(generator: torch.Generator | None) -> Callable[[], tuple[int, int]]:
     """Returns a function that gives the seed and the offset from which the next random operator draws.
 
-    In a capture they are not known yet, since every replay draws anew.
+    In a capture the generator counts its offset from the start of the graph, and each replay begins at a new one.
     """
+    seed, offset = _random_state(generator)
     if not _is_recording():
-        state = _random_state(generator)
-        return lambda: state
+        return lambda: (seed, offset)
     tape = _recording
-    offset_in_graph = _OFFSET_PER_DRAW * tape.draws
-    tape.draws += 1
-    return lambda: (tape.random_state[0], tape.random_state[1] + offset_in_graph)
+    return lambda: (tape.random_state[0], tape.random_state[1] + offset)
 
 
 def install() -> None:
@@ -70,7 +64,7 @@ def install() -> None:
         launch(graph)
         log.report()
         if values.are_computed:
-            with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+            with unseen():
                 for work in tape.work:
                     work()
 
@@ -87,4 +81,5 @@ def _is_recording() -> bool:
 def _random_state(generator: torch.Generator | None) -> tuple[int, int]:
     if generator is None:
         generator = torch.cuda.default_generators[torch.cuda.current_device()]
-    return generator.initial_seed(), generator.get_offset()
+    seed, offset = generator.get_state().view(torch.int64).tolist()  # unlike get_offset, this works in a capture
+    return seed, offset

@@ -1,6 +1,7 @@
 """What the CPU needs in order to compute on the simulated GPU's memory."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -32,6 +33,17 @@ def on_host(value: Any) -> Any:
     if kind is torch.Generator:
         return None  # the CPU's default generator is seeded from it
     return value
+
+
+@contextmanager
+def unseen() -> Iterator[None]:
+    """Hides the simulator's own operators from the program's torch function modes, dispatch modes and profiler."""
+    torch.autograd._enable_record_function(False)
+    try:
+        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+            yield
+    finally:
+        torch.autograd._enable_record_function(True)
 
 
 def hide_from_dynamo(function: Callable[..., Any]) -> None:

@@ -39,7 +39,6 @@ def install(name: str, count: int = 1) -> None:
     stub.check_requirements()
     stub.load(GPUS[name], count)
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it as each kernel is defined
-    os.environ["TORCH_CUDNN_SDPA_DEPRIORITIZED"] = "1"
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # an interpreted kernel leaves its workers nothing to build
     # What Inductor makes for the interpreter is kept out of the cache that a real GPU would read.
     os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(stub.cache_folder() / "inductor"))
@@ -49,8 +48,8 @@ def install(name: str, count: int = 1) -> None:
     from tests.simulated_gpu import collectives, graphs, operators, triton_kernels
 
     torch.backends.cudnn.enabled = False  # the stub has no cuDNN
-    torch.backends.cuda.enable_cudnn_sdp(False)
-    torch.cuda._device_count_nvml = stub.device_count  # nor NVML
+    torch.backends.cuda.enable_cudnn_sdp(False)  # see cudnn.py
+    torch.cuda._device_count_nvml = stub.device_count  # torch would ask NVIDIA's management library
     operators.install()
     graphs.install()
     triton_kernels.install()

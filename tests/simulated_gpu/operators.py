@@ -18,8 +18,8 @@ from typing import Any
 
 import torch
 
-from tests.simulated_gpu import graphs, log, stub, values
-from tests.simulated_gpu.host import hide_from_dynamo, on_host
+from tests.simulated_gpu import cudnn, graphs, log, stub, values
+from tests.simulated_gpu.host import hide_from_dynamo, on_host, unseen
 from tests.simulated_gpu.references import REFERENCES
 
 aten = torch.ops.aten
@@ -28,6 +28,8 @@ aten = torch.ops.aten
 _LEFT_AS_THEY_ARE = {
     "_efficientzerotensor",
     "_fused_sdp_choice",
+    "_scaled_dot_product_cudnn_attention",
+    "_scaled_dot_product_cudnn_attention_backward",
     "_scaled_dot_product_efficient_attention",
     "_scaled_dot_product_efficient_attention_backward",
     "_scaled_dot_product_flash_attention",
@@ -53,6 +55,8 @@ _READING_BACK = {
     "unique_dim_consecutive",
 }
 _CPU_KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
+# With this key, which Inductor turns on, a call of the original would be dispatched to our kernel once more.
+_PYTHON_DISPATCHER = torch._C.DispatchKeySet(torch._C.DispatchKey.PythonDispatcher)
 
 # The 2 of `x * 2` reaches a Python kernel as a number, and torch refuses to pass a number on where a tensor is due.
 # This constructor of a C++ guard lifts that rule for the thread. It is the one private C++ symbol in use.
@@ -105,6 +109,7 @@ class _Kernel:
     def __init__(self, op: Any) -> None:
         self.op = op
         self.original = torch.library.get_kernel(op, "CUDA")
+        self.stand_in = cudnn.STAND_INS.get(op)
         self.reads_back = op._opname in _READING_BACK
         self.is_random = torch.Tag.nondeterministic_seeded in op.tags
         self.compute = REFERENCES.get(op) or _cpu_kernel(op)
@@ -120,13 +125,18 @@ class _Kernel:
             if needs_values and self._draws(args):
                 random_state = graphs.next_random_state(kwargs.get("generator"))
 
-            result = self._logged(functools.partial(_call, self.original, keys, *args, **kwargs), args, kwargs)
+            if self.stand_in:
+                launch = functools.partial(self.stand_in, *args, **kwargs)
+            else:
+                launch = functools.partial(_call, self.original, keys - _PYTHON_DISPATCHER, *args, **kwargs)
+            result = self._logged(launch, args, kwargs)
 
             if self.op is aten._local_scalar_dense.default:
                 return on_host(args[0]).item()
             if needs_values:
-                operands = on_host(args), on_host(kwargs), on_host(result)
-                graphs.run_or_record(functools.partial(self._write_values, *operands, random_state))
+                with unseen():
+                    operands = on_host(args), on_host(kwargs), on_host(result)
+                    graphs.run_or_record(functools.partial(self._write_values, *operands, random_state))
             return result
 
     def _logged(self, launch: Callable[[], Any], args: tuple, kwargs: dict[str, Any]) -> Any:
@@ -150,10 +160,10 @@ class _Kernel:
         """Attention counts as random in torch, but it draws only in its forward pass, and only with dropout."""
         if not self.is_random:
             return False
+        if "attention" not in self.op._opname:
+            return True
         given = dict(zip((argument.name for argument in self.op._schema.arguments), args, strict=False))
-        if "dropout_p" in given:
-            return given["dropout_p"] > 0 and "backward" not in self.op._opname
-        return True
+        return given.get("dropout_p", 0) > 0 and "backward" not in self.op._opname
 
     def _write_values(self, args: list, kwargs: dict[str, Any], results: Any, random_state: Any) -> None:
         with torch._C._AutoDispatchBelowADInplaceOrView(), torch._C._DisableAutocast():

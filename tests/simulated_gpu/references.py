@@ -197,6 +197,8 @@ REFERENCES: dict[Any, Callable[..., Any]] = {
     aten._flash_attention_backward.default: attention.flash_backward,
     aten._efficient_attention_forward.default: attention.efficient_forward,
     aten._efficient_attention_backward.default: attention.efficient_backward,
+    aten._cudnn_attention_forward.default: attention.cudnn_forward,
+    aten._cudnn_attention_backward.default: attention.cudnn_backward,
 }
 for _operator, _reference in _BY_OPERATOR.items():
     for _overload in _operator.overloads():

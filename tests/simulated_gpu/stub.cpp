@@ -65,6 +65,7 @@ struct State {
   Blocks pinned_blocks;
   std::map<int, size_t> used_bytes;  // by device
   std::map<const void *, const char *> kernel_names;
+  std::set<Handle> finished_events;  // those that the host has seen finished
   Capture capture;
   bool is_logging = false;
   std::string log;
@@ -217,6 +218,7 @@ int stub_device_count() {
 }
 
 void stub_set_logging(bool is_on) { state.is_logging = is_on; }
+void stub_note_kernel(const char *name) { note("kernel", name); }
 
 // The lines that were logged since the last call. The text is valid until this thread calls again.
 const char *stub_take_log() {
@@ -394,7 +396,6 @@ int cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int *blocks) { return
 
 int cudaStreamSynchronize(Handle stream) { return wait_for("stream", is_capturing(stream)); }
 int cudaDeviceSynchronize() { return wait_for("device", is_any_capturing()); }
-int cudaEventSynchronize() { return wait_for("event", is_any_capturing()); }
 int cudaEventElapsedTime(float *milliseconds) { return answer(milliseconds, 1); }
 int cudaStreamGetPriority(Handle, int *priority) { return answer(priority, 0); }
 
@@ -405,11 +406,25 @@ int cudaDeviceGetStreamPriorityRange(int *least, int *greatest) {
 
 int cudaEventRecord(Handle event, Handle stream) {
   Lock lock(state.mutex);
+  state.finished_events.erase(event);
   if (is_capturing(stream)) state.capture.events.insert(event);
   return cudaSuccess;
 }
 
 int cudaEventRecordWithFlags(Handle event, Handle stream) { return cudaEventRecord(event, stream); }
+
+int cudaEventQuery(Handle event) {
+  Lock lock(state.mutex);
+  state.finished_events.insert(event);
+  return cudaSuccess;
+}
+
+// Waiting for an event is no wait once a query has found it finished.
+int cudaEventSynchronize(Handle event) {
+  Lock lock(state.mutex);
+  if (state.finished_events.count(event)) return cudaSuccess;
+  return wait_for("event", state.capture.events.count(event) > 0);
+}
 
 // A stream joins a capture by waiting for one of its events.
 int cudaStreamWaitEvent(Handle stream, Handle event) {
@@ -532,7 +547,6 @@ SUCCEEDS(__cudaRegisterFatBinaryEnd)
 SUCCEEDS(__cudaRegisterVar)
 SUCCEEDS(__cudaUnregisterFatBinary)
 SUCCEEDS(cudaEventDestroy)
-SUCCEEDS(cudaEventQuery)
 SUCCEEDS(cudaFuncSetAttribute)
 SUCCEEDS(cudaGraphDestroy)
 SUCCEEDS(cudaGraphExecDestroy)

@@ -94,6 +94,10 @@ def set_logging(is_on: bool) -> None:
     _library.stub_set_logging(is_on)
 
 
+def note_kernel(name: str) -> None:
+    _library.stub_note_kernel(name.encode())
+
+
 def take_log() -> list[str]:
     """The launches, copies and waits since the last call."""
     return _library.stub_take_log().decode().splitlines()

@@ -14,8 +14,12 @@ from optforge.launch.launcher import launch
 from optforge.runtime.world import World
 from tests.simulated_gpu import GPUS, installed_gpu
 
+triton = pytest.importorskip("triton")  # torch brings it on Linux
+tl = triton.language
+
 pytestmark = pytest.mark.cuda
 aten = torch.ops.aten
+FUSED_ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.CUDNN_ATTENTION]
 
 
 def random(*shape, dtype=torch.bfloat16):
@@ -77,8 +81,6 @@ def test_rms_norm(shapes):
 
 @pytest.mark.gpus("a100", "h100")  # only the second has a kernel for it
 def test_grouped_matmul():
-    if torch.cuda.get_device_capability() < (8, 0):
-        pytest.skip("needs bf16")
     ends = torch.tensor([8, 8, 24], dtype=torch.int32, device="cuda")
     assert_same_with_gradients(
         lambda rows, weights: torch._grouped_mm(rows, weights, ends),
@@ -87,12 +89,12 @@ def test_grouped_matmul():
     )
 
 
-@pytest.mark.parametrize("backend", [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION], ids=str)
+@pytest.mark.parametrize("backend", FUSED_ATTENTION, ids=str)
 def test_causal_attention(backend):
     def attend(*operands):
         return F.scaled_dot_product_attention(*operands, is_causal=True, scale=0.3, enable_gqa=key_heads < 4)
 
-    key_heads = 2 if backend == SDPBackend.FLASH_ATTENTION else 4
+    key_heads = 4 if backend == SDPBackend.EFFICIENT_ATTENTION else 2
     operands = [random(2, 4, 12, 16), random(2, key_heads, 12, 16), random(2, key_heads, 12, 16)]
     assert_same_with_gradients(sdpa_kernel(backend)(attend), attend, operands)
 
@@ -124,7 +126,7 @@ def test_attention_within_records_and_a_window(kernel):
     assert_same_with_gradients(on_gpu, on_cpu, [random(16, 2, 16) for _ in range(3)])
 
 
-@pytest.mark.parametrize("backend", [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION], ids=str)
+@pytest.mark.parametrize("backend", FUSED_ATTENTION, ids=str)
 def test_attention_drops_the_same_weights_in_both_passes(backend):
     """With the identity for values, the output is the weights, and their sums are the values' gradient."""
     query = torch.zeros(1, 1, 32, 32, dtype=torch.float16, device="cuda")
@@ -229,6 +231,43 @@ def test_inductors_kernels_in_bf16():
         return normed.softmax(-1) * normed.sum(0)
 
     assert_same_with_gradients(torch.compile(block), block, [random(6, 48), random(48)], 0.02)
+
+
+def test_programs_that_disagree_after_a_store():
+    @triton.jit
+    def count_up(counts, total):
+        row = tl.program_id(0)
+        tl.store(counts + row, tl.load(counts + row) + 10)
+        tl.atomic_add(total, 1.0)
+        for _ in range(row % 3):
+            tl.store(counts + row, tl.load(counts + row) + 1)
+
+    counts = torch.zeros(300, device="cuda")
+    total = torch.zeros(1, dtype=torch.bfloat16, device="cuda")
+    count_up[(300,)](counts, total)
+    assert counts.tolist() == [10, 11, 12] * 100
+    assert total.item() == 256  # from there on, adding 1 is lost in bf16's rounding
+
+
+def test_tritons_operations_on_shapes():
+    @triton.jit
+    def kernel(source, products, sums, swapped, largest):
+        places = tl.program_id(0) * 256 + tl.arange(0, 16)[:, None] * 16 + tl.arange(0, 16)[None, :]
+        block = tl.load(source + places)
+        tl.store(products + places, tl.dot(block, block.T))
+        tl.store(sums + places, tl.cumsum(block.to(tl.float32), 1, reverse=True))
+        evens, odds = tl.split(tl.reshape(block, (16, 8, 2)))
+        tl.store(swapped + places, tl.reshape(tl.join(odds, evens), (16, 16)))
+        tl.store(largest + tl.program_id(0) * 16 + tl.arange(0, 16), tl.argmax(block, 0))
+
+    source = random(3, 16, 16)
+    products, sums, swapped = torch.empty(3, 3, 16, 16, device="cuda")
+    largest = torch.empty(3, 16, dtype=torch.int64, device="cuda")
+    kernel[(3,)](source.cuda(), products, sums, swapped, largest)
+    assert_close(products, source.float() @ source.float().mT, 1e-6)
+    assert_close(sums, source.float().flip(2).cumsum(2).flip(2), 1e-6)
+    assert_close(swapped, source.unflatten(2, (8, 2)).flip(3).flatten(2), 0)
+    assert torch.equal(largest.cpu(), source.argmax(1))
 
 
 def _communicate():

@@ -2,7 +2,7 @@
 
 NumPy has no bf16 and no fp8, so the interpreter holds them as integers. As it ships, it then adds and multiplies those
 integers, and gives wrong values with no error. Here each such operation widens its operands to fp32 and rounds its
-result back, as a GPU does. The interpreter also lacks libdevice, and it reduces one element at a time.
+result back, as a GPU does. The interpreter also lacks libdevice.
 """
 
 from collections.abc import Callable
@@ -14,7 +14,7 @@ import triton.language as tl
 from triton.language.extra import libdevice
 from triton.language.extra.cuda import libdevice as cuda_libdevice
 from triton.runtime import interpreter
-from triton.runtime.interpreter import InterpreterBuilder, ReduceOps, TensorHandle
+from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
 # By Triton's name for the type. The first dtype is the type itself, and the second holds its bits.
 _HELD_AS_BITS = {
@@ -33,14 +33,10 @@ _LIBDEVICE_RENAMED = {"div_rn": torch.div, "nearbyint": torch.round, "rint": tor
 def install() -> None:
     for name in ("binary_op", "unary_op", "create_fma"):
         setattr(InterpreterBuilder, name, _in_fp32(getattr(InterpreterBuilder, name)))
-    InterpreterBuilder.create_dot = _dot
     InterpreterBuilder.cast_impl = _cast
     InterpreterBuilder.create_fp_to_fp = _cast
     InterpreterBuilder.get_bf16 = lambda _, number: rounded(np.array([number]), tl.bfloat16)
     InterpreterBuilder.create_assert = _assert
-
-    ReduceOps.sum = _sum
-    ReduceOps.generic_reduce = _reduce_in_pairs
 
     functions = {name: getattr(torch, name) for name in _LIBDEVICE_AS_IN_TORCH} | _LIBDEVICE_RENAMED
     for name, function in functions.items():
@@ -62,7 +58,7 @@ def _is_held_as_bits(value: Any) -> bool:
     return isinstance(value, TensorHandle) and value.dtype.scalar.name in _HELD_AS_BITS
 
 
-def _widened(value: Any) -> Any:
+def widened(value: Any) -> Any:
     if not _is_held_as_bits(value):
         return value
     narrow_dtype, _ = _HELD_AS_BITS[value.dtype.scalar.name]
@@ -73,20 +69,15 @@ def _in_fp32(operation: Callable[..., TensorHandle]) -> Callable[..., TensorHand
     def mended(builder: Any, first: TensorHandle, *others: Any) -> TensorHandle:
         if not _is_held_as_bits(first):
             return operation(builder, first, *others)
-        result = operation(builder, _widened(first), *map(_widened, others))
+        result = operation(builder, widened(first), *map(widened, others))
         is_comparison = result.data.dtype == bool
         return result if is_comparison else rounded(result.data, first.dtype.scalar)
 
     return mended
 
 
-def _dot(_: Any, left: TensorHandle, right: TensorHandle, total: TensorHandle, *precision: Any) -> TensorHandle:
-    product = np.matmul(_widened(left).data, _widened(right).data, dtype=total.data.dtype)
-    return TensorHandle(product + total.data, total.dtype.scalar)
-
-
 def _cast(_: Any, value: TensorHandle, dtype: tl.dtype, *rounding: Any) -> TensorHandle:
-    return rounded(_widened(value).data, dtype.scalar)
+    return rounded(widened(value).data, dtype.scalar)
 
 
 def _assert(_: Any, condition: TensorHandle, message: str) -> None:
@@ -94,42 +85,12 @@ def _assert(_: Any, condition: TensorHandle, message: str) -> None:
         raise RuntimeError(f"CUDA error: device-side assert triggered: {message}")
 
 
-def _as_tensor(handle: TensorHandle, shape: tuple[int, ...]) -> tl.tensor:
-    """The interpreter holds a scalar as an array of one element."""
-    if not shape:
-        return tl.tensor(TensorHandle(handle.data.reshape(1), handle.dtype), handle.dtype)
-    return tl.tensor(TensorHandle(handle.data.reshape(shape), handle.dtype), tl.block_type(handle.dtype, list(shape)))
-
-
 def _from_torch(function: Callable[..., torch.Tensor]) -> Callable[..., tl.tensor]:
     def elementwise(*operands: Any) -> tl.tensor:
         operands = [interpreter.interpreter_semantic.to_tensor(operand) for operand in operands]
-        result = function(*(torch.from_numpy(np.array(_widened(operand.handle).data)) for operand in operands)).numpy()
+        result = function(*(torch.from_numpy(np.array(widened(operand.handle).data)) for operand in operands)).numpy()
         dtype = tl.int1 if result.dtype == bool else operands[0].dtype
-        is_block = any(operand.type.is_block() for operand in operands)
-        return _as_tensor(rounded(result, dtype), result.shape if is_block else ())
+        shape = list(result.shape[:-1])  # the last axis is that of the programs
+        return tl.tensor(rounded(result, dtype), tl.block_type(dtype, shape) if shape else dtype)
 
     return elementwise
-
-
-def _sum(reduction: ReduceOps, block: tl.tensor) -> tl.tensor:
-    total = np.asarray(_widened(block.handle).data.sum(reduction.axis, keepdims=reduction.keep_dims))
-    return _as_tensor(rounded(total, block.dtype), total.shape)
-
-
-def _reduce_in_pairs(reduction: ReduceOps, blocks: tuple[tl.tensor, ...]) -> list[tl.tensor]:
-    """Combines neighbours until one is left, with whole arrays at each round. A block's sizes are powers of two."""
-    final_shape = np.zeros(blocks[0].handle.data.shape).sum(reduction.axis, keepdims=reduction.keep_dims).shape
-    blocks, axis = reduction.unravel(blocks, reduction.axis)
-
-    def every_other(block: tl.tensor, first: int) -> tl.tensor:
-        array = block.handle.data
-        taken = array.take(np.arange(first, array.shape[axis], 2), axis)
-        return _as_tensor(TensorHandle(taken, block.dtype), taken.shape)
-
-    while blocks[0].handle.data.shape[axis] > 1:
-        lefts = [every_other(block, 0) for block in blocks]
-        rights = [every_other(block, 1) for block in blocks]
-        combined = reduction.combine_fn(*lefts, *rights)
-        blocks = combined if isinstance(combined, tuple) else (combined,)
-    return [_as_tensor(TensorHandle(block.handle.data, block.dtype), final_shape) for block in blocks]

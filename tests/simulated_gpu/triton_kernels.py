@@ -1,17 +1,12 @@
 """Launches of Triton kernels, Inductor's among them. Triton's interpreter computes their values.
 
-The interpreter runs a kernel's Python source on NumPy arrays, one program of the grid after another, and loads and
-stores through raw addresses. Device memory is host memory here, so it works on the CUDA tensors in place. A program
-takes about a millisecond whatever its size, so keep grids small. No kernel is compiled, and no race can show.
+The interpreter runs a kernel's Python source on NumPy arrays, and loads and stores through raw addresses. Device memory
+is host memory here, so it works on the CUDA tensors in place. No kernel is compiled, and no race can show.
+triton_arithmetic.py mends the interpreter's values, and triton_lockstep.py and triton_types.py make it quick.
 """
 
 import functools
-import importlib.abc
-import importlib.machinery
 import inspect
-import itertools
-import sys
-from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -19,19 +14,18 @@ import torch
 import triton.language as tl
 from triton.runtime import interpreter
 
-from tests.simulated_gpu import graphs, log, operators, triton_arithmetic, values
-from tests.simulated_gpu.host import hide_from_dynamo
+from tests.simulated_gpu import graphs, log, operators, triton_arithmetic, triton_lockstep, triton_types, values
+from tests.simulated_gpu.host import hide_from_dynamo, unseen
 
 _MAX_GRID_YZ = 65535
-_INDUCTOR_LAUNCHER = "torch._inductor.runtime.triton_heuristics"
 
 
 def install() -> None:
     triton_arithmetic.install()
+    triton_types.install()
     hide_from_dynamo(_launch)
     interpreter.InterpretedFunction.run = _launch
     interpreter.InterpretedFunction.__call__ = _call_from_kernel
-    sys.meta_path.insert(0, _WhenInductorLoads())
 
 
 def _launch(kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> None:
@@ -48,14 +42,15 @@ def _launch(kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> 
     if max(sizes[1:]) > _MAX_GRID_YZ:
         raise RuntimeError(f"Triton Error [CUDA]: invalid argument. The grid {sizes} is too large.")
 
-    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+    with unseen():
         converted = {name: _as_in_kernel(signature.parameters[name], value) for name, value in arguments.items()}
         if 0 in sizes:
             return
         operators.hand_over_log()
         log.report(kernel.fn, (), arguments, None, [f"kernel {kernel.fn.__name__}"])
         if values.are_computed and not operators.is_inside_operator():
-            graphs.run_or_record(functools.partial(_run_programs, kernel, sizes, converted))
+            program = functools.partial(kernel.rewrite(), **converted)
+            graphs.run_or_record(functools.partial(triton_lockstep.run_programs, program, sizes))
 
 
 @functools.cache
@@ -76,56 +71,5 @@ def _as_in_kernel(parameter: inspect.Parameter, value: Any) -> Any:
     return interpreter._implicit_cvt(value)
 
 
-def _run_programs(kernel: Any, grid: tuple[int, int, int], arguments: dict[str, Any]) -> None:
-    _interpret_the_language()
-    program = kernel.rewrite()
-    builder = interpreter.interpreter_builder
-    builder.set_grid_dim(*grid)
-    with np.errstate(all="ignore"):  # a GPU overflows in silence, above all in the lanes that are masked off
-        for program_ids in itertools.product(*map(range, grid)):
-            builder.set_grid_idx(*program_ids)
-            program(**arguments)
-
-
 def _call_from_kernel(function: Any, *args: Any, **kwargs: Any) -> Any:
     return function.rewrite()(*args, **kwargs)
-
-
-@functools.cache
-def _interpret_the_language() -> None:
-    """Points triton.language at the interpreter for good. Triton does so at every call, which is slow."""
-    sees_the_language = eval("lambda: None", {"tl": tl, "core": tl.core})
-    interpreter._patch_lang(sees_the_language)
-
-
-class _WhenInductorLoads(importlib.abc.MetaPathFinder):
-    """Inductor takes seconds to import, so it is adjusted only once a program has asked for it."""
-
-    def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
-        if name != _INDUCTOR_LAUNCHER:
-            return None
-        spec = importlib.machinery.PathFinder.find_spec(name, path)
-        execute = spec.loader.exec_module
-
-        def execute_and_adjust(module: ModuleType) -> None:
-            execute(module)
-            _launch_in_large_blocks(module.CachingAutotuner)
-
-        spec.loader.exec_module = execute_and_adjust
-        return spec
-
-
-def _launch_in_large_blocks(autotuner: Any) -> None:
-    """Inductor's kernels are right for any block size, and a few large programs are the quickest to interpret."""
-    launch = autotuner.run
-
-    def run(kernel: Any, *args: Any, **kwargs: Any) -> Any:
-        blocks = kernel.configs[0].kwargs
-        extents = kernel.size_hints or {}
-        if "XBLOCK" in blocks and "x" in extents and set(blocks) <= {"XBLOCK", "R0_BLOCK"}:
-            blocks["XBLOCK"] = max(1, min(4096, extents["x"], 2**18 // extents.get("r0_", 1)))
-            if "R0_BLOCK" in blocks:
-                blocks["R0_BLOCK"] = min(4096, extents["r0_"])
-        return launch(kernel, *args, **kwargs)
-
-    autotuner.run = run

@@ -1,4 +1,4 @@
-"""Decoding under the rules that hold on a GPU, checked on a CPU, and on a GPU where there is one."""
+"""Decoding under the rules that hold on a GPU: its attention kernels, CUDA graphs and Inductor's."""
 
 import pytest
 import torch
@@ -8,16 +8,12 @@ from optforge.interface import Interface
 from optforge.jobs import decoders
 from optforge.models.built import Built
 from optforge.models.decoding import Sampling
-from optforge.recipe.options.option import Machine
 from optforge.tasks import bench
-from optforge.techniques import graphs
-from optforge.training import inference as inference_module
 from optforge.training.inference import Inference
-from tests.cpu_graphs import CpuRecorder
-from tests.cuda_attention import cuda_attention_rules
-from tests.helpers import SMALL, job, recipe_of, small_gpt
+from tests.helpers import SMALL, attention_kernels_used, job, recipe_of, small_gpt, with_cudnn_attention
 
-CPU, HOPPER = torch.device("cpu"), Machine(True, (9, 0))
+CPU = torch.device("cpu")
+GPU = torch.device("cuda", 0)
 UNEVEN, EVEN = [[5, 9, 2, 40, 7], [3], [11, 12]], [[5, 9, 2], [3, 11, 12]]
 
 
@@ -54,49 +50,43 @@ def decode(make, prompts, *overrides, device=CPU):
         return torch.stack(steps, 1).tolist(), inference.applied
 
 
-@pytest.fixture
-def _on_hopper(monkeypatch):
-    monkeypatch.setattr(inference_module, "machine_of", lambda _: HOPPER)
-    monkeypatch.setattr(decoders, "machine_of", lambda _: HOPPER)
-    monkeypatch.setattr(graphs, "CudaRecorder", CpuRecorder)
-
-
-@pytest.mark.usefixtures("_on_hopper")
+@pytest.mark.cuda
 @pytest.mark.parametrize("captured", ["none", "step"])
 @pytest.mark.parametrize("prompts", [UNEVEN, EVEN, [[3]]], ids=["uneven", "even", "one token"])
 def test_flash_decodes_with_no_mask(prompts, captured):
-    expected, _ = decode(gpt, prompts, "precision=fp16", "attention=math")
-    with cuda_attention_rules() as picked:
-        tokens, _ = decode(gpt, prompts, "precision=fp16", "attention=flash", f"cuda_graphs={captured}")
+    expected, _ = decode(gpt, prompts, "precision=fp16", "attention=math", device=GPU)
+    with attention_kernels_used() as picked:
+        tokens, _ = decode(gpt, prompts, "precision=fp16", "attention=flash", f"cuda_graphs={captured}", device=GPU)
     assert tokens == expected and set(picked) == {"flash"}
 
 
-@pytest.mark.usefixtures("_on_hopper")
+@pytest.mark.cuda
 @pytest.mark.parametrize("make", [gpt, llama])
 def test_cudnn_is_not_preferred_for_a_cache_that_grows(make):
-    with cuda_attention_rules() as picked:
-        decode(make, UNEVEN, "precision=fp16")
+    with with_cudnn_attention(), attention_kernels_used() as picked:
+        decode(make, UNEVEN, "precision=fp16", device=GPU)
+        assert torch.backends.cuda.cudnn_sdp_enabled()
     assert picked and "cudnn" not in picked
-    assert torch.backends.cuda.cudnn_sdp_enabled()
 
 
-@pytest.mark.usefixtures("_on_hopper")
+@pytest.mark.cuda
 @pytest.mark.parametrize("make", [gpt, llama, bart])
 def test_cudnn_by_choice_sees_one_shape_in_every_step(make):
-    expected, _ = decode(make, UNEVEN, "precision=fp16", "attention=math")
-    with cuda_attention_rules() as picked, torch.profiler.profile(record_shapes=True) as profile:
-        tokens, _ = decode(make, UNEVEN, "precision=fp16", "attention=cudnn")
-    assert tokens == expected and set(picked) == {"cudnn"}
+    expected, _ = decode(make, UNEVEN, "precision=fp16", "attention=math", device=GPU)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True) as profile:
+        tokens, _ = decode(make, UNEVEN, "precision=fp16", "attention=cudnn", device=GPU)
+    kernels = {event.name for event in profile.events() if event.name.startswith("aten::_scaled_dot_product")}
+    assert tokens == expected and kernels == {"aten::_scaled_dot_product_cudnn_attention"}
     calls = [event for event in profile.events() if event.name == "aten::scaled_dot_product_attention"]
     # The prompt's, a step's, and that of a step on an encoder's output.
     assert len({str(call.input_shapes) for call in calls}) == 2 + (make is bart)
 
 
-@pytest.mark.usefixtures("_on_hopper")
+@pytest.mark.cuda
 def test_a_compiled_transformers_model_with_flash_is_refused():
     recipe = recipe_of("precision=bf16", "attention=flash", "compile_mode=default")
-    assert "attention=auto" in decoders.decoding_obstacle(llama(), recipe, CPU)
-    assert decoders.decoding_obstacle(gpt(), recipe, CPU) is None
+    assert "attention=auto" in decoders.decoding_obstacle(llama(), recipe, GPU)
+    assert decoders.decoding_obstacle(gpt(), recipe, GPU) is None
 
 
 def test_bench_keeps_its_training_figures_when_decoding_fails(tmp_path, monkeypatch):
@@ -133,28 +123,20 @@ def test_reduce_overhead_changes_only_static_inputs(monkeypatch, make):
     assert changed_and_static and all(changed and changed <= static for changed, static in changed_and_static)
 
 
+@pytest.mark.cuda
 def test_applied_says_when_inductor_made_no_cuda_graph():
     model = torch.nn.Linear(2, 2)
-    with Inference(model, recipe_of("compile_mode=reduce-overhead"), CPU) as inference, inference.running():
-        inference.target.compiled.inductor_cuda_graphs = True  # as on a GPU
+    with Inference(model, recipe_of("compile_mode=reduce-overhead"), GPU) as inference, inference.running():
+        model.cpu()
         assert inference.applied["inductor_cuda_graphs"]
         model(torch.ones(1, 2))  # Inductor skips a graph of CPU tensors
         assert not inference.applied["inductor_cuda_graphs"]
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize(
-    ("make", "overrides"),
-    [
-        (gpt, "precision=fp16 attention=flash"),
-        (gpt, "precision=fp16 attention=flash cuda_graphs=step"),
-        (gpt, "precision=fp16 attention=cudnn"),
-        (gpt, "precision=fp32 compile_mode=reduce-overhead"),
-        (llama, "precision=fp32 compile_mode=reduce-overhead"),
-    ],
-)
-def test_on_a_gpu(make, overrides):
-    precision, *_ = overrides = overrides.split()
-    tokens, applied = decode(make, UNEVEN, *overrides, device="cuda")
-    assert tokens == decode(make, UNEVEN, precision, "attention=math", device="cuda")[0]
-    assert applied["inductor_cuda_graphs"] == ("compile_mode=reduce-overhead" in overrides)
+@pytest.mark.thorough
+@pytest.mark.parametrize("make", [gpt, llama])
+def test_inductors_graphs_decode_the_same_tokens(make):
+    tokens, applied = decode(make, UNEVEN, "compile_mode=reduce-overhead", device=GPU)
+    assert tokens == decode(make, UNEVEN, "attention=math", device=GPU)[0]
+    assert applied["inductor_cuda_graphs"]

@@ -7,13 +7,11 @@ import torch
 import transformers
 from torch import nn
 from torch.nn import functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import optforge
 from optforge import RecipeError
-from tests.cpu_graphs import FlaggingCpuRecorder, NoHostReads
-from tests.cuda_attention import cuda_attention_rules
-from tests.helpers import Training, token_batches
-from tests.techniques.test_graphs import device  # noqa: F401
+from tests.helpers import Training, attention_kernels_used, never_waiting, token_batches
 
 SIZES = {"vocab_size": 67, "hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2}
 LONGROPE = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 4, "long_factor": [4.0] * 4}
@@ -55,24 +53,29 @@ def test_every_kind_of_mask_trains_as_it_does_unwrapped(name):
     training(name, "none", *EXTRAS).check("micro_batch=3", atol=1e-4)
 
 
+@pytest.mark.cuda
 @pytest.mark.parametrize(("name", "use_cache"), [*((name, False) for name in CONFIGS), ("llama", True)])
 def test_a_steady_forward_pass_reads_nothing(name, use_cache):
     extras = [extra for extra in EXTRAS if name != "longrope" or "position_ids" not in EXTRAS[extra]]
-    case = training(name, "none", *extras, model=lambda: causal(name, use_cache))
+    case = training(name, "none", *extras, model=lambda: causal(name, use_cache), device="cuda")
     first, *batches = case.batches()
     with case.start() as run, contextlib.ExitStack() as guard:
         run.step(*first)
-        run.model.base_model.register_forward_pre_hook(lambda *_: guard.enter_context(NoHostReads()) and None)
+        run.model.base_model.register_forward_pre_hook(lambda *_: guard.enter_context(never_waiting()) and None)
         run.model.base_model.register_forward_hook(lambda *_: guard.close())
         assert all(run.step(*batch).loss.isfinite() for batch in batches)
 
 
+@pytest.mark.cuda
 def test_only_padding_and_packing_cost_a_dense_mask():
-    case, kernels = training("llama", *EXTRAS), []
-    with cuda_attention_rules((8, 0)) as picked, case.start("precision=bf16", "micro_batch=3") as run:
+    case = training("llama", *EXTRAS, device="cuda")
+    kernels = []
+    before_hopper = sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
+    with before_hopper, case.start("precision=bf16", "micro_batch=3", "fusion.unpad=false") as run:
         for batch in case.batches():
-            run.step(*batch)
-            kernels.append(picked[-1])
+            with attention_kernels_used() as used:
+                run.step(*batch)
+            kernels.append(used[-1])
     assert kernels == ["flash"] * 4 + ["efficient"] * 2
 
 
@@ -99,35 +102,36 @@ def test_positions_and_masks_that_a_wrapper_makes_are_honoured():
     Training(model=Wrapper, batches=batches, loss_fn=None).check(atol=1e-4)
 
 
+@pytest.mark.cuda
 def test_transformers_is_left_as_it_was():
     masking, attention = transformers.masking_utils, F.scaled_dot_product_attention
     before = dict(vars(masking)), dict(masking.ALL_MASK_ATTENTION_FUNCTIONS)
-    with cuda_attention_rules():
-        training("llama", "none").under("attention=efficient")
+    training("llama", "none", device="cuda").under("attention=efficient")
     assert (dict(vars(masking)), dict(masking.ALL_MASK_ATTENTION_FUNCTIONS)) == before
     assert F.scaled_dot_product_attention is attention
 
 
 @pytest.mark.parametrize("name", ["llama", "eager"])
-def test_a_captured_step_follows_the_masks(device, name):  # noqa: F811
+@pytest.mark.cuda
+def test_a_captured_step_follows_the_masks(name):
     extras = ["ones"] * 4 + ["padded"] * 4 + ["ones"]
-    applied = training(name, *extras, device=device).check("cuda_graphs=step", "micro_batch=3", atol=1e-4).applied
+    applied = training(name, *extras, device="cuda").check("cuda_graphs=step", "micro_batch=3", atol=1e-4).applied
     assert (applied["captured_graphs"], applied["replays"]) == (2, 5)
 
 
 @pytest.mark.parametrize("extra", ["none", "ones"])
-def test_flash_attention_is_captured(device, extra):  # noqa: F811
-    with cuda_attention_rules():
-        outcome = training("llama", *[extra] * 4, device=device).under(
-            "cuda_graphs=step", "attention=flash", "precision=bf16"
-        )
+@pytest.mark.cuda
+def test_flash_attention_is_captured(extra):
+    case = training("llama", *[extra] * 4, device="cuda")
+    outcome = case.under("cuda_graphs=step", "attention=flash", "precision=bf16")
     assert outcome.applied["replays"] == 2
 
 
 @pytest.mark.parametrize("extra", ["none", "counting"])
-def test_a_capture_gives_the_blocks_what_the_warm_ups_did(device, extra):  # noqa: F811
+@pytest.mark.cuda
+def test_a_capture_gives_the_blocks_what_the_warm_ups_did(extra):
     """Or Dynamo would compile them anew inside it."""
-    case, masks = training("llama", *[extra] * 3, device=device), []
+    case, masks = training("llama", *[extra] * 3, device="cuda"), []
     with case.start("cuda_graphs=step") as run:
         note = lambda _, args, kwargs: masks.append(kwargs["attention_mask"])  # noqa: E731
         run.model.model.layers[0].register_forward_pre_hook(note, with_kwargs=True)
@@ -138,10 +142,9 @@ def test_a_capture_gives_the_blocks_what_the_warm_ups_did(device, extra):  # noq
 
 @pytest.mark.thorough
 @pytest.mark.parametrize("scope", ["block", "model"])
-def test_nothing_is_compiled_after_the_first_step(device, scope, monkeypatch):  # noqa: F811
-    if device == "cpu":
-        monkeypatch.setattr("optforge.techniques.graphs.CudaRecorder", FlaggingCpuRecorder)
-    case, graphs = training("gpt2", *["none"] * 4, device=device), []
+@pytest.mark.cuda
+def test_nothing_is_compiled_after_the_first_step(scope):
+    case, graphs = training("gpt2", *["none"] * 4, device="cuda"), []
     with case.start("compile_mode=default", f"compile_mode.scope={scope}", "cuda_graphs=step") as run:
         for batch in case.batches():
             run.step(*batch)
@@ -149,20 +152,22 @@ def test_nothing_is_compiled_after_the_first_step(device, scope, monkeypatch):  
     assert graphs[0] == graphs[-1] > 0
 
 
-def test_graphed_inference_of_a_transformers_model(device):  # noqa: F811
-    model, ids = causal("eager").to(device).eval(), token_batches(1)[0][0].to(device)
-    call = optforge.graphed(model, {"input_ids": ids, "attention_mask": ONES.to(device)})
-    padded = {"input_ids": ids, "attention_mask": PADDED.to(device)}
+@pytest.mark.cuda
+def test_graphed_inference_of_a_transformers_model():
+    model, ids = causal("eager").cuda().eval(), token_batches(1)[0][0].cuda()
+    call = optforge.graphed(model, {"input_ids": ids, "attention_mask": ONES.cuda()})
+    padded = {"input_ids": ids, "attention_mask": PADDED.cuda()}
     torch.testing.assert_close(call(**padded).logits, model(**padded).logits)
 
 
-def test_the_efficient_kernel_runs_grouped_queries(device):  # noqa: F811
-    case = training("llama", "none", "padded", device=device)
-    with cuda_attention_rules():
-        outcome = case.under("attention=efficient", "checkpointing=full")
+@pytest.mark.cuda
+def test_the_efficient_kernel_runs_grouped_queries():
+    case = training("llama", "none", "padded", device="cuda")
+    outcome = case.under("attention=efficient", "checkpointing=full")
     outcome.assert_equals(case.plain(), atol=1e-4)
 
 
-def test_flash_attention_with_padding_is_refused_with_the_cause(device):  # noqa: F811
-    with cuda_attention_rules(), pytest.raises(RecipeError, match=r"no padding.*Use attention=auto"):
-        training("llama", "padded", device=device).under("attention=flash", "precision=bf16")
+@pytest.mark.cuda
+def test_flash_attention_with_padding_is_refused_with_the_cause():
+    with pytest.raises(RecipeError, match=r"no padding.*Use attention=auto"):
+        training("llama", "padded", device="cuda").under("attention=flash", "precision=bf16")

@@ -9,6 +9,7 @@ import optforge
 from optforge import RecipeError
 from optforge.techniques.checkpointing import host_stash
 from tests.helpers import OnRanks, Training, recipe_of, small_gpt, token_batches
+from tests.kernel_checks import values_only_for_kernel_checks
 from tests.techniques.test_unpad import padded
 
 two = OnRanks(2)
@@ -61,7 +62,11 @@ def test_on_a_gpu_it_trains_the_same_in_less_memory():
     Training(device="cuda").check("checkpointing=offload", atol=1e-4)
     deep, peaks = Training(lambda: small_gpt(layers=48, width=64, context=512), device="cuda"), []
     for option in ("full", "offload"):
-        with deep.start(f"checkpointing={option}") as run, optforge.track_memory(torch.device("cuda")) as memory:
+        with (
+            values_only_for_kernel_checks(),
+            deep.start(f"checkpointing={option}") as run,
+            optforge.track_memory(torch.device("cuda")) as memory,
+        ):
             run.step(*token_batches(1, 32, 512)[0])
         peaks.append(memory.peak_bytes)
     assert peaks[1] < 0.75 * peaks[0]
