@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from optforge.kernels.checked import Kernel, Variant
+from optforge.kernels.flat import example_size
 
 ROOTS_AN_OCTAVE = 12
 MIDDLE_OCTAVE = -9  # so roots run from 5e-10 to 4,900, in steps of 6%
@@ -91,11 +92,10 @@ def _on_gpu(*arguments: Any) -> None:
 
 
 def _variant(weight: Tensor, gradient: Tensor, _: Tensor, gradient_scale: Tensor | None, *__: Any) -> Variant:
-    return weight.dtype, gradient.dtype, gradient_scale is not None
+    return example_size(weight), weight.dtype, gradient.dtype, gradient_scale is not None
 
 
-def _example(dtype: torch.dtype, gradient_dtype: torch.dtype, has_scale: bool) -> Any:
-    size = 1500
+def _example(size: int, dtype: torch.dtype, gradient_dtype: torch.dtype, has_scale: bool) -> Any:
     betas = 0.8, 0.9
     _, codes = advance_moments(torch.randn(size), torch.zeros(size, dtype=torch.int16), StepNumbers.at(1, betas, 0.1))
     scale = torch.tensor(2.0) if has_scale else None

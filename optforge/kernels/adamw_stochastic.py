@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from optforge.kernels.checked import Kernel, Variant
+from optforge.kernels.flat import example_size
 
 # Odd numbers with well-mixed bits, which fit an int32. Products wrap around.
 FIRST_MULTIPLIER = 0x7FEB352D
@@ -72,11 +73,11 @@ def _on_gpu(*arguments: Any) -> None:
 
 
 def _variant(_: Tensor, gradient: Tensor, *__: Any) -> Variant:
-    return (gradient.dtype,)
+    return example_size(gradient), gradient.dtype
 
 
-def _example(gradient_dtype: torch.dtype) -> Any:
-    weight, gradient, first, second = (torch.randn(1500).bfloat16() for _ in range(4))
+def _example(size: int, gradient_dtype: torch.dtype) -> Any:
+    weight, gradient, first, second = (torch.randn(size).bfloat16() for _ in range(4))
     return weight, gradient.to(gradient_dtype), first, second.abs(), torch.tensor(3.0), 0.5, 0.75, 0.8, 0.9, 0.1, 12345
 
 

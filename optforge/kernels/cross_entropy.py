@@ -11,8 +11,8 @@ from torch import Tensor
 
 from optforge.kernels.checked import Kernel, Variant
 
-_LOGITS_AT_ONCE = 8192
-_LOGITS_A_WARP = 512
+_LOGITS_AT_ONCE = 4096
+_LOGITS_A_WARP = 256  # with more, some variants spill registers
 _NO_LABEL = -1  # for Liger's `ignore_index`
 
 

@@ -32,20 +32,22 @@ def _dequantize_kernel(
     quantized, values, rows, BITS: tl.constexpr, COLUMNS: tl.constexpr, BLOCKS_A_ROW: tl.constexpr, BLOCKS: tl.constexpr
 ):
     BYTES_A_BLOCK: tl.constexpr = _BLOCK * BITS // 8
-    number = tl.program_id(0) * BLOCKS + tl.arange(0, BLOCKS)[:, None]
+    number = tl.program_id(0) * BLOCKS + tl.arange(0, BLOCKS)
     row = (number // BLOCKS_A_ROW).to(tl.int64)
     block = number % BLOCKS_A_ROW
-    inside = row < rows
-
     start = quantized + row * (BLOCKS_A_ROW * (BYTES_A_BLOCK + 2))
-    codes = tl.load(start + block * BYTES_A_BLOCK + tl.arange(0, BYTES_A_BLOCK)[None, :], inside, 0).to(tl.int32)
     scales = (start + BLOCKS_A_ROW * BYTES_A_BLOCK).to(tl.pointer_type(tl.bfloat16))
-    scale = tl.load(scales + block, inside).to(tl.float32)
+    scale = tl.load(scales + block, row < rows).to(tl.float32)
+
+    inside = (row < rows)[:, None]
+    first_code = (start + block * BYTES_A_BLOCK)[:, None]
+    codes = tl.load(first_code + tl.arange(0, BYTES_A_BLOCK)[None, :], inside, 0).to(tl.int32)
     levels = tl.interleave(_nf4_level(codes >> 4), _nf4_level(codes)) if BITS == 4 else codes.to(tl.float32)
 
-    column = block * _BLOCK + tl.arange(0, _BLOCK)[None, :]
-    rounded = (levels * scale).to(tl.bfloat16).to(tl.float32)
-    tl.store(values + row * COLUMNS + column, rounded.to(values.dtype.element_ty), inside & (column < COLUMNS))
+    column = block[:, None] * _BLOCK + tl.arange(0, _BLOCK)[None, :]
+    rounded = (levels * scale[:, None]).to(tl.bfloat16).to(tl.float32)
+    places = values + row[:, None] * COLUMNS + column
+    tl.store(places, rounded.to(values.dtype.element_ty), inside & (column < COLUMNS))
 
 
 @triton.jit

@@ -4,6 +4,13 @@ from torch import Tensor
 
 from optforge.runtime.trees import local
 
+_ALIGNMENT = 16  # Triton builds another kernel, with wider loads, for a size that this divides
+
+
+def example_size(like: Tensor) -> int:
+    """A small size that gets the same kernel as a flat tensor does."""
+    return 2512 + bool(len(like) % _ALIGNMENT)
+
 
 def flat_views(*tensors: Tensor) -> list[Tensor] | None:
     """Of this rank's parts, in the order of their memory. None unless all have the same layout, with no gaps."""

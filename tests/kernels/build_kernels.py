@@ -38,8 +38,8 @@ def usual_variants(half):
         (DEQUANTIZE, (4, 14336, half)),
         (DEQUANTIZE, (8, 4096, half)),
         (CROSS_ENTROPY, (128256, half, False, True)),
-        (ADAMW_8BIT, (WIDE, WIDE, True)),
-        (ADAMW_STOCHASTIC, (torch.bfloat16,)),
+        (ADAMW_8BIT, (2512, WIDE, WIDE, True)),
+        (ADAMW_STOCHASTIC, (2512, torch.bfloat16)),
     ]
 
 
@@ -58,7 +58,8 @@ def further_variants(half):
         (DEQUANTIZE, (4, 2100, half)),
         (CROSS_ENTROPY, (262208, half, True, True)),
         (CROSS_ENTROPY, (50304, WIDE, False, False)),
-        (ADAMW_8BIT, (torch.bfloat16, torch.bfloat16, False)),
+        (ADAMW_8BIT, (2513, torch.bfloat16, torch.bfloat16, False)),
+        (ADAMW_STOCHASTIC, (2513, torch.bfloat16)),
     ]
 
 
