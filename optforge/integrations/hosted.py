@@ -10,12 +10,14 @@ from torch import Tensor, nn
 from optforge.api import apply_recipe
 from optforge.errors import RecipeError
 from optforge.recipe.recipe import Recipe, check_is_recipe
+from optforge.runtime import private
 from optforge.runtime.trees import map_tensors
 from optforge.techniques.optimizers.joint import JointOptimizer
 from optforge.training.run import Run, saver_of, trainer_of, whole_weights_of
 from optforge.training.update import StepResult
 
 _LOSS_SCALE = "optforge_loss_scale"
+_READ_ON_HOST = ("attention_mask", "position_ids", "labels")  # the entries from which a run learns the padding
 
 
 def check_can_be_hosted(recipe: Recipe, accumulation: str) -> None:
@@ -40,6 +42,13 @@ def autocast_of(recipe: Recipe, device: torch.device) -> Any:
     return torch.autocast(device.type, getattr(torch, precision.compute_dtype)) if precision.in_half else ExitStack()
 
 
+def entries_read_on_host(batch: Any) -> dict[str, Tensor]:
+    """Those of a language model's batch that a run reads on the host, so that it never waits for the GPU."""
+    if not isinstance(batch, Mapping) or "input_ids" not in batch:
+        return {}
+    return {name: batch[name] for name in _READ_ON_HOST if isinstance(batch.get(name), Tensor)}
+
+
 class _Summed:
     """Stands for the loss: the trainer has weighted it already."""
 
@@ -57,18 +66,30 @@ class Hosted(JointOptimizer):
         self.last: StepResult | None = None
         self.grad_norm = torch.zeros((), device=device)  # of the last update, for a trainer that asks before it
         self._batch: Iterator[Any] = iter(())
+        self._originals: dict[Tensor, tuple[Tensor, int]] = {}  # of device copies, with each copy's version
         self._whole_state: dict[str, Any] | None = None
         self.trainer.passes.neighbours.allow(self)
         if stays_applied(recipe):
             vars(model)["load_state_dict"] = self._load_weights
             self.trainer.backend.patches.callback(vars(model).pop, "load_state_dict")
 
+    def note_transfer(self, originals: Mapping[str, Tensor], moved: Any) -> None:
+        """The trainer has moved the next batch to the device. `originals` are the entries that it had on the host."""
+        self._originals = {}
+        for name, tensor in entries_read_on_host(moved).items():
+            if name in originals and originals[name].is_cpu:
+                self._originals[tensor] = originals[name], private.version(tensor)
+
     def begin(self, batch: Any) -> Any:
-        """Returns it on the device. `backward` ends it."""
-        if self.recipe.fusion.unpad and isinstance(batch, Mapping) and "input_ids" in batch:
-            batch = map_tensors(Tensor.cpu, dict(batch))  # where its padding can be read
-        self._batch = self.run.microbatches(batch)
-        placed = next(self._batch)[0]
+        """Returns it on the device, and copies nothing that is there already. `backward` ends it."""
+        on_host = self._host_copies(batch)
+        passes = self.trainer.passes
+        passes.device_copies = {host: device for device, host in on_host.items()}
+        try:
+            self._batch = self.run.microbatches(map_tensors(lambda tensor: on_host.get(tensor, tensor), batch))
+            placed = next(self._batch)[0]
+        finally:
+            passes.device_copies = {}
         assert self.trainer.loss_counts is not None
         self.trainer.loss_counts.nominal = 1.0  # so that callbacks see gradients of the true size
         return placed
@@ -117,6 +138,22 @@ class Hosted(JointOptimizer):
         saver_of(self.run).optimizer_state().load_whole(state_dict)
         if (scale := self.trainer.updater.loss_scale) and _LOSS_SCALE in state_dict:
             scale.set(*state_dict[_LOSS_SCALE])
+
+    def _host_copies(self, batch: Any) -> dict[Tensor, Tensor]:
+        """For each entry on the GPU that the run reads on the host, a tensor there with the same values."""
+        originals = self._originals
+        self._originals = {}
+        copies = {}
+        for tensor in entries_read_on_host(batch).values():
+            if tensor.is_cpu:
+                continue
+            original, version = originals.get(tensor, (None, None))
+            if original is not None and version == private.version(tensor):
+                copies[tensor] = original
+            elif self.recipe.fusion.unpad:
+                # This rank never had these values on the host. One wait costs less than computing the padding.
+                copies[tensor] = tensor.cpu()
+        return copies
 
     def _load_weights(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
         return whole_weights_of(self.run).load(state_dict, strict)

@@ -8,10 +8,11 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from optforge.errors import RecipeError, import_extra
-from optforge.integrations.hosted import Hosted, autocast_of, check_can_be_hosted, stays_applied
+from optforge.integrations.hosted import Hosted, autocast_of, check_can_be_hosted, entries_read_on_host, stays_applied
 from optforge.recipe.recipe import Recipe
 from optforge.runtime import private
 from optforge.training.run import Run
@@ -45,6 +46,27 @@ def _agreed_clip(recipe: Recipe, limit: float | None, algorithm: Any) -> float |
     return limit or recipe.clip_norm
 
 
+class _WeightsStay(TorchFunctionMode):
+    """Inside it, `module.to(device)` moves everything but the parameters, which the run places one block at a time.
+
+    That call is also what sets a LightningModule's `device`, and what moves the state of its metrics.
+    """
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.to and isinstance(args[0], nn.Parameter):
+            return args[0]
+        return func(*args, **(kwargs or {}))
+
+
+def _has_own_transfer(trainer: Any) -> bool:
+    """Whether the user's code moves the batches, and so may change their values on the way."""
+    default = lightning.core.hooks.DataHooks.transfer_batch_to_device
+    for owner in (trainer.lightning_module, trainer.datamodule):
+        if owner is not None and getattr(owner.transfer_batch_to_device, "__func__", None) is not default:
+            return True
+    return False
+
+
 class RecipeStrategy(lightning.strategies.DDPStrategy):  # type: ignore[name-defined]
     precision_plugin: Any
 
@@ -70,12 +92,21 @@ class RecipeStrategy(lightning.strategies.DDPStrategy):  # type: ignore[name-def
         clip = _agreed_clip(recipe, trainer.gradient_clip_val, trainer.gradient_clip_algorithm)
         if self.world_size > 1 and private.syncs_batch_norm(self):
             raise RecipeError("Drop sync_batchnorm, and convert the module with SyncBatchNorm.convert_sync_batchnorm.")
+        with _WeightsStay():
+            module.to(self.root_device)
         self.setup_optimizers(trainer)
         self.hosted = Hosted(module, self.optimizers[0], replace(recipe, clip_norm=clip), self.root_device)
         self.run, self._given_plugin = self.hosted.run, self.precision_plugin
         self.precision_plugin = _Precision(self.hosted)
-        if not recipe.sharding.offloads:
-            module.to(self.root_device)  # the weights are there, but this sets its `device` and moves its metrics
+
+    def batch_to_device(self, batch: Any, *args: Any, **kwargs: Any) -> Any:
+        """Hooks and callbacks expect the batch on the device, so Lightning moves it, and the run keeps the original."""
+        originals = entries_read_on_host(batch)  # before the move, which changes a tokenizer's batch in place
+        moved = super().batch_to_device(batch, *args, **kwargs)
+        trainer = self.lightning_module.trainer
+        if self.hosted and trainer.training and not _has_own_transfer(trainer):
+            self.hosted.note_transfer(originals, moved)
+        return moved
 
     def training_step(self, batch: Any, *args: Any, **kwargs: Any) -> Any:
         assert self.hosted is not None

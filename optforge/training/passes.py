@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from optforge.errors import RecipeError
 from optforge.parallel.backend import Backend
 from optforge.parallel.buffers import BufferSync
 from optforge.runtime.scattered import gathered
-from optforge.runtime.trees import as_arguments
+from optforge.runtime.trees import as_arguments, map_tensors
 from optforge.techniques.attention.masks import known_masks
 from optforge.techniques.huggingface import pretrained_parts
 from optforge.techniques.unpad.unpadding import Unpadding
@@ -31,6 +32,8 @@ class Passes:
         self.buffers = BufferSync(self.model, backend.data_group)
         self.unpadding: Unpadding = target.unpadding
         self._deferring = target.vocabulary_loss.deferring if target.vocabulary_loss else nullcontext
+        # For inputs on the host that another trainer has copied to the device already, those copies.
+        self.device_copies: dict[Tensor, Tensor] = {}
 
     @contextmanager
     def running(self, micro_batch: MicroBatch) -> Iterator[MicroBatch]:
@@ -51,6 +54,9 @@ class Passes:
             yield placed
 
     def placed(self, micro_batch: MicroBatch) -> MicroBatch:
+        if self.device_copies:
+            inputs = map_tensors(lambda tensor: self.device_copies.get(tensor, tensor), micro_batch.inputs)
+            micro_batch = replace(micro_batch, inputs=inputs)
         return micro_batch.to(self.dtypes.device, None if self.dtypes.storage == torch.float32 else self.dtypes.storage)
 
     def output(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
