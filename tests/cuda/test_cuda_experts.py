@@ -4,11 +4,12 @@ import pytest
 import torch
 
 from optforge import RecipeError
+from optforge.techniques.experts import group_experts
+from optforge.techniques.patches import Patches
 from tests.cuda.test_cuda_unpad import name_of, waits
 from tests.helpers import Training
 from tests.parallel.sharing_models import decoder
 from tests.simulated_gpu import observing
-from tests.techniques.test_experts import gradients_of_experts
 
 pytestmark = pytest.mark.cuda
 LAYERS = 2
@@ -68,6 +69,27 @@ def test_selective_checkpointing_keeps_the_grouped_matmuls():
     assert count("selective") == count("none") == 6 * LAYERS
 
 
+def gradients_of_experts(dtype, device, tokens):
+    """Of gpt-oss's experts, for tokens that all choose all four of them. The weights and inputs are exact in bf16."""
+    torch.manual_seed(0)
+    module = decoder("gpt_oss").model.layers[0].mlp.experts.bfloat16().to(device, dtype)
+    hidden = torch.randn(tokens, 32).bfloat16().to(device, dtype).requires_grad_()
+    choices = torch.rand(tokens, 4).argsort(1).to(device)
+    with Patches() as patches:
+        group_experts(module, patches)
+        module(hidden, choices, torch.full((tokens, 4), 0.25, dtype=dtype, device=device)).float().sum().backward()
+    gradients = {name: weight.grad for name, weight in module.named_parameters()} | {"hidden": hidden.grad}
+    return {name: gradient.float().cpu() for name, gradient in gradients.items()}
+
+
+@pytest.mark.real_gpu("the simulated GPU adds in fp32 where a real one rounds after each atomic")
+def test_the_gradients_of_many_tokens_are_close_to_those_in_fp32():
+    found = gradients_of_experts(torch.bfloat16, "cuda", 1024)
+    exact = gradients_of_experts(torch.float32, "cpu", 1024)
+    for name in exact:
+        assert (found[name] - exact[name]).norm() < 0.01 * exact[name].norm(), name
+
+
 @pytest.mark.simulated_only
 @pytest.mark.gpus("a100", "h100")
 def test_no_gradient_is_summed_by_atomics_in_half_precision():
@@ -105,3 +127,8 @@ def test_a_block_compiles_as_one_graph():
     compiled = training.under("precision=bf16", "compile_mode=default")
     assert compiled.applied["blocks_compiled"] == LAYERS and not compiled.applied["graph_breaks"]
     assert compiled.update_error(training.under("precision=bf16"), training.start_weights()) < 0.05
+
+
+def test_the_operators_that_read_the_routing_are_marked_as_unsafe_for_cuda_graphs():
+    for name in ("group_ends_to_host", "grouped_product", "grouped_outer_product"):
+        assert torch.Tag.cudagraph_unsafe in getattr(torch.ops.optforge, name).default.tags

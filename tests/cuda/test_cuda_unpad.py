@@ -100,12 +100,19 @@ def waits(calls):
 
 
 @pytest.mark.simulated_only
-@pytest.mark.parametrize("form", ["padded", "packed"])
-@pytest.mark.parametrize("overrides", ["precision=fp32", "precision=bf16 checkpointing=full"])
+@pytest.mark.parametrize(
+    ("form", "overrides"),
+    [
+        ("right", "precision=fp32"),
+        ("left", "precision=bf16 checkpointing=full"),
+        ("packed", "precision=fp32 checkpointing=selective"),
+    ],
+)
 def test_the_kernel_is_told_the_longest_record_and_nothing_waits(form, overrides):
-    if form == "padded":
+    if form != "packed":
         tokens = torch.randint(3, 67, (4, 12))
         real = torch.arange(12) < torch.tensor([[5], [3], [4], [4]])
+        real = real.flip(1) if form == "left" else real
         batch = {"input_ids": tokens, "attention_mask": real.long()}, tokens.masked_fill(~real, -100)
     else:
         batch = packed_batch([5, 3, 4])

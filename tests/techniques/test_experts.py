@@ -4,8 +4,6 @@ import pytest
 import torch
 
 from optforge.runtime.private import TorchDispatchMode
-from optforge.techniques.experts import group_experts
-from optforge.techniques.patches import Patches
 from tests.helpers import SMALL, OnRanks, Training, good_job
 from tests.parallel.sharing_models import decoder, labelled_batches
 
@@ -58,30 +56,6 @@ def test_a_block_compiles_as_one_graph(family):
 def test_in_bf16():
     case = experts("qwen3_moe", num_experts_per_tok=6)  # so that rounding changes no token's experts
     assert case.under("precision=bf16").update_error(case.plain(), case.start_weights()) < 0.05
-
-
-def gradients_of_experts(dtype, device, tokens):
-    """Of gpt-oss's experts, for tokens that all choose all four of them. The weights and inputs are exact in bf16."""
-    torch.manual_seed(0)
-    module = decoder("gpt_oss").model.layers[0].mlp.experts.bfloat16().to(device, dtype)
-    hidden = torch.randn(tokens, 32).bfloat16().to(device, dtype).requires_grad_()
-    choices = torch.rand(tokens, 4).argsort(1).to(device)
-    with Patches() as patches:
-        group_experts(module, patches)
-        module(hidden, choices, torch.full((tokens, 4), 0.25, dtype=dtype, device=device)).float().sum().backward()
-    gradients = {name: weight.grad for name, weight in module.named_parameters()} | {"hidden": hidden.grad}
-    return {name: gradient.float().cpu() for name, gradient in gradients.items()}
-
-
-def test_the_biases_gradients_are_summed_in_fp32():
-    found, exact = (gradients_of_experts(dtype, "cpu", 1024) for dtype in (torch.bfloat16, torch.float32))
-    for name in exact:
-        assert (found[name] - exact[name]).norm() < 0.01 * exact[name].norm(), name
-
-
-def test_inductor_leaves_the_operators_that_read_the_routing_out_of_its_cuda_graphs():
-    for name in ("group_ends_to_host", "grouped_product", "grouped_outer_product"):
-        assert torch.Tag.cudagraph_unsafe in getattr(torch.ops.optforge, name).default.tags
 
 
 @two.case(

@@ -20,7 +20,6 @@ from optforge.tracing.operator_costs import work_of
 from optforge.tracing.operators import Op
 from tests.helpers import OnRanks, Training, small_gpt, token_batches
 from tests.models.test_pretrained import SIZES, TINY
-from tests.parallel.test_steady_step import no_host_reads
 
 two = OnRanks(2)
 MODELS = {name: TINY[name] for name in ("llama", "gpt2")} | {"ours": small_gpt}
@@ -203,16 +202,6 @@ def test_a_kernel_that_drops_other_weights_in_its_backward_pass_is_found(monkeyp
     assert check() is None
     monkeypatch.setattr(record_attention, "_TORCH_ATTENTION", drawing_twice)
     assert "dropout" in check()
-
-
-def test_a_steady_step_reads_nothing():
-    batches = own_loss_batches("left")
-    with padded(loss_fn=None).start() as run:
-        for inputs, _ in batches[:3]:
-            run.step(inputs)
-        with no_host_reads():
-            run.step(batches[3][0])
-        assert "unpad" in run.applied["fusions"]
 
 
 def test_compile_meets_few_shapes():

@@ -66,7 +66,7 @@ def attend_by_record(
         value = value * attends[:, None, None]
 
     if kind != "cpu":
-        max_seqlen = torch.sym_min(mask.shape[2], query.shape[0])
+        max_seqlen: Any = torch.sym_min(mask.shape[2], query.shape[0])  # the kernel refuses more than there are tokens
         mixed = _attend_on_gpu(query, key, value, cu_seqlens, max_seqlen, dropout, scale)
     elif dropout or value.shape[-1] != size:  # the CPU's flash kernel takes neither
         mixed = _attend_in_turn(query, key, value, cu_seqlens, dropout, scale)
