@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 import optforge
+from benchmarks.llama_contenders import time_lora
 from benchmarks.sft_contenders import fine_tune
 from optforge.interface import Interface
 from optforge.jobs.decoders import make_decoder
@@ -31,7 +32,7 @@ _RATE = 1e-4
 
 @dataclass(frozen=True)
 class Work:
-    model: str  # a hub id, "tiny_gpt", or "gpt2_shape" for GPT-2 124M with random weights
+    model: str  # a hub id, "tiny_gpt", or with random weights "gpt2_shape" or "llama3_8b_shape"
     batch: int
     length: int  # of a sample, or the new tokens when decoding
     precision: str = "fp32"
@@ -205,5 +206,12 @@ def decode(work: Work, name: str, overrides: list[str]) -> dict[str, Any]:
 if __name__ == "__main__":
     settings, contender, *recipe_overrides = sys.argv[1:]
     chosen = Work(**json.loads(settings))
-    job = fine_tune if chosen.records else decode if chosen.decodes else train
+    if chosen.records:
+        job = fine_tune
+    elif chosen.decodes:
+        job = decode
+    elif chosen.lora:
+        job = time_lora
+    else:
+        job = train
     print(json.dumps(job(chosen, contender, recipe_overrides)))

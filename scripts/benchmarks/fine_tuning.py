@@ -4,6 +4,7 @@ import json
 import math
 import os
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -31,21 +32,25 @@ def _work(lora: bool) -> Work:
     if not records.is_file():
         raise SystemExit(f"{records} is missing. Set RECORDS to a file of chats or of prompts with answers.")
     precision = "bf16" if private.cpu_has_native(torch.bfloat16) else "fp32"
-    return Work(SMOL, 8, 1024, precision, steps=2, records=str(records), lora=lora)
+    return Work(SMOL, 8, 1024, precision, steps=8, records=str(records), lora=lora)
 
 
 def _against_trl(lora: bool, rounds: int) -> list[Target]:
-    work, kind = _work(lora), "LoRA" if lora else "full fine-tuning"
-    title = f"SmolLM2, {kind}, {work.precision}, real tokens"
-    usual = Race(title, work, {name: Entry(name) for name in ("optforge", "TRL")})
-    ours, theirs = "optforge, packed", "TRL, packed"
-    packed = Race(title, work, {ours: Entry(ours, ("micro_batch=1",)), theirs: Entry(theirs)})
-    for race in (usual, packed):
-        print(race.run(rounds).table(), flush=True)
+    """TRL has two ways to skip the padding, and the machine decides which is the faster. Both are run.
+
+    Five records are about one packed row.
+    """
+    work = replace(_work(lora), batch=5)
+    kind = "LoRA" if lora else "full fine-tuning"
+    ours = "optforge, packed"
+    theirs = ["TRL, packed", "TRL, one record at a time"]
+    entries = {name: Entry(name) for name in (ours, *theirs)}
+    race = Race(f"SmolLM2, {kind}, {work.precision}, real tokens", work, entries)
+    print(race.run(rounds).table(), flush=True)
+    fastest = race.fastest(theirs)
     return [
-        Target(f"{kind}: real tokens/s over TRL's defaults", usual.ratio("optforge", "TRL"), 3),
-        Target(f"{kind}: real tokens/s over TRL at its fastest", packed.ratio(ours, theirs), 1.5),
-        Target(f"{kind}: tensor peak over TRL's at its fastest", packed.ratio(ours, theirs, "peak_bytes"), 1, True),
+        *(race.target(f"{kind}: real tokens/s over {name}", ours, name, 2.5 if lora else 1.5) for name in theirs),
+        Target(f"{kind}: tensor peak over {fastest}", race.ratio(ours, fastest, "peak_bytes"), 1, True),
     ]
 
 
@@ -57,12 +62,21 @@ def trl_full(rounds: int) -> list[Target]:
     return _against_trl(False, rounds)
 
 
+def trl_defaults(rounds: int) -> list[Target]:
+    """Both sides get the same batches, so their losses have to agree."""
+    work = _work(True)
+    entries = {name: Entry(name) for name in ("optforge", "TRL")}
+    race = Race(f"SmolLM2, LoRA, {work.precision}, real tokens", work, entries)
+    print(race.run(rounds).table(), flush=True)
+    return [race.target("LoRA: real tokens/s over TRL's defaults", "optforge", "TRL", 3)]
+
+
 def trl_with_recipe(rounds: int) -> list[Target]:
     """The recipe keeps its activations, so the trainer also runs without TRL's default checkpointing."""
     work, names = _work(False), ("SFTTrainer with a recipe", "SFTTrainer, no checkpointing", "SFTTrainer")
     race = Race(f"SmolLM2, {work.precision}, real tokens", work, {name: Entry(name) for name in names})
     print(race.run(rounds).table(), flush=True)
-    return [Target(f"{names[0]}: real tokens/s over {other}", race.ratio(names[0], other), 1.5) for other in names[1:]]
+    return [race.target(f"{names[0]}: real tokens/s over {other}", names[0], other, 1.5) for other in names[1:]]
 
 
 def unpadded_flops(rounds: int) -> list[Target]:
@@ -143,4 +157,4 @@ def adamw_8bit(rounds: int) -> list[Target]:
     ]
 
 
-SUITES = (trl_lora, trl_full, trl_with_recipe, unpadded_flops, nf4_bytes, adamw_8bit)
+SUITES = (trl_lora, trl_full, trl_defaults, trl_with_recipe, unpadded_flops, nf4_bytes, adamw_8bit)

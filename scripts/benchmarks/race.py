@@ -27,12 +27,16 @@ class Target:
     value: float
     bound: float
     at_most: bool = False
+    extremes: tuple[float, float] | None = None  # of the rounds whose median the value is
 
     def row(self) -> tuple[str, ...]:
         met = self.value <= self.bound if self.at_most else self.value >= self.bound
+        value = f"{self.value:,.3g}" if self.value < 1e3 else f"{self.value:,.0f}"
+        if self.extremes:
+            value += " ({:.3g} to {:.3g})".format(*self.extremes)
         return (
             self.what,
-            f"{self.value:,.3g}" if self.value < 1e3 else f"{self.value:,.0f}",
+            value,
             f"{'<=' if self.at_most else '>='} {self.bound:,g}",
             "met" if met else "MISSED",
         )
@@ -60,7 +64,15 @@ class Race:
 
     def ratio(self, label: str, other: str, key: str = "tokens_per_s") -> float:
         """The median of the rounds' own ratios, so that a slow spell of the machine hits both sides."""
-        return statistics.median(a[key] / b[key] for a, b in zip(self.rounds[label], self.rounds[other], strict=True))
+        return statistics.median(self._ratios(label, other, key))
+
+    def target(self, what: str, label: str, other: str, bound: float) -> Target:
+        """For a ratio of speeds, with its range."""
+        ratios = self._ratios(label, other, "tokens_per_s")
+        return Target(what, statistics.median(ratios), bound, extremes=(min(ratios), max(ratios)))
+
+    def _ratios(self, label: str, other: str, key: str) -> list[float]:
+        return [own[key] / theirs[key] for own, theirs in zip(self.rounds[label], self.rounds[other], strict=True)]
 
     def fastest(self, labels: Sequence[str]) -> str:
         return max(labels, key=self.median)

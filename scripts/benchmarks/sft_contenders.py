@@ -43,7 +43,9 @@ class _Meter:
             yield
             self.seconds.append(time.perf_counter() - started)
 
-    def figures(self, check: list[float]) -> dict[str, Any]:
+    def figures(self, check: list[float], fewest_timed: int) -> dict[str, Any]:
+        if len(self.seconds) < _UNTIMED + fewest_timed:
+            raise SystemExit(f"These records fill only {len(self.seconds)} updates. Set RECORDS to longer ones.")
         speed = sum(self.tokens[_UNTIMED:]) / sum(self.seconds[_UNTIMED:])
         memory = {"peak_bytes": self.memory.peak_bytes, "rss_bytes": peak_rss_bytes()}
         return {"tokens_per_s": speed, "warmup_s": self.seconds[0], "check": check} | memory
@@ -75,11 +77,17 @@ def with_optforge(work: Any, packs: bool, overrides: list[str]) -> dict[str, Any
                 inputs, target = samples.batch(indices)
                 meter.losses.append(run.step(inputs, target).loss.item())
             meter.tokens[-1], learned = int(samples.real_tokens(indices).sum()), learned + int((target != IGNORE).sum())
-    return meter.figures([learned] if packs else meter.losses)
+    return meter.figures([learned] if packs else meter.losses, work.steps)
 
 
-def with_trl(work: Any, fastest: bool, recipe: Any = None, checkpoints: bool = True) -> dict[str, Any]:
-    """It gets the same tokens and labels. Its fastest way with packed rows is one at a time: it masks their square."""
+def with_trl(
+    work: Any, fastest: bool, packs: bool = False, recipe: Any = None, checkpoints: bool = True
+) -> dict[str, Any]:
+    """It gets the same tokens and labels.
+
+    At its fastest it takes one row at a time: a record, which then needs no padding, or a packed row, whose whole
+    square it masks.
+    """
     import datasets
     import peft
     import transformers
@@ -92,8 +100,9 @@ def with_trl(work: Any, fastest: bool, recipe: Any = None, checkpoints: bool = T
     settings: dict[str, Any] = {"per_device_train_batch_size": work.batch, "bf16": bool(work.half)}
     settings |= {} if checkpoints else {"gradient_checkpointing": False}
     if fastest:
-        settings |= {"packing": True, "gradient_checkpointing": False, "loss_type": "chunked_nll"}
-        settings |= {"per_device_train_batch_size": 1, "gradient_accumulation_steps": _rows_an_update(work, records)}
+        rows_an_update = _rows_an_update(work, records) if packs else work.batch
+        settings |= {"packing": packs, "gradient_checkpointing": False, "loss_type": "chunked_nll"}
+        settings |= {"per_device_train_batch_size": 1, "gradient_accumulation_steps": rows_an_update}
         settings["model_init_kwargs"] = {"dtype": work.half if work.half and work.lora else torch.float32}
     meter, update, learned = _Meter(), ExitStack(), []
 
@@ -119,12 +128,14 @@ def with_trl(work: Any, fastest: bool, recipe: Any = None, checkpoints: bool = T
         adapters, data = peft.LoraConfig(**LORA) if work.lora else None, datasets.Dataset.from_dict(columns)
         trainer = with_recipe(Counting, recipe) if recipe else Counting
         trainer(work.model, config, train_dataset=data, peft_config=adapters, callbacks=[Timing()]).train()
-    return meter.figures([sum(learned)] if fastest else meter.losses)
+    return meter.figures([sum(learned)] if fastest else meter.losses, work.steps)
 
 
 def fine_tune(work: Any, name: str, overrides: list[str]) -> dict[str, Any]:
     packs = name.endswith("packed")
     if name.startswith("SFTTrainer"):
         recipe = optforge.load_recipe(f"precision={work.precision}", *overrides) if "recipe" in name else None
-        return with_trl(work, False, recipe, checkpoints=name == "SFTTrainer")
-    return with_trl(work, packs) if name.startswith("TRL") else with_optforge(work, packs, overrides)
+        return with_trl(work, False, recipe=recipe, checkpoints=name == "SFTTrainer")
+    if name.startswith("TRL"):
+        return with_trl(work, fastest=name != "TRL", packs=packs)
+    return with_optforge(work, packs, overrides)

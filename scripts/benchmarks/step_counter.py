@@ -4,17 +4,13 @@ A launch is a kernel, a call of cuBLAS, a copy or a memset. The bytes are those 
 reading and once for writing, as if no cache held any.
 """
 
-import contextlib
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-import transformers
-from torch import nn
 
-import optforge
+from benchmarks.llama_contenders import WARM_UP_STEPS, build_llama, make_optimizer, one_row, training
 from optforge.models.partial import add_lora
 from optforge.runtime import private
 from optforge.runtime.trees import tensors_in
@@ -22,16 +18,6 @@ from tests.kernel_checks import values_only_for_kernel_checks
 from tests.simulated_gpu import Call, observing
 
 _TOKENS = 2048
-_WARM_UP_STEPS = 2
-_LLAMA_3_8B = {
-    "vocab_size": 128256,
-    "hidden_size": 4096,
-    "intermediate_size": 14336,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "use_cache": False,
-}
 # A Triton kernel has no schema. These read and write the same memory, as do Inductor's arguments named in_out.
 _IN_PLACE = {
     "_swiglu_backward_kernel": ("a_ptr", "b_ptr"),
@@ -107,63 +93,20 @@ class Counts:
         return sum(self.by_operator.values(), Counter())
 
 
-def _build(lora: bool) -> nn.Module:
-    """On the host, in memory that is never touched, as a user has it before it goes to the GPU."""
-    with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(
-            transformers.LlamaConfig(**_LLAMA_3_8B), dtype=torch.bfloat16
-        )
-    model.to_empty(device="cpu")
-    return add_lora(model, 16, "causal") if lora else model
-
-
-@contextlib.contextmanager
-def _under_recipe(model: nn.Module, optimizer: Any, overrides: tuple[str, ...]) -> Iterator[Callable[[Any], Any]]:
-    recipe = optforge.load_recipe("precision=bf16", *overrides)
-    with optforge.apply_recipe(model, optimizer, recipe, device="cuda") as run:
-        yield run.step
-        if not_fused := run.applied.get("not_fused"):
-            raise SystemExit(f"This is not the step that a GPU would run: {not_fused}")
-
-
-@contextlib.contextmanager
-def _plain_loop(model: nn.Module, optimizer: Any) -> Iterator[Callable[[Any], Any]]:
-    """What the transformers Trainer runs for bf16, with no clipping."""
-
-    def step(batch: dict[str, torch.Tensor]) -> None:
-        on_gpu = {key: value.pin_memory().cuda(non_blocking=True) for key, value in batch.items()}
-        with torch.autocast("cuda", torch.bfloat16):
-            loss = model(**on_gpu).loss
-        loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-
-    yield step
-
-
 def count_case(
     contender: str, overrides: tuple[str, ...], optimizer_name: str, lora: bool, verbose: bool
 ) -> dict[str, float]:
-    if "Liger" in contender:
-        from liger_kernel.transformers import apply_liger_kernel_to_llama
-
-        apply_liger_kernel_to_llama()
     counts = Counts()
-    tokens = torch.randint(1000, (1, _TOKENS))
-    batch = {"input_ids": tokens, "labels": tokens}
+    batch = one_row(_TOKENS)
     with values_only_for_kernel_checks():
-        model = _build(lora)
-        trained = [weight for weight in model.parameters() if weight.requires_grad]
-        weights = sum(weight.numel() for weight in trained)
-        if contender == "optforge":
-            optimizer = (optforge.AdamW8bit if optimizer_name == "adamw_8bit" else torch.optim.AdamW)(trained)
-            training = _under_recipe(model, optimizer, overrides)
-        else:
-            model.cuda()
-            optimizer = torch.optim.AdamW(trained, fused=True)
-            training = _plain_loop(model, optimizer)
-        with training as step:
-            for _ in range(_WARM_UP_STEPS):
+        # On the host, as a user has it before it goes to the GPU, but in memory that is never touched.
+        model = build_llama(contender, "meta").to_empty(device="cpu")
+        if lora:
+            model = add_lora(model, 16, "causal")
+        weights = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
+        optimizer = make_optimizer(model, optimizer_name)
+        with training(contender, model, optimizer, overrides) as step:
+            for _ in range(WARM_UP_STEPS):
                 step(batch)
             counts.watch(optimizer)
             with observing(counts):

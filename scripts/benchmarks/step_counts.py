@@ -10,6 +10,7 @@ import subprocess
 import sys
 from typing import Any, NamedTuple
 
+from benchmarks.llama_contenders import LIGER, OPTFORGE, PEFT
 from benchmarks.race import Target, markdown
 
 GIB = 2**30
@@ -31,14 +32,14 @@ class Case(NamedTuple):
 
 STOCHASTIC = "precision=bf16_true", "precision.rounding=stochastic"
 CASES = {
-    "lora": Case("optforge"),
-    "peft": Case("transformers with PEFT"),
-    "liger": Case("transformers with PEFT and Liger"),
-    "qlora": Case("optforge", ("quantization=nf4",)),
-    "qlora_checkpointed": Case("optforge", ("quantization=nf4", "checkpointing=full")),
-    "lora_compiled": Case("optforge", ("compile_mode=default",)),
-    "adamw_8bit": Case("optforge", ("checkpointing=full",), "adamw_8bit", lora=False),
-    "stochastic": Case("optforge", (*STOCHASTIC, "checkpointing=full"), lora=False),
+    "lora": Case(OPTFORGE),
+    "peft": Case(PEFT),
+    "liger": Case(LIGER),
+    "qlora": Case(OPTFORGE, ("quantization=nf4",)),
+    "qlora_checkpointed": Case(OPTFORGE, ("quantization=nf4", "checkpointing=full")),
+    "lora_compiled": Case(OPTFORGE, ("compile_mode=default",)),
+    "adamw_8bit": Case(OPTFORGE, ("checkpointing=full",), "adamw_8bit", lora=False),
+    "stochastic": Case(OPTFORGE, (*STOCHASTIC, "checkpointing=full"), lora=False),
 }
 
 

@@ -12,6 +12,7 @@ from benchmarks import fine_tuning
 from benchmarks.contenders import Work
 from benchmarks.gpu_fine_tuning import gpu_fine_tune
 from benchmarks.gpu_large import gpu_large
+from benchmarks.llama_contenders import LIGER, OPTFORGE
 from benchmarks.race import Entry, Race, Target, markdown
 from optforge.models.built import class_loss, token_loss
 from optforge.models.encoder import Encoder
@@ -101,9 +102,7 @@ def decode(rounds: int) -> list[Target]:
         work = Work(GPT2, batch, 128, steps=1, decodes=True)
         race = _shown(Race(f"GPT-2 decoding, fp32, batch {batch}", work, _entries("optforge", "transformers")), rounds)
         _share_of_memory_ceiling(race)
-        targets.append(
-            Target(f"decoding, batch {batch}: tokens/s over generate", race.ratio("optforge", "transformers"), 2)
-        )
+        targets.append(race.target(f"decoding, batch {batch}: tokens/s over generate", "optforge", "transformers", 2))
     return targets
 
 
@@ -186,6 +185,15 @@ def gpu_train(rounds: int) -> list[Target]:
     ]
 
 
+def gpu_lora(rounds: int) -> list[Target]:
+    work = Work("llama3_8b_shape", 1, 2048, "bf16", "cuda", steps=10, lora=True)
+    race = _shown(Race("Llama 3 8B, LoRA, bf16, 2,048 tokens, uncompiled", work, _entries(OPTFORGE, LIGER)), rounds)
+    return [
+        Target("Llama 3 8B LoRA: real tokens/s (the bound is an H100's)", race.median(OPTFORGE), 14_000),
+        race.target("Llama 3 8B LoRA: real tokens/s over PEFT with Liger", OPTFORGE, LIGER, 1.2),
+    ]
+
+
 def gpu_decode(rounds: int) -> list[Target]:
     work = Work("gpt2_shape", 1, 128, "bf16", "cuda", steps=3, decodes=True)
     race = _shown(
@@ -213,7 +221,9 @@ CPU_SUITES = {
     for suite in (train, train_compiled, widened, decode, decode_avx2, overhead, checkpointing, long_sequences)
 }
 CPU_SUITES |= {suite.__name__: suite for suite in fine_tuning.SUITES}
-GPU_SUITES = {suite.__name__: suite for suite in (gpu_train, gpu_fine_tune, gpu_large, gpu_decode, gpu_graphs)}
+GPU_SUITES = {
+    suite.__name__: suite for suite in (gpu_train, gpu_lora, gpu_fine_tune, gpu_large, gpu_decode, gpu_graphs)
+}
 HEADER = ("target", "measured", "must be", "result")
 
 
