@@ -8,7 +8,7 @@ import torch
 from optforge.models import built
 from optforge.techniques.fusions import chunked_loss
 from optforge.techniques.unpad import unpadding
-from optforge.techniques.unpad.evidence import against_kernel
+from optforge.techniques.unpad.evidence import against_dropout, against_kernel
 from optforge.techniques.unpad.record_attention import as_mask, attend_by_record
 from optforge.techniques.unpad.rows import rounded_up
 from tests.helpers import Training, small_gpt, token_batches
@@ -164,6 +164,14 @@ def test_a_layer_launches_nothing_but_the_attention_kernels(dtype, key_heads):
     computing = [op.base for op in seen.ops if not op.operator.is_view]
     kind = "flash" if dtype == torch.bfloat16 else "efficient"
     assert computing == [f"_{kind}_attention_forward", f"_{kind}_attention_backward"]
+
+
+def test_flash_attention_passes_the_check_of_its_dropout():
+    if torch.cuda.get_device_capability() < (8, 0):
+        pytest.skip("this GPU has no flash attention")
+    state = torch.cuda.get_rng_state()
+    assert against_dropout.__wrapped__(torch.device("cuda", 0), torch.bfloat16, 64, 64) is None
+    assert torch.equal(torch.cuda.get_rng_state(), state)
 
 
 def test_a_model_with_attention_dropout_stays_padded_if_the_kernel_gets_its_gradient_wrong(monkeypatch):
