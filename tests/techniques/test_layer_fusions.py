@@ -21,6 +21,7 @@ FAMILIES = {
     "olmo2": (ALL, {}),  # rounds after the weight
     "glm4": (ALL, {}),  # turns adjacent features, and only half of them
     "deepseek_v3": (ALL, _LATENT | {"num_key_value_heads": 4}),  # reads adjacent features, and writes halves
+    "llama4_text": (ALL, {"intermediate_size_mlp": 48, "num_local_experts": 2}),  # a table of complex numbers
     "lfm2": (ALL, {}),  # other names, and no activation module
     "cohere": ({"rotary", "gated_mlp"}, {}),  # a LayerNorm
     "gpt_oss": ({"norm", "rotary"}, {"num_local_experts": 4, "num_experts_per_tok": 2}),  # tables of half the width

@@ -7,6 +7,7 @@ the layer returns what the last returned. The projections are still called as mo
 
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from optforge.kernels import private
@@ -26,6 +27,15 @@ class _GatedMlp(NamedTuple):
     gate_is_first: bool
     activation: str
     down: str
+
+
+class _Observed(NamedTuple):
+    """One call of a layer whose projections are stand-ins."""
+
+    inputs: Tensor
+    got: dict[str, Tensor]  # by each projection, in the order of their calls
+    gave: dict[str, Tensor]
+    result: Tensor
 
 
 class _StandIn(nn.Module):
@@ -95,38 +105,52 @@ def _looks_gated(module: nn.Module) -> bool:
 
 
 def _parity_check(module: nn.Module) -> _GatedMlp | None:
-    found = {_observe(module, training) for training in (True, False)}
-    return found.pop() if len(found) == 1 else None
+    found = {_form_of(_observe(module, training, torch.float32)) for training in (True, False)}
+    if len(found) > 1:
+        return None
+    for dtype in (torch.bfloat16, torch.float16):
+        seen = _observe(module, True, dtype)
+        if seen is None or any(tensor.dtype != dtype for tensor in (seen.result, *seen.got.values())):
+            return None
+    return found.pop()
 
 
-def _observe(module: nn.Module, training: bool) -> _GatedMlp | None:
+def _observe(module: nn.Module, training: bool, dtype: torch.dtype) -> _Observed | None:
+    """None unless the layer calls each projection once, and returns a tensor."""
     sizes = {name: _sizes(child) for name, child in _projections(module).items()}
     tokens = -(-_FEWEST_VALUES // min(outputs for _, outputs in sizes.values()))
-    outputs = {}
+    gave = {}
     for number, (name, (_, width)) in enumerate(sizes.items()):
         values = parity.random_values(len(sizes), 2, tokens, width)[number]
         values[1] *= 1000  # so that a clamp shows
-        outputs[name] = values
+        gave[name] = values.to(dtype)
     calls: list[tuple[str, Tensor]] = []
-    parts: dict[str, nn.Module] = {name: _StandIn(name, output, calls) for name, output in outputs.items()}
+    parts: dict[str, nn.Module] = {name: _StandIn(name, output, calls) for name, output in gave.items()}
     parts |= {name: private.copy_with(child, {}) for name, child in _skipped_children(module).items()}
     copy = private.copy_with(module, parts).train(training)
-    inputs = parity.random_values(2, tokens, min(inner for inner, _ in sizes.values()))
+    inputs = parity.random_values(2, tokens, min(inner for inner, _ in sizes.values())).to(dtype)
     result = parity.outcome_of(copy.forward, inputs.clone())
-    if sorted(name for name, _ in calls) != sorted(sizes):
+    if not isinstance(result, Tensor) or sorted(name for name, _ in calls) != sorted(sizes):
         return None
+    return _Observed(inputs, dict(calls), gave, result)
 
-    *first, (down, middle) = calls
-    if not parity.agree(result, outputs[down]) or not all(parity.agree(seen, inputs) for _, seen in first):
+
+def _form_of(seen: _Observed | None) -> _GatedMlp | None:
+    if seen is None:
         return None
-    names = tuple(name for name, _ in first)
+    *first, down = seen.got
+    if not parity.agree(seen.result, seen.gave[down]):
+        return None
+    if not all(parity.agree(seen.got[name], seen.inputs) for name in first):
+        return None
+    middle = seen.got[down]
     for gate_is_first in (True, False):
-        gate, up = _gate_and_up([outputs[name] for name in names], gate_is_first)
+        gate, up = _gate_and_up([seen.gave[name] for name in first], gate_is_first)
         if not gate.shape == up.shape == middle.shape:
             return None
         for activation, function in ACTIVATIONS.items():
             if parity.agree(middle / up, function(gate)):
-                return _GatedMlp(names, gate_is_first, activation, down)
+                return _GatedMlp(tuple(first), gate_is_first, activation, down)
     return None
 
 

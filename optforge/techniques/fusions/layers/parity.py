@@ -43,11 +43,7 @@ def is_plain_float(tensor: Any) -> bool:
 
 
 def takes_one_input(module: nn.Module) -> bool:
-    try:
-        inspect.signature(type(module).forward).bind(module, None)
-    except TypeError:
-        return False
-    return True
+    return len(inspect.signature(type(module).forward).parameters) == 2
 
 
 def settings_of(module: nn.Module) -> Settings:

@@ -1,8 +1,9 @@
 """fusion.rotary: the function with which attention applies rotary positions runs as kernels/rotary.py.
 
 In `transformers` that function is no layer. It is a global of each family's file, which the attention's forward method
-calls as `apply(query, key, cos, sin)` or `apply(x, cos, sin)`. So for as long as that method runs, the global is
-replaced by a `_FusedRotary`. At any other time, and so for any other model, it is the family's own.
+calls as `apply(query, key, cos, sin)`, `apply(x, cos, sin)` or `apply(query, key, freqs_cis)`, where the last is the
+complex table `cos + i sin`. So for as long as that method runs, the global is replaced by a `_FusedRotary`. At any
+other time, and so for any other model, it is the family's own.
 
 The parity check runs once for each *signature* of a call: its dtypes, its head size and its further arguments. It tries
 every form that the kernel knows, with tables of random numbers.
@@ -36,6 +37,7 @@ class _Signature(NamedTuple):
     table_ndim: int
     table_width: int
     table_dtype: torch.dtype
+    is_complex: bool  # whether it gets the two tables as one
     args: tuple[Any, ...] = ()
     kwargs: tuple[tuple[str, Any], ...] = ()
 
@@ -72,7 +74,7 @@ def _unknown_form(name: str) -> str:
 
 
 def _rotary_functions(kind: type[nn.Module]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The globals of a class's forward method, and those among them that it names and that take `cos` and `sin`."""
+    """The globals of a class's forward method, and those among them that it names and that take tables."""
     forward = inspect.unwrap(kind.forward)
     if not inspect.isfunction(forward):
         return {}, {}
@@ -82,7 +84,10 @@ def _rotary_functions(kind: type[nn.Module]) -> tuple[dict[str, Any], dict[str, 
         # With the `kernels` package installed, transformers wraps the function in a module.
         function = value.forward if isinstance(value, nn.Module) else value
         function = getattr(function, "__func__", function)
-        takes_tables = inspect.isfunction(function) and {"cos", "sin"} <= set(inspect.signature(function).parameters)
+        if not inspect.isfunction(function):
+            continue
+        parameters = set(inspect.signature(function).parameters)
+        takes_tables = {"cos", "sin"} <= parameters or "freqs_cis" in parameters
         if takes_tables and parity.only_computes(function):
             found[name] = value
     return forward.__globals__, found
@@ -111,10 +116,14 @@ class _FusedRotary:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         tensors = list(itertools.takewhile(torch.is_tensor, args))
+        further = args[len(tensors) :]
+        is_complex = bool(tensors) and tensors[-1].is_complex()
+        if is_complex:
+            tensors[-1:] = tensors[-1].real, tensors[-1].imag
         if len(tensors) not in (3, 4) or not parity.takes_kernels(*tensors):
             return self.original(*args, **kwargs)
         *heads, cos, sin = tensors
-        signature = _signature_of(heads, cos, sin, args[len(tensors) :], kwargs)
+        signature = _signature_of(heads, cos, sin, is_complex, further, kwargs)
         rotation = signature and _parity_check(self.original, signature)
         turned = rotation and _turn(heads, cos, sin, rotation, rotate)
         if turned is None:
@@ -124,7 +133,7 @@ class _FusedRotary:
 
 
 def _signature_of(
-    heads: list[Tensor], cos: Tensor, sin: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]
+    heads: list[Tensor], cos: Tensor, sin: Tensor, is_complex: bool, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> _Signature | None:
     """None for a call that no form of the kernel could serve."""
     first = heads[0]
@@ -137,7 +146,7 @@ def _signature_of(
     if not all(value is None or isinstance(value, int) for value in (*args, *kwargs.values())):
         return None
     of_heads = len(heads), first.ndim, first.shape[-1], first.dtype
-    return _Signature(*of_heads, cos.ndim, cos.shape[-1], cos.dtype, args, tuple(kwargs.items()))
+    return _Signature(*of_heads, cos.ndim, cos.shape[-1], cos.dtype, is_complex, args, tuple(kwargs.items()))
 
 
 def _turn(
@@ -163,8 +172,9 @@ def _turn(
 
 def _has_known_form(function: Callable[..., Any]) -> bool:
     """Whether some usual call of it passes the parity check."""
-    for count, ndim, width in itertools.product((2, 1), (4, 3), (8, 4)):
-        if _parity_check(function, _Signature(count, ndim, 8, torch.float32, ndim - 1, width, torch.float32)):
+    for is_complex, count, ndim, width in itertools.product((False, True), (2, 1), (4, 3), (8, 4)):
+        signature = _Signature(count, ndim, 8, torch.float32, ndim - 1, width, torch.float32, is_complex)
+        if _parity_check(function, signature):
             return True
     return False
 
@@ -186,9 +196,11 @@ def _try_layout(function: Callable[..., Any], signature: _Signature, heads_first
     cos, sin = parity.random_values(2, *(_BATCH, _LENGTH, signature.table_width)[-signature.table_ndim :])
 
     def own_results(dtype: torch.dtype, table_dtype: torch.dtype) -> list[Any]:
-        tensors = [each.to(dtype, copy=True) for each in heads] + [
-            each.to(table_dtype, copy=True) for each in (cos, sin)
-        ]
+        tensors = [each.to(dtype, copy=True) for each in heads]
+        if signature.is_complex:
+            tensors.append(torch.complex(cos, sin))
+        else:
+            tensors += [table.to(table_dtype, copy=True) for table in (cos, sin)]
         results = parity.outcome_of(function, *tensors, *signature.args, **dict(signature.kwargs))
         return list(results) if isinstance(results, tuple) and len(heads) > 1 else [results]
 
