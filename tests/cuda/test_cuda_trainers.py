@@ -4,6 +4,7 @@ import functools
 import os
 from unittest import mock
 
+import accelerate
 import pytest
 
 from optforge.integrations import with_recipe
@@ -49,6 +50,7 @@ def test_a_model_reaches_the_gpu_only_as_it_is_quantized():
 
 
 def _trains_and_resumes_in_shards():
+    accelerate.PartialState()  # opens the process group, as the trainer would
     with shared_folder() as folder:
         trainer = gpu_trainer("dpo", folder, "sharding=full", gradient_accumulation_steps=1)
         assert all(weight.is_cpu for weight in trainer.model.parameters())
@@ -63,8 +65,7 @@ def _trains_and_resumes_in_shards():
         assert stored and all(tensor.is_cpu for tensor in stored)
 
 
-@pytest.mark.simulated_only  # it needs two GPUs
-def test_no_gpu_gets_a_whole_model_or_a_whole_optimizer_state():
+def test_no_gpu_gets_a_whole_model_or_a_whole_optimizer_state(two_gpus):
     launch(2, _trains_and_resumes_in_shards)
 
 

@@ -125,7 +125,7 @@ def a_transformers_trainer_with_lora(kind):
 
 @two.case(["sft", "dpo"], [False, True], thorough=lambda kind, lora: (kind, lora) != ("dpo", True))
 def a_model_that_runs_before_the_training_is_sharded_first(kind, lora):
-    options = {"lora": lora, "max_steps": 2, "eval_strategy": "no"}
+    options = {"lora": lora, "max_steps": 2, "save_steps": 1, "eval_strategy": "no"}
     if kind == "dpo":
         options["precompute_ref_log_probs"] = True
     with shared_folder() as folder:
@@ -133,6 +133,10 @@ def a_model_that_runs_before_the_training_is_sharded_first(kind, lora):
         first_loss = ours.evaluate()["eval_loss"]
         assert all(hasattr(weight, "device_mesh") for weight in ours.model.parameters())
         trained = saved_by(ours, folder / "ours")
+
+        later = hf_trainer(kind, folder / "later", "sharding=full", on_disk=True, **options)
+        later.evaluate()
+        close(saved_by(later, folder / "later", folder / "ours/checkpoint-1"), trained)
 
         # With no recipe, a trainer that has evaluated no longer averages its gradients, so these are two trainers.
         evaluating = hf_trainer(kind, folder / "evaluating", on_disk=True, **options)
