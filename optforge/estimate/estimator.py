@@ -148,6 +148,8 @@ class Estimator:
             is_mostly_frozen = sum(each.nbytes * (-1 if each.trainable else 1) for each in weights) > 0
             error = likely_error(recipe, simulation.layout, is_mostly_frozen)
             parts += ["context_parallel, whose published runs use a ring"] * (recipe.context_parallel > 1)
+            if not {"lora", "norm", "rotary", "gated_mlp"}.isdisjoint(simulation.traced.fusions):
+                parts.append("the fused layers")
             parts += ["grouped matmuls"] * ("experts" in simulation.traced.fusions)
             parts += ["records of differing lengths"] * bool(lengths)
             mean = f"{error.time:.0%} in time and {error.memory:.0%} in memory"

@@ -151,7 +151,9 @@ class Workload:
         if self.batch_size == 1:
             return None
         sizes = (2, 3) if self.batch_size > 2 or not self.options.get("split_fn") else (1, 2)
-        small, large = (self.traced(Recipe(fusion=Fusion("none")), Machine(False), size).trace for size in sizes)
+        # The experts of transformers have shapes that follow the routing, which a trace does not know.
+        plain = Recipe(fusion=Fusion("none", experts=True))
+        small, large = (self.traced(plain, Machine(False), size).trace for size in sizes)
         return coupling_in_operators(small, large, sizes[1] / sizes[0])
 
     def split(

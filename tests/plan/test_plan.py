@@ -20,6 +20,7 @@ from optforge.recipe.job import PlanSettings
 from optforge.recipe.recipe import overrides_of
 from tests.estimate.test_estimate import on_gpu, workload
 from tests.helpers import SMALL, OnRanks, Training, command, job, main, recipe_of, small_gpt, token_batches, token_loss
+from tests.techniques.fused_models import decoder, logits_loss
 
 GPT = workload(8, 4096, width=2048, heads=16, layers=6)
 
@@ -39,6 +40,15 @@ def test_the_search_finds_what_brute_force_does(limit):
     estimates = [estimator.estimate(recipe_of("precision=bf16", *each), 1) for each in lines]
     assert found.estimate.verdict == "fits" and found.needed_bytes <= 0.95 * (limit or 80) * 2**30
     assert found.estimate.step_time_ms <= 1.01 * min(each.step_time_ms for each in estimates if each.verdict == "fits")
+
+
+def test_a_mixture_of_experts_is_planned_with_no_graph_where_it_would_wait():
+    def mixture():
+        return decoder("qwen3_moe", num_experts=4, num_experts_per_tok=2, moe_intermediate_size=16)
+
+    options = {"optimizer": torch.optim.AdamW, "loss_fn": logits_loss, "hardware": "a100"}
+    found = optforge.plan(mixture, lambda: token_batches(1)[0], recipe_of("precision=bf16"), **options)
+    assert found.candidates and not any(each.recipe.cuda_graphs.is_on for each in found.candidates)
 
 
 def test_only_as_many_blocks_as_needed_are_checkpointed():

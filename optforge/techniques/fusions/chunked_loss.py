@@ -128,7 +128,7 @@ def _sum_over_labelled(
     count = options.most_labels
     if options.skips_unlabelled and not runs_as_gpu(target):
         count = max(1, int(np.from_dlpack(kept).sum()))
-    if not options.skips_unlabelled or count is None or count >= len(target):
+    if not options.skips_unlabelled or count is None or rounded_up(count) >= len(target):
         return _sum_over_chunks(hidden, weight, bias, target, options, needs)
     rows = kept.argsort(descending=True, stable=True)[: rounded_up(count)]
     total, (d_rows, *others) = _sum_over_chunks(hidden[rows], weight, bias, target[rows], options, needs)
@@ -141,10 +141,6 @@ def _sum_over_chunks(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, options: LossOptions, needs: list[bool]
 ) -> tuple[Tensor, list[Tensor | None]]:
     """The gradients are sums over the rows that nothing has divided yet. So they are in fp32, from the matmul on."""
-    d_hidden, d_weight, d_bias = (
-        torch.zeros(tensor.shape, device=tensor.device) if need and tensor is not None else None
-        for tensor, need in zip((hidden, weight, bias), needs, strict=True)
-    )
     vocabulary = len(weight)
     on_gpu = runs_as_gpu(hidden)
     kept = target != options.ignore_index
@@ -157,6 +153,10 @@ def _sum_over_chunks(
     bias = None if bias is None else bias.to(options.dtype)
     if on_gpu and not options.bend:
         weight, bias = pad_vocabulary(weight, bias)
+    d_hidden, d_weight, d_bias = (
+        torch.zeros(tensor.shape, device=tensor.device) if need and tensor is not None else None
+        for tensor, need in zip((hidden, weight, bias), needs, strict=True)
+    )
 
     size = _rows_of_a_chunk(len(hidden), vocabulary, options, on_gpu, trains_head=d_weight is not None)
     total = torch.zeros((), device=hidden.device)
@@ -173,11 +173,12 @@ def _sum_over_chunks(
         if d_hidden is not None:
             torch.mul(d_logits @ weight, kept[rows, None], out=d_hidden[rows])
         if d_weight is not None:
-            _add_product(d_weight, d_logits[:, :vocabulary], hidden[rows] * kept[rows, None], on_gpu)
+            _add_product(d_weight, d_logits, hidden[rows] * kept[rows, None], on_gpu)
         if d_bias is not None:
-            _add_product(d_bias[:, None], d_logits[:, :vocabulary], kept[rows, None].to(options.dtype), on_gpu)
+            _add_product(d_bias[:, None], d_logits, kept[rows, None].to(options.dtype), on_gpu)
         del logits, d_logits
-    return total, [d_hidden, d_weight, d_bias]
+    without_padding = [None if each is None else each[:vocabulary] for each in (d_weight, d_bias)]
+    return total, [d_hidden, *without_padding]
 
 
 def _refuse_unknown_labels(target: Tensor, weight: Tensor) -> None:
