@@ -334,10 +334,10 @@ class Finished:
         return sorted(found, key=lambda results: results["sweep"]["job"])
 
 
-def optforge_command():
-    """The command line, on the simulated GPU if this process has one."""
+def optforge_command(gpus=1):
+    """The command line. If this process has the simulated GPU, the job gets `gpus` of them."""
     if installed_gpu():
-        return sys.executable, "-m", "tests.simulated_gpu", installed_gpu()
+        return sys.executable, "-m", "tests.simulated_gpu", f"--count={gpus}", installed_gpu()
     return sys.executable, "-m", "optforge"
 
 

@@ -118,6 +118,8 @@ def scratch_on_gpu(op: Op) -> int:
     base, inputs = op.base, op.inputs
     if base.startswith("_scaled_dot_product") and base.endswith("backward"):
         return 4 * inputs[1].numel  # the query's gradient is summed in fp32
+    if base == "logsumexp":
+        return inputs[0].nbytes  # it first subtracts the largest value from a copy
     if base == "_softmax_backward_data":
         return inputs[0].nbytes  # CUDA's kernel first multiplies the gradient by the output
     if "layer_norm" in base or "softmax" in base:

@@ -19,6 +19,7 @@ PARTS = (
     "correctness",
     "nccl",
     "train",
+    "lora",
     "fine_tune",
     "large",
     "decode",

@@ -37,7 +37,9 @@ class Bench:
         qlora = self.measure(self.large, "quantization=nf4 checkpointing=full", lora=True)
         yield Target("Llama 3 8B QLoRA at 2,048 tokens: peak GiB", qlora.peak_gib, 7.2, True)
         lora = self.measure(self.large, "compile_mode=default", lora=True, rows=4, ragged=True)
-        yield Target("Llama 3 8B LoRA, compiled: real tokens/s (the bound is an H100's)", lora.real_tokens_per_s, 13_000)
+        yield Target(
+            "Llama 3 8B LoRA, compiled: real tokens/s (the bound is an H100's)", lora.real_tokens_per_s, 13_000
+        )
         padded, unpadded = (self.measure(self.small, f"fusion.unpad={on}", rows=4, ragged=True) for on in (False, True))
         yield Target("unpad: real tokens/s over padded", unpadded.real_tokens_per_s / padded.real_tokens_per_s, 1.2)
         packed = self.measure(self.small, "cuda_graphs=step" if self.device == "cuda" else "", rows=4, packed=True)

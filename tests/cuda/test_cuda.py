@@ -37,6 +37,7 @@ from tests.techniques import test_masks as masks
 from tests.tracing.test_cuda_kernels import Grouped
 
 pytestmark = pytest.mark.cuda
+DDP_TIMED_STEPS = 10  # torch's DDP times its first steps for its own log, and waits for those timers
 
 
 def on_gpu(**changes):
@@ -89,7 +90,8 @@ def assert_steady_steps_never_wait(model, batch_on, *overrides):
     case = on_gpu(**settings) if model == "gpt" else masks.training("llama", model, device="cuda", **settings)
     with case.start("micro_batch=5", "clip_norm=1", *overrides) as run:
         batch = map_tensors(lambda t: t.contiguous().pin_memory().to(batch_on), share(case.batches()[0]))
-        results = [run.step(*batch) for _ in range(4)]
+        first_steps = DDP_TIMED_STEPS + 1 if run.applied["backend"] == "ddp" else 4
+        results = [run.step(*batch) for _ in range(first_steps)]
         with never_waiting():
             results += [run.step(*batch) for _ in range(8)]  # one of them logs
     assert [row["loss"] for row in rows] == ([] if rank() else [result.loss.item() for result in results])

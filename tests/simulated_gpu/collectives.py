@@ -61,7 +61,7 @@ def _communicate(op: Any, original: Any, keys: Any, *args: Any) -> Any:
         if op._opname.startswith("recv"):
             return op(*host_args)
 
-        if values.are_computed or op._opname == "barrier":
+        if values.are_computed or values.is_message(args[0]):
             graphs.run_or_record(functools.partial(_run_to_the_end, op, host_args))
         outputs = args[0]
         done = torch.futures.Future()

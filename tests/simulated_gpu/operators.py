@@ -54,6 +54,8 @@ _READING_BACK = {
     "unique_dim",
     "unique_dim_consecutive",
 }
+# What messages between ranks are made with. These are safe whatever their inputs hold, unlike a look-up or a division.
+_MAKING_MESSAGES = {"cat", "copy_", "fill_", "mul", "zero_"}
 _CPU_KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 # With this key, which Inductor turns on, a call of the original would be dispatched to our kernel once more.
 _PYTHON_DISPATCHER = torch._C.DispatchKeySet(torch._C.DispatchKey.PythonDispatcher)
@@ -110,6 +112,7 @@ class _Kernel:
         self.op = op
         self.original = torch.library.get_kernel(op, "CUDA")
         self.stand_in = cudnn.STAND_INS.get(op)
+        self.makes_messages = op._opname in _MAKING_MESSAGES
         self.reads_back = op._opname in _READING_BACK
         self.is_random = torch.Tag.nondeterministic_seeded in op.tags
         self.compute = REFERENCES.get(op) or _cpu_kernel(op)
@@ -119,10 +122,9 @@ class _Kernel:
             if self.reads_back and kwargs.get("output_size") is None:
                 return self._read_back(args, kwargs)
             # An original that copies to the host goes on to read that copy, so this inner call needs its values too.
-            needs_values = not _running.events or (self.op is aten.copy_.default and args[0].is_cpu)
-            needs_values = needs_values and values.are_computed
+            gives_values = not _running.events or (self.op is aten.copy_.default and args[0].is_cpu)
             random_state = None
-            if needs_values and self._draws(args):
+            if gives_values and values.are_computed and self._draws(args):
                 random_state = graphs.next_random_state(kwargs.get("generator"))
 
             if self.stand_in:
@@ -133,7 +135,7 @@ class _Kernel:
 
             if self.op is aten._local_scalar_dense.default:
                 return on_host(args[0]).item()
-            if needs_values:
+            if gives_values and (values.are_computed or (self.makes_messages and values.is_message(result))):
                 with unseen():
                     operands = on_host(args), on_host(kwargs), on_host(result)
                     graphs.run_or_record(functools.partial(self._write_values, *operands, random_state))

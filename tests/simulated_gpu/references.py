@@ -160,6 +160,14 @@ def _lstm_cell_backward(
     return gates_gradient, total * forget, gates_gradient.sum(0)
 
 
+# ---- Others ----
+
+
+def _log_sigmoid_backward(upstream: Tensor, inputs: Tensor, buffer: Tensor, **_: Any) -> Tensor:
+    """The CPU's kernel reads a buffer from the forward pass, which CUDA's leaves empty."""
+    return upstream * torch.sigmoid(-_widened(inputs))
+
+
 def _histogram(inputs: Tensor, *args: Any, out: Any = None) -> Tensor:
     """Only CUDA's histc counts integers."""
     return torch.histc(inputs.double(), *args)
@@ -182,6 +190,7 @@ _BY_OPERATOR = {
     aten._log_softmax_backward_data: _softmax_backward(aten._log_softmax_backward_data),
     aten._thnn_fused_lstm_cell: _lstm_cell,
     aten._thnn_fused_lstm_cell_backward_impl: _lstm_cell_backward,
+    aten.log_sigmoid_backward: _log_sigmoid_backward,
     aten.histc: _histogram,
 }
 _SUMMED_IN_FP32 = [

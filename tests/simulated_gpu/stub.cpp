@@ -385,7 +385,9 @@ int cudaLaunchKernelExC(const cudaLaunchConfig_t *config, const void *kernel) {
 int cudaFuncGetAttributes(cudaFuncAttributes *attributes) {
   *attributes = {};
   attributes->maxThreadsPerBlock = kMaxThreadsPerBlock;
-  attributes->binaryVersion = 10 * state.gpu.major + state.gpu.minor;
+  // torch's wheels have no code for sm_89. Such a GPU runs that for sm_86, and CUB refuses a version that was not built.
+  int capability = 10 * state.gpu.major + state.gpu.minor;
+  attributes->binaryVersion = capability == 89 ? 86 : capability;
   attributes->ptxVersion = attributes->binaryVersion;
   return cudaSuccess;
 }

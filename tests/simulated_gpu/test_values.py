@@ -138,6 +138,17 @@ def test_attention_drops_the_same_weights_in_both_passes(backend):
     assert torch.equal(values.grad[0, 0, :, 0], weights[0, 0].sum(0))
 
 
+def test_log_sigmoid():
+    assert_same_with_gradients(F.logsigmoid, F.logsigmoid, [random(8)])
+
+
+@pytest.mark.gpus(*GPUS)
+def test_a_long_sort():
+    """It goes through CUB, which picks its code by the GPU's architecture."""
+    numbers = torch.randperm(5000)
+    assert torch.equal(numbers.cuda().argsort().cpu(), numbers.argsort())
+
+
 def test_an_lstm():
     on_cpu = nn.LSTM(8, 16)
     on_gpu = copy.deepcopy(on_cpu).cuda()

@@ -1,12 +1,23 @@
 """Whether values are computed. Without them no memory is touched, so a model of any size steps in seconds.
 
-Launches, waits and the allocator's figures are the same either way, unless the program branches on a value.
+Launches, waits and the allocator's figures are the same either way, unless the program branches on a value. So that the
+ranks can still tell each other sizes and shapes, short tensors of integers are always filled, copied and exchanged.
 """
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+_LONGEST_MESSAGE = 2**16
 
 are_computed = True
+
+
+def is_message(tensors: Any) -> bool:
+    """Whether this tensor, or each one in a list, is a short one of integers."""
+    if isinstance(tensors, list):
+        return all(map(is_message, tensors))
+    return not tensors.is_floating_point() and tensors.numel() <= _LONGEST_MESSAGE
 
 
 def without_values() -> AbstractContextManager[None]:

@@ -15,7 +15,7 @@ from optforge.runtime.quiet import no_logging
 from optforge.techniques.experts import is_experts
 from optforge.techniques.technique import Technique, Transformed
 from optforge.tracing.operator_costs import Float8Casts
-from optforge.tracing.trace import Event
+from optforge.tracing.trace import Event, StepTrace
 from optforge.tracing.traced_step import TracedStep
 
 _MULTIPLE = 16  # of both sizes of a weight, for the kernels
@@ -95,8 +95,26 @@ def _cost(traced: TracedStep, settings: Precision, on_gpu: bool) -> TracedStep:
         is_own = not shapes.isdisjoint([(columns, depth), *of_gradients[: 0 if event.recomputed else None]])
         return replace(event, op=event.op._replace(kwargs=marked)) if is_own else event
 
-    trace = replace(trace, events=[*map(in_float8, trace.events)])
+    trace = _without_saved_casts(replace(trace, events=[*map(in_float8, trace.events)]))
     return replace(traced, trace=trace, gathered_share=1 if settings.scales_by_row else 0.5, costs={})
+
+
+def _without_saved_casts(trace: StepTrace) -> StepTrace:
+    """A bf16 layer saves the cast of its weight for the backward pass. A float8 layer casts the weight again."""
+    last_uses: dict[int, int] = {}  # for each cast, the place of the forward product that reads it
+    for place, event in enumerate(trace.events):
+        is_forward = event.phase == "forward" or event.recomputed
+        if is_forward and "float8" in dict(event.op.kwargs):
+            weight = event.reads[-1]
+            if trace.buffers[weight].role in ("activations", "temporaries"):
+                last_uses[weight] = place
+
+    events = [replace(event, freed=[each for each in event.freed if each not in last_uses]) for event in trace.events]
+    buffers = list(trace.buffers)
+    for cast, place in last_uses.items():
+        events[place].freed.append(cast)
+        buffers[cast] = replace(buffers[cast], role="temporaries")
+    return replace(trace, events=events, buffers=buffers)
 
 
 def _suits(settings: Precision, shape: Sequence[int], on_gpu: bool) -> bool:
