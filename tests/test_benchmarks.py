@@ -2,11 +2,11 @@
 
 import pytest
 import torch
-
 from benchmarks import llama_contenders
 from benchmarks.contenders import Work
 from benchmarks.llama_contenders import OPTFORGE, PEFT
 from benchmarks.step_counter import Counts, count_case
+
 from optforge.kernels.gated import gated_activation
 from tests.simulated_gpu import observing
 

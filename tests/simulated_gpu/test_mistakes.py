@@ -66,7 +66,7 @@ def test_a_mistake_is_refused(name):
 
 @pytest.mark.parametrize("name", WAITS)
 def test_a_wait_is_seen(name):
-    with pytest.raises((RuntimeError, AssertionError), match="synchronizing|makes the host wait"), never_waiting():
+    with pytest.raises((RuntimeError, AssertionError), match=r"synchronizing|makes the host wait"), never_waiting():
         WAITS[name]()
 
 

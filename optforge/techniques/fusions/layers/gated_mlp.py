@@ -95,7 +95,7 @@ def _looks_gated(module: nn.Module) -> bool:
     sizes = [_sizes(child) for child in _projections(module).values()]
     if len(sizes) not in (2, 3) or isinstance(module, nn.ModuleList | nn.ModuleDict | nn.Sequential):
         return False
-    others = [*module.parameters(recurse=False), *module.buffers(recurse=False)]
+    others: list[object] = [*module.parameters(recurse=False), *module.buffers(recurse=False)]
     for child in _skipped_children(module).values():
         others += [*child.parameters(), *child.buffers(), *child.children()]
     if others or not parity.takes_one_input(module):
