@@ -27,6 +27,7 @@ profile: false
 objective: tokens_per_s  # what a job returns to a sweeper, and what comparisons rank by
 timeout_s: null
 resume: null  # a checkpoint, the folder that holds it, or auto for the newest in save.dir
+allow_data_change: false  # let a resumed job go on although its data differs from the checkpoint's
 max_restarts: 0
 stall_s: 600  # with max_restarts: ranks that report nothing for this long are restarted
 
@@ -35,18 +36,19 @@ save:
   every: null
   keep: 2  # null keeps all
   best: false  # also keep the one with the lowest validation loss
-  final: null  # null saves at the end, unless the job is part of a sweep
+  final: null  # null saves at the end, unless the job is part of a sweep and has no save.dir
   background: true
 
 early_stop:
   patience: null  # evaluations in a row with no improvement, after which the training ends
   metric: val_loss
   min_delta: 0.0  # the least that counts as an improvement
-  mode: null  # min or max; null is max for an accuracy
+  mode: null  # min or max; needed unless the metric is a loss or an accuracy
 
 export:
   dir: null  # null is export/ in the job's folder
   merge: false  # fold LoRA adapters into the weights
+  base: published  # what a QLoRA adapter is merged into, or names; trained is the base as it was rounded
   dtype: source  # that of the model that was fine-tuned; or fp32, bf16, fp16
 
 inspect:

@@ -14,8 +14,9 @@ from optforge.techniques.blocks import Blocks
 from optforge.techniques.optimizers.joint import as_one_optimizer, as_one_scheduler
 from optforge.training import validation
 from optforge.training.assembly import assemble
-from optforge.training.micro_batches import CountFn, SplitFn
+from optforge.training.micro_batches import CountFn, Sizer, SplitFn
 from optforge.training.run import Run
+from optforge.training.token_split import SplitByTokens
 
 Optimizers = torch.optim.Optimizer | Sequence[torch.optim.Optimizer]
 
@@ -48,5 +49,9 @@ def apply_recipe(
     device = pick_device(device)
     options: dict[str, Any] = {"loss_fn": loss_fn, "blocks": blocks, "count_fn": count_fn, "split_fn": split_fn}
     options["tensor_plan"] = tensor_plan
-    sizer = AutoSize(model, joint, recipe, device, options) if recipe.micro_batch == "auto" else None
+    sizer: Sizer | None = None
+    if isinstance(split_fn, SplitByTokens):
+        sizer = split_fn.budget
+    elif recipe.micro_batch == "auto":
+        sizer = AutoSize(model, joint, recipe, device, options)
     return assemble(model, joint, recipe, device, scheduler, sizer, weights, sample, logger, **options)

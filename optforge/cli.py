@@ -13,6 +13,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from optforge.dispatch.arguments import Arguments, read_arguments
 from optforge.dispatch.run_job import run_job
+from optforge.dispatch.save_dir import own_save_dir
 from optforge.dispatch.sweep import join_slurm_tasks
 from optforge.errors import RecipeError, file_problem
 from optforge.recipe.objective import direction, objective_of
@@ -97,7 +98,10 @@ def _run(cfg: DictConfig, arguments: Arguments) -> dict[str, Any]:
         if "submitit" in settings.launcher["_target_"]:
             join_slurm_tasks()
     folder = Path(settings.runtime.output_dir)
-    with hiding(config, OmegaConf.to_container(cfg)):  # unresolved, it says which variables the job reads
+    unresolved = cast(dict[str, Any], OmegaConf.to_container(cfg))  # it says which variables the job reads
+    with hiding(config, unresolved):
+        if sweep and config.get("task") == "train" and (save_dir := OmegaConf.select(cfg, "save.dir")):
+            config["save"]["dir"] = own_save_dir(str(save_dir), str(unresolved["save"]["dir"]), origin.swept)
         own = (folder / settings.output_subdir).glob("*.yaml") if settings.output_subdir else ()
         for file in (*own, *([sweep.folder / "multirun.yaml"] if sweep else [])):
             redact_yaml(file)

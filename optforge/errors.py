@@ -10,6 +10,10 @@ class RecipeError(ValueError):
     """Something was refused. The message names the cause and the fix."""
 
 
+class GivenUpError(Exception):
+    """Another rank could not read its batch. The step has not begun on any rank."""
+
+
 class TrainingStoppedError(RecipeError):
     """The request was sound, but the training cannot go on: the disk is full, or the weights are not finite."""
 

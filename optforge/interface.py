@@ -25,6 +25,9 @@ class Tokenizer(Protocol):
     def encode_framed(self, first: str, second: str | None, limit: int) -> tuple[list[int], list[int], int]:
         """One text or two with their special tokens, the longer cut first: ids, token types, and the uncut length."""
 
+    def hash_of_first(self, count: int) -> str:
+        """Differs between tokenizers in which the first `count` ids stand for other tokens."""
+
     def encode_with_ends(self, text: str) -> tuple[Sequence[int], Sequence[int]]:
         """The tokens, and the position in the text at which each ends."""
 
@@ -57,3 +60,4 @@ class Interface:
     image_mean: tuple[float, ...] = (0.5, 0.5, 0.5)
     image_std: tuple[float, ...] = (0.5, 0.5, 0.5)
     token_types: bool = False  # whether it takes token_type_ids, which tell two texts apart
+    needs_mask: bool = False  # a causal model gets none, unless a balancing loss has to leave out the padding

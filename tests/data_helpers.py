@@ -40,7 +40,7 @@ def everything(samples):
 
 def shown(samples):
     """Each sample's text as task=inspect gives it, with what is learned between « and »."""
-    interface = samples.interface
+    interface = getattr(samples, "tokenizing", samples).interface
     return [text.partition("\n")[2] for text in preview(samples, len(samples), interface, interface.tokenizer())]
 
 

@@ -1,3 +1,3 @@
 kind: wsd  # warm up, hold, and fall linearly to zero
-warmup: 0  # steps
+warmup: auto  # steps, or under 1 a share of them; auto is 5% for a pretrained model, and else 0
 decay: 0.2  # the share of all steps over which it falls

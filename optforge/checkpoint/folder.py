@@ -20,6 +20,10 @@ class DamagedError(RecipeError):
         super().__init__(f"The checkpoint {folder} is damaged: {problem}." if folder else problem)
 
 
+def step_name(step: int) -> str:
+    return f"step-{step:08d}"
+
+
 def draft_of(folder: Path) -> Path:
     return folder.with_name(f".{folder.name}.draft")
 

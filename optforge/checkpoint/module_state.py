@@ -46,14 +46,16 @@ def widen_to(model: nn.Module, checkpoint: Checkpoint) -> None:
             weight.data = weight.data.to(torch.promote_types(weight.dtype, checkpoint.dtype(MODEL + key)))
 
 
-def load_plain(model: nn.Module, checkpoint: Checkpoint) -> None:
-    """Tensors on the meta device are only checked."""
+def load_plain(model: nn.Module, checkpoint: Checkpoint, rounds_base: bool = True) -> None:
+    """Tensors on the meta device are only checked. So is a base that was quantized, without `rounds_base`."""
     widen_to(model, checkpoint)
     state = ModuleState.of(model)
     shards = {key: Shard.whole(tensor) for key, tensor in state.tensors.items()}
     state.check_fits(checkpoint, {key: shard.shape for key, shard in shards.items()})
     real = {key: shard for key, shard in shards.items() if not shard.values.is_meta}
     for key in real.keys() & checkpoint.base.weights.keys():
-        state.tensors[key].data = checkpoint.base.as_trained(key, real.pop(key).values)
+        as_trained = checkpoint.base.as_trained(key, real.pop(key).values)
+        if rounds_base:
+            state.tensors[key].data = as_trained
     checkpoint.read_into({MODEL + key: shard for key, shard in real.items()})
     state.load_objects(model, checkpoint)

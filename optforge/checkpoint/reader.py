@@ -14,7 +14,7 @@ from torch import Tensor
 
 from optforge.checkpoint import folder as on_disk
 from optforge.checkpoint.base_weights import Base
-from optforge.checkpoint.folder import DamagedError, candidates_at
+from optforge.checkpoint.folder import DamagedError, candidates_at, step_name
 from optforge.checkpoint.planners import ShardLoader
 from optforge.checkpoint.unpickling import RestrictedReader, unpack
 from optforge.errors import RecipeError, first_line
@@ -111,6 +111,22 @@ def open_checkpoint(
 ) -> Checkpoint:
     """The checkpoint at `path`, or the newest intact one in it. `tell` hears of those that are passed over."""
     return newest_intact(path, lambda folder: Checkpoint(folder, world), world, tell)
+
+
+def open_best(
+    path: str | os.PathLike[str], world: World | None = None, tell: Callable[[str], None] = warnings.warn
+) -> tuple[Checkpoint, bool]:
+    """As `open_checkpoint`, but of a job's folder the one that validated best, if the job kept it. Says whether so."""
+    newest = open_checkpoint(path, world, tell)
+    if newest.folder == Path(path).expanduser() or "samples_seen" not in newest.manifest["notes"]:
+        return newest, False
+    best_step = newest.own_state(0)["extra"].get("best_step")
+    if best_step in (None, newest.step):
+        return newest, best_step is not None
+    try:
+        return Checkpoint(newest.folder.with_name(step_name(best_step)), world), True
+    except DamagedError as error:
+        raise DamagedError(f"{error} It was the best one. To take the last, give {newest.folder} itself.") from None
 
 
 def newest_intact(

@@ -10,7 +10,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from optforge.checkpoint.folder import checkpoints_in, is_checkpoint
-from optforge.checkpoint.reader import MODEL, Checkpoint, open_checkpoint
+from optforge.checkpoint.reader import MODEL, Checkpoint, open_best
 from optforge.errors import RecipeError
 from optforge.parallel.placement import Stored, without_wrappers
 
@@ -26,7 +26,7 @@ def list_weights(source: Source) -> dict[str, Stored]:
         }
     path = Path(source).expanduser()
     if is_checkpoint(path) or checkpoints_in(path):
-        checkpoint = open_checkpoint(path)
+        checkpoint, _ = open_best(path)
         base = checkpoint.base.files
         return over_published(checkpoint, list_weights(base) if base and Path(base).is_dir() else {})
     files = sorted(path.glob("*.safetensors")) if path.is_dir() else [path]
@@ -40,7 +40,8 @@ def list_weights(source: Source) -> dict[str, Stored]:
             with safe_open(file, "pt") as opened:
                 for name in opened.keys():  # noqa: SIM118
                     part, read = opened.get_slice(name), functools.partial(_read, file, name)
-                    stored[name] = Stored(tuple(part.get_shape()), _FLOATS.get(part.get_dtype()), read)
+                    dtype = _FLOATS.get(part.get_dtype())
+                    stored[name] = Stored(tuple(part.get_shape()), dtype, read, is_quantized=dtype is None)
         except SafetensorError as error:
             raise RecipeError(f"{file} is not a whole safetensors file ({error}). Save or download it again.") from None
     return stored

@@ -13,8 +13,13 @@ from optforge.recipe.data import DataSettings
 
 CHATS = ("messages", "conversations", "conversation")
 PROMPTS = ("prompt", "question", "instruction", "query", "problem", "input", "inputs")
-ANSWERS = ("answer", "completion", "response", "target", "output", "solution", "answers", "targets", "outputs")
-CHOSEN, REJECTED = ("chosen", "chosen_response"), ("rejected", "rejected_response")
+ANSWERS = (
+    *("answer", "completion", "response", "target", "output", "solution"),
+    *("answers", "targets", "outputs", "generation", "answer_key"),
+)
+CHOSEN = ("chosen", "chosen_response", "chosen_messages", "preferred_output")
+REJECTED = ("rejected", "rejected_response", "rejected_messages", "non_preferred_output")
+SEGMENTS = "segments"  # of a text that has its own template written out
 _TEXTS = ("text", "sentence", "content")
 _LABELS = ("label", "labels", "class")
 _TEXT_PAIRS = [("premise", "hypothesis"), ("text", "text_pair"), ("question", "sentence"), ("question", "passage")] + [
@@ -22,6 +27,20 @@ _TEXT_PAIRS = [("premise", "hypothesis"), ("text", "text_pair"), ("question", "s
     for stem in ("sentence", "question", "text")
     for first, second in (("1", "2"), ("_1", "_2"), ("_a", "_b"))
 ]
+USUAL_NAMES = frozenset(
+    (
+        *CHATS,
+        *PROMPTS,
+        *ANSWERS,
+        *CHOSEN,
+        *REJECTED,
+        *_TEXTS,
+        *_LABELS,
+        *(name for pair in _TEXT_PAIRS for name in pair),
+    )
+)
+_MEDIA_NAME = re.compile(r"(image|img|picture|photo|video|audio|speech)s?([_ ]?(url|path|file|bytes|data)s?|_?\d+)?")
+_MEDIA_VALUE = re.compile(r"data:(image|audio|video)/.*|.*\.(png|jpe?g|webp|gif|bmp|wav|mp3|flac|ogg|mp4)", re.I)
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _LIST = re.compile(r"\s*\[\s*\{")
 _LETTER = re.compile(r"[^\W\d_]")
@@ -57,10 +76,15 @@ class Fields:
         if name := self.find(*names) or self.find(*names, filled=False):
             return name
         problem = f"there is no field '{given}'" if given else f"no field is named {_either(names[:5])}"
-        raise RecipeError(
-            f"{self.where}: {problem}. Set data.{key}, or if a title stands above a table's header, remove it. "
-            f"{suggest(given or '', self.values)}"
-        )
+        # Only a field that would be accepted is offered.
+        unread = self.rest().items()
+        offered = [name for name, value in unread if key == "label_field" or _is_readable(value)]
+        if not offered and not given:
+            raise RecipeError(
+                f"{self.where}: {problem}, and no other field holds text or a list of messages. Write the records as "
+                '{"prompt": ..., "answer": ...} or {"messages": [...]}.'
+            )
+        raise RecipeError(f"{self.where}: {problem}. Set data.{key}. {suggest(given or '', offered or self.values)}")
 
     def take(self, *names: str | None) -> Any:
         name = self.find(*names)
@@ -93,6 +117,12 @@ class Fields:
     def note_unused(self, notes: Notes, shown: Sequence[str] = ()) -> None:
         """A field that only repeats one of the texts `shown` is not lost."""
         for name, value in self.rest().items():
+            if holds_media(name, value):
+                listed = name if name.isascii() and name.isidentifier() else "NAME"
+                raise RecipeError(
+                    f"{self.where}: '{name}' holds images, audio or video, and this job reads only text. To train on "
+                    f"the text alone, set data.ignore_fields=[{listed}]"
+                )
             if holds_text(value) and value not in shown:
                 notes.pass_over(name, self.where)
 
@@ -104,12 +134,13 @@ def find_columns(first: Record, settings: DataSettings, objective: str) -> Colum
     preference = fields.find(*CHOSEN) and fields.find(*REJECTED)
     answered = settings.target_field or fields.find(*ANSWERS, filled=False) or preference
     usual = CHATS + (PROMPTS if answered else PROMPTS[:3]) + _TEXTS + (CHOSEN if preference else PROMPTS[3:])
-    source = fields.column(settings.field, usual, "field")
+    source = fields.column(settings.field, (*usual, SEGMENTS), "field")
     if is_chat(source, fields.values[source]) and not settings.target_field:
         return Columns("conversation", source)
     if preference and (settings.preferred or not settings.field) and not settings.target_field:
         return Columns("conversation", source)
     if settings.target_field or (_key(source) in PROMPTS and not settings.field):
+        fields.take(source)  # so that it is not offered as the answer too
         return Columns("conversation", source, fields.column(settings.target_field, ANSWERS, "target_field"))
     return Columns("text", source)
 
@@ -147,6 +178,26 @@ def holds_text(value: Any) -> bool:
     return isinstance(value, str) and bool(_LETTER.search(value))
 
 
+def holds_media(name: str, value: Any) -> bool:
+    """By its name, or by holding a picture's or a sound's file. A `url` says where a text is from."""
+    if isinstance(value, list):
+        return any(holds_media(name, item) for item in value)
+    if isinstance(value, bool | int | float) or value is None:
+        return False
+    is_named = _MEDIA_NAME.fullmatch(_key(name)) is not None
+    if isinstance(value, str):
+        may_be_file = (len(value) < 2**10 or value.startswith("data:")) and _key(name) not in ("url", "id", "source")
+        is_file = may_be_file and _MEDIA_VALUE.fullmatch(value.strip()) is not None
+        return is_file or (is_named and value.strip() not in ("", "[]"))
+    if isinstance(value, dict):  # the datasets library stores a file as its bytes and its path
+        return (is_named and bool(value)) or isinstance(value.get("bytes"), bytes) or "sampling_rate" in value
+    return is_named or type(value).__module__.startswith(("PIL.", "torchcodec."))
+
+
+def is_empty(record: Record) -> bool:
+    return all(map(_is_null, record[1].values()))
+
+
 def label_of(record: Record, name: str) -> int | str:
     value = Fields(record).value(name)
     text = str(int(value) if isinstance(value, bool) else value).strip()
@@ -157,6 +208,12 @@ def label_of(record: Record, name: str) -> int | str:
             f"{record[0]}: the label {value!r:.60} is neither a name nor a class number from 0 up. Correct it."
         )
     return text
+
+
+def _is_readable(value: Any) -> bool:
+    if isinstance(value, list):
+        return bool(value) and all(isinstance(turn, dict) and {"role", "from"} & set(turn) for turn in value)
+    return isinstance(value, str | int | float) and not isinstance(value, bool)
 
 
 def _key(name: str) -> str:

@@ -2,10 +2,11 @@
 
 import itertools
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from optforge.data.columns import ANSWERS, CHATS, CHOSEN, PROMPTS, REJECTED, Columns, Fields, as_text, is_chat
+from optforge.data.columns import ANSWERS, CHATS, CHOSEN, PROMPTS, REJECTED, SEGMENTS, Columns, Fields, as_text, is_chat
+from optforge.data.marks import Piece, mark_against_record
 from optforge.data.messages import (
     REASONING,
     Message,
@@ -31,6 +32,8 @@ class Conversation:
     learned: frozenset[int] = frozenset()  # the answers with a loss, by their place among the messages
     tools: list[dict[str, Any]] | None = None
     is_chat: bool = False  # stored as messages, and not as a prompt with its answer
+    pieces: dict[int, list[Piece]] = field(default_factory=dict)  # of the answers that are learned only in part
+    is_written_out: bool = False  # its messages have their own marks of turns, and need no template
 
 
 def read_conversation(fields: Fields, columns: Columns, settings: DataSettings, notes: Notes) -> Conversation | None:
@@ -38,6 +41,8 @@ def read_conversation(fields: Fields, columns: Columns, settings: DataSettings, 
     where = fields.where
     source = fields.find(settings.field) if settings.field else fields.find(*CHATS, *PROMPTS, columns.source)
     source = source or columns.source
+    if source.strip().lower() == SEGMENTS:
+        return _segments(fields, source, notes)
     if fields.find(*CHOSEN) and fields.find(*REJECTED) and not _names_an_answer(settings):
         messages = _preferred(fields, source, settings)
     else:
@@ -56,20 +61,25 @@ def read_conversation(fields: Fields, columns: Columns, settings: DataSettings, 
         messages = [{key: value for key, value in m.items() if key not in REASONING} for m in messages]
     fields.note_unused(notes, [message["content"] for message in messages])
     wanted = [message.pop("learn", True) and message["role"] == "assistant" for message in messages]
+    pieces = {index: message.pop("pieces") for index, message in enumerate(messages) if "pieces" in message}
     opening = sum(1 for _ in itertools.takewhile(lambda message: message["role"] == "assistant", messages))
     answers = [index for index in range(opening, len(messages)) if wanted[index]]
     learned = frozenset(index for index in answers if _says_something(messages[index]))
     if not learned:
         roles = ", ".join(dict.fromkeys(message["role"] for message in messages)) or "none"
         reason = f"it has no reply from the role 'assistant' to learn (its roles: {roles:.60})"
-        notes.leave_out("its answer is empty" if answers else reason, where)
+        if answers:
+            reason = "its answer is empty"
+        elif any(message["role"] == "assistant" for message in messages[opening:]):
+            reason = "its answers are marked as not to be learned"
+        notes.leave_out(reason, where)
         return None
-    return Conversation(messages, learned, tools, is_chat(source, fields.values.get(source)))
+    return Conversation(messages, learned, tools, is_chat(source, fields.values.get(source)), pieces)
 
 
 def split_turns(conversation: Conversation, turns: str) -> list[Conversation]:
     """What data.turns makes of it. An answer reaches from one message of the user to the next, over any tool calls."""
-    if turns == "all":
+    if turns == "all" or conversation.is_written_out:
         return [conversation]
     messages = conversation.messages
     asked = list(itertools.accumulate(message["role"] == "user" for message in messages))
@@ -80,6 +90,9 @@ def split_turns(conversation: Conversation, turns: str) -> list[Conversation]:
 
 def is_good(fields: Fields, settings: DataSettings, notes: Notes, on_answer: bool) -> bool:
     """Whether no label marks the record as bad. Beside plain text, 0 and 1 are more often classes."""
+    if mark := mark_against_record(fields):
+        notes.leave_out(f"'{mark}' marks it as not to be learned", fields.where)
+        return False
     name = fields.find("label", "kto_tag")
     if name is None or name == fields.find(settings.target_field):
         return True
@@ -99,6 +112,24 @@ def is_good(fields: Fields, settings: DataSettings, notes: Notes, on_answer: boo
     if not verdict:
         notes.leave_out("it is labelled as bad", fields.where)
     return verdict
+
+
+def _segments(fields: Fields, source: str, notes: Notes) -> Conversation | None:
+    """Axolotl's form for a text with no template, in which a true label marks what is learned."""
+    segments = unpacked(fields.value(source), source, fields.where)
+    is_list = isinstance(segments, list) and all(isinstance(segment, dict) for segment in segments)
+    if not is_list or not all(isinstance(segment.get("label"), bool) for segment in segments):
+        raise RecipeError(f'{fields.where}: \'{source}\' has to be a list such as [{{"label": true, "text": "..."}}].')
+    texts = [Fields((fields.where, segment)).text("text") for segment in segments]
+    fields.note_unused(notes)
+    learned = frozenset(index for index, segment in enumerate(segments) if segment["label"])
+    if not learned:
+        notes.leave_out("no segment of it has a true label", fields.where)
+        return None
+    messages = [
+        {"role": "assistant" if index in learned else "user", "content": text} for index, text in enumerate(texts)
+    ]
+    return Conversation(messages, learned, is_written_out=True)
 
 
 def _names_an_answer(settings: DataSettings) -> bool:

@@ -80,6 +80,8 @@ def _unwrapped(where: str, items: list[Any]) -> Iterator[Record]:
 
 
 def _record(where: str, value: Any) -> Record:
+    if value is None:
+        return where, {}
     if not isinstance(value, dict):
         raise RecipeError(
             f'{where}: a record has to be an object such as {{"text": "..."}}, not a {type(value).__name__}.'

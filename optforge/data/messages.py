@@ -2,10 +2,12 @@
 
 import json
 import re
+from dataclasses import dataclass, field
 from typing import Any
 
-from optforge.data.columns import Fields, as_text
+from optforge.data.columns import ANSWERS, PROMPTS, Fields, as_text, holds_media
 from optforge.data.json_records import parse_json
+from optforge.data.marks import Piece, take_details, take_mark
 from optforge.errors import RecipeError
 
 Message = dict[str, Any]
@@ -19,22 +21,37 @@ _ROLES = {
     **dict.fromkeys(("observation", "function", "function_response", "tool_response", "ipython"), "tool"),
     "developer": "system",
 }
-_WEIGHTS = ("weight", "loss_weight", "train", "training")
+_ROLE_KEYS = ("role", "from", "speaker")
+_CALLING_ROLES = ("function_call", "tool_call")
 _THOUGHT = re.compile(r"\s*<think>(.*?)</think>", re.DOTALL)
 
 
+@dataclass
+class _Content:
+    """What a message's parts hold."""
+
+    pieces: list[Piece] = field(default_factory=list)  # of text and of reasoning
+    calls: list[Any] = field(default_factory=list)
+    results: list[Message] = field(default_factory=list)  # of tools; they become messages of their own
+    has_unlearned_call: bool = False
+
+
 def read_messages(value: Any, name: str, where: str) -> list[Message]:
-    """Each has a role and text for content, and keeps its other keys. `learn` is False where the data says so."""
+    """Each has a role and text for content, and keeps its other keys.
+
+    `learn` is False where the data says so, and a message that is learned only in part has its `pieces`.
+    """
     turns = unpacked(value, name, where)
     turns = [turns] if isinstance(turns, dict) else turns
     if not isinstance(turns, list) or not all(isinstance(turn, dict) for turn in turns):
         raise RecipeError(f'{where}: \'{name}\' has to be a list of messages such as {{"role": ..., "content": ...}}.')
     messages: list[Message] = []
-    for turn in turns:
+    for turn in (each for stored in turns for each in _one_for_each_role(stored, where)):
         *results, message = _read_turn(turn, where)
         messages += results
-        # ShareGPT gives each call a turn of its own.
-        if "from" in turn and "tool_calls" in message and not message["content"] and ends_in_answer(messages):
+        # ShareGPT and ms-swift give each call a turn of its own.
+        is_lone_call = ("from" in turn or turn.get("role") in _CALLING_ROLES) and "tool_calls" in message
+        if is_lone_call and not message["content"] and ends_in_answer(messages):
             calls = messages[-1].get("tool_calls", []) + message["tool_calls"]
             messages[-1] = message | messages[-1] | {"tool_calls": calls}
         elif message["content"] or not results:
@@ -50,6 +67,10 @@ def read_tools(value: Any, where: str) -> list[dict[str, Any]] | None:
         raise RecipeError(
             f'{where}: \'tools\' has to be a list of functions such as {{"name": ..., "parameters": ...}}.'
         )
+    # Vertex AI declares several functions in one tool.
+    tools = [
+        each for tool in tools for each in tool.get("functionDeclarations", tool.get("function_declarations", [tool]))
+    ]
     return [tool if "function" in tool or "name" not in tool else _as_function(tool) for tool in tools] or None
 
 
@@ -62,70 +83,121 @@ def ends_in_answer(messages: list[Message]) -> bool:
     return bool(messages) and messages[-1]["role"] == "assistant"
 
 
+def _one_for_each_role(turn: dict[str, Any], where: str) -> list[dict[str, Any]]:
+    """ms-swift and XTuner put a question and its answer into one turn, as in {"human": ..., "assistant": ...}."""
+    fields = Fields((where, turn))
+    question = fields.find("human", "user", *PROMPTS)
+    answer = fields.find("assistant", "gpt", "bot", *ANSWERS)
+    if fields.find(*_ROLE_KEYS) or not (question and answer):
+        return [turn]
+    turns = [{"role": "system", "content": text} for text in fields.texts("system")]
+    turns.append({"role": "user", "content": fields.take(question)})
+    return [*turns, {"role": "assistant", "content": fields.take(answer), **fields.rest()}]
+
+
 def _read_turn(turn: dict[str, Any], where: str) -> list[Message]:
     """The message, after any tool results that were parts of it."""
     fields = Fields((where, turn))
-    stored_role = fields.text(fields.find("role", "from") or "role").strip().lower()
+    stored_role = fields.text(fields.find(*_ROLE_KEYS) or "role").strip().lower()
     role = _ROLES.get(stored_role, stored_role)
-    key = fields.find("content", "value", "text", "parts", filled=False)
-    content, reasoning = fields.take(key), fields.texts(*REASONING)
-    calls = _as_list(unpacked(fields.take("tool_calls", "function_call") or [], "tool_calls", where))
-    if content is None and not (role in ("assistant", "system", "tool") and (key or calls or reasoning)):
-        fields.value(key or "content")
-    results: list[Message] = []
-    if role == "tool" and isinstance(content, dict | list) and not _are_parts(content):
-        content = json.dumps(content, ensure_ascii=False)
-    elif stored_role in ("function_call", "tool_call"):
-        content = _take_calls(content, reasoning, calls, where)
-    elif isinstance(content, dict | list):
-        content = _take_parts(_as_list(content), reasoning, calls, results, where)
-    message: Message = {"role": role, "content": "" if content is None else as_text(content, "content", where)}
-    message = with_reasoning(message, "\n".join(dict.fromkeys(reasoning)))
-    if calls:
-        message["tool_calls"] = [_read_call(call, where) for call in calls]
-    weight = fields.take(*_WEIGHTS)
-    if weight not in (None, 0, 1):
-        raise RecipeError(f"{where}: a message has the weight {weight!r:.40}. Use 1 to learn it and 0 not to.")
-    if weight == 0:
+    content = _take_content(fields, role, is_call=stored_role in _CALLING_ROLES)
+
+    text = "".join(piece.text for piece in content.pieces if not piece.is_reasoning)
+    thoughts = [piece for piece in content.pieces if piece.is_reasoning]
+    message: Message = {"role": role, "content": text}
+    message = with_reasoning(message, "\n".join(dict.fromkeys(piece.text for piece in thoughts)))
+    if content.calls:
+        message["tool_calls"] = [_read_call(call, where) for call in content.calls]
+
+    is_learned = take_mark(fields) is not False
+    said = take_details(fields, text) or [piece for piece in content.pieces if not piece.is_reasoning]
+    pieces = [
+        piece._replace(is_learned=is_learned) if piece.is_learned is None else piece
+        for piece in (*thoughts, *said)
+        if piece.text.strip()
+    ]
+    has_learned_part = any(piece.is_learned for piece in pieces) or (is_learned and (content.calls or not pieces))
+    if content.has_unlearned_call or not has_learned_part:
         message["learn"] = False
-    return [*results, message | {key: value for key, value in fields.rest().items() if key not in message}]
+    elif not all(piece.is_learned for piece in pieces):
+        message["pieces"] = pieces
+
+    others = {key: value for key, value in fields.rest().items() if key not in message}
+    for key, value in others.items():
+        if holds_media(key, value):
+            raise _only_text(f"'{key:.40}'", where)
+    return [*content.results, message | others]
 
 
-def _take_parts(parts: list[Any], reasoning: list[str], calls: list[Any], results: list[Message], where: str) -> str:
-    """Returns the text, and adds the other parts to their lists."""
-    texts = []
-    for part in parts:
-        part = part if isinstance(part, dict) else {"text": part}
-        fields = Fields((where, part))
-        kind = str(part.get("type") or ("text" if fields.find("text", "value") else next(iter(part), "")))
-        if kind in ("text", "input_text", "output_text", "refusal"):
-            texts.append(fields.text(fields.find("text", "value", "content", "refusal") or "text"))
-        elif kind in REASONING:
-            reasoning += fields.texts(kind, "text", "value", "content")
-        elif kind in ("tool_call", "tool_use", "function_call"):
-            calls += _as_list(unpacked(fields.take("value", kind) or part, kind, where))
-        elif kind == "tool_result":
-            result = {"role": "tool", "content": part.get("content"), "tool_call_id": part.get("tool_use_id")}
-            results += _read_turn(result, where)
-        else:
-            raise RecipeError(
-                f"{where}: a message has a part of the type '{kind:.40}', and only text, reasoning and tool calls can "
-                "be learned. Remove the record, or bring the data with data=custom."
-            )
-    return "".join(texts)
+def _take_content(fields: Fields, role: str, is_call: bool) -> _Content:
+    where = fields.where
+    content = _Content()
+    for name in dict.fromkeys(filter(None, map(fields.find, REASONING))):
+        for part in _as_list(fields.take(name)):
+            _take_part(part, content, where, is_reasoning=True)
+    content.calls += _as_list(unpacked(fields.take("tool_calls", "function_call") or [], "tool_calls", where))
+
+    key = fields.find("content", "value", "text", "parts", "message", filled=False)
+    value = fields.take(key)
+    if value is None:
+        may_be_empty = role in ("assistant", "system", "tool") and (key or content.calls or content.pieces)
+        if not may_be_empty:
+            fields.value(key or "content")  # it raises, and names the field
+    elif role == "tool" and isinstance(value, dict | list) and not _are_parts(value):
+        content.pieces.append(Piece(json.dumps(value, ensure_ascii=False), None))
+    elif is_call:
+        _take_calls(value, content, where)
+    elif isinstance(value, dict | list):
+        for part in _as_list(value):
+            _take_part(part, content, where)
+    else:
+        content.pieces.append(Piece(as_text(value, "content", where), None))
+    return content
 
 
-def _take_calls(content: Any, reasoning: list[str], calls: list[Any], where: str) -> Any:
+def _take_part(part: Any, content: _Content, where: str, is_reasoning: bool = False) -> None:
+    part = part if isinstance(part, dict) else {"text": part}
+    fields = Fields((where, part))
+    is_learned = take_mark(fields)
+    kind = str(part.get("type") or ("text" if fields.find("text", "value") else next(iter(fields.rest()), "")))
+    if kind in REASONING or is_reasoning or part.get("thought") is True:
+        texts = fields.texts(kind, "text", "value", "content")
+        content.pieces += [Piece(text, is_learned, is_reasoning=True) for text in texts]
+    elif kind in ("text", "input_text", "output_text", "refusal"):
+        text = fields.text(fields.find("text", "value", "content", "refusal") or "text")
+        content.pieces.append(Piece(text, is_learned))
+    elif kind in ("tool_call", "tool_use", "function_call", "functionCall"):
+        content.calls += _as_list(unpacked(fields.take("value", kind) or part, kind, where))
+        content.has_unlearned_call |= is_learned is False
+    elif kind == "tool_result":
+        result = {"role": "tool", "content": part.get("content"), "tool_call_id": part.get("tool_use_id")}
+        content.results += _read_turn(result, where)
+    elif kind in ("functionResponse", "function_response") and isinstance(part.get(kind), dict):
+        result = {"role": "tool", "content": part[kind].get("response"), "name": part[kind].get("name")}
+        content.results += _read_turn(result, where)
+    else:
+        raise _only_text(f"a part of the type '{kind:.40}'", where)
+
+
+def _only_text(found: str, where: str) -> RecipeError:
+    return RecipeError(
+        f"{where}: a message has {found}, and only text, reasoning and tool calls can be learned. Remove the record, "
+        "or bring the data with data=custom."
+    )
+
+
+def _take_calls(value: Any, content: _Content, where: str) -> None:
     """A ShareGPT turn that is a call. One that is not JSON is learned as it is written."""
-    if isinstance(content, str):
-        thought = _THOUGHT.match(content)
+    if isinstance(value, str):
+        thought = _THOUGHT.match(value)
         try:
-            content = parse_json(content[thought.end() if thought else 0 :], where)
+            value = parse_json(value[thought.end() if thought else 0 :], where)
         except json.JSONDecodeError:
-            return content
-        reasoning += [thought[1].strip()] if thought else []
-    calls += _as_list(content)
-    return ""
+            content.pieces.append(Piece(as_text(value, "content", where), None))
+            return
+        if thought and thought[1].strip():
+            content.pieces.append(Piece(thought[1].strip(), None, is_reasoning=True))
+    content.calls += _as_list(value)
 
 
 def _read_call(call: Any, where: str) -> dict[str, Any]:
@@ -166,7 +238,10 @@ def unpacked(value: Any, name: str, where: str) -> Any:
 
 def _are_parts(content: Any) -> bool:
     kinds = (isinstance(part, dict) and part.get("type") for part in content)
-    return isinstance(content, list) and bool(content) and all(kind in ("text", "image", "image_url") for kind in kinds)
+    if not isinstance(content, list) or not content:
+        return False
+    are_responses = all(isinstance(part, dict) and "functionResponse" in part for part in content)
+    return are_responses or all(kind in ("text", "image", "image_url") for kind in kinds)
 
 
 def _as_function(function: dict[str, Any]) -> dict[str, Any]:

@@ -20,7 +20,9 @@ class Mixed(Samples):
         self, parts: Mapping[str, Samples], weights: Mapping[str, float], interface: Interface, seq_len: int
     ) -> None:
         self.parts, self.interface, self.seq_len = dict(parts), interface, seq_len
-        self.shares = {name: weights[name] / sum(weights[each] for each in parts) for name in parts}
+        largest = max(weights[name] for name in parts)
+        scaled = {name: weights[name] / largest for name in parts}  # their own sum may overflow
+        self.shares = {name: weight / sum(scaled.values()) for name, weight in scaled.items()}
         self._quotas = [max(1, round(share * _ROUND)) for share in self.shares.values()]
         self._starts = [0, *itertools.accumulate(map(len, parts.values()))]
         facts = [part.facts for part in parts.values()]

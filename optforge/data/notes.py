@@ -30,11 +30,6 @@ class Notes:
                 where,
             )
 
-    def copy(self) -> "Notes":
-        other = Notes()
-        other.add(self)
-        return other
-
     def add(self, other: "Notes") -> None:
         for name, loss_counts in vars(other).items():
             for subject, (count, where) in loss_counts.items():

@@ -12,7 +12,9 @@ from optforge.interface import Tokenizer
 
 def text_ids(tokenizer: Tokenizer, text: str) -> list[int]:
     """As a document of running text begins: with BOS if the tokenizer has one, and with no closing token."""
-    return [*tokenizer.opening(), *tokenizer.encode([text])[0]]
+    opening = tokenizer.opening()
+    ids = list(tokenizer.encode([text])[0])
+    return ids if ids[: len(opening)] == opening else opening + ids  # the user may have written it out
 
 
 def question_ids(tokenizer: Tokenizer, question: str, system: str | None = None, tools: Any = None) -> list[int]:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from optforge.data import files, tables
 from optforge.data.files import File, Record
 from optforge.data.notes import Notes
-from optforge.data.sources import Source, is_plain, records_in
+from optforge.data.sources import Source, is_plain
 from optforge.data.tape import Tape
 
 Mark = dict[str, Any]
@@ -55,14 +55,15 @@ class Blocks:
             self._rows = mark["rows"]
         for row in self._table:
             self._rows += 1
-            yield f"{self.source.name}, row {self._rows}", tables.without_nulls(row)
+            if values := tables.without_nulls(row):
+                yield f"{self.source.name}, row {self._rows}", values
 
     def _of_files(self, mark: Mark | None) -> Iterator[Record | Piece]:
         for index, file in itertools.islice(enumerate(self.source.files), mark["file"] if mark else 0, None):
             self._file = index
             self._tape, again, mark = Tape.at(mark) if mark else Tape(), mark["since"] if mark else 0, None
             units: Iterator[Any] = (
-                self._pieces(file) if is_plain(file) else records_in(file, self.source.encoding, self.notes, self._tape)
+                self._pieces(file) if is_plain(file) else self.source.records_in(file, self.notes, self._tape)
             )
             for number, unit in enumerate(units):
                 self._tape.since += 1

@@ -13,7 +13,7 @@ import numpy as np
 
 from optforge.data.encoding import Encoder
 from optforge.data.notes import Notes
-from optforge.data.samples import Batch, Counts, Facts, Samples, check_vocabulary, text_batch
+from optforge.data.samples import Batch, Counts, Facts, Samples, check_vocabulary, length_advice, text_batch
 from optforge.data.sources import Source
 from optforge.errors import RecipeError
 from optforge.interface import IGNORE, Interface
@@ -23,8 +23,10 @@ _QUANTILES = {"shortest": 0, "median": 0.5, "p95": 0.95, "longest": 1}
 
 
 class Records(Samples):
-    def __init__(self, source: Source, reading: object, encoder: Encoder, interface: Interface) -> None:
-        """`reading` has the settings that the tokens depend on."""
+    def __init__(
+        self, source: Source, reading: object, encoder: Encoder, interface: Interface, fits_length: bool = False
+    ) -> None:
+        """`reading` has the settings that the tokens depend on. With `fits_length`, seq_len shrinks to the longest."""
         self.interface, self.seq_len = interface, encoder.seq_len
         classes = sorted(encoder.classes.numbers.items(), key=str)
         key = (source.content(), reading, classes, encoder.tokenizer.fingerprint, encoder.template, encoder.objective)
@@ -35,15 +37,15 @@ class Records(Samples):
         answers = encoder.columns.kind != "labelled"
         self.facts = Facts(stored["content"], encoder.classes.names, stored["template"], answers)
         if counts.too_long and not self.count:
-            raise RecipeError(
-                f"No record of {source.name} has an answer within seq_len={self.seq_len}. Use a larger seq_len: "
-                f"seq_len={counts.lengths['longest']} holds them all."
-            )
+            advice = length_advice(counts.lengths["longest"], self.seq_len, interface)
+            raise RecipeError(f"No record of {source.name} has an answer within seq_len={self.seq_len}. {advice}")
         if not self.count:
             reason, (_, where) = max(counts.notes.left_out.items(), key=lambda item: item[1][0])
             raise RecipeError(f"No record of {source.name} has anything to learn. {where}: {reason}.")
         check_vocabulary(stored["largest"], interface, source.name)
-        if encoder.settings.turns == "each":
+        if fits_length:
+            self.seq_len = min(self.seq_len, counts.lengths["longest"])
+        if encoder.settings.turns == "each" or stored["has_split_records"]:
             self.record_of = np.unique(self._maps[0][:, 3], return_inverse=True)[1]
 
     def __len__(self) -> int:
@@ -77,6 +79,7 @@ def _write(folder: Path, source: Source, encoder: Encoder) -> None:
     counts: dict[str, Any] = dict.fromkeys(("samples", "tokens", "learned_tokens", "cut", "cut_tokens", "too_long"), 0)
     notes, lengths, digest = Notes(), array.array("q"), hashlib.sha256()
     labelled, offset, largest, records = encoder.columns.kind == "labelled", 0, 0, 0
+    has_split_records = False
     skipped = Notes()  # by the readers, before a row is a record
     with (
         (folder / "index.bin").open("wb") as index,
@@ -84,13 +87,17 @@ def _write(folder: Path, source: Source, encoder: Encoder) -> None:
         (folder / "places.jsonl").open("w") as places,
     ):
         for records, record in enumerate(source.records(skipped), 1):
-            for example in encoder(record, notes):
+            examples = encoder(record, notes)
+            has_split_records |= len(examples) > 1
+            for example in examples:
                 ids, labels = example.ids, example.labels
                 learned = len(labels) - labels.count(IGNORE)
                 if not ids or (not learned and example.length <= encoder.seq_len):
                     notes.leave_out("it has no token to learn from", record[0])
                     continue
                 lengths.append(example.length)
+                if example.length > encoder.seq_len:
+                    counts.setdefault("first_cut", record[0])
                 if not learned:
                     counts["too_long"] += 1
                     continue
@@ -110,4 +117,5 @@ def _write(folder: Path, source: Source, encoder: Encoder) -> None:
     counts["learned_tokens"] = None if labelled else counts["learned_tokens"]
     counts["lengths"] = {n: int(np.quantile(lengths, q, method="higher")) for n, q in _QUANTILES.items() if lengths}
     facts = {"content": digest.hexdigest()[:32], "template": encoder.template, "largest": largest}
+    facts["has_split_records"] = has_split_records
     (folder / "facts.json").write_text(json.dumps(facts | {"counts": counts, "notes": vars(notes)}))

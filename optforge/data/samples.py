@@ -39,6 +39,7 @@ class Counts:
     cut_tokens: int = 0  # past seq_len, or for running text past the last whole window
     too_long: int = 0  # samples left out because nothing to learn is within seq_len
     notes: Notes = field(default_factory=Notes)
+    first_cut: str | None = None  # where the first record is that is longer than seq_len
 
 
 class Row(NamedTuple):
@@ -52,6 +53,7 @@ class Row(NamedTuple):
 
 class Samples:
     facts = Facts()
+    seq_len = 0  # no sample of text is longer
     counts: Counts | None = None
     classes_from_data = False  # whether the data's own label names decided the numbers
     record_of: Any = None  # for each sample its record's number, where a record gives several
@@ -80,6 +82,7 @@ class Samples:
 class Part(Samples):
     def __init__(self, whole: Samples, indices: Sequence[int]) -> None:
         self.whole, self.indices, self.counts = whole, indices, whole.counts
+        self.seq_len = whole.seq_len
         self.classes_from_data = whole.classes_from_data
         content = whole.facts.content and f"{whole.facts.content}:{indices[0]}:{len(indices)}"
         self.facts = replace(whole.facts, content=content)
@@ -118,8 +121,11 @@ def rows_batch(rows: Sequence[Row], interface: Interface, seq_len: int, position
     if not positions and all(row.positions is None for row in rows):
         return text_batch([(row.ids, row.labels) for row in rows], interface, seq_len)
     full = [row if row.positions is not None else packed_row([row[:2]], seq_len, interface.pad_id) for row in rows]
-    ids, labels, _, places = (torch.from_numpy(np.stack(column)) for column in zip(*full, strict=True))
-    return {"input_ids": ids, "position_ids": places}, labels
+    ids, labels, real, places = (torch.from_numpy(np.stack(column)) for column in zip(*full, strict=True))
+    inputs = {"input_ids": ids, "position_ids": places}
+    if interface.needs_mask:
+        inputs["attention_mask"] = (torch.arange(ids.shape[1]) < real[:, None]).long()
+    return inputs, labels
 
 
 def packed_row(records: Sequence[tuple[Any, Any]], seq_len: int, pad_id: int) -> Row:
@@ -137,7 +143,7 @@ def text_batch(rows: Sequence[tuple[Any, Any]], interface: Interface, seq_len: i
     """Each row holds token ids and their labels, which for a causal model are already shifted."""
     ids, labels = zip(*rows, strict=True)
     input_ids = _padded(ids, interface.pad_id, seq_len)
-    if interface.objective == "causal":  # padding on the right is never attended to
+    if interface.objective == "causal" and not interface.needs_mask:  # padding on the right is never attended to
         return input_ids, _padded(labels, IGNORE, seq_len)
     inputs = {"input_ids": input_ids, "attention_mask": _padded([np.ones(len(row)) for row in ids], 0, seq_len)}
     if interface.objective == "seq2seq":
@@ -155,6 +161,15 @@ def check_vocabulary(largest: int, interface: Interface, source: str) -> None:
             f"{source} has the token id {largest}, and the model's vocabulary ends at {interface.vocab_size - 1}. "
             f"Use the model's own tokenizer, or with one of our models set model.vocab_size={largest + 1} or more."
         )
+
+
+def length_advice(longest: int, seq_len: int, interface: Interface) -> str:
+    """For records that are cut. It offers no seq_len that the model would refuse."""
+    context = interface.context or longest
+    if longest <= context:
+        return f"seq_len={longest} holds them all."
+    past = f"The longest has {longest:,} tokens, past the model's context of {context:,}."
+    return past if seq_len >= context else f"{past} seq_len={context} holds the most."
 
 
 def padded_length(longest: int, seq_len: int) -> int:

@@ -1,5 +1,6 @@
 """From data.path and data.val_path to what is trained on and what is validated on."""
 
+import itertools
 import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from typing import Any
 
 from optforge.data import files, tables
 from optforge.data import hub_datasets as hub
+from optforge.data.columns import is_empty
 from optforge.data.files import File, Record, format_of
 from optforge.data.folders import SPLIT_NAMES, UNSPLIT, list_files
 from optforge.data.json_records import read_json
@@ -25,6 +27,7 @@ class Source:
     files: tuple[File, ...] = ()
     encoding: str | None = None
     table: Any = None
+    named: tuple[str, ...] = ()  # the fields that the user has named
 
     @property
     def plain_files(self) -> list[File]:
@@ -38,9 +41,23 @@ class Source:
 
     def records(self, notes: Notes) -> Iterator[Record]:
         for number, row in enumerate(self.table or (), 1):
-            yield f"{self.name}, row {number}", {key: tables.without_nulls(value) for key, value in row.items()}
+            record = f"{self.name}, row {number}", {key: tables.without_nulls(value) for key, value in row.items()}
+            if len(row) == 1 or not is_empty(record):  # a column of labels is read alone, and has to be complete
+                yield record
         for file in self.files:
-            yield from records_in(file, self.encoding, notes)
+            yield from self.records_in(file, notes)
+
+    def records_in(self, file: File, notes: Notes, tape: Tape | None = None) -> Iterator[Record]:
+        """An empty record holds nothing that could be lost, so it is passed over as an empty line is."""
+        if is_plain(file):
+            return iter(())
+        if format_of(file) == "json":
+            records = read_json(file, self.encoding, tape)
+        elif format_of(file) in ("csv", "tsv"):
+            records = tables.read_csv(file, self.encoding, notes, tape, self.named)
+        else:
+            records = tables.read_arrow(file, tape)
+        return itertools.filterfalse(is_empty, records)
 
     def class_names(self, column: str) -> list[str]:
         """The names that are stored beside a column of class numbers."""
@@ -48,14 +65,6 @@ class Source:
             return list(getattr(self.table.features.get(column), "names", ()))
         stored = (tables.class_names(file) for file in self.files if format_of(file) in ("parquet", "arrow"))
         return next(stored, {}).get(column, [])
-
-
-def records_in(file: File, encoding: str | None, notes: Notes, tape: Tape | None = None) -> Iterator[Record]:
-    if format_of(file) == "json":
-        return read_json(file, encoding, tape)
-    if format_of(file) in ("csv", "tsv"):
-        return tables.read_csv(file, encoding, notes, tape)
-    return iter(()) if is_plain(file) else tables.read_arrow(file, tape)
 
 
 def is_plain(file: File) -> bool:
@@ -124,7 +133,8 @@ def _splits(location: str, settings: DataSettings, images: bool, passed_over: di
             return str(found[split][0])
         return location if split == "train" else f"{location} ({split})"
 
-    return {split: Source(name(split), tuple(part), settings.encoding) for split, part in found.items()}
+    named = tuple(filter(None, (settings.field, settings.target_field, settings.label_field)))
+    return {split: Source(name(split), tuple(part), settings.encoding, named=named) for split, part in found.items()}
 
 
 def _with_unsplit(splits: dict[str, list[File]], passed_over: dict[Any, str]) -> dict[str, list[File]]:

@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from optforge.data.columns import Columns, Fields, find_columns, label_of
 from optforge.data.conversation import is_good
 from optforge.data.custom import load_custom
 from optforge.data.encoding import Encoder
+from optforge.data.forms import in_usual_form
 from optforge.data.images import Images
 from optforge.data.labels import Classes, Label, number_classes
 from optforge.data.mixing import Mixed
@@ -32,37 +33,70 @@ from optforge.data.synthetic import Synthetic
 from optforge.errors import RecipeError, suggest
 from optforge.interface import Interface, Tokenizer
 from optforge.recipe.data import DataSettings, sources_of
+from optforge.recipe.defaults import WITHOUT_A_FILE
+from optforge.recipe.limits import LONGEST_SEQUENCE
 
 Splits = tuple[Samples | None, Samples | None]
 _READS_TEXT = ("causal", "masked", "seq2seq")
+_PACKED_ROW = 1024  # tokens at least, under seq_len=auto
+_STREAMED_ROW = 8192
 _JSON_RECORD = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]+"\s*:')
 
 
-def build_data(settings: DataSettings, interface: Interface, seq_len: int, seed: int) -> Splits:
+def build_data(settings: DataSettings, interface: Interface, seq_len: int | None, seed: int) -> Splits:
+    """With no `seq_len`, a record is cut only at the model's context. The samples' `seq_len` says what they need."""
+    lengths = _Lengths.of(seq_len, interface, settings)
     if settings.kind == "custom":
-        return load_custom(settings, seq_len)
-    _check_fit(settings, interface, seq_len)
+        return load_custom(settings, lengths.window)
+    _check_fit(settings, interface, lengths.window)
     if settings.mix:
-        return _mixed(settings, interface, seq_len, seed)
+        return _mixed(settings, interface, lengths, seed)
     if settings.kind == "synthetic":
-        return Synthetic(settings.samples, interface, seq_len, (seed, 0)), Synthetic(256, interface, seq_len, (seed, 1))
-    train, validation = getattr(_Builder(settings, interface, seq_len, seed), settings.kind)()
-    warn_of_notes(train, validation, seq_len, settings, interface.objective)
-    if settings.streaming:
-        return train, validation
-    if train is not None and validation is None:
-        train, validation = hold_out(train, settings.val_fraction, shuffle=not isinstance(train, Windows))
-    return PackedRows(train, interface, seq_len) if settings.pack and train else train, validation
+        train = Synthetic(settings.samples, interface, lengths.window, (seed, 0))
+        return train, Synthetic(256, interface, lengths.window, (seed, 1))
+    return _packed(_read(settings, interface, lengths, seed), settings, interface, lengths)
 
 
-def _mixed(settings: DataSettings, interface: Interface, seq_len: int, seed: int) -> Splits:
+class _Lengths(NamedTuple):
+    window: int  # of running text, and the least of a packed row
+    record: int  # at which a record is cut
+    is_auto: bool = False
+
+    @classmethod
+    def of(cls, seq_len: int | None, interface: Interface, settings: DataSettings) -> "_Lengths":
+        if seq_len is not None:
+            return cls(seq_len, seq_len)
+        context = interface.context or LONGEST_SEQUENCE
+        if settings.pack and settings.streaming:  # a row's length is needed before any record is read
+            return cls(min(context, _STREAMED_ROW), min(context, _STREAMED_ROW))
+        return cls(min(context, _PACKED_ROW if settings.pack else WITHOUT_A_FILE["seq_len"]), context, is_auto=True)
+
+
+def _read(settings: DataSettings, interface: Interface, lengths: _Lengths, seed: int) -> Splits:
+    train, validation = getattr(_Builder(settings, interface, lengths, seed), settings.kind)()
+    warn_of_notes(train, validation, settings, interface)
+    if train is not None and validation is None and not settings.streaming:
+        return hold_out(train, settings.val_fraction, shuffle=not isinstance(train, Windows))
+    return train, validation
+
+
+def _packed(splits: Splits, settings: DataSettings, interface: Interface, lengths: _Lengths) -> Splits:
+    """A stream packs as it reads."""
+    train, validation = splits
+    if train is None or not settings.pack or settings.streaming:
+        return splits
+    return PackedRows(train, interface, max(lengths.window, train.seq_len)), validation
+
+
+def _mixed(settings: DataSettings, interface: Interface, lengths: _Lengths, seed: int) -> Splits:
     if interface.objective not in _READS_TEXT:
         raise RecipeError("data.mix is for a model that learns text. For a classifier, join the files.")
-    sources, splits = sources_of(settings), {}
-    for name, (own, _) in sources.items():
-        train, validation = build_data(own if own.streaming else replace(own, pack=False), interface, seq_len, seed)
-        packs = own.pack and not own.streaming and train is not None and train.facts.answers
-        splits[name] = PackedRows(train, interface, seq_len) if packs and train else train, validation
+    sources = sources_of(settings)
+    splits = {name: _read(own, interface, lengths, seed) for name, (own, _) in sources.items()}
+    seq_len = max(lengths.window, *(part.seq_len for pair in splits.values() for part in pair if part))
+    for name, (train, _) in splits.items():
+        if train is not None and train.facts.answers:
+            splits[name] = _packed(splits[name], settings, interface, lengths._replace(window=seq_len))
     weights = {name: weight for name, (_, weight) in sources.items()}
     parts = ({name: part for name, pair in splits.items() if (part := pair[side])} for side in (0, 1))
     train, validation = (Mixed(each, weights, interface, seq_len) if each else None for each in parts)
@@ -89,8 +123,11 @@ def _check_fit(settings: DataSettings, interface: Interface, seq_len: int) -> No
 
 
 class _Builder:
-    def __init__(self, settings: DataSettings, interface: Interface, seq_len: int, seed: int) -> None:
-        self.settings, self.interface, self.seq_len, self.seed = settings, interface, seq_len, seed
+    def __init__(self, settings: DataSettings, interface: Interface, lengths: _Lengths, seed: int) -> None:
+        self.settings = settings
+        self.interface = interface
+        self.lengths = lengths
+        self.seed = seed
 
     def builtin(self) -> Splits:
         from pydoc_data.topics import topics
@@ -135,13 +172,13 @@ class _Builder:
                 "data.streaming is for a causal model, or for a seq2seq model on unpacked prompts with answers. "
                 "Use data.streaming=false."
             )
-        encoder = (
-            Encoder(columns, Classes({}), settings, tokenizer, objective, self.seq_len)
-            if columns and has_answers
-            else None
-        )
+        encoder = None
+        seq_len = self.lengths.window
+        if columns and has_answers:
+            seq_len = self.lengths.record
+            encoder = Encoder(columns, Classes({}), settings, tokenizer, objective, seq_len)
         text_of = functools.partial(self._text_of, columns)
-        return Tokenizing(source.name, settings, self.interface, tokenizer, self.seq_len, encoder, text_of)
+        return Tokenizing(source.name, settings, self.interface, tokenizer, seq_len, encoder, text_of)
 
     def _tokenizer(self) -> Tokenizer:
         if self.interface.tokenizer is None:
@@ -150,14 +187,14 @@ class _Builder:
 
     def _windows(self, name: str, content: object, documents: Documents) -> Windows:
         tokens = tokenize_once(content, documents, self._tokenizer(), self.interface.objective == "causal")
-        return Windows(*tokens, name, self.interface, self.seq_len, self.seed, tokenized=True)
+        return Windows(*tokens, name, self.interface, self.lengths.window, self.seed, tokenized=True)
 
     def _token_file(self, file: Path) -> Windows:
         if not file.is_file():
             raise RecipeError(f"{file} is missing. data=tokens takes a folder with train.bin and val.bin.")
         if file.stat().st_size % 2:
             raise RecipeError(f"{file} has an odd number of bytes, so it is cut short or not uint16. Write it again.")
-        return Windows(file, np.uint16, str(file), self.interface, self.seq_len, self.seed)
+        return Windows(file, np.uint16, str(file), self.interface, self.lengths.window, self.seed)
 
     def _columns(self, source: Source) -> Columns | None:
         """None for plain text."""
@@ -165,6 +202,8 @@ class _Builder:
             first = (source.name, dict.fromkeys(source.table.column_names))
             return find_columns(first, self.settings, "image")
         if record := next(source.records(Notes()), None):
+            if self.interface.objective in _READS_TEXT:
+                record = in_usual_form(record, self.settings, Notes())
             columns = find_columns(record, self.settings, self.interface.objective)
             self._check_context_fields(source, record)
             return columns
@@ -228,8 +267,8 @@ class _Builder:
         reading = replace(settings, kind="text", path=None, val_path=None, val_fraction=0, workers=None, template=None)
         reading = replace(reading, pack=False, shuffle_buffer=1)
         if columns and columns.kind != "text":
-            encoder = Encoder(columns, classes, settings, self._tokenizer(), objective, self.seq_len)
-            return Records(source, reading, encoder, self.interface)
+            encoder = Encoder(columns, classes, settings, self._tokenizer(), objective, self.lengths.record)
+            return Records(source, reading, encoder, self.interface, fits_length=self.lengths.is_auto)
         content = source.content(), columns and (columns, reading, objective)
         return self._windows(source.name, content, lambda notes: self._documents(source, columns, notes))
 

@@ -40,6 +40,7 @@ class Tally:
     figures: dict[str, int] = field(default_factory=dict)
     notes: Notes = field(default_factory=Notes)
     longest: int = 0
+    first_cut: str | None = None
 
     def add(self, **figures: int) -> None:
         for key, value in figures.items():
@@ -52,7 +53,8 @@ def counts_of(name: str, tallies: Sequence[Tally]) -> Counts:
         notes.add(each.notes)
     keys = ("records", "samples", "tokens", "learned_tokens", "cut", "cut_tokens", "too_long")
     sums: dict[str, Any] = {key: sum(each.figures.get(key, 0) for each in tallies) for key in keys}
-    return Counts(name, **sums, lengths={"longest": longest} if longest else {}, notes=notes)
+    first_cut = next((each.first_cut for each in tallies if each.first_cut), None)
+    return Counts(name, **sums, lengths={"longest": longest} if longest else {}, notes=notes, first_cut=first_cut)
 
 
 @dataclass
@@ -100,6 +102,8 @@ class Tokenizing:
     def _is_kept(self, example: Example, where: str, tally: Tally) -> bool:
         learns, over = any(label != IGNORE for label in example.labels), max(0, example.length - self.seq_len)
         tally.longest = max(tally.longest, example.length)
+        if over:
+            tally.first_cut = tally.first_cut or where
         if example.ids and learns:
             tally.add(samples=1, cut=over > 0, cut_tokens=over)
         elif over:
@@ -125,6 +129,7 @@ class Rows(Samples):
 
     def __init__(self, rows: list[Row], tokenizing: Tokenizing, tally: Tally) -> None:
         self.rows, self.tokenizing, self.counts = rows, tokenizing, counts_of(tokenizing.name, [tally])
+        self.seq_len = tokenizing.seq_len
         encoder = tokenizing.encoder
         self.facts = Facts(None, (), encoder.template if encoder else None, answers=encoder is not None)
 

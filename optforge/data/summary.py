@@ -7,8 +7,9 @@ from typing import Any
 from optforge.data.mixing import Mixed
 from optforge.data.notes import Notes
 from optforge.data.packing import PackedRows
-from optforge.data.samples import Counts, Samples
+from optforge.data.samples import Counts, Samples, length_advice
 from optforge.data.streaming import Streamed
+from optforge.interface import Interface
 from optforge.recipe.data import DataSettings
 
 _TOO_LONG = "nothing to learn is within seq_len"
@@ -60,32 +61,36 @@ def figures(train: Samples | None, validation: Samples | None) -> dict[str, Any]
 def figures_of(counts: Counts) -> dict[str, Any]:
     left_out = {reason: count for reason, (count, _) in counts.notes.left_out.items()}
     left_out |= {_TOO_LONG: counts.too_long} if counts.too_long else {}
-    plain = {key: value for key, value in vars(counts).items() if key not in ("notes", "too_long")}
+    plain = {key: value for key, value in vars(counts).items() if key not in ("notes", "too_long", "first_cut")}
     return plain | {"left_out": left_out, "unused_fields": list(counts.notes.unused)}
 
 
 def warn_of_notes(
-    train: Samples | None, validation: Samples | None, seq_len: int, settings: DataSettings, objective: str
+    train: Samples | None, validation: Samples | None, settings: DataSettings, interface: Interface
 ) -> None:
-    for text in dict(notes_told(_wholes(train, validation), seq_len, settings, objective)).values():
+    seq_len = max(part.seq_len for part in (train, validation) if part)
+    for text in dict(notes_told(_wholes(train, validation), seq_len, settings, interface)).values():
         warnings.warn(text, stacklevel=3)
 
 
-def notes_told(wholes: list[Counts], seq_len: int, settings: DataSettings, objective: str) -> list[tuple[str, str]]:
+def notes_told(
+    wholes: list[Counts], seq_len: int, settings: DataSettings, interface: Interface
+) -> list[tuple[str, str]]:
     """Each subject once, however many records and splits have it, with its text."""
     notes, told = Notes(), []
     for counts in wholes:
         notes.add(counts.notes)
         if counts.cut or counts.too_long:
             so_far = " of those read so far" if settings.streaming else ""
+            advice = length_advice(counts.lengths["longest"], seq_len, interface)
             text = (
                 f"{counts.name}: {counts.cut} record(s){so_far} are cut to seq_len={seq_len}, and {counts.too_long} "
-                f"are left out because nothing to learn remains. seq_len={counts.lengths['longest']} holds them all."
+                f"are left out because nothing to learn remains. {advice} The first is {counts.first_cut}."
             )
             told.append((counts.name, text))
     told += [(why, f"{where}: left out{_and_more(n)}, since {why}.") for why, (n, where) in notes.left_out.items()]
     if notes.unused:
-        answered = objective == "classification" or any(counts.lengths for counts in wholes)
+        answered = interface.objective == "classification" or any(counts.lengths for counts in wholes)
         told.append((str(sorted(notes.unused)), _unused(notes, settings, answered)))
     for remark, (count, where) in notes.remarks.items():
         told.append((remark, f"{where}{_and_more(count)}: {remark}" if where else f"{wholes[0].name}: {remark}"))

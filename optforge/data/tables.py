@@ -4,12 +4,13 @@ import csv
 import io
 import itertools
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from optforge.data import files
 from optforge.data.files import File, Record
+from optforge.data.header import Header, as_heading, find_header
 from optforge.data.notes import Notes
 from optforge.data.tape import Tape
 from optforge.errors import RecipeError, first_line, import_extra
@@ -17,35 +18,40 @@ from optforge.errors import RecipeError, first_line, import_extra
 _SAMPLED = 20_000  # lines, that decide how a streamed TSV is quoted
 
 
-def read_csv(file: File, encoding: str | None, notes: Notes, tape: Tape | None = None) -> Iterator[Record]:
+def read_csv(
+    file: File, encoding: str | None, notes: Notes, tape: Tape | None = None, named: Collection[str] = ()
+) -> Iterator[Record]:
+    """`named` has the columns that the user has named, by which the header is known."""
     csv.field_size_limit(files.MAX_RECORD)
-    header = next((line for line in files.read_lines(file, encoding) if line.strip()), "")
-    declared = header[4:5] if header.lower().startswith("sep=") else None  # Excel's way to name the separator
     tabbed = files.format_of(file) == "tsv"
-    commonest = max("\t,;|" if tabbed else ",;\t|", key=header.count)
-    separator = declared or ("\t" if tabbed and "\t" in header else commonest)
-    literal = separator == "\t" and _quotes_are_text(file, encoding, header.count("\t"), _SAMPLED if tape else None)
+    header = find_header(files.read_lines(file, encoding), tabbed, named)
+    separator = header.separator
+    if header.title:
+        remark = "This line is read as the header, and what stands above it as a title that is not learned."
+        notes.remark(remark, f"{file}, line {header.lines_above + 1}")
+    literal = separator == "\t" and _quotes_are_text(file, encoding, header, _SAMPLED if tape else None)
     quoting: Any = csv.QUOTE_NONE if literal else csv.QUOTE_MINIMAL
     heading: list[str] = []
     lines = _Lines(file, encoding, tape)
-    reader, line = csv.reader(lines, delimiter=separator, quoting=quoting, strict=True, skipinitialspace=True), 1
+    for _ in range(header.lines_above):
+        next(lines)
+    line = lines.number
+    reader = csv.reader(lines, delimiter=separator, quoting=quoting, strict=True, skipinitialspace=True)
     try:
         for row in reader:
             where, spanned, line = f"{file}, line {line}", lines.number - line, lines.number
             if not any(cell.strip() for cell in row):
                 continue
-            if declared:
-                declared = None
-            elif not heading:
-                heading = _as_heading(row)
+            if not heading:
+                heading = as_heading(row)
                 names = files.named_apart([cell.strip() or f"column {n}" for n, cell in enumerate(row, 1)])
                 line = lines.skip_to_tape()
-            elif _as_heading(row) == heading:
+            elif as_heading(row) == heading:
                 notes.leave_out("it repeats the header", where)
             elif any(row[len(names) :]):
                 raise RecipeError(
-                    f"{where}: {len(row)} values under {len(names)} column names ({', '.join(names)[:60]}). Start the "
-                    "file with its header, with no title above it, and quote text that has the separator in it."
+                    f"{where}: {len(row)} values under {len(names)} column names ({', '.join(names)[:60]}). Quote text "
+                    "that has the separator in it. If those are not the names, give the column with data.field."
                 )
             else:
                 if spanned > 1 and (tabbed or len(names) > 1) and _looks_like_rows(row, separator, len(names)):
@@ -92,23 +98,24 @@ class _Lines:
             self.tape.passed(self.position, self.number)
 
 
-def _as_heading(row: list[str]) -> list[str]:
-    return [cell.strip('\ufeff" ').casefold() for cell in row]
-
-
 def _looks_like_rows(row: list[str], separator: str, columns: int) -> bool:
     return all(line.count(separator) == columns - 1 for line in separator.join(row).split("\n"))
 
 
-def _quotes_are_text(file: File, encoding: str | None, tabs: int, most: int | None) -> bool:
+def _quotes_are_text(file: File, encoding: str | None, header: Header, most: int | None) -> bool:
     """Spreadsheets quote the cells of a TSV, and most programs do not: each line is then a row, whatever its quotes."""
+
+    def lines() -> Iterator[str]:
+        return itertools.islice(files.read_lines(file, encoding), header.lines_above, most)
+
+    tabs = header.text.count("\t")
     unbalanced = False
-    for line in itertools.islice(files.read_lines(file, encoding), most):
+    for line in lines():
         if line.strip() and line.count("\t") != tabs:
             return False
         unbalanced = unbalanced or ('"' in line and not _is_csv([line]))
     # With one column, every line of a cell that was quoted on purpose looks like a row too.
-    return unbalanced and (tabs > 0 or not _is_csv(itertools.islice(files.read_lines(file, encoding), most)))
+    return unbalanced and (tabs > 0 or not _is_csv(lines()))
 
 
 def _is_csv(lines: Iterable[str]) -> bool:

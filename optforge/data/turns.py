@@ -14,11 +14,11 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from optforge.data.conversation import Conversation
+from optforge.data.marks import Span
 from optforge.data.messages import Message
 from optforge.data.template import TemplateRefusedError, render
 from optforge.interface import Tokenizer
 
-Span = tuple[int, int]
 Mark = tuple[int, str, int]  # its position, "a" at a start or "z" at an end, and the message's index
 
 _TAG = r"<[^<>\s]{1,40}>|\[/?[A-Z_]{1,40}\]"
@@ -39,7 +39,7 @@ class Turns:
         self._plain_ending = functools.cache(lambda roles: self._ending(_ANSWER, _of_roles(roles)))
         last, followed = self._after_turn(_ANSWER, [_QUESTION])
         prompt = self._plain_prompt(("user",))
-        self._header = prompt[_shared(prompt, _after_mark(render(tokenizer, _marked([_QUESTION])))) :]
+        self.header = prompt[_shared(prompt, _after_mark(render(tokenizer, _marked([_QUESTION])))) :]
         # A few templates open one more answer even when they are not asked to.
         opened = re.fullmatch(rf".*?(?:{_TAG})\n?(.*)", last, re.DOTALL) if last == prompt else None
         self._stray = opened[1] if opened and opened[1].strip() else ""
@@ -116,7 +116,7 @@ class Turns:
                 end = text.find(self._last, start if said < 0 else said + len(content), stop)
                 end = start if end < 0 else end + len(self._last)
                 yield index, (start, end)
-                start = end + _shared(text[end:stop], self._header)
+                start = end + _shared(text[end:stop], self.header)
             if start >= stop and run[-1] in conversation.learned:
                 raise TemplateRefusedError("it leaves out an answer")
             yield run[-1], (start, stop)
@@ -128,8 +128,8 @@ class Turns:
         shared, skipped = max((_shared(gap[len(space) :], prompt), len(space)) for space in spaces)
         if shared == len(prompt):
             return skipped + shared
-        if not shared and self._header.strip() and self._header in gap:  # the question is closed otherwise here
-            return gap.index(self._header) + len(self._header)
+        if not shared and self.header.strip() and self.header in gap:  # the question is closed otherwise here
+            return gap.index(self.header) + len(self.header)
         return skipped + len(prompt[:shared].removesuffix("<think>"))
 
     def _prompt_after(self, window: list[Message], tools: Any) -> str:

@@ -2,13 +2,14 @@
 
 import os
 import signal
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
+from optforge.dispatch.save_dir import claim_save_dir
 from optforge.errors import RecipeError, file_problem
-from optforge.jobs.stored_settings import with_recalled_model
-from optforge.recipe.job import Job, LoggerSettings, check_job_ranks, parse_job
+from optforge.jobs.settle import settled_job
+from optforge.recipe.job import Job, LoggerSettings, check_job_ranks
 from optforge.recipe.limits import check_local_ranks
 from optforge.recipe.recipe import check_hardware
 from optforge.recipe.schema import parse
@@ -34,10 +35,14 @@ def run_job(config: dict[str, Any], folder: Path, origin: Origin, expects_zero: 
 def _lead(report: Report, expects_zero: bool) -> dict[str, Any]:
     config, origin, in_sweep = report.results["config"], report.origin, report.origin.sweep is not None
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
+    with ExitStack() as closing:
+        closing.callback(signal.signal, signal.SIGTERM, before)
         try:
-            config = report.results["config"] = with_recalled_model(config, origin.arguments)
-            job = parse_job(config, in_sweep)
+            claim_save_dir(config, closing)
+            job, taken = settled_job(config, origin.arguments, in_sweep)
+            report.results["config"] = dict(job.config)
+            if taken:
+                report.handle({"say": f"Taken from the checkpoint: {', '.join(taken)}"})
             if job.task == "compare":
                 run_comparison(job, report.folder, report.results)
                 return report.results
@@ -54,8 +59,6 @@ def _lead(report: Report, expects_zero: bool) -> dict[str, Any]:
             report.fail("interrupted", "The job was interrupted.")
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         return report.close()
-    finally:
-        signal.signal(signal.SIGTERM, before)
 
 
 def _ranks(job: Job) -> int:
@@ -135,7 +138,7 @@ def _execute(job: Job, ranks: int, report: Report, in_sweep: bool, expects_zero:
 def _follow(config: dict[str, Any], origin: Origin) -> str:
     """A rank of torchrun other than the first, which reports for all."""
     try:
-        job = parse_job(with_recalled_model(config, origin.arguments), origin.sweep is not None)
+        job, _ = settled_job(config, origin.arguments, origin.sweep is not None)
         _ranks(job)
     except RecipeError:
         return "ok"  # the first rank is refusing the same job, and torchrun would stop it if this one failed sooner

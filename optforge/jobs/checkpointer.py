@@ -20,11 +20,14 @@ from optforge.data.samples import Samples
 from optforge.errors import RecipeError
 from optforge.jobs.context import Context
 from optforge.jobs.stored_settings import settings_notes
-from optforge.models.build import check_notes, notes_on
+from optforge.models.built import Built
+from optforge.models.identity import check_same_model, identity_notes
+from optforge.recipe.job import Job
 from optforge.reporting.secrets import redacted
 from optforge.runtime.world import restart_count
 from optforge.training.run import Run, saver_of
 
+_OF_AN_UPDATE = ("optimizer", "schedule", "batch_size", "clip_norm")
 _LOCK_WAIT_S = 10  # the ranks of a killed launcher take a moment to follow it
 
 
@@ -42,12 +45,14 @@ class Progress:
     stream_places: list[dict[str, Any]] = field(default_factory=list)  # for each data rank, by source
     best_metrics: dict[str, float] = field(default_factory=dict)  # for early_stop
     stale_evaluations: int = 0
+    best_validation: dict[str, float] = field(default_factory=dict)  # all figures of the best step
 
 
 class Checkpointer:
     def __init__(self, context: Context, closing: ExitStack) -> None:
         """Finds the checkpoint to resume from, before any time goes into the model."""
-        self.context, self.job, self.settings = context, context.job, context.job.save
+        self.context = context
+        self.settings = context.job.save
         self.folder = Path(self.settings.dir or context.folder / "checkpoints").expanduser().absolute()
         self._stalls_ms: list[float] = []
         self._saved_step: int | None = None
@@ -56,14 +61,23 @@ class Checkpointer:
             context.world.on_first(lambda: self._claim_folder(closing))
         self.resumed = context.resumed = self._find()
 
-    def restore(self, run: Run, samples: Samples) -> Progress:
+    @property
+    def job(self) -> Job:
+        return self.context.job
+
+    def restore(self, run: Run, built: Built, samples: Samples, steps: int) -> Progress:
+        self._notes = settings_notes(self.job, steps, self.context.arguments)
+        self._notes |= identity_notes(self.job.model, built, self.job.tokenizes)
         fresh, before = Progress(self._data_notes(samples)), self.context.trained_on
         self.saver, facts = saver_of(run), samples.facts
         # What this data has no say in, such as the chat template on plain text, stays as the weights learned it.
         self.facts = replace(facts, classes=facts.classes or before.classes, template=facts.template or before.template)
         if self.resumed is None:
             return fresh
-        check_notes(self.job.model, self.resumed)
+        check_same_model(self.job.model, built, self.resumed, resumes=True)
+        changed = self._check_data(fresh.data)
+        if self.resumed.step == steps:
+            self._check_is_same_job()
         asked = [{k: v for k, v in group.items() if k != "params"} for group in run.optimizer.param_groups]
         rates = list(run.scheduler.base_lrs)
         extra = self.saver.load(self.resumed)
@@ -73,12 +87,9 @@ class Checkpointer:
         for group, options, rate, factor in zip(groups, asked, rates, run.scheduler.lr_lambdas, strict=True):
             group.update(options, lr=rate * factor(run.scheduler.last_epoch))
         progress = Progress(**extra)
-        if changed := [key for key, value in fresh.data.items() if progress.data.get(key, value) != value]:
-            where = f"sample {progress.samples_seen:,} of the changed data. To start at its first, use model.weights"
-            self.context.say(
-                f"Warning: The data differs from the checkpoint's in its {' and '.join(changed)}. Training goes on at "
-                f"{'the start of the stream' if self.job.data.streaming else where}."
-            )
+        if changed:
+            place = "the start of the stream" if self.job.data.streaming else f"sample {progress.samples_seen:,} of it"
+            self.context.say(f"The data differs in its {' and '.join(changed)}. Training goes on at {place}.")
             progress.stream_places = []
             self.context.report(metrics={"data_changed": changed})
         progress.data = fresh.data
@@ -86,7 +97,9 @@ class Checkpointer:
             self._saved_step = run.steps
         best = progress.best_step
         if best is not None and not self.context.world.on_first(lambda: self._is_intact(self._path(best))):
-            progress.best_step, progress.best_val_loss = None, math.inf
+            progress.best_step = None
+            progress.best_val_loss = math.inf
+            progress.best_validation = {}
         self.context.say(f"Resumed from {self.resumed.folder}, step {run.steps}.")
         self.context.report(metrics={"resumed_from_step": run.steps})
         return progress
@@ -98,8 +111,7 @@ class Checkpointer:
         if step == self._saved_step:
             return
         self._saved_step, started = step, time.perf_counter()
-        notes = settings_notes(self.job.model, self.context.arguments) | {"model": notes_on(self.job.model)}
-        notes |= {"data": asdict(self.facts), "val_loss": val_loss, "samples_seen": progress.samples_seen}
+        notes = self._notes | {"data": asdict(self.facts), "val_loss": val_loss, "samples_seen": progress.samples_seen}
         best = progress.best_step
         path, background = self._path(step), self.settings.background
         self.saver.save(path, asdict(progress), background, notes, lambda: self._prune(step, best))
@@ -117,7 +129,7 @@ class Checkpointer:
         return {"save_stall_ms": statistics.median(self._stalls_ms)} if self._stalls_ms else {}
 
     def _path(self, step: int) -> Path:
-        return self.folder / f"step-{step:08d}"
+        return self.folder / on_disk.step_name(step)
 
     def _claim_folder(self, closing: ExitStack) -> None:
         if is_checkpoint(self.folder):
@@ -154,6 +166,30 @@ class Checkpointer:
             raise RecipeError(f"{found.folder} comes from run.save, and has no data position. Use model.weights.")
         return found
 
+    def _check_data(self, notes: dict[str, Any]) -> list[str]:
+        """The position is a place in one order of one set of samples. Returns what differs, if that is allowed."""
+        assert self.resumed is not None
+        stored = self.resumed.own_state(0)["extra"]["data"]
+        changed = [key for key, value in notes.items() if stored.get(key, value) != value]
+        if changed and not self.job.allow_data_change:
+            raise RecipeError(
+                f"The data differs from that of {self.resumed.folder} in its {' and '.join(changed)}, so the "
+                "checkpoint's position in it would mean something else. To start a new training from these weights, "
+                "give the folder as model.weights in place of resume. To go on all the same, set allow_data_change=true"
+            )
+        return changed
+
+    def _check_is_same_job(self) -> None:
+        """With no step left, a job would report the checkpoint's results as those of its own settings."""
+        assert self.resumed is not None
+        stored = self.resumed.manifest["notes"].get("config", {})
+        own = json.loads(json.dumps(self._notes["config"]))
+        if changed := [key for key in _OF_AN_UPDATE if stored.get(key, own[key]) != own[key]]:
+            raise RecipeError(
+                f"{self.resumed.folder} is the end of a training with another {' and '.join(changed)}, so this job "
+                "would train nothing. Give it its own save.dir, or more steps to go on from there."
+            )
+
     def _prune(self, step: int, best: int | None) -> None:
         """Runs once the checkpoint of `step` is complete. Only intact ones count towards those that are kept."""
         newest, keep = self._path(step), self.settings.keep
@@ -186,4 +222,16 @@ class Checkpointer:
         if content is None:
             made_by = redacted([data.kind, data._target_, data.arguments])
             content = hashlib.sha256(json.dumps(made_by, sort_keys=True, default=str).encode()).hexdigest()
-        return {"content": content, "seed": self.job.seed, "samples": len(samples), "seq_len": self.job.seq_len}
+        notes = {"content": content, "seed": self.job.seed, "samples": len(samples), "seq_len": self.job.seq_len}
+        if data.streaming:  # its content is known from the file, and not from what is made of it
+            notes["tokens"] = _first_tokens(samples)
+        return notes
+
+
+def _first_tokens(samples: Samples) -> str:
+    """A stream's first rows show how its records are read: which fields, which template and which tokenizer."""
+    digest = hashlib.sha256()
+    for index in range(len(samples)):
+        row = samples.whole_row(index)
+        digest.update(row.ids.tobytes() + row.labels.tobytes())
+    return digest.hexdigest()

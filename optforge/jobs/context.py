@@ -13,15 +13,17 @@ import torch
 from torch import nn
 
 from optforge.api import apply_recipe
-from optforge.checkpoint.reader import Checkpoint, open_checkpoint
+from optforge.checkpoint.reader import Checkpoint, open_best
 from optforge.data.loader import load, validation_order
 from optforge.data.mixing import Mixed
 from optforge.data.samples import Batch, Facts, Samples
 from optforge.data.splits import Splits, build_data
 from optforge.errors import RecipeError
+from optforge.interface import Interface
 from optforge.models.build import build_model, published_and_frozen
 from optforge.models.built import Built
 from optforge.models.classes import name_classes
+from optforge.models.identity import check_tokenizer
 from optforge.parallel.mesh import Mesh
 from optforge.recipe.job import Job
 from optforge.recipe.recipe import Recipe
@@ -32,9 +34,11 @@ from optforge.techniques.huggingface import causal_part
 from optforge.techniques.optimizers.adamw_8bit import AdamW8bit
 from optforge.techniques.optimizers.muon import Muon, by_hidden_matrices
 from optforge.techniques.unpad.evidence import Evidence, decoder_of
+from optforge.techniques.unpad.packed_batches import against_packing
 from optforge.tracing.tracer import Tracer
 from optforge.training.loss_counts import Evaluation
 from optforge.training.run import Run, saver_of
+from optforge.training.token_split import SplitByTokens, gpu_bytes_of, tokens_that_fit
 
 
 @dataclass
@@ -52,8 +56,9 @@ class Context:
         """Every rank has to ask the first time."""
         if not self.job.model.weights:
             return None
-        checkpoint = open_checkpoint(self.job.model.weights, self.world, self.say)
-        self.say(f"Weights from {checkpoint.folder}, step {checkpoint.step}.")
+        checkpoint, is_best = open_best(self.job.model.weights, self.world, self.say)
+        which = ", which validated best" if is_best else ""
+        self.say(f"Weights from {checkpoint.folder}, step {checkpoint.step}{which}.")
         return checkpoint
 
     @functools.cached_property
@@ -95,13 +100,16 @@ class Context:
     def recall_training(self, built: Built) -> None:
         """Gives the model the class names and the chat template with which its checkpoint was trained."""
         facts, tokenizer = self.trained_on, built.interface.tokenizer
+        if checkpoint := self.resumed or self.stored_weights:
+            check_tokenizer(built, checkpoint)
         name_classes(built, facts.classes)
         built.answers |= facts.answers
         if facts.template and tokenizer:
             built.interface = replace(built.interface, tokenizer=lambda: tokenizer().with_template(facts.template))
 
     def build_data(self, built: Built) -> Splits:
-        splits = build_data(self.job.data, built.interface, self.job.seq_len, self.job.seed)
+        """From here on, a `seq_len` that was left to the data has its value."""
+        self.job, splits = read_data(self.job, built.interface)
         check_has_loss(built, splits[0] or splits[1])
         if self.job.data.pack and splits[0] and splits[0].facts.answers:
             _check_records_stay_apart(built.model)
@@ -112,6 +120,7 @@ class Context:
     ) -> Run:
         share = max(1, (batch_size or self.job.batch_size) // self.mesh.data_group.size)
         pipelined = self.job.recipe.pipeline.is_on
+        by_tokens = recipe is None and self.job.splits_by_tokens and built.interface.objective != "image"
         run = apply_recipe(
             built.model,
             self.make_optimizer,
@@ -119,17 +128,23 @@ class Context:
             loss_fn=built.loss_fn,
             scheduler=lambda optimizer: self.make_scheduler(optimizer, steps),
             device=self.world.device,
+            split_fn=SplitByTokens(self.token_budget(built)) if by_tokens else None,
             weights=built.weights,
             sample=samples.batch([index % len(samples) for index in range(share)]) if pipelined else None,
         )
         saver = saver_of(run)
         saver.origin = {"name": built.source.origin, "files": built.source.files}
         saver.left_out = published_and_frozen(built, saver.packings)
+        saver.inherit_checksums(self.stored_weights)
         self.report(applied=run.applied)
         if pipelined:
             ends = [dict.fromkeys((layers[0], layers[-1])) for layers in run.applied["pipeline"]["layers"]]
             self.say(f"Pipeline: {' | '.join(' to '.join(each) for each in ends)}")
         return run
+
+    def token_budget(self, built: Built) -> int:
+        """Ask before the recipe shards or packs the weights."""
+        return tokens_that_fit(built.model, self.job.recipe, gpu_bytes_of(self.world.device), self.world.size)
 
     def describe(self, built: Built) -> None:
         weights, device, ranks = list(built.model.parameters()), self.world.device, self.world.size
@@ -154,15 +169,21 @@ class Context:
             return map(self.mesh.group("pipeline", "context", "tensor").broadcast, batches)
         return batches
 
-    def validation_batches(self, samples: Samples) -> Iterator[Batch]:
-        order = validation_order(len(samples), self.job.batch_size, self.job.eval_batches)
+    def batches_to_validate(self, is_last: bool) -> int | None:
+        """None is the whole set. Validations from which the best is picked have to cover the same samples."""
+        if self.job.follows_data("eval_batches") and (is_last or self.job.save.best):
+            return None
+        return self.job.eval_batches
+
+    def validation_batches(self, samples: Samples, is_last: bool = True) -> Iterator[Batch]:
+        order = validation_order(len(samples), self.job.batch_size, self.batches_to_validate(is_last))
         return self.batches(samples, order, prefetch=len(order) > 16)
 
-    def validate(self, run: Run, samples: Samples, each: Callable[[Batch], None]) -> Evaluation:
+    def validate(self, run: Run, samples: Samples, each: Callable[[Batch], None], is_last: bool = True) -> Evaluation:
         """`each` sees every batch. The loss of a mix is that of its sources, weighted as they are."""
 
         def batches(part: Samples) -> Iterator[Batch]:
-            for batch in self.validation_batches(part):
+            for batch in self.validation_batches(part, is_last):
                 each(batch)
                 yield batch
 
@@ -176,7 +197,7 @@ class Context:
         return make_optimizer(self.job, parameters)
 
     def make_scheduler(self, optimizer: torch.optim.Optimizer, steps: int) -> Any:
-        warmup = self.job.schedule.warmup
+        warmup = self.job.schedule.warmup_steps(steps)
         decays: dict[str, Callable[[float], float]] = {
             "cosine": lambda done: (1 + math.cos(math.pi * done)) / 2,
             "linear": lambda done: 1 - done,
@@ -189,6 +210,15 @@ class Context:
             return (step + 1) / warmup if step < warmup else decay(min(1, (step - warmup) / max(1, steps - warmup)))
 
         return torch.optim.lr_scheduler.LambdaLR(optimizer, factor)
+
+
+def read_data(job: Job, interface: Interface) -> tuple[Job, Splits]:
+    """Also returns the job with the `seq_len` that its data needs, if that was left to the data."""
+    is_auto = job.follows_data("seq_len")
+    splits = build_data(job.data, interface, None if is_auto else job.seq_len, job.seed)
+    if is_auto:
+        job = replace(job, seq_len=max(part.seq_len for part in splits if part) or job.seq_len)
+    return job, splits
 
 
 def build_with_random_weights(job: Job) -> Built:
@@ -237,7 +267,6 @@ def check_has_loss(built: Built, samples: Samples | None) -> None:
 
 def _check_records_stay_apart(model: nn.Module) -> None:
     decoder = decoder_of(model)
-    objection = Evidence(decoder).against_packing() if decoder else "it is no transformers model and not optforge's GPT"
-    if objection:
+    if objection := against_packing(Evidence(decoder) if decoder else None):
         name = type(causal_part(model) or model).__name__
         raise RecipeError(f"data.pack=true cannot keep records apart in {name}: {objection}. Use data.pack=false.")

@@ -15,8 +15,9 @@ from omegaconf import OmegaConf
 from optforge.errors import RecipeError, first_line
 from optforge.estimate.estimator import Estimator
 from optforge.jobs.context import Context
-from optforge.jobs.job_workload import ranks_of, workload_of
-from optforge.recipe.job import Job, parse_job
+from optforge.jobs.job_workload import as_it_would_train, ranks_of, workload_of
+from optforge.jobs.settle import settled_job
+from optforge.recipe.job import Job
 from optforge.recipe.loading import compose_config, short_errors
 from optforge.reporting.csv_files import write_csv
 from optforge.reporting.progress import progress
@@ -65,7 +66,7 @@ def _job_of(arguments: Sequence[str], case: str) -> Job:
         with short_errors():
             composed = compose_config(flags.get("--config-name", "config"), overrides, folder)
             config: Any = OmegaConf.to_container(composed, resolve=True)
-        return parse_job(config)
+        return settled_job(config, [*(f"{k}={v}" for k, v in flags.items()), *overrides], in_sweep=False)[0]
     except ValueError as error:
         raise RecipeError(f"In estimate.cases, '{case}': {error}") from None
 
@@ -77,6 +78,8 @@ def _row_of(job: Job) -> dict[str, Any]:
     row |= {"model": job.model.name or job.model.kind, "hardware": job.hardware["name"]}
     try:
         with warnings.catch_warnings(action="ignore"), no_logging():
+            job = as_it_would_train(job)
+            row["seq_len"] = row["seq_len"] and job.seq_len
             estimator = Estimator(workload_of(job)[0], job.hardware, job.estimate.mode, job.device)
             found = estimator.estimate(job.recipe, ranks_of(job))
     except Exception as error:  # one case must not cost the others their results

@@ -1,5 +1,6 @@
 """A training job's batches from where it left off, with what each source has given."""
 
+import copy
 import itertools
 import queue
 import threading
@@ -53,6 +54,12 @@ class Feed:
         self.waits_s.append(time.perf_counter() - started)
         return fed
 
+    def confirm(self) -> None:
+        """The last batch has been trained on. A checkpoint's position moves only now, since a step may fail."""
+        tokens = self.progress.source_tokens
+        for name, count in self._unconfirmed_tokens.items():
+            tokens[name] = tokens.get(name, 0) + count
+
     def settle(self) -> None:
         """Brings `progress` up to date. Every rank calls it."""
 
@@ -60,12 +67,12 @@ class Feed:
         """What has come up in the data since the last call. Every rank calls it."""
 
     def _next(self) -> Fed:
-        indices, samples, tokens = next(self._counted), self.samples, self.progress.source_tokens
+        indices, samples = next(self._counted), self.samples
         real = samples.real_tokens(indices)
+        self._unconfirmed_tokens: Counter[str] = Counter()
         if isinstance(samples, Mixed) and real is not None:
             for index, count in zip(indices, real.tolist(), strict=True):
-                name = list(samples.parts)[samples.source_of(index)]
-                tokens[name] = tokens.get(name, 0) + count
+                self._unconfirmed_tokens[list(samples.parts)[samples.source_of(index)]] += count
         return Fed(next(self._batches), None if real is None else float(real.sum()) / self.context.mesh.data_group.size)
 
 
@@ -76,6 +83,7 @@ class StreamFeed(Feed):
         self.context, self.samples, self.progress, self.waits_s = context, samples, progress, []
         self.ranks, parts = context.mesh.data_group, parts_of(samples)
         self.parts = {name: part for name, part in parts.items() if isinstance(part, Streamed)}
+        self._interface = next(iter(self.parts.values())).tokenizing.interface
         self._places = self._stored_places()
         self._tallies = {name: Tally() for name in parts}
         self._tokens: Counter[str] = Counter()  # of this rank, and not yet in `progress`
@@ -85,6 +93,10 @@ class StreamFeed(Feed):
         thread = threading.Thread(target=self._read, args=(progress.samples_seen,), name="optforge-data", daemon=True)
         thread.start()
         closing.callback(self._close, thread)
+
+    def confirm(self) -> None:
+        self._places = self._places | self._unconfirmed_places
+        self._tokens += self._unconfirmed_tokens
 
     def settle(self) -> None:
         by_rank = self.ranks.gather((self._places, self._tokens))
@@ -97,7 +109,7 @@ class StreamFeed(Feed):
 
     def tell(self) -> None:
         with self._reading:
-            own = {name: Tally(dict(t.figures), t.notes.copy(), t.longest) for name, t in self._tallies.items()}
+            own = copy.deepcopy(self._tallies)
         by_rank = self.ranks.gather(own)
         counts = [counts_of(part.source.name, [each[name] for each in by_rank]) for name, part in self.parts.items()]
         for subject, text in self._subjects(counts):
@@ -111,14 +123,13 @@ class StreamFeed(Feed):
 
     def _subjects(self, counts: list[Counts]) -> list[tuple[str, str]]:
         job = self.context.job
-        return notes_told(counts, job.seq_len, job.data, "causal")
+        return notes_told(counts, job.seq_len, job.data, self._interface)
 
     def _next(self) -> Fed:
         if isinstance(item := self._ready.get(), Exception):
             raise item
-        batch, places, tokens = item
-        self._places, self._tokens = self._places | places, self._tokens + tokens
-        return Fed(batch, tokens.total())
+        batch, self._unconfirmed_places, self._unconfirmed_tokens = item
+        return Fed(batch, self._unconfirmed_tokens.total())
 
     def _stored_places(self) -> dict[str, Any]:
         stored, names = self.progress.stream_places, list(self.parts)
@@ -146,12 +157,11 @@ class StreamFeed(Feed):
         job, rank, ranks, names = self.context.job, self.ranks.rank, self.ranks.size, list(self.parts)
         streams = [part.stream(rank, ranks, self._places[n]).rows(self._tallies[n]) for n, part in self.parts.items()]
         sources = self.samples.sources(job.seed, start) if isinstance(self.samples, Mixed) else itertools.repeat(0)
-        interface = next(iter(self.parts.values())).tokenizing.interface
         while True:
             drawn = list(itertools.islice(sources, job.batch_size))[rank::ranks]
             with self._reading:
                 taken = [(names[source], *next(streams[source])) for source in drawn]
-            batch = rows_batch([row for _, row, _ in taken], interface, job.seq_len, positions=job.data.pack)
+            batch = rows_batch([row for _, row, _ in taken], self._interface, job.seq_len, positions=job.data.pack)
             if self.context.world.device.type == "cuda":
                 batch = map_tensors(lambda tensor: tensor.pin_memory(), batch)
             tokens = sum((Counter({name: row.real}) for name, row, _ in taken), Counter[str]())

@@ -11,15 +11,38 @@ from optforge.errors import RecipeError, first_line
 from optforge.estimate.lengths import Lengths
 from optforge.estimate.workload import Workload
 from optforge.interface import Interface
-from optforge.jobs.context import build_with_random_weights, check_has_loss, make_optimizer, weightless_model
+from optforge.jobs.context import build_with_random_weights, check_has_loss, make_optimizer, read_data, weightless_model
 from optforge.launch.launcher import default_ranks
 from optforge.recipe.data import DataSettings
+from optforge.recipe.defaults import steps_for
 from optforge.recipe.hardware import read_hardware
 from optforge.recipe.job import Job
 from optforge.recipe.layout import Layout
 from optforge.recipe.options.precision import Precision
 from optforge.runtime.devices import pick_device
 from optforge.techniques.unpad.evidence import decoder_of
+from optforge.training.token_split import gpu_bytes_of, tokens_that_fit
+
+
+def as_it_would_train(job: Job) -> Job:
+    """With what a training would choose from its data: seq_len, the steps, and its largest micro-batch."""
+    if not (job.follows_data("seq_len") or job.follows_data("steps") or job.splits_by_tokens):
+        return job
+    built = weightless_model(job)
+    if job.follows_data("seq_len") and job.data.streaming:
+        raise RecipeError("A stream's records have no known length. Give seq_len, as in seq_len=2048.")
+    if job.follows_data("seq_len") or (job.task == "plan" and not job.data.streaming):
+        job, (samples, _) = read_data(job, built.interface)
+        if samples and job.follows_data("steps"):
+            job = replace(job, steps=steps_for(len(samples), job.batch_size))
+    if job.task == "estimate" and job.splits_by_tokens and built.interface.objective != "image":
+        ranks = ranks_of(job)
+        named = read_hardware(job.hardware)
+        gpu_bytes = int(named.memory_gb * 2**30) if named else gpu_bytes_of(pick_device(job.device))
+        rows = max(1, tokens_that_fit(built.model, job.recipe, gpu_bytes, ranks) // job.seq_len)
+        if rows < job.batch_size // Layout.of(job.recipe, ranks).data_ranks:
+            job = replace(job, recipe=replace(job.recipe, micro_batch=rows))
+    return job
 
 
 def workload_of(job: Job) -> tuple[Workload, Interface]:

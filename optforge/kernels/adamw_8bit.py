@@ -14,11 +14,8 @@ from torch import Tensor
 
 from optforge.kernels.checked import Kernel, Variant
 from optforge.kernels.flat import example_size
+from optforge.kernels.formats import LARGEST_RATIO, MIDDLE_OCTAVE, RATIO_LEVELS, ROOTS_AN_OCTAVE
 
-ROOTS_AN_OCTAVE = 12
-MIDDLE_OCTAVE = -9  # so roots run from 5e-10 to 4,900, in steps of 6%
-RATIO_LEVELS = 63  # spaced by their squares
-LARGEST_RATIO = 4
 # The multiples of these two spread evenly over 0 to 1.
 _GOLDEN = (math.sqrt(5) - 1) / 2
 _SILVER = math.sqrt(2) - 1

@@ -14,10 +14,8 @@ from torch import Tensor
 
 from optforge.kernels.checked import Kernel, Variant
 from optforge.kernels.flat import example_size
+from optforge.kernels.formats import FIRST_MULTIPLIER, SECOND_MULTIPLIER
 
-# Odd numbers with well-mixed bits, which fit an int32. Products wrap around.
-FIRST_MULTIPLIER = 0x7FEB352D
-SECOND_MULTIPLIER = 0x45D9F3B3
 _AT_ONCE = {"cpu": 2**17, "cuda": 2**23}  # elements; on a CPU, what stays in the cache
 
 

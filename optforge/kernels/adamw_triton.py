@@ -7,17 +7,17 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from optforge.kernels import adamw_8bit, adamw_stochastic
+from optforge.kernels import formats
 
 _ELEMENTS_A_PROGRAM = 2048
 _WARPS = 8
-_ROOTS_AN_OCTAVE = tl.constexpr(adamw_8bit.ROOTS_AN_OCTAVE)
-_MIDDLE_OCTAVE = tl.constexpr(adamw_8bit.MIDDLE_OCTAVE)
-_RATIO_LEVELS = tl.constexpr(adamw_8bit.RATIO_LEVELS)
-_RATIO_OF_SQUARED_CODE = tl.constexpr(adamw_8bit.LARGEST_RATIO / adamw_8bit.RATIO_LEVELS**2)
-_CODE_OF_ROOTED_RATIO = tl.constexpr(adamw_8bit.RATIO_LEVELS / adamw_8bit.LARGEST_RATIO**0.5)
-_FIRST_MULTIPLIER = tl.constexpr(adamw_stochastic.FIRST_MULTIPLIER)
-_SECOND_MULTIPLIER = tl.constexpr(adamw_stochastic.SECOND_MULTIPLIER)
+_ROOTS_AN_OCTAVE = tl.constexpr(formats.ROOTS_AN_OCTAVE)
+_MIDDLE_OCTAVE = tl.constexpr(formats.MIDDLE_OCTAVE)
+_RATIO_LEVELS = tl.constexpr(formats.RATIO_LEVELS)
+_RATIO_OF_SQUARED_CODE = tl.constexpr(formats.LARGEST_RATIO / formats.RATIO_LEVELS**2)
+_CODE_OF_ROOTED_RATIO = tl.constexpr(formats.RATIO_LEVELS / formats.LARGEST_RATIO**0.5)
+_FIRST_MULTIPLIER = tl.constexpr(formats.FIRST_MULTIPLIER)
+_SECOND_MULTIPLIER = tl.constexpr(formats.SECOND_MULTIPLIER)
 
 
 def launch_8bit(

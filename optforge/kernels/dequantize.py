@@ -12,17 +12,7 @@ import torch
 from torch import Tensor
 
 from optforge.kernels.checked import Kernel, Variant
-
-BLOCK = 64
-# From QLoRA (Dettmers et al., 2023): quantiles of a normal distribution.
-NF4_LEVELS = (
-    *(-1.0, -0.6962, -0.5251, -0.3949, -0.2844, -0.1848, -0.0911, 0.0),
-    *(0.0796, 0.1609, 0.2461, 0.3379, 0.4407, 0.5626, 0.7230, 1.0),
-)
-
-
-def blocks_in(columns: int) -> int:
-    return -(-columns // BLOCK)
+from optforge.kernels.formats import BLOCK, NF4_LEVELS, blocks_in
 
 
 def dequantize(quantized: Tensor, bits: int, columns: int, dtype: torch.dtype) -> Tensor:

@@ -10,17 +10,17 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from optforge.kernels import dequantize
+from optforge.kernels import formats
 
 _BLOCKS_A_PROGRAM = 64
-_BLOCK = tl.constexpr(dequantize.BLOCK)
-_LEVEL_WORDS = torch.tensor(dequantize.NF4_LEVELS, dtype=torch.bfloat16, device="cpu").view(torch.int32).tolist()
+_BLOCK = tl.constexpr(formats.BLOCK)
+_LEVEL_WORDS = torch.tensor(formats.NF4_LEVELS, dtype=torch.bfloat16, device="cpu").view(torch.int32).tolist()
 _WORD_0, _WORD_1, _WORD_2, _WORD_3, _WORD_4, _WORD_5, _WORD_6, _WORD_7 = map(tl.constexpr, _LEVEL_WORDS)
 
 
 def launch(quantized: Tensor, values: Tensor, bits: int) -> None:
     rows, columns = values.shape
-    blocks_a_row = dequantize.blocks_in(columns)
+    blocks_a_row = formats.blocks_in(columns)
     programs = triton.cdiv(rows * blocks_a_row, _BLOCKS_A_PROGRAM)
     _dequantize_kernel[(programs,)](
         quantized, values, rows, BITS=bits, COLUMNS=columns, BLOCKS_A_ROW=blocks_a_row, BLOCKS=_BLOCKS_A_PROGRAM

@@ -18,11 +18,7 @@ import torch
 from torch import Tensor
 
 from optforge.kernels.checked import Kernel, Variant
-
-# Where the two members of pair j lie, among `pairs` pairs.
-HALVES = 0  # at j and at pairs + j
-ADJACENT = 1  # at 2j and at 2j + 1
-SHARED = 2  # both at j; only a table is laid out so
+from optforge.kernels.formats import ADJACENT, HALVES
 
 
 class RotaryForm(NamedTuple):

@@ -9,11 +9,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from optforge.kernels import rotary
+from optforge.kernels import formats
 
 _PAIRS_A_PROGRAM = 1024
-_HALVES = tl.constexpr(rotary.HALVES)
-_ADJACENT = tl.constexpr(rotary.ADJACENT)
+_HALVES = tl.constexpr(formats.HALVES)
+_ADJACENT = tl.constexpr(formats.ADJACENT)
 
 
 def launch(

@@ -1,6 +1,7 @@
 """Exports a LoRA run: merged into its base, or as an adapter with all that PEFT needs to give the trained model."""
 
 import json
+import os
 import zlib
 from collections import Counter
 from pathlib import Path
@@ -15,6 +16,9 @@ from optforge.models import exporters as export
 from optforge.models.built import Built
 from optforge.models.gpt import Gpt
 from optforge.models.partial import PEFT_PREFIX, plain_name
+from optforge.techniques.huggingface import pretrained_parts
+
+_TASK_TYPES = {"causal": "CAUSAL_LM", "seq2seq": "SEQ_2_SEQ_LM"}
 
 
 def checksums(model: nn.Module) -> dict[str, int]:
@@ -48,6 +52,7 @@ def export_adapter(
     wrapped: Any = built.model
     adapter, written = folder / "adapter", {"adapter": "adapter"}
     wrapped.save_pretrained(adapter, save_embedding_layers=False)
+    (adapter / "README.md").unlink(missing_ok=True)  # an empty model card, with the base's path on this machine
     tensors = load_file(adapter / "adapter_model.safetensors")
     settings = json.loads((adapter / "adapter_config.json").read_text(encoding="utf-8"))
     rest = {key: t for key, t in wrapped.state_dict().items() if key not in tensors and plain_name(key) in source}
@@ -59,13 +64,16 @@ def export_adapter(
     built.model = wrapped.unload()
     settings |= {"base_model_name_or_path": built.source.name, "revision": built.source.revision}
     if built.source.name and Path(built.source.name).is_dir():
-        settings["base_model_name_or_path"] = str(Path(built.source.name).resolve())
+        settings["base_model_name_or_path"] = _from_working_folder(Path(built.source.name))
+    if isinstance(built.model, Gpt) or pretrained_parts(built.model):
+        settings["task_type"] = settings.get("task_type") or _TASK_TYPES.get(built.interface.objective)
     if changed or built.source.name is None:
         export.set_dtypes(built, dtype)
         if not export.save_pretrained(built, folder / "base"):
             export.save_plain(built, folder / "base")
         # PiSSA and its like would otherwise change the base once more as they load.
-        settings |= {"base_model_name_or_path": str(final / "base"), "revision": None, "init_lora_weights": True}
+        settings |= {"revision": None, "init_lora_weights": True}
+        settings["base_model_name_or_path"] = _from_working_folder(final / "base")
         written["base"] = "base"
     if isinstance(built.model, Gpt):
         tensors = {PEFT_PREFIX + export.gpt2_name(key.removeprefix(PEFT_PREFIX)): t for key, t in tensors.items()}
@@ -78,6 +86,11 @@ def export_adapter(
     export.save_tokenizer(built, adapter)
     export.save_generation_config(built, adapter)
     return written
+
+
+def _from_working_folder(folder: Path) -> str:
+    """PEFT looks for a base from there. An absolute path would tie the adapter to this machine, and name its user."""
+    return os.path.relpath(folder.resolve())
 
 
 def _untie(model: Any, adapted: str) -> None:

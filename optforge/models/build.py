@@ -5,12 +5,13 @@ from typing import Any
 from torch import nn
 
 from optforge.checkpoint.module_state import load_plain, widen_to
-from optforge.checkpoint.reader import MODEL, Checkpoint
+from optforge.checkpoint.reader import Checkpoint
 from optforge.checkpoint.weight_files import list_weights, over_published
 from optforge.errors import RecipeError
 from optforge.interface import Interface
 from optforge.models.built import Built, class_loss, token_loss
 from optforge.models.hf import build_hf
+from optforge.models.identity import check_same_model, has_adapters
 from optforge.models.own import build_gpt2, build_small
 from optforge.models.partial import add_lora, freeze, plain_name, reads_base
 from optforge.models.presets import build_preset
@@ -70,8 +71,12 @@ def adapt(
     *,
     grow: bool = False,
     resumed: Checkpoint | None = None,
+    rounds_base: bool = True,
 ) -> None:
-    """Gives it its added tokens, the checkpoint's weights and its adapters, and freezes what does not train."""
+    """Gives it its added tokens, the checkpoint's weights and its adapters, and freezes what does not train.
+
+    Without `rounds_base`, the weights that the checkpoint's run had quantized stay as they are published.
+    """
     can_grow = settings.kind in ("hf", "gpt2", "preset") and built.interface.objective not in ("image", "image_text")
     can_grow = can_grow and "vocab_size" not in settings.config
     # The weights of a plain run can be the base of a LoRA run.
@@ -79,7 +84,7 @@ def adapt(
     if checkpoint and can_grow:
         grow_vocabulary(built, checkpoint_rows(built, checkpoint))
     if checkpoint and into_base:
-        _load(built, settings, checkpoint)
+        _load(built, settings, checkpoint, rounds_base)
     if can_grow and into_base and (resumed or grow):
         rows = checkpoint_rows(built, resumed) if resumed else tokenizer_rows(built)
         if settings.meta and rows > (built.interface.vocab_size or rows):
@@ -96,7 +101,7 @@ def adapt(
             if plain_name(name) in built.source.grown:  # no adapter could teach a new token
                 weight.requires_grad_(True)
     if checkpoint and not into_base:
-        _load(built, settings, checkpoint)
+        _load(built, settings, checkpoint, rounds_base)
     if settings.freeze:
         freeze(built.model, settings.freeze)
     mark_hidden_matrices(built.model)
@@ -109,29 +114,9 @@ def published_and_frozen(built: Built, packings: dict[str, Packing]) -> set[str]
     return {name for name, w in built.model.named_parameters() if not w.requires_grad and plain_name(name) in unchanged}
 
 
-def has_adapters(checkpoint: Checkpoint) -> bool:
-    return any("lora_" in key for key in checkpoint.shapes(MODEL))
-
-
-def notes_on(settings: ModelSettings) -> dict[str, Any]:
-    """Settings that change what the weights mean without changing their shapes."""
-    notes = {"heads": settings.heads} if settings.kind in ("tiny_gpt", "encoder") else {}
-    return notes | {"lora_alpha": settings.lora.get("lora_alpha") if isinstance(settings.lora, dict) else None}
-
-
-def check_notes(settings: ModelSettings, checkpoint: Checkpoint) -> None:
-    stored = checkpoint.manifest["notes"].get("model", {})
-    for key, value in notes_on(settings).items():
-        if stored.get(key, value) != value and (has_adapters(checkpoint) or key != "lora_alpha"):
-            raise RecipeError(
-                f"The checkpoint {checkpoint.folder} has {key}={stored[key]}, and this model {key}={value}.\n"
-                f"{checkpoint.advice()}"
-            )
-
-
-def _load(built: Built, settings: ModelSettings, checkpoint: Checkpoint) -> None:
-    check_notes(settings, checkpoint)
-    load_plain(built.model, checkpoint)
+def _load(built: Built, settings: ModelSettings, checkpoint: Checkpoint, rounds_base: bool) -> None:
+    check_same_model(settings, built, checkpoint)
+    load_plain(built.model, checkpoint, rounds_base)
     built.source.unchanged &= {plain_name(key) for key in checkpoint.base.weights}
     built.source.rounded = {
         plain_name(key): facts["bits"] for key, facts in checkpoint.base.weights.items() if facts["bits"]

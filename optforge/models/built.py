@@ -17,6 +17,10 @@ class Provenance:
 
     name: str | None = None  # from which transformers builds the same model, if it can
     revision: str | None = None
+    location: tuple[str, str | None] | None = None  # its folder or hub id and its revision, even if this one differs
+    changed_keys: tuple[str, ...] = ()  # of its config
+    has_own_tokenizer: bool = True
+    config: dict[str, Any] = field(default_factory=dict)  # its config.json, as it is written there
     dtypes: dict[str, torch.dtype] = field(default_factory=dict)  # as stored there
     new: set[str] = field(default_factory=set)  # the weights that it lacks, or has in another shape
     grown: set[str] = field(default_factory=set)  # those of them that have rows for added tokens

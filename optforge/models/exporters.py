@@ -15,6 +15,7 @@ from optforge.models.classes import class_names
 from optforge.models.gpt import Gpt
 from optforge.models.own import GPT2_SETTINGS, GPT2_SIZE_KEYS, is_transposed
 from optforge.models.source import EXPORT_NOTES
+from optforge.models.source_files import copy_other_files, keep_config_keys
 
 FORMAT = {"format": "pt"}
 
@@ -62,6 +63,12 @@ def save_pretrained(built: Built, folder: Path) -> bool:
     else:
         return False
     save_tokenizer(built, folder)
+    source = built.source
+    if source.location:
+        # A new head has other classes, whatever the source's config says of them.
+        of_the_head = ("id2label", "label2id", "num_labels", "_num_labels", "problem_type") if source.new else ()
+        keep_config_keys(source.config, (*source.changed_keys, *of_the_head), folder / "config.json")
+        copy_other_files(*source.location, folder, source.has_own_tokenizer)
     return True
 
 
@@ -119,7 +126,7 @@ def _save_as_gpt2(model: Gpt, built: Built, folder: Path) -> None:
     own, end = model.config, next(iter(built.stop_ids), None)
     sizes = dict(zip(GPT2_SIZE_KEYS, (own.vocab_size, own.context, own.layers, own.width, own.heads), strict=True))
     config = {**GPT2_SETTINGS, **sizes, **dict.fromkeys(("embd_pdrop", "attn_pdrop", "resid_pdrop"), own.dropout)}
-    config |= {"architectures": ["GPT2LMHeadModel"], "layer_norm_epsilon": own.norm_eps}
+    config |= {"architectures": ["GPT2LMHeadModel"], "layer_norm_epsilon": own.norm_eps, "n_ctx": own.context}
     config |= {"tie_word_embeddings": model.lm_head.weight is model.wte.weight}
     config |= {"torch_dtype": str(model.wte.weight.dtype).removeprefix("torch.")}
     folder.mkdir()

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from optforge.interface import Interface
 from optforge.models import hub
 from optforge.models.built import Built, class_loss, token_loss
 from optforge.models.classes import set_labels
-from optforge.models.source import main_dtype, note_dtypes, note_generation, stored_weights
+from optforge.models.source import main_dtype, note_dtypes, note_generation, read_json, stored_weights
 from optforge.models.tokenizer import load_tokenizer
 from optforge.parallel.placement import Stored, published_names
 from optforge.recipe.job import ModelSettings
@@ -27,6 +28,7 @@ _AUTO_CLASSES = {
     "classification": "AutoModelForSequenceClassification",
     "image": "AutoModelForImageClassification",
 }
+_CAN_DEQUANTIZE = ("fp8", "mxfp4", "compressed-tensors")
 _ONE_LABEL = "single_label_classification"
 _HEAD_BY_ARCHITECTURE = {
     "ForCausalLM": "causal",
@@ -54,6 +56,8 @@ def build_hf(settings: ModelSettings, half: bool = False) -> Built:
     published = config.to_dict()
     change_config(config, settings.config)
     objective = _objective(config, settings)
+    if settings.pretrained:
+        _ask_for_dequantizing(config, settings)
     if settings.classes and settings.classes != config.num_labels:
         set_labels(config, [f"LABEL_{number}" for number in range(settings.classes)])
     auto, weights, new = getattr(transformers, _AUTO_CLASSES[objective]), None, set()
@@ -69,22 +73,56 @@ def build_hf(settings: ModelSettings, half: bool = False) -> Built:
         elif settings.pretrained:
             options |= {"ignore_mismatched_sizes": bool(settings.classes), "output_loading_info": True}
             model, loading = auto.from_pretrained(name, config=config, revision=revision, **options)
+            _check_scales_were_read(model, stored, loading, name)
             new = {*loading["missing_keys"], *(k if isinstance(k, str) else k[0] for k in loading["mismatched_keys"])}
         else:
             model = auto.from_config(config, **options)
         built = describe(model, objective, (settings.tokenizer, None) if settings.tokenizer else (name, revision))
         note_generation(built, name, revision, published | settings.config)
+        built.source.config = read_json(name, "config.json", revision)
     built.weights, built.source.new = weights, new
+    built.source.location = name, revision
+    built.source.changed_keys = tuple(settings.config)
+    built.source.has_own_tokenizer = not settings.tokenizer
     if not settings.pretrained:
         built.source.published_dtype = dtype
         return built
     note_dtypes(built, stored, dtype)
-    built.source.files = str(hub.weight_files(name, revision)[0].parent.absolute()) if stored else None
+    if stored and not published.get("quantization_config"):  # quantized files do not hold the model's own weights
+        built.source.files = str(hub.weight_files(name, revision)[0].parent.absolute())
     same_config = not settings.config and published.get("pad_token_id") == getattr(config, "pad_token_id", None)
     same_loss = objective != "classification" or published.get("problem_type") in (None, _ONE_LABEL)
     if same_config and not new and same_loss:
         built.source.name, built.source.revision = name, revision
     return built
+
+
+def _ask_for_dequantizing(config: Any, settings: ModelSettings) -> None:
+    """The layers that transformers makes for these formats are for inference, and on a GPU it would keep them."""
+    stored = getattr(config, "quantization_config", None)
+    if not stored:
+        return
+    method = stored.get("quant_method", "bitsandbytes")
+    if settings.meta:
+        raise RecipeError(
+            f"{settings.name} is stored quantized ({method}), and model.meta=true, which quantization implies, would "
+            "read it without its scales. Use model.meta=false"
+        )
+    if method in _CAN_DEQUANTIZE:
+        config.quantization_config = stored | {"dequantize": True}
+
+
+def _check_scales_were_read(model: Any, stored: dict[str, Stored], loading: dict[str, Any], name: str) -> None:
+    """With no quantization_config, or one that it does not know, transformers casts the codes and drops the scales."""
+    weights = dict(model.named_parameters())
+    for key in (key for key, each in stored.items() if each.is_quantized and key in weights):
+        layer = key.rpartition(".")[0]
+        has_lost_scales = any(other.startswith(f"{layer}.") for other in loading["unexpected_keys"])
+        if weights[key].is_floating_point() and has_lost_scales:
+            raise RecipeError(
+                f"{name} stores {key} quantized, in a way that transformers does not read with its scales. Use the "
+                "model's unquantized version."
+            )
 
 
 def change_config(config: Any, changes: dict[str, Any]) -> None:
@@ -124,6 +162,7 @@ def describe(model: Any, objective: Any, tokenizer: tuple[str | None, str | None
     loss_fn: Any = {"seq2seq": None, "classification": class_loss}.get(objective, token_loss)
     if objective == "causal" and getattr(config, "output_router_logits", False):
         loss_fn = functools.partial(_with_balancing_loss, config.router_aux_loss_coef)
+        interface = replace(interface, needs_mask=True)
     return Built(model.train(), interface, loss_fn)
 
 

@@ -47,6 +47,19 @@ def fetch(name: str, file: str, revision: str | None) -> Path | None:
         return None
 
 
+def files_of(name: str, revision: str | None, ignored: list[str]) -> list[Path]:
+    """Those at the top of a model's folder. From the hub, the `ignored` patterns are not downloaded."""
+    folder = Path(name)
+    if not folder.is_dir():
+        from huggingface_hub import snapshot_download
+        from huggingface_hub.utils import disable_progress_bars
+
+        disable_progress_bars()
+        with loading(name):
+            folder = Path(snapshot_download(name, revision=revision, ignore_patterns=ignored))
+    return sorted(file for file in folder.iterdir() if file.is_file())
+
+
 def weight_files(name: str, revision: str | None) -> list[Path]:
     """The safetensors files, which lie in one folder."""
     names = ["model.safetensors"]

@@ -63,6 +63,9 @@ def build_gpt2(settings: ModelSettings, half: bool = False) -> Built:
         interface = Interface("causal", *sizes, tokenizer=lambda: load_tokenizer(*source))
         built = Built(model, interface, token_loss)
         note_generation(built, name, revision, published)
+    built.source.config = published
+    built.source.location = name, revision
+    built.source.has_own_tokenizer = not settings.tokenizer
     if settings.pretrained:
         note_dtypes(built, {key: weight for key, weight in stored.items() if len(weight.shape) == 1}, dtype)
         built.source.name, built.source.revision = name, revision

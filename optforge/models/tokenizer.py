@@ -51,6 +51,9 @@ class ByteTokenizer(_Chatting):
     vocab_size = 256
     fingerprint = "bytes"
 
+    def hash_of_first(self, count: int) -> str:
+        return self.fingerprint
+
     def special_id(self, role: str) -> None:
         return None
 
@@ -106,6 +109,11 @@ class HubTokenizer(_Chatting):
             with hub.loading(self._name, "model.tokenizer"):
                 self._loaded.append(transformers.AutoTokenizer.from_pretrained(self._name, revision=self._revision))
         return self._loaded[0]
+
+    def hash_of_first(self, count: int) -> str:
+        tokens = [self._core.id_to_token(number) for number in range(count)]
+        sample = self._core.encode(_SAMPLE_TEXT, add_special_tokens=False).ids  # it shows how a text is cut up
+        return hashlib.sha256(json.dumps([tokens, sample]).encode()).hexdigest()
 
     def special_id(self, role: str) -> int | None:
         named = self._settings.get(f"{role}_token")
@@ -224,10 +232,12 @@ def _save(core: tokenizers.Tokenizer, settings: dict[str, Any], template: str | 
         settings = settings | {"chat_template": template}
     core.save(str(folder / "tokenizer.json"))
     # The class that reads tokenizer.json as it is, whatever the model beside it.
+    settings = {key: value for key, value in settings.items() if key != "name_or_path"}  # it may be a local folder
     settings = {"tokenizer_class": "PreTrainedTokenizerFast", **settings}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2), encoding="utf-8")
 
 
+_SAMPLE_TEXT = "The caf\u00e9's 1234 unremarkable Things, and then more."
 _OTHER_TOKENIZER_FILES = ("vocab.json", "vocab.txt", "tokenizer.model", "spiece.model")
 _USUAL_NAMES = {"eos": ["<|endoftext|>", "</s>", "[SEP]"], "mask": ["[MASK]", "<mask>"]}
 _USUAL_TOKENS = {**_USUAL_NAMES, "pad": ["[PAD]", "<pad>"], "unk": ["[UNK]", "<unk>"]}

@@ -78,6 +78,10 @@ class Backend:
         if not self.leaves_gradients:
             self.model.zero_grad()
 
+    def discard_gradients(self) -> None:
+        """Of an update that will not be made."""
+        self.clear_gradients()
+
     @property
     def leaves_gradients(self) -> bool:
         """Whether the weights that the run does not step keep theirs. A graph needs its own to stay where they are."""

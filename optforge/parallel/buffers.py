@@ -1,6 +1,5 @@
 """Keeps the buffers that a forward pass changes equal on all ranks."""
 
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -8,31 +7,40 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from optforge.errors import RecipeError
+from optforge.parallel.batch_norm import batch_norms
 from optforge.runtime import private
 from optforge.runtime.world import World
 
-_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
+_CHECKED_UPDATES = 3  # of those that change a buffer; a check waits for the device
 
 
 class BufferSync:
-    """BatchNorm ends an update as if one process had run the pieces, rank by rank. Other buffers follow rank 0."""
+    """BatchNorm's statistics are equal already, since they are over all ranks. Any other buffer has to come out equal.
 
-    def __init__(self, model: nn.Module, world: World) -> None:
+    Under `allow_resplit`, BatchNorm ends an update as if one process had run the pieces, rank by rank, and the other
+    buffers follow rank 0.
+    """
+
+    def __init__(self, model: nn.Module, world: World, allow_resplit: bool) -> None:
         self.world = world
+        self.had_data = False  # whether this rank has run samples of its own in this update
         several = world.size > 1
-        modules = dict(model.named_modules()) if several else {}
-        self._norms: list[Any] = [m for m in modules.values() if isinstance(m, _BATCH_NORMS) and m.track_running_stats]
+        norms = [norm for norm in batch_norms(model).values() if norm.track_running_stats and several]
+        self._norms: list[Any] = norms if allow_resplit else []
         self._stored = private.stored_buffers(model)
-        paths = {module: name for name, module in modules.items()}
+        self._statistics = [(owner, name) for owner, name in self._stored if owner in norms and name in _STATISTICS]
+        paths = {module: name for name, module in model.named_modules()}
         self._others = {
             f"{paths[owner]}.{name}".lstrip("."): (owner, name)
             for owner, name in self._stored
-            if several and not (owner in self._norms and name in _STATISTICS)
+            if several and (owner, name) not in self._statistics
         }
-        self._warned = False
+        self._checks_left = dict.fromkeys(self._others, 0 if allow_resplit else _CHECKED_UPDATES)
 
     def start(self) -> None:
+        self.had_data = False
         self._seen = [(getattr(*slot), private.version(getattr(*slot))) for slot in self._others.values()]
         if self._norms:
             self._before = self._read_norms()
@@ -49,31 +57,41 @@ class BufferSync:
         if self._norms:
             self._chain_norms()
         for (name, slot), was_changed in zip(self._others.items(), changed, strict=True):
+            if was_changed and self._checks_left[name]:
+                self._checks_left[name] -= 1
+                self._check_is_equal(name, getattr(*slot))
             if was_changed:
-                buffer = getattr(*slot)
-                own = None if self._warned else buffer.clone()
-                self.world.copy_from_first(buffer)
-                if own is not None and not torch.equal(own, buffer):
-                    self._warned = True
-                    warnings.warn(f"The buffer {name} depends on each rank's batch; all take rank 0's.", stacklevel=2)
+                self.world.copy_from_first(getattr(*slot))
 
-    def snapshot(self) -> Callable[[], None]:
+    def snapshot(self, with_shared_statistics: bool = True) -> Callable[[], None]:
         """Returns what puts the buffers back as they are now."""
-        saved = [getattr(*slot).clone() for slot in self._stored]
+        skipped = () if with_shared_statistics or self._norms else self._statistics
+        saved = {slot: getattr(*slot).clone() for slot in self._stored if slot not in skipped}
 
         def restore() -> None:
-            for slot, value in zip(self._stored, saved, strict=True):
+            for slot, value in saved.items():
                 getattr(*slot).data.copy_(value)
 
         return restore
 
     @contextmanager
-    def unchanged(self) -> Iterator[None]:
-        restore = self.snapshot()
+    def unchanged(self, with_shared_statistics: bool = True) -> Iterator[None]:
+        restore = self.snapshot(with_shared_statistics)
         try:
             yield
         finally:
             restore()
+
+    def _check_is_equal(self, name: str, buffer: Tensor) -> None:
+        first = buffer.clone()
+        self.world.copy_from_first(first)
+        is_equal = torch.allclose(first.double(), buffer.double(), rtol=1e-4, equal_nan=True)
+        reports = self.world.gather((self.had_data, is_equal))
+        if reports[0][0] and any(had_data and not is_equal for had_data, is_equal in reports):
+            raise RecipeError(
+                f"The buffer {name} depends on each rank's samples, so no rank has the value of one big batch. Use "
+                "one rank, or allow_resplit=true to give all of them rank 0's."
+            )
 
     def _read_norms(self) -> tuple[Tensor, Tensor]:
         statistics = torch.cat([part for norm in self._norms for part in (norm.running_mean, norm.running_var)])

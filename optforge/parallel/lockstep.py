@@ -31,6 +31,7 @@ class Action(IntEnum):
     GATHERED = 12
     LOAD_STATE_DICT = 13
     CALL = 14  # of a frozen model
+    GIVE_UP = 15  # in place of a step, for which this rank has no batch
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from optforge.errors import RecipeError
 from optforge.parallel.cuts import MARK, Cut
@@ -21,6 +22,8 @@ from optforge.techniques.quantization.packed_weights import BLOCK, Packing
 
 HALVES = (torch.bfloat16, torch.float16)
 _ROWS_SAMPLED = 64
+_CHECKSUM_CHUNK = 2**20  # elements
+_CHECKSUM_COLUMNS = 509  # a prime, so that the rows of a weight do not line up with those of the table
 _PEFT_WRAPPERS = re.compile(r"^base_model\.model\.|\.(base_layer|original_module|modules_to_save\.default)(?=\.)")
 
 
@@ -28,6 +31,7 @@ class Stored(NamedTuple):
     shape: tuple[int, ...]
     dtype: torch.dtype | None  # None for what a file holds as integers, or in 8 bits
     read: Callable[[], Tensor]
+    is_quantized: bool = False
 
 
 class Placement:
@@ -39,6 +43,7 @@ class Placement:
         self.cuts: dict[int, Cut] = {}
         self.optimizer: Any = None  # whose state is cut with its weights
         self.fingerprints: dict[str, int] = {}  # of the frozen weights as they came, by name
+        self.checksums: dict[str, int] = {}  # likewise
         self._names = {id(weight): name for name, weight in model.named_parameters()}
         self._placed: set[int] = set()
         self._are_equal = False
@@ -61,6 +66,11 @@ class Placement:
                     raise RecipeError(
                         f"{name} has the shape {stored[name].shape} in the weights and {tuple(tensor.shape)} in the "
                         "model. Pass the weights of this model."
+                    )
+                if stored[name].is_quantized and tensor.is_floating_point():
+                    raise RecipeError(
+                        f"{name} is stored as integers or in 8 bits, and means nothing without its scales. Load the "
+                        "model with transformers, as model.meta=false does, or give weights that are not quantized."
                     )
                 self._readers[key] = stored[name].read
                 if isinstance(tensor, nn.Parameter) and not tensor.requires_grad and stored[name].dtype in HALVES:
@@ -87,6 +97,7 @@ class Placement:
             value = read() if read else tensor.data
             if id(tensor) in self._names and not tensor.requires_grad and not tracing_alone.get():
                 self.fingerprints[self._names[id(tensor)]] = fingerprint_of(value, packing)
+                self.checksums[self._names[id(tensor)]] = checksum_of(value)
             value = packing.encode(value, device) if packing else value.to(device, dtype, copy=bool(read))
             if read:
                 _swap_in(tensor, value)
@@ -136,6 +147,22 @@ def fingerprint_of(weight: Tensor, packing: Packing | None = None) -> int:
     sample = replace(packing, columns=sample.shape[1]).rounded(sample) if packing else sample
     # Adding zero makes one zero of the two.
     return zlib.crc32((sample.real.bfloat16().float() + 0).contiguous().numpy())  # type: ignore[arg-type]
+
+
+def checksum_of(weight: Tensor) -> int:
+    """Of all of a weight, rounded to bf16 so that the precision it was loaded in does not matter.
+
+    Its bits are laid out as a table of integers, whose rows and columns are summed where the weight lies. Sums of
+    integers are the same on every device, and only they travel to the host.
+    """
+    if weight.layout != torch.strided or not weight.is_floating_point():
+        return 0
+    sums = [torch.zeros(0, dtype=torch.int32, device=weight.device)]
+    for chunk in weight.detach().flatten().split(_CHECKSUM_CHUNK):
+        values = F.pad(chunk.bfloat16(), (0, -len(chunk) % (2 * _CHECKSUM_COLUMNS))) + 0  # one zero for the two
+        table = values.view(torch.int32).view(-1, _CHECKSUM_COLUMNS)
+        sums += [table.sum(0, dtype=torch.int32), table.sum(1, dtype=torch.int32)]
+    return zlib.crc32(torch.cat(sums).cpu().numpy())  # type: ignore[arg-type]
 
 
 def nothing(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tensor:

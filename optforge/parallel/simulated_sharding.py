@@ -206,7 +206,8 @@ class Zero3Rank(FsdpRank):
 
     def place(self) -> None:
         super().place()
-        partition = _hold_zero_buffers(self, buckets=1)
+        partition = _hold_masters(self)
+        self.ledger.take("bucket", _bucket_bytes(self), "communication", "DeepSpeed")
         if self.recipe.sharding.offloads:  # a gradient and a staging copy, which stay
             self.home.take("offloaded", 2 * partition, "communication", "DeepSpeed")
 
@@ -226,7 +227,8 @@ class ZeroRank(_ByUnit):
         super().place()
         SimulatedRank.place(self)
         self.partitions_gradients = self.recipe.sharding.zero_stage > 1
-        self.partition_bytes = _hold_zero_buffers(self, buckets=2)  # one fills while the other is reduced
+        self.partition_bytes = _hold_masters(self)
+        self._has_buckets = False
         self._reduced = 0.0
 
     def share_of(self, name: str) -> float:
@@ -234,6 +236,10 @@ class ZeroRank(_ByUnit):
 
     def on_gradient(self, key: Hashable, name: str) -> None:
         super().on_gradient(key, name)
+        if not self._has_buckets and (self.partitions_gradients or self.is_last):
+            # They last from the first gradient to the end of the pass. One fills while the other is reduced.
+            self.ledger.take("buckets", 2 * _bucket_bytes(self), "communication", "DeepSpeed")
+            self._has_buckets = True
         if self.partitions_gradients:
             home = self.host if self.offloads else self.ledger
             home.take(("partition", name), self.weights[name].nbytes // self.layout.data_ranks, "gradients", name)
@@ -246,6 +252,9 @@ class ZeroRank(_ByUnit):
     def finish_backward(self) -> None:
         self._reduce(self.units[_ROOT])
         self.clock.wait(self._reduced)
+        if self._has_buckets:
+            self.ledger.give("buckets")
+            self._has_buckets = False
 
     def update(self) -> None:
         home = self.host if self.offloads else self.ledger
@@ -306,12 +315,17 @@ def _keep_widened(rank: SimulatedRank, key: Hashable, kept: Hashable, name: str)
         rank.ledger.give(key)
 
 
-def _hold_zero_buffers(rank: _ByUnit, buckets: int) -> int:
+def _hold_masters(rank: _ByUnit) -> int:
     """Returns the bytes of a partition."""
-    nbytes = round(rank.bytes_of(rank.trained) * rank.simulation.gradient_widening)
-    elements = sum(rank.weights[name].numel for name in rank.trained)
-    partition = nbytes // rank.layout.data_ranks
+    partition = _gradient_bytes(rank) // rank.layout.data_ranks
     (rank.host if rank.offloads else rank.ledger).take("masters", partition, "optimizer_state", "DeepSpeed")
-    bucket_bytes = buckets * zero_bucket_elements(elements) * nbytes // elements
-    rank.ledger.take("bucket", bucket_bytes, "communication", "DeepSpeed")
     return partition
+
+
+def _bucket_bytes(rank: _ByUnit) -> int:
+    elements = sum(rank.weights[name].numel for name in rank.trained)
+    return zero_bucket_elements(elements) * _gradient_bytes(rank) // elements
+
+
+def _gradient_bytes(rank: _ByUnit) -> int:
+    return round(rank.bytes_of(rank.trained) * rank.simulation.gradient_widening)

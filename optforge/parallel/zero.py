@@ -285,6 +285,10 @@ class ZeroBackend(UnitBackend):
             self.explain_mixed_dtypes(error)
             raise
 
+    def discard_gradients(self) -> None:
+        super().discard_gradients()
+        zero_private.drop_gradients(self.engine.optimizer, self.stage)
+
     def release(self) -> None:
         if self.gathers_weights:
             self.engine.empty_partition_cache()

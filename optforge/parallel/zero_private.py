@@ -1,6 +1,7 @@
 """Every use of a private DeepSpeed API. The tests in tests/parallel run each."""
 
 import functools
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import accumulate
@@ -19,6 +20,19 @@ Span = tuple[int, int, int]
 def skip_shared_memory_operator(deepspeed: Any) -> None:
     """Otherwise it spends minutes compiling an operator that gloo does not need."""
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+
+
+def drop_gradients(zero: Any, stage: int) -> None:
+    """The engine keeps an update's gradients in partitions of its own, and adds to them until it steps."""
+    zero.zero_grad()
+    if stage < 3:
+        zero.micro_step_id = sys.modules[type(zero).__module__].INITIAL_MICRO_STEP_ID
+        zero.averaged_gradients.clear()
+        zero.all_grad_tensors.clear()
+    if stage < 3 and zero.cpu_offload:
+        zero.reset_cpu_buffers()
+        zero._offload_accumulated_param_ids = set()
+        zero._offload_partition_only_param_ids = set()
 
 
 def stage_3_shard(weight: Any, rank: int) -> Shard:

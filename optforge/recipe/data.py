@@ -1,5 +1,6 @@
 """The settings of a job's data, and what can be checked of them without reading it."""
 
+import math
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -55,7 +56,10 @@ def sources_of(data: DataSettings) -> dict[str, tuple[DataSettings, float]]:
         name = str(entry.get("label") or Path(settings.path).name.partition(".")[0] or number)
         if name in sources:
             raise RecipeError(f"Two sources of data.mix are named {name}. Give one a label, as in label:books.")
-        sources[name] = settings, checked(Positive, entry.get("weight", 1), f"{prefix}weight")
+        weight = checked(Positive, entry.get("weight", 1), f"{prefix}weight")
+        if weight == math.inf:
+            raise RecipeError(f"{prefix}weight is infinite. Give a number above 0.")
+        sources[name] = settings, weight
     return sources
 
 

@@ -1,13 +1,15 @@
 """The settings of a command-line job: what the recipe runs on."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, Literal
 
 from optforge.errors import RecipeError, suggest
 from optforge.recipe.data import DataSettings, check_data
+from optforge.recipe.defaults import AUTO, WITHOUT_A_FILE, is_pretrained, with_defaults
+from optforge.recipe.given import is_given
 from optforge.recipe.hardware import read_hardware
 from optforge.recipe.layout import Layout
 from optforge.recipe.limits import check_limits
@@ -57,8 +59,11 @@ class OptimizerSettings:
 @dataclass(frozen=True)
 class ScheduleSettings:
     kind: Literal["cosine", "linear", "constant", "wsd"]
-    warmup: Natural = 0
+    warmup: Natural | Fraction = 0
     decay: Fraction = 0.2
+
+    def warmup_steps(self, steps: int) -> int:
+        return round(self.warmup * steps if self.warmup < 1 else self.warmup)
 
 
 @dataclass(frozen=True)
@@ -89,6 +94,12 @@ class EarlyStopSettings:
     metric: str = "val_loss"
     min_delta: NonNegative = 0.0
     mode: Literal["min", "max"] | None = None
+
+    @property
+    def direction(self) -> str | None:
+        """Without a mode it is known only of a loss and of an accuracy."""
+        last_word = self.metric.partition("/")[0].rpartition("_")[2]
+        return self.mode or {"loss": "min", "accuracy": "max"}.get(last_word)
 
 
 @dataclass(frozen=True)
@@ -153,6 +164,7 @@ class ExportSettings:
     dir: str | None
     merge: bool
     dtype: Literal["source", "fp32", "bf16", "fp16"] = "source"
+    base: Literal["published", "trained"] = "published"
 
 
 @dataclass(frozen=True)
@@ -194,6 +206,29 @@ class Job:
     stall_s: Positive
     inspect: InspectSettings = InspectSettings()
     early_stop: EarlyStopSettings = EarlyStopSettings()
+    allow_data_change: bool = False
+    config: dict[str, Any] = field(default_factory=dict, compare=False)  # that it was parsed from
+    given: tuple[str, ...] = field(default=(), compare=False)  # the keys that the user has set
+
+    @property
+    def is_fine_tune(self) -> bool:
+        return is_pretrained(self.config)
+
+    @property
+    def reads_files(self) -> bool:
+        return self.data.kind in ("text", "hf")
+
+    def follows_data(self, key: str) -> bool:
+        """Whether `steps`, `seq_len` or `eval_batches` is to be chosen from the data. Until then it has a stand-in."""
+        return self.config.get(key) == AUTO and self.reads_files
+
+    @property
+    def splits_by_tokens(self) -> bool:
+        """CUDA graphs and pipelines need shapes that are known beforehand."""
+        recipe = self.recipe
+        has_fixed_shapes = recipe.cuda_graphs.is_on or recipe.compile_mode.makes_graphs or recipe.pipeline.is_on
+        is_open = recipe.micro_batch is None and not is_given("micro_batch", self.given)
+        return self.is_fine_tune and self.reads_files and is_open and not has_fixed_shapes
 
     @property
     def predicts(self) -> bool:
@@ -219,10 +254,12 @@ _OWN_KEYS_OF_CUSTOM = {
 }
 
 
-def parse_job(config: Mapping[str, Any], in_sweep: bool = False) -> Job:
-    """Check a resolved config as far as that is possible without torch."""
+def parse_job(config: Mapping[str, Any], in_sweep: bool = False, given: Collection[str] = ()) -> Job:
+    """Check a resolved config as far as that is possible without torch. `given` has the keys that the user has set."""
+    config = with_defaults(config, given)
     recipe_keys = {field.name for field in fields(Recipe)}
     values = {key: value for key, value in config.items() if key not in (*recipe_keys, "choices")}
+    values |= {key: stand_in for key, stand_in in WITHOUT_A_FILE.items() if values.get(key) == AUTO}
     for group, own in _OWN_KEYS_OF_CUSTOM.items():
         part = values.get(group)
         if isinstance(part, Mapping) and part.get("kind") == "custom":
@@ -231,6 +268,7 @@ def parse_job(config: Mapping[str, Any], in_sweep: bool = False) -> Job:
             if not part.get("_target_"):
                 raise RecipeError(f"{group}=custom needs {group}._target_, as in {group}._target_=my_module.MyClass.")
     job = parse(Job, {**values, "recipe": Recipe.from_config(config)})
+    job = replace(job, config=config, given=tuple(sorted(given)))
     direction(job.objective)
     if job.task == "compare":
         if not job.compare.paths:
@@ -301,7 +339,9 @@ def check_job_ranks(job: Job, ranks: int) -> None:
 
 def _with_checkpoints_settled(job: Job, in_sweep: bool) -> Job:
     """Outside training only a checkpoint's weights matter, so there `resume` stands for `model.weights`."""
-    save = job.save if job.save.final is not None else replace(job.save, final=not in_sweep)
+    save = job.save
+    if save.final is None:
+        save = replace(save, final=not in_sweep or save.dir is not None)
     for key, value in (("resume", None if job.resume == "auto" else job.resume), ("model.weights", job.model.weights)):
         if value and not Path(value).expanduser().parent.is_dir():
             raise RecipeError(f"{key}={value} does not exist (looked from {Path.cwd()}).")
@@ -312,7 +352,14 @@ def _with_checkpoints_settled(job: Job, in_sweep: bool) -> Job:
             raise RecipeError("early_stop needs evaluations during the training. Set eval_every and eval_batches.")
         if job.epochs and (job.data.streaming or job.data.mix):
             raise RecipeError("A stream has no known length, and a mix no one epoch. Use steps, not epochs.")
-        return replace(job, save=save)
+        if job.data.streaming and job.follows_data("steps"):
+            raise RecipeError("A stream has no known length for the steps to follow from. Give them, as in steps=1000")
+        if job.early_stop.patience and job.early_stop.direction is None:
+            raise RecipeError(
+                f"It is not known whether a higher or a lower {job.early_stop.metric} is better. Set "
+                "early_stop.mode=max or early_stop.mode=min."
+            )
+        return replace(job, save=replace(save, best=save.best or bool(job.early_stop.patience)))
     if job.max_restarts:
         raise RecipeError(f"max_restarts continues a training from its checkpoints. Drop it for task={job.task}.")
     if job.resume and job.model.weights:

@@ -1,20 +1,25 @@
 """Sizes past anything that is trained. They are slips of the finger, which would fill the memory before they failed."""
 
+import math
 import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from optforge.errors import RecipeError
 
-_SAMPLES, _TOKENS, _LAYERS, _LENGTH, _LOCAL_RANKS = 2**22, 2**30, 2**12, 2**24, 64
+LONGEST_SEQUENCE = 2**24
+_SAMPLES = 2**22
+_TOKENS = 2**30
+_LAYERS = 2**12
+_LOCAL_RANKS = 64
 _LIMITS = {
     "batch_size": _SAMPLES,
     "bench.train_batches": _SAMPLES,
     "bench.decode_batches": _SAMPLES,
     "bench.accumulation": 2**16,
-    "seq_len": _LENGTH,
-    "generate.new_tokens": _LENGTH,
-    "bench.new_tokens": _LENGTH,
+    "seq_len": LONGEST_SEQUENCE,
+    "generate.new_tokens": LONGEST_SEQUENCE,
+    "bench.new_tokens": LONGEST_SEQUENCE,
     "image_size": 2**14,
     "ranks": 2**20,
     "verify.steps": 2**14,
@@ -43,11 +48,21 @@ def check_limits(job: Any) -> None:
 
 def check_local_ranks(job: Any) -> None:
     """Each rank is a process with its own copy of torch."""
-    key, ranks = ("pipeline.stages", job.recipe.pipeline.depth) if job.ranks == "auto" else ("ranks", job.ranks)
+    recipe = job.recipe
+    if job.ranks == "auto":
+        sizes = {
+            "pipeline.stages": recipe.pipeline.depth,
+            "tensor_parallel": recipe.tensor_parallel,
+            "context_parallel": recipe.context_parallel,
+        }
+    else:
+        sizes = {"ranks": job.ranks}
+    ranks = math.prod(sizes.values())
     limit = max(_LOCAL_RANKS, os.cpu_count() or 1)
     if ranks > limit:
+        settings = " with ".join(f"{key}={size}" for key, size in sizes.items() if size > 1)
         raise RecipeError(
-            f"{key}={ranks} is past the limit of {limit} ranks on one machine. Use fewer, spread them over machines "
+            f"{settings} is past the limit of {limit} ranks on one machine. Use fewer, spread them over machines "
             "with torchrun, or predict the job with task=estimate."
         )
 
@@ -61,6 +76,8 @@ def _sizes(job: Any) -> Iterator[tuple[str, Any, int]]:
         yield "pipeline.chunks", job.recipe.pipeline.chunks, _LAYERS
     if isinstance(job.model.lora, dict):
         yield "model.lora.r", job.model.lora.get("r"), _LIMITS["model.lora"]
+    yield "tensor_parallel", job.recipe.tensor_parallel, _LIMITS["ranks"]
+    yield "context_parallel", job.recipe.context_parallel, _LIMITS["ranks"]
     yield from _depths(job.model.config, "model.config")
 
 

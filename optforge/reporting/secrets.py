@@ -40,6 +40,11 @@ def redacted(value: Any) -> Any:
     return _without(value, _pattern(tuple(os.environ.items())))
 
 
+def redacted_by_name(value: Any) -> Any:
+    """As `redacted`, but only the values of keys that are named like secrets. For what is needed again."""
+    return _without(value, None)
+
+
 @contextmanager
 def hiding(*settings: Any) -> Iterator[None]:
     """Within it, `redacted` also knows the secrets in these configs and command lines."""

@@ -10,7 +10,7 @@ from filelock import FileLock
 
 from optforge.errors import RecipeError
 
-_FORMAT = 1
+_FORMAT = 2  # raised whenever the same key would now give other contents
 
 
 def cached(key: tuple[object, ...], build: Callable[[Path], None]) -> Path:

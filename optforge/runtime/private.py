@@ -1,6 +1,6 @@
 """The private torch APIs, apart from autograd's graph. Each has a test, most in tests/runtime/test_private_apis.py."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from datetime import timedelta
 from typing import Any
@@ -363,6 +363,35 @@ def cuda_graphs_skipped() -> int:
     from torch._dynamo.utils import counters
 
     return counters["inductor"]["cudagraph_skips"]
+
+
+def add_function_mode(mode: Any) -> None:
+    """For a mode that no `with` block can hold, since it ends in another call than it begins in."""
+    torch._C._push_on_torch_function_stack(mode)
+
+
+def remove_function_mode(mode: Any) -> None:
+    """Wherever it is on the stack. The user's code may have entered modes of its own since."""
+    modes = [torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())]
+    for other in reversed(modes):
+        if other is not mode:
+            torch._C._push_on_torch_function_stack(other)
+
+
+def hooks_that_see_tensors(modules: Iterable[nn.Module]) -> Iterator[Callable[..., Any]]:
+    """The forward and backward hooks of these modules, and those of all modules."""
+    every = torch.nn.modules.module
+    for table in (every._global_forward_hooks, every._global_forward_pre_hooks, every._global_backward_hooks):
+        yield from table.values()
+    for module in modules:
+        for table in (
+            module._forward_hooks,
+            module._forward_pre_hooks,
+            module._backward_hooks,
+            module._backward_pre_hooks,
+        ):
+            if table:
+                yield from table.values()
 
 
 def drop_forward_hooks(module: nn.Module) -> None:

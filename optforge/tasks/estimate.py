@@ -6,7 +6,7 @@ from typing import Any
 from optforge.estimate.estimator import Estimator
 from optforge.estimate.result import Estimate
 from optforge.jobs.context import Context
-from optforge.jobs.job_workload import described, ranks_of, workload_of
+from optforge.jobs.job_workload import as_it_would_train, described, ranks_of, workload_of
 from optforge.plan.measure import Measurement, measure
 from optforge.recipe.layout import Layout
 from optforge.reporting.console import size
@@ -20,7 +20,11 @@ def run_task(context: Context) -> None:
 
         run_cases(context)
         return
-    (workload, interface), ranks = workload_of(job), ranks_of(job)
+    job = as_it_would_train(job)
+    if job.recipe.micro_batch != context.job.recipe.micro_batch:
+        context.say(f"A training splits its batches by tokens, so this is for micro_batch={job.recipe.micro_batch}.")
+    workload, interface = workload_of(job)
+    ranks = ranks_of(job)
     if job.estimate.check:
         Layout.of(job.recipe, ranks).check_batch(job.batch_size)
     estimator = Estimator(workload, job.hardware, job.estimate.mode, job.device)

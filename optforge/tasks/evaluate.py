@@ -23,10 +23,9 @@ def run_task(context: Context) -> None:
     with context.apply(built, 1, validation) as run:
         log, labels = StepLog(trainer_of(run).updater, lambda row: context.emit({"row": row})), list[int]()
         figures = log.validated(context.validate(run, validation, lambda batch: labels.append(labels_in(*batch))))
-        job = context.job
-        counted = sum(
-            min(len(part), (job.eval_batches or len(part)) * job.batch_size) for part in parts_of(validation).values()
-        )
+        batches = context.batches_to_validate(is_last=True)
+        sizes = [len(part) for part in parts_of(validation).values()]
+        counted = sum(min(size, (batches or size) * context.job.batch_size) for size in sizes)
         figures["val_samples"], tokens = counted, ""
         if built.interface.objective in ("causal", "masked", "seq2seq"):
             figures["val_tokens"] = sum(context.mesh.data_group.gather(sum(labels)))

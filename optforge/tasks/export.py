@@ -31,7 +31,7 @@ def run_task(context: Context) -> None:
     context.seed_model()
     built = build_source(job.model)
     source = checksums(built.model) if as_adapter else {}
-    adapt(built, job.model, checkpoint)
+    adapt(built, job.model, checkpoint, rounds_base=job.export.base == "trained")
     context.recall_training(built)
     if built.interface.tokenizer and built.interface.objective in ("causal", "seq2seq"):
         with suppress(RecipeError):  # a missing tokenizer is told as it is written

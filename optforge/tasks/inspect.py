@@ -27,7 +27,7 @@ def run_task(context: Context) -> None:
     if job.data.streaming:
         context.say("These counts are of the first few records. data.streaming=false counts them all.")
     for samples in wholes:
-        for line in long_form(samples.counts, job.seq_len) if samples.counts else ():
+        for line in long_form(samples.counts, samples.seq_len) if samples.counts else ():
             context.say(line)
     if classes := wholes[0].facts.classes:
         context.say(f"Classes: {', '.join(f'{number} {name}' for number, name in enumerate(classes))}")

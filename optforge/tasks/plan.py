@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from optforge.jobs.context import Context
-from optforge.jobs.job_workload import described, ranks_of, samples_of, workload_of
+from optforge.jobs.job_workload import as_it_would_train, described, ranks_of, samples_of, workload_of
 from optforge.plan.candidates import Candidate, Plan
 from optforge.plan.planner import make_plan
 from optforge.recipe.config_writer import write_config
@@ -25,7 +25,7 @@ _OF_THE_PLAN = ("task", "plan", "estimate", "hardware", "ranks", "hydra", *(fiel
 
 
 def run_task(context: Context) -> None:
-    job = context.job
+    job = as_it_would_train(context.job)
     # As the job that trains under fp16_true would have it.
     optimizer = replace(job.optimizer, eps=job.optimizer.eps or 1e-4) if job.plan.allow_lossy else job.optimizer
     workload, interface = workload_of(replace(job, optimizer=optimizer))
@@ -80,6 +80,8 @@ def _point(candidate: Candidate, label: str) -> Point:
 
 def _hand_over(context: Context, best: Candidate) -> None:
     own = [*best.overrides, f"ranks={best.ranks}"] if best.ranks > 1 else list(best.overrides)
+    if context.job.splits_by_tokens and "micro_batch" not in keys_named_in(own):
+        own.append("micro_batch=null")  # or the training would split its batches in a way of its own
     kept = [text for text in context.arguments if not keys_named_in([text]) & set(_OF_THE_PLAN)]
     command = shlex.join(["python", "-m", "optforge", *kept, *own])
     rest = {key: value for key, value in context.config.items() if key not in _OF_THE_PLAN}

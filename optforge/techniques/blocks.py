@@ -56,7 +56,9 @@ def _repeats(parent: nn.Module, plain_layers: bool) -> list[nn.Module]:
             # Stages, or an encoder beside a decoder, share a class too, but the blocks are inside them.
             is_block = eligible and len(members) > 1 and ((listed and alike) or not inner)
             is_only_block = eligible and listed and len(children) == 1 and not inner
-            found += [member] if is_block or is_only_block else inner
+            # transformers marks its layers so. In a hybrid model, a kind of layer may occur only once.
+            is_marked = eligible and listed and not inner and hasattr(member, "gradient_checkpointing")
+            found += [member] if is_block or is_only_block or is_marked else inner
     return found
 
 

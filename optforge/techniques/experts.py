@@ -37,10 +37,13 @@ def group_experts(module: nn.Module, patches: Patches) -> None:
 def _apply(target: Transformed) -> None:
     if not target.recipe.fusion.experts:
         return
+    # Tensor parallelism has grouped its experts already. A second time would undo its sum over the ranks.
+    cut_weights = {target.model.get_parameter(name) for name in target.cuts}
     for module in filter(is_experts, target.model.modules()):
         if target.recipe.cuda_graphs.is_on and target.device.type == "cuda":
             _check_capturable(module, target)
-        group_experts(module, target.patches)
+        if cut_weights.isdisjoint(module.parameters()):
+            group_experts(module, target.patches)
         target.note_fusion("experts")
 
 

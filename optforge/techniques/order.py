@@ -10,6 +10,7 @@ from optforge.techniques.graphs import CUDA_GRAPHS
 from optforge.techniques.precision.casting import PRECISION
 from optforge.techniques.precision.float8 import FLOAT8
 from optforge.techniques.quantization.packed_linear import QUANTIZATION
+from optforge.techniques.rotary_scaling import ROTARY_SCALING
 from optforge.techniques.splitting import SPLITTING
 from optforge.techniques.unpad.unpadding import UNPAD
 
@@ -22,6 +23,7 @@ TECHNIQUES = (
     PRECISION,
     ATTENTION,
     SPLITTING,  # copies the model while it still runs its own code
+    ROTARY_SCALING,
     FUSION,
     CHECKPOINTING,
     COMPILE,  # around the checkpoints, so that it sees the recomputation

@@ -92,7 +92,7 @@ def assemble(
         if fused := any([_prepare(member, backend) for member in members_of(optimizer)]):  # noqa: C419
             target.note_fusion("optimizer")
 
-        sizes = sizer if recipe.micro_batch == "auto" else recipe.micro_batch
+        sizes = sizer if recipe.micro_batch in ("auto", None) else recipe.micro_batch
         split = Splitter(sizes, loss_fn, count_fn, split_fn, causal_part(model) is not None, mesh.layout.pipeline)
         updater = Updater(backend, scheduler, fused)
         passes = Passes(backend, loss_fn, Neighbours(updater))

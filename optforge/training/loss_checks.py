@@ -1,9 +1,8 @@
-"""The first updates and evaluations: the ranks find one rule for the loss, check it, and warn if it does not hold."""
+"""The first updates and evaluations: the ranks find one rule for the loss, and check that its parts add up."""
 
 import math
-import warnings
 from collections.abc import Hashable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from optforge.runtime.world import World
 from optforge.training.loss_counts import LossCounts
@@ -16,9 +15,18 @@ from optforge.training.stand_ins import Part, can_join
 _ELEMENTS = 2**22  # of the outputs that a check copies, unless two rows have more
 _LARGEST_ROW = 2**25
 _MOST_PARTS = 8
-_WHOLE_BATCH = "micro_batch=null on one rank"
 
 Counts = dict[int, float | None]  # by slot; None for a sum
+
+
+class _Report(NamedTuple):
+    """One rank's, on one update."""
+
+    measured: tuple[float, int, int] | None  # the difference, on how many samples, in how many parts
+    weighted: list[tuple[Counts, Counts]]
+    has_function: bool
+    coupling: float | None
+    has_kept_rows: bool
 
 
 class LossChecks:
@@ -27,7 +35,8 @@ class LossChecks:
     def __init__(self, world: World, split: Splitter, tolerance: float) -> None:
         self.world, self.split, self.tolerance = world, split, tolerance
         self.difference: float | None = None  # the largest that was measured
-        self.warning: str | None = None
+        self.mismatch: str | None = None  # why the parts do not give the whole batch's gradient, once that is known
+        self.coupling: float | None = None  # that a replay of the user's own loss has shown
         self._probe = Probe(split.loss_fn, split, world.device)
         self._findings: list[Finding] = []
         self._refuted: set[Hashable] = set()
@@ -75,33 +84,43 @@ class LossChecks:
                 self._measured = difference, sum(each.rows for each in parts), len(parts)
 
     def conclude(self, rule: Rule, loss_counts: LossCounts, is_last: bool) -> None:
-        reports = self.world.gather((self._measured, self._weighted, self._has_function))
-        self._measured, self._weighted, self._kept = None, [], [] if is_last else self._kept
-        micro_batches = [micro_batch for report in reports for micro_batch in report[1]]
+        has_balancing_loss = "balancing_loss" in loss_counts.metric_names  # it is a micro-batch's own, as everywhere
+        reports = self.world.gather(
+            _Report(self._measured, self._weighted, self._has_function, self.coupling, bool(self._kept))
+        )
+        measured = [report.measured for report in reports if report.measured]
+        if not measured and sum(report.has_kept_rows for report in reports) > 1:
+            measured = self._measure_over_ranks(rule)
+        self._measured = None
+        self._weighted = []
+        self._kept = [] if is_last else self._kept
+        micro_batches = [micro_batch for report in reports for micro_batch in report.weighted]
         if len(micro_batches) < 2:
             return
-        if measured := [report[0] for report in reports if report[0]]:
+        if measured:
             difference, rows, parts = max(measured)
             self.difference = max(difference, self.difference or 0)
             if difference > self.tolerance:
-                self.warn(
-                    f"The loss is no sum or mean over items, so micro-batches and ranks change it: on {rows} samples "
-                    f"in {parts} parts its gradient is {difference:.1%} off that of the whole. Each part trains on "
-                    f"its own loss. For the update of one big batch use {_WHOLE_BATCH}, or make the loss a mean over "
-                    "items. If it is one already, pass count_fn."
+                self.note_mismatch(
+                    f"The loss is no sum or mean over items: on {rows} samples in {parts} parts, its gradient is "
+                    f"{difference:.1%} off that of the whole."
                 )
-        if loss_counts.training and (rule.apart or not self._probed):
+        if loss_counts.training and (rule.apart or not self._probed) and not has_balancing_loss:
             self._compare_weights(rule, loss_counts, micro_batches)
-        if not self._probed and any(report[2] for report in reports):
-            self.warn(
-                "The loss takes a function of a mean, such as its root, so micro-batches and ranks change it. Each "
-                f"part trains on its own loss. For the update of one big batch use {_WHOLE_BATCH}, or the mean itself."
-            )
+        if not self._probed and any(report.has_function for report in reports):
+            self.note_mismatch("The loss takes a function of a mean, such as its root.")
+        if any((report.coupling or 0) > self.tolerance for report in reports):
+            self.note_mismatch("The loss couples its samples: the gradient for one depends on the others.")
 
-    def warn(self, message: str) -> None:
-        if self.warning is None:
-            self.warning = message
-            warnings.warn(message, stacklevel=2)
+    def note_mismatch(self, reason: str) -> None:
+        self.mismatch = self.mismatch or reason
+
+    def _measure_over_ranks(self, rule: Rule) -> list[tuple[float, int, int]]:
+        """For ranks that have one sample each, so that none could try a split by itself."""
+        parts = [part for own in self.world.gather([each.portable() for each in self._kept]) for part in own]
+        parts = [part for part in parts if can_join(parts[0], part)][:_MOST_PARTS]
+        difference = self.world.broadcast(self._probe.difference(rule, parts) if len(parts) > 1 else None)
+        return [] if difference is None else [(difference, sum(part.rows for part in parts), len(parts))]
 
     def _best_of(self, variants: Sequence[Rule], parts: Sequence[Part]) -> Rule:
         """A batch with no padding cannot tell the variants apart, so they are tried on a padded copy too."""
@@ -141,7 +160,7 @@ class LossChecks:
             worst = max(worst, math.dist(due, given) / (math.hypot(*due) or 1))
         if worst > self.tolerance:
             self.difference = max(worst, self.difference or 0)
-            self.warn(
+            self.note_mismatch(
                 "The terms of the loss have different counts, which are not known before the model has run, so a "
                 f"term's weight in a micro-batch or rank is {worst:.1%} off that in one big batch. {STATE_TERMS}"
             )

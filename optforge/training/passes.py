@@ -10,6 +10,7 @@ from torch import Tensor
 
 from optforge.errors import RecipeError
 from optforge.parallel.backend import Backend
+from optforge.parallel.batch_norm import share_statistics
 from optforge.parallel.buffers import BufferSync
 from optforge.runtime.scattered import gathered
 from optforge.runtime.trees import as_arguments, map_tensors
@@ -29,7 +30,10 @@ class Passes:
         target = backend.target
         self.backend, self.loss_fn, self._marks_steps = backend, loss_fn, target.compiled.inductor_cuda_graphs
         self.model, self.dtypes, self.in_scope = target.model, target.dtypes, target.patches.in_scope
-        self.buffers = BufferSync(self.model, backend.data_group)
+        self.buffers = BufferSync(self.model, backend.data_group, target.recipe.allow_resplit)
+        self._has_data: bool | None = None  # in the running micro-batch
+        if backend.data_group.size > 1 and not target.recipe.allow_resplit and not target.recipe.pipeline.is_on:
+            share_statistics(self.model, backend.data_group, target.patches, lambda: self._has_data)
         self.unpadding: Unpadding = target.unpadding
         self._deferring = target.vocabulary_loss.deferring if target.vocabulary_loss else nullcontext
         # For inputs on the host that another trainer has copied to the device already, those copies.
@@ -43,15 +47,25 @@ class Passes:
         self.backend.start_micro_batch()
         self.backend.counts_as_use = not micro_batch.padding
         placed = self.placed(micro_batch)
+        self.buffers.had_data |= not micro_batch.padding
         with (
+            self._marked(micro_batch),
             self.neighbours.micro_batch(),
-            self.buffers.unchanged() if micro_batch.padding else nullcontext(),
+            self.buffers.unchanged(with_shared_statistics=False) if micro_batch.padding else nullcontext(),
             known_masks(self.model, micro_batch.inputs, placed.inputs),
             self.unpadding.running(
                 micro_batch.inputs, micro_batch.target, placed.inputs, self.loss_fn, not micro_batch.padding
             ),
         ):
             yield placed
+
+    @contextmanager
+    def _marked(self, micro_batch: MicroBatch) -> Iterator[None]:
+        self._has_data = not micro_batch.padding
+        try:
+            yield
+        finally:
+            self._has_data = None
 
     def placed(self, micro_batch: MicroBatch) -> MicroBatch:
         if self.device_copies:

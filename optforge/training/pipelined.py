@@ -74,10 +74,9 @@ class PipelineTrainer(Trainer):
         super()._conclude(weigher, loss_counts, any_met_new_term)
         if self._last_stage_checks:
             pipeline_group, checks = self.backend.pipeline_group, weigher.checks
-            found = weigher.description, checks.difference, checks.warning
-            weigher.description, checks.difference, warning = pipeline_group.broadcast(found, pipeline_group.size - 1)
-            if warning:
-                checks.warn(warning)
+            found = weigher.description, checks.difference, checks.mismatch
+            found = pipeline_group.broadcast(found, pipeline_group.size - 1)
+            weigher.description, checks.difference, checks.mismatch = found
 
     def _take_totals(self, loss_counts: LossCounts) -> None:
         """From the last stage, which alone sees the loss."""

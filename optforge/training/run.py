@@ -16,7 +16,9 @@ from optforge.parallel.lockstep import Action
 from optforge.runtime.trees import tensors_in
 from optforge.techniques.optimizers.joint import as_given
 from optforge.training.captured import CapturedStep
+from optforge.training.gradient_cache import BY_GRADIENT_CACHE
 from optforge.training.loss_counts import Evaluation
+from optforge.training.loss_replay import LossRecording
 from optforge.training.micro_batches import Count, MicroBatch, described, is_count
 from optforge.training.saving import Saver
 from optforge.training.scoring import as_scored, is_loss
@@ -40,6 +42,7 @@ class Run:
         self._trainer, self._captured, self._log = trainer, captured, log
         self._saver, self._whole = Saver(trainer), whole
         self._awaiting_backward: tuple[MicroBatch, bool] | None = None
+        self._recording: LossRecording | None = None  # of the user's own loss, in the first updates
         self._in_microbatches = self._closed = False
         if captured is not None:
             trainer.weigher.check_only_once()
@@ -62,7 +65,9 @@ class Run:
             "padded_micro_batches": trainer.padded_micro_batches,
             "skipped_steps": trainer.updater.skipped_steps,
         }
-        if trainer.last_weigher.description is not None:
+        if trainer.is_caching:
+            applied["loss_rule"] = BY_GRADIENT_CACHE
+        elif trainer.last_weigher.description is not None:
             applied["loss_rule"] = trainer.last_weigher.description
         if trainer.last_weigher.checks.difference is not None:
             applied["loss_split_error"] = trainer.last_weigher.checks.difference
@@ -108,6 +113,11 @@ class Run:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         self._require_open()
+        if self._recording is not None:
+            with self._recording.outside():
+                output = self._trainer.passes.output(args, kwargs)
+            self._recording.add_sources(output)
+            return output
         if self.optimizer is not None:
             return self._trainer.passes.output(args, kwargs)
         if self._trainer.lockstep.side:
@@ -127,6 +137,9 @@ class Run:
         if not is_loss(loss):
             raise RecipeError("run.backward takes the loss of the micro-batch, as a tensor with one element.")
         (micro_batch, last), self._awaiting_backward = self._awaiting_backward, None
+        recording = self._stop_recording()
+        if recording and count is None and isinstance(loss, Tensor):
+            self._trainer.last_weigher.checks.coupling = recording.coupling(loss)
         if count is not None:
             if isinstance(count, Mapping) or isinstance(loss, Mapping):
                 raise RecipeError(
@@ -218,11 +231,20 @@ class Run:
                 for index, micro_batch in enumerate(micro_batches, 1):
                     with self._trainer.passes.running(micro_batch) as placed:
                         self._awaiting_backward = placed, index == len(micro_batches)
+                        if index == 1 and self._trainer.checks_own_loss(placed):
+                            self._recording = LossRecording(placed)
                         yield placed.inputs, placed.target
                     if self._awaiting_backward is not None:
                         raise RecipeError("A micro-batch got no run.backward(loss). Call that, not loss.backward().")
         finally:
             self._in_microbatches, self._awaiting_backward = False, None
+            self._stop_recording()
+
+    def _stop_recording(self) -> LossRecording | None:
+        recording, self._recording = self._recording, None
+        if recording:
+            recording.stop()
+        return recording
 
     @contextmanager
     def _discarding_on_error(self) -> Iterator[None]:

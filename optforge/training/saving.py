@@ -15,6 +15,7 @@ from optforge.checkpoint.unpickling import pack
 from optforge.checkpoint.writer import Contents, Writer
 from optforge.errors import RecipeError, TrainingStoppedError
 from optforge.parallel.lockstep import Action
+from optforge.parallel.placement import without_wrappers
 from optforge.parallel.shards import Shard
 from optforge.runtime.randomness import random_state, set_random_state
 from optforge.techniques.quantization.packed_weights import Packing
@@ -33,6 +34,12 @@ class Saver:
         # The frozen weights that are left out, and where they come from. A job knows more of that than a run does.
         self.left_out = set(self.packings)
         self.origin: dict[str, str | None] = {"name": None}
+        self._inherited: dict[str, int | None] = {}
+
+    def inherit_checksums(self, checkpoint: Checkpoint | None) -> None:
+        """For a model that came with that checkpoint's weights, whose quantized base is no longer the published one."""
+        weights = checkpoint.base.weights if checkpoint else {}
+        self._inherited = {without_wrappers(key): facts.get("checksum") for key, facts in weights.items()}
 
     def save(
         self,
@@ -85,7 +92,7 @@ class Saver:
         same_ranks = checkpoint.manifest["ranks"] == self.world.size
         has_own = self.world.rank < checkpoint.manifest["ranks"]
         own: dict[str, Any] = {}
-        fingerprints = self._fingerprints()
+        fingerprints, checksums = self._fingerprints()
 
         def check() -> None:
             module.check_fits(checkpoint, {key: self._shape(key, shards[MODEL + key]) for key in module.tensors})
@@ -94,7 +101,8 @@ class Saver:
             optimizer.check_fits(checkpoint)
             self.updater.check_fits(checkpoint.state, checkpoint.folder)
             for key in checkpoint.base.weights:
-                checkpoint.base.check(key, fingerprints.get(module.aliases.get(key, key)))
+                name = module.aliases.get(key, key)
+                checkpoint.base.check(key, fingerprints.get(name), checksums.get(name))
             own.update(checkpoint.own_state(self.world.rank if has_own else 0))
             own["extra"] = own["extra"] if same_ranks else checkpoint.own_state(0)["extra"]
             checkpoint.reader.read_metadata()
@@ -147,11 +155,12 @@ class Saver:
         self.world.on_each(check)
 
     def _describe_base(self, module: ModuleState, shards: dict[str, Shard]) -> dict[str, Any]:
-        fingerprints = self._fingerprints()
+        fingerprints, checksums = self._fingerprints()
         base = {
             key: {
                 "shape": self._shape(key, shards[MODEL + key]),
                 "fingerprint": fingerprints[key],
+                "checksum": checksums[key],
                 "bits": self.packings[key].bits if key in self.packings else None,
             }
             for key in module.tensors
@@ -159,10 +168,17 @@ class Saver:
         }
         return base | {alias: base[key] for alias, key in module.aliases.items() if key in base}
 
-    def _fingerprints(self) -> dict[str, int]:
-        """A pipeline's stage has seen only its own weights."""
-        by_rank = self.world.gather(self.backend.placement.fingerprints)
-        return {key: value for each in reversed(by_rank) for key, value in each.items()}
+    def _fingerprints(self) -> tuple[dict[str, int], dict[str, int | None]]:
+        """And the checksums. A pipeline's stage has seen only its own weights."""
+        placement = self.backend.placement
+        fingerprints: dict[str, int] = {}
+        checksums: dict[str, int | None] = {}
+        for own_fingerprints, own_checksums in reversed(
+            self.world.gather((placement.fingerprints, placement.checksums))
+        ):
+            fingerprints |= own_fingerprints
+            checksums |= own_checksums
+        return fingerprints, {key: self._inherited.get(without_wrappers(key), own) for key, own in checksums.items()}
 
     def _shape(self, key: str, shard: Shard) -> tuple[int, ...]:
         return (shard.shape[0], self.packings[key].columns) if key in self.packings else tuple(shard.shape)

@@ -73,6 +73,12 @@ class Part:
 
         return Part(map_tensors(fit, self.output), other, self.learned)
 
+    def portable(self) -> "Part":
+        """For another rank. Of the inputs only the shapes are kept, and no view takes a larger tensor along."""
+        shapes = [tensor.to("meta") for tensor in tensors_in(self.micro_batch.inputs)]
+        output, target = map_tensors(lambda tensor: tensor.detach().clone(), (self.output, self.micro_batch.target))
+        return Part(output, MicroBatch(shapes, target, in_rows=self.micro_batch.in_rows), self.learned)
+
     def padded_with_zeros(self) -> "Part":
         """As a later batch may be, whether zero stands for a mask's false or for a padding id."""
 

@@ -11,12 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from optforge.errors import RecipeError
+from optforge.errors import GivenUpError, RecipeError
 from optforge.parallel.lockstep import Action, Message
 from optforge.runtime.memory import is_out_of_memory
-from optforge.runtime.randomness import random_state, set_random_state
 from optforge.runtime.trees import tensors_in
+from optforge.training.exactness import Exactness, InexactUpdateError
+from optforge.training.gradient_cache import GradientCache
 from optforge.training.loss_counts import Evaluation, LossCounts
+from optforge.training.loss_rule import STATE_TERMS
 from optforge.training.micro_batches import MicroBatch, Sizer, Splitter
 from optforge.training.passes import Passes
 from optforge.training.scoring import Scored
@@ -24,6 +26,8 @@ from optforge.training.update import StepResult, Updater
 from optforge.training.weigher import Weigher
 
 _TRAINING = (Action.STEP, Action.MICROBATCHES, Action.UPDATE)
+_NEW_TERM = 1  # these two flags share one number of a message
+_GUESSED_COUNTS = 2
 _COMPARED_BATCHES = 3  # by their content; later ones only by their shapes
 DIFFERENT_BATCHES = (
     "were given different batches. Choose each rank's share by run.data_rank, not by its rank, and draw any random "
@@ -42,6 +46,10 @@ class Trainer:
         # A loop of the user's own may have another loss than loss_fn.
         self.weigher, self._loop_weigher = (Weigher(self.data_group, split, half, self._reach_loss) for _ in range(2))
         self.last_weigher = self.weigher  # of the latest update
+        self.exactness = Exactness(passes)
+        self._gradient_cache = GradientCache(passes, updater)
+        self.is_caching = False  # in the latest update
+        self._caches_next = False  # the redoing of an update
         self.padded_micro_batches = 0
         self.joined_updates = 0
         self._sharers, self._batches_to_compare = self.backend.mesh.layout.sample_ranks, _COMPARED_BATCHES
@@ -68,11 +76,26 @@ class Trainer:
 
     def step_on_device(self, inputs: Any, target: Any, captured: bool = False) -> StepResult:
         """All of a step that comes before `updater.conclude`."""
+        may_be_redone = self.weigher.has_checks_left and not (captured or self.exactness.always_caches)
+        restore = self.exactness.snapshot() if may_be_redone and self.split.loss_fn else None
+        try:
+            return self._try_step(inputs, target, captured)
+        except InexactUpdateError:
+            self._prepare_redoing()
+        if restore:
+            restore()
+        return self._try_step(inputs, target, captured)
+
+    def _try_step(self, inputs: Any, target: Any, captured: bool) -> StepResult:
         if callable(self.split.micro_batch) and self.backend.name == "single" and self._sharers == 1 and not captured:
             self._accumulate_halving(self.split.micro_batch, inputs, target)
         else:
             self.accumulate(self.start(Action.STEP, inputs, target))
         return self._apply(self.meet(Action.UPDATE, *self._update_summary()), captured)
+
+    def _prepare_redoing(self) -> None:
+        self.discard()
+        self._caches_next = True
 
     def start(self, action: Action, inputs: Any, target: Any) -> list[MicroBatch]:
         """This rank's micro-batches, as many as on every other rank."""
@@ -81,6 +104,9 @@ class Trainer:
 
     def accumulate(self, micro_batches: list[MicroBatch]) -> None:
         assert self.loss_counts is not None
+        if self.is_caching:
+            self._gradient_cache.accumulate(micro_batches, self.loss_counts)
+            return
         for index, micro_batch in enumerate(micro_batches, 1):
             with self.passes.running(micro_batch) as placed:
                 is_last = index == len(micro_batches)
@@ -94,6 +120,11 @@ class Trainer:
         """For a loop of the user's own."""
         assert self.loss_counts is not None
         self.passes.backward(self.updater.scaled(self._loop_weigher.weigh_loss(self.loss_counts, placed, scored)), last)
+
+    def checks_own_loss(self, micro_batch: MicroBatch) -> bool:
+        """Whether the loss that a loop of the user's own computes on it has to be checked for coupling."""
+        is_stated = micro_batch.count is not None or self.backend.recipe.allow_resplit
+        return self._loop_weigher.is_checking and self.exactness.was_split and not is_stated
 
     def update(self) -> StepResult:
         return self.updater.conclude(self._apply(self.meet(Action.UPDATE, *self._update_summary())))
@@ -110,13 +141,17 @@ class Trainer:
                 self.passes.model.eval()
                 # Begun only now, since this rank may have joined the others' last updates while it waited.
                 loss_counts = loss_counts or self.weigher.begin(1.0, training=False)
-                self.score_all(micro_batches, loss_counts)
+                if self.exactness.always_caches:
+                    self._gradient_cache.evaluate(micro_batches, loss_counts)
+                else:
+                    self.score_all(micro_batches, loss_counts)
         finally:
             for module, training in modes.items():
                 module.training = training
         if loss_counts is None:
             raise RecipeError("run.evaluate got no batch on any rank. An iterator that was used up is empty.")
         self._conclude(self.weigher, loss_counts, False)
+        self.exactness.check_evaluation(self.weigher)
         return loss_counts.finish()[0]
 
     def score_all(self, micro_batches: list[MicroBatch], loss_counts: LossCounts) -> None:
@@ -129,6 +164,8 @@ class Trainer:
         """Tell the others what this rank is about to do. While they are still training, train along with no data."""
         while True:
             messages = self.lockstep.say(action, *values)
+            if any(message.action is Action.GIVE_UP for message in messages):
+                raise GivenUpError
             self._check_sharers_agree(messages)
             actions = {message.action for message in messages}
             lead = min(actions)
@@ -142,7 +179,7 @@ class Trainer:
 
     def _accumulate_halving(self, sizer: Sizer, inputs: Any, target: Any) -> None:
         """A try that runs out of memory leaves nothing behind: no gradient, random number or change of a buffer."""
-        before, restore_buffers = random_state(self.device), self.passes.buffers.snapshot()
+        restore = self.exactness.snapshot()
         while True:
             try:
                 self.accumulate(self.start(Action.STEP, inputs, target))
@@ -152,8 +189,7 @@ class Trainer:
                 if not is_out_of_memory(error) or not sizer.halve(inputs, target):
                     raise
             gc.collect()  # the traceback held the activations
-            restore_buffers()
-            set_random_state(before, self.device)
+            restore()
             torch.cuda.empty_cache()
 
     def _join(self, lead: Action, messages: list[Message], waiting_at: Action) -> None:
@@ -166,7 +202,10 @@ class Trainer:
                     stacklevel=2,
                 )
             self.joined_updates += 1
-            self.updater.conclude(self._apply(messages))
+            try:
+                self.updater.conclude(self._apply(messages))
+            except InexactUpdateError:  # the others start the step again, and this rank joins that too
+                self._prepare_redoing()
             return
         with torch.enable_grad():
             micro_batches = self._start(lead, [], messages)
@@ -200,9 +239,13 @@ class Trainer:
 
     def _start(self, action: Action, micro_batches: list[MicroBatch], messages: list[Message]) -> list[MicroBatch]:
         micro_batches, nominal = self._padded(action, micro_batches, messages)
+        self.exactness.note_split(len(micro_batches), is_new_update=self.loss_counts is None)
         if self.loss_counts is None:
             self.last_weigher = self.weigher if action is Action.STEP else self._loop_weigher
-            alone = action is Action.STEP and self._is_whole(micro_batches)
+            is_whole = action is Action.STEP and self._is_whole(micro_batches)
+            needs_cache = self.exactness.always_caches or self._caches_next
+            self.is_caching = action is Action.STEP and needs_cache and not is_whole
+            alone = is_whole or self.is_caching  # either way the loss is the whole batch's, and needs no weight
             self.passes.neighbours.begin_update()
             self.updater.begin(self.last_weigher.begin(nominal, alone=alone))
             self.passes.buffers.start()
@@ -241,7 +284,8 @@ class Trainer:
     def _update_summary(self) -> tuple[float, float, float]:
         assert self.loss_counts is not None
         facts = self.backend.usage() + self.passes.buffers.changes() + repr(self.loss_counts.metric_names).encode()
-        return zlib.crc32(facts), self.loss_counts.sums, self.last_weigher.met_new_term
+        doubts = _NEW_TERM * self.last_weigher.met_new_term + _GUESSED_COUNTS * self.last_weigher.has_guessed_counts
+        return zlib.crc32(facts), self.loss_counts.sums, doubts
 
     def _apply(self, messages: list[Message], captured: bool = False) -> StepResult:
         """Agrees on the parameters that any rank used and on the loss's form, and updates."""
@@ -257,7 +301,16 @@ class Trainer:
                 )
             used, changed = (bytes(map(max, zip(*(r[part] for r in reports), strict=True))) for part in (0, 1))
         self.loss_counts.sums = any(message.values[1] for message in messages)
-        self._conclude(self.last_weigher, self.loss_counts, any(message.values[2] for message in messages))
+        weigher = self.last_weigher
+        met_new_term = any(int(message.values[2]) & _NEW_TERM for message in messages)
+        has_guessed_counts = any(int(message.values[2]) & _GUESSED_COUNTS for message in messages)
+        is_in_doubt = has_guessed_counts or (met_new_term and weigher.may_learn_more)
+        self._conclude(weigher, self.loss_counts, met_new_term)
+        if has_guessed_counts:
+            weigher.checks.note_mismatch(f"The loss's terms have counts that only its outputs give. {STATE_TERMS}")
+        if not self.is_caching:
+            self.exactness.check_update(weigher, weigher is self.weigher, is_in_doubt)
+        self._caches_next = False
         self.passes.buffers.finish(changed)
         return self.updater.apply(used, on_device=captured)
 

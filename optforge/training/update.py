@@ -65,6 +65,7 @@ class Updater:
         self.steps = self.skipped_steps = 0
         self.loss_counts: LossCounts | None = None  # of the update in progress
         self.is_stepping = False
+        self.failed_in_step = False  # so that some weights may be updated, and others not
         # The gradients that other runs' backward passes have brought, by the update of theirs that weighted them.
         self.visitors: dict[tuple[Updater, LossCounts], dict[Tensor, Tensor]] = {}
         self._unstepped: dict[Tensor, Tensor | None] = {}  # with the gradients that they had before this update
@@ -94,7 +95,7 @@ class Updater:
     def discard(self) -> None:
         self.loss_counts = None
         self.visitors.clear()
-        self.backend.clear_gradients()
+        self.backend.discard_gradients()
         self._restore_unstepped(keeps_new=False)
 
     def steps_now(self, optimizer: torch.optim.Optimizer) -> bool:
@@ -105,6 +106,9 @@ class Updater:
         before, self.is_stepping = self.is_stepping, True
         try:
             yield
+        except BaseException:
+            self.failed_in_step = True
+            raise
         finally:
             self.is_stepping = before
 

@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from optforge.errors import RecipeError, first_line
+from optforge.errors import RecipeError
 from optforge.runtime.private_autograd import collectives_so_far, terms_of
 from optforge.runtime.trees import map_tensors, tensors_in, with_tensors
 from optforge.runtime.world import World
 from optforge.training.loss_checks import LossChecks
 from optforge.training.loss_counts import LossCounts
-from optforge.training.loss_rule import STATE_TERMS, Rule, Share, Shares, any_items, guard, is_in_model, is_nothing
+from optforge.training.loss_rule import Rule, Share, Shares, any_items, guard, is_in_model, is_nothing
 from optforge.training.micro_batches import Count, Counts, MicroBatch, Splitter
 from optforge.training.sandbox import Sandbox
 from optforge.training.scoring import Scored, marked, score, score_without_gradients, zero_from
@@ -41,12 +41,22 @@ class Weigher:
         self._learned: list[bool] = []
         self._micro_batches: Sequence[MicroBatch] = ()
         self._position = 0
-        self._checking = self._relearning = False
+        self._checking = False
+        self.has_guessed_counts = False  # in this update
         self._sandbox = Sandbox(checks_labels=False)
 
     @property
     def is_checking(self) -> bool:
         return self._checking
+
+    @property
+    def has_checks_left(self) -> bool:
+        return self._checks_left[True] > 0 and self.description != "whole batch"
+
+    @property
+    def may_learn_more(self) -> bool:
+        """Whether a term that the rule has not seen leads to another check."""
+        return self._later_checks > 0
 
     def check_only_once(self) -> None:
         """For a captured step, whose second call must already be the steady one."""
@@ -54,6 +64,7 @@ class Weigher:
 
     def begin(self, nominal: float, training: bool = True, alone: bool = False) -> LossCounts:
         self._checking, self.met_new_term = self._checks_left[training] > 0 and not alone, False
+        self.has_guessed_counts = False
         return LossCounts(self.world, nominal, training=training, alone=alone)
 
     def expect(self, micro_batches: Sequence[MicroBatch]) -> None:
@@ -90,7 +101,7 @@ class Weigher:
             self.checks.conclude(self.rule, loss_counts, is_last=not self._checks_left[loss_counts.training])
         if any_met_new_term and self._later_checks:
             self._later_checks -= 1
-            self._checks_left[True], self._relearning = max(1, self._checks_left[True]), True
+            self._checks_left[True] = max(1, self._checks_left[True])
         self._checking, self._micro_batches = False, ()
 
     def _weigh(
@@ -175,13 +186,7 @@ class Weigher:
         return shares
 
     def _learn(self, micro_batch: MicroBatch, scored: Scored, part: Part | None) -> None:
-        before, self.rule = self.rule, self.checks.learn(scored, micro_batch, part, self._later_micro_batches())
-        if self._relearning and self.rule.apart and (not before.apart or self.rule.slots > before.slots):
-            self.checks.warn(
-                "The loss gained a term with a count of its own. The last update weighted it by another term's count, "
-                f"and later ones are those of one big batch again. {STATE_TERMS}"
-            )
-        self._relearning = False
+        self.rule = self.checks.learn(scored, micro_batch, part, self._later_micro_batches())
 
     def _later_micro_batches(self) -> list[MicroBatch]:
         """With their targets on the device."""
@@ -195,12 +200,9 @@ class Weigher:
         for micro_batch in self._later_micro_batches():
             try:
                 counts = self._counts_of(part.standing_in(micro_batch, self._sandbox.blank))
-            except Exception as error:  # whatever the user's code raises
+            except Exception:  # whatever the user's code raises
                 counts = [count * micro_batch.rows / part.rows for count in first]
-                self.checks.warn(
-                    "The terms of the loss have different counts, which could not be found before the model had run "
-                    f"({first_line(error)}), so they are weighted by estimates. {STATE_TERMS}"
-                )
+                self.has_guessed_counts = True
             totals = [total + count for total, count in zip(totals, counts, strict=True)]
         return totals
 

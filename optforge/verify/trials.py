@@ -32,6 +32,7 @@ from optforge.techniques.quantization.packed_linear import packings
 from optforge.training.micro_batches import MicroBatch, Splitter, rows_of, samples_in
 from optforge.training.run import Run, trainer_of
 from optforge.training.scoring import score
+from optforge.training.stand_ins import Part, joined
 from optforge.training.weigher import Weigher
 
 _MOST_OVERFLOWS = 32
@@ -65,6 +66,7 @@ class Trials:
     make_stored_model: Callable[[], tuple[nn.Module, Any]] | None = None  # a model on meta, and its weights
     dropout_layers: int = 0
     seeds_each_micro_batch: bool = False
+    joins_outputs: bool = False  # whether the pieces' outputs go into one loss, as under a gradient cache
     optimizer_tolerance: Tolerance = field(default_factory=Tolerance)
 
     def model(self) -> nn.Module:
@@ -82,6 +84,8 @@ class Trials:
     ) -> Tensor:
         """Their gradients, weighted as a run weights them. One micro-batch is the plain loop itself."""
         device, scale = self.world.device, 1024.0 if half == torch.float16 else 1.0
+        if self.joins_outputs and len(micro_batches) > 1:
+            return self._backward_of_joined(model, micro_batches, loss_fn, half)
         weigher = Weigher(World(device, alone=True), self._splitter(model, loss_fn), half is not None)
         loss_counts = weigher.begin(sum(micro_batch.nominal for micro_batch in micro_batches))
         weigher.expect(micro_batches)
@@ -101,6 +105,19 @@ class Trials:
                 if weight.grad is not None:
                     weight.grad *= (1 if factor is None else factor) / scale
         return loss.detach() if means is None else means.loss
+
+    def _backward_of_joined(
+        self, model: nn.Module, micro_batches: list[MicroBatch], loss_fn: Any, half: torch.dtype | None
+    ) -> Tensor:
+        parts = []
+        with torch.autocast(self.world.device.type, half) if half else nullcontext():
+            for placed in (micro_batch.to(self.world.device) for micro_batch in micro_batches):
+                args, kwargs = as_arguments(placed.inputs)
+                parts.append(Part(model(*args, **kwargs), placed, ()))
+            whole = joined(parts)
+            loss = score(whole.output, whole.micro_batch.target, loss_fn).loss
+        loss.backward()
+        return loss.detach()
 
     def plain(self, recipe: Recipe, split: Split, half: torch.dtype | None = None, noise: float = 0) -> Outcome:
         """`half` and `noise` show what rounding does."""

@@ -10,12 +10,14 @@ from torch import nn
 
 from optforge.errors import RecipeError
 from optforge.launch.launcher import default_ranks, launch
+from optforge.parallel.batch_norm import batch_norms, uses_batch_statistics
 from optforge.recipe.layout import Layout
 from optforge.recipe.options.fusion import Fusion
 from optforge.recipe.options.sharding import Sharding
 from optforge.recipe.recipe import GROUPS, Recipe, check_hardware, runs_alone, tolerance_of
 from optforge.runtime.devices import machine_of, pick_device, threads_of
 from optforge.runtime.world import World, launched_ranks
+from optforge.training.gradient_cache import BY_GRADIENT_CACHE
 from optforge.training.validation import check_are_functions, made_batch
 from optforge.verify.differences import Check, Errors, errors, judge
 from optforge.verify.sampled_gradients import couples_samples, is_random
@@ -108,6 +110,8 @@ def verify_trials(trials: Trials, recipe: Recipe, tolerance: float | None) -> Ve
     with threads_of(world.local_size):
         first = _Judge(trials, tolerance) if world.rank == 0 else None
     trials.seeds_each_micro_batch = world.broadcast(trials.seeds_each_micro_batch)
+    if world.broadcast(first and first.needs_own_statistics):
+        recipe = replace(recipe, allow_resplit=True)
 
     def attempt(candidate: Recipe) -> tuple[list[Check], dict[str, Any]]:
         gc.collect()
@@ -143,11 +147,10 @@ class _Judge:
         self.coupled = not trials.seeds_each_micro_batch and couples_samples(trials, probe)
         if trials.seeds_each_micro_batch:
             self.notes.append("The model draws random numbers, so both sides run the same pieces with the same seeds.")
-        if self.coupled:
-            self.notes.append(
-                "The model or its loss couples the samples of a batch, so its result depends on the split. "
-                "The reference is a plain loop over the same pieces."
-            )
+        self._has_batch_norm = any(map(uses_batch_statistics, batch_norms(probe).values()))
+        self.needs_own_statistics = self._has_batch_norm and trials.seeds_each_micro_batch
+        if self.needs_own_statistics:
+            self.notes.append("So each piece also keeps its own BatchNorm statistics, as under allow_resplit=true.")
 
     def checks(self, outcome: Outcome, recipe: Recipe) -> list[Check]:
         checks = self._of_training(outcome, recipe)
@@ -165,7 +168,13 @@ class _Judge:
 
     def _split(self, outcome: Outcome, recipe: Recipe) -> Split:
         trials, layout = self.trials, Layout.of(recipe, self.trials.world.size)
-        follows_split = self.coupled or trials.seeds_each_micro_batch
+        trials.joins_outputs = outcome.applied.get("loss_rule") == BY_GRADIENT_CACHE
+        is_made_exact = not recipe.allow_resplit if self._has_batch_norm else trials.joins_outputs
+        follows_split = (self.coupled and not is_made_exact) or trials.seeds_each_micro_batch
+        if self.coupled:
+            pieces = "a plain loop over the same pieces" if follows_split else "a plain loop on the whole batch"
+            note = f"The model or its loss couples the samples of a batch. The reference is {pieces}."
+            self.notes += [] if note in self.notes else [note]
         micro_batch = outcome.applied["micro_batch"] if recipe.micro_batch == "auto" else recipe.micro_batch
         return (micro_batch, layout.data_ranks, layout.pipeline) if follows_split else (None, 1, 1)
 

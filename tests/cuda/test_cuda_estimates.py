@@ -151,7 +151,6 @@ def check(case):
         estimate = Estimator(work, "local", "roofline", "cuda").estimate(recipe, ranks())
     own_stage = dist.get_rank() if recipe.pipeline.is_on else 0
     estimated = estimate.ranks[own_stage].peak_active_bytes
-    print(f"\nPEAK {case}: {estimated / 2**20:.0f} {real / 2**20:.0f} {estimated / real - 1:+.1%}", flush=True)
     assert estimated == pytest.approx(real, rel=0.01), f"{estimated / 2**20:.0f} MiB for {real / 2**20:.0f}"
 
 

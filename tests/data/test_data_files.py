@@ -181,8 +181,7 @@ def test_doubtful_files_are_read_with_a_warning(tmp_path, name, content, message
     [
         ("a.csv", "text,text\na,b\n", "line 2: two fields are named 'text'"),
         ("a.jsonl", '{"text": "a", "text": "b"}', "line 1: two fields are named 'text'"),
-        ("a.csv", "Reviews of 2024,\n,\ntext,label\na,b\n", "title stands above a table's header, remove it. Choose"),
-        ("a.csv", "Reviews\n\ntext,label\na,b\n", "line 3: 2 values under 1 .*no title above it"),
+        ("a.csv", "Reviews\n\nbody,stars\na,b\n", "line 3: 2 values under 1 .*give the column with data.field"),
         ("a.csv", 'text\n"open\nmore\n', "line 2: not valid CSV"),
         ("a.jsonl", gzip.compress(LINES), "compressed with gzip. End its name in .gz"),
         ("a.jsonl.gz", LINES, "not what its name says"),
@@ -196,7 +195,7 @@ def test_doubtful_files_are_read_with_a_warning(tmp_path, name, content, message
         ("a.json", '{"text": {"0": "a", "1": "b"}}', 'orient="records"'),
         ("folder/README.md", "All about it, at length.", "holds no data"),
     ],
-    ids=range(16),
+    ids=range(15),
 )
 def test_messages_name_the_cause(tmp_path, name, content, message):
     written(tmp_path / name, content)

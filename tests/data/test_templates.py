@@ -291,3 +291,49 @@ def test_renderings_do_not_multiply_with_the_turns(folder, monkeypatch):
         read_messages(TWO_TURNS * 100, "", ""), frozenset(range(1, 400, 2)), read_tools(None, "")
     )
     assert len(turns(conversation)[1]) == 200 and len(calls) < 10
+
+
+@pytest.mark.filterwarnings("ignore:.*chat template")
+@pytest.mark.parametrize("name", EVERY_TEMPLATE)
+def test_each_answer_begins_as_the_generation_prompt_does(tmp_path, folder, name):
+    tokenizer = load_tokenizer(folder).with_template(str(FOLDER / f"{name}.jinja"))
+    tokenizer = ChatTemplate(tokenizer).tokenizer_for(Conversation(TWO_TURNS))
+    texts = [re.sub("[«»]", "", text) for text in shown(chat(tmp_path, folder, name, TWO_TURNS))]
+    for asked, text in ((TWO_TURNS[:1], texts[0]), (TWO_TURNS[:3], texts[-1])):
+        question = asked[-1]["content"]
+        prompt = tokenizer.render_chat(asked, open_reply=True).partition(question)[2]
+        answer = text.partition(question)[2]
+        assert answer.startswith(prompt)
+        assert ("</think>" in answer.partition("Reply")[0]) >= prompt.rstrip().endswith("<think>")
+
+
+OPENS_A_THOUGHT = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content.split('</think>')[-1] | trim }}"
+    "<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n<think>\n{% endif %}"
+)
+
+
+@pytest.mark.parametrize(
+    ("answer", "expected"),
+    [
+        (assistant("Blue."), "\n</think>\n\nBlue."),
+        (assistant("Blue.", reasoning_content="Look."), "Look.\n</think>\n\nBlue."),
+        (assistant("<think>\nLook.\n</think>\n\nBlue."), "Look.\n</think>\n\nBlue."),
+    ],
+)
+def test_the_tokens_before_an_answer_are_those_that_generation_gets(tmp_path, answer, expected):
+    """In this tokenizer two line breaks are one token, and the prompt ends between them."""
+    samples = chat(tmp_path, SMOL, OPENS_A_THOUGHT, [user("Sky?"), answer])
+    tokenizer = load_tokenizer(SMOL).with_template(OPENS_A_THOUGHT)
+    prompt = question_ids(tokenizer, "Sky?")
+    ids, labels = (each.tolist() for each in samples.row(0))
+    assert ids[: len(prompt)] == prompt and set(labels[: len(prompt) - 1]) == {-100}
+    assert tokenizer.decode(labels[len(prompt) - 1 :], special=True) == expected + "<|im_end|>\n"
+
+
+def test_a_prompt_that_has_its_bos_gets_no_second(tmp_path, folder):
+    tokenizer = load_tokenizer(folder)
+    assert text_ids(tokenizer, "<s>Hi") == text_ids(tokenizer, "Hi") == [256, *b"Hi"]
+    path = written(tmp_path / "a.jsonl", json_lines([{"prompt": "<s>Hi", "answer": "Ho"}]))
+    assert dataset(path, tokenizer=folder, seq_len=16).row(0)[0].tolist() == [256, *b"Hi\nHo"]

@@ -21,7 +21,8 @@ from optforge.kernels.adamw_8bit import ADAMW_8BIT
 from optforge.kernels.adamw_stochastic import ADAMW_STOCHASTIC
 from optforge.kernels.cross_entropy import CROSS_ENTROPY
 from optforge.kernels.dequantize import DEQUANTIZE
-from optforge.kernels.rotary import ADJACENT, HALVES, ROTATE, SHARED, RotaryForm
+from optforge.kernels.formats import ADJACENT, HALVES, SHARED
+from optforge.kernels.rotary import ROTATE, RotaryForm
 
 WIDE = torch.float32
 

@@ -9,10 +9,11 @@ from torch.nn import functional as F
 from optforge.kernels import lora
 from optforge.kernels.checked import failed_kernels
 from optforge.kernels.cross_entropy import cross_entropy_
-from optforge.kernels.dequantize import NF4_LEVELS, dequantize
+from optforge.kernels.dequantize import dequantize
+from optforge.kernels.formats import ADJACENT, HALVES, NF4_LEVELS, SHARED
 from optforge.kernels.gated import gated_activation
 from optforge.kernels.norm import rms_norm
-from optforge.kernels.rotary import ADJACENT, HALVES, SHARED, RotaryForm, rotate
+from optforge.kernels.rotary import RotaryForm, rotate
 from optforge.kernels.wide_product import add_product_
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]

@@ -66,9 +66,11 @@ def observing(callback: Callable[[Call], None] | None = None) -> Iterator[list[C
     try:
         yield calls
     finally:
-        report()
-        observers.pop()
-        stub.set_logging(bool(observers))
+        try:
+            report()
+        finally:  # the observer may refuse what was left in the log
+            observers.pop()
+            stub.set_logging(bool(observers))
 
 
 def report(

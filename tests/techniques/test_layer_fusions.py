@@ -92,7 +92,7 @@ def test_a_family_on_a_gpu(family, used):
     assert used == ALL and "not_fused" not in outcome.applied
 
 
-@pytest.mark.parametrize("name", ALL)
+@pytest.mark.parametrize("name", sorted(ALL))
 def test_each_switch_turns_its_fusion_off(name, used):
     assert fused_in(family_training("llama").under(f"fusion.{name}=false")) == used == ALL - {name}
 

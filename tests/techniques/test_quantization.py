@@ -14,7 +14,7 @@ import optforge
 from optforge import RecipeError
 from optforge.checkpoint.reader import MODEL, open_checkpoint
 from optforge.checkpoint.weight_files import list_weights
-from optforge.kernels.dequantize import NF4_LEVELS
+from optforge.kernels.formats import NF4_LEVELS
 from optforge.recipe.job import parse_job
 from optforge.recipe.options.quantization import Quantization
 from optforge.techniques.quantization.packed_linear import packings

@@ -1,8 +1,6 @@
 """However a loss masks, averages or sums, its parts give the update and the loss of one big batch."""
 
 import contextlib
-import re
-import warnings
 from unittest import mock
 
 import pytest
@@ -35,7 +33,6 @@ from tests.hand_losses import (
 )
 from tests.helpers import BACK_ENDS, OnRanks, rank, share, small_gpt
 from tests.parallel.test_steady_step import no_host_reads
-from tests.techniques.test_graphs import device as device
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning:optforge")
 two = OnRanks(2)
@@ -56,14 +53,6 @@ def check_evaluation(training, *overrides):
     expected = training.loss_fn(training.build()[0](inputs), target)
     with training.start(*overrides) as run:
         torch.testing.assert_close(run.evaluate([share(batch, run) for batch in batches]).loss, expected.detach())
-
-
-@contextlib.contextmanager
-def one_warning(pattern):
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        yield caught
-    caught[:] = [str(each.message) for each in caught if "optforge" in each.filename and "loss" in str(each.message)]
-    assert len(caught) == 1 and re.search(pattern, caught[0]), caught
 
 
 @pytest.mark.parametrize("name", LOSSES)
@@ -211,14 +200,12 @@ def test_a_mask_that_the_model_hands_on():
     tagging(with_mask_from_the_model, model=HandsOnItsMask, batches=masks_as_inputs).check("micro_batch=2")
 
 
-def test_counts_that_cannot_be_foreseen_warn():
+def test_counts_that_only_the_outputs_give():
     class MakesItsMask(Tagger):
         def forward(self, tokens, mask):
             return super().forward(tokens), mask * 1
 
-    with one_warning(r"\d% off that in one big batch.*count_fn"):
-        outcome = tagging(with_mask_from_the_model, model=MakesItsMask, batches=masks_as_inputs).under("micro_batch=2")
-    assert all(weight.isfinite().all() for weight in outcome.weights.values())
+    tagging(with_mask_from_the_model, model=MakesItsMask, batches=masks_as_inputs).check("micro_batch=2")
 
 
 def test_a_term_that_comes_late_is_learned():
@@ -227,9 +214,8 @@ def test_a_term_that_comes_late_is_learned():
 
     on = []
     training = tagging(lambda o, t: LOSSES["z-loss"](o, t) if on[0] else ce(o, t["labels"]), between=switch)
-    training.batches = lambda: [sequences(lengths) for lengths in [FULL] * 5 + [RAGGED] * 2]
-    with one_warning("gained a term"):
-        training.check("micro_batch=2")
+    training.batches = lambda: [sequences(lengths) for lengths in [FULL] * 4 + [RAGGED] * 3]
+    assert training.check("micro_batch=2").applied["loss_rule"] == "each term by its own count"
 
 
 def test_pieces_that_split_fn_has_trimmed():
@@ -243,23 +229,20 @@ def test_pieces_that_split_fn_has_trimmed():
 
 
 @pytest.mark.parametrize("name", COUPLED)
-def test_a_loss_that_does_not_decompose_trains_by_parts_and_warns_once(name):
+def test_a_loss_that_does_not_decompose_is_taken_on_the_whole_batch(name):
     training = tagging(name, [[*RAGGED, 5]] * 4)
-    with one_warning(r"8 samples in 4 parts its gradient is [\d.]+% off.*micro_batch=null"):
-        outcome = training.check("micro_batch=2", pieces=4)
-    assert outcome.applied["loss_split_error"] > 0.1
-    training.check()  # nothing is split, so nothing warns
+    assert training.check("micro_batch=2").applied["loss_split_error"] > 0.1
+    assert training.check().applied["loss_rule"] == "whole batch"
 
 
-def test_the_warning_gives_the_true_difference():
+def test_the_measured_difference_is_the_true_one():
     def root(output, target):
         return F.mse_loss(output, target).sqrt()
 
     inputs, target = torch.eye(4), torch.tensor([[9.0], [8], [1], [0.1]])
     training = tagging(root, model=lambda: nn.Linear(4, 1, bias=False), batches=lambda: [(inputs, target)])
-    with one_warning("off that of the whole") as caught:
-        outcome = training.under("micro_batch=2")
-    assert f"{outcome.update_error(training.plain(), training.start_weights()):.1%}" in caught[0]
+    by_parts = training.plain(pieces=2).update_error(training.plain(), training.start_weights())
+    assert training.under("micro_batch=2").applied["loss_split_error"] == pytest.approx(by_parts, rel=1e-3)
 
 
 def test_checks_leave_no_trace_in_a_loss_with_state_or_randomness():
@@ -298,11 +281,10 @@ def test_a_steady_step_reads_nothing_and_calls_the_loss_no_more_than_it_must(nam
     assert loss_fn.call_count == (7 if name in hand_losses.SEVERAL_COUNTS else 4)
 
 
+@pytest.mark.cuda
 @pytest.mark.parametrize("name", some(ONE_OF_EACH_KIND, ["clamped", "different masks"]))
-def test_captured_steps(name, device):
-    applied = (
-        tagging(name, HARD, device=device).check("cuda_graphs=step", "micro_batch=2", "fusion.optimizer=true").applied
-    )
+def test_captured_steps(name):
+    applied = tagging(name, HARD, device="cuda").check("cuda_graphs=step", "micro_batch=2").applied
     assert applied["replays"] == len(HARD) - 2
 
 
@@ -379,11 +361,11 @@ def test_own_loop(name):
 
 
 @pytest.mark.parametrize(("name", "message"), [("different masks", r"\d% off.*count_fn"), ("root", "its root")])
-def test_own_loop_warns_of_what_it_cannot_weight(name, message):
-    with one_warning(message):
-        outcome = tagging(name, [RAGGED, *WITH_EMPTY_PARTS[:1]] if name != "root" else [RAGGED] * 2).under(
-            "micro_batch=2", own_loop=True
-        )
+def test_own_loop_refuses_what_it_cannot_weight(name, message):
+    training = tagging(name, [RAGGED, *WITH_EMPTY_PARTS[:1]] if name != "root" else [RAGGED] * 2)
+    with pytest.raises(RecipeError, match=f"{message}.*allow_resplit=true"):
+        training.under("micro_batch=2", own_loop=True)
+    outcome = training.under("micro_batch=2", "allow_resplit=true", own_loop=True)
     assert all(weight.isfinite().all() for weight in outcome.weights.values())
 
 
@@ -471,10 +453,12 @@ def a_count_while_a_rank_has_no_data(sharding):
     check_backward_with_a_count(f"sharding={sharding}", "micro_batch=2")
 
 
-@two.case(["sharding=ddp", "pipeline=gpipe"])
-def every_rank_warns_once(option):
-    with one_warning("off that of the whole"):  # under ddp each rank has one sample at a time
-        tagging("dice", [[12, 3], [2, 9], [4, 4], [1, 7]]).under(option, "micro_batch=1")
+@two.case()
+def a_coupled_loss_is_exact_over_ranks_and_refused_on_every_stage():
+    training = tagging("dice", [[12, 3], [2, 9], [4, 4], [1, 7]])
+    training.check("sharding=ddp", "micro_batch=1")  # each rank has one sample
+    with pytest.raises(RecipeError, match=r"off that of the whole.*allow_resplit=true"):
+        training.under("pipeline=gpipe", "micro_batch=1")
 
 
 @two.case(["full", "zero3"])

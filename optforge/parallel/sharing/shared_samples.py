@@ -76,6 +76,7 @@ class SharedSamples:
             target.shared_head = head, LossShards(tensor if head_style else Ranks(), context, len(head.weight), start)
         self.seed: int = mesh.all_ranks.broadcast(dropout_seeds.next_seed())
         self.steps: Callable[[], int] = lambda: 0
+        self._is_rehearsal = False
         self._calls, self._end_of_model, self._checks_loss = (0, 0), 0, bool(styles)
 
     def after_techniques(self) -> None:
@@ -127,12 +128,23 @@ class SharedSamples:
         self.settle((args, kwargs))
         self.split.begin_pass()
         steps, mesh = self.steps(), self.mesh
-        if torch.is_grad_enabled():  # so that an evaluation changes no later dropout
+        if torch.is_grad_enabled() or self._is_rehearsal:  # so that an evaluation changes no later dropout
             self._calls = steps, self._calls[1] + 1 if self._calls[0] == steps else 1
         facts = self.seed, self._calls, mesh.data_group.rank, mesh.pipeline_group.rank
         with dropout_seeds.seeded(zlib.crc32(repr(facts).encode()), self.target.device):
             yield
         self._end_of_model = private.next_node_number()
+
+    @contextmanager
+    def rehearsing(self) -> Iterator[None]:
+        """The passes in it get the dropout that the next ones will get again."""
+        calls = self._calls
+        self._is_rehearsal = True
+        try:
+            yield
+        finally:
+            self._is_rehearsal = False
+            self._calls = calls
 
     @contextmanager
     def tracing(self) -> Iterator[None]:

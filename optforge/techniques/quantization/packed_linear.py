@@ -63,6 +63,15 @@ def _apply(target: Transformed) -> None:
         torchao_quantization()
     for name, packing in target.quantized.items():
         layer: Any = target.model.get_submodule(name.rpartition(".")[0])
+        if (
+            name in target.cuts
+            and "forward" in vars(layer)
+            and not any(layer in set(b.modules()) for b in target.blocks)
+        ):
+            raise RecipeError(
+                f"{name} lies outside the model's blocks, where a quantized layer cannot be summed over tensor ranks. "
+                f"Add it to quantization.skip."
+            )
         forward = _forward_for(packing, forward_of(layer), is_transposed_linear(layer))
         target.patches.callback(_stay_packed, layer, forward)
         target.patches.set_forward(layer, forward)

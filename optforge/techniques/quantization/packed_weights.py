@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from optforge.kernels.dequantize import BLOCK, blocks_in, dequantize
+from optforge.kernels.dequantize import dequantize
+from optforge.kernels.formats import BLOCK, blocks_in
 from optforge.runtime.quiet import no_logging
 from optforge.runtime.world import tracing_alone
 

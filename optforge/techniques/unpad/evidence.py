@@ -27,6 +27,7 @@ from optforge.tracing.weightless import lacks_values, weightless_copy
 _LENGTHS = (5, 8, 3)
 _WEIGHTS_TRIED = 2**26  # past this many, only blocks of a new kind run
 _AGREEMENT = 1e-3
+_EXPERT_OFFSET = 4  # elements, which keeps each expert's matrix aligned to 16 bytes
 _HEAD_SIZE = 64  # with which a kernel is tried
 _LEAK = "its records reach each other outside of attention, or it does not follow position_ids"
 
@@ -43,6 +44,11 @@ class Decoder(NamedTuple):
         config = getattr(self.module, "config", None)
         sizes = (getattr(config, name, None) for name in ("sliding_window", "attention_chunk_size"))
         return min(filter(None, sizes), default=float("inf"))
+
+    @property
+    def without_cache(self) -> dict[str, Any]:
+        """The argument that a run adds to a batch that it unpads or that is packed."""
+        return {"use_cache": False} if self.method == "forward" else {}
 
     def taking_bounds(self) -> AbstractContextManager[None]:
         return in_transformers() if self.method == "forward" else nullcontext()
@@ -185,6 +191,7 @@ def _both_ways(form: Form, decoder: Decoder) -> tuple[Tensor, Tensor]:
     real = real.flip(1) if form == "left" else real
     rows = Packed(len(_LENGTHS), max(_LENGTHS)) if form == "packed" else Padded(real.numpy())
     inputs = _in_one_row(tokens) if form == "packed" else {"input_ids": tokens, "attention_mask": real.long()}
+    inputs |= decoder.without_cache
     expected = _hidden(call(**inputs))
     with decoder.taking_bounds():
         found = _hidden(rows.call(call, inputs))
@@ -194,7 +201,7 @@ def _both_ways(form: Form, decoder: Decoder) -> tuple[Tensor, Tensor]:
 def _packed_and_alone(decoder: Decoder) -> tuple[Tensor, Tensor]:
     call, tokens = getattr(*decoder), _tokens()
     alone = [_hidden(call(input_ids=row[None, :length])) for row, length in zip(tokens, _LENGTHS, strict=True)]
-    return torch.cat(alone, 1), _hidden(call(**_in_one_row(tokens)))
+    return torch.cat(alone, 1), _hidden(call(**_in_one_row(tokens), **decoder.without_cache))
 
 
 @contextmanager
@@ -225,7 +232,14 @@ def runnable(model: nn.Module) -> Iterator[None]:
 
 
 def _random_like(tensor: Tensor) -> Tensor:
-    """The rows of a matrix overlap, so even a large model takes almost no memory."""
+    """The rows of a matrix overlap, so even a large model takes almost no memory.
+
+    A grouped matmul needs each expert's matrix in one piece, so there the experts overlap instead.
+    """
+    if tensor.ndim == 3:
+        experts, rows, columns = tensor.shape
+        values = torch.randn(rows * columns + experts * _EXPERT_OFFSET, dtype=torch.float32) / max(1, columns) ** 0.5
+        return values.as_strided(tensor.shape, (_EXPERT_OFFSET, columns, 1))
     values = torch.randn(sum(tensor.shape) + 1, dtype=torch.float32)
     values = values / max(1, tensor.shape[-1]) ** 0.5 if tensor.ndim > 1 else 1 + values / 4
     return values.as_strided(tensor.shape, (1,) * tensor.ndim)

@@ -21,10 +21,12 @@ from optforge.runtime import private
 from optforge.runtime.scattered import gathered
 from optforge.runtime.trees import tensors_in
 from optforge.runtime.world import tracing_alone
+from optforge.techniques.hooks import users_hook
 from optforge.techniques.huggingface import causal_part
 from optforge.techniques.patches import forward_of
 from optforge.techniques.technique import Technique, Transformed
 from optforge.techniques.unpad.evidence import Evidence, against_dropout, against_kernel, decoder_of
+from optforge.techniques.unpad.packed_batches import PackedBatches
 from optforge.techniques.unpad.rows import Form, Packed, Padded, record_lengths
 
 _INPUTS = ("input_ids", "attention_mask", "position_ids")
@@ -41,7 +43,9 @@ class _Batch:
     labelled: np.ndarray | None  # the positions whose outputs have a label
     has_known_loss: bool  # which reads those alone, if it is the run's own
     counts: bool  # false for one that only keeps the ranks in step
+    has_packed_rows: bool
     is_scored: bool = False
+    is_in_one_row: bool = False  # while the decoder runs without the padding
     computed: int | None = None  # positions, once it has run unpadded
 
 
@@ -50,14 +54,15 @@ class Unpadding:
 
     def __init__(self, target: Transformed) -> None:
         self.target, self.is_on = target, bool(target.recipe.fusion.unpad)
-        needs_decoder = self.is_on or target.recipe.fusion.chunks_loss(target.recipe)
-        self.decoder = decoder_of(target.model) if needs_decoder else None
-        self.evidence = Evidence(self.decoder) if self.decoder and self.is_on else None
+        self.decoder = decoder_of(target.model)
+        self.evidence = Evidence(self.decoder) if self.decoder else None
         self.ran_padded: str | None = None  # why, the last time
         part = causal_part(target.model)
         self._model_name = type(part or target.model).__name__
         is_stock = type(target.model).__module__.startswith(("transformers.", "peft."))
         self._has_stock_loss = is_stock and type(part).__module__.startswith("transformers.")
+        self._packed_batches = PackedBatches(self._model_name, self.evidence)
+        self._modules = list(target.model.modules())
         self._reads_padding: dict[Form, bool] = {}
         self._packing_limits: Packed | None = None  # that all packed batches so far were within
         self._assumed: list[Packed | None] = []
@@ -68,7 +73,10 @@ class Unpadding:
             return self._assumed[-1]
         named = _named(inputs)
         positions, tokens = named.get("position_ids"), named.get("input_ids")
-        if not self.is_on or tokens is None or positions is None or "attention_mask" in named:
+        has_packed_rows = self._packed_batches.check(named)
+        if not self.is_on or tokens is None or positions is None:
+            return None
+        if "attention_mask" in named and not has_packed_rows:
             return None
         if not positions.is_cpu:
             return self._refuse(_ON_GPU)
@@ -113,7 +121,9 @@ class Unpadding:
             real = None if real is None else real != 0
             if mask is None and "position_ids" not in named and is_known and loss_fn is not None:
                 real = np.maximum.accumulate(labelled[:, ::-1], 1)[:, ::-1]  # type: ignore[index]  # up to the last label
-            self._batch = _Batch(given, self.packing_of(inputs), real, labelled, is_known, counts)
+            packed = self.packing_of(inputs)
+            has_packed_rows = "position_ids" in named and self._packed_batches.was_packed
+            self._batch = _Batch(given, packed, real, labelled, is_known, counts, has_packed_rows)
             if self.is_on and self.decoder is None and mask is not None and real is not None and not real.all():
                 self._allows("right", 0)  # to say why not
         try:
@@ -138,8 +148,16 @@ class Unpadding:
     def decode(self, decoder: Callable[..., Any], arguments: dict[str, Any]) -> Any:
         """`arguments` are those that are not None."""
         batch = self._batch
-        rows = self._rows(batch, arguments) if batch else None
-        if batch is None or rows is None:
+        if batch is None:
+            return decoder(**arguments)
+        without_cache = self.decoder.without_cache if self.decoder else {}
+        if batch.has_packed_rows and "past_key_values" not in arguments:
+            # transformers keeps packed records apart only with no cache and no mask. Their positions say it all.
+            arguments = arguments | without_cache
+        rows = self._rows(batch, arguments)
+        if rows is None and batch.has_packed_rows:
+            return decoder(**{name: value for name, value in arguments.items() if name != "attention_mask"})
+        if rows is None:
             return decoder(**arguments)
         if isinstance(rows, Padded) and not (batch.has_known_loss and batch.is_scored):
             if rows.form not in self._reads_padding:
@@ -149,8 +167,22 @@ class Unpadding:
                 return decoder(**arguments)
         self.target.note_fusion("unpad")
         batch.computed = int(rows.computed.sum()) if isinstance(rows, Padded) else None
-        has_cache = self.decoder and self.decoder.method == "forward"
-        return rows.call(decoder, arguments | ({"use_cache": False} if has_cache else {}))
+        batch.is_in_one_row = isinstance(rows, Padded)
+        return rows.call(decoder, arguments | without_cache)
+
+    def layout_of_records(self, positions: Tensor) -> tuple[np.ndarray | None, bool] | None:
+        """Where the decoder's real tokens are, and whether the batch gave their `positions`. None outside a batch."""
+        batch = self._batch
+        if batch is None or positions.ndim != 2:
+            return None
+        are_given = "position_ids" in batch.given
+        if batch.is_in_one_row:
+            return None, are_given
+        if positions.shape[1] != batch.given["input_ids"][0].shape[1]:
+            return None
+        if batch.real is None and "attention_mask" in batch.given:
+            return batch.given["attention_mask"][0].cpu().numpy() != 0, are_given
+        return batch.real, are_given
 
     def _labelled(self, inputs: Any, target: Any, loss_fn: Any, shape: torch.Size) -> tuple[np.ndarray | None, bool]:
         if getattr(loss_fn, "reads_labelled_only", False) and (labels := _on_host(target, shape)) is not None:
@@ -166,8 +198,12 @@ class Unpadding:
             return None
         if not _gets_the_batch(batch, arguments):
             return self._refuse("the model's decoder gets a cache, or other inputs than the batch's")
-        if batch.packed or batch.real is None:
+        if batch.packed or batch.has_packed_rows or batch.real is None:
             return batch.packed
+        if not self.is_on:
+            return None
+        if hook := users_hook(self._modules):
+            return self._refuse(f"the hook {hook} has to see the batch in its own shape")
         if "attention_mask" not in arguments and not batch.is_scored:
             return None
         rows = Padded(batch.real)
@@ -265,9 +301,10 @@ def _apply(target: Transformed) -> None:
         return
     target.unpadding = unpadding = target.unpadding or Unpadding(target)
     decoder = unpadding.decoder
-    if decoder is None or not unpadding.is_on:
+    if decoder is None:
         return
-    target.patches.scopes.append(decoder.taking_bounds)
+    if unpadding.is_on:
+        target.patches.scopes.append(decoder.taking_bounds)
     plain = forward_of(*decoder)
     names = list(inspect.signature(getattr(*decoder)).parameters)
 

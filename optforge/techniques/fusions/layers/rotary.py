@@ -19,7 +19,8 @@ import torch
 from torch import Tensor, nn
 
 from optforge.kernels import private
-from optforge.kernels.rotary import ADJACENT, HALVES, SHARED, RotaryForm, plain_rotation, rotate
+from optforge.kernels.formats import ADJACENT, HALVES, SHARED
+from optforge.kernels.rotary import RotaryForm, plain_rotation, rotate
 from optforge.techniques.fusions.layers import parity
 from optforge.techniques.patches import Forward, forward_of
 from optforge.techniques.technique import Transformed
