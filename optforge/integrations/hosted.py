@@ -71,6 +71,7 @@ class Hosted(JointOptimizer):
         self.trainer.passes.neighbours.allow(self)
         if stays_applied(recipe):
             vars(model)["load_state_dict"] = self._load_weights
+            whole_weights_of(self.run).guard.refuses_reading = False  # trainers and PEFT read the keys, and the shapes
             self.trainer.backend.patches.callback(vars(model).pop, "load_state_dict")
 
     def note_transfer(self, originals: Mapping[str, Tensor], moved: Any) -> None:

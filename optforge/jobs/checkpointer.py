@@ -76,11 +76,11 @@ class Checkpointer:
             return fresh
         check_same_model(self.job.model, built, self.resumed, resumes=True)
         changed = self._check_data(fresh.data)
-        if self.resumed.step == steps:
-            self._check_is_same_job()
         asked = [{k: v for k, v in group.items() if k != "params"} for group in run.optimizer.param_groups]
         rates = list(run.scheduler.base_lrs)
         extra = self.saver.load(self.resumed)
+        if self.resumed.step == steps:
+            self._check_is_same_job()
         # The job's own settings hold from here on: `steps`, and with it the schedule, may have grown.
         run.scheduler.base_lrs = rates
         groups = run.optimizer.param_groups

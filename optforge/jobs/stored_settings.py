@@ -129,7 +129,7 @@ def _merged(config: Config, stored: Config, given: Collection[str]) -> Config:
             continue
         option = _option(key, value) if key in groups else None
         if option == "custom":
-            _check_given_again(key, part, value)
+            merged[key] = _custom_part(key, part, value, given)
             continue
         own = {name: each for name, each in part.items() if is_own(f"{key}.{name}")}
         if option in (None, options.get(key)):
@@ -158,22 +158,32 @@ def _is_masked(key: str, value: Any) -> bool:
     return key not in _PATHS[:3] and MASK in str(value)
 
 
-def _check_given_again(group: str, part: Config, stored: Config) -> None:
-    missing = [f"{group}.{key}" for key, value in stored.items() if value and part.get(key) is None]
+def _custom_part(group: str, part: Config, stored: Config, given: Collection[str]) -> Config:
+    """Its plain arguments are taken. What names code, or was masked, has to be given again."""
+    absent = {
+        key: value
+        for key, value in stored.items()
+        if value is not None and part.get(key) is None and not is_given(f"{group}.{key}", given)
+    }
+    missing = [
+        f"{group}.{key}={value}"
+        for key, value in absent.items()
+        if key == "loss" or "_target_" in f"{key}{value}" or MASK in str(value)
+    ]
     if part.get("kind") != "custom" or missing:
-        wanted = [] if part.get("kind") == "custom" else [f"{group}=custom"]
-        wanted += [f"{key}={stored[key.partition('.')[2]]}" for key in missing]
+        wanted = missing if part.get("kind") == "custom" else [f"{group}=custom", *missing]
         raise RecipeError(
             f"The checkpoint is of a {group}=custom, and a job imports no code on a checkpoint's word. "
             f"Give its settings again: {' '.join(wanted)}"
         )
+    return part | absent
 
 
 def _storable(key: str, value: Any) -> Any:
     """With absolute paths, since the next job may start elsewhere.
 
     What is needed to load is never masked for happening to hold a secret's text. A custom part's arguments may be,
-    since they have to be given again anyway.
+    since any of them may be a secret. Those are then asked for again.
     """
     if not isinstance(value, dict):
         return value

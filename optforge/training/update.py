@@ -1,7 +1,6 @@
 """One update from finished gradients: unscale, clip, step, schedule."""
 
 import math
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -70,7 +69,6 @@ class Updater:
         self.visitors: dict[tuple[Updater, LossCounts], dict[Tensor, Tensor]] = {}
         self._unstepped: dict[Tensor, Tensor | None] = {}  # with the gradients that they had before this update
         self._epochs: list[Any] = []  # of the schedulers, as this run left them
-        self._warned_of_scheduler = False
         # Some optimizers divide the gradients by `grad_scale` as they read them, which saves a pass over them. torch's
         # fused ones cannot mix that plain tensor with DTensors. An offloaded gradient is not on the factor's device.
         is_fused_by_torch = fused and not isinstance(self.optimizer, JointOptimizer) and not backend.has_dtensors
@@ -85,6 +83,11 @@ class Updater:
 
     def begin(self, loss_counts: LossCounts) -> None:
         """Earlier gradients of weights that the run does not step are set aside, or they would be rescaled too."""
+        if self._epochs and self._read_epochs() > self._epochs:
+            raise RecipeError(
+                f"The loop steps {class_name(self.scheduler)}, and so does the run, after every update. Drop "
+                "scheduler.step() from the loop. To step it once an epoch, leave it out of apply_recipe."
+            )
         self.loss_counts = loss_counts
         self._unstepped = {weight: weight.grad for weight in self.backend.unstepped_weights()}
         for weight, gradient in self._unstepped.items():
@@ -208,13 +211,6 @@ class Updater:
         return result
 
     def _step_scheduler(self) -> None:
-        if self._epochs and self._read_epochs() > self._epochs and not self._warned_of_scheduler:
-            self._warned_of_scheduler = True
-            warnings.warn(
-                f"The loop steps {class_name(self.scheduler)}, and so does the run, after every update. Drop "
-                "scheduler.step() from the loop. To step it once an epoch, leave it out of apply_recipe.",
-                stacklevel=2,
-            )
         self.scheduler.step()
         self._epochs = self._read_epochs()
 

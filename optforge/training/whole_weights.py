@@ -15,6 +15,7 @@ from optforge.recipe.recipe import Recipe
 from optforge.runtime import private
 from optforge.runtime.trees import map_tensors
 from optforge.tracing.weightless import weightless_copy
+from optforge.training.saving_guard import SavingGuard
 
 
 class Unmatched(NamedTuple):
@@ -46,10 +47,9 @@ class WholeWeights:
                     backend.patches.callback(vars(module).pop, "__deepcopy__")
         if stays_in_parts:
             self.model.register_load_state_dict_pre_hook(_refuse_whole_values)
-        if (recipe.sharding.gathers_weights or recipe.pipeline.is_on) and self.world.size > 1:
-            for module in self.model.modules():
-                if list(module.parameters(recurse=False)):
-                    module.register_state_dict_post_hook(_refuse_parts)
+        self.guard = SavingGuard(refuses_reading=not backend.has_dtensors or recipe.pipeline.is_on)
+        if stays_in_parts and self.world.size > 1:
+            self.guard.protect(self.model)
 
     def state_dict(self, keep: bool) -> dict[str, Any]:
         self.backend.release()
@@ -149,19 +149,6 @@ def _refuse_copy(_: Any) -> None:
         "A copy of this model would not have its whole weights. Copy it before apply_recipe, or copy `whole` in "
         "`with run.gathered() as whole`. The same goes for AveragedModel."
     )
-
-
-def _refuse_parts(module: nn.Module, state: Mapping[str, Any], prefix: str, _: Any) -> None:
-    """torch.save and save_pretrained would write a rank's part as if it were the model.
-
-    optforge's own calls pass `keep_vars`, and so get the parameters themselves.
-    """
-    for name, _weight in module.named_parameters(recurse=False):
-        if prefix + name in state and not isinstance(state[prefix + name], nn.Parameter):
-            raise RecipeError(
-                "This rank holds only a part of the model's weights. Save run.state_dict(), or call save_pretrained "
-                "on `whole` in `with run.gathered() as whole`. Either needs every rank, before the run is closed."
-            )
 
 
 def _refuse_whole_values(model: nn.Module, state: Mapping[str, Any], prefix: str, *_: Any) -> None:

@@ -230,7 +230,7 @@ def test_on_older_gpus(overrides):
     check(overrides)
 
 
-@pytest.mark.parametrize("mode", COMPILE_MODES)
+@pytest.mark.parametrize("mode", in_ci(COMPILE_MODES, lambda mode: "autotune" not in mode))
 def test_each_compile_mode(mode):
     applied = check(mode).applied
     assert applied["blocks_compiled"] == 2

@@ -68,7 +68,7 @@ def test_a_damaged_checkpoint_never_takes_a_good_ones_place(tmp_path, damage):
     saving = (*SMALL, f"save.dir={tmp_path}/saved", "resume=auto")
     good_job(tmp_path, *saving, "steps=6", "save.every=3")
     damage(tmp_path / "saved/step-00000006")
-    assert good_job(tmp_path, *saving, "steps=8")["metrics"]["resumed_from_step"] == 3
+    assert good_job(tmp_path, *saving, "steps=8", "save.every=null")["metrics"]["resumed_from_step"] == 3
     assert steps_in(tmp_path / "saved") == [3, 8]
 
 
@@ -77,8 +77,8 @@ def test_resuming_says_whether_the_data_changed(tmp_path, capsys):
     resuming = (*SMALL, "data=text", f"data.path={text}", f"save.dir={tmp_path}/saved", "resume=auto")
     for steps, content, changed in [(2, "one two ", False), (3, "one two ", False), (4, "two one ", True)]:
         text.write_text(content * 100)
-        metrics = good_job(tmp_path, *resuming, f"steps={steps}")["metrics"]
-        assert ("differs from the checkpoint's in its content" in capsys.readouterr().out) == changed
+        metrics = good_job(tmp_path, *resuming, f"steps={steps}", "allow_data_change=true")["metrics"]
+        assert ("The data differs in its content" in capsys.readouterr().out) == changed
         assert metrics.get("data_changed") == (["content"] if changed else None)
 
 

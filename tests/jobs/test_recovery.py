@@ -51,7 +51,7 @@ def test_the_order_continues_from_any_sample():
 def test_auto_passes_over_a_damaged_checkpoint_and_says_so(whole, tmp_path, capsys):
     shutil.copytree(whole[0], tmp_path / "saved")
     os.truncate(tmp_path / "saved/step-00000008/__0_0.distcp", 100)
-    assert_same(good_job(tmp_path, *EPOCHS, f"save.dir={tmp_path}/saved", "resume=auto"), whole[1])
+    assert_same(good_job(tmp_path, *EPOCHS, f"save.dir={tmp_path}/saved", "resume=auto", "save.keep=2"), whole[1])
     assert "is damaged: __0_0.distcp has 100 of" in capsys.readouterr().out
     assert steps_in(tmp_path / "saved") == [7, 8]
 
@@ -152,7 +152,7 @@ def test_sigterm_on_one_rank_saves_on_all(undisturbed, tmp_path):
     settings = faulty.settings("sharding=full", "steps=8", f"save.dir={tmp_path}/saved", "resume=auto")
     stopped = job(tmp_path, *settings, "+model.fault=SIGTERM", "+model.at=3", "max_restarts=2")
     assert stopped["status"] == "interrupted" and "failures" not in stopped and steps_in(tmp_path / "saved") == [3]
-    assert_same(good_job(tmp_path, *settings), undisturbed)
+    assert_same(good_job(tmp_path, *settings, "+model.fault=none"), undisturbed)
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])

@@ -116,7 +116,8 @@ def test_a_lora_base_from_the_command_line(tmp_path, base, overrides, frozen, ca
     }
     assert {value.dtype for name, value in weights.items() if "lora_" in name} == {torch.float32}
     assert base == "experts" or "No MFU" not in capsys.readouterr().out  # fake tensors refuse their fp32 matmul
-    assert good_job(tmp_path / "verify", *settings, "task=verify")["verify"]["ok"]
+    # In adapters this small, one gradient that Adam takes from rounding noise to a full step moves the rest by 10%.
+    assert good_job(tmp_path / "verify", *settings, "task=verify", "optimizer.eps=1e-4")["verify"]["ok"]
 
 
 @pytest.mark.thorough

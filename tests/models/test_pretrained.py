@@ -15,6 +15,7 @@ import optforge
 from optforge import RecipeError
 from optforge.errors import import_extra
 from optforge.jobs.context import Context
+from optforge.models import hub
 from optforge.models.build import build_model
 from optforge.recipe.job import ModelSettings, parse_job
 from optforge.recipe.loading import compose_config
@@ -226,6 +227,8 @@ def test_revision_and_tokenizer_are_passed_on(monkeypatch):
     monkeypatch.setattr(
         transformers.AutoConfig, "from_pretrained", lambda name, **options: asked.append(options) or real(name)
     )
+    fetch = hub.fetch
+    monkeypatch.setattr(hub, "fetch", lambda name, file, _: fetch(name, file, None))
     settings = {"pretrained": False, "config": {"n_layer": 1, "n_embd": 12}, "tokenizer": "google-t5/t5-small"}
     built = build_model(ModelSettings("hf", name="openai-community/gpt2", revision="some-branch", **settings))
     assert asked[0] == {"revision": "some-branch"} and built.interface.tokenizer().vocab_size == 32100

@@ -230,7 +230,7 @@ def skip_connections_cross_several_stages_and_shards(schedule):
 @two.case()
 def batch_norm_follows_the_same_pieces():
     case = vectors(lambda: nn.Sequential(*(layer for _ in range(2) for layer in (nn.Linear(6, 6), nn.BatchNorm1d(6)))))
-    case.check("pipeline=1f1b", "micro_batch=4", pieces=2)
+    case.check("pipeline=1f1b", "micro_batch=4", "allow_resplit=true", pieces=2)
     case.check("pipeline=1f1b", "micro_batch=8")  # with padding
 
 

@@ -7,7 +7,7 @@ from torch.nn import functional as F
 
 import optforge
 from optforge import RecipeError
-from tests.helpers import OnRanks, Training, recipe_of
+from tests.helpers import OnRanks, Training, rank, recipe_of, shared_folder
 
 SIZES = {
     "vocab_size": 67,
@@ -167,6 +167,18 @@ def the_hooks_of_a_back_end_do_not_stop_unpadding(sharding):
     case = Training(lambda: model_of("llama"), lambda: [(batch, None)], None)
     applied = case.check(f"sharding={sharding}").applied
     assert "unpad" in applied["fusions"], applied["ran_padded"]
+
+
+@two.case(["sharding=full", "sharding=zero3", "tensor_parallel=2"])
+def save_pretrained_is_refused_with_advice_that_works(layout):
+    with Training(lambda: model_of("llama"), loss_fn=None).start(layout) as run, shared_folder() as folder:
+        with pytest.raises(RecipeError, match=r"run\.gathered\(\)"):
+            run.model.save_pretrained(folder)
+        with run.gathered() as whole:
+            whole.save_pretrained(folder)
+        weights = run.state_dict()
+        if rank() == 0:
+            torch.testing.assert_close(transformers.AutoModelForCausalLM.from_pretrained(folder).state_dict(), weights)
 
 
 test_on_two_ranks = two.as_test()

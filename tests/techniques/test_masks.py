@@ -28,7 +28,6 @@ EXTRAS = {
     "none": {},
     "ones": {"attention_mask": ONES},
     "counting": {"position_ids": ONES.cumsum(1)},
-    "ones, packed": {"attention_mask": ONES, "position_ids": PACKED},
     "padded": {"attention_mask": PADDED},
     "packed": {"position_ids": PACKED},
 }

@@ -172,8 +172,9 @@ def test_qlora_from_training_to_both_exports(tmp_path):
         assert (
             good_job(tmp_path / name, *settings[:-2], *extra, weights, "task=evaluate")["metrics"]["val_loss"] == loss
         )
-    adapter = good_job(tmp_path / "adapter", "task=export", weights)["export"]["adapter"]
-    merged = good_job(tmp_path / "merged", "task=export", weights, "export.merge=true", "export.dtype=fp32")["export"]
+    export = "task=export", weights, "export.base=trained"
+    adapter = good_job(tmp_path / "adapter", *export)["export"]["adapter"]
+    merged = good_job(tmp_path / "merged", *export, "export.merge=true", "export.dtype=fp32")["export"]
     assert loss_of(peft.AutoPeftModelForCausalLM.from_pretrained(adapter, dtype=torch.float32), whole, tmp_path) == loss
     assert loss_of(transformers.AutoModelForCausalLM.from_pretrained(merged["pretrained"]), whole, tmp_path) == loss
     texts = [

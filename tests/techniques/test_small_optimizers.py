@@ -9,6 +9,7 @@ from torch import nn
 
 import optforge
 from optforge import AdamW8bit, Muon, RecipeError
+from optforge.recipe.job import ScheduleSettings
 from optforge.techniques.optimizers import adamw_8bit, muon
 from optforge.training import stochastic_rounding
 from tests.helpers import (
@@ -209,7 +210,7 @@ def test_offload_stochastic_rounding_and_wsd_from_the_command_line(tmp_path):
 
 
 def test_wsd_warms_up_holds_and_falls():
-    context = mock.Mock(**{"job.schedule": mock.Mock(kind="wsd", warmup=2, decay=0.4)})
+    context = mock.Mock(**{"job.schedule": ScheduleSettings("wsd", warmup=2, decay=0.4)})
     from optforge.jobs.context import Context
 
     (factor,) = Context.make_scheduler(context, sgd([nn.Parameter(torch.ones(1))]), 10).lr_lambdas

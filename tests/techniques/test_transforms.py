@@ -1,5 +1,6 @@
 """Each technique takes effect."""
 
+import gc
 import platform
 import sys
 
@@ -196,9 +197,10 @@ def test_half_matmuls_are_widened_where_the_cpu_lacks_them(monkeypatch, precisio
 
 def test_the_replaced_kernels_go_when_the_run_closes(monkeypatch):
     monkeypatch.setattr(private, "cpu_has_native", lambda dtype: False)
-    before = cpu_matmul._Kernels._users
+    gc.collect()  # a run that an earlier test left open gives up its kernels when it is collected
+    before = cpu_matmul._Kernels._users.copy()
     with Training().start("precision=bf16"):
-        assert cpu_matmul._Kernels._users == before + 1
+        assert cpu_matmul._Kernels._users > before
         assert cpu_matmul._Kernels.widened is None  # outside a step they act as the originals
     assert cpu_matmul._Kernels._users == before
 

@@ -274,7 +274,9 @@ def normalised(momentum=0.1):
 @two.case(BACK_ENDS, [0.1, None])
 def batch_norm_equals_a_plain_loop_over_the_same_pieces(sharding, momentum):
     training = regression(lambda: normalised(momentum), batches=lambda: vector_batches(size=16))
-    training.check(f"sharding={sharding}", "micro_batch=4", "checkpointing=half", pieces=4, atol=2e-5)
+    training.check(
+        f"sharding={sharding}", "micro_batch=4", "checkpointing=half", "allow_resplit=true", pieces=4, atol=2e-5
+    )
 
 
 @two.case(["ddp", "full", "zero3"])
@@ -286,7 +288,7 @@ def padding_leaves_batch_norm_alone(sharding):
 
 
 @two.case()
-def other_buffers_follow_the_first_rank_and_say_so():
+def other_buffers_follow_the_first_rank_if_that_is_allowed():
     class Tracking(Stack):
         def extend(self):
             self.register_buffer("mean", torch.zeros(()))
@@ -296,12 +298,8 @@ def other_buffers_follow_the_first_rank_and_say_so():
             return super().forward(x)
 
     inputs, target = vector_batches()[0]
-    with regression(Tracking).start("sharding=ddp") as run:
-        if rank() == 1:
-            with pytest.warns(UserWarning, match="buffer mean"):
-                run.step(*share((inputs, target)))
-        else:
-            run.step(*share((inputs, target)))
+    with regression(Tracking).start("sharding=ddp", "allow_resplit=true") as run:
+        run.step(*share((inputs, target)))
         torch.testing.assert_close(run.model.mean, inputs[:4].mean() / 2)
 
 
@@ -400,7 +398,7 @@ def half_gathers_serve_layers_that_get_fp32(sharding, checkpointing):
     training = regression(lambda: nn.Sequential(MixesDtypes(), MixesDtypes()), optimizer=sgd)
     training.batches = lambda: vector_batches(steps=2, size=32)
     outcome = training.under(f"sharding={sharding}", "precision=bf16", checkpointing)
-    assert outcome.update_error(training.plain(pieces=2), training.start_weights()) < 0.02
+    assert outcome.update_error(training.plain(), training.start_weights()) < 0.02
 
 
 @two.case(GATHERING)

@@ -1,5 +1,7 @@
 """A split never changes the update: what couples the samples of a batch is made exact, or refused."""
 
+import io
+
 import pytest
 import torch
 from torch import nn
@@ -262,7 +264,7 @@ def saving_a_part_of_the_weights_as_the_model_is_refused(layout):
             torch.testing.assert_close(whole.state_dict(), run.state_dict())
     for module in (run.model, run.model.h[0]):
         with pytest.raises(RecipeError, match=r"run\.state_dict\(\)"):
-            module.state_dict()
+            torch.save(module.state_dict(), io.BytesIO())
 
 
 test_on_two_ranks = two.as_test()

@@ -333,16 +333,14 @@ def test_a_gradient_penalty_is_no_misuse():
         assert d.update().grad_norm > 0
 
 
-def test_a_scheduler_that_both_step_is_named_once():
+def test_a_scheduler_that_both_step_is_refused_before_its_rate_is_used():
     with Training(scheduler=lambda optimizer: torch.optim.lr_scheduler.StepLR(optimizer, 1)).start() as run:
-        with warnings.catch_warnings(record=True, action="always") as said:
-            for batch in token_batches():
-                run.step(*batch)
-            assert not said
-            for batch in token_batches():
-                run.scheduler.step()
-                run.step(*batch)
-        assert ["The loop steps StepLR" in str(each.message) for each in said] == [True]
+        for batch in token_batches():
+            run.step(*batch)
+        run.scheduler.step()
+        with pytest.raises(RecipeError, match="The loop steps StepLR"):
+            run.step(*batch)
+        assert run.steps == 4
 
 
 test_on_two_ranks = two.as_test()

@@ -109,10 +109,11 @@ def contrastive(output, target):
     return F.cross_entropy(output @ target.T, torch.arange(len(output)))
 
 
-@pytest.mark.parametrize(("model", "loss_fn"), [(normalised, F.mse_loss), (Stack, contrastive)])
-def test_coupling_is_reported(model, loss_fn):
-    verdict = verify_regression(model, "micro_batch=4", loss_fn=loss_fn)
-    assert verdict.ok and verdict.coupled and "couples" in str(verdict), str(verdict)
+def test_coupling_is_reported():
+    verdict = verify_regression(Stack, "micro_batch=4", loss_fn=contrastive)
+    assert verdict.ok and verdict.coupled and "plain loop on the whole batch" in str(verdict), str(verdict)
+    verdict = verify_regression(normalised, "micro_batch=4", "allow_resplit=true", loss_fn=F.mse_loss)
+    assert verdict.ok and verdict.coupled and "the same pieces" in str(verdict), str(verdict)
 
 
 def test_a_wrong_count_fails_and_is_not_taken_for_coupling():

@@ -64,10 +64,42 @@ def _compiled(trace: StepTrace, is_compiled: Callable[[Event], bool]) -> StepTra
             event.made = tuple(number for number in event.made if number not in gone)
             event.reads = tuple(number for number in event.reads if number in inputs)
 
+    _recompute_residuals(trace, events, readers, freed_at)
     kept = {number for number, index in freed_at.items() if events[index].phase != "forward"}
     kept &= {number for event in events if event.phase == "forward" for number in event.made}
     buffers = [replace(b, role="activations") if n in kept else b for n, b in enumerate(trace.buffers)]
     return StepTrace(events, buffers, trace.calls, trace.weights, trace.blocks)
+
+
+def _recompute_residuals(
+    trace: StepTrace, events: list[Event], readers: dict[int, list[Event]], freed_at: dict[int, int]
+) -> None:
+    """Under autocast, a residual sum inside a block is fp32 and its branch is half as large.
+
+    The partitioner then saves the branch and adds it again in the backward pass. The other addend is saved anyway.
+    """
+    places = {id(event): index for index, event in enumerate(events)}
+    made_in = {number: event for event in trace.events for number in event.made}
+
+    def free(number: int, index: int) -> None:
+        events[freed_at[number]].freed.remove(number)
+        events[index].freed.append(number)
+        freed_at[number] = index
+
+    for event in events:
+        if event.phase != "forward" or event.group is None or event.op.base != "add" or not event.made:
+            continue
+        total = event.made[0]
+        addends = [number for number in made_in[total].reads if number in freed_at]
+        if len(addends) != 2 or total not in freed_at or events[freed_at[total]].phase != "backward":
+            continue
+        branch, stream = sorted(addends, key=lambda number: trace.buffers[number].nbytes)
+        in_forward = [reader for reader in readers[total] if reader.phase == "forward"]
+        stays_in_block = all(reader.call == event.call and reader.group is not None for reader in readers[total])
+        is_smaller = trace.buffers[branch].nbytes < trace.buffers[total].nbytes
+        if in_forward and stays_in_block and is_smaller and freed_at[branch] < freed_at[total] <= freed_at[stream]:
+            free(branch, freed_at[total])
+            free(total, places[id(in_forward[-1])])
 
 
 def _grouped(events: list[Event], is_compiled: Callable[[Event], bool]) -> list[list[Event]]:
