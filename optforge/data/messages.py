@@ -159,7 +159,7 @@ def _take_part(part: Any, content: _Content, where: str, is_reasoning: bool = Fa
     part = part if isinstance(part, dict) else {"text": part}
     fields = Fields((where, part))
     is_learned = take_mark(fields)
-    kind = str(part.get("type") or ("text" if fields.find("text", "value") else next(iter(fields.rest()), "")))
+    kind = str(part.get("type") or ("text" if fields.find("text", "value") else next(iter(fields.rest()), "text")))
     if kind in REASONING or is_reasoning or part.get("thought") is True:
         texts = fields.texts(kind, "text", "value", "content")
         content.pieces += [Piece(text, is_learned, is_reasoning=True) for text in texts]

@@ -4,7 +4,7 @@ import math
 from collections.abc import Collection, Hashable
 
 from optforge.parallel.simulated_rank import SimulatedRank
-from optforge.recipe.options.sharding import zero_bucket_elements
+from optforge.recipe.options.sharding import LARGEST_ZERO_BUCKET, zero_bucket_elements
 from optforge.tracing.cost_model import Cost
 from optforge.tracing.memory_ledger import MemoryLedger
 from optforge.tracing.trace import Phase
@@ -202,7 +202,7 @@ class FsdpRank(_ByUnit):
 
 
 class Zero3Rank(FsdpRank):
-    """Gathers as FSDP2 does, and keeps a second copy of its shards and a bucket."""
+    """Gathers as FSDP2 does, and keeps a second copy of its shards, their gradients and a bucket."""
 
     def place(self) -> None:
         super().place()
@@ -210,6 +210,26 @@ class Zero3Rank(FsdpRank):
         self.ledger.take("bucket", _bucket_bytes(self), "communication", "DeepSpeed")
         if self.recipe.sharding.offloads:  # a gradient and a staging copy, which stay
             self.home.take("offloaded", 2 * partition, "communication", "DeepSpeed")
+        else:
+            self.ledger.take("gradient partition", partition, "gradients", "DeepSpeed")
+
+    def before(self, phase: Phase, call: int) -> None:
+        super().before(phase, call)
+        if call != len(self.course.calls) - 1:
+            return
+        # During the loss it prefetches the backward pass's blocks, until it has as many elements as the largest unit.
+        elements = {unit: sum(self.weights[name].numel for name in names) for unit, names in self.units.items()}
+        missing = min(LARGEST_ZERO_BUCKET, max(elements.values()))
+        for unit in reversed(self.order):
+            if missing <= 0:
+                break
+            self._gather(unit, allocates=True)
+            missing -= elements[unit]
+
+    def _reduce(self, unit: str, names: list[str]) -> None:
+        super()._reduce(unit, names)
+        if not self.recipe.sharding.offloads:  # it is copied into the partition
+            self.ledger.give(("gradient shard", unit))
 
     def on_gradient(self, key: Hashable, name: str) -> None:
         _keep_widened(self, key, ("whole gradient", name), name)

@@ -399,45 +399,6 @@ def drop_forward_hooks(module: nn.Module) -> None:
     module._forward_pre_hooks.clear()
 
 
-def cpu_attention(*operands: Tensor, scale: float) -> tuple[Tensor, Tensor]:
-    """Causal. It also gives the log-sum-exp, which its backward pass takes."""
-    return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(*operands, 0.0, True, scale=scale)
-
-
-def cpu_attention_backward(*operands: Tensor, scale: float) -> tuple[Tensor, ...]:
-    return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(*operands, 0.0, True, scale=scale)
-
-
-def varlen_flash_attention(
-    query: Tensor, key: Tensor, value: Tensor, cu_seqlens: Tensor, max_seqlen: int, dropout: float, scale: float
-) -> Tensor:
-    """Causal attention within records, on (tokens, heads, size).
-
-    torch's public varlen_attn calls the same operator. It has no dropout, and in torch 2.11 no grouped queries.
-    """
-    records = cu_seqlens, cu_seqlens, max_seqlen, max_seqlen
-    return torch.ops.aten._flash_attention_forward(query, key, value, *records, dropout, True, False, scale=scale)[0]
-
-
-def varlen_efficient_attention(
-    query: Tensor, key: Tensor, value: Tensor, cu_seqlens: Tensor, max_seqlen: int, dropout: float, scale: float
-) -> Tensor:
-    """The same in fp32, and on GPUs before Ampere, for which torch has no public function."""
-    options = {"scale": scale}
-    if torch.compiler.is_compiling():
-        # The meta function of the backward operator fails if it is given a scale. Without one the kernel divides by
-        # the root of the head size, so the query takes the rest.
-        options = {}
-        if scale != query.shape[-1] ** -0.5:
-            query = query * (scale * query.shape[-1] ** 0.5)
-    records = cu_seqlens, cu_seqlens, max_seqlen, max_seqlen
-    causal = 1
-    results = torch.ops.aten._efficient_attention_forward(
-        query[None], key[None], value[None], None, *records, dropout, causal, True, **options
-    )
-    return results[0].squeeze(0)  # the backward pass of an index would fill and copy a tensor
-
-
 def mark_dynamic(tensor: Tensor, dim: int) -> None:
     """A compiled function then takes any size of `dim` with its first graph, if its code allows that."""
     from torch._dynamo import decorators

@@ -125,8 +125,8 @@ def allocators_peak(work, recipe):
     """Of the third step, which is the one that `cuda_graphs=step` captures."""
     before = bytes_left_by_earlier_tests()
     with values_only_for_kernel_checks():
-        # Tensor parallelism first tries its plan on the model, and compares the results.
-        with with_values() if recipe.tensor_parallel > 1 else contextlib.nullcontext():
+        # Tensor and context parallelism first try their plan on the model, and compare the results.
+        with with_values() if recipe.shares_samples else contextlib.nullcontext():
             with torch.device("cuda"):
                 model = work.make_model()
             run = optforge.apply_recipe(model, work.optimizer, recipe, device="cuda", **work.options)

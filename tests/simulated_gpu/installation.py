@@ -40,7 +40,9 @@ def install(name: str, count: int = 1) -> None:
     stub.load(GPUS[name], count)
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it as each kernel is defined
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # an interpreted kernel leaves its workers nothing to build
-    os.environ["TORCHINDUCTOR_BENCHMARK_EPILOGUE_FUSION"] = "0"  # max-autotune would time kernels that are never built
+    # Inductor decides these two by timing kernels, and here no kernel takes any time.
+    os.environ["TORCHINDUCTOR_BENCHMARK_EPILOGUE_FUSION"] = "0"
+    os.environ["TORCHINDUCTOR_SHAPE_PADDING"] = "0"
     # What Inductor makes for the interpreter is kept out of the cache that a real GPU would read.
     os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(stub.cache_folder() / "inductor"))
 

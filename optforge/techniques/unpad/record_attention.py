@@ -25,7 +25,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from optforge.runtime import private
+from optforge.runtime import private, private_attention
 
 _ALIGNMENT = 8  # of the head size, for CUDA's kernels
 _LARGEST_FLASH_HEAD = 256
@@ -83,13 +83,13 @@ def _attend_on_gpu(
     query, key, value = _aligned(query), _aligned(key), _aligned(value)
     suits_flash = query.dtype.itemsize == 2 and query.shape[-1] == value.shape[-1] <= _LARGEST_FLASH_HEAD
     if suits_flash and _has_flash(query.device):
-        mixed = private.varlen_flash_attention(query, key, value, cu_seqlens, max_seqlen, dropout, scale)
+        mixed = private_attention.varlen_flash_attention(query, key, value, cu_seqlens, max_seqlen, dropout, scale)
     else:
         queries_per_key = query.shape[1] // key.shape[1]
         if queries_per_key > 1:  # in torch 2.11 this kernel takes no grouped queries
             key = key.repeat_interleave(queries_per_key, 1)
             value = value.repeat_interleave(queries_per_key, 1)
-        mixed = private.varlen_efficient_attention(query, key, value, cu_seqlens, max_seqlen, dropout, scale)
+        mixed = private_attention.varlen_efficient_attention(query, key, value, cu_seqlens, max_seqlen, dropout, scale)
     return mixed if mixed.shape[-1] == size else mixed[..., :size]
 
 
@@ -158,7 +158,9 @@ def _cpu_forward(query: Tensor, key: Tensor, value: Tensor, cu_seqlens: Tensor, 
     """One operator, so that the lengths of the records are no part of a compiled graph."""
     mixed, log_sums = _results_like(query)
     for record in _records(cu_seqlens):
-        results = private.cpu_attention(*(_heads_first(each, record) for each in (query, key, value)), scale=scale)
+        results = private_attention.cpu_attention(
+            *(_heads_first(each, record) for each in (query, key, value)), scale=scale
+        )
         for whole, part in zip((mixed, log_sums), results, strict=True):
             _heads_first(whole, record).copy_(part)
     return mixed, log_sums
@@ -169,7 +171,9 @@ def _cpu_backward(operands: list[Tensor], cu_seqlens: Tensor, scale: float) -> l
     """From the output's gradient, the query, key and value, and the two results."""
     gradients = _gradients_like(operands)
     for record in _records(cu_seqlens):
-        parts = private.cpu_attention_backward(*(_heads_first(each, record) for each in operands), scale=scale)
+        parts = private_attention.cpu_attention_backward(
+            *(_heads_first(each, record) for each in operands), scale=scale
+        )
         for whole, part in zip(gradients, parts, strict=True):
             _heads_first(whole, record).copy_(part)
     return gradients
