@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
 READS_VERSION = Tensor._version.__get__  # type: ignore[attr-defined]  # as a tensor subclass sees `version`
+CHOOSES_HUB_KERNELS = "_use_kernels"  # of a transformers model; its public setter would also swap the layers
 _UNUSED_TAG = 2**20
 SPARE_KEY = "AutocastPrivateUse1"  # comes before the CPU's autocast, and belongs to no device that optforge runs on
 

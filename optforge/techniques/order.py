@@ -7,6 +7,7 @@ from optforge.techniques.experts import EXPERTS
 from optforge.techniques.fusions.layers.technique import LAYER_FUSIONS
 from optforge.techniques.fusions.switches import FUSION
 from optforge.techniques.graphs import CUDA_GRAPHS
+from optforge.techniques.hub_kernels import HUB_KERNELS
 from optforge.techniques.precision.casting import PRECISION
 from optforge.techniques.precision.float8 import FLOAT8
 from optforge.techniques.quantization.packed_linear import QUANTIZATION
@@ -15,6 +16,7 @@ from optforge.techniques.splitting import SPLITTING
 from optforge.techniques.unpad.unpadding import UNPAD
 
 TECHNIQUES = (
+    HUB_KERNELS,  # may set a layer's `forward`, so it comes before every patch
     UNPAD,  # copies the model as the user made it
     QUANTIZATION,  # inside the casts of a layer's inputs
     FLOAT8,  # likewise

@@ -3,7 +3,8 @@
 With `dynamic` or `longrope` scaling, transformers chooses the frequencies from the largest position in the batch. So
 a short record's result would depend on its padding, on its neighbours, and on how the batch is split. Here the
 model's own rotary module is called once for the records that are too short for any scaling, and once for each longer
-length. Each token then takes its row of its record's table. Like the module itself, this waits for the device.
+length. Each token then takes its row of its record's table. Like the module itself, this waits for the device,
+unless the whole batch is too short for any scaling.
 """
 
 from typing import Any
@@ -40,6 +41,8 @@ def _scales_by_length(module: nn.Module) -> bool:
 def _forward_by_record(plain: Forward, unpadding: Any) -> Forward:
     @torch.compiler.disable
     def forward(module: nn.Module, x: Tensor, position_ids: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if unpadding.is_within(_unscaled_length(module.config)):
+            return plain(module, x, position_ids, *args, **kwargs)
         layout = unpadding.layout_of_records(position_ids)
         if layout is None:
             return plain(module, x, position_ids, *args, **kwargs)
@@ -47,9 +50,8 @@ def _forward_by_record(plain: Forward, unpadding: Any) -> Forward:
 
         def table_for(length: int) -> Any:
             first = torch.zeros(1, 1, dtype=position_ids.dtype, device=position_ids.device)
-            plain(
-                module, x, first, *args, **kwargs
-            )  # dynamic scaling remembers the longest, until it meets a short one
+            # Dynamic scaling remembers the longest input, until it meets a short one.
+            plain(module, x, first, *args, **kwargs)
             return plain(module, x, torch.arange(length, device=position_ids.device)[None], *args, **kwargs)
 
         is_short = lengths <= _unscaled_length(module.config)

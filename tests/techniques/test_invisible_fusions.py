@@ -182,3 +182,19 @@ def save_pretrained_is_refused_with_advice_that_works(layout):
 
 
 test_on_two_ranks = two.as_test()
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_validation_does_not_let_transformers_swap_the_fused_layers(tmp_path, device):
+    pytest.importorskip("kernels")
+    model_of("llama").save_pretrained(tmp_path)
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, use_kernels=True)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with optforge.apply_recipe(model, optimizer, recipe_of(), device=device) as run:
+        fused = model.model.norm.forward
+        model.train()
+        run.step(padded())
+        run.evaluate([padded()])
+        assert "norm" in run.applied["fusions"]
+        assert model.model.norm.forward == fused
+    assert model.use_kernels

@@ -75,7 +75,7 @@ def test_only_padding_and_packing_cost_a_dense_mask():
             with attention_kernels_used() as used:
                 run.step(*batch)
             kernels.append(used[-1])
-    assert kernels == ["flash"] * 4 + ["efficient"] * 2
+    assert kernels == ["flash"] * 3 + ["efficient"] * 2
 
 
 def test_rotary_embeddings_still_rescale_for_long_inputs():

@@ -94,7 +94,10 @@ def test_muon_is_torchs_on_matrices_and_adamw_on_the_rest():
 def assert_as_on_one_device(kind, *overrides, device="cpu"):
     training = Training(**vars(KINDS[kind]) | {"device": device})
     error = training.under(*overrides).update_error(training.plain(), training.start_weights())
-    assert error < (5e-3 if kind == "8bit" else 1e-3), error  # a code may round the other way
+    allowed = 5e-3 if kind == "8bit" else 1e-3  # a code may round the other way
+    if kind == "muon" and device == "cuda":
+        allowed = 3e-2  # it orthogonalizes in bf16 there
+    assert error < allowed, error
 
 
 @three.case(KINDS, ["ddp", "full", "offload"], thorough=lambda _, sharding: sharding == "offload")

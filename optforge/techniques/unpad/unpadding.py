@@ -170,6 +170,13 @@ class Unpadding:
         batch.is_in_one_row = isinstance(rows, Padded)
         return rows.call(decoder, arguments | without_cache)
 
+    def is_within(self, length: int) -> bool:
+        """Whether the running micro-batch's shape alone shows that none of its positions reaches `length`."""
+        batch = self._batch
+        if batch is None or "position_ids" in batch.given:
+            return False
+        return batch.given["input_ids"][0].shape[-1] <= length
+
     def layout_of_records(self, positions: Tensor) -> tuple[np.ndarray | None, bool] | None:
         """Where the decoder's real tokens are, and whether the batch gave their `positions`. None outside a batch."""
         batch = self._batch
