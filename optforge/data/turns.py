@@ -150,8 +150,14 @@ class Turns:
         else:
             closing, header = self._plain_ending(tuple(message["role"] for message in after))
         for space in _as_rendered(following[: len(following) - len(following.lstrip())]):
-            if gap.endswith(header + space):
-                return len(gap) - len(header + space)
+            if not gap.endswith(header + space):
+                continue
+            if tools and not gap.endswith(closing + header + space):
+                # Mistral lists the tools before the last question's header, and they are no part of the answer.
+                _, header_with_tools = self._ending(_ANSWER, _shortened(after), tools)
+                if gap.endswith(header_with_tools + space):
+                    header = header_with_tools
+            return len(gap) - len(header + space)
         # The header is another here, as where tools stand before the last question.
         end = next(reversed(re.findall(_TAG, closing)), closing.strip())
         if not end or end not in gap:

@@ -23,13 +23,13 @@ NAMES = sorted(path.stem for path in FOLDER.glob("*.jinja") if not path.stem.end
 # One of each way to end a turn. The rest are revisions of these, or end a turn as one of them does.
 FAMILIES = (
     *("deepseekv3_v5", "gemma", "gemma4", "glm4moe", "gptoss", "idefics3", "lfm2_2_5", "llama3_1", "llama3_1_v2"),
-    *("mistral_v3", "olmo3_instruct", "phi3", "qwen3"),
+    *("mistral_nemo", "mistral_v3", "olmo3_instruct", "phi3", "qwen3", "qwen3_6"),
 )
 EVERY_TEMPLATE = [pytest.param(name, marks=[] if name in FAMILIES else pytest.mark.thorough) for name in NAMES]
 # Their own generation marks take in the turn's header, which trl's version does not. A template's marks are followed.
-MARKS_THE_HEADER = ("laguna", "laguna_v2", "laguna_v3", "laguna_v4", "muse_spark")
-# An earlier answer opens with a </think> that no prompt gives, as under GLM-4.7. trl learns it there, and not here.
-CLOSES_A_THOUGHT = ("deepseekv4_1_flash", "deepseekv4_1_flash_1017")
+MARKS_THE_HEADER = ("laguna", "laguna_v2", "laguna_v3", "laguna_v4", "muse_spark", "smollm3")
+# trl leaves out a <think> that lfm3's own marks take in, and the line break that ends a turn of tinyllama.
+DIFFERS_AROUND_AN_ANSWER = ("lfm3", "tinyllama")
 
 
 def user(text):
@@ -95,11 +95,16 @@ def marked_by_trl(folder, name):
     return reference.decode(ids), reference.decode([token for token, learn in zip(ids, mask, strict=True) if learn])
 
 
+def without_opening(text):
+    return re.sub(r"</?think>|<\|channel>thought|<channel\|>|\s", "", text)
+
+
 @pytest.mark.filterwarnings("ignore:.*chat template")
 @pytest.mark.parametrize("name", EVERY_TEMPLATE)
 def test_two_turns_are_learned_as_trl_marks_them(tmp_path, folder, name):
-    (text,) = shown(chat(tmp_path, folder, name, TWO_TURNS))
-    first, second = learned(text)
+    texts = shown(chat(tmp_path, folder, name, TWO_TURNS))  # one for each answer, if earlier ones lose their opening
+    text = texts[-1]
+    first, second = learned("".join(texts))
     assert re.fullmatch(r"(?s).*Reply one\s*<[^>]+>.*", first) and re.fullmatch(r"(?s).*Reply two\s*<[^>]+>.*", second)
     assert "Query" not in first + second and "Query one" in text and "Query two" in text
     if not (FOLDER / f"{name}_training.jinja").exists():
@@ -108,8 +113,10 @@ def test_two_turns_are_learned_as_trl_marks_them(tmp_path, folder, name):
     ours = first + second
     if name in MARKS_THE_HEADER:
         assert first.endswith(theirs[: theirs.index("one")] + first.partition("one")[1] + first.partition("one")[2])
-    elif name in CLOSES_A_THOUGHT:
-        assert ours == "</think>" + theirs
+    elif len(texts) > 1:
+        assert without_opening(theirs).endswith(without_opening(second))
+    elif name in DIFFERS_AROUND_AN_ANSWER:
+        assert without_opening(ours) == without_opening(theirs)
     elif their_text.startswith(re.sub("[«»]", "", text)):
         assert re.sub("\n+(?=</think>)", "", ours) == re.sub("\n+(?=</think>)", "", theirs)
     else:  # trl renders the chat otherwise than the model's template: every turn as the last, or none
@@ -119,7 +126,7 @@ def test_two_turns_are_learned_as_trl_marks_them(tmp_path, folder, name):
 @pytest.mark.filterwarnings("ignore:.*chat template")
 @pytest.mark.parametrize("name", EVERY_TEMPLATE)
 def test_calls_are_learned_and_tools_and_results_are_shown(tmp_path, folder, name):
-    (text,) = shown(chat(tmp_path, folder, name, WITH_TOOLS, TOOLS))
+    text = "".join(shown(chat(tmp_path, folder, name, WITH_TOOLS, TOOLS)))
     parts = learned(text)
     assert len(parts) == 3 and all(
         word in part for word, part in zip(("Paris", "Reply one", "Rome"), parts, strict=True)
