@@ -87,6 +87,9 @@ def _on_one_gpu(run: Run) -> tuple[Workload, optforge.Recipe]:
 
     def make_model() -> Any:
         model = build_preset(ModelSettings("preset", preset)).model
+        if hasattr(model, "base_model") and not hasattr(model, "get_decoder"):
+            # These runs are rebuilt on their own transformers 4, where not every model has this method yet.
+            type(model).get_decoder = lambda self: self.base_model
         return model.half() if run["precision"] == "fp16" else model
 
     def take(count: int) -> tuple[Any, Any]:
