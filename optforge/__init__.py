@@ -6,18 +6,17 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from optforge.errors import RecipeError
-from optforge.moved import MovedModules
 
 if TYPE_CHECKING:
     from optforge.api import apply_recipe
     from optforge.estimate.estimator import estimate
+    from optforge.optim.adamw_8bit import AdamW8bit
+    from optforge.optim.muon import Muon
     from optforge.plan.planner import plan
     from optforge.recipe.loading import load_recipe
     from optforge.recipe.recipe import Recipe
     from optforge.runtime.memory import track_memory
     from optforge.techniques.graphs import graphed
-    from optforge.techniques.optimizers.adamw_8bit import AdamW8bit
-    from optforge.techniques.optimizers.muon import Muon
     from optforge.training.run import Run
     from optforge.training.saving_together import load_runs, save_runs
     from optforge.verify.verdict import verify
@@ -30,7 +29,7 @@ __all__ += ["AdamW8bit", "Muon", "estimate", "graphed", "load_runs", "plan", "sa
 _HOMES = {"Recipe": "recipe.recipe", "load_recipe": "recipe.loading", "apply_recipe": "api", "Run": "training.run"}
 _HOMES |= {"estimate": "estimate.estimator", "plan": "plan.planner", "verify": "verify.verdict"}
 _HOMES |= {"graphed": "techniques.graphs", "track_memory": "runtime.memory"}
-_HOMES |= {"AdamW8bit": "techniques.optimizers.adamw_8bit", "Muon": "techniques.optimizers.muon"}
+_HOMES |= {"AdamW8bit": "optim.adamw_8bit", "Muon": "optim.muon"}
 _HOMES |= dict.fromkeys(("load_runs", "save_runs"), "training.saving_together")
 
 
@@ -46,7 +45,6 @@ class _Package(ModuleType):
 
 
 sys.modules[__name__].__class__ = _Package
-sys.meta_path.append(MovedModules())
 
 
 def __getattr__(name: str) -> Any:

@@ -8,10 +8,10 @@ from torch import nn
 
 from optforge.checkpoint.weight_files import Source
 from optforge.estimate.auto_micro_batch import AutoSize
+from optforge.optim.joint import as_one_optimizer, as_one_scheduler
 from optforge.recipe.recipe import Recipe, for_frozen_model
 from optforge.runtime.devices import pick_device
 from optforge.techniques.blocks import Blocks
-from optforge.techniques.optimizers.joint import as_one_optimizer, as_one_scheduler
 from optforge.training import validation
 from optforge.training.assembly import assemble
 from optforge.training.micro_batches import CountFn, Sizer, SplitFn

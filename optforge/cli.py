@@ -11,11 +11,11 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.errors import CompactHydraException
 from omegaconf import DictConfig, OmegaConf
 
-from optforge.dispatch.arguments import Arguments, read_arguments
-from optforge.dispatch.run_job import run_job
-from optforge.dispatch.save_dir import own_save_dir
-from optforge.dispatch.sweep import join_slurm_tasks
 from optforge.errors import RecipeError, file_problem
+from optforge.launch.arguments import Arguments, read_arguments
+from optforge.launch.run_job import run_job
+from optforge.launch.save_dir import own_save_dir
+from optforge.launch.sweep import join_slurm_tasks
 from optforge.recipe.objective import direction, objective_of
 from optforge.reporting.results import Origin
 from optforge.reporting.secrets import hiding, redact_yaml, redacted

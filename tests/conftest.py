@@ -31,11 +31,11 @@ def _fork_server():
     """Every launch of the session then finds these imported."""
     import torch
 
-    from optforge.launch.launcher import start_server
+    from optforge.runtime.launcher import start_server
 
     # Beside a GPU, importing transformers or DeepSpeed starts CUDA, which a forked process cannot use.
     if not torch.cuda.is_available():
-        own = ["parallel.zero_preload", "parallel.pipeline.stages", "tasks.train", "dispatch.run_rank"]
+        own = ["parallel.data.zero.preload", "parallel.pipeline.stages", "tasks.train", "launch.run_rank"]
         start_server([*(f"optforge.{name}" for name in own), "transformers.modeling_utils", "tests.helpers"])
 
 

@@ -23,9 +23,9 @@ import torch.distributed as dist
 from torch.nn import functional as F
 
 import optforge
-from optforge.launch.launcher import launch
 from optforge.models.gpt import Gpt, GptConfig
 from optforge.runtime.devices import pick_device
+from optforge.runtime.launcher import launch
 from optforge.runtime.trees import as_arguments, map_tensors
 from optforge.runtime.world import World
 from tests.simulated_gpu import installed_gpu, observing
@@ -377,14 +377,14 @@ def final_weights(results):
     from optforge.checkpoint.reader import MODEL, open_checkpoint
 
     checkpoint = open_checkpoint(results["checkpoints"]["last"])
-    return {key: checkpoint.read_whole(MODEL + key) for key in checkpoint.shapes(MODEL)}
+    return {key: checkpoint.read_full(MODEL + key) for key in checkpoint.shapes(MODEL)}
 
 
 def job(folder, *overrides):
     """A job started from this process, which is much quicker than `command`. Returns its results."""
     from omegaconf import OmegaConf
 
-    from optforge.dispatch.run_job import run_job
+    from optforge.launch.run_job import run_job
     from optforge.recipe.loading import compose_config
     from optforge.reporting.results import Origin
 

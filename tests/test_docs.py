@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from optforge.dispatch.arguments import read_arguments
+from optforge.launch.arguments import read_arguments
 from tests.helpers import ROOT, command
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -2,13 +2,11 @@
 
 import ast
 import importlib
-import json
 import pickle
 from typing import get_args, get_type_hints
 
 import cloudpickle
 import pytest
-from hydra.utils import get_object
 
 import optforge
 from optforge.recipe.recipe import options_of
@@ -16,7 +14,6 @@ from tests.helpers import ROOT, recipe_of
 
 SOURCE = sorted((ROOT / "optforge").rglob("*.py"))
 OPTIONS = options_of(optforge.Recipe())
-MOVED = json.loads((ROOT / "optforge/moved.json").read_text())
 
 
 def is_name_of_an_option(node):
@@ -56,35 +53,6 @@ def test_a_function_is_not_hidden_by_the_folder_of_its_name(name):
 def test_a_users_function_that_names_the_package_reaches_the_ranks():
     function = eval("lambda: optforge.__version__", {"optforge": optforge})
     assert pickle.loads(cloudpickle.dumps(function))() == optforge.__version__
-
-
-def test_every_moved_name_resolves():
-    for module, homes in MOVED.items():
-        old = importlib.import_module(f"optforge.{module}")
-        for name, place in homes.items():
-            home, _, renamed = place.partition(":")
-            new = importlib.import_module(f"optforge.{home}")
-            assert name == "*" or getattr(old, name) is getattr(new, renamed or name)
-    with pytest.raises(ModuleNotFoundError):
-        importlib.import_module("optforge.analysis.absent")
-
-
-@pytest.mark.parametrize(
-    ("old", "new"),
-    [
-        ("analysis.estimate.result.Estimate", "estimate.result.Estimate"),
-        ("analysis.plan.result.Plan", "plan.candidates.Plan"),
-        ("analysis.verify.Verdict", "verify.verdict.Verdict"),
-        ("training.tally.Evaluation", "training.loss_counts.Evaluation"),
-        ("training.apply.apply_recipe", "api.apply_recipe"),
-        ("recipe.recipe.Sharding", "recipe.options.sharding.Sharding"),
-        ("recipe.rules.Machine", "recipe.options.option.Machine"),
-    ],
-)
-def test_pickles_and_targets_of_earlier_releases_resolve(old, new):
-    (module, _, name), (home, _, own) = f"optforge.{old}".rpartition("."), f"optforge.{new}".rpartition(".")
-    wanted = getattr(importlib.import_module(home), own)
-    assert pickle.loads(f"c{module}\n{name}\n.".encode()) is wanted is get_object(f"optforge.{old}")
 
 
 def test_a_recipe_that_the_first_release_pickled():

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from optforge.errors import RecipeError
 from optforge.parallel.placement import checksum_of, fingerprint_of
-from optforge.techniques.quantization.packed_weights import Packing
+from optforge.techniques.quantization.quantized_weights import QuantizedLayout
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,6 @@ class Base:
     def as_trained(self, key: str, published: Tensor) -> Tensor:
         """The weight as the training saw it."""
         bits = self.weights[key]["bits"]
-        weight = Packing(bits, published.shape[1], published.dtype).rounded(published) if bits else published
+        weight = QuantizedLayout(bits, published.shape[1], published.dtype).rounded(published) if bits else published
         self.check(key, fingerprint_of(weight), checksum_of(published))
         return weight

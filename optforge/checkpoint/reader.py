@@ -95,7 +95,7 @@ class Checkpoint:
         except dcp.CheckpointException as error:
             raise DamagedError(first_line(next(iter(error.failures.values()))[0])[:100], self.folder) from None
 
-    def read_whole(self, key: str) -> Tensor:
+    def read_full(self, key: str) -> Tensor:
         shape = self.manifest["tensors"][self.manifest["aliases"].get(key, key)]["shape"]
         tensor = torch.empty(shape, dtype=self.dtype(key), device="cpu")
         self.read_into({key: Shard.whole(tensor)})

@@ -59,7 +59,7 @@ def over_published(checkpoint: Checkpoint, published: dict[str, Stored]) -> dict
         return checkpoint.base.as_trained(key, stored.read())
 
     found = {
-        name: Stored(shape, checkpoint.dtype(MODEL + name), functools.partial(checkpoint.read_whole, MODEL + name))
+        name: Stored(shape, checkpoint.dtype(MODEL + name), functools.partial(checkpoint.read_full, MODEL + name))
         for name, shape in checkpoint.shapes(MODEL).items()
     }
     for key, shape in checkpoint.base.shapes.items():

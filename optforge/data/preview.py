@@ -5,9 +5,9 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from optforge.data.records import Records
 from optforge.data.samples import Samples
 from optforge.data.streaming import Rows
+from optforge.data.tokens.cached_records import Records
 from optforge.interface import IGNORE, Interface, Tokenizer
 from optforge.runtime.trees import tensors_in
 

@@ -12,24 +12,24 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from optforge.data import files
-from optforge.data.columns import Columns, Fields, find_columns, label_of
-from optforge.data.conversation import is_good
 from optforge.data.custom import load_custom
-from optforge.data.encoding import Encoder
-from optforge.data.forms import in_usual_form
-from optforge.data.images import Images
-from optforge.data.labels import Classes, Label, number_classes
 from optforge.data.mixing import Mixed
 from optforge.data.notes import Notes
-from optforge.data.packing import PackedRows
-from optforge.data.records import Records
+from optforge.data.read import files
+from optforge.data.read.images import Images
+from optforge.data.read.sources import Source, find_sources, warn_of_files
+from optforge.data.records.columns import Columns, Fields, find_columns, label_of
+from optforge.data.records.conversation import is_good
+from optforge.data.records.forms import in_usual_form
+from optforge.data.records.labels import Classes, Label, number_classes
 from optforge.data.samples import Samples, hold_out
-from optforge.data.sources import Source, find_sources, warn_of_files
-from optforge.data.stream import Documents, Windows, tokenize_once
 from optforge.data.streaming import MOST_VALIDATED, Streamed, Tokenizing, first_rows
 from optforge.data.summary import warn_of_notes
 from optforge.data.synthetic import Synthetic
+from optforge.data.tokens.cached_records import Records
+from optforge.data.tokens.encoding import Encoder
+from optforge.data.tokens.packing import PackedRows
+from optforge.data.tokens.windows import Documents, Windows, tokenize_once
 from optforge.errors import RecipeError, suggest
 from optforge.interface import Interface, Tokenizer
 from optforge.recipe.data import DataSettings, sources_of

@@ -13,15 +13,15 @@ from typing import Any
 
 import numpy as np
 
-from optforge.data import files
-from optforge.data.encoding import Encoder, Example
-from optforge.data.files import Record
 from optforge.data.notes import Notes
-from optforge.data.packing import best_fit
-from optforge.data.record_blocks import Blocks, Mark, Piece
+from optforge.data.read import files
+from optforge.data.read.files import Record
+from optforge.data.read.record_blocks import Blocks, Mark, Piece
+from optforge.data.read.sources import Source
 from optforge.data.samples import Batch, Counts, Facts, Row, Samples, check_vocabulary, packed_row, rows_batch
-from optforge.data.sources import Source
-from optforge.data.stream import document_tokens
+from optforge.data.tokens.encoding import Encoder, Example
+from optforge.data.tokens.packing import best_fit
+from optforge.data.tokens.windows import document_tokens
 from optforge.errors import RecipeError
 from optforge.interface import IGNORE, Interface, Tokenizer
 from optforge.recipe.data import DataSettings
@@ -34,7 +34,7 @@ Unit = Record | Piece
 
 
 @dataclass
-class Tally:
+class StreamStats:
     """Of what a rank has read."""
 
     figures: dict[str, int] = field(default_factory=dict)
@@ -47,7 +47,7 @@ class Tally:
             self.figures[key] = self.figures.get(key, 0) + value
 
 
-def counts_of(name: str, tallies: Sequence[Tally]) -> Counts:
+def counts_of(name: str, tallies: Sequence[StreamStats]) -> Counts:
     notes, longest = Notes(), max(each.longest for each in tallies)
     for each in tallies:
         notes.add(each.notes)
@@ -69,7 +69,9 @@ class Tokenizing:
     encoder: Encoder | None
     text_of: Callable[[Record, Notes], str | None]
 
-    def rows(self, units: Iterator[Unit], rest: list[int], tally: Tally, packs: bool) -> tuple[list[Row], list[int]]:
+    def rows(
+        self, units: Iterator[Unit], rest: list[int], tally: StreamStats, packs: bool
+    ) -> tuple[list[Row], list[int]]:
         """Of the next handful, and the tokens that are left over. `rest` has those of the last."""
         rows, rest = self._examples(units, tally, packs) if self.encoder else self._windows(units, rest, tally)
         tokens = [row[0] for row in rows]
@@ -79,7 +81,7 @@ class Tokenizing:
         )
         return rows, rest
 
-    def _examples(self, units: Iterator[Any], tally: Tally, packs: bool) -> tuple[list[Row], list[int]]:
+    def _examples(self, units: Iterator[Any], tally: StreamStats, packs: bool) -> tuple[list[Row], list[int]]:
         assert self.encoder is not None
         rows, size = list[Row](), 0
         while (
@@ -99,7 +101,7 @@ class Tokenizing:
         members = ([rows[index][:2] for index in np.flatnonzero(row_of == row)] for row in dict.fromkeys(row_of))
         return [packed_row(each, self.seq_len, self.interface.pad_id) for each in members], []
 
-    def _is_kept(self, example: Example, where: str, tally: Tally) -> bool:
+    def _is_kept(self, example: Example, where: str, tally: StreamStats) -> bool:
         learns, over = any(label != IGNORE for label in example.labels), max(0, example.length - self.seq_len)
         tally.longest = max(tally.longest, example.length)
         if over:
@@ -112,7 +114,7 @@ class Tokenizing:
             tally.notes.leave_out("it has no token to learn from", where)
         return bool(example.ids) and learns
 
-    def _windows(self, units: Iterator[Unit], rest: list[int], tally: Tally) -> tuple[list[Row], list[int]]:
+    def _windows(self, units: Iterator[Unit], rest: list[int], tally: StreamStats) -> tuple[list[Row], list[int]]:
         tokens, size = list(rest), self.seq_len
         while len(tokens) <= _ROWS_AT_ONCE * size and (unit := next(units, None)):
             tally.add(records=1)
@@ -127,7 +129,7 @@ class Tokenizing:
 class Rows(Samples):
     """A few that are in memory."""
 
-    def __init__(self, rows: list[Row], tokenizing: Tokenizing, tally: Tally) -> None:
+    def __init__(self, rows: list[Row], tokenizing: Tokenizing, tally: StreamStats) -> None:
         self.rows, self.tokenizing, self.counts = rows, tokenizing, counts_of(tokenizing.name, [tally])
         self.seq_len = tokenizing.seq_len
         encoder = tokenizing.encoder
@@ -157,7 +159,7 @@ class Streamed(Rows):
         chosen = np.random.default_rng(0).permutation(len(first))[: count if holds_out and settings.val_fraction else 0]
         self._held = set(chosen.tolist())
         self.held_out = _all_rows((first[index] for index in chosen), tokenizing)
-        tally, stream = Tally(), self.stream(0, 1, None)
+        tally, stream = StreamStats(), self.stream(0, 1, None)
         rows = [row for row, _ in itertools.islice(stream.rows(tally), _ROWS_AT_ONCE)]
         super().__init__(rows, tokenizing, tally)
         self.facts = replace(self.facts, content=_fingerprint(source, first[:10], settings))
@@ -175,7 +177,7 @@ class Stream:
         self.streamed, self.rank, self.ranks = streamed, rank, ranks
         self.place: dict[str, Any] = place or {"epoch": 0, "block": 0, "mark": None, "before": 0} | _BLOCK_START
 
-    def rows(self, tally: Tally) -> Iterator[tuple[Row, dict[str, Any]]]:
+    def rows(self, tally: StreamStats) -> Iterator[tuple[Row, dict[str, Any]]]:
         """Without end, each with the place after it."""
         tokenizing, rest, skipped = self.streamed.tokenizing, self.place["rest"], self.place["taken"]
         units, barren_since = self._units(tally), self.place["epoch"]
@@ -196,7 +198,7 @@ class Stream:
             yield from ((row, place | {"taken": number}) for number, row in enumerate(rows, 1) if number > skipped)
             skipped = 0
 
-    def _units(self, tally: Tally) -> Iterator[tuple[Unit, dict[str, Any]]]:
+    def _units(self, tally: StreamStats) -> Iterator[tuple[Unit, dict[str, Any]]]:
         """This rank's, each with the place before it. They are dealt on through the blocks and the epochs."""
         streamed, place = self.streamed, copy.copy(self.place)
         mark: Mark | None = place["mark"]
@@ -235,7 +237,7 @@ def first_rows(source: Source, tokenizing: Tokenizing) -> tuple[Rows | None, boo
 
 
 def _all_rows(units: Iterable[Unit], tokenizing: Tokenizing) -> Rows | None:
-    pending, rows, rest, tally = list(units), [], list[int](), Tally()
+    pending, rows, rest, tally = list(units), [], list[int](), StreamStats()
     remaining = iter(pending)
     while tally.figures.get("records", 0) < len(pending):
         more, rest = tokenizing.rows(remaining, rest, tally, packs=False)

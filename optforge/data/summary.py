@@ -6,9 +6,9 @@ from typing import Any
 
 from optforge.data.mixing import Mixed
 from optforge.data.notes import Notes
-from optforge.data.packing import PackedRows
 from optforge.data.samples import Counts, Samples, length_advice
 from optforge.data.streaming import Streamed
+from optforge.data.tokens.packing import PackedRows
 from optforge.interface import Interface
 from optforge.recipe.data import DataSettings
 

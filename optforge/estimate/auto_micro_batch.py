@@ -12,13 +12,13 @@ from torch import nn
 from optforge.errors import RecipeError
 from optforge.estimate.estimator import Estimator
 from optforge.estimate.workload import Workload
+from optforge.optim.joint import JointOptimizer
 from optforge.recipe.layout import Layout
 from optforge.recipe.recipe import Recipe
 from optforge.reporting.console import size
 from optforge.runtime import private
 from optforge.runtime.trees import signature_of
 from optforge.runtime.world import launched_ranks
-from optforge.techniques.optimizers.joint import JointOptimizer
 from optforge.tracing.weightless import weightless_copy
 from optforge.training.micro_batches import micro_batch_size, samples_in
 

@@ -15,11 +15,11 @@ from torch import nn
 from optforge.errors import RecipeError
 from optforge.estimate.likely_error import likely_error
 from optforge.estimate.measured_costs import MeasuredCostModel
+from optforge.estimate.ranks.rank import Simulation
 from optforge.estimate.result import ROLES, Estimate, RankMemory, Verdict
 from optforge.estimate.simulated_step import SimulatedStep
 from optforge.estimate.size_search import largest_fitting
 from optforge.estimate.workload import Workload
-from optforge.parallel.simulated_rank import Simulation
 from optforge.recipe.hardware import Hardware, read_hardware
 from optforge.recipe.layout import Layout
 from optforge.recipe.options.fusion import Fusion
@@ -135,7 +135,7 @@ class Estimator:
         tokens = simulation.traced.tokens / step.samples * self.workload.batch_size
         ranks, lengths = simulation.layout.ranks, self.workload.lengths
         real_tokens = float(lengths.real.mean()) * self.workload.batch_size if lengths else tokens
-        flops = simulation.traced.course.flops * simulation.layout.sample_ranks / simulation.traced.tokens
+        flops = simulation.traced.replay.flops * simulation.layout.sample_ranks / simulation.traced.tokens
         peak_flops = self.hardware.flops(recipe.precision.unit) * (ranks if self.on_gpu else 1)
         causes: dict[Any, float] = {name: spent.get(name, 0.0) for name in ("compute", "memory", "host", "network")}
         notes = [*_uneven(self.workload.batch_size, simulation.layout.data_ranks), *self.notes, *cost_model.notes]
@@ -144,7 +144,7 @@ class Estimator:
         parts = [part for each in options_of(recipe).values() for part in each.unchecked(recipe, machine, ranks)]
         error = None
         if self.on_gpu and self.mode == "learned":
-            weights = simulation.traced.course.weights.values()
+            weights = simulation.traced.replay.weights.values()
             is_mostly_frozen = sum(each.nbytes * (-1 if each.trainable else 1) for each in weights) > 0
             error = likely_error(recipe, simulation.layout, is_mostly_frozen)
             parts += ["context_parallel, whose published runs use a ring"] * (recipe.context_parallel > 1)
@@ -222,8 +222,8 @@ class Estimator:
 
     def capacity_bytes(self, layout: Layout) -> int:
         """Of one rank. The ranks on a CPU share its memory."""
-        sharers = 1 if self.on_gpu else layout.ranks
-        return round(min(self.hardware.memory_gb / sharers, self.limit_gb or float("inf")) * 2**30)
+        model_parallel_size = 1 if self.on_gpu else layout.ranks
+        return round(min(self.hardware.memory_gb / model_parallel_size, self.limit_gb or float("inf")) * 2**30)
 
     def _memory(self, step: SimulatedStep, stage: int) -> tuple[RankMemory, int]:
         if (key := (stage, self.capacity_bytes(step.layout))) not in step.memories:
@@ -248,7 +248,7 @@ class Estimator:
         verdict: Verdict = "fits" if spare >= MARGIN else "tight" if spare >= 0 else "does not fit"
         first, last = (number * step.layout.ranks // step.layout.pipeline for number in (stage, stage + 1))
         modules: Counter[str] = Counter()
-        layers = set(rank.course.calls)
+        layers = set(rank.replay.calls)
         for owner, nbytes in ledger.held_at(place, "owner").items():
             parents = itertools.accumulate(owner.split("."), "{}.{}".format)
             modules[next(filter(layers.__contains__, parents), owner)] += nbytes

@@ -15,12 +15,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from optforge.launch.launcher import launch
 from optforge.recipe.hardware import Hardware
 from optforge.runtime import private
 from optforge.runtime.cache import cached
 from optforge.runtime.clock import time_ms
 from optforge.runtime.devices import device_name, usable_cores
+from optforge.runtime.launcher import launch
 from optforge.runtime.world import World
 from optforge.tracing.cost_model import Cost, CostModel
 from optforge.tracing.curves import learned_curve

@@ -6,9 +6,9 @@ from collections import Counter
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from optforge.parallel.parallelisms import parallelism_of
+from optforge.estimate.ranks.choice import simulated_rank_class
+from optforge.estimate.ranks.rank import SimulatedRank, Simulation, segment_cost
 from optforge.parallel.pipeline.split import Split
-from optforge.parallel.simulated_rank import SimulatedRank, Simulation, segment_cost
 from optforge.recipe.layout import Layout
 from optforge.recipe.options.pipeline import Pipeline
 from optforge.tracing.cost_model import Cost, summed
@@ -76,7 +76,7 @@ class SimulatedStep:
 
     @functools.cached_property
     def _least_parts(self) -> list[tuple[float, float, float]]:
-        course, found = (self.fullest or self.simulation.traced).course, list[tuple[float, float, float]]()
+        replay, found = (self.fullest or self.simulation.traced).replay, list[tuple[float, float, float]]()
         parks = self.simulation.recipe.checkpointing.offloads
         for stage in {0, self.layout.pipeline - 1}:
             rank = self._rank(stage, MemoryLedger())
@@ -84,19 +84,19 @@ class SimulatedStep:
             widening = self.simulation.widening
             shares = {} if rank.offloads else {name: rank.share_of(name) * widening(name) for name in rank.trained}
             state, gradients = (
-                sum(course.bytes_by_weight(role).get(name, 0) * share for name, share in shares.items())
+                sum(replay.bytes_by_weight(role).get(name, 0) * share for name, share in shares.items())
                 for role in ("optimizer_state", "gradients")
             )
             actions = actions_of(self.pipeline, stage, min(self.micro_batches, 3 * self.layout.pipeline))
             first = itertools.takewhile(lambda action: action.kind == "forward" and not parks, actions)
-            saved = sum(course.saved_bytes[call] for action in first for call in self._calls(action.chunk))
+            saved = sum(replay.saved_bytes[call] for action in first for call in self._calls(action.chunk))
             found.append((held + state, saved, gradients))
         return found
 
     def passes_cost(self) -> Cost:
         """Of one micro-batch through the whole model, with nothing of the back end."""
         self.simulation.cost_model.prepare([self.simulation.traced.trace])
-        segments = self.simulation.traced.course.segments.items()
+        segments = self.simulation.traced.replay.segments.items()
         return summed(segment_cost(self.simulation, phase, each.index) for phase, run in segments for each in run)
 
     def time(self) -> tuple[float, dict[str, float]]:
@@ -137,7 +137,7 @@ class SimulatedStep:
 
         assert self.plan
         holders = Counter(name for names in self.plan.weights for name in names)
-        tied = sum(self.simulation.traced.course.weights[name].nbytes for name, held in holders.items() if held > 1)
+        tied = sum(self.simulation.traced.replay.weights[name].nbytes for name, held in holders.items() if held > 1)
         spent = []
         for rank, order in zip(ranks, orders, strict=True):
             before = Counter(rank.clock.spent)
@@ -155,13 +155,13 @@ class SimulatedStep:
         return range(stage, self.pipeline.all_chunks, self.pipeline.stages)
 
     def _rank(self, stage: int, ledger: MemoryLedger | None) -> SimulatedRank:
-        plan, weights = self.plan, self.simulation.traced.course.weights
+        plan, weights = self.plan, self.simulation.traced.replay.weights
         held = {name for chunk in self._chunks(stage) for name in plan.weights[chunk]} if plan else weights
         simulation = replace(self.simulation, traced=self.fullest) if ledger and self.fullest else self.simulation
-        return (self.rank_class or parallelism_of(simulation.recipe).simulate)(simulation, held, ledger)
+        return (self.rank_class or simulated_rank_class(simulation.recipe))(simulation, held, ledger)
 
     def _calls(self, chunk: int) -> range:
-        calls = range(len(self.simulation.traced.course.calls))
+        calls = range(len(self.simulation.traced.replay.calls))
         if not self.plan:
             return calls
         first, end = self.plan.bounds[chunk : chunk + 2]

@@ -12,9 +12,11 @@ from torch import nn
 
 from optforge.errors import RecipeError, first_line
 from optforge.estimate.lengths import Lengths
+from optforge.optim.adamw_8bit import AdamW8bit
+from optforge.optim.joint import as_one_optimizer, members_of
+from optforge.parallel.data.saved_weights import saving_weights_themselves
 from optforge.parallel.pipeline.chunks import Route
 from optforge.parallel.pipeline.split import Split, SplitPlanner, find_layers
-from optforge.parallel.saved_weights import saving_weights_themselves
 from optforge.recipe.layout import Layout
 from optforge.recipe.options.attention import Attention
 from optforge.recipe.options.checkpointing import Checkpointing
@@ -27,8 +29,6 @@ from optforge.runtime.trees import map_tensors
 from optforge.runtime.world import tracing_alone
 from optforge.techniques.blocks import find_blocks
 from optforge.techniques.huggingface import drop_generation_cache, pretrained_parts
-from optforge.techniques.optimizers.adamw_8bit import AdamW8bit
-from optforge.techniques.optimizers.joint import as_one_optimizer, members_of
 from optforge.techniques.order import TECHNIQUES
 from optforge.techniques.patches import Patches
 from optforge.techniques.precision.casting import set_precision
@@ -109,7 +109,7 @@ class Workload:
         left_out, cuts = repeats.left_out, recipe.pipeline.split_points
         key: Any = (as_traced(recipe, machine), kernels, shape, recasts, cacheless, cuts, left_out)
         raw = self._once(key, self._trace_either_way, *key)
-        if not self._once((key, repeats.period), replace(raw, repeats=repeats).course.is_regular):
+        if not self._once((key, repeats.period), replace(raw, repeats=repeats).replay.is_regular):
             raise _IrregularError
         for group, _, cost in TECHNIQUES:
             if cost:
@@ -198,7 +198,7 @@ class Workload:
                 f"The test of a value at {next(iter(tracer.branches), 'the model')} fails as true and as false "
                 f"({first_line(errors[0])}), and an estimate has no values. Measure the step with task=bench."
             )
-        return max(outcomes, key=lambda traced: (traced.course.flops, len(traced.trace.events)))
+        return max(outcomes, key=lambda traced: (traced.replay.flops, len(traced.trace.events)))
 
     def _trace(
         self,

@@ -12,7 +12,13 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from optforge.errors import RecipeError, import_extra
-from optforge.integrations.hosted import Hosted, autocast_of, check_can_be_hosted, entries_read_on_host, stays_applied
+from optforge.integrations.trainer_adapter import (
+    TrainerAdapter,
+    autocast_of,
+    check_recipe_fits_trainer,
+    entries_read_on_host,
+    stays_applied,
+)
 from optforge.recipe.recipe import Recipe
 from optforge.runtime import private
 from optforge.training.run import Run
@@ -23,19 +29,21 @@ lightning = import_extra("pytorch_lightning" if _OLDER_NAME else "lightning.pyto
 
 
 class _Precision(lightning.plugins.Precision):  # type: ignore[name-defined]
-    def __init__(self, hosted: Hosted) -> None:
-        self.hosted = hosted
+    def __init__(self, adapter: TrainerAdapter) -> None:
+        self.adapter = adapter
 
     def backward(self, tensor: Tensor, *_: Any, **__: Any) -> None:
-        self.hosted.backward(tensor)
+        self.adapter.backward(tensor)
 
     def optimizer_step(self, optimizer: Any, model: Any, closure: Any, **kwargs: Any) -> Any:
-        return super().optimizer_step(self.hosted, model, closure, **kwargs)
+        return super().optimizer_step(self.adapter, model, closure, **kwargs)
 
     def clip_gradients(self, optimizer: Any, clip_val: float = 0.0, gradient_clip_algorithm: Any = "norm") -> None:
         """The update clips. A module may ask for that itself, in configure_gradient_clipping."""
         if clip_val:
-            self.hosted.trainer.updater.clip_norm = _agreed_clip(self.hosted.recipe, clip_val, gradient_clip_algorithm)
+            self.adapter.trainer.updater.clip_norm = _agreed_clip(
+                self.adapter.recipe, clip_val, gradient_clip_algorithm
+            )
 
 
 def _agreed_clip(recipe: Recipe, limit: float | None, algorithm: Any) -> float | None:
@@ -71,10 +79,10 @@ class RecipeStrategy(lightning.strategies.DDPStrategy):  # type: ignore[name-def
     precision_plugin: Any
 
     def __init__(self, recipe: Recipe) -> None:
-        check_can_be_hosted(recipe, "accumulate_grad_batches")
+        check_recipe_fits_trainer(recipe, "accumulate_grad_batches")
         super().__init__()
         self.recipe = recipe
-        self.hosted: Hosted | None = None
+        self.adapter: TrainerAdapter | None = None
         self.run: Run | None = None  # from the start of the training
 
     def setup(self, trainer: Any) -> None:
@@ -84,7 +92,7 @@ class RecipeStrategy(lightning.strategies.DDPStrategy):  # type: ignore[name-def
         if self.world_size == 1:
             private.keep_samplers(trainer)
         if trainer.state.fn != "fit":
-            if not self.hosted:
+            if not self.adapter:
                 self.model_to_device()
             return
         if not module.automatic_optimization:
@@ -95,25 +103,25 @@ class RecipeStrategy(lightning.strategies.DDPStrategy):  # type: ignore[name-def
         with _WeightsStay():
             module.to(self.root_device)
         self.setup_optimizers(trainer)
-        self.hosted = Hosted(module, self.optimizers[0], replace(recipe, clip_norm=clip), self.root_device)
-        self.run, self._given_plugin = self.hosted.run, self.precision_plugin
-        self.precision_plugin = _Precision(self.hosted)
+        self.adapter = TrainerAdapter(module, self.optimizers[0], replace(recipe, clip_norm=clip), self.root_device)
+        self.run, self._given_plugin = self.adapter.run, self.precision_plugin
+        self.precision_plugin = _Precision(self.adapter)
 
     def batch_to_device(self, batch: Any, *args: Any, **kwargs: Any) -> Any:
         """Hooks and callbacks expect the batch on the device, so Lightning moves it, and the run keeps the original."""
         originals = entries_read_on_host(batch)  # before the move, which changes a tokenizer's batch in place
         moved = super().batch_to_device(batch, *args, **kwargs)
         trainer = self.lightning_module.trainer
-        if self.hosted and trainer.training and not _has_own_transfer(trainer):
-            self.hosted.note_transfer(originals, moved)
+        if self.adapter and trainer.training and not _has_own_transfer(trainer):
+            self.adapter.note_transfer(originals, moved)
         return moved
 
     def training_step(self, batch: Any, *args: Any, **kwargs: Any) -> Any:
-        assert self.hosted is not None
+        assert self.adapter is not None
         step = self.lightning_module.training_step
-        output = self.hosted.call(functools.partial(step, self.hosted.begin(batch), *args, **kwargs))
+        output = self.adapter.call(functools.partial(step, self.adapter.begin(batch), *args, **kwargs))
         if output is None:  # the module skips this batch
-            self.hosted.backward(torch.zeros((), device=self.root_device, requires_grad=True))
+            self.adapter.backward(torch.zeros((), device=self.root_device, requires_grad=True))
         return output
 
     def validation_step(self, *args: Any, **kwargs: Any) -> Any:
@@ -126,32 +134,32 @@ class RecipeStrategy(lightning.strategies.DDPStrategy):  # type: ignore[name-def
         return self._evaluated(functools.partial(self.lightning_module.predict_step, *args, **kwargs))
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
-        if self.hosted and stays_applied(self.recipe):
-            return self.hosted.run.state_dict(rank0_only=True)
+        if self.adapter and stays_applied(self.recipe):
+            return self.adapter.run.state_dict(rank0_only=True)
         return super().lightning_module_state_dict()
 
     def optimizer_state(self, optimizer: Any) -> dict[str, Any]:
-        if not self.hosted:
+        if not self.adapter:
             return super().optimizer_state(optimizer)
-        self.hosted.gather_state()
-        return self.hosted.state_dict()
+        self.adapter.gather_state()
+        return self.adapter.state_dict()
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
-        assert self.hosted is not None
-        self.hosted.load_state_dict(checkpoint["optimizer_states"][0])
+        assert self.adapter is not None
+        self.adapter.load_state_dict(checkpoint["optimizer_states"][0])
 
     def teardown(self) -> None:
-        if self.hosted and stays_applied(self.recipe):
+        if self.adapter and stays_applied(self.recipe):
             return  # the shards stay where they are, for a test or a prediction
-        if self.hosted:
-            self.hosted.run.close()
-            self.hosted, self.precision_plugin = None, self._given_plugin
+        if self.adapter:
+            self.adapter.run.close()
+            self.adapter, self.precision_plugin = None, self._given_plugin
         super().teardown()
 
     def _evaluated(self, step: Callable[[], Any]) -> Any:
-        autocast = ExitStack() if self.hosted else autocast_of(self.recipe, self.root_device)
+        autocast = ExitStack() if self.adapter else autocast_of(self.recipe, self.root_device)
         with torch.inference_mode(False), torch.no_grad(), autocast:  # gathered weights must not be inference tensors
-            return self.hosted.call(step) if self.hosted else step()
+            return self.adapter.call(step) if self.adapter else step()
 
     def _check_precision(self, theirs: str) -> None:
         own = self.recipe.precision

@@ -21,9 +21,9 @@ from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 
 from optforge.api import apply_recipe
 from optforge.errors import RecipeError
-from optforge.integrations.hosted import Hosted, autocast_of, check_can_be_hosted, stays_applied
+from optforge.integrations.trainer_adapter import TrainerAdapter, autocast_of, check_recipe_fits_trainer, stays_applied
 from optforge.recipe.recipe import Recipe
-from optforge.training.run import Run, whole_weights_of
+from optforge.training.run import Run, full_weights_of
 
 _REPLACED = {  # the trainer's settings, and what a recipe has in their place
     "fsdp": "sharding=full",
@@ -51,7 +51,7 @@ _DEFAULT_CLIP = 1.0
 def subclass_of(trainer: type, recipe: Recipe) -> Any:
     if not (isinstance(trainer, type) and issubclass(trainer, transformers.Trainer)):
         raise RecipeError("with_recipe takes a Trainer class, as in with_recipe(SFTTrainer, recipe)(model, args).")
-    check_can_be_hosted(recipe, "gradient_accumulation_steps")
+    check_recipe_fits_trainer(recipe, "gradient_accumulation_steps")
     own = () if trainer is transformers.Trainer else (trainer,)
     bases = (_UnderRecipe, *own, _ResumesFromHost)
     return type(trainer.__name__, bases, {"recipe": recipe, "__module__": trainer.__module__})
@@ -123,7 +123,7 @@ class _ResumesFromHost(transformers.Trainer):
 
 class _UnderRecipe:
     recipe: Recipe
-    hosted: Hosted | None = None
+    adapter: TrainerAdapter | None = None
     reference: Run | None = None
     is_making_train_loader = False
     _frozen_model: Run | None = None  # of a trainer that only evaluates
@@ -145,7 +145,7 @@ class _UnderRecipe:
     @property
     def run(self) -> Run | None:
         """From the start of the training."""
-        return self.hosted.run if self.hosted else None
+        return self.adapter.run if self.adapter else None
 
     @property
     def place_model_on_device(self) -> bool:
@@ -166,13 +166,13 @@ class _UnderRecipe:
             raise RecipeError("The Accelerate config shards the model, beside the recipe. Start it with torchrun.")
         self.accelerator.__class__, self.accelerator.trainer = _Accelerator, self
 
-    def start_run(self, optimizer: Any) -> Hosted:
-        if self.hosted and self._is_open and optimizer is self.hosted:
-            return self.hosted
+    def start_run(self, optimizer: Any) -> TrainerAdapter:
+        if self.adapter and self._is_open and optimizer is self.adapter:
+            return self.adapter
         self._place_reference()
-        plain = optimizer.members[0] if isinstance(optimizer, Hosted) else optimizer
-        self.hosted, self._is_open = Hosted(self.model, plain, self.recipe, self.args.device), True
-        return self.hosted
+        plain = optimizer.members[0] if isinstance(optimizer, TrainerAdapter) else optimizer
+        self.adapter, self._is_open = TrainerAdapter(self.model, plain, self.recipe, self.args.device), True
+        return self.adapter
 
     def place_for_evaluation(self, model: nn.Module) -> None:
         """`model` is about to run, perhaps before the training has started."""
@@ -195,14 +195,14 @@ class _UnderRecipe:
         try:
             return super().train(*args, **kwargs)  # type: ignore[misc]
         finally:
-            if self.hosted and not stays_applied(self.recipe):
+            if self.adapter and not stays_applied(self.recipe):
                 self._is_open = False
-                self.hosted.run.close()
+                self.adapter.run.close()
 
     def training_step(self, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Tensor:
-        assert self.hosted is not None
-        with self.hosted.running():
-            self._placed = self.hosted.begin(inputs)
+        assert self.adapter is not None
+        with self.adapter.running():
+            self._placed = self.adapter.begin(inputs)
             return super().training_step(model, self._placed, *args, **kwargs)  # type: ignore[misc]
 
     def compute_loss(self, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Any:
@@ -228,11 +228,11 @@ class _UnderRecipe:
             return super().compute_ref_log_probs(*args, **kwargs)  # type: ignore[misc]
 
     def save_model(self, *args: Any, **kwargs: Any) -> None:
-        if not (self.hosted and stays_applied(self.recipe)):
+        if not (self.adapter and stays_applied(self.recipe)):
             return super().save_model(*args, **kwargs)  # type: ignore[misc]
         if self.is_in_train and not self.args.save_only_model:
-            self.hosted.gather_state()
-        model, weights = self.model, whole_weights_of(self.hosted.run)
+            self.adapter.gather_state()
+        model, weights = self.model, full_weights_of(self.adapter.run)
         with weights.on_host(keep=self.args.should_save, packed_too=not hasattr(model, "peft_config")) as self.model:
             try:
                 super().save_model(*args, **kwargs)  # type: ignore[misc]
@@ -241,7 +241,7 @@ class _UnderRecipe:
 
     def _place_model(self) -> None:
         """Shards or quantizes the model now if the recipe does so, which needs the optimizer early too."""
-        if self.hosted or self._frozen_model:
+        if self.adapter or self._frozen_model:
             return
         if not stays_applied(self.recipe):
             self.model.to(self.args.device)
@@ -276,7 +276,7 @@ class _UnderRecipe:
         self._early_settings = None
 
     def _evaluating(self) -> AbstractContextManager[Any]:
-        return self.hosted.running() if self.hosted and self._is_open else autocast_of(self.recipe, self.args.device)
+        return self.adapter.running() if self.adapter and self._is_open else autocast_of(self.recipe, self.args.device)
 
 
 class _Accelerator(accelerate.Accelerator):
@@ -301,16 +301,16 @@ class _Accelerator(accelerate.Accelerator):
             return bool(self.dispatch_batches)
         return self.num_processes > 1 and isinstance(data_loader.dataset, IterableDataset)
 
-    def prepare_optimizer(self, optimizer: Any, device_placement: Any = None) -> Hosted:
+    def prepare_optimizer(self, optimizer: Any, device_placement: Any = None) -> TrainerAdapter:
         return self.trainer.start_run(optimizer)
 
     def backward(self, loss: Tensor, **_: Any) -> None:
-        self.trainer.hosted.backward(loss)
+        self.trainer.adapter.backward(loss)
 
     def clip_grad_norm_(self, *_: Any, **__: Any) -> torch.Tensor:
         """The update clips, and fills this in before the trainer logs it."""
-        return self.trainer.hosted.grad_norm
+        return self.trainer.adapter.grad_norm
 
     @property
     def optimizer_step_was_skipped(self) -> bool:
-        return self.trainer.hosted.last.skipped
+        return self.trainer.adapter.last.skipped

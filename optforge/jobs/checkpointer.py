@@ -20,7 +20,7 @@ from optforge.data.samples import Samples
 from optforge.errors import RecipeError
 from optforge.jobs.context import Context
 from optforge.jobs.stored_settings import settings_notes
-from optforge.models.built import Built
+from optforge.models.bundle import ModelBundle
 from optforge.models.identity import check_same_model, identity_notes
 from optforge.recipe.job import Job
 from optforge.reporting.secrets import redacted
@@ -65,16 +65,16 @@ class Checkpointer:
     def job(self) -> Job:
         return self.context.job
 
-    def restore(self, run: Run, built: Built, samples: Samples, steps: int) -> Progress:
+    def restore(self, run: Run, bundle: ModelBundle, samples: Samples, steps: int) -> Progress:
         self._notes = settings_notes(self.job, steps, self.context.arguments)
-        self._notes |= identity_notes(self.job.model, built, self.job.tokenizes)
+        self._notes |= identity_notes(self.job.model, bundle, self.job.tokenizes)
         fresh, before = Progress(self._data_notes(samples)), self.context.trained_on
         self.saver, facts = saver_of(run), samples.facts
         # What this data has no say in, such as the chat template on plain text, stays as the weights learned it.
         self.facts = replace(facts, classes=facts.classes or before.classes, template=facts.template or before.template)
         if self.resumed is None:
             return fresh
-        check_same_model(self.job.model, built, self.resumed, resumes=True)
+        check_same_model(self.job.model, bundle, self.resumed, resumes=True)
         changed = self._check_data(fresh.data)
         asked = [{k: v for k, v in group.items() if k != "params"} for group in run.optimizer.param_groups]
         rates = list(run.scheduler.base_lrs)

@@ -20,10 +20,13 @@ from optforge.data.samples import Batch, Facts, Samples
 from optforge.data.splits import Splits, build_data
 from optforge.errors import RecipeError
 from optforge.interface import Interface
+from optforge.losses.counts import Evaluation
 from optforge.models.build import build_model, published_and_frozen
-from optforge.models.built import Built
+from optforge.models.bundle import ModelBundle
 from optforge.models.classes import name_classes
 from optforge.models.identity import check_tokenizer
+from optforge.optim.adamw_8bit import AdamW8bit
+from optforge.optim.muon import Muon, by_hidden_matrices
 from optforge.parallel.mesh import Mesh
 from optforge.recipe.job import Job
 from optforge.recipe.recipe import Recipe
@@ -31,12 +34,9 @@ from optforge.recipe.targets import call_target
 from optforge.reporting.events import Emit
 from optforge.runtime.world import World
 from optforge.techniques.huggingface import causal_part
-from optforge.techniques.optimizers.adamw_8bit import AdamW8bit
-from optforge.techniques.optimizers.muon import Muon, by_hidden_matrices
-from optforge.techniques.unpad.evidence import Evidence, decoder_of
-from optforge.techniques.unpad.packed_batches import against_packing
+from optforge.techniques.unpad.packed_batches import mismatch_when_packed
+from optforge.techniques.unpad.parity import UnpadParityCheck, decoder_of
 from optforge.tracing.tracer import Tracer
-from optforge.training.loss_counts import Evaluation
 from optforge.training.run import Run, saver_of
 from optforge.training.token_split import SplitByTokens, gpu_bytes_of, tokens_that_fit
 
@@ -77,64 +77,69 @@ class Context:
         checkpoint = self.resumed or self.stored_weights
         return Facts(**checkpoint.manifest["notes"].get("data", {})) if checkpoint else Facts()
 
-    def build_model(self, *, weightless: bool = False, half: bool | None = None) -> Built:
+    def build_model(self, *, weightless: bool = False, half: bool | None = None) -> ModelBundle:
         """A `weightless` model has the shapes, the tokenizer and the classes of the real one, and no values."""
         job, stored = self.job, self.stored_weights
         half = job.in_half if half is None else half
         self.seed_model()
         if weightless:
-            built = weightless_model(job)
+            bundle = weightless_model(job)
         else:
             # Rows that a checkpoint lacks would be untrained, so only a job that trains adds them to one.
             grow = job.tokenizes and (stored is None or job.task not in ("evaluate", "generate"))
-            built = build_model(job.model, stored, half=half, grow=grow, resumed=self.resumed)
+            bundle = build_model(job.model, stored, half=half, grow=grow, resumed=self.resumed)
         _seed(job.seed + self.world.rank // self.mesh.layout.sample_ranks)  # each draws its own, for its own samples
         if job.image_size:
-            built.interface = replace(built.interface, image_size=job.image_size)
-        self.recall_training(built)
-        return built
+            bundle.interface = replace(bundle.interface, image_size=job.image_size)
+        self.recall_training(bundle)
+        return bundle
 
     def seed_model(self) -> None:
         _seed(self.job.seed)
 
-    def recall_training(self, built: Built) -> None:
+    def recall_training(self, bundle: ModelBundle) -> None:
         """Gives the model the class names and the chat template with which its checkpoint was trained."""
-        facts, tokenizer = self.trained_on, built.interface.tokenizer
+        facts, tokenizer = self.trained_on, bundle.interface.tokenizer
         if checkpoint := self.resumed or self.stored_weights:
-            check_tokenizer(built, checkpoint)
-        name_classes(built, facts.classes)
-        built.answers |= facts.answers
+            check_tokenizer(bundle, checkpoint)
+        name_classes(bundle, facts.classes)
+        bundle.answers |= facts.answers
         if facts.template and tokenizer:
-            built.interface = replace(built.interface, tokenizer=lambda: tokenizer().with_template(facts.template))
+            bundle.interface = replace(bundle.interface, tokenizer=lambda: tokenizer().with_template(facts.template))
 
-    def build_data(self, built: Built) -> Splits:
+    def build_data(self, bundle: ModelBundle) -> Splits:
         """From here on, a `seq_len` that was left to the data has its value."""
-        self.job, splits = read_data(self.job, built.interface)
-        check_has_loss(built, splits[0] or splits[1])
+        self.job, splits = read_data(self.job, bundle.interface)
+        check_has_loss(bundle, splits[0] or splits[1])
         if self.job.data.pack and splits[0] and splits[0].facts.answers:
-            _check_records_stay_apart(built.model)
+            _check_records_stay_apart(bundle.model)
         return splits
 
     def apply(
-        self, built: Built, steps: int, samples: Samples, recipe: Recipe | None = None, batch_size: int | None = None
+        self,
+        bundle: ModelBundle,
+        steps: int,
+        samples: Samples,
+        recipe: Recipe | None = None,
+        batch_size: int | None = None,
     ) -> Run:
         share = max(1, (batch_size or self.job.batch_size) // self.mesh.data_group.size)
         pipelined = self.job.recipe.pipeline.is_on
-        by_tokens = recipe is None and self.job.splits_by_tokens and built.interface.objective != "image"
+        by_tokens = recipe is None and self.job.splits_by_tokens and bundle.interface.objective != "image"
         run = apply_recipe(
-            built.model,
+            bundle.model,
             self.make_optimizer,
             recipe or self.job.recipe,
-            loss_fn=built.loss_fn,
+            loss_fn=bundle.loss_fn,
             scheduler=lambda optimizer: self.make_scheduler(optimizer, steps),
             device=self.world.device,
-            split_fn=SplitByTokens(self.token_budget(built)) if by_tokens else None,
-            weights=built.weights,
+            split_fn=SplitByTokens(self.token_budget(bundle)) if by_tokens else None,
+            weights=bundle.weights,
             sample=samples.batch([index % len(samples) for index in range(share)]) if pipelined else None,
         )
         saver = saver_of(run)
-        saver.origin = {"name": built.source.origin, "files": built.source.files}
-        saver.left_out = published_and_frozen(built, saver.packings)
+        saver.origin = {"name": bundle.source.origin, "files": bundle.source.files}
+        saver.left_out = published_and_frozen(bundle, saver.quantized_layouts)
         saver.inherit_checksums(self.stored_weights)
         self.report(applied=run.applied)
         if pipelined:
@@ -142,20 +147,20 @@ class Context:
             self.say(f"Pipeline: {' | '.join(' to '.join(each) for each in ends)}")
         return run
 
-    def token_budget(self, built: Built) -> int:
+    def token_budget(self, bundle: ModelBundle) -> int:
         """Ask before the recipe shards or packs the weights."""
-        return tokens_that_fit(built.model, self.job.recipe, gpu_bytes_of(self.world.device), self.world.size)
+        return tokens_that_fit(bundle.model, self.job.recipe, gpu_bytes_of(self.world.device), self.world.size)
 
-    def describe(self, built: Built) -> None:
-        weights, device, ranks = list(built.model.parameters()), self.world.device, self.world.size
+    def describe(self, bundle: ModelBundle) -> None:
+        weights, device, ranks = list(bundle.model.parameters()), self.world.device, self.world.size
         total, trained = (sum(w.numel() for w in weights if w.requires_grad or every) for every in (True, False))
         share = f" ({trained:,} trainable)" if trained != total else ""
         name = self.job.model.name or self.job.model._target_ or self.job.model.kind
         plural = "s" if ranks > 1 else ""
         self.say(f"{name}: {total:,} parameters{share}, on {ranks} {device.type.upper()} rank{plural}")
-        if built.source.grown:
+        if bundle.source.grown:
             whole = " The whole embedding trains beside the adapters, unless model.freeze names it."
-            rows = f"The embedding grew to {built.interface.vocab_size:,} rows, for the tokens added to the tokenizer."
+            rows = f"The embedding grew to {bundle.interface.vocab_size:,} rows, for the tokens added to the tokenizer."
             self.say(rows + whole if self.job.model.lora is not None and self.job.task == "train" else rows)
         self.report(metrics={"parameters": total, "trainable_parameters": trained})
 
@@ -221,12 +226,12 @@ def read_data(job: Job, interface: Interface) -> tuple[Job, Splits]:
     return job, splits
 
 
-def build_with_random_weights(job: Job) -> Built:
+def build_with_random_weights(job: Job) -> ModelBundle:
     settings = replace(job.model, pretrained=False, meta=False, weights=None)
     return build_model(settings, half=job.in_half, grow=job.tokenizes)
 
 
-def weightless_model(job: Job) -> Built:
+def weightless_model(job: Job) -> ModelBundle:
     with Tracer().active():
         return build_with_random_weights(job)
 
@@ -260,13 +265,13 @@ def _seed(seed: int) -> None:
     torch.manual_seed(seed)
 
 
-def check_has_loss(built: Built, samples: Samples | None) -> None:
-    if built.loss_fn is None and samples is not None and samples.batch([0])[1] is not None:
+def check_has_loss(bundle: ModelBundle, samples: Samples | None) -> None:
+    if bundle.loss_fn is None and samples is not None and samples.batch([0])[1] is not None:
         raise RecipeError("The data has targets, and the model no loss. Set one, as in model.loss=torch.nn.MSELoss.")
 
 
 def _check_records_stay_apart(model: nn.Module) -> None:
     decoder = decoder_of(model)
-    if objection := against_packing(Evidence(decoder) if decoder else None):
+    if mismatch := mismatch_when_packed(UnpadParityCheck(decoder) if decoder else None):
         name = type(causal_part(model) or model).__name__
-        raise RecipeError(f"data.pack=true cannot keep records apart in {name}: {objection}. Use data.pack=false.")
+        raise RecipeError(f"data.pack=true cannot keep records apart in {name}: {mismatch}. Use data.pack=false.")

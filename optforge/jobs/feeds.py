@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from optforge.data.loader import training_order
 from optforge.data.mixing import Mixed
 from optforge.data.samples import Batch, Counts, Samples, rows_batch
-from optforge.data.streaming import Streamed, Tally, counts_of, earliest_place
+from optforge.data.streaming import Streamed, StreamStats, counts_of, earliest_place
 from optforge.data.summary import figures_of, notes_told
 from optforge.jobs.checkpointer import Progress
 from optforge.jobs.context import Context
@@ -22,7 +22,7 @@ from optforge.runtime.trees import map_tensors
 _BATCHES_AHEAD = 16
 
 
-class Fed(NamedTuple):
+class TrainingBatch(NamedTuple):
     batch: Batch
     real_tokens: float | None  # for each rank
 
@@ -48,7 +48,7 @@ class Feed:
         self._batches = context.batches(samples, order)
         self.waits_s: list[float] = []
 
-    def take(self) -> Fed:
+    def take(self) -> TrainingBatch:
         started = time.perf_counter()
         fed = self._next()
         self.waits_s.append(time.perf_counter() - started)
@@ -66,14 +66,16 @@ class Feed:
     def tell(self) -> None:
         """What has come up in the data since the last call. Every rank calls it."""
 
-    def _next(self) -> Fed:
+    def _next(self) -> TrainingBatch:
         indices, samples = next(self._counted), self.samples
         real = samples.real_tokens(indices)
         self._unconfirmed_tokens: Counter[str] = Counter()
         if isinstance(samples, Mixed) and real is not None:
             for index, count in zip(indices, real.tolist(), strict=True):
                 self._unconfirmed_tokens[list(samples.parts)[samples.source_of(index)]] += count
-        return Fed(next(self._batches), None if real is None else float(real.sum()) / self.context.mesh.data_group.size)
+        return TrainingBatch(
+            next(self._batches), None if real is None else float(real.sum()) / self.context.mesh.data_group.size
+        )
 
 
 class StreamFeed(Feed):
@@ -85,7 +87,7 @@ class StreamFeed(Feed):
         self.parts = {name: part for name, part in parts.items() if isinstance(part, Streamed)}
         self._interface = next(iter(self.parts.values())).tokenizing.interface
         self._places = self._stored_places()
-        self._tallies = {name: Tally() for name in parts}
+        self._tallies = {name: StreamStats() for name in parts}
         self._tokens: Counter[str] = Counter()  # of this rank, and not yet in `progress`
         self._told = {subject for subject, _ in self._subjects([part.counts for part in parts.values() if part.counts])}
         self._ready: queue.Queue[Any] = queue.Queue(_BATCHES_AHEAD)
@@ -125,11 +127,11 @@ class StreamFeed(Feed):
         job = self.context.job
         return notes_told(counts, job.seq_len, job.data, self._interface)
 
-    def _next(self) -> Fed:
+    def _next(self) -> TrainingBatch:
         if isinstance(item := self._ready.get(), Exception):
             raise item
         batch, self._unconfirmed_places, self._unconfirmed_tokens = item
-        return Fed(batch, self._unconfirmed_tokens.total())
+        return TrainingBatch(batch, self._unconfirmed_tokens.total())
 
     def _stored_places(self) -> dict[str, Any]:
         stored, names = self.progress.stream_places, list(self.parts)

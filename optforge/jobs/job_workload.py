@@ -12,7 +12,6 @@ from optforge.estimate.lengths import Lengths
 from optforge.estimate.workload import Workload
 from optforge.interface import Interface
 from optforge.jobs.context import build_with_random_weights, check_has_loss, make_optimizer, read_data, weightless_model
-from optforge.launch.launcher import default_ranks
 from optforge.recipe.data import DataSettings
 from optforge.recipe.defaults import steps_for
 from optforge.recipe.hardware import read_hardware
@@ -20,7 +19,8 @@ from optforge.recipe.job import Job
 from optforge.recipe.layout import Layout
 from optforge.recipe.options.precision import Precision
 from optforge.runtime.devices import pick_device
-from optforge.techniques.unpad.evidence import decoder_of
+from optforge.runtime.launcher import default_ranks
+from optforge.techniques.unpad.parity import decoder_of
 from optforge.training.token_split import gpu_bytes_of, tokens_that_fit
 
 
@@ -28,18 +28,18 @@ def as_it_would_train(job: Job) -> Job:
     """With what a training would choose from its data: seq_len, the steps, and its largest micro-batch."""
     if not (job.follows_data("seq_len") or job.follows_data("steps") or job.splits_by_tokens):
         return job
-    built = weightless_model(job)
+    bundle = weightless_model(job)
     if job.follows_data("seq_len") and job.data.streaming:
         raise RecipeError("A stream's records have no known length. Give seq_len, as in seq_len=2048.")
     if job.follows_data("seq_len") or (job.task == "plan" and not job.data.streaming):
-        job, (samples, _) = read_data(job, built.interface)
+        job, (samples, _) = read_data(job, bundle.interface)
         if samples and job.follows_data("steps"):
             job = replace(job, steps=steps_for(len(samples), job.batch_size))
-    if job.task == "estimate" and job.splits_by_tokens and built.interface.objective != "image":
+    if job.task == "estimate" and job.splits_by_tokens and bundle.interface.objective != "image":
         ranks = ranks_of(job)
         named = read_hardware(job.hardware)
         gpu_bytes = int(named.memory_gb * 2**30) if named else gpu_bytes_of(pick_device(job.device))
-        rows = max(1, tokens_that_fit(built.model, job.recipe, gpu_bytes, ranks) // job.seq_len)
+        rows = max(1, tokens_that_fit(bundle.model, job.recipe, gpu_bytes, ranks) // job.seq_len)
         if rows < job.batch_size // Layout.of(job.recipe, ranks).data_ranks:
             job = replace(job, recipe=replace(job.recipe, micro_batch=rows))
     return job
@@ -48,12 +48,12 @@ def as_it_would_train(job: Job) -> Job:
 def workload_of(job: Job) -> tuple[Workload, Interface]:
     if job.task == "plan" and job.recipe.precision == Precision():  # it will try half, where frozen weights stay half
         job = replace(job, recipe=replace(job.recipe, precision=Precision("bf16")))
-    built = weightless_model(job)
-    interface = replace(built.interface, image_size=job.image_size or built.interface.image_size)
+    bundle = weightless_model(job)
+    interface = replace(bundle.interface, image_size=job.image_size or bundle.interface.image_size)
     data = job.data if job.data.kind == "custom" else DataSettings("synthetic")  # as long as a sample can get
     shapes_only = interface if data.kind == "custom" else replace(interface, tokenizer=None)
     samples = samples_of(replace(job, data=data), shapes_only)
-    check_has_loss(built, samples)
+    check_has_loss(bundle, samples)
 
     def make_model() -> nn.Module:
         return build_with_random_weights(job).model
@@ -62,10 +62,10 @@ def workload_of(job: Job) -> tuple[Workload, Interface]:
         return samples.batch([index % len(samples) for index in range(count)])
 
     optimizer = functools.partial(make_optimizer, job)
-    workload = Workload(make_model, take, job.batch_size, optimizer, {"loss_fn": built.loss_fn})
-    workload.start_from(built.model)
+    workload = Workload(make_model, take, job.batch_size, optimizer, {"loss_fn": bundle.loss_fn})
+    workload.start_from(bundle.model)
     if job.data.kind in ("text", "hf") and interface.objective == "causal":
-        _read_lengths(workload, job, interface, can_unpad=decoder_of(built.model) is not None)
+        _read_lengths(workload, job, interface, can_unpad=decoder_of(bundle.model) is not None)
     return workload, interface
 
 

@@ -9,7 +9,8 @@ import torch
 from optforge.data.samples import Batch
 from optforge.errors import first_line
 from optforge.jobs.context import Context
-from optforge.models.built import Built
+from optforge.losses.scoring import score
+from optforge.models.bundle import ModelBundle
 from optforge.runtime.ceilings import peak_flops
 from optforge.runtime.devices import synchronize, threads_of
 from optforge.runtime.memory import MemoryReading, peak_rss_bytes
@@ -18,7 +19,6 @@ from optforge.techniques.experts import group_experts, is_experts
 from optforge.techniques.patches import Patches
 from optforge.tracing.flops import training_flops
 from optforge.training.run import Run, trainer_of
-from optforge.training.scoring import score
 from optforge.training.step_log import tokens_in
 
 # The first step creates the optimizer's state and compiles, the second lets DDP and ZeRO-3 settle, and the third is
@@ -27,15 +27,15 @@ WARM_UP_STEPS = 3
 _TOP_OPERATORS = 12
 
 
-def flops_per_token(context: Context, built: Built, batch: Batch) -> float | None:
+def flops_per_token(context: Context, bundle: ModelBundle, batch: Batch) -> float | None:
     """Call it before the recipe is applied."""
     if context.world.rank:
         return None
     try:
         with no_logging(), Patches() as patches:
-            for experts in filter(is_experts, built.model.modules()):
+            for experts in filter(is_experts, bundle.model.modules()):
                 group_experts(experts, patches)  # whose shapes do not depend on the routing
-            flops = training_flops(built.model, *batch, lambda out, target: score(out, target, built.loss_fn).loss)
+            flops = training_flops(bundle.model, *batch, lambda out, target: score(out, target, bundle.loss_fn).loss)
     except Exception as error:  # a model may branch on values, which fake tensors lack
         context.say(f"No MFU: the model's FLOPs cannot be counted ({first_line(error)[:120]}).")
         return None

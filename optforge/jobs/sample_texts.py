@@ -8,26 +8,26 @@ import torch
 from torch import nn
 
 from optforge.data.samples import Facts
+from optforge.generation.continuations import Continuations
+from optforge.generation.decoders import check_fits_context
+from optforge.generation.inference import Inference
 from optforge.jobs.context import Context
-from optforge.jobs.continuations import Continuations
-from optforge.jobs.decoders import check_fits_context
-from optforge.models.built import Built
+from optforge.models.bundle import ModelBundle
 from optforge.recipe.recipe import Recipe
 from optforge.techniques.technique import Transformed
-from optforge.training.inference import Inference
 from optforge.training.run import Run, trainer_of
 
 
 class SampleTexts:
-    def __init__(self, context: Context, built: Built, facts: Facts) -> None:
+    def __init__(self, context: Context, bundle: ModelBundle, facts: Facts) -> None:
         """It refuses bad prompts now, before the training."""
-        interface, tokenizer = built.interface, built.interface.tokenizer
+        interface, tokenizer = bundle.interface, bundle.interface.tokenizer
         if facts.template and tokenizer:
             interface = replace(interface, tokenizer=lambda: tokenizer().with_template(facts.template))
         self.context, self.rows = context, list[list[object]]()
-        self.built = replace(built, interface=interface, answers=built.answers or facts.answers)
-        self.prompts = Continuations(context, self.built)
-        check_fits_context(self.built, self.prompts.ids, context.job.generate.new_tokens)
+        self.bundle = replace(bundle, interface=interface, answers=bundle.answers or facts.answers)
+        self.prompts = Continuations(context, self.bundle)
+        check_fits_context(self.bundle, self.prompts.ids, context.job.generate.new_tokens)
 
     def show(self, run: Run) -> None:
         """Every rank calls it, and the first generates."""
@@ -35,7 +35,7 @@ class SampleTexts:
         with run.gathered() as whole:
             if context.world.rank == 0:
                 with torch.random.fork_rng([run.device] if run.device.type == "cuda" else []):
-                    texts = self.prompts.decode(replace(self.built, model=whole), _WithinRun(run, whole)).texts
+                    texts = self.prompts.decode(replace(self.bundle, model=whole), _WithinRun(run, whole)).texts
                 for prompt, text in zip(context.job.generate.prompts, texts, strict=True):
                     context.say(f"  {prompt!r} -> {text!r}")
                     self.rows.append([run.steps, prompt, text])

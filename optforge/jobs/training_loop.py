@@ -10,11 +10,11 @@ from optforge.errors import GivenUpError, RecipeError, TrainingStoppedError
 from optforge.jobs.checkpointer import Checkpointer, Progress
 from optforge.jobs.context import Context
 from optforge.jobs.early_stop import count_if_stale, note_if_best, reason_to_stop
-from optforge.jobs.feeds import Fed, feed_of
+from optforge.jobs.feeds import TrainingBatch, feed_of
 from optforge.jobs.metrics import WARM_UP_STEPS, memory_figures, profiled, stage_figures
 from optforge.jobs.sample_texts import SampleTexts
 from optforge.jobs.stopping import check_losses, check_outcome, deferring_signals
-from optforge.parallel.lockstep import Action
+from optforge.parallel.sync.lockstep import Action
 from optforge.runtime.clock import median_and_spread
 from optforge.runtime.memory import track_memory
 from optforge.training.run import Run, trainer_of
@@ -115,7 +115,7 @@ class TrainingLoop:
         metrics |= {key: rows[-1][key] for key in ("loss_scale", "skipped_steps", "balancing_loss") if key in rows[-1]}
         return metrics | (memory_figures(self.run, self.memory) if self.memory else {})
 
-    def _take_batch(self) -> Fed:
+    def _take_batch(self) -> TrainingBatch:
         """A rank that cannot read its batch tells the others, which wait for it at the start of the step."""
         try:
             return self.feed.take()

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from optforge.errors import RecipeError
 from optforge.models import exporters as export
-from optforge.models.built import Built
+from optforge.models.bundle import ModelBundle
 from optforge.models.gpt import Gpt
 from optforge.models.partial import PEFT_PREFIX, plain_name
 from optforge.techniques.huggingface import pretrained_parts
@@ -25,9 +25,9 @@ def checksums(model: nn.Module) -> dict[str, int]:
     return {key: _checksum(value) for key, value in model.state_dict().items() if isinstance(value, Tensor)}
 
 
-def merge_adapters(built: Built) -> None:
+def merge_adapters(bundle: ModelBundle) -> None:
     """An adapter changes one use of a tied weight, so such a weight is untied first."""
-    wrapped: Any = built.model
+    wrapped: Any = bundle.model
     model = wrapped.get_base_model()
     owners = Counter(weight for module in model.modules() for weight in module.parameters(recurse=False))
     adapted = [
@@ -39,17 +39,17 @@ def merge_adapters(built: Built) -> None:
     ]
     if adapted:
         _untie(model, plain_name(adapted[0]))
-    built.model = wrapped.merge_and_unload()
+    bundle.model = wrapped.merge_and_unload()
 
 
 def export_adapter(
-    built: Built, source: dict[str, int], folder: Path, final: Path, dtype: torch.dtype | None
+    bundle: ModelBundle, source: dict[str, int], folder: Path, final: Path, dtype: torch.dtype | None
 ) -> dict[str, str]:
     """`source` has the checksums of the model before training. `folder` will be renamed to `final`.
 
     Where the adapters lie on something else than that model as published, their base is written beside them.
     """
-    wrapped: Any = built.model
+    wrapped: Any = bundle.model
     adapter, written = folder / "adapter", {"adapter": "adapter"}
     wrapped.save_pretrained(adapter, save_embedding_layers=False)
     (adapter / "README.md").unlink(missing_ok=True)  # an empty model card, with the base's path on this machine
@@ -58,24 +58,24 @@ def export_adapter(
     rest = {key: t for key, t in wrapped.state_dict().items() if key not in tensors and plain_name(key) in source}
     changed = any(_checksum(value) != source[plain_name(key)] for key, value in rest.items())
     # With these in it, the adapter also fits the published model once that has the new shapes.
-    tensors |= {key: value for key, value in rest.items() if plain_name(key) in built.source.new}
+    tensors |= {key: value for key, value in rest.items() if plain_name(key) in bundle.source.new}
     tensors = {key: value.to(dtype or value.dtype, copy=True) for key, value in tensors.items()}
 
-    built.model = wrapped.unload()
-    settings |= {"base_model_name_or_path": built.source.name, "revision": built.source.revision}
-    if built.source.name and Path(built.source.name).is_dir():
-        settings["base_model_name_or_path"] = _from_working_folder(Path(built.source.name))
-    if isinstance(built.model, Gpt) or pretrained_parts(built.model):
-        settings["task_type"] = settings.get("task_type") or _TASK_TYPES.get(built.interface.objective)
-    if changed or built.source.name is None:
-        export.set_dtypes(built, dtype)
-        if not export.save_pretrained(built, folder / "base"):
-            export.save_plain(built, folder / "base")
+    bundle.model = wrapped.unload()
+    settings |= {"base_model_name_or_path": bundle.source.name, "revision": bundle.source.revision}
+    if bundle.source.name and Path(bundle.source.name).is_dir():
+        settings["base_model_name_or_path"] = _from_working_folder(Path(bundle.source.name))
+    if isinstance(bundle.model, Gpt) or pretrained_parts(bundle.model):
+        settings["task_type"] = settings.get("task_type") or _TASK_TYPES.get(bundle.interface.objective)
+    if changed or bundle.source.name is None:
+        export.set_dtypes(bundle, dtype)
+        if not export.save_pretrained(bundle, folder / "base"):
+            export.save_plain(bundle, folder / "base")
         # PiSSA and its like would otherwise change the base once more as they load.
         settings |= {"revision": None, "init_lora_weights": True}
         settings["base_model_name_or_path"] = _from_working_folder(final / "base")
         written["base"] = "base"
-    if isinstance(built.model, Gpt):
+    if isinstance(bundle.model, Gpt):
         tensors = {PEFT_PREFIX + export.gpt2_name(key.removeprefix(PEFT_PREFIX)): t for key, t in tensors.items()}
         settings["fan_in_fan_out"] = True
         settings["auto_mapping"] = {"base_model_class": "GPT2LMHeadModel", "parent_library": "transformers"}
@@ -83,8 +83,8 @@ def export_adapter(
             settings["target_modules"] = rf"(?:transformer\.)?(?:{pattern})"
     save_file(export.separate(tensors), adapter / "adapter_model.safetensors", export.FORMAT)
     export.write_json(adapter / "adapter_config.json", settings)
-    export.save_tokenizer(built, adapter)
-    export.save_generation_config(built, adapter)
+    export.save_tokenizer(bundle, adapter)
+    export.save_generation_config(bundle, adapter)
     return written
 
 

@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from optforge.errors import RecipeError, first_line
-from optforge.models.built import Built
+from optforge.models.bundle import ModelBundle
 from optforge.models.classes import class_names
 from optforge.models.gpt import Gpt
 from optforge.models.own import GPT2_SETTINGS, GPT2_SIZE_KEYS, is_transposed
@@ -20,19 +20,19 @@ from optforge.models.source_files import copy_other_files, keep_config_keys
 FORMAT = {"format": "pt"}
 
 
-def export_whole(built: Built, folder: Path, dtype: torch.dtype | None) -> dict[str, str]:
+def export_full(bundle: ModelBundle, folder: Path, dtype: torch.dtype | None) -> dict[str, str]:
     """Returns the name of each thing that it wrote. With no `dtype`, each weight gets that of its source."""
-    set_dtypes(built, dtype)
-    save_plain(built, folder)
+    set_dtypes(bundle, dtype)
+    save_plain(bundle, folder)
     written = {"weights": "model.safetensors"}
-    return written | {"pretrained": "pretrained"} if save_pretrained(built, folder / "pretrained") else written
+    return written | {"pretrained": "pretrained"} if save_pretrained(bundle, folder / "pretrained") else written
 
 
-def set_dtypes(built: Built, dtype: torch.dtype | None) -> None:
-    for name, tensor in built.model.state_dict(keep_vars=True).items():
+def set_dtypes(bundle: ModelBundle, dtype: torch.dtype | None) -> None:
+    for name, tensor in bundle.model.state_dict(keep_vars=True).items():
         if not (isinstance(tensor, Tensor) and tensor.is_floating_point()):
             continue
-        wanted = built.source.dtypes.get(name, tensor.dtype)
+        wanted = bundle.source.dtypes.get(name, tensor.dtype)
         if dtype and (isinstance(tensor, nn.Parameter) or wanted != torch.float32):
             wanted = dtype
         cast = tensor.data.to(wanted)
@@ -41,29 +41,29 @@ def set_dtypes(built: Built, dtype: torch.dtype | None) -> None:
         tensor.data = cast
 
 
-def save_plain(built: Built, folder: Path) -> None:
+def save_plain(bundle: ModelBundle, folder: Path) -> None:
     folder.mkdir(exist_ok=True)
-    save_file(separate(built.model.state_dict()), folder / "model.safetensors", FORMAT)
-    if built.interface.objective in ("classification", "image") and built.interface.class_ids:
-        write_json(folder / "labels.json", class_names(built))
+    save_file(separate(bundle.model.state_dict()), folder / "model.safetensors", FORMAT)
+    if bundle.interface.objective in ("classification", "image") and bundle.interface.class_ids:
+        write_json(folder / "labels.json", class_names(bundle))
 
 
-def save_pretrained(built: Built, folder: Path) -> bool:
+def save_pretrained(bundle: ModelBundle, folder: Path) -> bool:
     """Returns whether the model's library has such a form."""
-    model: Any = built.model
+    model: Any = bundle.model
     if isinstance(model, Gpt):
-        _save_as_gpt2(model, built, folder)
+        _save_as_gpt2(model, bundle, folder)
     elif hasattr(model, "save_pretrained"):
-        _save_transformers(model, built, folder)
+        _save_transformers(model, bundle, folder)
     elif hasattr(model, "pretrained_cfg"):
         from timm.models import save_for_hf
 
-        labels = {"label_names": class_names(built)} if built.interface.class_ids else {}
+        labels = {"label_names": class_names(bundle)} if bundle.interface.class_ids else {}
         save_for_hf(model, str(folder), model_config=labels, safe_serialization=True)
     else:
         return False
-    save_tokenizer(built, folder)
-    source = built.source
+    save_tokenizer(bundle, folder)
+    source = bundle.source
     if source.location:
         # A new head has other classes, whatever the source's config says of them.
         of_the_head = ("id2label", "label2id", "num_labels", "_num_labels", "problem_type") if source.new else ()
@@ -72,23 +72,23 @@ def save_pretrained(built: Built, folder: Path) -> bool:
     return True
 
 
-def save_tokenizer(built: Built, folder: Path) -> None:
+def save_tokenizer(bundle: ModelBundle, folder: Path) -> None:
     try:
-        tokenizer = built.interface.tokenizer and built.interface.tokenizer()
+        tokenizer = bundle.interface.tokenizer and bundle.interface.tokenizer()
     except RecipeError as error:  # a model can train without one, on data=tokens
         warnings.warn(f"The export has no tokenizer: {first_line(error)}", stacklevel=2)
         return
     if tokenizer:
         tokenizer.save(folder)
-    if built.answers:
+    if bundle.answers:
         write_json(folder / EXPORT_NOTES, {"answers": True})
 
 
-def save_generation_config(built: Built, folder: Path) -> None:
+def save_generation_config(bundle: ModelBundle, folder: Path) -> None:
     """Written as it is: transformers refuses to save some settings that it loads."""
-    config = getattr(built.model, "generation_config", None)
-    if built.interface.objective in ("causal", "seq2seq") and (config or built.stop_ids):
-        ends = list(built.stop_ids)
+    config = getattr(bundle.model, "generation_config", None)
+    if bundle.interface.objective in ("causal", "seq2seq") and (config or bundle.stop_ids):
+        ends = list(bundle.stop_ids)
         settings = json.loads(config.to_json_string()) if config else {}
         settings |= {"eos_token_id": ends if ends[1:] else ends[0]} if ends else {}
         settings.pop("_from_model_config", None)  # or the model's config would overrule it
@@ -111,7 +111,7 @@ def write_json(file: Path, value: Any) -> None:
     file.write_text(json.dumps(value, indent=2, ensure_ascii=False), encoding="utf-8")
 
 
-def _save_transformers(model: Any, built: Built, folder: Path) -> None:
+def _save_transformers(model: Any, bundle: ModelBundle, folder: Path) -> None:
     if hasattr(getattr(model, "config", None), "use_cache"):
         model.config.use_cache = True  # it was off for training
     if generation := getattr(model, "generation_config", None):
@@ -119,11 +119,11 @@ def _save_transformers(model: Any, built: Built, folder: Path) -> None:
     model.save_pretrained(folder)
     if generation:
         model.generation_config = generation
-    save_generation_config(built, folder)
+    save_generation_config(bundle, folder)
 
 
-def _save_as_gpt2(model: Gpt, built: Built, folder: Path) -> None:
-    own, end = model.config, next(iter(built.stop_ids), None)
+def _save_as_gpt2(model: Gpt, bundle: ModelBundle, folder: Path) -> None:
+    own, end = model.config, next(iter(bundle.stop_ids), None)
     sizes = dict(zip(GPT2_SIZE_KEYS, (own.vocab_size, own.context, own.layers, own.width, own.heads), strict=True))
     config = {**GPT2_SETTINGS, **sizes, **dict.fromkeys(("embd_pdrop", "attn_pdrop", "resid_pdrop"), own.dropout)}
     config |= {"architectures": ["GPT2LMHeadModel"], "layer_norm_epsilon": own.norm_eps, "n_ctx": own.context}
@@ -134,7 +134,7 @@ def _save_as_gpt2(model: Gpt, built: Built, folder: Path) -> None:
     named = model.named_parameters()
     weights = {gpt2_name(key): (w.t() if is_transposed(key, w) else w).detach().contiguous() for key, w in named}
     save_file(weights, folder / "model.safetensors", FORMAT)
-    save_generation_config(built, folder)
+    save_generation_config(bundle, folder)
 
 
 def gpt2_name(name: str) -> str:

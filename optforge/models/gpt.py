@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from optforge.techniques.unpad.record_attention import attend_by_record, is_bounds
+from optforge.kernels.varlen_attention import is_cu_seqlens, varlen_attention
 
 
 @dataclass(frozen=True)
@@ -52,8 +52,8 @@ class Attention(nn.Module):
             # Unbound first, so that the backward pass stacks the three gradients in the layout of `parts`.
             query, key, value = (part.transpose(1, 2) for part in parts.unbind(2))
             dropout = self.dropout if self.training else 0.0
-            if mask is not None and is_bounds(mask):
-                return self.c_proj(attend_by_record(query, key, value, mask, dropout).flatten(2))
+            if mask is not None and is_cu_seqlens(mask):
+                return self.c_proj(varlen_attention(query, key, value, mask, dropout).flatten(2))
             mixed = F.scaled_dot_product_attention(query, key, value, mask, dropout, is_causal=mask is None)
         else:
             mixed = cache.attend(*parts.permute(2, 0, 3, 1, 4).unbind())
@@ -140,7 +140,7 @@ class Gpt(nn.Module):
     ) -> Tensor:
         """All that comes before the head. fusion.unpad calls it on one row."""
         x = self._embed(input_ids, position_ids)
-        mask = attention_mask if is_bounds(attention_mask) else _visible(attention_mask, position_ids)
+        mask = attention_mask if is_cu_seqlens(attention_mask) else _visible(attention_mask, position_ids)
         for block in self.h:
             x = block(x) if mask is None else block(x, mask=mask)
         return self.ln_f(x)

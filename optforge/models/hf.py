@@ -12,7 +12,7 @@ from torch import nn
 from optforge.errors import RecipeError, suggest
 from optforge.interface import Interface
 from optforge.models import hub
-from optforge.models.built import Built, class_loss, token_loss
+from optforge.models.bundle import ModelBundle, class_loss, token_loss
 from optforge.models.classes import set_labels
 from optforge.models.source import main_dtype, note_dtypes, note_generation, read_json, stored_weights
 from optforge.models.tokenizer import load_tokenizer
@@ -47,7 +47,7 @@ def import_transformers() -> Any:
     return transformers
 
 
-def build_hf(settings: ModelSettings, half: bool = False) -> Built:
+def build_hf(settings: ModelSettings, half: bool = False) -> ModelBundle:
     """With `half`, weights that are stored in half precision stay in it."""
     transformers = import_transformers()
     name, revision = hub.location(str(settings.name)), settings.revision
@@ -77,24 +77,24 @@ def build_hf(settings: ModelSettings, half: bool = False) -> Built:
             new = {*loading["missing_keys"], *(k if isinstance(k, str) else k[0] for k in loading["mismatched_keys"])}
         else:
             model = auto.from_config(config, **options)
-        built = describe(model, objective, (settings.tokenizer, None) if settings.tokenizer else (name, revision))
-        note_generation(built, name, revision, published | settings.config)
-        built.source.config = read_json(name, "config.json", revision)
-    built.weights, built.source.new = weights, new
-    built.source.location = name, revision
-    built.source.changed_keys = tuple(settings.config)
-    built.source.has_own_tokenizer = not settings.tokenizer
+        bundle = describe(model, objective, (settings.tokenizer, None) if settings.tokenizer else (name, revision))
+        note_generation(bundle, name, revision, published | settings.config)
+        bundle.source.config = read_json(name, "config.json", revision)
+    bundle.weights, bundle.source.new = weights, new
+    bundle.source.location = name, revision
+    bundle.source.changed_keys = tuple(settings.config)
+    bundle.source.has_own_tokenizer = not settings.tokenizer
     if not settings.pretrained:
-        built.source.published_dtype = dtype
-        return built
-    note_dtypes(built, stored, dtype)
+        bundle.source.published_dtype = dtype
+        return bundle
+    note_dtypes(bundle, stored, dtype)
     if stored and not published.get("quantization_config"):  # quantized files do not hold the model's own weights
-        built.source.files = str(hub.weight_files(name, revision)[0].parent.absolute())
+        bundle.source.files = str(hub.weight_files(name, revision)[0].parent.absolute())
     same_config = not settings.config and published.get("pad_token_id") == getattr(config, "pad_token_id", None)
     same_loss = objective != "classification" or published.get("problem_type") in (None, _ONE_LABEL)
     if same_config and not new and same_loss:
-        built.source.name, built.source.revision = name, revision
-    return built
+        bundle.source.name, bundle.source.revision = name, revision
+    return bundle
 
 
 def _ask_for_dequantizing(config: Any, settings: ModelSettings) -> None:
@@ -135,7 +135,7 @@ def change_config(config: Any, changes: dict[str, Any]) -> None:
             setattr(config, key, value)
 
 
-def describe(model: Any, objective: Any, tokenizer: tuple[str | None, str | None]) -> Built:
+def describe(model: Any, objective: Any, tokenizer: tuple[str | None, str | None]) -> ModelBundle:
     config = model.config
     if hasattr(config, "use_cache"):
         config.use_cache = False  # only decoding reads the cache
@@ -145,7 +145,7 @@ def describe(model: Any, objective: Any, tokenizer: tuple[str | None, str | None
     if objective == "image":
         size = getattr(config, "image_size", 224)
         interface = Interface("image", classes=config.num_labels, class_ids=class_ids, image_size=size)
-        return Built(model.train(), interface, class_loss)
+        return ModelBundle(model.train(), interface, class_loss)
     if objective == "classification" and getattr(config, "pad_token_id", None) is None:
         end = getattr(config, "eos_token_id", None) or 0
         config.pad_token_id = end[0] if isinstance(end, list) else end  # a decoder finds its last token by this
@@ -163,7 +163,7 @@ def describe(model: Any, objective: Any, tokenizer: tuple[str | None, str | None
     if objective == "causal" and getattr(config, "output_router_logits", False):
         loss_fn = functools.partial(_with_balancing_loss, config.router_aux_loss_coef)
         interface = replace(interface, needs_mask=True)
-    return Built(model.train(), interface, loss_fn)
+    return ModelBundle(model.train(), interface, loss_fn)
 
 
 def _with_balancing_loss(weight: float, output: Any, target: torch.Tensor) -> tuple[torch.Tensor, dict[str, Any]]:

@@ -12,7 +12,7 @@ from typing import Any
 
 from optforge.checkpoint.reader import MODEL, Checkpoint
 from optforge.errors import RecipeError
-from optforge.models.built import Built
+from optforge.models.bundle import ModelBundle
 from optforge.recipe.defaults import PEFT_ALPHA
 from optforge.recipe.job import ModelSettings
 from optforge.recipe.schema import unparse
@@ -29,16 +29,18 @@ def has_adapters(checkpoint: Checkpoint) -> bool:
     return any("lora_" in key for key in checkpoint.shapes(MODEL))
 
 
-def identity_notes(settings: ModelSettings, built: Built, tokenizes: bool) -> dict[str, Any]:
+def identity_notes(settings: ModelSettings, bundle: ModelBundle, tokenizes: bool) -> dict[str, Any]:
     """For a checkpoint's manifest."""
-    notes: dict[str, Any] = {"model": _meaning(unparse(settings)), "base_config": built.source.config}
-    if tokenizes and built.interface.tokenizer and built.interface.objective != "image":
-        tokenizer = built.interface.tokenizer()
+    notes: dict[str, Any] = {"model": _meaning(unparse(settings)), "base_config": bundle.source.config}
+    if tokenizes and bundle.interface.tokenizer and bundle.interface.objective != "image":
+        tokenizer = bundle.interface.tokenizer()
         notes["tokenizer"] = {"size": tokenizer.vocab_size, "hash": tokenizer.hash_of_first(tokenizer.vocab_size)}
     return notes
 
 
-def check_same_model(settings: ModelSettings, built: Built, checkpoint: Checkpoint, resumes: bool = False) -> None:
+def check_same_model(
+    settings: ModelSettings, bundle: ModelBundle, checkpoint: Checkpoint, resumes: bool = False
+) -> None:
     """A job that only starts from the weights may change the config on purpose, as for a longer context."""
     notes = checkpoint.manifest["notes"]
     stored_settings = notes.get("model_settings", {})
@@ -54,8 +56,8 @@ def check_same_model(settings: ModelSettings, built: Built, checkpoint: Checkpoi
             raise _differs(checkpoint, key, stored[key], value)
 
     stored_changes = stored_settings.get("config") or {}
-    stored_config = (notes.get("base_config") or built.source.config) | stored_changes
-    own_config = built.source.config | settings.config
+    stored_config = (notes.get("base_config") or bundle.source.config) | stored_changes
+    own_config = bundle.source.config | settings.config
     on_purpose = () if resumes else settings.config
     if stored_settings:
         for key, (there, here) in _config_differences(stored_config, own_config).items():
@@ -63,13 +65,13 @@ def check_same_model(settings: ModelSettings, built: Built, checkpoint: Checkpoi
                 raise _differs(checkpoint, key, there, here)
 
 
-def check_tokenizer(built: Built, checkpoint: Checkpoint) -> None:
+def check_tokenizer(bundle: ModelBundle, checkpoint: Checkpoint) -> None:
     """Tokens that were added after those of the checkpoint change nothing that it has learned."""
     stored = checkpoint.manifest["notes"].get("tokenizer")
     tokenizer = None
-    if stored and built.interface.tokenizer:
+    if stored and bundle.interface.tokenizer:
         with suppress(RecipeError):  # a job that needs it says that it is missing
-            tokenizer = built.interface.tokenizer()
+            tokenizer = bundle.interface.tokenizer()
     if tokenizer and tokenizer.hash_of_first(stored["size"]) != stored["hash"]:
         raise RecipeError(
             f"The checkpoint {checkpoint.folder} was trained with a tokenizer that gives other ids than this one. "

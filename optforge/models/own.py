@@ -9,7 +9,7 @@ from torch import nn
 from optforge.errors import RecipeError
 from optforge.interface import Interface
 from optforge.models import hub
-from optforge.models.built import Built, class_loss, token_loss
+from optforge.models.bundle import ModelBundle, class_loss, token_loss
 from optforge.models.encoder import Encoder
 from optforge.models.gpt import Gpt, GptConfig
 from optforge.models.lstm import LstmLanguageModel
@@ -33,7 +33,7 @@ def is_transposed(key: str, weight: torch.Tensor) -> bool:
     return key.startswith("h.") and weight.ndim == 2
 
 
-def build_small(settings: ModelSettings) -> Built:
+def build_small(settings: ModelSettings) -> ModelBundle:
     tokenizer = load_tokenizer(settings.tokenizer)
     vocab_size, context = settings.vocab_size or tokenizer.vocab_size, settings.context
     layers, width, dropout = settings.layers, settings.width, settings.dropout
@@ -41,15 +41,15 @@ def build_small(settings: ModelSettings) -> Built:
         classes = settings.classes or 2
         encoder = Encoder(vocab_size, context, classes, layers, width, settings.heads, dropout)
         interface = Interface("classification", vocab_size, context, classes, tokenizer=lambda: tokenizer)
-        return Built(encoder, interface, class_loss)
+        return ModelBundle(encoder, interface, class_loss)
     if settings.kind == "lstm":
         lstm = LstmLanguageModel(vocab_size, layers, width, dropout)
-        return Built(lstm, Interface("causal", vocab_size, tokenizer=lambda: tokenizer), token_loss)
+        return ModelBundle(lstm, Interface("causal", vocab_size, tokenizer=lambda: tokenizer), token_loss)
     gpt = Gpt(GptConfig(vocab_size, context, layers, width, settings.heads, dropout))
-    return Built(gpt, Interface("causal", vocab_size, context, tokenizer=lambda: tokenizer), token_loss)
+    return ModelBundle(gpt, Interface("causal", vocab_size, context, tokenizer=lambda: tokenizer), token_loss)
 
 
-def build_gpt2(settings: ModelSettings, half: bool = False) -> Built:
+def build_gpt2(settings: ModelSettings, half: bool = False) -> ModelBundle:
     """With `half`, weights that are stored in half precision stay in it."""
     name, revision = hub.location(str(settings.name)), settings.revision
     name = f"openai-community/{name}" if name in _GPT2_SIZES and not Path(name).is_dir() else name
@@ -61,17 +61,17 @@ def build_gpt2(settings: ModelSettings, half: bool = False) -> Built:
         model = load_gpt2(name, revision, settings.dropout, settings.pretrained, dtype if half else torch.float32)
         sizes = model.config.vocab_size, model.config.context
         interface = Interface("causal", *sizes, tokenizer=lambda: load_tokenizer(*source))
-        built = Built(model, interface, token_loss)
-        note_generation(built, name, revision, published)
-    built.source.config = published
-    built.source.location = name, revision
-    built.source.has_own_tokenizer = not settings.tokenizer
+        bundle = ModelBundle(model, interface, token_loss)
+        note_generation(bundle, name, revision, published)
+    bundle.source.config = published
+    bundle.source.location = name, revision
+    bundle.source.has_own_tokenizer = not settings.tokenizer
     if settings.pretrained:
-        note_dtypes(built, {key: weight for key, weight in stored.items() if len(weight.shape) == 1}, dtype)
-        built.source.name, built.source.revision = name, revision
+        note_dtypes(bundle, {key: weight for key, weight in stored.items() if len(weight.shape) == 1}, dtype)
+        bundle.source.name, bundle.source.revision = name, revision
     else:
-        built.source.published_dtype = dtype
-    return built
+        bundle.source.published_dtype = dtype
+    return bundle
 
 
 def load_gpt2(

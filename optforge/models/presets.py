@@ -7,7 +7,7 @@ import torch
 
 from optforge.errors import RecipeError, suggest
 from optforge.interface import Interface
-from optforge.models.built import Built
+from optforge.models.bundle import ModelBundle
 from optforge.models.hf import change_config, describe, import_transformers
 from optforge.models.vision import build_timm
 from optforge.recipe.job import ModelSettings
@@ -61,11 +61,11 @@ _TRANSFORMERS: dict[str, tuple[str, str, dict[str, Any]]] = {
 _PUBLISHED_IN_BF16 = ("llama32_1b", "llama31_8b", "llama31_70b", "llama31_405b", "mixtral_8x7b", "gemma_2b")
 
 
-def build_preset(settings: ModelSettings) -> Built:
+def build_preset(settings: ModelSettings) -> ModelBundle:
     name = str(settings.name)
     if name in _TIMM:
-        built = build_timm(replace(settings, name=_TIMM[name], pretrained=False))
-        return replace(built, interface=replace(built.interface, image_size=settings.config.get("img_size", 224)))
+        bundle = build_timm(replace(settings, name=_TIMM[name], pretrained=False))
+        return replace(bundle, interface=replace(bundle.interface, image_size=settings.config.get("img_size", 224)))
     if name not in _TRANSFORMERS:
         raise RecipeError(f"There is no preset '{name}'. {suggest(name, [*_TIMM, *_TRANSFORMERS])}")
     class_name, objective, sizes = _TRANSFORMERS[name]
@@ -74,8 +74,8 @@ def build_preset(settings: ModelSettings) -> Built:
     change_config(config, settings.config)
     model = model_class(config)
     if objective != "image_text":
-        built = describe(model, objective, (settings.tokenizer, None))
-        built.source.published_dtype = torch.bfloat16 if name in _PUBLISHED_IN_BF16 else None
-        return built
+        bundle = describe(model, objective, (settings.tokenizer, None))
+        bundle.source.published_dtype = torch.bfloat16 if name in _PUBLISHED_IN_BF16 else None
+        return bundle
     interface = Interface("image_text", config.text_config.vocab_size, image_size=config.vision_config.image_size)
-    return Built(model, interface, None)
+    return ModelBundle(model, interface, None)

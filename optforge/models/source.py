@@ -13,7 +13,7 @@ from torch import nn
 from optforge.checkpoint.weight_files import list_weights
 from optforge.errors import RecipeError
 from optforge.models import hub
-from optforge.models.built import Built
+from optforge.models.bundle import ModelBundle
 from optforge.parallel.placement import HALVES, Stored
 
 EXPORT_NOTES = "optforge.json"
@@ -38,29 +38,29 @@ def main_dtype(stored: dict[str, Stored], config: dict[str, Any]) -> torch.dtype
     return dtype if dtype in HALVES and not config.get("quantization_config") else torch.float32
 
 
-def note_dtypes(built: Built, stored: dict[str, Stored], dtype: torch.dtype) -> None:
+def note_dtypes(bundle: ModelBundle, stored: dict[str, Stored], dtype: torch.dtype) -> None:
     """A half-precision file may keep some tensors in fp32. Those get their precision back, and buffers stay wide."""
-    prefix = f"{getattr(built.model, 'base_model_prefix', 'transformer')}."
-    for key, tensor in built.model.state_dict(keep_vars=True).items():
+    prefix = f"{getattr(bundle.model, 'base_model_prefix', 'transformer')}."
+    for key, tensor in bundle.model.state_dict(keep_vars=True).items():
         if not (isinstance(tensor, torch.Tensor) and tensor.is_floating_point()):
             continue
         found = stored.get(key) or stored.get(key.removeprefix(prefix)) or stored.get(prefix + key)
         is_wide = found is not None and found.dtype == torch.float32 and found.shape == tensor.shape
         if is_wide or (found is None and not isinstance(tensor, nn.Parameter)):
-            built.source.dtypes[key] = torch.float32
+            bundle.source.dtypes[key] = torch.float32
         else:
-            built.source.dtypes[key] = dtype
+            bundle.source.dtypes[key] = dtype
         if found and is_wide and tensor.dtype in HALVES:
             tensor.data = tensor.data.float() if tensor.is_meta else found.read().clone()
-    for buffer in built.model.buffers():
+    for buffer in bundle.model.buffers():
         if buffer.dtype in HALVES:
             buffer.data = buffer.data.float()
 
 
-def note_generation(built: Built, name: str, revision: str | None, config: dict[str, Any]) -> None:
+def note_generation(bundle: ModelBundle, name: str, revision: str | None, config: dict[str, Any]) -> None:
     ends = read_json(name, "generation_config.json", revision).get("eos_token_id", config.get("eos_token_id"))
-    built.stop_ids = tuple(ends if isinstance(ends, list) else [] if ends is None else [ends])
-    built.answers = bool(read_json(name, EXPORT_NOTES, revision).get("answers"))
+    bundle.stop_ids = tuple(ends if isinstance(ends, list) else [] if ends is None else [ends])
+    bundle.answers = bool(read_json(name, EXPORT_NOTES, revision).get("answers"))
 
 
 def read_json(name: str, file: str, revision: str | None) -> dict[str, Any]:

@@ -6,11 +6,11 @@ from typing import Any
 from optforge.errors import RecipeError, import_extra, suggest
 from optforge.interface import Interface
 from optforge.models import hub
-from optforge.models.built import Built, class_loss
+from optforge.models.bundle import ModelBundle, class_loss
 from optforge.recipe.job import ModelSettings
 
 
-def build_timm(settings: ModelSettings) -> Built:
+def build_timm(settings: ModelSettings) -> ModelBundle:
     timm = import_extra("timm", "timm", "model=timm")
     name = hub.location(str(settings.name))
     revision = f"@{settings.revision}" if settings.revision else ""
@@ -37,4 +37,4 @@ def build_timm(settings: ModelSettings) -> Built:
         image_mean=tuple(data["mean"]),
         image_std=tuple(data["std"]),
     )
-    return Built(model.train(), interface, class_loss)
+    return ModelBundle(model.train(), interface, class_loss)

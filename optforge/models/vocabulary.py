@@ -8,28 +8,28 @@ from torch import nn
 
 from optforge.checkpoint.reader import MODEL, Checkpoint
 from optforge.errors import RecipeError
-from optforge.models.built import Built
+from optforge.models.bundle import ModelBundle
 from optforge.models.gpt import Gpt
 from optforge.models.partial import plain_name
 
 
-def tokenizer_rows(built: Built) -> int:
+def tokenizer_rows(bundle: ModelBundle) -> int:
     try:
-        return built.interface.tokenizer().vocab_size if built.interface.tokenizer else 0
+        return bundle.interface.tokenizer().vocab_size if bundle.interface.tokenizer else 0
     except RecipeError:  # whatever needs the tokenizer will say so
         return 0
 
 
-def checkpoint_rows(built: Built, checkpoint: Checkpoint) -> int:
-    table = _embedding(built.model).weight
-    names = {name for name, weight in built.model.named_parameters(remove_duplicate=False) if weight is table}
+def checkpoint_rows(bundle: ModelBundle, checkpoint: Checkpoint) -> int:
+    table = _embedding(bundle.model).weight
+    names = {name for name, weight in bundle.model.named_parameters(remove_duplicate=False) if weight is table}
     return next((shape[0] for key, shape in checkpoint.shapes(MODEL).items() if plain_name(key) in names), 0)
 
 
-def grow_vocabulary(built: Built, rows: int) -> None:
+def grow_vocabulary(bundle: ModelBundle, rows: int) -> None:
     """Each new row starts as the mean of the old ones, which leaves the odds of the old tokens much as they were."""
-    model: Any = built.model
-    if rows <= (before := built.interface.vocab_size or rows):
+    model: Any = bundle.model
+    if rows <= (before := bundle.interface.vocab_size or rows):
         return
     shapes = {name: weight.shape for name, weight in model.named_parameters(remove_duplicate=False)}
     with torch.random.fork_rng([]):  # so that adapters start the same with the new tokens and without
@@ -44,10 +44,10 @@ def grow_vocabulary(built: Built, rows: int) -> None:
     for name, weight in model.named_parameters(remove_duplicate=False):
         if weight.shape != shapes.get(name, weight.shape):
             weight.data[before:] = weight.data[:before].mean(0)
-            built.source.new.add(name)
-            built.source.grown.add(name)
-    built.source.name = None
-    built.interface = replace(built.interface, vocab_size=rows)
+            bundle.source.new.add(name)
+            bundle.source.grown.add(name)
+    bundle.source.name = None
+    bundle.interface = replace(bundle.interface, vocab_size=rows)
 
 
 def _embedding(model: Any) -> nn.Embedding:

@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 
 from optforge.errors import RecipeError
-from optforge.parallel.cuts import cut_of
 from optforge.parallel.gradients import norm_of, sum_gradients
-from optforge.parallel.lockstep import Lockstep
 from optforge.parallel.mesh import Mesh
 from optforge.parallel.optimizers import parameters_of, rebind
 from optforge.parallel.placement import Placement
 from optforge.parallel.recurrent import flatten
 from optforge.parallel.shards import Shard
+from optforge.parallel.sync.lockstep import Lockstep
+from optforge.parallel.tensor.shard_spec import shard_spec_of
 from optforge.techniques.technique import Transformed
 
 
@@ -25,7 +25,7 @@ class Setup(NamedTuple):
     mesh: Mesh
     lockstep: Lockstep
     placement: Placement
-    sharing: Any = None  # `SharedSamples`, if ranks share each sample
+    sharing: Any = None  # `ModelParallel`, if ranks share each sample
 
 
 class Backend:
@@ -114,7 +114,9 @@ class Backend:
     def sum_over_tensor_ranks(self, unstepped: list[Tensor]) -> None:
         """Each has a part of the gradient of a weight that all hold whole."""
         if self.mesh.tensor_group.size > 1:
-            whole = (weight.grad for weight in (*parameters_of(self.optimizer), *unstepped) if not cut_of(weight))
+            whole = (
+                weight.grad for weight in (*parameters_of(self.optimizer), *unstepped) if not shard_spec_of(weight)
+            )
             sum_gradients((gradient for gradient in whole if gradient is not None), self.mesh.tensor_group)
 
     def norm_and_totals(self, weights: list[Tensor], totals: Tensor) -> tuple[Tensor, Tensor]:
@@ -130,7 +132,7 @@ class Backend:
         by_copies = defaultdict(list)
         for weight in weights:
             if weight.grad is not None:
-                by_copies[self.copies_of(weight) * (1 if cut_of(weight) else self.mesh.layout.tensor)].append(
+                by_copies[self.copies_of(weight) * (1 if shard_spec_of(weight) else self.mesh.layout.tensor)].append(
                     weight.grad
                 )
         squares = [norm_of(gradients, self.device).square() / copies for copies, gradients in by_copies.items()]
@@ -149,13 +151,13 @@ class Backend:
 
     def whole(self, tensor: Tensor) -> Tensor:
         """An entry of the model's state dict, gathered if it is sharded or cut."""
-        cut = cut_of(tensor)
+        cut = shard_spec_of(tensor)
         return cut.whole(self.unsharded(tensor), self.mesh.tensor_group) if cut else self.unsharded(tensor)
 
     def shard_of(self, tensor: Tensor) -> Shard:
         """What this rank holds of an entry of the state dict, or of one of the optimizer's parameters."""
-        cut = cut_of(tensor)
-        return cut.in_whole(self.own_shard(tensor)) if cut else self.own_shard(tensor)
+        cut = shard_spec_of(tensor)
+        return cut.in_full_tensor(self.own_shard(tensor)) if cut else self.own_shard(tensor)
 
     def unsharded(self, tensor: Tensor) -> Tensor:
         """As `whole`, within what this tensor rank has."""

@@ -10,10 +10,10 @@ from torch import Tensor, optim
 from torch.optim import Optimizer
 
 from optforge.errors import RecipeError, first_line
+from optforge.optim.adamw_8bit import AdamW8bit
+from optforge.optim.joint import JointOptimizer
+from optforge.optim.muon import Muon
 from optforge.runtime import private
-from optforge.techniques.optimizers.adamw_8bit import AdamW8bit
-from optforge.techniques.optimizers.joint import JointOptimizer
-from optforge.techniques.optimizers.muon import Muon
 
 _ELEMENTWISE = (
     *(optim.SGD, optim.Adam, optim.AdamW, optim.Adagrad, optim.Adamax, optim.NAdam),
@@ -97,11 +97,11 @@ def check_survives_sharding(
             )
 
 
-def check_survives_cuts(optimizer: Optimizer, names: Mapping[Tensor, str], device: torch.device) -> None:
+def check_survives_tensor_sharding(optimizer: Optimizer, names: Mapping[Tensor, str], device: torch.device) -> None:
     """To an optimizer, a tensor rank's part of a weight is a weight of its own."""
     if isinstance(optimizer, JointOptimizer):
         for member in optimizer.members:
-            check_survives_cuts(member, names, device)
+            check_survives_tensor_sharding(member, names, device)
         return
     trained = {weight: names[weight] for weight in parameters_of(optimizer) if weight in names}
     try:

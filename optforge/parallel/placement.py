@@ -13,12 +13,12 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from optforge.errors import RecipeError
-from optforge.parallel.cuts import MARK, Cut
+from optforge.parallel.tensor.shard_spec import MARK, ShardSpec
 from optforge.runtime import private
 from optforge.runtime.world import World, tracing_alone
 from optforge.techniques.cpu.heap import return_freed_memory
 from optforge.techniques.huggingface import initialise, pretrained_parts
-from optforge.techniques.quantization.packed_weights import BLOCK, Packing
+from optforge.techniques.quantization.quantized_weights import BLOCK, QuantizedLayout
 
 HALVES = (torch.bfloat16, torch.float16)
 _ROWS_SAMPLED = 64
@@ -39,8 +39,8 @@ class Placement:
         """Checks that every meta tensor can be loaded, and changes nothing. `outside` is what is not in the model."""
         self.model, self.world, self.outside = model, world, outside
         self.casts: dict[int, torch.dtype] = {}
-        self.packings: dict[int, Packing] = {}
-        self.cuts: dict[int, Cut] = {}
+        self.quantized_layouts: dict[int, QuantizedLayout] = {}
+        self.cuts: dict[int, ShardSpec] = {}
         self.optimizer: Any = None  # whose state is cut with its weights
         self.fingerprints: dict[str, int] = {}  # of the frozen weights as they came, by name
         self.checksums: dict[str, int] = {}  # likewise
@@ -93,7 +93,7 @@ class Placement:
                 continue
             self._placed.add(id(tensor))
             dtype, device = self.casts.get(id(tensor), tensor.dtype), self.world.device
-            read, packing = self._readers.pop(id(tensor), None), self.packings.get(id(tensor))
+            read, packing = self._readers.pop(id(tensor), None), self.quantized_layouts.get(id(tensor))
             value = read() if read else tensor.data
             if id(tensor) in self._names and not tensor.requires_grad and not tracing_alone.get():
                 self.fingerprints[self._names[id(tensor)]] = fingerprint_of(value, packing)
@@ -110,7 +110,7 @@ class Placement:
             if tensor.is_leaf:
                 tensor.grad = None
 
-    def _cut(self, weight: Tensor, cut: Cut) -> None:
+    def _cut(self, weight: Tensor, cut: ShardSpec) -> None:
         state = self.optimizer.state.get(weight, {})
         for key, value in state.items():
             if isinstance(value, Tensor) and value.shape == weight.shape:
@@ -138,7 +138,7 @@ class Placement:
         self.place([*self.model.parameters(), *self.model.buffers(), *self.outside])
 
 
-def fingerprint_of(weight: Tensor, packing: Packing | None = None) -> int:
+def fingerprint_of(weight: Tensor, packing: QuantizedLayout | None = None) -> int:
     """Tells one model's weight from another's by a sample, whichever precision it was loaded in."""
     if weight.layout != torch.strided or not weight.numel():
         return 0

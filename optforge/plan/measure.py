@@ -12,11 +12,11 @@ import torch
 from optforge.api import apply_recipe
 from optforge.errors import RecipeError
 from optforge.estimate.workload import Batch, Workload
-from optforge.launch.launcher import RankDiedError, launch
 from optforge.recipe.layout import Layout
 from optforge.recipe.recipe import Recipe, runs_alone
 from optforge.runtime.clock import time_ms
 from optforge.runtime.devices import pick_device, synchronize
+from optforge.runtime.launcher import RankDiedError, launch
 from optforge.runtime.memory import is_out_of_memory, track_memory
 from optforge.runtime.quiet import no_logging
 from optforge.runtime.trees import map_tensors

@@ -161,11 +161,11 @@ def _space(workload: Workload, recipe: Recipe, fixed: set[str], allow_lossy: boo
 
 
 def _size_of(probe: TracedStep, samples: int, workload: Workload) -> ModelSize:
-    course, weights = probe.course, probe.course.weights.values()
+    replay, weights = probe.replay, probe.replay.weights.values()
     trained, frozen = (sum(each.numel for each in weights if each.trainable == trains) for trains in (True, False))
-    state = sum(course.bytes_by_weight("optimizer_state").values()) / 4
+    state = sum(replay.bytes_by_weight("optimizer_state").values()) / 4
     real = float(workload.lengths.real.mean()) / workload.lengths.seq_len if workload.lengths else 1
-    return ModelSize(trained, frozen, state, real * course.matmul_flops / samples, probe.tokens / samples)
+    return ModelSize(trained, frozen, state, real * replay.matmul_flops / samples, probe.tokens / samples)
 
 
 def _family(recipe: Recipe) -> Recipe:

@@ -14,13 +14,13 @@ from optforge.estimate.estimator import Estimator
 from optforge.estimate.simulated_step import SimulatedStep
 from optforge.estimate.size_search import largest_fitting
 from optforge.plan.candidates import Candidate
-from optforge.plan.sketch import Sketch
+from optforge.plan.lower_bound import LowerBound
 from optforge.plan.space import Space, varied
 from optforge.recipe.layout import Layout
 from optforge.recipe.options.checkpointing import Checkpointing
 from optforge.recipe.recipe import Recipe, overrides_of
 from optforge.reporting.progress import Show
-from optforge.tracing.course import Course
+from optforge.tracing.step_replay import StepReplay
 from optforge.training.micro_batches import micro_batch_size
 
 _PLAINER_WINS = 0.002  # for each override, so that a tie goes to the plainer recipe
@@ -49,7 +49,7 @@ class Search:
         self._excesses: dict[tuple[Recipe, bool], float] = {}
         self._gain = 1 if estimator.on_gpu else _CACHE_GAIN
         self._top = 1
-        self._sketch = Sketch(estimator, space, ranks, self._scaled_step)
+        self._sketch = LowerBound(estimator, space, ranks, self._scaled_step)
         self._like = -(-space.batch_size // ranks)  # the micro-batch whose traces are scaled
         if estimator.on_gpu and space.size:
             self._like = min(space.batch_size, math.ceil(_TOKENS_FOR_FULL_SPEED / space.size.tokens))
@@ -267,15 +267,15 @@ def _compile_s(step: SimulatedStep) -> float:
         return 0.0
     traced, by_block = step.simulation.traced, step.simulation.recipe.compile_mode.by_block
     if (key := ("compile", by_block, traced.repeats)) not in traced.costs:
-        traced.costs[key] = _COMPILE_START_S + _COMPILE_OPERATOR_S * _operators_compiled(traced.course, by_block)
+        traced.costs[key] = _COMPILE_START_S + _COMPILE_OPERATOR_S * _operators_compiled(traced.replay, by_block)
     return traced.costs[key]
 
 
-def _operators_compiled(course: Course, by_block: bool) -> int:
-    trace, operators = course.trace, defaultdict(list)
+def _operators_compiled(replay: StepReplay, by_block: bool) -> int:
+    trace, operators = replay.trace, defaultdict(list)
     by_block = by_block and bool(trace.blocks)
     for event in trace.events:
         if event.phase != "update" and not event.is_view and (not by_block or trace.calls[event.call] in trace.blocks):
             operators[event.call].append(event.op.name)
     kinds = {frozenset(names): len(names) for names in operators.values()}
-    return sum(kinds.values()) if by_block else sum(len(operators[call]) for call, _ in course.order)
+    return sum(kinds.values()) if by_block else sum(len(operators[call]) for call, _ in replay.order)

@@ -10,8 +10,8 @@ from optforge.errors import RecipeError
 from optforge.recipe.hardware import Hardware
 from optforge.recipe.layout import Layout
 from optforge.recipe.options.checkpointing import Checkpointing
+from optforge.recipe.options.model_parallel import model_parallel_options
 from optforge.recipe.options.option import Machine, PlanScope
-from optforge.recipe.options.sharing import sharing_options
 from optforge.recipe.recipe import Recipe, check_hardware, options_of
 from optforge.training.micro_batches import micro_batch_size
 
@@ -44,7 +44,9 @@ class Space:
         scope = PlanScope(hardware.machine, ranks, self.allow_lossy, self.keeps_split, self.can_capture, self.is_survey)
         scope = scope._replace(is_mostly_frozen=bool(self.size and self.size.frozen > self.size.trained))
         offered: dict[str, Any] = {group: each.plan_options(scope) for group, each in options_of(self.base).items()}
-        offered |= sharing_options(scope, hardware.gpus_per_node, self.batch_size, self.size.tokens if self.size else 0)
+        offered |= model_parallel_options(
+            scope, hardware.gpus_per_node, self.batch_size, self.size.tokens if self.size else 0
+        )
         free = {key: values for key, values in offered.items() if values and key not in {*self.fixed, "checkpointing"}}
         refusals: list[RecipeError] = []
 
@@ -98,7 +100,9 @@ def _is_distinct(recipe: Recipe, layout: Layout) -> bool:
         return not sharding.is_on
     if layout.pipeline == 1:
         return not sharding.is_hybrid or min(layout.shard, layout.replicate) > 1
-    return sharding.keeps_whole or sharding.frees_after_forward if layout.weight_ranks > 1 else not sharding.is_on
+    return (
+        sharding.keeps_full_weights or sharding.frees_after_forward if layout.weight_ranks > 1 else not sharding.is_on
+    )
 
 
 def varied(recipe: Recipe, **changes: Any) -> Recipe | None:

@@ -285,7 +285,7 @@ def parse_job(config: Mapping[str, Any], in_sweep: bool = False, given: Collecti
     elif not runs_alone(job.recipe):
         plain = (
             "tensor_parallel=1 and context_parallel=1"
-            if job.recipe.shares_samples
+            if job.recipe.is_model_parallel
             else "sharding=none and pipeline=none"
         )
         raise RecipeError(f"task={job.task} runs on one device. Use {plain}.")

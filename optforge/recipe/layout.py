@@ -32,7 +32,7 @@ class Layout(NamedTuple):
             raise RecipeError(f"{least._keys()} uses {each} of {ranks} ranks. Add sharding=ddp, or use {each}.")
         if not sharding.is_on and ranks > each:
             raise RecipeError(f"sharding=none runs on one rank, not {ranks}. Use sharding=ddp, or one rank.")
-        shard = 1 if sharding.keeps_whole else data_ranks
+        shard = 1 if sharding.keeps_full_weights else data_ranks
         if sharding.is_hybrid:  # over a node's ranks, or over half of them if there is one node
             on_one_node = data_ranks // 2 if ranks >= 4 and data_ranks % 2 == 0 else data_ranks
             on_several = ranks_per_node if ranks_per_node and ranks_per_node < ranks else None

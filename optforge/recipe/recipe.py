@@ -12,12 +12,12 @@ from optforge.recipe.options.checkpointing import Checkpointing
 from optforge.recipe.options.compile_mode import CompileMode
 from optforge.recipe.options.cuda_graphs import CudaGraphs
 from optforge.recipe.options.fusion import Fusion
+from optforge.recipe.options.model_parallel import model_parallel_refusals
 from optforge.recipe.options.option import Machine, Option, Tolerance
 from optforge.recipe.options.pipeline import Pipeline
 from optforge.recipe.options.precision import Precision
 from optforge.recipe.options.quantization import Quantization
 from optforge.recipe.options.sharding import Sharding
-from optforge.recipe.options.sharing import sharing_refusals
 from optforge.recipe.schema import Count, Positive, parse
 
 
@@ -49,7 +49,7 @@ class Recipe:
         for option in options_of(self).values():
             for refusal in option.refusals(self):
                 raise RecipeError(refusal)
-        for refusal in sharing_refusals(self):
+        for refusal in model_parallel_refusals(self):
             raise RecipeError(refusal)
         if self.memory_limit_gb and self.micro_batch != "auto":
             raise RecipeError(
@@ -68,7 +68,14 @@ class Recipe:
         return parse(cls, values)
 
     @property
-    def shares_samples(self) -> bool:
+    def uses_ddp(self) -> bool:
+        """Context ranks each hold all the weights, so DDP sums their gradients even under sharding=none."""
+        if self.pipeline.is_on or self.sharding.zero_stage or self.sharding.uses_fsdp:
+            return False
+        return self.sharding.is_on or self.context_parallel > 1
+
+    @property
+    def is_model_parallel(self) -> bool:
         """Whether several ranks compute each layer of a sample together."""
         return self.tensor_parallel * self.context_parallel > 1
 
@@ -113,7 +120,7 @@ def for_frozen_model(recipe: Recipe) -> Recipe:
 
 
 def runs_alone(recipe: Recipe) -> bool:
-    return not (recipe.sharding.is_on or recipe.pipeline.is_on or recipe.shares_samples)
+    return not (recipe.sharding.is_on or recipe.pipeline.is_on or recipe.is_model_parallel)
 
 
 def keys_set_in(recipe: Recipe) -> set[str]:

@@ -11,17 +11,17 @@ import torch
 
 from optforge.data.loader import training_order
 from optforge.data.samples import Samples
+from optforge.generation.decoders import can_decode, decoding_obstacle, make_decoder
+from optforge.generation.gpt_decoder import Sampling
+from optforge.generation.inference import Inference
 from optforge.jobs.context import Context
-from optforge.jobs.decoders import can_decode, decoding_obstacle, make_decoder
 from optforge.jobs.metrics import WARM_UP_STEPS, ceiling, flops_per_token, memory_figures, profiled, stage_figures
-from optforge.models.built import Built
-from optforge.models.decoding import Sampling
+from optforge.models.bundle import ModelBundle
 from optforge.runtime.clock import median_and_spread, time_ms
 from optforge.runtime.devices import synchronize
 from optforge.runtime.memory import track_memory
 from optforge.runtime.trees import as_arguments
 from optforge.techniques.graphs import graphed
-from optforge.training.inference import Inference
 from optforge.training.micro_batches import MicroBatch
 from optforge.training.step_log import tokens_in
 
@@ -30,20 +30,20 @@ PROMPT_TOKENS = 8
 
 def run_task(context: Context) -> None:
     settings = context.job.bench
-    built = context.build_model()
-    samples, validation = context.build_data(built)
+    bundle = context.build_model()
+    samples, validation = context.build_data(bundle)
     assert samples is not None
-    context.describe(built)
-    bench = _Bench(context, samples, flops_per_token(context, built, samples.batch([0] * 2)))
+    context.describe(bundle)
+    bench = _Bench(context, samples, flops_per_token(context, bundle, samples.batch([0] * 2)))
     if validation is not None and context.job.eval_batches != 0:
-        with context.apply(built, 1, validation) as run:
+        with context.apply(bundle, 1, validation) as run:
             bench.metrics["val_loss"] = run.evaluate(context.validation_batches(validation)).loss.item()
         del run
-    on_meta, decodes = built.weights is not None, can_decode(built)
-    if decodes and (obstacle := decoding_obstacle(built, context.job.recipe, context.world.device)):
+    on_meta, decodes = bundle.weights is not None, can_decode(bundle)
+    if decodes and (obstacle := decoding_obstacle(bundle, context.job.recipe, context.world.device)):
         decodes = False
         context.say(f"No decoding figures: {obstacle}")
-    del built
+    del bundle
     for size in settings.train_batches:
         bench.train(size)
         bench.report()
@@ -105,15 +105,15 @@ class _Bench:
             self._record("train_mfu", size, [ms_at_peak / ms for ms in times])
 
     def forward(self) -> None:
-        size, built = self.job.batch_size, self._fresh()
+        size, bundle = self.job.batch_size, self._fresh()
         self.context.say(f"Forward pass at batch {size}")
         inputs, _ = self.samples.batch([index % len(self.samples) for index in range(size)])
-        with Inference(built.model, self.job.recipe, self.device) as inference, inference.running():
+        with Inference(bundle.model, self.job.recipe, self.device) as inference, inference.running():
             floats = inference.dtypes.storage
             inputs = MicroBatch(inputs, None, 0, 0).to(self.device, None if floats == torch.float32 else floats).inputs
             args, kwargs = as_arguments(inputs)
             started = time.perf_counter()
-            model = graphed(built.model, inputs) if inference.captures else built.model
+            model = graphed(bundle.model, inputs) if inference.captures else bundle.model
 
             def call() -> None:
                 inference.start_call()
@@ -124,16 +124,16 @@ class _Bench:
         self.metrics["forward_latency_ms"], self.spread["forward_latency_ms"] = median_and_spread(times)
 
     def decode(self, size: int) -> None:
-        built, count = self._fresh(), self.job.bench.new_tokens
+        bundle, count = self._fresh(), self.job.bench.new_tokens
         self.context.say(f"Decoding at batch {size}")
         generator = torch.Generator().manual_seed(self.job.seed)
-        prompts = torch.randint(built.interface.vocab_size or 256, (size, PROMPT_TOKENS), generator=generator).tolist()
-        with Inference(built.model, self.job.recipe, self.device, decoding_rows=size) as inference:
-            decode = make_decoder(built, inference, prompts, count, Sampling())
+        prompts = torch.randint(bundle.interface.vocab_size or 256, (size, PROMPT_TOKENS), generator=generator).tolist()
+        with Inference(bundle.model, self.job.recipe, self.device, decoding_rows=size) as inference:
+            decode = make_decoder(bundle, inference, prompts, count, Sampling())
             steps = iter(range(8))
             self._warm_up(f"decode_{size}", lambda: decode(lambda _: next(steps, None) is None), 1)
             times = time_ms(lambda: decode(lambda _: False), self.device, self.job.bench.repeats)
-            weight_bytes = sum(weight.nbytes for weight in built.model.parameters())
+            weight_bytes = sum(weight.nbytes for weight in bundle.model.parameters())
         self._record("decode_tokens_per_s", size, [size * count * 1e3 / ms for ms in times])
         self._record("decode_gb_per_s", size, [weight_bytes * count / ms / 1e6 for ms in times])
 
@@ -146,7 +146,7 @@ class _Bench:
         warmup_s = sum(self.metrics["warmup_parts_s"].values())
         self.context.report(metrics={**self.metrics, "warmup_s": warmup_s, "spread": dict(self.spread)})
 
-    def _fresh(self) -> Built:
+    def _fresh(self) -> ModelBundle:
         gc.collect()
         torch.cuda.empty_cache()
         return self.context.build_model()

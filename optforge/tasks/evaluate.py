@@ -1,6 +1,6 @@
 """task=evaluate."""
 
-from optforge.data.labels import known_names
+from optforge.data.records.labels import known_names
 from optforge.data.samples import Samples
 from optforge.data.summary import short_form
 from optforge.errors import RecipeError
@@ -12,22 +12,22 @@ from optforge.training.step_log import StepLog, labels_in
 
 
 def run_task(context: Context) -> None:
-    built = context.build_model()
-    train, validation = context.build_data(built)
+    bundle = context.build_model()
+    train, validation = context.build_data(bundle)
     if validation is None:
         raise RecipeError("task=evaluate has no validation data. Set data.val_path.")
-    _check_classes(validation, built.interface, has_train=train is not None)
-    context.describe(built)
+    _check_classes(validation, bundle.interface, has_train=train is not None)
+    context.describe(bundle)
     for line in short_form(None, validation):
         context.say(line)
-    with context.apply(built, 1, validation) as run:
+    with context.apply(bundle, 1, validation) as run:
         log, labels = StepLog(trainer_of(run).updater, lambda row: context.emit({"row": row})), list[int]()
         figures = log.validated(context.validate(run, validation, lambda batch: labels.append(labels_in(*batch))))
         batches = context.batches_to_validate(is_last=True)
         sizes = [len(part) for part in parts_of(validation).values()]
         counted = sum(min(size, (batches or size) * context.job.batch_size) for size in sizes)
         figures["val_samples"], tokens = counted, ""
-        if built.interface.objective in ("causal", "masked", "seq2seq"):
+        if bundle.interface.objective in ("causal", "masked", "seq2seq"):
             figures["val_tokens"] = sum(context.mesh.data_group.gather(sum(labels)))
             tokens = f", with a loss on {figures['val_tokens']:,} tokens"
         context.say(f"Validated on {counted:,} of {len(validation):,} samples{tokens}.")

@@ -9,11 +9,11 @@ from safetensors import SafetensorError
 
 from optforge.checkpoint.folder import draft_of
 from optforge.errors import RecipeError, TrainingStoppedError, first_line
+from optforge.generation.continuations import stop_ids_of
 from optforge.jobs.context import Context
-from optforge.jobs.continuations import stop_ids_of
 from optforge.models.adapters import checksums, export_adapter, merge_adapters
 from optforge.models.build import adapt, build_source
-from optforge.models.exporters import export_whole
+from optforge.models.exporters import export_full
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -29,21 +29,21 @@ def run_task(context: Context) -> None:
         raise RecipeError("task=export holds the whole model on the CPU. Use model.meta=false.")
     checkpoint, as_adapter = context.stored_weights, job.model.lora is not None and not job.export.merge
     context.seed_model()
-    built = build_source(job.model)
-    source = checksums(built.model) if as_adapter else {}
-    adapt(built, job.model, checkpoint, rounds_base=job.export.base == "trained")
-    context.recall_training(built)
-    if built.interface.tokenizer and built.interface.objective in ("causal", "seq2seq"):
+    bundle = build_source(job.model)
+    source = checksums(bundle.model) if as_adapter else {}
+    adapt(bundle, job.model, checkpoint, rounds_base=job.export.base == "trained")
+    context.recall_training(bundle)
+    if bundle.interface.tokenizer and bundle.interface.objective in ("causal", "seq2seq"):
         with suppress(RecipeError):  # a missing tokenizer is told as it is written
-            built.stop_ids = stop_ids_of(built, built.interface.tokenizer(), built.answers)
+            bundle.stop_ids = stop_ids_of(bundle, bundle.interface.tokenizer(), bundle.answers)
     if job.export.merge:
-        merge_adapters(built)
+        merge_adapters(bundle)
     draft, dtype = draft_of(folder), _DTYPES.get(job.export.dtype)
     try:
         shutil.rmtree(draft, ignore_errors=True)
         draft.mkdir(parents=True)
         written = (
-            export_adapter(built, source, draft, folder, dtype) if as_adapter else export_whole(built, draft, dtype)
+            export_adapter(bundle, source, draft, folder, dtype) if as_adapter else export_full(bundle, draft, dtype)
         )
         draft.rename(folder)
     except (OSError, SafetensorError) as error:

@@ -1,19 +1,19 @@
 """task=generate."""
 
 from optforge.errors import RecipeError
+from optforge.generation.continuations import Continuations
+from optforge.generation.inference import Inference
 from optforge.jobs.context import Context
-from optforge.jobs.continuations import Continuations
 from optforge.runtime.clock import median_and_spread
-from optforge.training.inference import Inference
 
 
 def run_task(context: Context) -> None:
-    job, built = context.job, context.build_model()
-    if built.weights:
+    job, bundle = context.job, context.build_model()
+    if bundle.weights:
         raise RecipeError("task=generate needs a model that is not on meta. Use model.meta=false.")
-    prompts = Continuations(context, built)
-    with Inference(built.model, job.recipe, context.world.device, decoding_rows=len(prompts.ids)) as inference:
-        stream, applied = prompts.decode(built, inference, live=True), inference.applied
+    prompts = Continuations(context, bundle)
+    with Inference(bundle.model, job.recipe, context.world.device, decoding_rows=len(prompts.ids)) as inference:
+        stream, applied = prompts.decode(bundle, inference, live=True), inference.applied
     texts = stream.texts
     for prompt, text in zip(job.generate.prompts[1:], texts[1:], strict=True):
         context.say(f"\n{prompt}{prompts.separator}{text}")

@@ -1,18 +1,18 @@
 """task=inspect."""
 
-from optforge.data.packing import PackedRows
 from optforge.data.preview import CLOSE, OPEN, preview
 from optforge.data.samples import Part
 from optforge.data.summary import figures, long_form, short_form
+from optforge.data.tokens.packing import PackedRows
 from optforge.jobs.context import Context
 from optforge.jobs.feeds import parts_of
 
 
 def run_task(context: Context) -> None:
     job = context.job
-    built = context.build_model(weightless=True)
-    interface = built.interface
-    train, validation = context.build_data(built)
+    bundle = context.build_model(weightless=True)
+    interface = bundle.interface
+    train, validation = context.build_data(bundle)
     sources = [part for split in (train, validation) if split for part in parts_of(split).values()]
     parts = [part.records if isinstance(part, PackedRows) else part for part in sources]
     wholes = list(dict.fromkeys(part.whole if isinstance(part, Part) else part for part in parts if part))

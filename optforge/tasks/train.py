@@ -3,28 +3,28 @@
 import time
 from contextlib import ExitStack
 
-from optforge.data.packing import PackedRows
 from optforge.data.samples import Batch, Samples
 from optforge.data.summary import figures, short_form
+from optforge.data.tokens.packing import PackedRows
 from optforge.errors import RecipeError
 from optforge.jobs.checkpointer import Checkpointer
 from optforge.jobs.context import Context
 from optforge.jobs.metrics import WARM_UP_STEPS, ceiling, flops_per_token
 from optforge.jobs.sample_texts import SampleTexts
 from optforge.jobs.training_loop import TrainingLoop
-from optforge.models.built import Built
+from optforge.models.bundle import ModelBundle
 from optforge.recipe.defaults import PEFT_ALPHA, steps_for
 
 
 def run_task(context: Context) -> None:
     with ExitStack() as closing:
         checkpointer = Checkpointer(context, closing)
-        built = context.build_model()
-        samples, validation = context.build_data(built)
+        bundle = context.build_model()
+        samples, validation = context.build_data(bundle)
         job = context.job
         assert samples is not None
         steps = _total_steps(context, checkpointer, len(samples))
-        context.describe(built)
+        context.describe(bundle)
         for line in short_form(samples, validation):
             context.say(line)
         context.report(data=figures(samples, validation))
@@ -35,13 +35,13 @@ def run_task(context: Context) -> None:
                     f"{'early_stop' if job.early_stop.patience else 'save.best'} needs validation data. {fix}"
                 )
             context.say(f"There is no validation data. {fix}")
-        _tell_settings(context, built, steps, len(samples))
-        flops = flops_per_token(context, built, _unpacked(samples))
-        texts = SampleTexts(context, built, samples.facts) if job.generate.at_eval else None
+        _tell_settings(context, bundle, steps, len(samples))
+        flops = flops_per_token(context, bundle, _unpacked(samples))
+        texts = SampleTexts(context, bundle, samples.facts) if job.generate.at_eval else None
 
         started = time.perf_counter()
-        run = closing.enter_context(context.apply(built, steps, samples))
-        progress = checkpointer.restore(run, built, samples, steps)
+        run = closing.enter_context(context.apply(bundle, steps, samples))
+        progress = checkpointer.restore(run, bundle, samples, steps)
         validation = validation if job.eval_batches != 0 else None
         loop = TrainingLoop(context, run, checkpointer, progress, samples, validation, steps, texts)
         set_up_s = time.perf_counter() - started
@@ -84,7 +84,7 @@ def _total_steps(context: Context, checkpointer: Checkpointer, samples: int) -> 
     return steps
 
 
-def _tell_settings(context: Context, built: Built, steps: int, samples: int) -> None:
+def _tell_settings(context: Context, bundle: ModelBundle, steps: int, samples: int) -> None:
     """A fine-tune chooses much by itself, so it shows all of that in one line. results.json gets the values too."""
     job = context.job
     counts = {"steps": steps, "seq_len": job.seq_len}
@@ -103,6 +103,6 @@ def _tell_settings(context: Context, built: Built, steps: int, samples: int) -> 
     ]
     if isinstance(job.model.lora, dict):
         settings.append(f"lora_alpha={job.model.lora.get('lora_alpha', PEFT_ALPHA)}")
-    if job.splits_by_tokens and built.interface.objective != "image":
-        settings.append(f"{context.token_budget(built):,} tokens a micro-batch")
+    if job.splits_by_tokens and bundle.interface.objective != "image":
+        settings.append(f"{context.token_budget(bundle):,} tokens a micro-batch")
     context.say(f"Settings: {', '.join(settings)}")

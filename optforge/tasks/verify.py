@@ -16,14 +16,14 @@ _CHECKS_KEPT = 20
 
 def run_task(context: Context) -> None:
     job, steps = context.job, context.job.verify.steps
-    built = context.build_model()
-    samples, _ = context.build_data(built)
+    bundle = context.build_model()
+    samples, _ = context.build_data(bundle)
     assert samples is not None
-    context.describe(built)
+    context.describe(bundle)
     order = training_order(len(samples), job.batch_size, steps * job.batch_size, job.seed)
     batches = [samples.batch(rows) for rows in order]
-    options = {"loss_fn": built.loss_fn, "scheduler": lambda optimizer: context.make_scheduler(optimizer, steps)}
-    del built
+    options = {"loss_fn": bundle.loss_fn, "scheduler": lambda optimizer: context.make_scheduler(optimizer, steps)}
+    del bundle
 
     def on_meta() -> tuple[nn.Module, Any]:
         empty = context.build_model()

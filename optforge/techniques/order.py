@@ -10,7 +10,7 @@ from optforge.techniques.graphs import CUDA_GRAPHS
 from optforge.techniques.hub_kernels import HUB_KERNELS
 from optforge.techniques.precision.casting import PRECISION
 from optforge.techniques.precision.float8 import FLOAT8
-from optforge.techniques.quantization.packed_linear import QUANTIZATION
+from optforge.techniques.quantization.quantized_linear import QUANTIZATION
 from optforge.techniques.rotary_scaling import ROTARY_SCALING
 from optforge.techniques.splitting import SPLITTING
 from optforge.techniques.unpad.unpadding import UNPAD

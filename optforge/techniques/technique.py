@@ -68,9 +68,11 @@ class Transformed:
     vocabulary_loss: Any = None
     unpadding: Any = None
     float8: Any = None
-    cuts: dict[str, Any] = field(default_factory=dict)  # the `Cut` of each weight that tensor ranks share, by its name
-    shared_head: Any = None  # with its `LossShards`, if ranks share each sample
-    quantized: dict[str, Any] = field(default_factory=dict)  # the `Packing` of each such weight, by its name
+    cuts: dict[str, Any] = field(
+        default_factory=dict
+    )  # the `ShardSpec` of each weight that tensor ranks share, by its name
+    vocab_parallel_head: Any = None  # with its `LossShards`, if ranks share each sample
+    quantized: dict[str, Any] = field(default_factory=dict)  # the `QuantizedLayout` of each such weight, by its name
     checkpointed: dict[nn.Module, Any] = field(default_factory=dict)
     compiled: Compiled = field(default_factory=Compiled)
 

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from optforge.tracing.course import Course
 from optforge.tracing.operator_costs import scratch_on_gpu
 from optforge.tracing.operators import Op
 from optforge.tracing.repeats import WHOLE, Repeats
+from optforge.tracing.step_replay import StepReplay
 from optforge.tracing.trace import StepTrace
 
 
@@ -29,5 +29,5 @@ class TracedStep:
     costs: dict[Any, Any] = field(default_factory=dict)  # of its segments, for each cost model
 
     @functools.cached_property
-    def course(self) -> Course:
-        return Course(self.trace, self.repeats, self.scratch)
+    def replay(self) -> StepReplay:
+        return StepReplay(self.trace, self.repeats, self.scratch)

@@ -7,14 +7,19 @@ from typing import Any
 import torch
 from torch import nn
 
+from optforge.checkpoint.full_weights import FullWeights, plain_twin
 from optforge.checkpoint.weight_files import Source, list_weights
 from optforge.errors import RecipeError
+from optforge.optim.adamw_8bit import AdamW8bit
+from optforge.optim.joint import members_of
+from optforge.optim.muon import Muon
+from optforge.optim.stochastic_rounding import WidenedStep
 from optforge.parallel.backend import AsGathered, Backend, Setup
-from optforge.parallel.lockstep import Lockstep
+from optforge.parallel.backends import make_backend
 from optforge.parallel.mesh import Mesh
 from optforge.parallel.optimizers import parameters_of
-from optforge.parallel.parallelisms import parallelism_of
 from optforge.parallel.placement import Placement
+from optforge.parallel.sync.lockstep import Lockstep
 from optforge.recipe.layout import Layout
 from optforge.recipe.recipe import Recipe, check_hardware, runs_alone
 from optforge.runtime.devices import machine_of
@@ -22,23 +27,18 @@ from optforge.runtime.world import World, launched_ranks, tracing_alone
 from optforge.techniques.blocks import Blocks, find_blocks
 from optforge.techniques.fusions.switches import fuse_optimizer
 from optforge.techniques.huggingface import causal_part
-from optforge.techniques.optimizers.adamw_8bit import AdamW8bit
-from optforge.techniques.optimizers.joint import members_of
-from optforge.techniques.optimizers.muon import Muon
 from optforge.techniques.order import TECHNIQUES
 from optforge.techniques.technique import Transformed
 from optforge.techniques.unpad.unpadding import Unpadding
 from optforge.training import validation
 from optforge.training.captured import CapturedStep
 from optforge.training.micro_batches import CountFn, Sizer, SplitFn, Splitter
-from optforge.training.neighbours import Neighbours
+from optforge.training.other_runs import OtherRuns
 from optforge.training.passes import Passes
 from optforge.training.run import Run
-from optforge.training.stochastic_rounding import WidenedStep
 from optforge.training.trainer import Trainer
 from optforge.training.update import Updater
 from optforge.training.user_logger import open_log
-from optforge.training.whole_weights import WholeWeights, plain_twin
 
 
 def assemble(
@@ -76,7 +76,7 @@ def assemble(
         placement.keep_frozen_as_stored()
 
     with target.patches.undone_on_error():
-        sharing = _share_samples(target, mesh, tensor_plan) if recipe.shares_samples else None
+        sharing = _share_samples(target, mesh, tensor_plan) if recipe.is_model_parallel else None
         for technique in TECHNIQUES:
             technique.apply(target)
         if sharing:
@@ -84,10 +84,10 @@ def assemble(
         placement.cuts = {id(model.get_parameter(name)): cut for name, cut in target.cuts.items()}
         placement.optimizer = optimizer
         placement.casts = target.dtypes.casts
-        placement.packings = {id(model.get_parameter(name)): each for name, each in target.quantized.items()}
+        placement.quantized_layouts = {id(model.get_parameter(name)): each for name, each in target.quantized.items()}
         setup = Setup(target, mesh, Lockstep(mesh.stage_group), placement, sharing)
         stands_in = tracing_alone.get() and recipe.gathers_in_half
-        backend = AsGathered(setup) if stands_in else parallelism_of(spread).apply(setup)
+        backend = AsGathered(setup) if stands_in else make_backend(spread, setup)
         captures = recipe.cuda_graphs.is_on
         if fused := any([_prepare(member, backend) for member in members_of(optimizer)]):  # noqa: C419
             target.note_fusion("optimizer")
@@ -95,7 +95,7 @@ def assemble(
         sizes = sizer if recipe.micro_batch in ("auto", None) else recipe.micro_batch
         split = Splitter(sizes, loss_fn, count_fn, split_fn, causal_part(model) is not None, mesh.layout.pipeline)
         updater = Updater(backend, scheduler, fused)
-        passes = Passes(backend, loss_fn, Neighbours(updater))
+        passes = Passes(backend, loss_fn, OtherRuns(updater))
         if sharing:
             sharing.after_backend(lambda: updater.steps)
         for member in members_of(optimizer) if recipe.precision.rounds_stochastically else ():
@@ -109,7 +109,7 @@ def assemble(
                 trainer.prepare(mesh.all_ranks.broadcast(split(*sample)))
         captured = CapturedStep(trainer, fused) if captures else None
         log = open_log(logger, updater, target.patches)
-        whole = WholeWeights(backend, twin)
+        whole = FullWeights(backend, twin)
         validation.models_in_use.add(model)
         target.patches.callback(validation.models_in_use.discard, model)
     return Run(trainer, captured, log, whole)
@@ -137,10 +137,10 @@ def _freeze(model: nn.Module, recipe: Recipe) -> None:
 
 
 def _share_samples(target: Transformed, mesh: Mesh, plan: Mapping[str, Any] | None) -> Any:
-    from optforge.parallel.sharing.shared_samples import SharedSamples  # torch's tensor package takes a second
+    from optforge.parallel.model_parallel.apply import ModelParallel  # torch's tensor package takes a second
 
     target.unpadding = Unpadding(target)  # while the model is as the user made it
-    return SharedSamples(target, mesh, plan)
+    return ModelParallel(target, mesh, plan)
 
 
 def _outside_model(model: nn.Module, optimizer: torch.optim.Optimizer, loss_fn: Any) -> list[torch.Tensor]:

@@ -6,11 +6,11 @@ from collections.abc import Callable
 from torch import nn
 
 from optforge.errors import RecipeError
-from optforge.parallel.batch_norm import batch_norms, uses_batch_statistics
+from optforge.losses.normalizer import LossNormalizer
+from optforge.parallel.sync.batch_norm import batch_norms, uses_batch_statistics
 from optforge.runtime.randomness import random_state, set_random_state
 from optforge.runtime.world import tracing_alone
 from optforge.training.passes import Passes
-from optforge.training.weigher import Weigher
 
 _FIX = "Use micro_batch=null on one rank, or allow_resplit=true to train on each part's own loss."
 
@@ -42,28 +42,28 @@ class Exactness:
                     "checkpointing=full to save memory, or allow_resplit=true to accept that."
                 )
 
-    def can_cache(self, weigher: Weigher) -> bool:
+    def can_cache(self, normalizer: LossNormalizer) -> bool:
         """The run has to be able to call the loss on outputs of its own choosing."""
         has_own_order = self.recipe.pipeline.is_on or self.recipe.cuda_graphs.is_on
-        return not (weigher.is_in_model or has_own_order or tracing_alone.get())
+        return not (normalizer.is_in_model or has_own_order or tracing_alone.get())
 
-    def check_update(self, weigher: Weigher, is_step: bool, is_in_doubt: bool) -> None:
+    def check_update(self, normalizer: LossNormalizer, is_step: bool, is_in_doubt: bool) -> None:
         """Before the gradients are applied. `is_in_doubt` says that a rank has had to guess a term's count."""
-        mismatch = weigher.checks.mismatch
+        mismatch = normalizer.checks.mismatch
         if not self.was_split or not (mismatch or is_in_doubt):
             return
-        if is_step and self.can_cache(weigher):
+        if is_step and self.can_cache(normalizer):
             self.always_caches = mismatch is not None
             raise InexactUpdateError
         if mismatch and self._is_strict:
             in_step = "" if is_step else " As the loss_fn of run.step it would be exact."
             raise RecipeError(f"{mismatch} So micro-batches and ranks would change the update.{in_step} {_FIX}")
 
-    def check_evaluation(self, weigher: Weigher) -> None:
+    def check_evaluation(self, normalizer: LossNormalizer) -> None:
         """An evaluation's batches cannot be read again, so only the later ones are made exact."""
-        if weigher.checks.mismatch and not self.always_caches and self._is_strict:
-            self.always_caches = self.can_cache(weigher)
-            warnings.warn(f"{weigher.checks.mismatch} This evaluation gives the mean of its parts.", stacklevel=2)
+        if normalizer.checks.mismatch and not self.always_caches and self._is_strict:
+            self.always_caches = self.can_cache(normalizer)
+            warnings.warn(f"{normalizer.checks.mismatch} This evaluation gives the mean of its parts.", stacklevel=2)
 
     def snapshot(self) -> Callable[[], None]:
         """Returns what takes back a try at an update: its random numbers, and its changes to buffers."""

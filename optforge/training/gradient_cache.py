@@ -20,15 +20,15 @@ import torch
 from torch import Tensor
 
 from optforge.errors import RecipeError
+from optforge.losses.counts import LossCounts
+from optforge.losses.infer.stand_ins import Part, can_join, joined
+from optforge.losses.rule import Share
+from optforge.losses.scoring import Scored, score, zero_from
 from optforge.runtime.randomness import random_state, set_random_state
 from optforge.runtime.scattered import gathered
 from optforge.runtime.trees import as_arguments, tensors_in, with_tensors
-from optforge.training.loss_counts import LossCounts
-from optforge.training.loss_rule import Share
 from optforge.training.micro_batches import MicroBatch
 from optforge.training.passes import Passes
-from optforge.training.scoring import Scored, score, zero_from
-from optforge.training.stand_ins import Part, can_join, joined
 from optforge.training.update import Updater
 
 BY_GRADIENT_CACHE = "whole batch, by a gradient cache"

@@ -9,24 +9,24 @@ import torch
 from torch import Tensor
 
 from optforge.errors import RecipeError
+from optforge.losses.scoring import zero_from
 from optforge.parallel.backend import Backend
-from optforge.parallel.batch_norm import share_statistics
-from optforge.parallel.buffers import BufferSync
+from optforge.parallel.sync.batch_norm import share_statistics
+from optforge.parallel.sync.buffers import BufferSync
 from optforge.runtime.scattered import gathered
 from optforge.runtime.trees import as_arguments, map_tensors
 from optforge.techniques.attention.masks import known_masks
 from optforge.techniques.huggingface import pretrained_parts
 from optforge.techniques.unpad.unpadding import Unpadding
 from optforge.training.micro_batches import MicroBatch
-from optforge.training.neighbours import Neighbours
-from optforge.training.scoring import zero_from
+from optforge.training.other_runs import OtherRuns
 
 
 class Passes:
     """Owns what surrounds one pass: the device, autocast, the techniques' scopes and the buffers."""
 
-    def __init__(self, backend: Backend, loss_fn: Any, neighbours: Neighbours) -> None:
-        self.neighbours = neighbours
+    def __init__(self, backend: Backend, loss_fn: Any, other_runs: OtherRuns) -> None:
+        self.other_runs = other_runs
         target = backend.target
         self.backend, self.loss_fn, self._marks_steps = backend, loss_fn, target.compiled.inductor_cuda_graphs
         self.model, self.dtypes, self.in_scope = target.model, target.dtypes, target.patches.in_scope
@@ -50,7 +50,7 @@ class Passes:
         self.buffers.had_data |= not micro_batch.padding
         with (
             self._marked(micro_batch),
-            self.neighbours.micro_batch(),
+            self.other_runs.micro_batch(),
             self.buffers.unchanged(with_shared_statistics=False) if micro_batch.padding else nullcontext(),
             known_masks(self.model, micro_batch.inputs, placed.inputs),
             self.unpadding.running(
@@ -74,7 +74,7 @@ class Passes:
         return micro_batch.to(self.dtypes.device, None if self.dtypes.storage == torch.float32 else self.dtypes.storage)
 
     def output(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        self.neighbours.before_call()
+        self.other_runs.before_call()
         with self.in_scope():
             return self.backend.call(lambda: gathered(self._forward(args, kwargs)))
 
@@ -96,12 +96,12 @@ class Passes:
                 self.backend.sharing.check_loss(loss)
             return loss if training else loss.detach()
 
-        self.neighbours.is_scoring = True
+        self.other_runs.is_scoring = True
         try:
             with self.in_scope():
                 return self.backend.call(forward)
         finally:
-            self.neighbours.is_scoring = False
+            self.other_runs.is_scoring = False
 
     def _forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         sharing = self.backend.sharing
@@ -119,7 +119,7 @@ class Passes:
             )
         if self.backend.sharing:
             self.backend.sharing.check_loss(loss)
-        with self.neighbours.backward_pass(), self.in_scope(), torch.autocast(self.dtypes.device.type, enabled=False):
+        with self.other_runs.backward_pass(), self.in_scope(), torch.autocast(self.dtypes.device.type, enabled=False):
             self.backend.backward(loss, last)
 
 

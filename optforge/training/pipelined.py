@@ -7,17 +7,17 @@ import torch
 from torch import Tensor
 
 from optforge.errors import RecipeError
-from optforge.parallel.lockstep import Action, Message
+from optforge.losses.counts import LossCounts
+from optforge.losses.normalizer import LossNormalizer
 from optforge.parallel.pipeline.chunks import MicroBatchWork, Route
 from optforge.parallel.pipeline.stages import PipelineBackend
+from optforge.parallel.sync.lockstep import Action, Message
 from optforge.runtime.trees import as_arguments, signature_of
 from optforge.techniques.fusions.switches import move_step_counts
-from optforge.training.loss_counts import LossCounts
 from optforge.training.micro_batches import MicroBatch, Splitter
 from optforge.training.passes import Passes
 from optforge.training.trainer import DIFFERENT_BATCHES, Trainer
 from optforge.training.update import Updater
-from optforge.training.weigher import Weigher
 
 
 class PipelineTrainer(Trainer):
@@ -70,18 +70,18 @@ class PipelineTrainer(Trainer):
     def _is_whole(self, micro_batches: list[MicroBatch]) -> bool:
         return False
 
-    def _conclude(self, weigher: Weigher, loss_counts: LossCounts, any_met_new_term: bool) -> None:
-        super()._conclude(weigher, loss_counts, any_met_new_term)
+    def _conclude(self, normalizer: LossNormalizer, loss_counts: LossCounts, any_met_new_term: bool) -> None:
+        super()._conclude(normalizer, loss_counts, any_met_new_term)
         if self._last_stage_checks:
-            pipeline_group, checks = self.backend.pipeline_group, weigher.checks
-            found = weigher.description, checks.difference, checks.mismatch
+            pipeline_group, checks = self.backend.pipeline_group, normalizer.checks
+            found = normalizer.description, checks.difference, checks.mismatch
             found = pipeline_group.broadcast(found, pipeline_group.size - 1)
-            weigher.description, checks.difference, checks.mismatch = found
+            normalizer.description, checks.difference, checks.mismatch = found
 
     def _take_totals(self, loss_counts: LossCounts) -> None:
         """From the last stage, which alone sees the loss."""
         pipeline_group = self.backend.pipeline_group
-        has_changed, checks = pipeline_group.exchange(loss_counts.form != self._form, self.weigher.is_checking)[-1]
+        has_changed, checks = pipeline_group.exchange(loss_counts.form != self._form, self.normalizer.is_checking)[-1]
         self._last_stage_checks = bool(checks)
         if has_changed:
             self._form = pipeline_group.broadcast(loss_counts.form, pipeline_group.size - 1)
@@ -93,7 +93,7 @@ class PipelineTrainer(Trainer):
         padding = backend.settings.padded_count(len(micro_batches)) - len(micro_batches)
         self.padded_micro_batches += padding * self.data_group.size
         micro_batches = [*micro_batches, *[replace(micro_batches[-1], padding=True)] * padding]
-        self.weigher.expect(micro_batches)
+        self.normalizer.expect(micro_batches)
         works: list[MicroBatchWork] = []
 
         def find_routes() -> None:

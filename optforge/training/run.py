@@ -10,29 +10,29 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from optforge.checkpoint.full_weights import FullWeights
 from optforge.checkpoint.reader import open_checkpoint
+from optforge.checkpoint.saving import Saver
 from optforge.errors import RecipeError
-from optforge.parallel.lockstep import Action
+from optforge.losses.counts import Evaluation
+from optforge.losses.infer.replay import LossRecording
+from optforge.losses.scoring import as_scored, is_loss
+from optforge.optim.joint import as_given
+from optforge.parallel.sync.lockstep import Action
 from optforge.runtime.trees import tensors_in
-from optforge.techniques.optimizers.joint import as_given
 from optforge.training.captured import CapturedStep
 from optforge.training.gradient_cache import BY_GRADIENT_CACHE
-from optforge.training.loss_counts import Evaluation
-from optforge.training.loss_replay import LossRecording
 from optforge.training.micro_batches import Count, MicroBatch, described, is_count
-from optforge.training.saving import Saver
-from optforge.training.scoring import as_scored, is_loss
 from optforge.training.step_log import StepLog
 from optforge.training.trainer import Trainer
 from optforge.training.update import StepResult
-from optforge.training.whole_weights import WholeWeights
 
 
 class Run:
     """A model and its optimizer under a recipe. `apply_recipe` makes one. Every rank makes the same calls on it."""
 
     def __init__(
-        self, trainer: Trainer, captured: CapturedStep | None, log: StepLog | None, whole: WholeWeights
+        self, trainer: Trainer, captured: CapturedStep | None, log: StepLog | None, whole: FullWeights
     ) -> None:
         self.model = trainer.passes.model
         self.optimizer = as_given(trainer.updater.optimizer)
@@ -45,7 +45,7 @@ class Run:
         self._recording: LossRecording | None = None  # of the user's own loss, in the first updates
         self._in_microbatches = self._closed = False
         if captured is not None:
-            trainer.weigher.check_only_once()
+            trainer.normalizer.check_only_once()
 
     @property
     def applied(self) -> dict[str, Any]:
@@ -67,10 +67,10 @@ class Run:
         }
         if trainer.is_caching:
             applied["loss_rule"] = BY_GRADIENT_CACHE
-        elif trainer.last_weigher.description is not None:
-            applied["loss_rule"] = trainer.last_weigher.description
-        if trainer.last_weigher.checks.difference is not None:
-            applied["loss_split_error"] = trainer.last_weigher.checks.difference
+        elif trainer.last_normalizer.description is not None:
+            applied["loss_rule"] = trainer.last_normalizer.description
+        if trainer.last_normalizer.checks.difference is not None:
+            applied["loss_split_error"] = trainer.last_normalizer.checks.difference
         if callable(trainer.split.micro_batch):
             applied["micro_batch"] = trainer.split.micro_batch.last
         if trainer.updater.loss_scale is not None:
@@ -139,7 +139,7 @@ class Run:
         (micro_batch, last), self._awaiting_backward = self._awaiting_backward, None
         recording = self._stop_recording()
         if recording and count is None and isinstance(loss, Tensor):
-            self._trainer.last_weigher.checks.coupling = recording.coupling(loss)
+            self._trainer.last_normalizer.checks.coupling = recording.coupling(loss)
         if count is not None:
             if isinstance(count, Mapping) or isinstance(loss, Mapping):
                 raise RecipeError(
@@ -286,7 +286,7 @@ def trainer_of(run: Run) -> Trainer:
     return run._trainer
 
 
-def whole_weights_of(run: Run) -> WholeWeights:
+def full_weights_of(run: Run) -> FullWeights:
     """For optforge's own integrations. Not public."""
     return run._whole
 

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from optforge.interface import IGNORE
+from optforge.losses.counts import Evaluation
 from optforge.runtime.clock import Stopwatch
 from optforge.runtime.trees import tensors_in
-from optforge.training.loss_counts import Evaluation
 from optforge.training.update import StepResult, Updater
 
 Row = dict[str, Any]

@@ -86,8 +86,8 @@ def tokens_that_fit(model: nn.Module, recipe: Recipe, gpu_bytes: int | None, ran
             for weight in weights
             if not weight.requires_grad
         )
-        sharers = ranks if recipe.sharding.gathers_weights else recipe.tensor_parallel
-        room = _SHARE_OF_FREE_MEMORY * (gpu_bytes - (trained + frozen) / sharers)
+        model_parallel_size = ranks if recipe.sharding.gathers_weights else recipe.tensor_parallel
+        room = _SHARE_OF_FREE_MEMORY * (gpu_bytes - (trained + frozen) / model_parallel_size)
     tokens = max(_FEWEST_TOKENS, int(room / bytes_a_token))
     return 1 << (tokens.bit_length() - 1)
 

@@ -12,18 +12,18 @@ import torch
 from torch import Tensor
 
 from optforge.errors import GivenUpError, RecipeError
-from optforge.parallel.lockstep import Action, Message
+from optforge.losses.counts import Evaluation, LossCounts
+from optforge.losses.normalizer import LossNormalizer
+from optforge.losses.rule import STATE_TERMS
+from optforge.losses.scoring import Scored
+from optforge.parallel.sync.lockstep import Action, Message
 from optforge.runtime.memory import is_out_of_memory
 from optforge.runtime.trees import tensors_in
 from optforge.training.exactness import Exactness, InexactUpdateError
 from optforge.training.gradient_cache import GradientCache
-from optforge.training.loss_counts import Evaluation, LossCounts
-from optforge.training.loss_rule import STATE_TERMS
 from optforge.training.micro_batches import MicroBatch, Sizer, Splitter
 from optforge.training.passes import Passes
-from optforge.training.scoring import Scored
 from optforge.training.update import StepResult, Updater
-from optforge.training.weigher import Weigher
 
 _TRAINING = (Action.STEP, Action.MICROBATCHES, Action.UPDATE)
 _NEW_TERM = 1  # these two flags share one number of a message
@@ -44,8 +44,10 @@ class Trainer:
         self.data_group, self.lockstep = self.backend.data_group, self.backend.lockstep
         half = passes.dtypes.compute != torch.float32
         # A loop of the user's own may have another loss than loss_fn.
-        self.weigher, self._loop_weigher = (Weigher(self.data_group, split, half, self._reach_loss) for _ in range(2))
-        self.last_weigher = self.weigher  # of the latest update
+        self.normalizer, self._loop_weigher = (
+            LossNormalizer(self.data_group, split, half, self._reach_loss) for _ in range(2)
+        )
+        self.last_normalizer = self.normalizer  # of the latest update
         self.exactness = Exactness(passes)
         self._gradient_cache = GradientCache(passes, updater)
         self.is_caching = False  # in the latest update
@@ -76,7 +78,7 @@ class Trainer:
 
     def step_on_device(self, inputs: Any, target: Any, captured: bool = False) -> StepResult:
         """All of a step that comes before `updater.conclude`."""
-        may_be_redone = self.weigher.has_checks_left and not (captured or self.exactness.always_caches)
+        may_be_redone = self.normalizer.has_checks_left and not (captured or self.exactness.always_caches)
         restore = self.exactness.snapshot() if may_be_redone and self.split.loss_fn else None
         try:
             return self._try_step(inputs, target, captured)
@@ -113,8 +115,8 @@ class Trainer:
                 self.passes.backward(self.updater.scaled(self.weighted_loss(placed, self.loss_counts)), is_last)
 
     def weighted_loss(self, placed: MicroBatch, loss_counts: LossCounts) -> Tensor:
-        weigh = functools.partial(self.weigher.weigh_output, loss_counts, placed)
-        return self.passes.loss(placed, weigh, traces_model=self.weigher.is_in_model)
+        weigh = functools.partial(self.normalizer.weigh_output, loss_counts, placed)
+        return self.passes.loss(placed, weigh, traces_model=self.normalizer.is_in_model)
 
     def backward(self, placed: MicroBatch, scored: Scored, last: bool) -> None:
         """For a loop of the user's own."""
@@ -140,7 +142,7 @@ class Trainer:
             for micro_batches in self._evaluation_rounds(batches):
                 self.passes.model.eval()
                 # Begun only now, since this rank may have joined the others' last updates while it waited.
-                loss_counts = loss_counts or self.weigher.begin(1.0, training=False)
+                loss_counts = loss_counts or self.normalizer.begin(1.0, training=False)
                 if self.exactness.always_caches:
                     self._gradient_cache.evaluate(micro_batches, loss_counts)
                 else:
@@ -150,12 +152,12 @@ class Trainer:
                 module.training = training
         if loss_counts is None:
             raise RecipeError("run.evaluate got no batch on any rank. An iterator that was used up is empty.")
-        self._conclude(self.weigher, loss_counts, False)
-        self.exactness.check_evaluation(self.weigher)
+        self._conclude(self.normalizer, loss_counts, False)
+        self.exactness.check_evaluation(self.normalizer)
         return loss_counts.finish()[0]
 
     def score_all(self, micro_batches: list[MicroBatch], loss_counts: LossCounts) -> None:
-        self.weigher.expect(micro_batches)
+        self.normalizer.expect(micro_batches)
         for micro_batch in micro_batches:
             with torch.no_grad(), self.passes.running(micro_batch) as placed:
                 self.weighted_loss(placed, loss_counts)
@@ -241,15 +243,15 @@ class Trainer:
         micro_batches, nominal = self._padded(action, micro_batches, messages)
         self.exactness.note_split(len(micro_batches), is_new_update=self.loss_counts is None)
         if self.loss_counts is None:
-            self.last_weigher = self.weigher if action is Action.STEP else self._loop_weigher
+            self.last_normalizer = self.normalizer if action is Action.STEP else self._loop_weigher
             is_whole = action is Action.STEP and self._is_whole(micro_batches)
             needs_cache = self.exactness.always_caches or self._caches_next
             self.is_caching = action is Action.STEP and needs_cache and not is_whole
             alone = is_whole or self.is_caching  # either way the loss is the whole batch's, and needs no weight
-            self.passes.neighbours.begin_update()
-            self.updater.begin(self.last_weigher.begin(nominal, alone=alone))
+            self.passes.other_runs.begin_update()
+            self.updater.begin(self.last_normalizer.begin(nominal, alone=alone))
             self.passes.buffers.start()
-        self.last_weigher.expect(micro_batches)
+        self.last_normalizer.expect(micro_batches)
         return micro_batches
 
     def _is_whole(self, micro_batches: list[MicroBatch]) -> bool:
@@ -278,13 +280,15 @@ class Trainer:
         """A rank that has skipped a sharded block must be found out before it waits for the others' counts."""
         self.lockstep.take_turn(Action.BACKWARD, 0)
 
-    def _conclude(self, weigher: Weigher, loss_counts: LossCounts, any_met_new_term: bool) -> None:
-        weigher.conclude(loss_counts, any_met_new_term)
+    def _conclude(self, normalizer: LossNormalizer, loss_counts: LossCounts, any_met_new_term: bool) -> None:
+        normalizer.conclude(loss_counts, any_met_new_term)
 
     def _update_summary(self) -> tuple[float, float, float]:
         assert self.loss_counts is not None
         facts = self.backend.usage() + self.passes.buffers.changes() + repr(self.loss_counts.metric_names).encode()
-        doubts = _NEW_TERM * self.last_weigher.met_new_term + _GUESSED_COUNTS * self.last_weigher.has_guessed_counts
+        doubts = (
+            _NEW_TERM * self.last_normalizer.met_new_term + _GUESSED_COUNTS * self.last_normalizer.has_guessed_counts
+        )
         return zlib.crc32(facts), self.loss_counts.sums, doubts
 
     def _apply(self, messages: list[Message], captured: bool = False) -> StepResult:
@@ -301,15 +305,15 @@ class Trainer:
                 )
             used, changed = (bytes(map(max, zip(*(r[part] for r in reports), strict=True))) for part in (0, 1))
         self.loss_counts.sums = any(message.values[1] for message in messages)
-        weigher = self.last_weigher
+        normalizer = self.last_normalizer
         met_new_term = any(int(message.values[2]) & _NEW_TERM for message in messages)
         has_guessed_counts = any(int(message.values[2]) & _GUESSED_COUNTS for message in messages)
-        is_in_doubt = has_guessed_counts or (met_new_term and weigher.may_learn_more)
-        self._conclude(weigher, self.loss_counts, met_new_term)
+        is_in_doubt = has_guessed_counts or (met_new_term and normalizer.may_learn_more)
+        self._conclude(normalizer, self.loss_counts, met_new_term)
         if has_guessed_counts:
-            weigher.checks.note_mismatch(f"The loss's terms have counts that only its outputs give. {STATE_TERMS}")
+            normalizer.checks.note_mismatch(f"The loss's terms have counts that only its outputs give. {STATE_TERMS}")
         if not self.is_caching:
-            self.exactness.check_update(weigher, weigher is self.weigher, is_in_doubt)
+            self.exactness.check_update(normalizer, normalizer is self.normalizer, is_in_doubt)
         self._caches_next = False
         self.passes.buffers.finish(changed)
         return self.updater.apply(used, on_device=captured)

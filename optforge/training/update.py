@@ -10,14 +10,14 @@ import torch
 from torch import Tensor
 
 from optforge.errors import RecipeError
+from optforge.losses.counts import Evaluation, LossCounts
+from optforge.optim.joint import JointOptimizer, class_name, members_of
 from optforge.parallel.backend import Backend
 from optforge.parallel.gradients import scale_gradients
 from optforge.parallel.optimizers import needs_closure, parameters_of
 from optforge.runtime import private
 from optforge.runtime.devices import scalar
-from optforge.techniques.optimizers.joint import JointOptimizer, class_name, members_of
 from optforge.tracing.weightless import lacks_values
-from optforge.training.loss_counts import Evaluation, LossCounts
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ class Updater:
         self.is_stepping = False
         self.failed_in_step = False  # so that some weights may be updated, and others not
         # The gradients that other runs' backward passes have brought, by the update of theirs that weighted them.
-        self.visitors: dict[tuple[Updater, LossCounts], dict[Tensor, Tensor]] = {}
+        self.foreign_gradients: dict[tuple[Updater, LossCounts], dict[Tensor, Tensor]] = {}
         self._unstepped: dict[Tensor, Tensor | None] = {}  # with the gradients that they had before this update
         self._epochs: list[Any] = []  # of the schedulers, as this run left them
         # Some optimizers divide the gradients by `grad_scale` as they read them, which saves a pass over them. torch's
@@ -97,7 +97,7 @@ class Updater:
 
     def discard(self) -> None:
         self.loss_counts = None
-        self.visitors.clear()
+        self.foreign_gradients.clear()
         self.backend.discard_gradients()
         self._restore_unstepped(keeps_new=False)
 
@@ -182,7 +182,7 @@ class Updater:
 
     def _add_visitors(self, loss_counts: LossCounts) -> None:
         backend, ranks = self.backend, self.backend.weight_group
-        for (other, theirs), sums in self.visitors.items():
+        for (other, theirs), sums in self.foreign_gradients.items():
             factor = other._correction_so_far(theirs) / self._correction_so_far(loss_counts) / ranks.size
             for weight in (each for each in backend.model.parameters() if each.grad is not None):
                 own = (
@@ -191,7 +191,7 @@ class Updater:
                     else torch.zeros(weight.shape, dtype=weight.dtype, device=ranks.device)
                 )
                 weight.grad.add_(backend.state_like(weight, ranks.sum(own * factor)))  # type: ignore[union-attr]
-        self.visitors.clear()
+        self.foreign_gradients.clear()
 
     def _restore_unstepped(self, keeps_new: bool) -> None:
         for weight, old in self._unstepped.items():

@@ -8,13 +8,13 @@ import torch
 from torch import nn
 
 from optforge.errors import RecipeError
-from optforge.parallel.cuts import MARK
+from optforge.optim.adamw_8bit import AdamW8bit
+from optforge.optim.joint import JointOptimizer, members_of
+from optforge.optim.muon import Muon
 from optforge.parallel.optimizers import needs_closure, parameters_of
+from optforge.parallel.tensor.shard_spec import MARK
 from optforge.recipe.recipe import Recipe, check_is_recipe
 from optforge.runtime.world import World
-from optforge.techniques.optimizers.adamw_8bit import AdamW8bit
-from optforge.techniques.optimizers.joint import JointOptimizer, members_of
-from optforge.techniques.optimizers.muon import Muon
 
 models_in_use: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
 
@@ -74,7 +74,7 @@ def _check_one_optimizer(optimizer: Any, model: nn.Module, recipe: Recipe) -> No
     name = type(optimizer).__name__
     if not set(parameters_of(optimizer)) & set(model.parameters()):
         raise RecipeError(f"This {name} holds none of the model's parameters. Build it from model.parameters().")
-    in_parts = not recipe.sharding.keeps_whole or recipe.pipeline.is_on
+    in_parts = not recipe.sharding.keeps_full_weights or recipe.pipeline.is_on
     if needs_closure(optimizer) and (in_parts or recipe.precision.scales_loss):
         raise RecipeError(
             f"{name} needs whole, unscaled gradients of {next(iter(dict(model.named_parameters())))} and the rest. "

@@ -13,9 +13,15 @@ from torch import Tensor, nn
 
 from optforge.api import apply_recipe
 from optforge.errors import RecipeError
+from optforge.losses.infer.stand_ins import Part, joined
+from optforge.losses.normalizer import LossNormalizer
+from optforge.losses.scoring import score
+from optforge.optim.adamw_8bit import AdamW8bit
+from optforge.optim.joint import as_one_optimizer, as_one_scheduler, members_of
+from optforge.optim.muon import Muon
+from optforge.parallel.data.full_muon_step import steps_full_weights
+from optforge.parallel.model_parallel.dropout_seeds import dropout_rates
 from optforge.parallel.optimizers import needs_closure, parameters_of
-from optforge.parallel.sharing.dropout_seeds import dropout_rates
-from optforge.parallel.whole_step import steps_whole
 from optforge.recipe.layout import Layout
 from optforge.recipe.options.option import Tolerance
 from optforge.recipe.recipe import Recipe
@@ -23,17 +29,11 @@ from optforge.runtime.trees import as_arguments, local, tensors_in
 from optforge.runtime.world import World
 from optforge.techniques.cpu.matmul import speed_up_cpu_matmuls
 from optforge.techniques.huggingface import causal_part
-from optforge.techniques.optimizers.adamw_8bit import AdamW8bit
-from optforge.techniques.optimizers.joint import as_one_optimizer, as_one_scheduler, members_of
-from optforge.techniques.optimizers.muon import Muon
 from optforge.techniques.patches import Patches
 from optforge.techniques.precision.casting import without_cudnn_tf32
-from optforge.techniques.quantization.packed_linear import packings
+from optforge.techniques.quantization.quantized_linear import quantized_layouts
 from optforge.training.micro_batches import MicroBatch, Splitter, rows_of, samples_in
 from optforge.training.run import Run, trainer_of
-from optforge.training.scoring import score
-from optforge.training.stand_ins import Part, joined
-from optforge.training.weigher import Weigher
 
 _MOST_OVERFLOWS = 32
 _SECOND_MOMENTS = ("exp_avg_sq", "max_exp_avg_sq", "square_avg", "sum")  # judged by their root, as the update uses them
@@ -86,9 +86,9 @@ class Trials:
         device, scale = self.world.device, 1024.0 if half == torch.float16 else 1.0
         if self.joins_outputs and len(micro_batches) > 1:
             return self._backward_of_joined(model, micro_batches, loss_fn, half)
-        weigher = Weigher(World(device, alone=True), self._splitter(model, loss_fn), half is not None)
-        loss_counts = weigher.begin(sum(micro_batch.nominal for micro_batch in micro_batches))
-        weigher.expect(micro_batches)
+        normalizer = LossNormalizer(World(device, alone=True), self._splitter(model, loss_fn), half is not None)
+        loss_counts = normalizer.begin(sum(micro_batch.nominal for micro_batch in micro_batches))
+        normalizer.expect(micro_batches)
         for micro_batch in micro_batches:
             placed = micro_batch.to(device)
             args, kwargs = as_arguments(placed.inputs)
@@ -96,7 +96,7 @@ class Trials:
                 if len(micro_batches) == 1:
                     loss = score(model(*args, **kwargs), placed.target, loss_fn).loss
                 else:
-                    loss = weigher.weigh_output(loss_counts, placed, model(*args, **kwargs))
+                    loss = normalizer.weigh_output(loss_counts, placed, model(*args, **kwargs))
             (loss * scale).backward()
         means, factor = loss_counts.finish() if len(micro_batches) > 1 else (None, None)
         if factor is not None or scale != 1:
@@ -122,7 +122,7 @@ class Trials:
     def plain(self, recipe: Recipe, split: Split, half: torch.dtype | None = None, noise: float = 0) -> Outcome:
         """`half` and `noise` show what rounding does."""
         model, loss_fn = self.model().to(self.world.device), self.loss_fn()
-        for name, packing in packings(model, recipe.quantization).items():
+        for name, packing in quantized_layouts(model, recipe.quantization).items():
             model.get_parameter(name).data = packing.rounded(model.get_parameter(name))
         for weight in model.parameters():
             stays = weight.dtype == half and not weight.requires_grad  # as in a run, whose norms then round too
@@ -131,7 +131,9 @@ class Trials:
             if noise and weight.is_floating_point():
                 weight.data *= 1 + noise * torch.randn_like(weight)
         members = members_of(as_one_optimizer(self.make_optimizer(list(model.parameters()))))
-        tolerances = [Muon.tolerance if steps_whole(each) else getattr(each, "tolerance", None) for each in members]
+        tolerances = [
+            Muon.tolerance if steps_full_weights(each) else getattr(each, "tolerance", None) for each in members
+        ]
         self.optimizer_tolerance = max((t for t in tolerances if isinstance(t, Tolerance)), default=Tolerance())
         members = [each.exact() if isinstance(each, AdamW8bit) else each for each in members]
         optimizer = as_one_optimizer(members if members[1:] else members[0])

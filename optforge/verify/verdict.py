@@ -9,13 +9,13 @@ import torch
 from torch import nn
 
 from optforge.errors import RecipeError
-from optforge.launch.launcher import default_ranks, launch
-from optforge.parallel.batch_norm import batch_norms, uses_batch_statistics
+from optforge.parallel.sync.batch_norm import batch_norms, uses_batch_statistics
 from optforge.recipe.layout import Layout
 from optforge.recipe.options.fusion import Fusion
 from optforge.recipe.options.sharding import Sharding
 from optforge.recipe.recipe import GROUPS, Recipe, check_hardware, runs_alone, tolerance_of
 from optforge.runtime.devices import machine_of, pick_device, threads_of
+from optforge.runtime.launcher import default_ranks, launch
 from optforge.runtime.world import World, launched_ranks
 from optforge.training.gradient_cache import BY_GRADIENT_CACHE
 from optforge.training.validation import check_are_functions, made_batch

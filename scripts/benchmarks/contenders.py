@@ -15,16 +15,16 @@ from torch.nn import functional as F
 import optforge
 from benchmarks.llama_contenders import time_lora
 from benchmarks.sft_contenders import fine_tune
+from optforge.generation.decoders import make_decoder
+from optforge.generation.gpt_decoder import Sampling
+from optforge.generation.inference import Inference
 from optforge.interface import Interface
-from optforge.jobs.decoders import make_decoder
-from optforge.models.built import Built, token_loss
-from optforge.models.decoding import Sampling
+from optforge.models.bundle import ModelBundle, token_loss
 from optforge.models.gpt import Gpt, GptConfig
 from optforge.models.own import load_gpt2
 from optforge.runtime.clock import time_ms
 from optforge.runtime.devices import synchronize
 from optforge.runtime.memory import peak_rss_bytes
-from optforge.training.inference import Inference
 
 Step = Callable[[Tensor], Tensor]
 _RATE = 1e-4
@@ -178,7 +178,7 @@ def decode(work: Work, name: str, overrides: list[str]) -> dict[str, Any]:
             model, optforge.load_recipe(f"precision={work.precision}", *overrides), device, work.batch
         )
         decoder = make_decoder(
-            Built(model, Interface("causal"), None), inference, prompts.tolist(), work.length, Sampling()
+            ModelBundle(model, Interface("causal"), None), inference, prompts.tolist(), work.length, Sampling()
         )
 
         def generate(count: int) -> Tensor:

@@ -19,10 +19,10 @@ from benchmarks.jobs import run_job
 from benchmarks.layouts import experts, layout_collectives, layout_memory
 from benchmarks.race import markdown
 from benchmarks.sharded_step import collectives, step_time
-from optforge.launch.launcher import launch
-from optforge.models.built import token_loss
+from optforge.models.bundle import token_loss
 from optforge.models.gpt import Gpt, GptConfig
 from optforge.models.own import load_gpt2
+from optforge.runtime.launcher import launch
 from optforge.runtime.world import World
 from optforge.training.run import saver_of
 

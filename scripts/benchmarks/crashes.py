@@ -115,7 +115,7 @@ def _wait_for_moment(process: Any, folder: Path, kill: Kill, earlier: list[psuti
 
 def _weights(results: dict[str, Any]) -> list[torch.Tensor]:
     checkpoint = open_checkpoint(results["checkpoints"]["last"])
-    return [checkpoint.read_whole(MODEL + key) for key in checkpoint.shapes(MODEL)]
+    return [checkpoint.read_full(MODEL + key) for key in checkpoint.shapes(MODEL)]
 
 
 def main() -> None:

@@ -82,13 +82,13 @@ def trl_with_recipe(rounds: int) -> list[Target]:
 def unpadded_flops(rounds: int) -> list[Target]:
     """Against a plain step's matmuls on as many tokens with no padding."""
     work, flops = _work(False), []
-    built = build_model(ModelSettings("hf", SMOL))
-    records = first_records(work, built)
+    bundle = build_model(ModelSettings("hf", SMOL))
+    records = first_records(work, bundle)
     inputs, target = records.batch(range(work.batch))
     real = int(records.real_tokens(range(work.batch)).sum())
     for overrides, batch, scale in (((), (inputs, target), 1), (("fusion=none",), (inputs[:1, :8],) * 2, real / 8)):
-        recipe, options = optforge.load_recipe(*overrides), {"loss_fn": built.loss_fn, "device": "cpu"}
-        with optforge.apply_recipe(built.model, torch.optim.SGD, recipe, **options) as run:
+        recipe, options = optforge.load_recipe(*overrides), {"loss_fn": bundle.loss_fn, "device": "cpu"}
+        with optforge.apply_recipe(bundle.model, torch.optim.SGD, recipe, **options) as run:
             run.step(*batch)
             with _MatmulFlops() as counted:
                 run.step(*batch)
@@ -110,20 +110,20 @@ class _MatmulFlops(private.TorchDispatchMode):
 def nf4_bytes(rounds: int) -> list[Target]:
     """The peak is that of live tensors. A copy stands in for each read, since a mapped file would count whole."""
     settings = ModelSettings("hf", SMOL, lora=16, meta=True)
-    built = build_model(settings, half=True)
-    linear = {name: w.nbytes for name, w in built.model.named_parameters() if "base_layer" in name}
+    bundle = build_model(settings, half=True)
+    linear = {name: w.nbytes for name, w in bundle.model.named_parameters() if "base_layer" in name}
     whole, recipe = sum(linear.values()), optforge.load_recipe("precision=bf16", "quantization=nf4")
-    files = {name: each._replace(read=each.read().clone().clone) for name, each in list_weights(built.weights).items()}
+    files = {name: each._replace(read=each.read().clone().clone) for name, each in list_weights(bundle.weights).items()}
     with optforge.track_memory("cpu") as memory:
         before = memory.allocated_bytes
-        run = optforge.apply_recipe(built.model, torch.optim.AdamW, recipe, weights=files, device="cpu")
+        run = optforge.apply_recipe(bundle.model, torch.optim.AdamW, recipe, weights=files, device="cpu")
     with run:
-        packed = sum(built.model.get_parameter(name).nbytes for name in linear)
+        packed = sum(bundle.model.get_parameter(name).nbytes for name in linear)
         others = sum(
-            w.nbytes for name, w in built.model.named_parameters() if name not in linear and not w.requires_grad
+            w.nbytes for name, w in bundle.model.named_parameters() if name not in linear and not w.requires_grad
         )
     peak = memory.peak_bytes - before - others
-    block = whole / len(find_blocks(built.model))
+    block = whole / len(find_blocks(bundle.model))
     print(
         f"Linear weights: {whole / 2**20:.1f} MiB in bf16, {packed / 2**20:.1f} in nf4, {peak / 2**20:.1f} at the peak."
     )

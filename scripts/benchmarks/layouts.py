@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 import optforge
-from optforge.launch.launcher import launch
-from optforge.models.built import token_loss
+from optforge.models.bundle import token_loss
+from optforge.runtime.launcher import launch
 from optforge.runtime.trees import local
 
 from .by_hand import Collectives

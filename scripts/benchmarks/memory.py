@@ -19,8 +19,8 @@ from safetensors.torch import save_file
 import optforge
 from benchmarks.jobs import run_job
 from benchmarks.race import markdown
-from optforge.launch.launcher import launch
 from optforge.models.gpt import Gpt, GptConfig
+from optforge.runtime.launcher import launch
 
 _LARGE = GptConfig(vocab_size=8192, layers=24, width=1024, heads=16)
 _RANKS = 4

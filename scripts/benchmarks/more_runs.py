@@ -17,11 +17,11 @@ import optforge
 from benchmarks import published_parts as parts
 from benchmarks.published_runs import GPUS, Run
 from optforge.estimate.estimator import Estimator
+from optforge.estimate.ranks.rank import SimulatedRank
 from optforge.estimate.simulated_step import SimulatedStep
 from optforge.estimate.workload import Workload
-from optforge.parallel.simulated_rank import SimulatedRank
+from optforge.optim.adamw_8bit import AdamW8bit
 from optforge.recipe.options.fusion import Fusion
-from optforge.techniques.optimizers.adamw_8bit import AdamW8bit
 
 _SIZES = ("hidden", "layers", "heads", "kv_heads", "ffn", "vocab")
 _CHECKPOINTING = {"none": "none", "block": "full", "selective_op": "selective", "selective_layer": "half"}

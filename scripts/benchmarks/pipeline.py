@@ -9,10 +9,10 @@ import torch
 
 import optforge
 from benchmarks.race import Target, markdown
-from optforge.launch.launcher import launch
-from optforge.models.built import token_loss
+from optforge.models.bundle import token_loss
 from optforge.models.own import load_gpt2
 from optforge.parallel.pipeline.figures import pipeline_figures
+from optforge.runtime.launcher import launch
 from optforge.training.run import trainer_of
 
 LENGTH = 128

@@ -9,13 +9,13 @@ from typing import Any
 import torch
 
 import optforge
-from optforge.data.packing import PackedRows
 from optforge.data.samples import Part, Samples
 from optforge.data.splits import build_data
+from optforge.data.tokens.packing import PackedRows
 from optforge.integrations import with_recipe
 from optforge.interface import IGNORE
 from optforge.models.build import build_model
-from optforge.models.built import Built
+from optforge.models.bundle import ModelBundle
 from optforge.models.partial import add_lora
 from optforge.recipe.data import DataSettings
 from optforge.recipe.job import ModelSettings
@@ -51,8 +51,8 @@ class _Meter:
         return {"tokens_per_s": speed, "warmup_s": self.seconds[0], "check": check} | memory
 
 
-def first_records(work: Any, built: Built) -> Samples:
-    whole = build_data(DataSettings("text", path=work.records, val_fraction=0), built.interface, work.length, 0)[0]
+def first_records(work: Any, bundle: ModelBundle) -> Samples:
+    whole = build_data(DataSettings("text", path=work.records, val_fraction=0), bundle.interface, work.length, 0)[0]
     return Part(whole, range(work.batch * (work.steps + _UNTIMED)))
 
 
@@ -61,16 +61,16 @@ def _rows_an_update(work: Any, records: Samples) -> int:
 
 
 def with_optforge(work: Any, packs: bool, overrides: list[str]) -> dict[str, Any]:
-    built = build_model(ModelSettings("hf", work.model), half=bool(work.half))
-    samples, size, meter = first_records(work, built), work.batch, _Meter()
+    bundle = build_model(ModelSettings("hf", work.model), half=bool(work.half))
+    samples, size, meter = first_records(work, bundle), work.batch, _Meter()
     if packs:
-        samples, size = PackedRows(samples, built.interface, work.length), _rows_an_update(work, samples)
+        samples, size = PackedRows(samples, bundle.interface, work.length), _rows_an_update(work, samples)
     torch.manual_seed(0)
-    model = add_lora(built.model, LORA, "causal") if work.lora else built.model
+    model = add_lora(bundle.model, LORA, "causal") if work.lora else bundle.model
     optimizer = torch.optim.AdamW([w for w in model.parameters() if w.requires_grad], _RATE, weight_decay=0)
     recipe = optforge.load_recipe(f"precision={work.precision}", "clip_norm=1", *overrides)
     learned = 0
-    with optforge.apply_recipe(model, optimizer, recipe, loss_fn=built.loss_fn, device="cpu") as run:
+    with optforge.apply_recipe(model, optimizer, recipe, loss_fn=bundle.loss_fn, device="cpu") as run:
         for start in range(0, len(samples), size):
             indices = range(start, min(start + size, len(samples)))
             with meter.update():

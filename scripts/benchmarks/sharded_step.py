@@ -10,9 +10,9 @@ import torch.distributed as dist
 import optforge
 from benchmarks.by_hand import Collectives, Step, step_by_hand
 from benchmarks.race import markdown
-from optforge.launch.launcher import launch
-from optforge.models.built import token_loss
+from optforge.models.bundle import token_loss
 from optforge.models.gpt import Gpt, GptConfig
+from optforge.runtime.launcher import launch
 from optforge.runtime.world import World
 
 _BLOCKS, _MICRO_BATCHES, _WARM_UPS, _ROUNDS = 12, 4, 3, 30

@@ -18,8 +18,8 @@ from torch import nn
 
 import optforge
 from optforge.checkpoint import folder as on_disk
-from optforge.launch.launcher import launch
 from optforge.parallel.shards import Shard
+from optforge.runtime.launcher import launch
 from optforge.training.run import saver_of
 from tests.helpers import (
     SHARDINGS,

@@ -126,7 +126,7 @@ def allocators_peak(work, recipe):
     before = bytes_left_by_earlier_tests()
     with values_only_for_kernel_checks():
         # Tensor and context parallelism first try their plan on the model, and compare the results.
-        with with_values() if recipe.shares_samples else contextlib.nullcontext():
+        with with_values() if recipe.is_model_parallel else contextlib.nullcontext():
             with torch.device("cuda"):
                 model = work.make_model()
             run = optforge.apply_recipe(model, work.optimizer, recipe, device="cuda", **work.options)

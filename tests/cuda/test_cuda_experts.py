@@ -8,7 +8,7 @@ from optforge.techniques.experts import group_experts
 from optforge.techniques.patches import Patches
 from tests.cuda.test_cuda_unpad import name_of, waits
 from tests.helpers import Training
-from tests.parallel.sharing_models import decoder
+from tests.parallel.parallel_models import decoder
 from tests.simulated_gpu import observing
 
 pytestmark = pytest.mark.cuda

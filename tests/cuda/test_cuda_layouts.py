@@ -7,7 +7,7 @@ import torch.distributed as dist
 from optforge.runtime import private
 from tests.cuda.test_cuda import on_gpu
 from tests.helpers import OnRanks, adamw, never_waiting, ranks, small_gpt
-from tests.parallel.sharing_models import training
+from tests.parallel.parallel_models import training
 from tests.techniques.test_experts import FAMILIES, experts
 
 pytestmark = pytest.mark.cuda

@@ -10,7 +10,7 @@ from optforge.integrations import lightning_strategy
 from optforge.runtime.trees import local, tensors_in
 from optforge.runtime.world import World, close_process_group
 from tests.helpers import adamw, recipe_of
-from tests.parallel.sharing_models import decoder
+from tests.parallel.parallel_models import decoder
 from tests.simulated_gpu import observing
 
 lightning = pytest.importorskip("lightning")  # a GPU machine may lack it

@@ -9,8 +9,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from optforge.launch.launcher import launch
 from optforge.runtime import private
+from optforge.runtime.launcher import launch
 from optforge.techniques.precision.casting import without_cudnn_tf32
 from optforge.training.run import trainer_of
 from tests.cuda.test_cuda import assert_steady_steps_never_wait, lstm, on_gpu

@@ -19,7 +19,7 @@ from optforge.models.partial import add_lora
 from optforge.runtime.trees import map_tensors
 from tests.cuda.test_cuda import DDP_TIMED_STEPS
 from tests.helpers import ROOT, OnRanks, Outcome, Training, adamw, recipe_of, sgd, share, small_gpt
-from tests.parallel.sharing_models import decoder
+from tests.parallel.parallel_models import decoder
 from tests.simulated_gpu import installed_gpu, observing
 
 pytestmark = pytest.mark.cuda

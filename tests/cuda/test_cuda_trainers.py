@@ -8,12 +8,12 @@ import accelerate
 import pytest
 
 from optforge.integrations import with_recipe
-from optforge.integrations.hosted import Hosted
-from optforge.launch.launcher import launch
+from optforge.integrations.trainer_adapter import TrainerAdapter
+from optforge.runtime.launcher import launch
 from optforge.runtime.trees import local, tensors_in
 from tests.cuda.test_cuda_lightning import batch_copies
 from tests.helpers import recipe_of, shared_folder
-from tests.parallel.sharing_models import decoder
+from tests.parallel.parallel_models import decoder
 from tests.simulated_gpu import observing
 
 trl = pytest.importorskip("trl")  # a GPU machine may lack it
@@ -59,7 +59,9 @@ def _trains_and_resumes_in_shards():
         expected = saved_by(trainer, folder / "first")
 
         later = gpu_trainer("dpo", folder / "later", "sharding=full", gradient_accumulation_steps=1)
-        with mock.patch.object(Hosted, "load_state_dict", autospec=True, side_effect=Hosted.load_state_dict) as load:
+        with mock.patch.object(
+            TrainerAdapter, "load_state_dict", autospec=True, side_effect=TrainerAdapter.load_state_dict
+        ) as load:
             close(saved_by(later, folder / "second", folder / "checkpoint-1"), expected)
         stored = tensors_in(load.call_args.args[1])
         assert stored and all(tensor.is_cpu for tensor in stored)

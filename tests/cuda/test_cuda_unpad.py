@@ -5,11 +5,11 @@ import functools
 import pytest
 import torch
 
-from optforge.models import built
-from optforge.techniques.fusions import chunked_loss
+from optforge.kernels import linear_cross_entropy as chunked_loss
+from optforge.kernels.varlen_attention import as_mask, varlen_attention
+from optforge.models import bundle
 from optforge.techniques.unpad import unpadding
-from optforge.techniques.unpad.evidence import against_dropout, against_kernel
-from optforge.techniques.unpad.record_attention import as_mask, attend_by_record
+from optforge.techniques.unpad.parity import against_dropout, against_kernel
 from optforge.techniques.unpad.rows import rounded_up
 from tests.helpers import Training, small_gpt, token_batches
 from tests.simulated_gpu import observing
@@ -53,12 +53,12 @@ def test_attention_compiles_once_for_any_longest_record(dtype, size):
         return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
     torch.compiler.reset()
-    compiled = torch.compile(attend_by_record, backend=backend, fullgraph=True)
+    compiled = torch.compile(varlen_attention, backend=backend, fullgraph=True)
     operands = [torch.randn(1, heads, 24, size).to("cuda", dtype).requires_grad_() for heads in (4, 2, 2)]
     for first in (12, 15, 20):
         bounds = as_mask(torch.tensor([0, first, 24], device="cuda"), first)
         results = []
-        for attend in (compiled, attend_by_record):
+        for attend in (compiled, varlen_attention):
             output = attend(*operands, bounds)
             results.append([output, *torch.autograd.grad(output.square().sum(), operands)])
         torch.testing.assert_close(*results)
@@ -70,7 +70,7 @@ def test_attention_compiles_once_for_any_longest_record(dtype, size):
 def test_compiled_blocks_train_the_same(precision):
     model = functools.partial(small_gpt, layers=2, width=16)
     batches = functools.partial(token_batches, size=3)
-    training = Training(model, batches, built.token_loss, device="cuda")
+    training = Training(model, batches, bundle.token_loss, device="cuda")
     outcome = training.under("compile_mode=default", f"precision={precision}")
     assert was_unpadded(outcome) and not outcome.applied["graph_breaks"]
     assert outcome.applied["compiled_graphs"] == 2  # the second takes any number of tokens
@@ -116,7 +116,7 @@ def test_the_kernel_is_told_the_longest_record_and_nothing_waits(form, overrides
         batch = {"input_ids": tokens, "attention_mask": real.long()}, tokens.masked_fill(~real, -100)
     else:
         batch = packed_batch([5, 3, 4])
-    with Training(MODELS["cacheless"], loss_fn=built.token_loss, device="cuda").start(*overrides.split()) as run:
+    with Training(MODELS["cacheless"], loss_fn=bundle.token_loss, device="cuda").start(*overrides.split()) as run:
         for _ in range(3):
             run.step(*batch)
         with observing() as calls:
@@ -134,7 +134,7 @@ def test_packed_rows_are_captured(name):
 @pytest.mark.simulated_only
 def test_a_captured_step_is_not_replayed_for_a_longer_record_than_it_was_made_for():
     short, as_short, long = (packed_batch(lengths) for lengths in ([3, 3, 3, 3], [4, 4, 2, 2], [7, 2, 2, 1]))
-    training = Training(loss_fn=built.token_loss, device="cuda")
+    training = Training(loss_fn=bundle.token_loss, device="cuda")
     with training.start("cuda_graphs=step", "checkpointing=full") as run:
         with observing() as calls:
             for batch in (short, short, short, as_short):
@@ -146,7 +146,7 @@ def test_a_captured_step_is_not_replayed_for_a_longer_record_than_it_was_made_fo
 
 
 def test_a_padded_batch_is_captured_with_its_padding():
-    outcome = Training(loss_fn=built.token_loss, device="cuda").check("cuda_graphs=step", atol=1e-4)
+    outcome = Training(loss_fn=bundle.token_loss, device="cuda").check("cuda_graphs=step", atol=1e-4)
     assert "unpad" not in outcome.applied["fusions"]
 
 
@@ -160,7 +160,7 @@ def test_a_layer_launches_nothing_but_the_attention_kernels(dtype, key_heads):
     bounds = as_mask(torch.tensor([0, 5, 12, 24], device="cuda"), 12)
     upstream = torch.ones(2, 12, 4, 16, dtype=dtype, device="cuda")
     with Operators() as seen:
-        torch.autograd.grad(attend_by_record(*operands, bounds), operands, upstream)
+        torch.autograd.grad(varlen_attention(*operands, bounds), operands, upstream)
     computing = [op.base for op in seen.ops if not op.operator.is_view]
     kind = "flash" if dtype == torch.bfloat16 else "efficient"
     assert computing == [f"_{kind}_attention_forward", f"_{kind}_attention_backward"]
@@ -177,7 +177,7 @@ def test_flash_attention_passes_the_check_of_its_dropout():
 def test_a_model_with_attention_dropout_stays_padded_if_the_kernel_gets_its_gradient_wrong(monkeypatch):
     monkeypatch.setattr(unpadding, "against_dropout", lambda *_: "wrong dropout")
     for dropout, why in ((0.1, "wrong dropout"), (0.0, None)):
-        training = Training(functools.partial(small_gpt, dropout=dropout), loss_fn=built.token_loss, device="cuda")
+        training = Training(functools.partial(small_gpt, dropout=dropout), loss_fn=bundle.token_loss, device="cuda")
         assert training.under().applied.get("ran_padded") == why
 
 

@@ -8,9 +8,9 @@ import tokenizers
 import torch
 
 from optforge import RecipeError
-from optforge.data import stream
 from optforge.data.loader import load, training_order, validation_order
 from optforge.data.splits import build_data
+from optforge.data.tokens import windows as stream
 from optforge.interface import IGNORE, Interface
 from optforge.models.tokenizer import load_tokenizer
 from optforge.recipe.data import DataSettings

@@ -15,10 +15,10 @@ import pytest
 import zstandard
 
 from optforge import RecipeError
-from optforge.data import files
-from optforge.data.json_records import read_json
 from optforge.data.notes import Notes
-from optforge.data.tables import read_csv
+from optforge.data.read import files
+from optforge.data.read.json_records import read_json
+from optforge.data.read.tables import read_csv
 from tests.data_helpers import SMOL, dataset, json_lines, shown, splits, stream_of, tokens, written
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")

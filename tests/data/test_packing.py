@@ -6,7 +6,7 @@ import torch
 import transformers
 
 from optforge import RecipeError
-from optforge.data.packing import best_fit
+from optforge.data.tokens.packing import best_fit
 from optforge.models.tokenizer import load_tokenizer
 from tests.data_helpers import dataset, json_lines, written
 from tests.helpers import ROOT, SMALL, final_weights, good_job, job, main

@@ -13,8 +13,8 @@ import torch
 import zstandard
 
 from optforge import RecipeError
-from optforge.data import files
-from optforge.data.streaming import Tally, earliest_place
+from optforge.data.read import files
+from optforge.data.streaming import StreamStats, earliest_place
 from tests.data_helpers import json_lines, splits, written
 from tests.helpers import SMALL, final_weights, good_job, job, main
 from tests.offline_wandb import read_run
@@ -59,7 +59,7 @@ def streamed(path, **settings):
 
 
 def taken(samples, count, rank=0, ranks=1, place=None):
-    rows = itertools.islice(samples.stream(rank, ranks, place).rows(Tally()), count)
+    rows = itertools.islice(samples.stream(rank, ranks, place).rows(StreamStats()), count)
     return [(tuple(row.ids.tolist()), json.loads(json.dumps(place))) for row, place in rows]
 
 

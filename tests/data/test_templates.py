@@ -10,11 +10,11 @@ import tokenizers
 from transformers import AutoTokenizer
 
 from optforge import RecipeError
-from optforge.data.conversation import Conversation
-from optforge.data.messages import read_messages, read_tools
-from optforge.data.prompts import closing_text, end_of_turn, question_ids, text_ids
-from optforge.data.template import ChatTemplate
-from optforge.data.turns import Turns
+from optforge.data.chat.prompts import closing_text, end_of_turn, question_ids, text_ids
+from optforge.data.chat.template import ChatTemplate
+from optforge.data.chat.turns import Turns
+from optforge.data.records.conversation import Conversation
+from optforge.data.records.messages import read_messages, read_tools
 from optforge.models.tokenizer import load_tokenizer
 from tests.data_helpers import GPT2, SMOL, dataset, json_lines, shown, tokens, written
 

@@ -79,7 +79,7 @@ class Tapped(nn.Module):
 
 def test_a_model_that_may_count_its_blocks_is_traced_whole():
     work = Workload.of(Tapped, lambda: (torch.ones(4, 64), None), torch.optim.SGD)
-    assert work.traced(recipe_of(), Machine(False), 4).course.flops > 3 * 200 * 64 * 64 * 6
+    assert work.traced(recipe_of(), Machine(False), 4).replay.flops > 3 * 200 * 64 * 64 * 6
 
 
 @pytest.mark.parametrize("key", ["tensor_parallel", thorough("context_parallel")])

@@ -21,7 +21,7 @@ from optforge.integrations import lightning_strategy, with_recipe
 from optforge.runtime.world import World
 from scripts.benchmarks.by_hand import Collectives
 from tests.helpers import OnRanks, adamw, recipe_of, shared_folder, small_gpt, token_batches, token_loss
-from tests.parallel.sharing_models import decoder
+from tests.parallel.parallel_models import decoder
 
 two = OnRanks(2)
 pytestmark = pytest.mark.filterwarnings("ignore")

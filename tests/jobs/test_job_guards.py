@@ -14,9 +14,9 @@ import torch
 
 from optforge import RecipeError
 from optforge.jobs.stopping import check_outcome
-from optforge.launch.launcher import launch
 from optforge.recipe.hardware import read_hardware
 from optforge.reporting.secrets import hiding, redacted
+from optforge.runtime.launcher import launch
 from tests import faulty
 from tests.helpers import ROOT, SMALL, good_job, job, main
 from tests.jobs.test_recovery import steps_in
@@ -201,7 +201,7 @@ resource.setrlimit(resource.RLIMIT_AS, (2**29, 2**29))
 from omegaconf import OmegaConf
 from optforge.recipe.loading import compose_config
 from optforge.reporting.results import Origin
-from optforge.dispatch.run_job import run_job
+from optforge.launch.run_job import run_job
 for case in {PAST_A_LIMIT}:
     config = OmegaConf.to_container(compose_config("config", case.split()), resolve=True)
     assert run_job(config, pathlib.Path(), Origin())["status"] == "refused", case

@@ -6,7 +6,7 @@ from torch import nn
 
 import optforge
 from optforge.kernels.checked import failed_kernels
-from optforge.training.stochastic_rounding import WidenedStep
+from optforge.optim.stochastic_rounding import WidenedStep
 from tests.simulated_gpu import observing
 
 SETTINGS = {"lr": 0.05, "betas": (0.8, 0.9), "eps": 1e-3, "weight_decay": 0.5}

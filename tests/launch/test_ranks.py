@@ -18,8 +18,8 @@ import torch
 import torch.distributed as dist
 
 from optforge.data.loader import load
-from optforge.launch.launcher import launch
 from optforge.runtime import meeting, private, world
+from optforge.runtime.launcher import launch
 from tests.helpers import ROOT, SMALL, command, good_job, optforge_command
 
 CPU = torch.device("cpu")

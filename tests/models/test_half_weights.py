@@ -37,11 +37,11 @@ def stored_in_bf16(folder):
 
 def train(folder, settings, half, *overrides):
     torch.manual_seed(0)
-    built = build_model(ModelSettings("hf", name=str(folder), **settings), half=half)
-    frozen = {name for name, weight in built.model.named_parameters() if not weight.requires_grad}
+    bundle = build_model(ModelSettings("hf", name=str(folder), **settings), half=half)
+    frozen = {name for name, weight in bundle.model.named_parameters() if not weight.requires_grad}
     batches = token_batches(3)
-    options = {"loss_fn": built.loss_fn, "weights": built.weights, "sample": batches[0]}
-    with optforge.apply_recipe(built.model, sgd, recipe_of(*overrides), **options) as run:
+    options = {"loss_fn": bundle.loss_fn, "weights": bundle.weights, "sample": batches[0]}
+    with optforge.apply_recipe(bundle.model, sgd, recipe_of(*overrides), **options) as run:
         start = run.state_dict()
         losses = [run.step(*share(batch, run)).loss.item() for batch in batches]
         return frozen, start, run.state_dict(), losses

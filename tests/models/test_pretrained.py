@@ -89,9 +89,9 @@ def own_loss_in_both_loops(name, sharding):
 @two.case(["full", "zero3"])
 def its_own_gradient_checkpointing_and_generate(sharding):
     def model():
-        built = TINY["llama"]()
-        built.gradient_checkpointing_enable()
-        return built
+        bundle = TINY["llama"]()
+        bundle.gradient_checkpointing_enable()
+        return bundle
 
     Training(model=model, batches=labelled_batches, loss_fn=None).check(f"sharding={sharding}")
     training, prompt = with_own_loss("llama"), torch.tensor([[3, 4]])
@@ -230,8 +230,8 @@ def test_revision_and_tokenizer_are_passed_on(monkeypatch):
     fetch = hub.fetch
     monkeypatch.setattr(hub, "fetch", lambda name, file, _: fetch(name, file, None))
     settings = {"pretrained": False, "config": {"n_layer": 1, "n_embd": 12}, "tokenizer": "google-t5/t5-small"}
-    built = build_model(ModelSettings("hf", name="openai-community/gpt2", revision="some-branch", **settings))
-    assert asked[0] == {"revision": "some-branch"} and built.interface.tokenizer().vocab_size == 32100
+    bundle = build_model(ModelSettings("hf", name="openai-community/gpt2", revision="some-branch", **settings))
+    assert asked[0] == {"revision": "some-branch"} and bundle.interface.tokenizer().vocab_size == 32100
 
 
 def test_a_missing_extra_gives_the_install_command(tmp_path, monkeypatch):

@@ -7,7 +7,7 @@ from torch.distributed.tensor import distribute_tensor
 
 from optforge.checkpoint.reader import open_checkpoint
 from optforge.checkpoint.writer import Contents, Writer
-from optforge.parallel import dtensors
+from optforge.parallel.data import dtensors
 from optforge.parallel.mesh import Mesh
 from optforge.parallel.shards import Shard
 from optforge.recipe.layout import Layout
@@ -53,7 +53,7 @@ def shards_along_any_dimensions_come_back_whole_or_cut_otherwise(dimensions):
         contents = Contents({"w": dtensors.shard_of(cut)}, {}, {"step": 0, "aliases": {}, "notes": {}})
         Writer(world).write(folder / "saved", contents, background=False)
         checkpoint, run = open_checkpoint(folder / "saved", world), torch.empty(40)
-        assert torch.equal(checkpoint.read_whole("w"), whole)
+        assert torch.equal(checkpoint.read_full("w"), whole)
         checkpoint.read_into({"w": Shard.flat(run, whole.shape, 11)})
         assert torch.equal(run, whole.flatten()[11:51])
 

@@ -8,9 +8,9 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from optforge import RecipeError
-from optforge.launch.launcher import launch
 from optforge.recipe.options.precision import Precision
 from optforge.runtime import private
+from optforge.runtime.launcher import launch
 from optforge.runtime.trees import tensors_in
 from optforge.techniques.patches import Patches
 from optforge.techniques.precision.casting import set_precision

@@ -10,9 +10,9 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from optforge.launch.launcher import launch
-from optforge.parallel.cuts import Cut
+from optforge.parallel.tensor.shard_spec import ShardSpec
 from optforge.runtime import meeting, world
+from optforge.runtime.launcher import launch
 from optforge.runtime.pickles import unpickle
 from optforge.runtime.world import World
 from tests.helpers import OnRanks
@@ -70,7 +70,7 @@ def messages_arrive_on_each_ranks_own_device():
 @three.case()
 def parts_of_any_dtype_come_together_bit_for_bit():
     ranks = World(CPU)
-    cut = Cut(dim=1, size=8, rank=ranks.rank, ranks=3)
+    cut = ShardSpec(dim=1, size=8, rank=ranks.rank, ranks=3)
     for dtype in (torch.int16, torch.uint16, torch.float8_e4m3fn, torch.bfloat16, torch.float32, torch.complex64):
         generator = torch.Generator().manual_seed(0)
         raw = torch.randint(256, (5, 8 * dtype.itemsize), dtype=torch.uint8, generator=generator)

@@ -7,7 +7,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from optforge.launch.launcher import launch
+from optforge.runtime.launcher import launch
 from tests.helpers import Training, never_waiting, vector_batches
 from tests.simulated_gpu import observing, with_values, without_values
 

@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from optforge.launch.launcher import launch
+from optforge.runtime.launcher import launch
 from optforge.runtime.world import World
 from tests.simulated_gpu import GPUS, installed_gpu
 

@@ -4,12 +4,12 @@ import pytest
 import torch
 
 from optforge.errors import RecipeError
+from optforge.generation import decoders
+from optforge.generation.gpt_decoder import Sampling
+from optforge.generation.inference import Inference
 from optforge.interface import Interface
-from optforge.jobs import decoders
-from optforge.models.built import Built
-from optforge.models.decoding import Sampling
+from optforge.models.bundle import ModelBundle
 from optforge.tasks import bench
-from optforge.training.inference import Inference
 from tests.helpers import SMALL, attention_kernels_used, job, recipe_of, small_gpt, with_cudnn_attention
 
 CPU = torch.device("cpu")
@@ -18,14 +18,14 @@ UNEVEN, EVEN = [[5, 9, 2, 40, 7], [3], [11, 12]], [[5, 9, 2], [3, 11, 12]]
 
 
 def gpt():
-    return Built(small_gpt(context=32, width=16, layers=2), Interface("causal", context=32), None)
+    return ModelBundle(small_gpt(context=32, width=16, layers=2), Interface("causal", context=32), None)
 
 
 def llama():
     from transformers import LlamaConfig, LlamaForCausalLM
 
     sizes = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1, "num_attention_heads": 2}
-    return Built(LlamaForCausalLM(LlamaConfig(vocab_size=67, **sizes)), Interface("causal"), None)
+    return ModelBundle(LlamaForCausalLM(LlamaConfig(vocab_size=67, **sizes)), Interface("causal"), None)
 
 
 def bart():
@@ -34,17 +34,17 @@ def bart():
     sizes = {"layers": 1, "attention_heads": 2, "ffn_dim": 24}
     sizes = {f"{side}_{key}": value for side in ("encoder", "decoder") for key, value in sizes.items()}
     model = BartForConditionalGeneration(BartConfig(vocab_size=67, d_model=16, max_position_embeddings=32, **sizes))
-    return Built(model, Interface("seq2seq"), None)
+    return ModelBundle(model, Interface("seq2seq"), None)
 
 
 def decode(make, prompts, *overrides, device=CPU):
     """The tokens of two runs of one decoder, and what was applied."""
     torch.manual_seed(0)
-    built, steps = make(), []
-    for weight in built.model.parameters():
+    bundle, steps = make(), []
+    for weight in bundle.model.parameters():
         weight.data += 0.5 * torch.randn_like(weight)
-    with Inference(built.model, recipe_of(*overrides), torch.device(device), len(prompts)) as inference:
-        decoder = decoders.make_decoder(built, inference, prompts, 8, Sampling())
+    with Inference(bundle.model, recipe_of(*overrides), torch.device(device), len(prompts)) as inference:
+        decoder = decoders.make_decoder(bundle, inference, prompts, 8, Sampling())
         for _ in range(2):
             decoder(lambda tokens: bool(steps.append(tokens)))
         return torch.stack(steps, 1).tolist(), inference.applied

@@ -2,11 +2,11 @@ import pytest
 import torch
 
 import optforge
+from optforge.generation.decoders import make_decoder
+from optforge.generation.gpt_decoder import Sampling
+from optforge.generation.inference import Inference
 from optforge.interface import Interface
-from optforge.jobs.decoders import make_decoder
-from optforge.models.built import Built
-from optforge.models.decoding import Sampling
-from optforge.training.inference import Inference
+from optforge.models.bundle import ModelBundle
 from tests.helpers import good_job, job, small_gpt
 
 PROMPTS = [[5, 9, 2, 40, 7], [3], [11, 12]]
@@ -21,9 +21,9 @@ def lively_gpt():
 
 
 def decode(prompts, *overrides, device="cpu", sampling=None, new_tokens=12, applied=None):
-    built, steps = Built(lively_gpt(), Interface("causal", context=32), None), []
-    with Inference(built.model, optforge.load_recipe(*overrides), torch.device(device), len(prompts)) as inference:
-        make_decoder(built, inference, prompts, new_tokens, sampling or Sampling())(steps.append)
+    bundle, steps = ModelBundle(lively_gpt(), Interface("causal", context=32), None), []
+    with Inference(bundle.model, optforge.load_recipe(*overrides), torch.device(device), len(prompts)) as inference:
+        make_decoder(bundle, inference, prompts, new_tokens, sampling or Sampling())(steps.append)
         if applied is not None:
             applied.update(inference.applied)
     return torch.stack(steps, 1).tolist()

@@ -6,14 +6,14 @@ import pytest
 import torch
 from torch import nn
 
+from optforge.generation.decoders import make_decoder
+from optforge.generation.gpt_decoder import Sampling
+from optforge.generation.inference import Inference
 from optforge.interface import Interface
-from optforge.jobs.decoders import make_decoder
-from optforge.models.built import Built
-from optforge.models.decoding import Sampling
+from optforge.kernels.cpu.decoding import decoding_kernels, stream_weights
+from optforge.models.bundle import ModelBundle
 from optforge.runtime import cpp
-from optforge.techniques.cpu.decoding_kernels import decoding_kernels, stream_weights
 from optforge.techniques.patches import Patches
-from optforge.training.inference import Inference
 from tests.helpers import recipe_of, small_gpt
 
 pytestmark = pytest.mark.skipif(
@@ -42,7 +42,9 @@ def logits_of_each_step(model, *overrides):
     logits = []
     model.lm_head.register_forward_hook(lambda _, __, output: logits.append(output))
     with Inference(model, recipe_of(*overrides), torch.device("cpu"), 1) as inference:
-        decode = make_decoder(Built(model, Interface("causal", context=32), None), inference, [[5, 9]], 31, Sampling())
+        decode = make_decoder(
+            ModelBundle(model, Interface("causal", context=32), None), inference, [[5, 9]], 31, Sampling()
+        )
         for _ in range(2):
             decode(lambda _: False)
         return torch.cat(logits), inference.applied["fusions"]
@@ -95,7 +97,7 @@ def test_linear_layers_of_any_size(inputs, outputs):
 def test_without_a_working_compiler_the_weights_are_packed(monkeypatch, recwarn, compiler):
     monkeypatch.setenv("CXX", compiler)
     monkeypatch.setattr(cpp, "build", cpp.build.__wrapped__)
-    monkeypatch.setattr("optforge.techniques.cpu.decoding_kernels.decoding_kernels", decoding_kernels.__wrapped__)
+    monkeypatch.setattr("optforge.kernels.cpu.decoding.decoding_kernels", decoding_kernels.__wrapped__)
     _, fusions = logits_of_each_step(lively_gpt())
     assert "packed_weights" in fusions and "decoder_step" not in fusions
     assert any("could not build" in str(warning.message) for warning in recwarn) == (compiler == "false")

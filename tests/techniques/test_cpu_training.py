@@ -5,8 +5,8 @@ import gc
 import pytest
 import torch
 
+from optforge.kernels.cpu.training import ATTENTION, OPERATORS
 from optforge.techniques.cpu import matmul
-from optforge.techniques.cpu.training_kernels import ATTENTION, OPERATORS
 from optforge.techniques.fusions import switches as fusion
 from tests.helpers import Training, small_gpt, token_batches
 

@@ -5,7 +5,7 @@ import torch
 
 from optforge.runtime.private import TorchDispatchMode
 from tests.helpers import SMALL, OnRanks, Training, good_job
-from tests.parallel.sharing_models import decoder, labelled_batches
+from tests.parallel.parallel_models import decoder, labelled_batches
 
 FAMILIES = ["mixtral", "qwen3_moe", "gpt_oss"]
 two = OnRanks(2)

@@ -22,7 +22,7 @@ from tests.helpers import (
     token_batches,
     token_loss,
 )
-from tests.parallel.sharing_models import training
+from tests.parallel.parallel_models import training
 
 pytestmark = pytest.mark.filterwarnings("ignore:On a CPU, precision=fp8")
 two = OnRanks(2)

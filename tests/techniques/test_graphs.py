@@ -10,7 +10,7 @@ from torch import nn
 
 import optforge
 from optforge import RecipeError
-from optforge.models.decoding import Sampling
+from optforge.generation.gpt_decoder import Sampling
 from optforge.runtime import private
 from optforge.techniques import graphs
 from tests.helpers import Training, adamw, never_waiting, sgd, small_gpt, token_batches, vector_batches

@@ -17,8 +17,8 @@ from optforge.checkpoint.weight_files import list_weights
 from optforge.kernels.formats import NF4_LEVELS
 from optforge.recipe.job import parse_job
 from optforge.recipe.options.quantization import Quantization
-from optforge.techniques.quantization.packed_linear import packings
-from optforge.techniques.quantization.packed_weights import Packing, torchao_quantization
+from optforge.techniques.quantization.quantized_linear import quantized_layouts
+from optforge.techniques.quantization.quantized_weights import QuantizedLayout, torchao_quantization
 from tests.helpers import ROOT, OnRanks, Training, final_weights, good_job, job, recipe_of, sgd, share, shared_folder
 from tests.models.test_exported_models import TRAINING, loss_of, records_for, save_base, save_records
 from tests.models.test_pretrained import TINY
@@ -31,7 +31,7 @@ CPU = torch.device("cpu")
 def with_lora(name="llama", rounded=None):
     config = peft.LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False, fan_in_fan_out=name == "gpt2")
     model = peft.get_peft_model(TINY[name](), config)
-    for key, packing in packings(model, Quantization(rounded or "none")).items():
+    for key, packing in quantized_layouts(model, Quantization(rounded or "none")).items():
         model.get_parameter(key).data = packing.rounded(model.get_parameter(key))
     return model
 
@@ -55,7 +55,7 @@ def assert_trains_as_rounded(option, *overrides, name="llama", atol=1e-5, **chan
 @pytest.mark.parametrize(("bits", "error", "size"), [(4, 0.1, 0.266), (8, 0.007, 0.516)])
 def test_error_and_size(bits, error, size):
     weight = torch.randn(96, 512, generator=torch.Generator().manual_seed(0)).bfloat16()
-    packing = Packing(bits, 512, torch.float32)
+    packing = QuantizedLayout(bits, 512, torch.float32)
     assert error / 2 < (packing.rounded(weight) - weight).norm() / weight.float().norm() < error
     assert packing.encode(weight, CPU).nbytes / weight.nbytes == pytest.approx(size, abs=1e-3)
 
@@ -67,7 +67,7 @@ def test_rounding_twice_changes_nothing_and_rows_stand_alone(bits, seed):
     rows, columns = torch.randint(3, 200, (2,), generator=generator).tolist()
     weight = torch.randn(rows, columns, generator=generator) * 10.0 ** (seed - 2)
     weight[1] = 0
-    packing = Packing(bits, columns, torch.float32)
+    packing = QuantizedLayout(bits, columns, torch.float32)
     once = packing.rounded(weight)
     assert torch.equal(packing.rounded(once), once) and torch.equal(packing.rounded(weight[1:]), once[1:])
     assert not once[1].any()

@@ -9,12 +9,12 @@ import torch
 import transformers
 from torch.nn import functional as F
 
-from optforge.models import built
+from optforge.kernels import linear_cross_entropy as chunked_loss
+from optforge.kernels import varlen_attention as record_attention
+from optforge.models import bundle
 from optforge.models.partial import add_lora
 from optforge.runtime import private
-from optforge.techniques.fusions import chunked_loss
-from optforge.techniques.unpad import record_attention
-from optforge.techniques.unpad.evidence import Evidence, against_dropout, decoder_of
+from optforge.techniques.unpad.parity import UnpadParityCheck, against_dropout, decoder_of
 from optforge.techniques.unpad.rows import Padded, rounded_up
 from optforge.tracing.operator_costs import work_of
 from optforge.tracing.operators import Op
@@ -82,7 +82,7 @@ def test_in_a_loop_of_the_users_own():
 
 
 def test_the_command_lines_batches_need_no_mask():
-    assert was_unpadded(Training(loss_fn=built.token_loss).check())
+    assert was_unpadded(Training(loss_fn=bundle.token_loss).check())
 
 
 def test_it_can_be_switched_off():
@@ -155,7 +155,7 @@ def rows_of_logits(monkeypatch, device):
     """How many rows the chunked loss computed, in each step."""
     step = mock.Mock(wraps=chunked_loss._softmax_step)
     monkeypatch.setattr(chunked_loss, "_softmax_step", step)
-    Training(loss_fn=built.token_loss, device=device).check("fusion.unpad=false", atol=1e-4)
+    Training(loss_fn=bundle.token_loss, device=device).check("fusion.unpad=false", atol=1e-4)
     return [len(call.args[0]) for call in step.call_args_list]
 
 
@@ -188,9 +188,9 @@ def test_the_filler_of_many_short_records_is_no_long_record(side):
 def test_attention_dropout_is_found_by_running_the_model():
     with_dropout = transformers.LlamaForCausalLM(transformers.LlamaConfig(**SIZES, attention_dropout=0.1))
     size = with_dropout.config.head_dim
-    assert Evidence(decoder_of(with_dropout)).heads_with_dropout == {(size, size)}
-    assert Evidence(decoder_of(small_gpt(dropout=0.1))).heads_with_dropout == {(9, 9)}
-    assert Evidence(decoder_of(MODELS["llama"]())).heads_with_dropout == set()
+    assert UnpadParityCheck(decoder_of(with_dropout)).heads_with_dropout == {(size, size)}
+    assert UnpadParityCheck(decoder_of(small_gpt(dropout=0.1))).heads_with_dropout == {(9, 9)}
+    assert UnpadParityCheck(decoder_of(MODELS["llama"]())).heads_with_dropout == set()
 
 
 def test_a_kernel_that_drops_other_weights_in_its_backward_pass_is_found(monkeypatch):
@@ -220,8 +220,8 @@ def packed_batches():
 
 
 def assert_packed_trains_as_apart(name, *overrides, atol=1e-5, **changes):
-    apart = Training(MODELS[name], lambda: token_batches(steps=6, size=4, length=6), built.token_loss, **changes)
-    outcome = Training(MODELS[name], packed_batches, built.token_loss, **changes).under(*overrides)
+    apart = Training(MODELS[name], lambda: token_batches(steps=6, size=4, length=6), bundle.token_loss, **changes)
+    outcome = Training(MODELS[name], packed_batches, bundle.token_loss, **changes).under(*overrides)
     outcome.assert_equals(apart.plain(), atol)
     return outcome
 

@@ -9,9 +9,9 @@ import torch
 from torch.nn import functional as F
 
 import optforge
+from optforge.kernels import linear_cross_entropy as chunked_loss
+from optforge.kernels.linear_cross_entropy import LogitTransform
 from optforge.models.lstm import LstmLanguageModel
-from optforge.techniques.fusions import chunked_loss
-from optforge.techniques.fusions.chunked_loss import Bend
 from tests.helpers import Training, small_gpt, token_batches, token_loss
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
@@ -142,14 +142,16 @@ def test_a_label_outside_the_vocabulary_is_an_error(device, compiled, label):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("bend", [None, Bend(0.25), Bend(1 / 3, 3.0), Bend(0.5, -3.0)])
-def test_scaled_and_capped_logits_with_a_bias(device, bend):
+@pytest.mark.parametrize(
+    "logit_transform", [None, LogitTransform(0.25), LogitTransform(1 / 3, 3.0), LogitTransform(0.5, -3.0)]
+)
+def test_scaled_and_capped_logits_with_a_bias(device, logit_transform):
     torch.manual_seed(0)
     operands = [torch.randn(size, device=device, requires_grad=True) for size in [(9, 8), (67, 8), (67,)]]
     target = torch.tensor([5, -100, 66, 0, 1, -100, 2, 3, 4], device=device)
-    options = dataclasses.replace(BF16_MEAN, dtype=torch.float32, bend=bend)
+    options = dataclasses.replace(BF16_MEAN, dtype=torch.float32, logit_transform=logit_transform)
     found = chunked_loss.chunked_cross_entropy(*operands, target, options)
-    expected = F.cross_entropy((bend or Bend()).of(F.linear(*operands)), target)
+    expected = F.cross_entropy((logit_transform or LogitTransform()).of(F.linear(*operands)), target)
     torch.testing.assert_close(*((loss, *torch.autograd.grad(loss, operands)) for loss in (found, expected)))
 
 

@@ -6,10 +6,10 @@ from torch import nn
 from torch.nn import functional as F
 
 import optforge
+from optforge.kernels import linear_cross_entropy as chunked_loss
 from optforge.parallel import backend as base
-from optforge.parallel import dtensors, fsdp
+from optforge.parallel.data import dtensors, fsdp
 from optforge.runtime.world import close_process_group
-from optforge.techniques.fusions import chunked_loss
 from optforge.techniques.technique import Technique
 from optforge.training import assembly
 from tests.helpers import job, small_gpt, token_batches, token_loss, vector_batches

@@ -12,16 +12,16 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
 from optforge.errors import RecipeError
-from optforge.parallel import dtensors
-from optforge.parallel.data_parallel import DataParallelBackend
-from optforge.parallel.ddp import Replicas
+from optforge.parallel.data import dtensors
+from optforge.parallel.data.backend import DataParallelBackend
+from optforge.parallel.data.ddp import Replicas
+from optforge.parallel.model_parallel.sequence_parallel import SequenceSplit
 from optforge.parallel.optimizers import rebind
 from optforge.parallel.pipeline.chunks import Gathered, ModelChunk, Route, Router
 from optforge.parallel.pipeline.schedules import Runner
 from optforge.parallel.pipeline.split import Split, SplitPlanner, find_layers
 from optforge.parallel.recurrent import flatten, keep_unflattened
 from optforge.parallel.shards import Shard
-from optforge.parallel.sharing.sequence import SequenceSplit
 from optforge.runtime import private
 from optforge.runtime.trees import signature_of
 from optforge.tracing.layers import LayerTrace, Source
@@ -52,7 +52,9 @@ class PipelineBackend(DataParallelBackend):
                 raise RecipeError(f"{self.names[weight]} has {what}, which a pipeline cannot serve. Use pipeline=none.")
         if self.has_dtensors:
             keep_unflattened(self.model)
-            self.sharder = dtensors.Sharder(self, {w: name for w, name in self.names.items() if dtensors.can_be_cut(w)})
+            self.sharder = dtensors.Sharder(
+                self, {w: name for w, name in self.names.items() if dtensors.can_be_sharded(w)}
+            )
         if self.settings.splits_backward:
             if self.recipe.compile_mode.is_on and torch.__version__ < "2.13":
                 raise RecipeError(
@@ -138,14 +140,16 @@ class PipelineBackend(DataParallelBackend):
         self.release()
         self.finish_gradients()
         self.settle_gradients(used)
-        for stages, sharers in self._tied.items():
-            if sharers is None:
+        for stages, model_parallel_size in self._tied.items():
+            if model_parallel_size is None:
                 continue
             weights = [weight for weight, held_by in self.holders.items() if held_by == stages]
-            rows = sharers.exchange(*(weight.grad is not None for weight in weights))
+            rows = model_parallel_size.exchange(*(weight.grad is not None for weight in weights))
             for weight, *has_gradient in zip(weights, *rows, strict=True):
                 if any(has_gradient):
-                    weight.grad = sharers.sum(torch.zeros_like(weight) if weight.grad is None else weight.grad)
+                    weight.grad = model_parallel_size.sum(
+                        torch.zeros_like(weight) if weight.grad is None else weight.grad
+                    )
         dtensors.unfuse_mixed_groups(self.optimizer)
         apply()
 
@@ -232,7 +236,7 @@ class PipelineBackend(DataParallelBackend):
         paths: Counter[Tensor] = Counter(weight for _, weight in self.model.named_parameters(remove_duplicate=False))
         shared = read_from_afar.union(*plan.weights[:index], *plan.weights[index + 1 :])
         own_alone = {w: name for name, w in named.items() if w in in_layers and name not in shared and paths[w] == 1}
-        sharded = {weight: name for weight, name in own_alone.items() if dtensors.can_be_cut(weight)}
+        sharded = {weight: name for weight, name in own_alone.items() if dtensors.can_be_sharded(weight)}
         whole, sharding = {*weights, chunk.anchor} - set(sharded), self.recipe.sharding
         self.placement.place(weight for weight in weights if weight in whole)
         rebind(self.optimizer, {weight: weight for weight in whole})

@@ -49,7 +49,7 @@ class Fusion(Option):
 
     def chunks_loss(self, recipe: Any) -> bool:
         """The chunked loss takes the head's gradient at once, which zero_bubble puts off."""
-        return bool(self.vocab_loss or recipe.shares_samples) and not recipe.pipeline.splits_backward
+        return bool(self.vocab_loss or recipe.is_model_parallel) and not recipe.pipeline.splits_backward
 
     def as_traced(self, recipe: Any, machine: Machine) -> Self:
         traced = replace(self, vocab_loss=self.chunks_loss(recipe), cpu_heap=False, unpad=False)

@@ -26,7 +26,7 @@ class Sharding(Option):
     powersgd_rank: Count = 4
     gather: Literal["auto", "fp32"] = "auto"
 
-    keeps_whole = Fact("none", "ddp")  # weights, gradients and the optimizer's state
+    keeps_full_weights = Fact("none", "ddp")  # weights, gradients and the optimizer's state
     uses_fsdp = Fact("grad_op", "full", "hybrid", "offload")
     gathers_weights = Fact("grad_op", "full", "hybrid", "offload", "zero3", "zero3_offload")
     frees_after_forward = Fact("full", "hybrid", "offload", "zero3", "zero3_offload")

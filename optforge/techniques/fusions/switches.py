@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from optforge.kernels.cpu.decoding import stream_weights
 from optforge.recipe.options.fusion import Fusion
 from optforge.runtime import private
-from optforge.techniques.cpu.decoding_kernels import stream_weights
 from optforge.techniques.cpu.heap import keep_freed_memory
 from optforge.techniques.cpu.matmul import pack_weights, scratch_of_onednn, speed_up_cpu_matmuls, use_training_kernels
 from optforge.techniques.fusions.vocab_loss import VocabularyLoss, find_vocabulary_head
@@ -42,7 +42,10 @@ def _apply(target: Transformed) -> None:
             if (type(module).__module__, type(module).__name__) == ("transformers.activations", "NewGELUActivation"):
                 patches.set_forward(module, lambda _, input: _tanh_gelu(input))
                 target.note_fusion("activations")
-    head, shards = target.shared_head or (None if recipe.shares_samples else find_vocabulary_head(model), None)
+    head, shards = target.vocab_parallel_head or (
+        None if recipe.is_model_parallel else find_vocabulary_head(model),
+        None,
+    )
     if switches.chunks_loss(recipe) and target.optimizer and head is not None:
         target.vocabulary_loss = VocabularyLoss(head, target, shards)
     if target.decoding_rows and switches.cpu_matmul and on_cpu and not target.quantized:

@@ -18,11 +18,11 @@ from torch.nn import functional as F
 
 from optforge.errors import RecipeError
 from optforge.interface import IGNORE
+from optforge.kernels.linear_cross_entropy import LogitTransform, LossOptions, LossShards, chunked_cross_entropy
 from optforge.runtime import private
 from optforge.runtime.scattered import METADATA, RESHAPES, gathered
 from optforge.runtime.trees import map_tensors
 from optforge.runtime.world import tracing_alone
-from optforge.techniques.fusions.chunked_loss import Bend, LossOptions, LossShards, chunked_cross_entropy
 from optforge.techniques.huggingface import causal_part, pretrained_parts
 from optforge.techniques.patches import forward_of
 from optforge.techniques.precision import mixed_dtypes
@@ -95,13 +95,17 @@ class _Projection:
         self.was_computed = False
 
     def stand_in(
-        self, hidden: Tensor, dtype: torch.dtype | None, derive: Callable[[], Tensor] | None, bend: Bend | None = None
+        self,
+        hidden: Tensor,
+        dtype: torch.dtype | None,
+        derive: Callable[[], Tensor] | None,
+        logit_transform: LogitTransform | None = None,
     ) -> "LazyLogits":
         shards, rows = self.owner.shards, getattr(hidden, "blank", hidden)
         vocabulary = shards.vocabulary if shards else len(self.weight)
         blank = _Placeholder.apply(rows, self.weight, self.bias, dtype or self.dtype, vocabulary)
         lazy = blank.as_subclass(LazyLogits)
-        lazy.bend = bend
+        lazy.logit_transform = logit_transform
         lazy.projection, lazy.hidden, lazy.derive, lazy.value = self, hidden, derive or self._logits, None
         if self.owner.stand_ins is not None:
             self.owner.stand_ins.append(weakref.ref(lazy))
@@ -146,7 +150,7 @@ class LazyLogits(Tensor):
     hidden: Tensor
     derive: Callable[[], Tensor]
     value: Tensor | None
-    bend: Bend | None
+    logit_transform: LogitTransform | None
 
     def computed(self) -> Tensor:
         if self.value is None:
@@ -174,7 +178,7 @@ class LazyLogits(Tensor):
 
 def _derived(func: Any, lazy: LazyLogits, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
     """The stand-in for `func(lazy, ...)`, if that keeps each row of logits whole."""
-    hidden, dtype, bend = lazy.hidden, lazy.dtype, lazy.bend
+    hidden, dtype, logit_transform = lazy.hidden, lazy.dtype, lazy.logit_transform
     shape_only = torch.empty(lazy.shape, dtype=dtype, device="meta")
     vocabulary, width = lazy.shape[-1], hidden.shape[-1]
     if func in RESHAPES:
@@ -192,14 +196,16 @@ def _derived(func: Any, lazy: LazyLogits, args: tuple[Any, ...], kwargs: dict[st
     elif func is Tensor.float or (func is Tensor.to and (*args, *kwargs.values()) == (torch.float32,)):
         dtype = torch.float32
     elif func in _SCALINGS and not kwargs and len(args) == 1 and type(args[0]) in (int, float) and args[0]:
-        before, after = bend or Bend()
+        before, after = logit_transform or LogitTransform()
         factor = args[0] ** _SCALINGS[func]
-        bend = Bend(before * factor) if after is None else Bend(before, after * factor)
-    elif func in (torch.tanh, Tensor.tanh) and not kwargs and (bend is None or bend.after is None):
-        bend = Bend((bend or Bend()).before, 1.0)
+        logit_transform = LogitTransform(before * factor) if after is None else LogitTransform(before, after * factor)
+    elif (
+        func in (torch.tanh, Tensor.tanh) and not kwargs and (logit_transform is None or logit_transform.after is None)
+    ):
+        logit_transform = LogitTransform((logit_transform or LogitTransform()).before, 1.0)
     else:
         return None
-    return lazy.projection.stand_in(hidden, dtype, lambda: func(lazy.computed(), *args, **kwargs), bend)
+    return lazy.projection.stand_in(hidden, dtype, lambda: func(lazy.computed(), *args, **kwargs), logit_transform)
 
 
 def _fused_loss(_: Any, lazy: LazyLogits, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
@@ -222,7 +228,7 @@ def _fused_loss(_: Any, lazy: LazyLogits, args: tuple[Any, ...], kwargs: dict[st
         owner.compiled,
         owner.skips_unlabelled,
         most,
-        lazy.bend,
+        lazy.logit_transform,
         owner.shards,
         owner.saves_memory,
     )

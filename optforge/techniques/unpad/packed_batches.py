@@ -7,15 +7,15 @@ import torch
 from torch import Tensor
 
 from optforge.errors import RecipeError
-from optforge.techniques.unpad.evidence import Evidence
+from optforge.techniques.unpad.parity import UnpadParityCheck
 
 _READS_FROM_THE_DEVICE = 3  # each waits for it, so later batches are taken to be like these
 
 
 class PackedBatches:
-    def __init__(self, model_name: str, evidence: Evidence | None) -> None:
+    def __init__(self, model_name: str, parity_check: UnpadParityCheck | None) -> None:
         self.model_name = model_name
-        self.evidence = evidence
+        self.parity_check = parity_check
         self.was_packed = False
         self._reads_left = _READS_FROM_THE_DEVICE
 
@@ -41,15 +41,15 @@ class PackedBatches:
         return self.was_packed
 
     def _check_model(self) -> None:
-        if objection := against_packing(self.evidence):
+        if mismatch := mismatch_when_packed(self.parity_check):
             raise RecipeError(
                 f"The position_ids start again inside a row, as packed records' do, and {self.model_name} cannot keep "
-                f"those apart: {objection}. Give each record a row of its own. If the model keeps them apart itself, "
+                f"those apart: {mismatch}. Give each record a row of its own. If the model keeps them apart itself, "
                 "pass it a 4D attention_mask, or the positions under another name."
             )
 
 
-def against_packing(evidence: Evidence | None) -> str | None:
-    if evidence is None:
+def mismatch_when_packed(parity_check: UnpadParityCheck | None) -> str | None:
+    if parity_check is None:
         return "it is no causal transformers model and not optforge's GPT"
-    return evidence.against_packing()
+    return parity_check.mismatch_when_packed()

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from optforge.kernels.varlen_attention import as_mask
 from optforge.runtime.scattered import Scattered
 from optforge.runtime.trees import map_tensors
-from optforge.techniques.unpad.record_attention import as_mask
 
 Form = Literal["right", "left", "packed"]  # padded on the right alone, or on the left too
 _SIZES_AN_OCTAVE = 16

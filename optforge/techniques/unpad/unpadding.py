@@ -25,8 +25,8 @@ from optforge.techniques.hooks import users_hook
 from optforge.techniques.huggingface import causal_part
 from optforge.techniques.patches import forward_of
 from optforge.techniques.technique import Technique, Transformed
-from optforge.techniques.unpad.evidence import Evidence, against_dropout, against_kernel, decoder_of
 from optforge.techniques.unpad.packed_batches import PackedBatches
+from optforge.techniques.unpad.parity import UnpadParityCheck, against_dropout, against_kernel, decoder_of
 from optforge.techniques.unpad.rows import Form, Packed, Padded, record_lengths
 
 _INPUTS = ("input_ids", "attention_mask", "position_ids")
@@ -55,13 +55,13 @@ class Unpadding:
     def __init__(self, target: Transformed) -> None:
         self.target, self.is_on = target, bool(target.recipe.fusion.unpad)
         self.decoder = decoder_of(target.model)
-        self.evidence = Evidence(self.decoder) if self.decoder else None
+        self.parity_check = UnpadParityCheck(self.decoder) if self.decoder else None
         self.ran_padded: str | None = None  # why, the last time
         part = causal_part(target.model)
         self._model_name = type(part or target.model).__name__
         is_stock = type(target.model).__module__.startswith(("transformers.", "peft."))
         self._has_stock_loss = is_stock and type(part).__module__.startswith("transformers.")
-        self._packed_batches = PackedBatches(self._model_name, self.evidence)
+        self._packed_batches = PackedBatches(self._model_name, self.parity_check)
         self._modules = list(target.model.modules())
         self._reads_padding: dict[Form, bool] = {}
         self._packing_limits: Packed | None = None  # that all packed batches so far were within
@@ -221,31 +221,31 @@ class Unpadding:
         return rows if self._allows(rows.form, rows.longest) else None
 
     def _allows(self, form: Form, longest: int) -> bool:
-        objection = self._objection(form, longest)
-        self._refuse(objection)
-        return objection is None
+        mismatch = self._objection(form, longest)
+        self._refuse(mismatch)
+        return mismatch is None
 
     def _objection(self, form: Form, longest: int) -> str | None:
         target, name = self.target, self._model_name
-        if self.decoder is None or self.evidence is None:
+        if self.decoder is None or self.parity_check is None:
             return f"{name} is neither a causal transformers model nor optforge's GPT"
-        if objection := target.recipe.fusion.against_unpadding(target.recipe, shapes_vary=form != "packed"):
-            return objection
+        if mismatch := target.recipe.fusion.against_unpadding(target.recipe, shapes_vary=form != "packed"):
+            return mismatch
         attention = getattr(getattr(self.decoder.module, "config", None), "_attn_implementation", "sdpa")
         if attention != "sdpa":
             return f"{name} runs {attention} attention, and not sdpa"
         if longest > self.decoder.window:
             return f"a record is longer than the attention window of {self.decoder.window} tokens"
-        if objection := self.evidence.against(form):
-            return f"{name} was tried, and {objection}"
+        if mismatch := self.parity_check.against(form):
+            return f"{name} was tried, and {mismatch}"
         if target.device.type != "cuda":
             return None
-        if objection := against_kernel(target.device, target.dtypes.compute):
-            return objection
+        if mismatch := against_kernel(target.device, target.dtypes.compute):
+            return mismatch
         if self.decoder.module.training:
-            for head_sizes in self.evidence.heads_with_dropout:
-                if objection := against_dropout(target.device, target.dtypes.compute, *head_sizes):
-                    return objection
+            for head_sizes in self.parity_check.heads_with_dropout:
+                if mismatch := against_dropout(target.device, target.dtypes.compute, *head_sizes):
+                    return mismatch
         return None
 
     def _refuse(self, why: str | None) -> Any:
@@ -311,7 +311,7 @@ def _apply(target: Transformed) -> None:
     if decoder is None:
         return
     if unpadding.is_on:
-        target.patches.scopes.append(decoder.taking_bounds)
+        target.patches.scopes.append(decoder.taking_cu_seqlens)
     plain = forward_of(*decoder)
     names = list(inspect.signature(getattr(*decoder)).parameters)
 

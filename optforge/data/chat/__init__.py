@@ -1,0 +1,1 @@
+"""Chat templates, and which parts of a rendered chat are learned."""

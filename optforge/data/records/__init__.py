@@ -1,0 +1,1 @@
+"""From a record of any form to a conversation or a labelled text."""

@@ -1,1 +1,0 @@
-"""From a command line to a task that runs on each rank."""

@@ -1,0 +1,1 @@
+"""Kernels for a CPU, written in C++."""

@@ -1,0 +1,1 @@
+"""Infers the count of a loss that states none."""

@@ -1,0 +1,1 @@
+"""optforge's optimizers, and what steps any optimizer in another way."""

@@ -1,0 +1,1 @@
+"""What tensor and context parallelism have in common."""

@@ -1,1 +1,0 @@
-"""Ranks that share each sample: tensor_parallel and context_parallel."""

@@ -1,0 +1,1 @@
+"""Keeps ranks in step, and their buffers equal."""
