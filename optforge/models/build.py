@@ -9,7 +9,8 @@ from optforge.checkpoint.reader import Checkpoint
 from optforge.checkpoint.weight_files import list_weights, over_published
 from optforge.errors import RecipeError
 from optforge.interface import Interface
-from optforge.models.bundle import ModelBundle, class_loss, token_loss
+from optforge.losses.builtin import class_loss, token_loss
+from optforge.models.bundle import ModelBundle
 from optforge.models.hf import build_hf
 from optforge.models.identity import check_same_model, has_adapters
 from optforge.models.own import build_gpt2, build_small

@@ -5,8 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.nn import functional as F
+from torch import nn
 
 from optforge.interface import Interface
 
@@ -42,16 +41,3 @@ class ModelBundle:
     source: Provenance = field(default_factory=Provenance)
     stop_ids: tuple[int, ...] = ()  # of its generation config
     answers: bool = False  # whether it is known to have been trained on prompts and their answers
-
-
-def token_loss(output: Any, target: Tensor) -> Tensor:
-    logits = getattr(output, "logits", output)
-    return F.cross_entropy(logits.float().flatten(0, -2), target.flatten())
-
-
-vars(token_loss)["reads_labelled_only"] = True  # so that no step has to find that out before padding is left out
-
-
-def class_loss(output: Any, target: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
-    logits = getattr(output, "logits", output).float()
-    return F.cross_entropy(logits, target), {"accuracy": (logits.argmax(-1) == target).float().mean()}

@@ -11,8 +11,9 @@ from torch import nn
 
 from optforge.errors import RecipeError, suggest
 from optforge.interface import Interface
+from optforge.losses.builtin import class_loss, token_and_balancing_loss, token_loss
 from optforge.models import hub
-from optforge.models.bundle import ModelBundle, class_loss, token_loss
+from optforge.models.bundle import ModelBundle
 from optforge.models.classes import set_labels
 from optforge.models.source import main_dtype, note_dtypes, note_generation, read_json, stored_weights
 from optforge.models.tokenizer import load_tokenizer
@@ -161,13 +162,9 @@ def describe(model: Any, objective: Any, tokenizer: tuple[str | None, str | None
     )
     loss_fn: Any = {"seq2seq": None, "classification": class_loss}.get(objective, token_loss)
     if objective == "causal" and getattr(config, "output_router_logits", False):
-        loss_fn = functools.partial(_with_balancing_loss, config.router_aux_loss_coef)
+        loss_fn = functools.partial(token_and_balancing_loss, config.router_aux_loss_coef)
         interface = replace(interface, needs_mask=True)
     return ModelBundle(model.train(), interface, loss_fn)
-
-
-def _with_balancing_loss(weight: float, output: Any, target: torch.Tensor) -> tuple[torch.Tensor, dict[str, Any]]:
-    return token_loss(output, target) + weight * output.aux_loss, {"balancing_loss": output.aux_loss.detach()}
 
 
 def _context(model: Any) -> int | None:

@@ -8,8 +8,9 @@ from torch import nn
 
 from optforge.errors import RecipeError
 from optforge.interface import Interface
+from optforge.losses.builtin import class_loss, token_loss
 from optforge.models import hub
-from optforge.models.bundle import ModelBundle, class_loss, token_loss
+from optforge.models.bundle import ModelBundle
 from optforge.models.encoder import Encoder
 from optforge.models.gpt import Gpt, GptConfig
 from optforge.models.lstm import LstmLanguageModel

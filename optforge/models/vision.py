@@ -5,8 +5,9 @@ from typing import Any
 
 from optforge.errors import RecipeError, import_extra, suggest
 from optforge.interface import Interface
+from optforge.losses.builtin import class_loss
 from optforge.models import hub
-from optforge.models.bundle import ModelBundle, class_loss
+from optforge.models.bundle import ModelBundle
 from optforge.recipe.job import ModelSettings
 
 

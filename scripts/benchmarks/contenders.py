@@ -19,7 +19,8 @@ from optforge.generation.decoders import make_decoder
 from optforge.generation.gpt_decoder import Sampling
 from optforge.generation.inference import Inference
 from optforge.interface import Interface
-from optforge.models.bundle import ModelBundle, token_loss
+from optforge.losses.builtin import token_loss
+from optforge.models.bundle import ModelBundle
 from optforge.models.gpt import Gpt, GptConfig
 from optforge.models.own import load_gpt2
 from optforge.runtime.clock import time_ms

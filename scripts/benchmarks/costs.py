@@ -19,7 +19,7 @@ from benchmarks.jobs import run_job
 from benchmarks.layouts import experts, layout_collectives, layout_memory
 from benchmarks.race import markdown
 from benchmarks.sharded_step import collectives, step_time
-from optforge.models.bundle import token_loss
+from optforge.losses.builtin import token_loss
 from optforge.models.gpt import Gpt, GptConfig
 from optforge.models.own import load_gpt2
 from optforge.runtime.launcher import launch

@@ -12,7 +12,7 @@ import torch
 import optforge
 from benchmarks.race import Target
 from optforge.interface import IGNORE
-from optforge.models.bundle import token_loss
+from optforge.losses.builtin import token_loss
 from optforge.models.partial import add_lora
 from optforge.parallel.placement import Stored
 from optforge.runtime.clock import time_ms

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 import optforge
-from optforge.models.bundle import token_loss
+from optforge.losses.builtin import token_loss
 from optforge.runtime.launcher import launch
 from optforge.runtime.trees import local
 

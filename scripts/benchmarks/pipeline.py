@@ -9,7 +9,7 @@ import torch
 
 import optforge
 from benchmarks.race import Target, markdown
-from optforge.models.bundle import token_loss
+from optforge.losses.builtin import token_loss
 from optforge.models.own import load_gpt2
 from optforge.parallel.pipeline.figures import pipeline_figures
 from optforge.runtime.launcher import launch

@@ -10,7 +10,7 @@ import torch.distributed as dist
 import optforge
 from benchmarks.by_hand import Collectives, Step, step_by_hand
 from benchmarks.race import markdown
-from optforge.models.bundle import token_loss
+from optforge.losses.builtin import token_loss
 from optforge.models.gpt import Gpt, GptConfig
 from optforge.runtime.launcher import launch
 from optforge.runtime.world import World

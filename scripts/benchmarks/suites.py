@@ -14,7 +14,7 @@ from benchmarks.gpu_fine_tuning import gpu_fine_tune
 from benchmarks.gpu_large import gpu_large
 from benchmarks.llama_contenders import LIGER, OPTFORGE
 from benchmarks.race import Entry, Race, Target, markdown
-from optforge.models.bundle import class_loss, token_loss
+from optforge.losses.builtin import class_loss, token_loss
 from optforge.models.encoder import Encoder
 from optforge.models.gpt import Gpt, GptConfig
 from optforge.recipe.options.precision import Precision

@@ -7,7 +7,7 @@ import torch
 
 from optforge.kernels import linear_cross_entropy as chunked_loss
 from optforge.kernels.varlen_attention import as_mask, varlen_attention
-from optforge.models import bundle
+from optforge.losses import builtin
 from optforge.techniques.unpad import unpadding
 from optforge.techniques.unpad.parity import against_dropout, against_kernel
 from optforge.techniques.unpad.rows import rounded_up
@@ -70,7 +70,7 @@ def test_attention_compiles_once_for_any_longest_record(dtype, size):
 def test_compiled_blocks_train_the_same(precision):
     model = functools.partial(small_gpt, layers=2, width=16)
     batches = functools.partial(token_batches, size=3)
-    training = Training(model, batches, bundle.token_loss, device="cuda")
+    training = Training(model, batches, builtin.token_loss, device="cuda")
     outcome = training.under("compile_mode=default", f"precision={precision}")
     assert was_unpadded(outcome) and not outcome.applied["graph_breaks"]
     assert outcome.applied["compiled_graphs"] == 2  # the second takes any number of tokens
@@ -116,7 +116,7 @@ def test_the_kernel_is_told_the_longest_record_and_nothing_waits(form, overrides
         batch = {"input_ids": tokens, "attention_mask": real.long()}, tokens.masked_fill(~real, -100)
     else:
         batch = packed_batch([5, 3, 4])
-    with Training(MODELS["cacheless"], loss_fn=bundle.token_loss, device="cuda").start(*overrides.split()) as run:
+    with Training(MODELS["cacheless"], loss_fn=builtin.token_loss, device="cuda").start(*overrides.split()) as run:
         for _ in range(3):
             run.step(*batch)
         with observing() as calls:
@@ -134,7 +134,7 @@ def test_packed_rows_are_captured(name):
 @pytest.mark.simulated_only
 def test_a_captured_step_is_not_replayed_for_a_longer_record_than_it_was_made_for():
     short, as_short, long = (packed_batch(lengths) for lengths in ([3, 3, 3, 3], [4, 4, 2, 2], [7, 2, 2, 1]))
-    training = Training(loss_fn=bundle.token_loss, device="cuda")
+    training = Training(loss_fn=builtin.token_loss, device="cuda")
     with training.start("cuda_graphs=step", "checkpointing=full") as run:
         with observing() as calls:
             for batch in (short, short, short, as_short):
@@ -146,7 +146,7 @@ def test_a_captured_step_is_not_replayed_for_a_longer_record_than_it_was_made_fo
 
 
 def test_a_padded_batch_is_captured_with_its_padding():
-    outcome = Training(loss_fn=bundle.token_loss, device="cuda").check("cuda_graphs=step", atol=1e-4)
+    outcome = Training(loss_fn=builtin.token_loss, device="cuda").check("cuda_graphs=step", atol=1e-4)
     assert "unpad" not in outcome.applied["fusions"]
 
 
@@ -177,7 +177,7 @@ def test_flash_attention_passes_the_check_of_its_dropout():
 def test_a_model_with_attention_dropout_stays_padded_if_the_kernel_gets_its_gradient_wrong(monkeypatch):
     monkeypatch.setattr(unpadding, "against_dropout", lambda *_: "wrong dropout")
     for dropout, why in ((0.1, "wrong dropout"), (0.0, None)):
-        training = Training(functools.partial(small_gpt, dropout=dropout), loss_fn=bundle.token_loss, device="cuda")
+        training = Training(functools.partial(small_gpt, dropout=dropout), loss_fn=builtin.token_loss, device="cuda")
         assert training.under().applied.get("ran_padded") == why
 
 

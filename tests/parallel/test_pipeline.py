@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import optforge
-from optforge.models.bundle import class_loss
+from optforge.losses.builtin import class_loss
 from optforge.models.encoder import Encoder
 from optforge.models.lstm import LstmLanguageModel
 from optforge.parallel.pipeline.figures import pipeline_figures

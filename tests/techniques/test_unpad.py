@@ -11,7 +11,7 @@ from torch.nn import functional as F
 
 from optforge.kernels import linear_cross_entropy as chunked_loss
 from optforge.kernels import varlen_attention as record_attention
-from optforge.models import bundle
+from optforge.losses import builtin
 from optforge.models.partial import add_lora
 from optforge.runtime import private
 from optforge.techniques.unpad.parity import UnpadParityCheck, against_dropout, decoder_of
@@ -82,7 +82,7 @@ def test_in_a_loop_of_the_users_own():
 
 
 def test_the_command_lines_batches_need_no_mask():
-    assert was_unpadded(Training(loss_fn=bundle.token_loss).check())
+    assert was_unpadded(Training(loss_fn=builtin.token_loss).check())
 
 
 def test_it_can_be_switched_off():
@@ -155,7 +155,7 @@ def rows_of_logits(monkeypatch, device):
     """How many rows the chunked loss computed, in each step."""
     step = mock.Mock(wraps=chunked_loss._softmax_step)
     monkeypatch.setattr(chunked_loss, "_softmax_step", step)
-    Training(loss_fn=bundle.token_loss, device=device).check("fusion.unpad=false", atol=1e-4)
+    Training(loss_fn=builtin.token_loss, device=device).check("fusion.unpad=false", atol=1e-4)
     return [len(call.args[0]) for call in step.call_args_list]
 
 
@@ -220,8 +220,8 @@ def packed_batches():
 
 
 def assert_packed_trains_as_apart(name, *overrides, atol=1e-5, **changes):
-    apart = Training(MODELS[name], lambda: token_batches(steps=6, size=4, length=6), bundle.token_loss, **changes)
-    outcome = Training(MODELS[name], packed_batches, bundle.token_loss, **changes).under(*overrides)
+    apart = Training(MODELS[name], lambda: token_batches(steps=6, size=4, length=6), builtin.token_loss, **changes)
+    outcome = Training(MODELS[name], packed_batches, builtin.token_loss, **changes).under(*overrides)
     outcome.assert_equals(apart.plain(), atol)
     return outcome
 
