@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from optforge.batches.micro_batches import CountFn, Sizer, SplitFn
 from optforge.checkpoint.weight_files import Source
 from optforge.estimate.auto_micro_batch import AutoSize
 from optforge.optim.joint import as_one_optimizer, as_one_scheduler
@@ -14,7 +15,7 @@ from optforge.runtime.devices import pick_device
 from optforge.techniques.blocks import Blocks
 from optforge.training import validation
 from optforge.training.assembly import assemble
-from optforge.training.micro_batches import CountFn, Sizer, SplitFn
+from optforge.training.model_options import LossFn, ModelOptions, TensorPlan
 from optforge.training.run import Run
 from optforge.training.token_split import SplitByTokens
 
@@ -26,7 +27,7 @@ def apply_recipe(
     optimizer: Optimizers | Callable[[Iterable[nn.Parameter]], Optimizers] | None,
     recipe: Recipe,
     *,
-    loss_fn: Callable[[Any, Any], Any] | None = None,
+    loss_fn: LossFn | None = None,
     scheduler: Any = None,
     device: str | torch.device | None = None,
     blocks: Blocks | None = None,
@@ -35,7 +36,7 @@ def apply_recipe(
     weights: Source | None = None,
     sample: tuple[Any, Any] | None = None,
     logger: str | Mapping[str, Any] | Any | None = None,
-    tensor_plan: Mapping[str, Any] | None = None,
+    tensor_plan: TensorPlan | None = None,
 ) -> Run:
     """Put `model` and `optimizer` under `recipe`, in place. docs/python.md describes the arguments."""
     validation.check_model(model, recipe)
@@ -47,11 +48,10 @@ def apply_recipe(
     scheduler = as_one_scheduler(scheduler, joint)
     validation.check_optimizer(joint, scheduler, model, recipe)
     device = pick_device(device)
-    options: dict[str, Any] = {"loss_fn": loss_fn, "blocks": blocks, "count_fn": count_fn, "split_fn": split_fn}
-    options["tensor_plan"] = tensor_plan
+    options = ModelOptions(loss_fn, blocks, count_fn, split_fn, tensor_plan)
     sizer: Sizer | None = None
     if isinstance(split_fn, SplitByTokens):
         sizer = split_fn.budget
     elif recipe.micro_batch == "auto":
         sizer = AutoSize(model, joint, recipe, device, options)
-    return assemble(model, joint, recipe, device, scheduler, sizer, weights, sample, logger, **options)
+    return assemble(model, joint, recipe, device, options, scheduler, sizer, weights, sample, logger)

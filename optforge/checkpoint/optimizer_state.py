@@ -11,9 +11,9 @@ from torch import Tensor
 
 from optforge.checkpoint.reader import Checkpoint
 from optforge.errors import RecipeError
+from optforge.optim.elementwise import is_per_element
 from optforge.optim.joint import class_name
 from optforge.parallel.backend import Backend
-from optforge.parallel.optimizers import is_per_element
 from optforge.parallel.shards import Shard
 from optforge.runtime.trees import local, map_tensors
 from optforge.techniques.fusions.switches import move_step_counts

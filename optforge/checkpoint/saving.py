@@ -4,7 +4,7 @@ import math
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -14,21 +14,36 @@ from optforge.checkpoint.optimizer_state import OptimizerState
 from optforge.checkpoint.reader import MODEL, Checkpoint
 from optforge.checkpoint.unpickling import pack
 from optforge.checkpoint.writer import Contents, Writer
-from optforge.errors import RecipeError, TrainingStoppedError
-from optforge.parallel.placement import without_wrappers
+from optforge.errors import TrainingStoppedError
+from optforge.parallel.backend import Backend
 from optforge.parallel.shards import Shard
 from optforge.parallel.sync.lockstep import Action
 from optforge.runtime.randomness import random_state, set_random_state
+from optforge.techniques.huggingface import without_peft_wrappers
 from optforge.techniques.quantization.quantized_weights import QuantizedLayout
-from optforge.training.trainer import Trainer
 
 _OUTSIDE = "outside."  # trained beside the model, as a criterion's weights are
 
 
+class UpdateState(Protocol):
+    """The part of a checkpoint that the update owns: the count of steps, the scheduler and the loss scale."""
+
+    steps: int
+
+    def state(self) -> dict[str, Any]: ...
+
+    def check_fits(self, state: dict[str, Any], source: object) -> None: ...
+
+    def set_state(self, state: dict[str, Any]) -> None: ...
+
+
 class Saver:
-    def __init__(self, trainer: Trainer) -> None:
-        self.trainer, self.backend, self.updater = trainer, trainer.backend, trainer.updater
-        self.world = trainer.backend.mesh.all_ranks
+    def __init__(self, backend: Backend, updater: UpdateState, announce: Callable[[Action], None]) -> None:
+        """`announce` tells the other ranks that this one is about to save or load, and waits for them."""
+        self.backend = backend
+        self.updater = updater
+        self.announce = announce
+        self.world = backend.mesh.all_ranks
         self.writer = Writer(self.world)
         self.quantized_layouts: dict[str, QuantizedLayout] = self.backend.target.quantized
         # The frozen weights that are left out, and where they come from. A job knows more of that than a run does.
@@ -39,7 +54,7 @@ class Saver:
     def inherit_checksums(self, checkpoint: Checkpoint | None) -> None:
         """For a model that came with that checkpoint's weights, whose quantized base is no longer the published one."""
         weights = checkpoint.base.weights if checkpoint else {}
-        self._inherited = {without_wrappers(key): facts.get("checksum") for key, facts in weights.items()}
+        self._inherited = {without_peft_wrappers(key): facts.get("checksum") for key, facts in weights.items()}
 
     def save(
         self,
@@ -49,7 +64,7 @@ class Saver:
         notes: dict[str, Any] | None = None,
         then: Callable[[], None] | None = None,
     ) -> None:
-        self.trainer.meet(Action.SAVE)
+        self.announce(Action.SAVE)
         self.writer.wait()
         folder = self.world.broadcast(Path(folder).expanduser().resolve())
         self.check_finite()
@@ -75,9 +90,7 @@ class Saver:
         self.writer.write(folder, Contents(shards, files, facts), background, then)
 
     def start_loading(self) -> None:
-        if self.trainer.loss_counts is not None:
-            raise RecipeError("run.load was called in the middle of an update. Call run.update() first.")
-        self.trainer.meet(Action.LOAD)
+        self.announce(Action.LOAD)
         self.writer.wait()
 
     def load(self, checkpoint: Checkpoint) -> Any:
@@ -178,7 +191,9 @@ class Saver:
         ):
             fingerprints |= own_fingerprints
             checksums |= own_checksums
-        return fingerprints, {key: self._inherited.get(without_wrappers(key), own) for key, own in checksums.items()}
+        return fingerprints, {
+            key: self._inherited.get(without_peft_wrappers(key), own) for key, own in checksums.items()
+        }
 
     def _shape(self, key: str, shard: Shard) -> tuple[int, ...]:
         return (

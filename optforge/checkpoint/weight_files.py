@@ -12,7 +12,8 @@ from torch import Tensor
 from optforge.checkpoint.folder import checkpoints_in, is_checkpoint
 from optforge.checkpoint.reader import MODEL, Checkpoint, open_best
 from optforge.errors import RecipeError
-from optforge.parallel.placement import Stored, without_wrappers
+from optforge.parallel.placement import Stored
+from optforge.techniques.huggingface import without_peft_wrappers
 
 Source = str | os.PathLike[str] | Mapping[str, Tensor | Stored]
 _FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64}
@@ -63,7 +64,7 @@ def over_published(checkpoint: Checkpoint, published: dict[str, Stored]) -> dict
         for name, shape in checkpoint.shapes(MODEL).items()
     }
     for key, shape in checkpoint.base.shapes.items():
-        plain = without_wrappers(key)
+        plain = without_peft_wrappers(key)
         stored = published.get(plain) or published.get(plain.partition(".")[2])
         if stored or not published:  # of tied weights, files have one
             found[key] = Stored(shape, stored.dtype if stored else None, functools.partial(read, key, stored))

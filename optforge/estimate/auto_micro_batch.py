@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from optforge.batches.micro_batches import micro_batch_size, samples_in
 from optforge.errors import RecipeError
 from optforge.estimate.estimator import Estimator
 from optforge.estimate.workload import Workload
@@ -20,13 +21,15 @@ from optforge.runtime import private
 from optforge.runtime.trees import signature_of
 from optforge.runtime.world import launched_ranks
 from optforge.tracing.weightless import weightless_copy
-from optforge.training.micro_batches import micro_batch_size, samples_in
+from optforge.training.model_options import ModelOptions
 
 
 class AutoSize:
     """Make it before the recipe changes the model."""
 
-    def __init__(self, model: nn.Module, optimizer: Any, recipe: Recipe, device: torch.device, options: Any) -> None:
+    def __init__(
+        self, model: nn.Module, optimizer: Any, recipe: Recipe, device: torch.device, options: ModelOptions
+    ) -> None:
         self.recipe, self.device, self.ranks, self.options = recipe, device, launched_ranks(), options
         self.layout = Layout.of(recipe, self.ranks)
         self.last: int | None = None
@@ -55,7 +58,7 @@ class AutoSize:
         return True
 
     def _workload(self, inputs: Any, target: Any) -> Workload:
-        own = Workload.of(lambda: self._template, lambda: (inputs, target), self._optimizer, **self.options)
+        own = Workload.of(lambda: self._template, lambda: (inputs, target), self._optimizer, self.options)
         return replace(own, batch_size=own.batch_size * self.layout.data_ranks, may_shorten=False)
 
     def _choose(self, inputs: Any, target: Any) -> int:

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from optforge.batches.micro_batches import CountFn, SplitFn, micro_batch_size
 from optforge.errors import RecipeError
 from optforge.estimate.likely_error import likely_error
 from optforge.estimate.measured_costs import MeasuredCostModel
@@ -29,6 +30,7 @@ from optforge.recipe.recipe import Recipe, check_hardware, check_is_recipe, opti
 from optforge.recipe.schema import Count, checked, option_error
 from optforge.runtime.ceilings import local_hardware
 from optforge.runtime.devices import pick_device
+from optforge.techniques.blocks import Blocks
 from optforge.techniques.cpu.heap import keep_freed_memory
 from optforge.techniques.cpu.matmul import speed_up_cpu_matmuls
 from optforge.techniques.patches import Patches
@@ -36,7 +38,7 @@ from optforge.techniques.precision.casting import set_precision
 from optforge.tracing.cost_model import CostModel
 from optforge.tracing.curves import learned_curve, roofline_curve, source_of_curves
 from optforge.tracing.memory_ledger import MemoryLedger
-from optforge.training.micro_batches import micro_batch_size
+from optforge.training.model_options import LossFn, ModelOptions, TensorPlan
 
 MODES = ("learned", "roofline", "measured")
 MARGIN = 0.05  # of the memory; what needs more than the rest is "tight"
@@ -51,20 +53,19 @@ def estimate(
     recipe: Recipe,
     *,
     optimizer: Callable[..., torch.optim.Optimizer],
-    loss_fn: Callable[[Any, Any], Any] | None = None,
+    loss_fn: LossFn | None = None,
     hardware: Any = "local",
     ranks: int = 1,
     mode: str = "learned",
     device: str | torch.device | None = None,
-    blocks: Any = None,
-    count_fn: Any = None,
-    split_fn: Any = None,
-    tensor_plan: Any = None,
+    blocks: Blocks | None = None,
+    count_fn: CountFn | None = None,
+    split_fn: SplitFn | None = None,
+    tensor_plan: TensorPlan | None = None,
 ) -> Estimate:
     """Predict one training step without running it. docs/estimate.md describes the arguments."""
-    options = {"loss_fn": loss_fn, "blocks": blocks, "count_fn": count_fn, "split_fn": split_fn}
-    options |= {"tensor_plan": tensor_plan} if tensor_plan else {}
-    workload = Workload.of(make_model, make_batch, optimizer, **options)
+    options = ModelOptions(loss_fn, blocks, count_fn, split_fn, tensor_plan)
+    workload = Workload.of(make_model, make_batch, optimizer, options)
     return Estimator(workload, hardware, mode, device).estimate(recipe, ranks)
 
 

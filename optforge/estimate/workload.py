@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from optforge.batches.micro_batches import MicroBatch, SplitFn, rows_of, samples_in
 from optforge.errors import RecipeError, first_line
 from optforge.estimate.lengths import Lengths
 from optforge.optim.adamw_8bit import AdamW8bit
@@ -43,7 +44,7 @@ from optforge.tracing.tracer import NeedsValuesError, Tracer
 from optforge.tracing.weightless import forget_values, weightless_copy
 from optforge.training import validation
 from optforge.training.assembly import assemble
-from optforge.training.micro_batches import MicroBatch, SplitFn, rows_of, samples_in
+from optforge.training.model_options import ModelOptions
 from optforge.training.step_log import tokens_in
 from optforge.training.validation import check_are_functions, made_batch
 
@@ -64,7 +65,7 @@ class Workload:
     take: Callable[[int], Batch]  # a batch of that many samples
     batch_size: int  # global
     optimizer: Callable[..., torch.optim.Optimizer]
-    options: dict[str, Any]  # for apply_recipe
+    options: ModelOptions
     _traces: dict[Any, Any] = field(default_factory=dict)
     lengths: Lengths | None = None  # of real data, whose longest shape `take` gives
     take_real: Callable[[int], Batch] | None = None  # for a measurement
@@ -72,16 +73,16 @@ class Workload:
     notes: tuple[str, ...] = ()
 
     @classmethod
-    def of(cls, make_model: Any, make_batch: Any, optimizer: Any, **options: Any) -> "Workload":
+    def of(cls, make_model: Any, make_batch: Any, optimizer: Any, options: ModelOptions) -> "Workload":
         check_are_functions(make_model=make_model, make_batch=make_batch, optimizer=optimizer)
         with torch.random.fork_rng([]):
             batch = made_batch(make_batch)
-        size, split = samples_in(*batch), options.get("split_fn")
+        size, split = samples_in(*batch), options.split_fn
         return cls(make_model, lambda count: _first(batch, count, size, split), size, optimizer, options)
 
     def start_from(self, model: nn.Module) -> None:
         """Takes a weightless one that `make_model` has built already."""
-        self._traces["model"] = model, pattern_of(model, find_blocks(model, self.options.get("blocks")))
+        self._traces["model"] = model, pattern_of(model, find_blocks(model, self.options.blocks))
 
     def traced(self, recipe: Recipe, machine: Machine, samples: int, length: int | None = None) -> TracedStep:
         """Of one micro-batch of `samples`, which are cut to `length`."""
@@ -150,7 +151,7 @@ class Workload:
         """What couples the samples of a batch, if anything does."""
         if self.batch_size == 1:
             return None
-        sizes = (2, 3) if self.batch_size > 2 or not self.options.get("split_fn") else (1, 2)
+        sizes = (2, 3) if self.batch_size > 2 or not self.options.split_fn else (1, 2)
         # The experts of transformers have shapes that follow the routing, which a trace does not know.
         plain = Recipe(fusion=Fusion("none", experts=True))
         small, large = (self.traced(plain, Machine(False), size).trace for size in sizes)
@@ -220,15 +221,15 @@ class Workload:
             if cacheless:
                 drop_generation_cache(model, stack.enter_context(Patches()))
             stack.enter_context(as_on(*kernels))
-            options = dict(self.options)
-            if isinstance(options.get("loss_fn"), nn.Module):
-                options["loss_fn"] = weightless_copy(options["loss_fn"], "Use a function as loss_fn.")
-            blocks = find_blocks(model, options.get("blocks"))
+            options = self.options
+            if isinstance(options.loss_fn, nn.Module):
+                options = replace(options, loss_fn=weightless_copy(options.loss_fn, "Use a function as loss_fn."))
+            blocks = find_blocks(model, options.blocks)
             stored = {name: 4 if w.requires_grad else w.element_size() for name, w in model.named_parameters()}
             validation.check_model(model, recipe)
             optimizer = as_one_optimizer(self.optimizer(list(model.parameters())))
             validation.check_optimizer(optimizer, None, model, recipe)
-            run = stack.enter_context(assemble(model, optimizer, recipe, _CPU, **options))
+            run = stack.enter_context(assemble(model, optimizer, recipe, _CPU, options))
             stored |= {name: 1 for name, weight in model.named_parameters() if weight.dtype == torch.int8}
             forget_values(weight for weight in model.parameters() if weight.dtype == torch.int8)
             forget_values(weight for group in optimizer.param_groups for weight in group["params"])
@@ -266,7 +267,7 @@ class Workload:
             drop_generation_cache(model, patches)
             floats = None if dtypes.storage == torch.float32 else dtypes.storage
             inputs = MicroBatch(*self._batch(*shape), 0, 0).to(_CPU, floats).inputs
-            layers = find_layers(model, find_blocks(model, self.options.get("blocks")), cuts)
+            layers = find_layers(model, find_blocks(model, self.options.blocks), cuts)
             skeleton = Skeleton(model, dtypes.casts, machine)
             return skeleton.model, skeleton.trace(layers, inputs, dtypes.autocast()).spread(repeats)
 

@@ -9,9 +9,9 @@ import torch
 from torch import nn
 
 from optforge.generation.gpt_decoder import Decoder, Sampling
-from optforge.kernels.cpu.decoding import is_streamed
 from optforge.models.gpt import Block, Gpt
 from optforge.runtime import private
+from optforge.techniques.cpu.streamed_linear import is_streamed
 
 
 def has_standard_blocks(model: Gpt) -> bool:

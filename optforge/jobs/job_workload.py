@@ -21,6 +21,7 @@ from optforge.recipe.options.precision import Precision
 from optforge.runtime.devices import pick_device
 from optforge.runtime.launcher import default_ranks
 from optforge.techniques.unpad.parity import decoder_of
+from optforge.training.model_options import ModelOptions
 from optforge.training.token_split import gpu_bytes_of, tokens_that_fit
 
 
@@ -62,7 +63,7 @@ def workload_of(job: Job) -> tuple[Workload, Interface]:
         return samples.batch([index % len(samples) for index in range(count)])
 
     optimizer = functools.partial(make_optimizer, job)
-    workload = Workload(make_model, take, job.batch_size, optimizer, {"loss_fn": bundle.loss_fn})
+    workload = Workload(make_model, take, job.batch_size, optimizer, ModelOptions(bundle.loss_fn))
     workload.start_from(bundle.model)
     if job.data.kind in ("text", "hf") and interface.objective == "causal":
         _read_lengths(workload, job, interface, can_unpad=decoder_of(bundle.model) is not None)

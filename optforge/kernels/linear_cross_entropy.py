@@ -12,12 +12,12 @@ from torch.nn import functional as F
 
 from optforge.errors import RecipeError
 from optforge.kernels.cross_entropy import cross_entropy_
+from optforge.kernels.sizes import rounded_up
 from optforge.kernels.wide_product import add_product_
 from optforge.runtime.collectives import Ranks, padded
 from optforge.runtime.devices import runs_as_gpu
 from optforge.runtime.scattered import Scattered, gathered, is_intact
 from optforge.techniques.cpu.matmul import adds_product_in_place
-from optforge.techniques.unpad.rows import rounded_up
 
 _CHUNK_LOGITS = {"cpu": 3 * 2**23, "cuda": 2**28}
 _FEWEST_ROWS = 128  # with fewer, reading the weight takes longer than multiplying by it

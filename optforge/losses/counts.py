@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from optforge.batches.micro_batches import Count
 from optforge.errors import RecipeError
 from optforge.losses.rule import Share
 from optforge.runtime.devices import scalar
 from optforge.runtime.world import World
-from optforge.training.micro_batches import Count
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from optforge.batches.micro_batches import Count, Counts, MicroBatch, Splitter
 from optforge.errors import RecipeError
 from optforge.losses.counts import LossCounts
 from optforge.losses.infer.checks import LossChecks
@@ -18,7 +19,6 @@ from optforge.losses.rule import Rule, Share, Shares, any_items, guard, is_in_mo
 from optforge.losses.scoring import Scored, marked, score, score_without_gradients, zero_from
 from optforge.runtime.trees import map_tensors, tensors_in, with_tensors
 from optforge.runtime.world import World
-from optforge.training.micro_batches import Count, Counts, MicroBatch, Splitter
 
 _CHECKS = 3  # updates, and evaluations
 _LATER_CHECKS = 8  # each after an update that had a new term

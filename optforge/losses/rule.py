@@ -15,11 +15,11 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from optforge.batches.micro_batches import Count, MicroBatch, Splitter
 from optforge.errors import RecipeError
 from optforge.losses.infer.private_autograd import Factor, Node, Term, leaf_of, terms_of
 from optforge.losses.scoring import Scored
 from optforge.runtime.trees import tensors_in
-from optforge.training.micro_batches import Count, MicroBatch, Splitter
 
 STATE_TERMS = "To state the terms, make the loss {name: term}, and have count_fn return {name: count}."
 

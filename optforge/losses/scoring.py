@@ -11,13 +11,13 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
+from optforge.batches.micro_batches import described
 from optforge.errors import RecipeError
 from optforge.interface import IGNORE
 from optforge.losses.infer.private_autograd import Node
 from optforge.runtime import private
 from optforge.runtime.trees import map_tensors, tensors_in, with_tensors
 from optforge.techniques.fusions.vocab_loss import LazyLogits
-from optforge.training.micro_batches import described
 
 _JOINS = {"add", "radd", "iadd", "sub", "rsub", "isub", "subtract", "stack"}
 

@@ -15,8 +15,8 @@ from optforge.errors import RecipeError
 from optforge.models import exporters as export
 from optforge.models.bundle import ModelBundle
 from optforge.models.gpt import Gpt
-from optforge.models.partial import PEFT_PREFIX, plain_name
-from optforge.techniques.huggingface import pretrained_parts
+from optforge.models.partial import plain_name
+from optforge.techniques.huggingface import PEFT_PREFIX, pretrained_parts
 
 _TASK_TYPES = {"causal": "CAUSAL_LM", "seq2seq": "SEQ_2_SEQ_LM"}
 

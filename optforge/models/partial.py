@@ -8,11 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from optforge.errors import RecipeError, first_line, suggest
-from optforge.parallel.placement import without_wrappers
 from optforge.runtime.quiet import no_logging
 from optforge.techniques.blocks import names_part
-
-PEFT_PREFIX = "base_model.model."
+from optforge.techniques.huggingface import PEFT_PREFIX, without_peft_wrappers
 
 
 def freeze(model: nn.Module, patterns: tuple[str, ...]) -> None:
@@ -79,6 +77,6 @@ def _off_meta(model: nn.Module, wrap: Callable[[], nn.Module]) -> nn.Module:
     swap(model, lambda weight: weight.is_meta, "cpu")
     wrapped = wrap()
     named = wrapped.named_parameters()
-    unread = {id(weight) for name, weight in named if without_wrappers(name) in on_meta}
+    unread = {id(weight) for name, weight in named if without_peft_wrappers(name) in on_meta}
     swap(wrapped, lambda weight: id(weight) in unread, "meta")
     return wrapped

@@ -17,7 +17,7 @@ from torch import Tensor
 from optforge.kernels.adamw_stochastic import ADAMW_STOCHASTIC, round_stochastically
 from optforge.kernels.flat import flat_views
 from optforge.kernels.private import increment_each_
-from optforge.parallel.optimizers import is_elementwise, is_per_element
+from optforge.optim.elementwise import is_elementwise, is_per_element
 from optforge.runtime import private
 from optforge.runtime.trees import local
 

@@ -6,29 +6,15 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor, optim
+from torch import Tensor
 from torch.optim import Optimizer
 
 from optforge.errors import RecipeError, first_line
 from optforge.optim.adamw_8bit import AdamW8bit
+from optforge.optim.elementwise import COUNTERS, is_elementwise
 from optforge.optim.joint import JointOptimizer
 from optforge.optim.muon import Muon
 from optforge.runtime import private
-
-_ELEMENTWISE = (
-    *(optim.SGD, optim.Adam, optim.AdamW, optim.Adagrad, optim.Adamax, optim.NAdam),
-    *(optim.RAdam, optim.RMSprop, optim.Adadelta, optim.ASGD, optim.Rprop, AdamW8bit),
-)
-_COUNTERS = ("step", "mu_product", "eta", "mu")  # one number for a parameter of any size
-
-
-def is_per_element(weight: Tensor, key: str, value: Any) -> bool:
-    """Whether an entry of the optimizer's state has a value for each element of its parameter."""
-    return isinstance(value, Tensor) and not value.is_sparse and value.shape == weight.shape and key not in _COUNTERS
-
-
-def is_elementwise(optimizer: Optimizer) -> bool:
-    return type(optimizer) in _ELEMENTWISE
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
@@ -58,7 +44,7 @@ def rebind(
                 if isinstance(value, Tensor) and value.ndim:
                     value = value.to(new.dtype) if value.is_floating_point() else value
                     state[key] = shard_like(old, value) if shard_like else value.to(new.device)
-                elif isinstance(value, Tensor) and key not in _COUNTERS and not new.ndim:
+                elif isinstance(value, Tensor) and key not in COUNTERS and not new.ndim:
                     state[key] = value.to(new.device, new.dtype)
 
 

@@ -1,7 +1,6 @@
 """Brings weights to the device, equal on all ranks, a few at a time. Those on the meta device are read from files."""
 
 import functools
-import re
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable
@@ -17,14 +16,13 @@ from optforge.parallel.tensor.shard_spec import MARK, ShardSpec
 from optforge.runtime import private
 from optforge.runtime.world import World, tracing_alone
 from optforge.techniques.cpu.heap import return_freed_memory
-from optforge.techniques.huggingface import initialise, pretrained_parts
+from optforge.techniques.huggingface import initialise, pretrained_parts, without_peft_wrappers
 from optforge.techniques.quantization.quantized_weights import BLOCK, QuantizedLayout
 
 HALVES = (torch.bfloat16, torch.float16)
 _ROWS_SAMPLED = 64
 _CHECKSUM_CHUNK = 2**20  # elements
 _CHECKSUM_COLUMNS = 509  # a prime, so that the rows of a weight do not line up with those of the table
-_PEFT_WRAPPERS = re.compile(r"^base_model\.model\.|\.(base_layer|original_module|modules_to_save\.default)(?=\.)")
 
 
 class Stored(NamedTuple):
@@ -176,14 +174,10 @@ def _swap_in(tensor: Tensor, value: Tensor) -> None:
     private.reattach_gradient_hooks(tensor)
 
 
-def without_wrappers(name: str) -> str:
-    return _PEFT_WRAPPERS.sub("", name)
-
-
 def published_names(model: nn.Module, name: str) -> list[str]:
     """A transformers checkpoint may lack the prefix of the base model, and knows nothing of a PEFT wrapper."""
     prefix = next((part.base_model_prefix for part in pretrained_parts(model)), None)
-    plain = without_wrappers(name)
+    plain = without_peft_wrappers(name)
     return [plain, plain.removeprefix(f"{prefix}.")] if prefix else [plain]
 
 

@@ -84,7 +84,7 @@ def _largest_batch(estimator: Estimator, best: Candidate) -> int | None:
     )
     spare = (1 - MARGIN) * found.capacity_bytes - best.needed_bytes
     first = samples + int(samples * spare / max(1, found.breakdown["activations"], best.needed_bytes / 2))
-    most = estimator.workload.batch_size if estimator.workload.options.get("split_fn") else _LARGEST_MICRO_BATCH
+    most = estimator.workload.batch_size if estimator.workload.options.split_fn else _LARGEST_MICRO_BATCH
     return replicas * largest_fitting(excess, min(first, most), most)
 
 

@@ -60,7 +60,9 @@ def _in_turn(workload: Workload, recipes: Sequence[Recipe], device: torch.device
     batch, steps = _batch(workload, 1), []
     with ExitStack() as stack:
         for recipe in recipes:
-            run = apply_recipe(workload.make_model(), workload.optimizer, recipe, device=device, **workload.options)
+            run = apply_recipe(
+                workload.make_model(), workload.optimizer, recipe, device=device, **workload.options.as_keywords()
+            )
             steps.append(functools.partial(stack.enter_context(run).step, *batch))
             ms = time_ms(steps[-1], device, 5)[-1]
         count = min(_MOST_STEPS, max(_FEWEST_ROUNDS, round(_TIMED_MS / ms)))
@@ -81,7 +83,9 @@ def _on_each_rank(
     device, on_gpu = world.device, device.type == "cuda"
     torch.manual_seed(0)
     batch = map_tensors(torch.clone, _batch(workload, Layout.of(recipe, ranks).data_ranks))
-    with apply_recipe(workload.make_model(), workload.optimizer, recipe, device=device, **workload.options) as run:
+    with apply_recipe(
+        workload.make_model(), workload.optimizer, recipe, device=device, **workload.options.as_keywords()
+    ) as run:
         started = time.perf_counter()
         for _ in range(2):
             run.step(*batch)

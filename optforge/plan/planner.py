@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from optforge.batches.micro_batches import CountFn, SplitFn
 from optforge.errors import RecipeError, suggest
 from optforge.estimate.estimator import Estimator
 from optforge.estimate.workload import Workload
@@ -30,8 +31,10 @@ from optforge.reporting.console import size
 from optforge.reporting.progress import Show, progress
 from optforge.runtime.memory import is_out_of_memory
 from optforge.runtime.world import launched_ranks
+from optforge.techniques.blocks import Blocks
 from optforge.techniques.graphs import check_capturable
 from optforge.tracing.traced_step import TracedStep
+from optforge.training.model_options import LossFn, ModelOptions, TensorPlan
 from optforge.verify.verdict import verify
 
 _CLOSE = 1.3
@@ -44,7 +47,7 @@ def plan(
     recipe: Recipe | None = None,
     *,
     optimizer: Callable[..., torch.optim.Optimizer],
-    loss_fn: Callable[[Any, Any], Any] | None = None,
+    loss_fn: LossFn | None = None,
     hardware: Any = "local",
     ranks: int = 1,
     steps: int = 1000,
@@ -57,10 +60,10 @@ def plan(
     prices: dict[str, float] | None = None,
     mode: str = "learned",
     device: str | torch.device | None = None,
-    blocks: Any = None,
-    count_fn: Any = None,
-    split_fn: Any = None,
-    tensor_plan: Any = None,
+    blocks: Blocks | None = None,
+    count_fn: CountFn | None = None,
+    split_fn: SplitFn | None = None,
+    tensor_plan: TensorPlan | None = None,
 ) -> Plan:
     """Find the best recipes for a training. docs/plan.md describes the arguments."""
     recipe = Recipe() if recipe is None else recipe
@@ -72,9 +75,8 @@ def plan(
     values: dict[str, Any] = {"objective": objective, "memory_limit_gb": memory_limit_gb, "allow_lossy": allow_lossy}
     values |= {"top": top, "measure": measure, "prices": prices or {}, "hardware": "all" if hardware == "all" else None}
     settings = parse(PlanSettings, values)
-    options = {"loss_fn": loss_fn, "blocks": blocks, "count_fn": count_fn, "split_fn": split_fn}
-    options |= {"tensor_plan": tensor_plan} if tensor_plan else {}
-    workload = Workload.of(make_model, make_batch, optimizer, **options)
+    options = ModelOptions(loss_fn, blocks, count_fn, split_fn, tensor_plan)
+    workload = Workload.of(make_model, make_batch, optimizer, options)
     hardware = "local" if hardware == "all" else hardware
     return make_plan(workload, recipe, fixed, settings, hardware, ranks, steps, mode, device)
 
@@ -220,7 +222,7 @@ def _verified(found: Plan, search: Search) -> Plan:
             optimizer=workload.optimizer,
             ranks=search.ranks,
             device=search.estimator.device,
-            **workload.options,
+            **workload.options.as_keywords(),
         )
     except (RuntimeError, MemoryError) as error:
         if not is_out_of_memory(error) and "OutOfMemoryError" not in str(error):

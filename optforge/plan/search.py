@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from optforge.batches.micro_batches import micro_batch_size
 from optforge.errors import RecipeError
 from optforge.estimate.estimator import Estimator
 from optforge.estimate.simulated_step import SimulatedStep
@@ -21,7 +22,6 @@ from optforge.recipe.options.checkpointing import Checkpointing
 from optforge.recipe.recipe import Recipe, overrides_of
 from optforge.reporting.progress import Show
 from optforge.tracing.step_replay import StepReplay
-from optforge.training.micro_batches import micro_batch_size
 
 _PLAINER_WINS = 0.002  # for each override, so that a tie goes to the plainer recipe
 _CACHE_GAIN = 0.9  # on a CPU a smaller micro-batch may be faster

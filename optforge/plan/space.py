@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+from optforge.batches.micro_batches import micro_batch_size
 from optforge.errors import RecipeError
 from optforge.recipe.hardware import Hardware
 from optforge.recipe.layout import Layout
@@ -13,7 +14,6 @@ from optforge.recipe.options.checkpointing import Checkpointing
 from optforge.recipe.options.model_parallel import model_parallel_options
 from optforge.recipe.options.option import Machine, PlanScope
 from optforge.recipe.recipe import Recipe, check_hardware, options_of
-from optforge.training.micro_batches import micro_batch_size
 
 _OF_THE_LAYOUT = ("sharding", "pipeline", "tensor_parallel", "context_parallel")
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from optforge.batches.micro_batches import MicroBatch
 from optforge.data.loader import training_order
 from optforge.data.samples import Samples
 from optforge.generation.decoders import can_decode, decoding_obstacle, make_decoder
@@ -22,7 +23,6 @@ from optforge.runtime.devices import synchronize
 from optforge.runtime.memory import track_memory
 from optforge.runtime.trees import as_arguments
 from optforge.techniques.graphs import graphed
-from optforge.training.micro_batches import MicroBatch
 from optforge.training.step_log import tokens_in
 
 PROMPT_TOKENS = 8

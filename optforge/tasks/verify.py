@@ -1,5 +1,6 @@
 """task=verify."""
 
+import functools
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -8,6 +9,7 @@ from torch import nn
 from optforge.data.loader import training_order
 from optforge.jobs.context import Context
 from optforge.models.build import build_model
+from optforge.training.model_options import ModelOptions
 from optforge.verify.trials import Trials
 from optforge.verify.verdict import verify_trials
 
@@ -22,7 +24,7 @@ def run_task(context: Context) -> None:
     context.describe(bundle)
     order = training_order(len(samples), job.batch_size, steps * job.batch_size, job.seed)
     batches = [samples.batch(rows) for rows in order]
-    options = {"loss_fn": bundle.loss_fn, "scheduler": lambda optimizer: context.make_scheduler(optimizer, steps)}
+    options = ModelOptions(bundle.loss_fn)
     del bundle
 
     def on_meta() -> tuple[nn.Module, Any]:
@@ -34,7 +36,8 @@ def run_task(context: Context) -> None:
         return build_model(settings, context.stored_weights, half=job.in_half, grow=job.tokenizes).model
 
     stored = on_meta if job.model.meta else None
-    trials = Trials(whole, batches, context.make_optimizer, context.world, job.seed, options, stored)
+    make_scheduler = functools.partial(context.make_scheduler, steps=steps)
+    trials = Trials(whole, batches, context.make_optimizer, context.world, job.seed, options, make_scheduler, stored)
     verdict = verify_trials(trials, job.recipe, job.verify.tolerance)
     context.say(f"\n{verdict}")
     figures = {

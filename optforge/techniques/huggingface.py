@@ -1,11 +1,15 @@
 """Recognises transformers models without importing transformers."""
 
+import re
 import sys
 from typing import Any
 
 from torch import nn
 
 from optforge.techniques.patches import Patches
+
+PEFT_PREFIX = "base_model.model."
+_PEFT_WRAPPERS = re.compile(r"^base_model\.model\.|\.(base_layer|original_module|modules_to_save\.default)(?=\.)")
 
 
 def pretrained_parts(model: nn.Module) -> list[Any]:
@@ -33,3 +37,13 @@ def drop_generation_cache(model: nn.Module, patches: Patches) -> None:
 def initialise(model: Any, module: nn.Module) -> None:
     """Gives one module of a transformers model its first values."""
     model._init_weights(module)
+
+
+def is_transposed_linear(module: nn.Module) -> bool:
+    """transformers' linear layer in GPT-2."""
+    return (type(module).__module__, type(module).__name__) == ("transformers.pytorch_utils", "Conv1D")
+
+
+def without_peft_wrappers(name: str) -> str:
+    """Returns the name that a weight has in the model before PEFT wraps it."""
+    return _PEFT_WRAPPERS.sub("", name)

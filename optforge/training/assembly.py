@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from optforge.batches.micro_batches import Sizer, Splitter
 from optforge.checkpoint.full_weights import FullWeights, plain_twin
 from optforge.checkpoint.weight_files import Source, list_weights
 from optforge.errors import RecipeError
@@ -24,7 +25,7 @@ from optforge.recipe.layout import Layout
 from optforge.recipe.recipe import Recipe, check_hardware, runs_alone
 from optforge.runtime.devices import machine_of
 from optforge.runtime.world import World, launched_ranks, tracing_alone
-from optforge.techniques.blocks import Blocks, find_blocks
+from optforge.techniques.blocks import find_blocks
 from optforge.techniques.fusions.switches import fuse_optimizer
 from optforge.techniques.huggingface import causal_part
 from optforge.techniques.order import TECHNIQUES
@@ -32,7 +33,7 @@ from optforge.techniques.technique import Transformed
 from optforge.techniques.unpad.unpadding import Unpadding
 from optforge.training import validation
 from optforge.training.captured import CapturedStep
-from optforge.training.micro_batches import CountFn, Sizer, SplitFn, Splitter
+from optforge.training.model_options import ModelOptions
 from optforge.training.other_runs import OtherRuns
 from optforge.training.passes import Passes
 from optforge.training.run import Run
@@ -46,18 +47,14 @@ def assemble(
     optimizer: torch.optim.Optimizer,
     recipe: Recipe,
     device: torch.device,
+    options: ModelOptions,
     scheduler: Any = None,
     sizer: Sizer | None = None,
     weights: Source | None = None,
     sample: tuple[Any, Any] | None = None,
     logger: Any = None,
-    *,
-    loss_fn: Any = None,
-    blocks: Blocks | None = None,
-    count_fn: CountFn | None = None,
-    split_fn: SplitFn | None = None,
-    tensor_plan: Mapping[str, Any] | None = None,
 ) -> Run:
+    loss_fn = options.loss_fn
     check_hardware(recipe, machine_of(device))
     # A trace is of the first of the ranks that share a sample, with stand-ins for the others.
     spread = replace(recipe, tensor_parallel=1, context_parallel=1) if tracing_alone.get() else recipe
@@ -69,14 +66,14 @@ def assemble(
     if not members_of(optimizer):
         _freeze(model, recipe)
     twin = None if tracing_alone.get() else plain_twin(model, recipe)
-    target = Transformed(model, optimizer, recipe, device, find_blocks(model, blocks))
+    target = Transformed(model, optimizer, recipe, device, find_blocks(model, options.blocks))
     stored = None if weights is None else list_weights(weights)
     placement = Placement(model, stored, mesh.all_ranks, _outside_model(model, optimizer, loss_fn))
     if recipe.precision.in_half:
         placement.keep_frozen_as_stored()
 
     with target.patches.undone_on_error():
-        sharing = _share_samples(target, mesh, tensor_plan) if recipe.is_model_parallel else None
+        sharing = _share_samples(target, mesh, options.tensor_plan) if recipe.is_model_parallel else None
         for technique in TECHNIQUES:
             technique.apply(target)
         if sharing:
@@ -93,7 +90,9 @@ def assemble(
             target.note_fusion("optimizer")
 
         sizes = sizer if recipe.micro_batch in ("auto", None) else recipe.micro_batch
-        split = Splitter(sizes, loss_fn, count_fn, split_fn, causal_part(model) is not None, mesh.layout.pipeline)
+        split = Splitter(
+            sizes, loss_fn, options.count_fn, options.split_fn, causal_part(model) is not None, mesh.layout.pipeline
+        )
         updater = Updater(backend, scheduler, fused)
         passes = Passes(backend, loss_fn, OtherRuns(updater))
         if sharing:

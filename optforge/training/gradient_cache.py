@@ -19,6 +19,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from optforge.batches.micro_batches import MicroBatch
 from optforge.errors import RecipeError
 from optforge.losses.counts import LossCounts
 from optforge.losses.infer.stand_ins import Part, can_join, joined
@@ -27,7 +28,6 @@ from optforge.losses.scoring import Scored, score, zero_from
 from optforge.runtime.randomness import random_state, set_random_state
 from optforge.runtime.scattered import gathered
 from optforge.runtime.trees import as_arguments, tensors_in, with_tensors
-from optforge.training.micro_batches import MicroBatch
 from optforge.training.passes import Passes
 from optforge.training.update import Updater
 

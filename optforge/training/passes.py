@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from optforge.batches.micro_batches import MicroBatch
 from optforge.errors import RecipeError
 from optforge.losses.scoring import zero_from
 from optforge.parallel.backend import Backend
@@ -18,7 +19,6 @@ from optforge.runtime.trees import as_arguments, map_tensors
 from optforge.techniques.attention.masks import known_masks
 from optforge.techniques.huggingface import pretrained_parts
 from optforge.techniques.unpad.unpadding import Unpadding
-from optforge.training.micro_batches import MicroBatch
 from optforge.training.other_runs import OtherRuns
 
 

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from optforge.batches.micro_batches import MicroBatch, Splitter
 from optforge.errors import RecipeError
 from optforge.losses.counts import LossCounts
 from optforge.losses.normalizer import LossNormalizer
@@ -14,7 +15,6 @@ from optforge.parallel.pipeline.stages import PipelineBackend
 from optforge.parallel.sync.lockstep import Action, Message
 from optforge.runtime.trees import as_arguments, signature_of
 from optforge.techniques.fusions.switches import move_step_counts
-from optforge.training.micro_batches import MicroBatch, Splitter
 from optforge.training.passes import Passes
 from optforge.training.trainer import DIFFERENT_BATCHES, Trainer
 from optforge.training.update import Updater

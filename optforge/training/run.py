@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from optforge.batches.micro_batches import Count, MicroBatch, described, is_count
 from optforge.checkpoint.full_weights import FullWeights
 from optforge.checkpoint.reader import open_checkpoint
 from optforge.checkpoint.saving import Saver
@@ -22,7 +23,6 @@ from optforge.parallel.sync.lockstep import Action
 from optforge.runtime.trees import tensors_in
 from optforge.training.captured import CapturedStep
 from optforge.training.gradient_cache import BY_GRADIENT_CACHE
-from optforge.training.micro_batches import Count, MicroBatch, described, is_count
 from optforge.training.step_log import StepLog
 from optforge.training.trainer import Trainer
 from optforge.training.update import StepResult
@@ -40,7 +40,7 @@ class Run:
         self.device = trainer.device
         self.data_rank, self.data_ranks = trainer.data_group.rank, trainer.data_group.size
         self._trainer, self._captured, self._log = trainer, captured, log
-        self._saver, self._whole = Saver(trainer), whole
+        self._saver, self._whole = Saver(trainer.backend, trainer.updater, trainer.announce), whole
         self._awaiting_backward: tuple[MicroBatch, bool] | None = None
         self._recording: LossRecording | None = None  # of the user's own loss, in the first updates
         self._in_microbatches = self._closed = False

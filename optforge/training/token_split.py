@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from optforge.interface import IGNORE
+from optforge.kernels.sizes import rounded_up
 from optforge.recipe.recipe import Recipe
-from optforge.techniques.unpad.rows import rounded_up
 
 _ACTIVATIONS_ON_A_CPU = 2**31  # bytes; larger micro-batches are no faster there
 _SHARE_OF_FREE_MEMORY = 0.6

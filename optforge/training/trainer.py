@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from optforge.batches.micro_batches import MicroBatch, Sizer, Splitter
 from optforge.errors import GivenUpError, RecipeError
 from optforge.losses.counts import Evaluation, LossCounts
 from optforge.losses.normalizer import LossNormalizer
@@ -21,7 +22,6 @@ from optforge.runtime.memory import is_out_of_memory
 from optforge.runtime.trees import tensors_in
 from optforge.training.exactness import Exactness, InexactUpdateError
 from optforge.training.gradient_cache import GradientCache
-from optforge.training.micro_batches import MicroBatch, Sizer, Splitter
 from optforge.training.passes import Passes
 from optforge.training.update import StepResult, Updater
 
@@ -161,6 +161,12 @@ class Trainer:
         for micro_batch in micro_batches:
             with torch.no_grad(), self.passes.running(micro_batch) as placed:
                 self.weighted_loss(placed, loss_counts)
+
+    def announce(self, action: Action) -> None:
+        """Waits until every rank is about to save, or to load."""
+        if action is Action.LOAD and self.loss_counts is not None:
+            raise RecipeError("run.load was called in the middle of an update. Call run.update() first.")
+        self.meet(action)
 
     def meet(self, action: Action, *values: float) -> list[Message]:
         """Tell the others what this rank is about to do. While they are still training, train along with no data."""

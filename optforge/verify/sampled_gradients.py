@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor, nn
 
+from optforge.batches.micro_batches import MicroBatch, samples_in
 from optforge.runtime.randomness import random_state
 from optforge.tracing.coupling import coupling_in_gradients
-from optforge.training.micro_batches import MicroBatch, samples_in
 from optforge.verify.trials import Trials
 
 _SAMPLED_ELEMENTS = 4096  # of each parameter

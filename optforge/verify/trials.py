@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from optforge.api import apply_recipe
+from optforge.batches.micro_batches import MicroBatch, Splitter, rows_of, samples_in
 from optforge.errors import RecipeError
 from optforge.losses.infer.stand_ins import Part, joined
 from optforge.losses.normalizer import LossNormalizer
@@ -32,7 +33,7 @@ from optforge.techniques.huggingface import causal_part
 from optforge.techniques.patches import Patches
 from optforge.techniques.precision.casting import without_cudnn_tf32
 from optforge.techniques.quantization.quantized_linear import quantized_layouts
-from optforge.training.micro_batches import MicroBatch, Splitter, rows_of, samples_in
+from optforge.training.model_options import ModelOptions
 from optforge.training.run import Run, trainer_of
 
 _MOST_OVERFLOWS = 32
@@ -62,7 +63,8 @@ class Trials:
     make_optimizer: Callable[..., torch.optim.Optimizer]
     world: World
     seed: int
-    options: dict[str, Any]  # keywords of apply_recipe
+    options: ModelOptions
+    make_scheduler: Callable[[torch.optim.Optimizer], Any] | None = None
     make_stored_model: Callable[[], tuple[nn.Module, Any]] | None = None  # a model on meta, and its weights
     dropout_layers: int = 0
     seeds_each_micro_batch: bool = False
@@ -76,7 +78,7 @@ class Trials:
     def micro_batches(
         self, model: nn.Module, batch: tuple[Any, Any], micro_batch: int | None, ranks: int, depth: int = 1
     ) -> list[MicroBatch]:
-        split = self._splitter(model, self.options.get("loss_fn"), micro_batch, depth)
+        split = self._splitter(model, self.options.loss_fn, micro_batch, depth)
         return [micro_batch for rank in range(ranks) for micro_batch in split(*self._share(batch, rank, ranks))]
 
     def plain_backward(
@@ -137,7 +139,7 @@ class Trials:
         self.optimizer_tolerance = max((t for t in tolerances if isinstance(t, Tolerance)), default=Tolerance())
         members = [each.exact() if isinstance(each, AdamW8bit) else each for each in members]
         optimizer = as_one_optimizer(members if members[1:] else members[0])
-        scheduler = as_one_scheduler(self.options.get("scheduler"), optimizer)
+        scheduler = as_one_scheduler(self.make_scheduler, optimizer)
         names: dict[Tensor, str] = {weight: name for name, weight in model.named_parameters()}
         outcome = Outcome(before=_copy(model.state_dict()))
 
@@ -198,7 +200,7 @@ class Trials:
         names: dict[Tensor, str] = {weight: name for name, weight in model.named_parameters()}
         order = [names.get(weight) for weight in parameters_of(optimizer)]
         del names
-        options = {**self.options, "loss_fn": self.loss_fn()}
+        options = {**self.options.as_keywords(), "loss_fn": self.loss_fn(), "scheduler": self.make_scheduler}
         options["sample"] = self._share(self.batches[0], 0, Layout.of(recipe, self.world.size).data_ranks)
         with apply_recipe(model, optimizer, recipe, device=self.world.device, weights=weights, **options) as run:
             outcome = Outcome(before=run.state_dict(rank0_only=True))
@@ -216,11 +218,11 @@ class Trials:
         return outcome
 
     def loss_fn(self) -> Any:
-        loss_fn = self.options.get("loss_fn")
+        loss_fn = self.options.loss_fn
         return copy.deepcopy(loss_fn).to(self.world.device) if isinstance(loss_fn, nn.Module) else loss_fn
 
     def _splitter(self, model: nn.Module, loss_fn: Any, micro_batch: int | None = None, depth: int = 1) -> Splitter:
-        count_fn, split_fn = self.options.get("count_fn"), self.options.get("split_fn")
+        count_fn, split_fn = self.options.count_fn, self.options.split_fn
         return Splitter(micro_batch, loss_fn, count_fn, split_fn, causal_part(model) is not None, depth)
 
     def _share(self, batch: tuple[Any, Any], rank: int, ranks: int) -> tuple[Any, Any]:
@@ -228,8 +230,8 @@ class Trials:
             return batch
         size = samples_in(*batch)
         each = -(-size // ranks)
-        if self.options.get("split_fn"):
-            shares = list(self.options["split_fn"](*batch, each))
+        if self.options.split_fn:
+            shares = list(self.options.split_fn(*batch, each))
             return shares[rank] if rank < len(shares) else (None, None)
         rows = slice(rank * each, (rank + 1) * each)
         return (rows_of(batch[0], rows, size), rows_of(batch[1], rows, size)) if rank * each < size else (None, None)

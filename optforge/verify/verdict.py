@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from optforge.batches.micro_batches import CountFn, SplitFn
 from optforge.errors import RecipeError
 from optforge.parallel.sync.batch_norm import batch_norms, uses_batch_statistics
 from optforge.recipe.layout import Layout
@@ -17,7 +18,9 @@ from optforge.recipe.recipe import GROUPS, Recipe, check_hardware, runs_alone, t
 from optforge.runtime.devices import machine_of, pick_device, threads_of
 from optforge.runtime.launcher import default_ranks, launch
 from optforge.runtime.world import World, launched_ranks
+from optforge.techniques.blocks import Blocks
 from optforge.training.gradient_cache import BY_GRADIENT_CACHE
+from optforge.training.model_options import LossFn, ModelOptions, TensorPlan
 from optforge.training.validation import check_are_functions, made_batch
 from optforge.verify.differences import Check, Errors, errors, judge
 from optforge.verify.sampled_gradients import couples_samples, is_random
@@ -68,17 +71,17 @@ def verify(
     recipe: Recipe,
     *,
     optimizer: Callable[..., torch.optim.Optimizer],
-    loss_fn: Callable[[Any, Any], Any] | None = None,
+    loss_fn: LossFn | None = None,
     ranks: int | None = None,
     steps: int = 3,
     tolerance: float | None = None,
     seed: int = 0,
     device: str | torch.device | None = None,
     scheduler: Callable[[torch.optim.Optimizer], Any] | None = None,
-    blocks: Any = None,
-    count_fn: Any = None,
-    split_fn: Any = None,
-    tensor_plan: Any = None,
+    blocks: Blocks | None = None,
+    count_fn: CountFn | None = None,
+    split_fn: SplitFn | None = None,
+    tensor_plan: TensorPlan | None = None,
 ) -> Verdict:
     """Train a few steps under `recipe` and as a plain loop, and compare. It starts the ranks unless they exist."""
     check_are_functions(make_model=make_model, make_batch=make_batch, optimizer=optimizer)
@@ -91,15 +94,16 @@ def verify(
         raise RecipeError(f"ranks={ranks}, but {launched_ranks()} are running. Leave ranks out.")
     ranks = launched_ranks() if exist else ranks or default_ranks(recipe, chosen)
     Layout.of(recipe, ranks)
-    options = {"loss_fn": loss_fn, "scheduler": scheduler, "blocks": blocks, "count_fn": count_fn, "split_fn": split_fn}
-    options["tensor_plan"] = tensor_plan
+    options = ModelOptions(loss_fn, blocks, count_fn, split_fn, tensor_plan)
 
     def on_each_rank() -> Verdict:
         world = World(pick_device(chosen.type if ranks > 1 else chosen), alone=runs_alone(recipe))
         with torch.random.fork_rng([world.device] if world.device.type == "cuda" else []):
             torch.manual_seed(seed)
             batches = world.broadcast([made_batch(make_batch) for _ in range(steps)] if world.rank == 0 else None)
-            return verify_trials(Trials(make_model, batches, optimizer, world, seed, options), recipe, tolerance)
+            return verify_trials(
+                Trials(make_model, batches, optimizer, world, seed, options, scheduler), recipe, tolerance
+            )
 
     return on_each_rank() if exist or ranks == 1 else launch(ranks, on_each_rank)[0]
 

@@ -22,6 +22,7 @@ from optforge.estimate.simulated_step import SimulatedStep
 from optforge.estimate.workload import Workload
 from optforge.optim.adamw_8bit import AdamW8bit
 from optforge.recipe.options.fusion import Fusion
+from optforge.training.model_options import ModelOptions
 
 _SIZES = ("hidden", "layers", "heads", "kv_heads", "ffn", "vocab")
 _CHECKPOINTING = {"none": "none", "block": "full", "selective_op": "selective", "selective_layer": "half"}
@@ -77,7 +78,7 @@ def _workload(make_model: Any, length: int, optimizer: Any, loss_fn: Any, **opti
     def of_trained(weights: Any) -> Any:
         return optimizer([weight for weight in weights if weight.requires_grad])
 
-    return Workload(make_model, take, 1, of_trained, {"loss_fn": loss_fn, **options})
+    return Workload(make_model, take, 1, of_trained, ModelOptions(loss_fn, **options))
 
 
 def _llama(run: Run, vocabulary_parts: int = 1) -> Any:

@@ -19,6 +19,7 @@ from optforge.models.gpt import Gpt, GptConfig
 from optforge.models.presets import build_preset
 from optforge.recipe.hardware import hardware_table
 from optforge.recipe.job import ModelSettings
+from optforge.training.model_options import ModelOptions
 
 Run = dict[str, str]
 Row = tuple[str, ...]
@@ -102,7 +103,7 @@ def _on_one_gpu(run: Run) -> tuple[Workload, optforge.Recipe]:
     def adam(weights: Any) -> torch.optim.Adam:
         return torch.optim.Adam(weights, 1e-4, eps=1e-6, weight_decay=1e-4 if run["seq_len"] else 0)
 
-    options = {"loss_fn": None if run["seq_len"] else F.cross_entropy}
+    options = ModelOptions(None if run["seq_len"] else F.cross_entropy)
     return Workload(make_model, take, size, adam, options), optforge.load_recipe(*overrides)
 
 
@@ -130,6 +131,6 @@ def _sharded(run: Run) -> tuple[Workload, optforge.Recipe]:
     def adamw(weights: Any) -> torch.optim.AdamW:
         return torch.optim.AdamW(weights, foreach=False)
 
-    return Workload(make_model, take, int(run["global_batch"]), adamw, {"loss_fn": loss_fn}), optforge.load_recipe(
+    return Workload(make_model, take, int(run["global_batch"]), adamw, ModelOptions(loss_fn)), optforge.load_recipe(
         *overrides
     )

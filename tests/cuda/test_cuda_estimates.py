@@ -18,6 +18,7 @@ import optforge
 from optforge.estimate.estimator import Estimator
 from optforge.estimate.workload import Workload
 from optforge.models.partial import add_lora
+from optforge.training.model_options import ModelOptions
 from tests.helpers import OnRanks, ranks, recipe_of, share, small_gpt, token_loss
 from tests.kernel_checks import values_only_for_kernel_checks
 from tests.simulated_gpu import with_values
@@ -111,7 +112,7 @@ def workload(setup):
             return tokens, tokens.roll(1, 1)
         return {"input_ids": tokens, "labels": tokens}, None
 
-    return Workload.of(make_model, make_batch, optimizer, loss_fn=token_loss if make_model is gpt else None)
+    return Workload.of(make_model, make_batch, optimizer, ModelOptions(token_loss if make_model is gpt else None))
 
 
 def bytes_left_by_earlier_tests():
@@ -129,7 +130,7 @@ def allocators_peak(work, recipe):
         with with_values() if recipe.is_model_parallel else contextlib.nullcontext():
             with torch.device("cuda"):
                 model = work.make_model()
-            run = optforge.apply_recipe(model, work.optimizer, recipe, device="cuda", **work.options)
+            run = optforge.apply_recipe(model, work.optimizer, recipe, device="cuda", **work.options.as_keywords())
         with run:
             batch = share(work.take(work.batch_size), run)
             for _ in range(2):

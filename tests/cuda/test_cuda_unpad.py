@@ -6,11 +6,11 @@ import pytest
 import torch
 
 from optforge.kernels import linear_cross_entropy as chunked_loss
+from optforge.kernels.sizes import rounded_up
 from optforge.kernels.varlen_attention import as_mask, varlen_attention
 from optforge.losses import builtin
 from optforge.techniques.unpad import unpadding
 from optforge.techniques.unpad.parity import against_dropout, against_kernel
-from optforge.techniques.unpad.rows import rounded_up
 from tests.helpers import Training, small_gpt, token_batches
 from tests.simulated_gpu import observing
 from tests.techniques.test_unpad import (

@@ -21,6 +21,7 @@ from optforge.plan.measure import measure
 from optforge.recipe.hardware import hardware_table
 from optforge.tracing import as_cuda
 from optforge.tracing.allocator import CachingAllocator
+from optforge.training.model_options import ModelOptions
 from tests.helpers import ROOT, SMALL, job, main, recipe_of, small_gpt, token_loss
 
 MIB = 2**20
@@ -32,7 +33,7 @@ def workload(batch=8, length=64, **sizes):
     def make_batch():
         return torch.randint(512, (batch, length)), torch.randint(512, (batch, length))
 
-    return Workload.of(lambda: small_gpt(**sizes), make_batch, torch.optim.AdamW, loss_fn=token_loss)
+    return Workload.of(lambda: small_gpt(**sizes), make_batch, torch.optim.AdamW, ModelOptions(token_loss))
 
 
 SMALL_GPT = workload()

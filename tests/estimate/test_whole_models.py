@@ -16,6 +16,7 @@ from optforge.estimate.workload import Workload
 from optforge.plan.measure import measure
 from optforge.recipe.hardware import hardware_table
 from optforge.recipe.options.option import Machine
+from optforge.training.model_options import ModelOptions
 from tests.estimate.test_estimate import LARGE_GPT, on_gpu, workload
 from tests.helpers import good_job, recipe_of, token_loss
 
@@ -34,7 +35,9 @@ def of_transformers(kind="Llama", layers=9, optimizer=torch.optim.AdamW, frozen=
     def loss_fn(output, target):
         return token_loss(output.logits, target)
 
-    return Workload.of(make_model, lambda: [torch.ones(8, 1024, dtype=torch.int64)] * 2, optimizer, loss_fn=loss_fn)
+    return Workload.of(
+        make_model, lambda: [torch.ones(8, 1024, dtype=torch.int64)] * 2, optimizer, ModelOptions(loss_fn)
+    )
 
 
 def thorough(*values):
@@ -78,7 +81,7 @@ class Tapped(nn.Module):
 
 
 def test_a_model_that_may_count_its_blocks_is_traced_whole():
-    work = Workload.of(Tapped, lambda: (torch.ones(4, 64), None), torch.optim.SGD)
+    work = Workload.of(Tapped, lambda: (torch.ones(4, 64), None), torch.optim.SGD, ModelOptions())
     assert work.traced(recipe_of(), Machine(False), 4).replay.flops > 3 * 200 * 64 * 64 * 6
 
 

@@ -18,6 +18,7 @@ from optforge.plan.measure import Measurement
 from optforge.recipe.hardware import hardware_table
 from optforge.recipe.job import PlanSettings
 from optforge.recipe.recipe import overrides_of
+from optforge.training.model_options import ModelOptions
 from tests.estimate.test_estimate import on_gpu, workload
 from tests.helpers import SMALL, OnRanks, Training, command, job, main, recipe_of, small_gpt, token_batches, token_loss
 from tests.techniques.fused_models import decoder, logits_loss
@@ -134,7 +135,7 @@ def with_metric(output, target):
 )
 def test_a_coupled_model_keeps_its_split(layer, loss_fn, coupled):
     parts = lambda: nn.Sequential(nn.Linear(6, 6), layer(6)), lambda: (torch.ones(8, 6), torch.ones(8, 6))
-    assert bool(Workload.of(*parts, torch.optim.SGD, loss_fn=loss_fn).coupling()) == coupled
+    assert bool(Workload.of(*parts, torch.optim.SGD, ModelOptions(loss_fn)).coupling()) == coupled
     found = optforge.plan(
         *parts,
         optimizer=torch.optim.SGD,
@@ -218,7 +219,7 @@ def test_auto_takes_the_largest_that_fits_for_each_shape():
         assert run.applied["micro_batch"] == 16
         run.step(*batch)
         chosen = run.applied["micro_batch"]
-    work = Workload.of(WIDE.model, lambda: batch, WIDE.optimizer, loss_fn=token_loss)
+    work = Workload.of(WIDE.model, lambda: batch, WIDE.optimizer, ModelOptions(token_loss))
     estimator = Estimator(work, "local", "roofline")
     peaks = [estimator.estimate(recipe_of(f"micro_batch={n}"), 1).peak_active_bytes for n in (chosen, chosen + 1)]
     assert peaks[0] <= 0.95 * limit < peaks[1]

@@ -10,9 +10,10 @@ from optforge.generation.decoders import make_decoder
 from optforge.generation.gpt_decoder import Sampling
 from optforge.generation.inference import Inference
 from optforge.interface import Interface
-from optforge.kernels.cpu.decoding import decoding_kernels, stream_weights
+from optforge.kernels.cpu.decoding import decoding_kernels
 from optforge.models.bundle import ModelBundle
 from optforge.runtime import cpp
+from optforge.techniques.cpu.streamed_linear import stream_weights
 from optforge.techniques.patches import Patches
 from tests.helpers import recipe_of, small_gpt
 
@@ -97,7 +98,7 @@ def test_linear_layers_of_any_size(inputs, outputs):
 def test_without_a_working_compiler_the_weights_are_packed(monkeypatch, recwarn, compiler):
     monkeypatch.setenv("CXX", compiler)
     monkeypatch.setattr(cpp, "build", cpp.build.__wrapped__)
-    monkeypatch.setattr("optforge.kernels.cpu.decoding.decoding_kernels", decoding_kernels.__wrapped__)
+    monkeypatch.setattr("optforge.techniques.cpu.streamed_linear.decoding_kernels", decoding_kernels.__wrapped__)
     _, fusions = logits_of_each_step(lively_gpt())
     assert "packed_weights" in fusions and "decoder_step" not in fusions
     assert any("could not build" in str(warning.message) for warning in recwarn) == (compiler == "false")

@@ -11,11 +11,12 @@ from torch.nn import functional as F
 
 from optforge.kernels import linear_cross_entropy as chunked_loss
 from optforge.kernels import varlen_attention as record_attention
+from optforge.kernels.sizes import rounded_up
 from optforge.losses import builtin
 from optforge.models.partial import add_lora
 from optforge.runtime import private
 from optforge.techniques.unpad.parity import UnpadParityCheck, against_dropout, decoder_of
-from optforge.techniques.unpad.rows import Padded, rounded_up
+from optforge.techniques.unpad.rows import Padded
 from optforge.tracing.operator_costs import work_of
 from optforge.tracing.operators import Op
 from tests.helpers import OnRanks, Training, small_gpt, token_batches

@@ -12,6 +12,7 @@ from optforge.estimate.estimator import Estimator
 from optforge.estimate.workload import Workload
 from optforge.recipe.options.option import Machine
 from optforge.tracing.layers import Skeleton
+from optforge.training.model_options import ModelOptions
 
 
 class Grouped(nn.Module):
@@ -44,7 +45,7 @@ def test_an_estimate_takes_the_kernel_that_the_gpu_would(gpu, attention, kernel)
     def step_ms(name):
         return estimator.estimate(optforge.load_recipe("precision=bf16_true", f"attention={name}"), 1).step_time_ms
 
-    options = {"loss_fn": lambda output, _: output.float().mean()}
+    options = ModelOptions(lambda output, _: output.float().mean())
     work = Workload(
         Grouped, lambda count: (torch.zeros(count, 8, 4096, 64), torch.zeros(count)), 4, torch.optim.SGD, options
     )

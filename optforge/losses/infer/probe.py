@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from optforge.batches.micro_batches import Splitter
 from optforge.losses.infer.private_autograd import Term
 from optforge.losses.infer.sandbox import Sandbox
 from optforge.losses.infer.stand_ins import Part, joined
@@ -26,7 +27,6 @@ from optforge.losses.rule import (
 )
 from optforge.losses.scoring import Scored, score
 from optforge.runtime.trees import tensors_in, with_tensors
-from optforge.training.micro_batches import Splitter
 
 DEPTHS = (math.inf, 2, 1, 0, -1)
 

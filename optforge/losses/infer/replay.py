@@ -13,10 +13,10 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from optforge.batches.micro_batches import MicroBatch
 from optforge.losses.infer.stand_ins import Part
 from optforge.runtime import private
 from optforge.runtime.trees import map_tensors, tensors_in
-from optforge.training.micro_batches import MicroBatch
 
 _MOST_ELEMENTS = 2**25  # of the outputs, which are copied
 _SCALES = (0.1, 8.0)  # so that the changed samples once win a ranking, and once lose it

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from optforge.batches.micro_batches import MicroBatch, is_column, rows_of
 from optforge.runtime.trees import map_tensors, tensors_in, with_tensors
 from optforge.techniques.fusions.vocab_loss import LazyLogits
-from optforge.training.micro_batches import MicroBatch, is_column, rows_of
 
 
 @dataclass(frozen=True)

@@ -19,12 +19,12 @@ from typing import Any, ClassVar, cast
 import torch
 from torch import Tensor, nn
 
-from optforge.kernels.cpu.decoding import is_transposed_linear
 from optforge.kernels.cpu.training import ATTENTION, OPERATORS
 from optforge.runtime import private
 from optforge.runtime.devices import cpu_info
 from optforge.runtime.world import tracing_alone
 from optforge.techniques.cpu.heap import use_huge_pages
+from optforge.techniques.huggingface import is_transposed_linear
 from optforge.techniques.patches import Patches, forward_of
 from optforge.tracing.operators import Op
 

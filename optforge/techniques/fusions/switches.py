@@ -6,11 +6,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from optforge.kernels.cpu.decoding import stream_weights
 from optforge.recipe.options.fusion import Fusion
 from optforge.runtime import private
 from optforge.techniques.cpu.heap import keep_freed_memory
 from optforge.techniques.cpu.matmul import pack_weights, scratch_of_onednn, speed_up_cpu_matmuls, use_training_kernels
+from optforge.techniques.cpu.streamed_linear import stream_weights
 from optforge.techniques.fusions.vocab_loss import VocabularyLoss, find_vocabulary_head
 from optforge.techniques.technique import Technique, Transformed
 from optforge.tracing.operator_costs import scratch_when_widened

@@ -13,10 +13,10 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from optforge.errors import RecipeError, first_line
-from optforge.kernels.cpu.decoding import is_transposed_linear
 from optforge.kernels.dequantize import dequantize
 from optforge.runtime.world import tracing_alone
 from optforge.techniques.blocks import names_part
+from optforge.techniques.huggingface import is_transposed_linear
 from optforge.techniques.patches import Forward, forward_of
 from optforge.techniques.quantization.quantized_weights import QuantizedLayout, torchao_quantization
 from optforge.techniques.technique import Technique, Transformed

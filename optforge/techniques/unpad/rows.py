@@ -8,17 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from optforge.kernels.sizes import SIZES_AN_OCTAVE, rounded_up
 from optforge.kernels.varlen_attention import as_mask
 from optforge.runtime.scattered import Scattered
 from optforge.runtime.trees import map_tensors
 
 Form = Literal["right", "left", "packed"]  # padded on the right alone, or on the left too
-_SIZES_AN_OCTAVE = 16
-
-
-def rounded_up(count: int) -> int:
-    """By 6% at most, so that kernels and compiled graphs meet few shapes."""
-    return count + -count % (1 << max(0, count.bit_length() - _SIZES_AN_OCTAVE.bit_length()))
 
 
 @dataclass(frozen=True)
@@ -55,7 +50,7 @@ class Padded:
         are follows from the batch size alone, so a compiled block meets one shape.
         """
         real_ends = self.real.sum(1).cumsum()
-        spare_records = len(self.real) // _SIZES_AN_OCTAVE + 1
+        spare_records = len(self.real) // SIZES_AN_OCTAVE + 1
         spare_ends = real_ends[-1] + (total - real_ends[-1]) * np.arange(1, spare_records + 1) // spare_records
         return np.concatenate([[0], real_ends, spare_ends])
 

@@ -18,13 +18,13 @@ import torch
 from torch import Tensor, nn
 
 from optforge.kernels import lora, private
-from optforge.kernels.cpu.decoding import is_transposed_linear
 from optforge.kernels.lora import BaseFormat, LoraLayer, Prepared
 from optforge.kernels.lora_compiled import compiled_lora
 from optforge.runtime.private import version
 from optforge.techniques.checkpointing.kept_results import as_one_result
 from optforge.techniques.fusions.layers import parity
 from optforge.techniques.fusions.layers.peft_layers import Adapter, active_names, is_lora_linear, plain_adapter
+from optforge.techniques.huggingface import is_transposed_linear
 from optforge.techniques.patches import Forward, forward_of
 from optforge.techniques.technique import Transformed
 
