@@ -3,11 +3,14 @@
 import re
 import shlex
 import sys
+from pathlib import Path
 
 import pytest
 
 from optforge.launch.arguments import read_arguments
-from tests.helpers import ROOT, command
+from tests.data_helpers import written
+from tests.helpers import ROOT, command, main
+from tests.tiny_pretrained import publish, sums
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -42,3 +45,34 @@ def test_commands_compose():
     assert len(commands) > 5
     for arguments in commands:
         read_arguments(arguments)
+
+
+def test_links_lead_to_a_file_and_a_heading():
+    def anchors(page):
+        headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+        return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+    broken = []
+    for page in [*PAGES, ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md"]:
+        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            file = page.parent / path if path else page
+            if not file.exists() or (anchor and anchor not in anchors(file)):
+                broken.append(f"{page.name}: {path}#{anchor}")
+    assert broken == []
+
+
+@pytest.mark.parametrize("name", ["finetune_lora", "finetune_qlora", "finetune_full", "finetune_classifier"])
+def test_an_example_config_trains(tmp_path, name):
+    """Only the model and the file are changed, and what makes the job short."""
+    base = publish(tmp_path / "base", max_position_embeddings=4096)
+    data = sums(tmp_path / "sums.jsonl")
+    shorter = ["steps=2", "epochs=null", "batch_size=2", "logger=none"]
+    if name == "finetune_classifier":
+        data = written(tmp_path / "reviews.csv", "text,label\n" + "".join(f"word {n},{n % 2}\n" for n in range(40)))
+    if name == "finetune_full":
+        shorter.append("seq_len=128")
+
+    results = main(tmp_path, "--config-name", name, f"model.name={base}", f"data.path={data}", *shorter).results
+
+    assert len(results["metrics"]["losses"]) == 2
+    assert Path(results["checkpoints"]["last"]).parent.name == name.removeprefix("finetune_")
