@@ -17,8 +17,7 @@ if TYPE_CHECKING:
     from optforge.recipe.recipe import Recipe
     from optforge.runtime.memory import track_memory
     from optforge.techniques.graphs import graphed
-    from optforge.training.run import Run
-    from optforge.training.saving_together import load_runs, save_runs
+    from optforge.training.run import Run, load_runs, save_runs
     from optforge.verify.verdict import verify
 
 __version__ = "0.1.0"
@@ -30,7 +29,7 @@ _HOMES = {"Recipe": "recipe.recipe", "load_recipe": "recipe.loading", "apply_rec
 _HOMES |= {"estimate": "estimate.estimator", "plan": "plan.planner", "verify": "verify.verdict"}
 _HOMES |= {"graphed": "techniques.graphs", "track_memory": "runtime.memory"}
 _HOMES |= {"AdamW8bit": "optim.adamw_8bit", "Muon": "optim.muon"}
-_HOMES |= dict.fromkeys(("load_runs", "save_runs"), "training.saving_together")
+_HOMES |= dict.fromkeys(("load_runs", "save_runs"), "training.run")
 
 
 class _Package(ModuleType):

@@ -15,8 +15,9 @@ from optforge.runtime.devices import pick_device
 from optforge.techniques.blocks import Blocks
 from optforge.training import validation
 from optforge.training.assembly import assemble
+from optforge.training.managed_run import ManagedRun
 from optforge.training.model_options import LossFn, ModelOptions, TensorPlan
-from optforge.training.run import Run
+from optforge.training.run import Run, RunParts
 from optforge.training.token_split import SplitByTokens
 
 Optimizers = torch.optim.Optimizer | Sequence[torch.optim.Optimizer]
@@ -39,6 +40,39 @@ def apply_recipe(
     tensor_plan: TensorPlan | None = None,
 ) -> Run:
     """Put `model` and `optimizer` under `recipe`, in place. docs/python.md describes the arguments."""
+    options = ModelOptions(loss_fn, blocks, count_fn, split_fn, tensor_plan)
+    return Run(_check_and_assemble(model, optimizer, recipe, options, scheduler, device, weights, sample, logger))
+
+
+def apply_managed(
+    model: nn.Module,
+    optimizer: Optimizers | Callable[[Iterable[nn.Parameter]], Optimizers] | None,
+    recipe: Recipe,
+    *,
+    scheduler: Any = None,
+    device: str | torch.device | None = None,
+    weights: Source | None = None,
+    sample: tuple[Any, Any] | None = None,
+    logger: Any = None,
+    **model_options: Any,
+) -> ManagedRun:
+    """`apply_recipe` for optforge's own tasks and integrations. It takes the same arguments, and is not public."""
+    options = ModelOptions(**model_options)
+    parts = _check_and_assemble(model, optimizer, recipe, options, scheduler, device, weights, sample, logger)
+    return ManagedRun(parts)
+
+
+def _check_and_assemble(
+    model: nn.Module,
+    optimizer: Any,
+    recipe: Recipe,
+    options: ModelOptions,
+    scheduler: Any,
+    device: str | torch.device | None,
+    weights: Source | None,
+    sample: tuple[Any, Any] | None,
+    logger: Any,
+) -> RunParts:
     validation.check_model(model, recipe)
     if callable(optimizer) and not isinstance(optimizer, torch.optim.Optimizer):
         optimizer = optimizer(list(model.parameters()))
@@ -48,10 +82,9 @@ def apply_recipe(
     scheduler = as_one_scheduler(scheduler, joint)
     validation.check_optimizer(joint, scheduler, model, recipe)
     device = pick_device(device)
-    options = ModelOptions(loss_fn, blocks, count_fn, split_fn, tensor_plan)
     sizer: Sizer | None = None
-    if isinstance(split_fn, SplitByTokens):
-        sizer = split_fn.budget
+    if isinstance(options.split_fn, SplitByTokens):
+        sizer = options.split_fn.budget
     elif recipe.micro_batch == "auto":
         sizer = AutoSize(model, joint, recipe, device, options)
     return assemble(model, joint, recipe, device, options, scheduler, sizer, weights, sample, logger)

@@ -23,6 +23,7 @@ import torch.distributed as dist
 from torch.nn import functional as F
 
 import optforge
+from optforge.api import apply_managed
 from optforge.models.gpt import Gpt, GptConfig
 from optforge.runtime.devices import pick_device
 from optforge.runtime.launcher import launch
@@ -189,10 +190,12 @@ class Training:
             losses.append(total)
         return Outcome({key: value.cpu() for key, value in model.state_dict().items()}, losses, norms)
 
-    def start(self, *overrides):
+    def start(self, *overrides, managed=False):
+        """A `managed` run also shows its back end and its saver."""
         model, optimizer, scheduler = self.build()
         options = {"loss_fn": self.loss_fn, "scheduler": scheduler, "device": self.device, **(self.options or {})}
-        return optforge.apply_recipe(model, optimizer, recipe_of(*overrides), **options)
+        apply = apply_managed if managed else optforge.apply_recipe
+        return apply(model, optimizer, recipe_of(*overrides), **options)
 
     def under(self, *overrides, own_loop=False):
         with self.start(*overrides) as run:

@@ -45,6 +45,7 @@ from optforge.tracing.weightless import forget_values, weightless_copy
 from optforge.training import validation
 from optforge.training.assembly import assemble
 from optforge.training.model_options import ModelOptions
+from optforge.training.run import Run
 from optforge.training.step_log import tokens_in
 from optforge.training.validation import check_are_functions, made_batch
 
@@ -229,7 +230,7 @@ class Workload:
             validation.check_model(model, recipe)
             optimizer = as_one_optimizer(self.optimizer(list(model.parameters())))
             validation.check_optimizer(optimizer, None, model, recipe)
-            run = stack.enter_context(assemble(model, optimizer, recipe, _CPU, options))
+            run = stack.enter_context(Run(assemble(model, optimizer, recipe, _CPU, options)))
             stored |= {name: 1 for name, weight in model.named_parameters() if weight.dtype == torch.int8}
             forget_values(weight for weight in model.parameters() if weight.dtype == torch.int8)
             forget_values(weight for group in optimizer.param_groups for weight in group["params"])

@@ -41,9 +41,7 @@ class _Precision(lightning.plugins.Precision):  # type: ignore[name-defined]
     def clip_gradients(self, optimizer: Any, clip_val: float = 0.0, gradient_clip_algorithm: Any = "norm") -> None:
         """The update clips. A module may ask for that itself, in configure_gradient_clipping."""
         if clip_val:
-            self.adapter.trainer.updater.clip_norm = _agreed_clip(
-                self.adapter.recipe, clip_val, gradient_clip_algorithm
-            )
+            self.adapter.run.set_clip_norm(_agreed_clip(self.adapter.recipe, clip_val, gradient_clip_algorithm))
 
 
 def _agreed_clip(recipe: Recipe, limit: float | None, algorithm: Any) -> float | None:

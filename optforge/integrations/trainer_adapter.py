@@ -7,13 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from optforge.api import apply_recipe
+from optforge.api import apply_managed
 from optforge.errors import RecipeError
 from optforge.optim.joint import JointOptimizer
 from optforge.recipe.recipe import Recipe, check_is_recipe
 from optforge.runtime import private
 from optforge.runtime.trees import map_tensors
-from optforge.training.run import Run, full_weights_of, saver_of, trainer_of
 from optforge.training.update import StepResult
 
 _LOSS_SCALE = "optforge_loss_scale"
@@ -61,18 +60,18 @@ class TrainerAdapter(JointOptimizer):
     def __init__(self, model: nn.Module, optimizer: Any, recipe: Recipe, device: torch.device) -> None:
         super().__init__([optimizer])
         whole_batch = {"count_fn": lambda *_: 1, "split_fn": lambda inputs, target, _: [(inputs, target)]}
-        self.run: Run = apply_recipe(model, optimizer, recipe, loss_fn=_Summed(), device=device, **whole_batch)  # type: ignore[arg-type]
-        self.trainer, self.recipe = trainer_of(self.run), recipe
+        self.run = apply_managed(model, optimizer, recipe, loss_fn=_Summed(), device=device, **whole_batch)  # type: ignore[arg-type]
+        self.recipe = recipe
         self.last: StepResult | None = None
         self.grad_norm = torch.zeros((), device=device)  # of the last update, for a trainer that asks before it
         self._batch: Iterator[Any] = iter(())
         self._originals: dict[Tensor, tuple[Tensor, int]] = {}  # of device copies, with each copy's version
         self._whole_state: dict[str, Any] | None = None
-        self.trainer.passes.other_runs.allow(self)
+        self.run.allow_optimizer(self)
         if stays_applied(recipe):
             vars(model)["load_state_dict"] = self._load_weights
-            full_weights_of(self.run).guard.refuses_reading = False  # trainers and PEFT read the keys, and the shapes
-            self.trainer.backend.patches.callback(vars(model).pop, "load_state_dict")
+            self.run.full_weights.guard.refuses_reading = False  # trainers and PEFT read the keys, and the shapes
+            self.run.backend.patches.callback(vars(model).pop, "load_state_dict")
 
     def note_transfer(self, originals: Mapping[str, Tensor], moved: Any) -> None:
         """The trainer has moved the next batch to the device. `originals` are the entries that it had on the host."""
@@ -84,15 +83,10 @@ class TrainerAdapter(JointOptimizer):
     def begin(self, batch: Any) -> Any:
         """Returns it on the device, and copies nothing that is there already. `backward` ends it."""
         on_host = self._host_copies(batch)
-        passes = self.trainer.passes
-        passes.device_copies = {host: device for device, host in on_host.items()}
-        try:
+        with self.run.reusing_device_copies({host: device for device, host in on_host.items()}):
             self._batch = self.run.microbatches(map_tensors(lambda tensor: on_host.get(tensor, tensor), batch))
             placed = next(self._batch)[0]
-        finally:
-            passes.device_copies = {}
-        assert self.trainer.loss_counts is not None
-        self.trainer.loss_counts.nominal = 1.0  # so that callbacks see gradients of the true size
+        self.run.keep_gradients_at_true_size()
         return placed
 
     def backward(self, loss: Tensor) -> None:
@@ -102,7 +96,7 @@ class TrainerAdapter(JointOptimizer):
     @contextmanager
     def running(self) -> Iterator[None]:
         try:
-            with self.trainer.passes.in_scope(), self.run.autocast():
+            with self.run.in_scope(), self.run.autocast():
                 yield
         except BaseException:
             getattr(self._batch, "close", bool)()
@@ -116,7 +110,7 @@ class TrainerAdapter(JointOptimizer):
                 return function()
 
         with self.running():
-            return self.trainer.backend.call(in_autocast)
+            return self.run.backend.call(in_autocast)
 
     def step(self, closure: Any = None) -> Any:  # type: ignore[override]
         loss = closure() if closure else None
@@ -127,17 +121,17 @@ class TrainerAdapter(JointOptimizer):
     def gather_state(self) -> None:
         """Every rank calls it, for a trainer that then asks only the first for `state_dict`."""
         if not self.recipe.sharding.keeps_full_weights:
-            self._whole_state = saver_of(self.run).optimizer_state().full_state_dict()
+            self._whole_state = self.run.saver.optimizer_state().full_state_dict()
 
     def state_dict(self) -> dict[str, Any]:
-        scale, state = self.trainer.updater.loss_scale, self._whole_state
+        scale, state = self.run.loss_scale, self._whole_state
         self._whole_state = None
         state = self.members[0].state_dict() if state is None else state
         return state | ({_LOSS_SCALE: (scale.value, scale.good_steps)} if scale else {})
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        saver_of(self.run).optimizer_state().load_full(state_dict)
-        if (scale := self.trainer.updater.loss_scale) and _LOSS_SCALE in state_dict:
+        self.run.saver.optimizer_state().load_full(state_dict)
+        if (scale := self.run.loss_scale) and _LOSS_SCALE in state_dict:
             scale.set(*state_dict[_LOSS_SCALE])
 
     def _host_copies(self, batch: Any) -> dict[Tensor, Tensor]:
@@ -157,4 +151,4 @@ class TrainerAdapter(JointOptimizer):
         return copies
 
     def _load_weights(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
-        return full_weights_of(self.run).load(state_dict, strict)
+        return self.run.full_weights.load(state_dict, strict)

@@ -23,7 +23,7 @@ from optforge.api import apply_recipe
 from optforge.errors import RecipeError
 from optforge.integrations.trainer_adapter import TrainerAdapter, autocast_of, check_recipe_fits_trainer, stays_applied
 from optforge.recipe.recipe import Recipe
-from optforge.training.run import Run, full_weights_of
+from optforge.training.run import Run
 
 _REPLACED = {  # the trainer's settings, and what a recipe has in their place
     "fsdp": "sharding=full",
@@ -232,7 +232,7 @@ class _UnderRecipe:
             return super().save_model(*args, **kwargs)  # type: ignore[misc]
         if self.is_in_train and not self.args.save_only_model:
             self.adapter.gather_state()
-        model, weights = self.model, full_weights_of(self.adapter.run)
+        model, weights = self.model, self.adapter.run.full_weights
         with weights.on_host(keep=self.args.should_save, packed_too=not hasattr(model, "peft_config")) as self.model:
             try:
                 super().save_model(*args, **kwargs)  # type: ignore[misc]

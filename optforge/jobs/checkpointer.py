@@ -25,7 +25,7 @@ from optforge.models.identity import check_same_model, identity_notes
 from optforge.recipe.job import Job
 from optforge.reporting.secrets import redacted
 from optforge.runtime.world import restart_count
-from optforge.training.run import Run, saver_of
+from optforge.training.managed_run import ManagedRun
 
 _OF_AN_UPDATE = ("optimizer", "schedule", "batch_size", "clip_norm")
 _LOCK_WAIT_S = 10  # the ranks of a killed launcher take a moment to follow it
@@ -65,11 +65,11 @@ class Checkpointer:
     def job(self) -> Job:
         return self.context.job
 
-    def restore(self, run: Run, bundle: ModelBundle, samples: Samples, steps: int) -> Progress:
+    def restore(self, run: ManagedRun, bundle: ModelBundle, samples: Samples, steps: int) -> Progress:
         self._notes = settings_notes(self.job, steps, self.context.arguments)
         self._notes |= identity_notes(self.job.model, bundle, self.job.tokenizes)
         fresh, before = Progress(self._data_notes(samples)), self.context.trained_on
-        self.saver, facts = saver_of(run), samples.facts
+        self.saver, facts = run.saver, samples.facts
         # What this data has no say in, such as the chat template on plain text, stays as the weights learned it.
         self.facts = replace(facts, classes=facts.classes or before.classes, template=facts.template or before.template)
         if self.resumed is None:

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from optforge.api import apply_recipe
+from optforge.api import apply_managed
 from optforge.checkpoint.reader import Checkpoint, open_best
 from optforge.data.loader import load, validation_order
 from optforge.data.mixing import Mixed
@@ -20,6 +20,7 @@ from optforge.data.samples import Batch, Facts, Samples
 from optforge.data.splits import Splits, build_data
 from optforge.errors import RecipeError
 from optforge.interface import Interface
+from optforge.losses.builtin import seq2seq_loss
 from optforge.losses.counts import Evaluation
 from optforge.models.build import build_model, published_and_frozen
 from optforge.models.bundle import ModelBundle
@@ -37,7 +38,7 @@ from optforge.techniques.huggingface import causal_part
 from optforge.techniques.unpad.packed_batches import mismatch_when_packed
 from optforge.techniques.unpad.parity import UnpadParityCheck, decoder_of
 from optforge.tracing.tracer import Tracer
-from optforge.training.run import Run, saver_of
+from optforge.training.managed_run import ManagedRun
 from optforge.training.token_split import SplitByTokens, gpu_bytes_of, tokens_that_fit
 
 
@@ -122,11 +123,11 @@ class Context:
         samples: Samples,
         recipe: Recipe | None = None,
         batch_size: int | None = None,
-    ) -> Run:
+    ) -> ManagedRun:
         share = max(1, (batch_size or self.job.batch_size) // self.mesh.data_group.size)
         pipelined = self.job.recipe.pipeline.is_on
         by_tokens = recipe is None and self.job.splits_by_tokens and bundle.interface.objective != "image"
-        run = apply_recipe(
+        run = apply_managed(
             bundle.model,
             self.make_optimizer,
             recipe or self.job.recipe,
@@ -137,7 +138,7 @@ class Context:
             weights=bundle.weights,
             sample=samples.batch([index % len(samples) for index in range(share)]) if pipelined else None,
         )
-        saver = saver_of(run)
+        saver = run.saver
         saver.origin = {"name": bundle.source.origin, "files": bundle.source.files}
         saver.left_out = published_and_frozen(bundle, saver.quantized_layouts)
         saver.inherit_checksums(self.stored_weights)
@@ -184,7 +185,9 @@ class Context:
         order = validation_order(len(samples), self.job.batch_size, self.batches_to_validate(is_last))
         return self.batches(samples, order, prefetch=len(order) > 16)
 
-    def validate(self, run: Run, samples: Samples, each: Callable[[Batch], None], is_last: bool = True) -> Evaluation:
+    def validate(
+        self, run: ManagedRun, samples: Samples, each: Callable[[Batch], None], is_last: bool = True
+    ) -> Evaluation:
         """`each` sees every batch. The loss of a mix is that of its sources, weighted as they are."""
 
         def batches(part: Samples) -> Iterator[Batch]:
@@ -266,7 +269,7 @@ def _seed(seed: int) -> None:
 
 
 def check_has_loss(bundle: ModelBundle, samples: Samples | None) -> None:
-    if bundle.loss_fn is None and samples is not None and samples.batch([0])[1] is not None:
+    if bundle.loss_fn in (None, seq2seq_loss) and samples is not None and samples.batch([0])[1] is not None:
         raise RecipeError("The data has targets, and the model no loss. Set one, as in model.loss=torch.nn.MSELoss.")
 
 

@@ -18,7 +18,7 @@ from optforge.runtime.quiet import no_logging
 from optforge.techniques.experts import group_experts, is_experts
 from optforge.techniques.patches import Patches
 from optforge.tracing.flops import training_flops
-from optforge.training.run import Run, trainer_of
+from optforge.training.managed_run import ManagedRun
 from optforge.training.step_log import tokens_in
 
 # The first step creates the optimizer's state and compiles, the second lets DDP and ZeRO-3 settle, and the third is
@@ -54,26 +54,26 @@ def ceiling(context: Context) -> dict[str, Any]:
     return world.broadcast(found)
 
 
-def memory_figures(run: Run, reading: MemoryReading) -> dict[str, Any]:
+def memory_figures(run: ManagedRun, reading: MemoryReading) -> dict[str, Any]:
     """Of the fullest rank."""
-    trainer, on_gpu = trainer_of(run), run.device.type == "cuda"
+    on_gpu = run.device.type == "cuda"
     figures = {"peak_memory_bytes": reading.peak_bytes, "peak_rss_bytes": peak_rss_bytes()}
     if on_gpu:
         figures["peak_reserved_bytes"] = reading.peak_reserved_bytes
-    all_ranks = trainer.backend.mesh.all_ranks.gather(figures)
+    all_ranks = run.backend.mesh.all_ranks.gather(figures)
     most: dict[str, Any] = {key: max(rank[key] for rank in all_ranks) for key in figures}
-    if len(all_ranks) > (each := trainer.backend.mesh.stage_group.size):
+    if len(all_ranks) > (each := run.backend.mesh.stage_group.size):
         most["stage_peak_memory_bytes"] = [rank["peak_memory_bytes"] for rank in all_ranks[::each]]
     return most
 
 
-def stage_figures(context: Context, run: Run, steps: int, step_time_ms: float) -> dict[str, Any]:
+def stage_figures(context: Context, run: ManagedRun, steps: int, step_time_ms: float) -> dict[str, Any]:
     """Of a pipeline's last `steps`. With profile=true it also draws the last."""
     if not context.job.recipe.pipeline.is_on:
         return {}
     from optforge.parallel.pipeline.figures import last_timeline, pipeline_figures
 
-    backend: Any = trainer_of(run).backend
+    backend: Any = run.backend
     timeline = last_timeline(backend) if context.job.profile else None
     if timeline and context.world.rank == 0:
         from optforge.reporting.timeline import draw_timeline

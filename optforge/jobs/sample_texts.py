@@ -15,7 +15,7 @@ from optforge.jobs.context import Context
 from optforge.models.bundle import ModelBundle
 from optforge.recipe.recipe import Recipe
 from optforge.techniques.technique import Transformed
-from optforge.training.run import Run, trainer_of
+from optforge.training.managed_run import ManagedRun
 
 
 class SampleTexts:
@@ -29,7 +29,7 @@ class SampleTexts:
         self.prompts = Continuations(context, self.bundle)
         check_fits_context(self.bundle, self.prompts.ids, context.job.generate.new_tokens)
 
-    def show(self, run: Run) -> None:
+    def show(self, run: ManagedRun) -> None:
         """Every rank calls it, and the first generates."""
         context = self.context
         with run.gathered() as whole:
@@ -46,11 +46,11 @@ class SampleTexts:
 class _WithinRun(Inference):
     """It changes nothing of a model that is being trained."""
 
-    def __init__(self, run: Run, model: nn.Module) -> None:
+    def __init__(self, run: ManagedRun, model: nn.Module) -> None:
         self.model, self.recipe, self.device, self.captures = model, Recipe(), run.device, False
         self.target, self._in_scope = (
             Transformed(model, None, self.recipe, run.device, []),
-            trainer_of(run).passes.in_scope,
+            run.in_scope,
         )
 
     @contextmanager

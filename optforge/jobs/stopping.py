@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from optforge.errors import TrainingStoppedError
-from optforge.training.trainer import Trainer
+from optforge.training.managed_run import ManagedRun
 
 _NON_FINITE_STEPS = 5  # one alone may be a batch with no labels
 _EXPLODED = 100  # times the first loss, or times 1 if that is less
@@ -16,24 +16,23 @@ _FIX = "Use a lower optimizer.lr, clip_norm or a wider precision"
 
 
 @contextmanager
-def deferring_signals(trainer: Trainer) -> Iterator[Callable[[], bool]]:
+def deferring_signals(run: ManagedRun) -> Iterator[Callable[[], bool]]:
     """Gives a function that tells, between steps and alike on all ranks, whether any got SIGTERM or Ctrl-C.
 
     The wish travels with the messages that a step sends anyway.
     """
-    lockstep, alone = trainer.lockstep, trainer.backend.mesh.all_ranks.size == 1
     received: list[int] = []
 
     def note(number: int, _: object) -> None:
         if number == signal.SIGINT and number in received:
             raise KeyboardInterrupt
         received.append(number)
-        lockstep.wants_stop = True
+        run.request_stop()
 
     numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
     before = {number: signal.signal(number, note) for number in numbers}
     try:
-        yield lambda: lockstep.wants_stop if alone else lockstep.stop_agreed
+        yield run.should_stop
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)

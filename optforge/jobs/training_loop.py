@@ -14,18 +14,17 @@ from optforge.jobs.feeds import TrainingBatch, feed_of
 from optforge.jobs.metrics import WARM_UP_STEPS, memory_figures, profiled, stage_figures
 from optforge.jobs.sample_texts import SampleTexts
 from optforge.jobs.stopping import check_losses, check_outcome, deferring_signals
-from optforge.parallel.sync.lockstep import Action
 from optforge.runtime.clock import median_and_spread
 from optforge.runtime.memory import track_memory
-from optforge.training.run import Run, trainer_of
-from optforge.training.step_log import Row, StepLog, labels_in
+from optforge.training.managed_run import ManagedRun
+from optforge.training.step_log import Row, labels_in
 
 
 class TrainingLoop:
     def __init__(
         self,
         context: Context,
-        run: Run,
+        run: ManagedRun,
         checkpointer: Checkpointer,
         progress: Progress,
         samples: Samples,
@@ -45,7 +44,7 @@ class TrainingLoop:
         # After a failure on one of several ranks, the others may be anywhere, and a save needs them all.
         self._all_can_save = context.world.size == 1
         self._data_error: Exception | None = None
-        self.log = StepLog(trainer_of(run).updater, self._note, self.job.log_every)
+        self.log = run.make_step_log(self._note, self.job.log_every)
         self.rows: list[Row] = []
         self.profiles: list[str] = []
         self.last_validation: Row = {}
@@ -60,7 +59,7 @@ class TrainingLoop:
         context.emit({"steps": self.steps, "losses": progress.losses})
         with ExitStack() as whole_run:
             self.feed = feed_of(context, self.samples, progress, total, whole_run)
-            deferring = deferring_signals(trainer_of(self.run))
+            deferring = deferring_signals(self.run)
             asked_to_stop = whole_run.enter_context(deferring) if job.save.enabled else bool
             if self.run.device.type == "cuda":
                 self.memory = whole_run.enter_context(track_memory(self.run.device))
@@ -124,7 +123,7 @@ class TrainingLoop:
             peers_wait_for_batch = self.job.data.kind == "custom" and mesh.data_group.size < mesh.all_ranks.size
             if self._all_can_save or peers_wait_for_batch:
                 raise
-            trainer_of(self.run).lockstep.say(Action.GIVE_UP)
+            self.run.give_up()
             self._data_error = error
             raise GivenUpError from error
 
@@ -149,7 +148,7 @@ class TrainingLoop:
             raise
 
     def _save_good_steps(self) -> None:
-        is_whole = not trainer_of(self.run).updater.failed_in_step
+        is_whole = not self.run.failed_in_optimizer_step
         if not (self.job.save.enabled and is_whole and self.run.steps > self.first):
             return
         self.log.flush()

@@ -21,3 +21,8 @@ def class_loss(output: Any, target: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
 
 def token_and_balancing_loss(weight: float, output: Any, target: Tensor) -> tuple[Tensor, dict[str, Any]]:
     return token_loss(output, target) + weight * output.aux_loss, {"balancing_loss": output.aux_loss.detach()}
+
+
+def seq2seq_loss(output: Any, target: None) -> Tensor:
+    """Returns the loss that an encoder-decoder model has computed from the `labels` among its inputs."""
+    return output.loss

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from optforge.batches.micro_batches import Count, Counts, MicroBatch, Splitter
+from optforge.batches.parts import Part
 from optforge.errors import RecipeError
 from optforge.losses.counts import LossCounts
 from optforge.losses.infer.checks import LossChecks
 from optforge.losses.infer.private_autograd import collectives_so_far, terms_of
 from optforge.losses.infer.sandbox import Sandbox
-from optforge.losses.infer.stand_ins import Part
 from optforge.losses.rule import Rule, Share, Shares, any_items, guard, is_in_model, is_nothing
 from optforge.losses.scoring import Scored, marked, score, score_without_gradients, zero_from
 from optforge.runtime.trees import map_tensors, tensors_in, with_tensors
@@ -66,6 +66,12 @@ class LossNormalizer:
         self._checking, self.met_new_term = self._checks_left[training] > 0 and not alone, False
         self.has_guessed_counts = False
         return LossCounts(self.world, nominal, training=training, alone=alone)
+
+    def begin_batch(self, micro_batches: Sequence[MicroBatch]) -> LossCounts:
+        """Begins an update of only these micro-batches, on one rank."""
+        loss_counts = self.begin(sum(micro_batch.nominal for micro_batch in micro_batches))
+        self.expect(micro_batches)
+        return loss_counts
 
     def expect(self, micro_batches: Sequence[MicroBatch]) -> None:
         self._micro_batches, self._position = micro_batches, 0

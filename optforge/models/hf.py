@@ -11,7 +11,7 @@ from torch import nn
 
 from optforge.errors import RecipeError, suggest
 from optforge.interface import Interface
-from optforge.losses.builtin import class_loss, token_and_balancing_loss, token_loss
+from optforge.losses.builtin import class_loss, seq2seq_loss, token_and_balancing_loss, token_loss
 from optforge.models import hub
 from optforge.models.bundle import ModelBundle
 from optforge.models.classes import set_labels
@@ -160,7 +160,7 @@ def describe(model: Any, objective: Any, tokenizer: tuple[str | None, str | None
         pad_id=getattr(config, "pad_token_id", None) or 0,
         token_types=getattr(config, "type_vocab_size", 0) > 1,
     )
-    loss_fn: Any = {"seq2seq": None, "classification": class_loss}.get(objective, token_loss)
+    loss_fn: Any = {"seq2seq": seq2seq_loss, "classification": class_loss}.get(objective, token_loss)
     if objective == "causal" and getattr(config, "output_router_logits", False):
         loss_fn = functools.partial(token_and_balancing_loss, config.router_aux_loss_coef)
         interface = replace(interface, needs_mask=True)

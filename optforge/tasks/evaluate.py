@@ -7,8 +7,7 @@ from optforge.errors import RecipeError
 from optforge.interface import Interface
 from optforge.jobs.context import Context
 from optforge.jobs.feeds import parts_of
-from optforge.training.run import trainer_of
-from optforge.training.step_log import StepLog, labels_in
+from optforge.training.step_log import labels_in
 
 
 def run_task(context: Context) -> None:
@@ -21,7 +20,7 @@ def run_task(context: Context) -> None:
     for line in short_form(None, validation):
         context.say(line)
     with context.apply(bundle, 1, validation) as run:
-        log, labels = StepLog(trainer_of(run).updater, lambda row: context.emit({"row": row})), list[int]()
+        log, labels = run.make_step_log(lambda row: context.emit({"row": row})), list[int]()
         figures = log.validated(context.validate(run, validation, lambda batch: labels.append(labels_in(*batch))))
         batches = context.batches_to_validate(is_last=True)
         sizes = [len(part) for part in parts_of(validation).values()]

@@ -9,6 +9,7 @@ from torch import nn
 
 from optforge.batches.micro_batches import Sizer, Splitter
 from optforge.checkpoint.full_weights import FullWeights, plain_twin
+from optforge.checkpoint.saving import Saver
 from optforge.checkpoint.weight_files import Source, list_weights
 from optforge.errors import RecipeError
 from optforge.optim.adamw_8bit import AdamW8bit
@@ -36,7 +37,7 @@ from optforge.training.captured import CapturedStep
 from optforge.training.model_options import ModelOptions
 from optforge.training.other_runs import OtherRuns
 from optforge.training.passes import Passes
-from optforge.training.run import Run
+from optforge.training.run import RunParts
 from optforge.training.trainer import Trainer
 from optforge.training.update import Updater
 from optforge.training.user_logger import open_log
@@ -53,7 +54,7 @@ def assemble(
     weights: Source | None = None,
     sample: tuple[Any, Any] | None = None,
     logger: Any = None,
-) -> Run:
+) -> RunParts:
     loss_fn = options.loss_fn
     check_hardware(recipe, machine_of(device))
     # A trace is of the first of the ranks that share a sample, with stand-ins for the others.
@@ -111,7 +112,7 @@ def assemble(
         whole = FullWeights(backend, twin)
         validation.models_in_use.add(model)
         target.patches.callback(validation.models_in_use.discard, model)
-    return Run(trainer, captured, log, whole)
+    return RunParts(trainer, Saver(backend, updater, trainer.announce), whole, captured, log)
 
 
 def _prepare(optimizer: torch.optim.Optimizer, backend: Backend) -> bool:

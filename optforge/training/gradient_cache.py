@@ -20,9 +20,9 @@ import torch
 from torch import Tensor
 
 from optforge.batches.micro_batches import MicroBatch
+from optforge.batches.parts import Part, can_join, joined
 from optforge.errors import RecipeError
 from optforge.losses.counts import LossCounts
-from optforge.losses.infer.stand_ins import Part, can_join, joined
 from optforge.losses.rule import Share
 from optforge.losses.scoring import Scored, score, zero_from
 from optforge.runtime.randomness import random_state, set_random_state

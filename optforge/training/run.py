@@ -4,8 +4,8 @@ import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -23,24 +23,35 @@ from optforge.parallel.sync.lockstep import Action
 from optforge.runtime.trees import tensors_in
 from optforge.training.captured import CapturedStep
 from optforge.training.gradient_cache import BY_GRADIENT_CACHE
+from optforge.training.saving_together import load_together, save_together
 from optforge.training.step_log import StepLog
 from optforge.training.trainer import Trainer
 from optforge.training.update import StepResult
 
 
+@dataclass(frozen=True)
+class RunParts:
+    """What `assemble` builds, and a `Run` drives."""
+
+    trainer: Trainer
+    saver: Saver
+    full_weights: FullWeights
+    captured: CapturedStep | None
+    log: StepLog | None
+
+
 class Run:
     """A model and its optimizer under a recipe. `apply_recipe` makes one. Every rank makes the same calls on it."""
 
-    def __init__(
-        self, trainer: Trainer, captured: CapturedStep | None, log: StepLog | None, whole: FullWeights
-    ) -> None:
+    def __init__(self, parts: RunParts) -> None:
+        trainer, captured, log = parts.trainer, parts.captured, parts.log
         self.model = trainer.passes.model
         self.optimizer = as_given(trainer.updater.optimizer)
         self.scheduler = as_given(trainer.updater.scheduler)
         self.device = trainer.device
         self.data_rank, self.data_ranks = trainer.data_group.rank, trainer.data_group.size
         self._trainer, self._captured, self._log = trainer, captured, log
-        self._saver, self._whole = Saver(trainer.backend, trainer.updater, trainer.announce), whole
+        self._saver, self._whole = parts.saver, parts.full_weights
         self._awaiting_backward: tuple[MicroBatch, bool] | None = None
         self._recording: LossRecording | None = None  # of the user's own loss, in the first updates
         self._in_microbatches = self._closed = False
@@ -217,7 +228,7 @@ class Run:
         finally:
             self._trainer.backend.patches.__exit__(*sys.exc_info())
 
-    def __enter__(self) -> "Run":
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -281,19 +292,23 @@ class Run:
             )
 
 
-def trainer_of(run: Run) -> Trainer:
-    """For optforge's own tasks. Not public."""
-    return run._trainer
+def save_runs(runs: Mapping[str, Run], dir: str | os.PathLike[str], extra: Any = None) -> None:
+    """Write the runs, by name, as one checkpoint. Every rank calls it."""
+    savers = _savers_of(runs)
+    for run in runs.values():
+        run._require_idle("save")
+    save_together(savers, dir, extra)
 
 
-def full_weights_of(run: Run) -> FullWeights:
-    """For optforge's own integrations. Not public."""
-    return run._whole
+def load_runs(runs: Mapping[str, Run], dir: str | os.PathLike[str]) -> Any:
+    """Continue the runs from what `save_runs` wrote, or from the newest intact one in a folder. Returns its `extra`."""
+    return load_together(_savers_of(runs), dir)
 
 
-def saver_of(run: Run) -> Saver:
-    """For optforge's own tasks. Not public."""
-    return run._saver
+def _savers_of(runs: Mapping[str, Run]) -> dict[str, Saver]:
+    if not isinstance(runs, Mapping) or not runs or not all(isinstance(run, Run) for run in runs.values()):
+        raise RecipeError('Pass the runs by name, as in {"generator": run, "critic": other_run}.')
+    return {name: run._saver for name, run in runs.items()}
 
 
 def _as_pair(batch: Any) -> tuple[Any, Any]:

@@ -11,11 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from optforge.api import apply_recipe
+from optforge.api import apply_managed
 from optforge.batches.micro_batches import MicroBatch, Splitter, rows_of, samples_in
+from optforge.batches.parts import Part, joined
 from optforge.errors import RecipeError
-from optforge.losses.infer.stand_ins import Part, joined
-from optforge.losses.normalizer import LossNormalizer
 from optforge.losses.scoring import score
 from optforge.optim.adamw_8bit import AdamW8bit
 from optforge.optim.joint import as_one_optimizer, as_one_scheduler, members_of
@@ -33,8 +32,9 @@ from optforge.techniques.huggingface import causal_part
 from optforge.techniques.patches import Patches
 from optforge.techniques.precision.casting import without_cudnn_tf32
 from optforge.techniques.quantization.quantized_linear import quantized_layouts
+from optforge.training.managed_run import ManagedRun
 from optforge.training.model_options import ModelOptions
-from optforge.training.run import Run, trainer_of
+from optforge.training.normalizers import make_normalizer
 
 _MOST_OVERFLOWS = 32
 _SECOND_MOMENTS = ("exp_avg_sq", "max_exp_avg_sq", "square_avg", "sum")  # judged by their root, as the update uses them
@@ -88,9 +88,8 @@ class Trials:
         device, scale = self.world.device, 1024.0 if half == torch.float16 else 1.0
         if self.joins_outputs and len(micro_batches) > 1:
             return self._backward_of_joined(model, micro_batches, loss_fn, half)
-        normalizer = LossNormalizer(World(device, alone=True), self._splitter(model, loss_fn), half is not None)
-        loss_counts = normalizer.begin(sum(micro_batch.nominal for micro_batch in micro_batches))
-        normalizer.expect(micro_batches)
+        normalizer = make_normalizer(World(device, alone=True), self._splitter(model, loss_fn), half is not None)
+        loss_counts = normalizer.begin_batch(micro_batches)
         for micro_batch in micro_batches:
             placed = micro_batch.to(device)
             args, kwargs = as_arguments(placed.inputs)
@@ -202,7 +201,7 @@ class Trials:
         del names
         options = {**self.options.as_keywords(), "loss_fn": self.loss_fn(), "scheduler": self.make_scheduler}
         options["sample"] = self._share(self.batches[0], 0, Layout.of(recipe, self.world.size).data_ranks)
-        with apply_recipe(model, optimizer, recipe, device=self.world.device, weights=weights, **options) as run:
+        with apply_managed(model, optimizer, recipe, device=self.world.device, weights=weights, **options) as run:
             outcome = Outcome(before=run.state_dict(rank0_only=True))
             for batch in self.batches:
                 share = self._share(batch, run.data_rank, run.data_ranks)
@@ -279,8 +278,8 @@ def _state_squares(optimizer: torch.optim.Optimizer, names: list[str | None]) ->
     return squares
 
 
-def _sharded_state_norms(run: Run, names: list[str | None]) -> dict[str, dict[str, float]]:
-    backend = trainer_of(run).backend
+def _sharded_state_norms(run: ManagedRun, names: list[str | None]) -> dict[str, dict[str, float]]:
+    backend = run.backend
     boxes = {name: backend.shard_of(w).boxes for name, w in zip(names, parameters_of(backend.optimizer), strict=True)}
     own = {(name, key, boxes[name]): value for (name, key), value in _state_squares(backend.optimizer, names).items()}
     parts: dict[tuple[str, str, Any], float] = {}  # what several ranks hold counts once

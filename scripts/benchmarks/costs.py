@@ -19,12 +19,12 @@ from benchmarks.jobs import run_job
 from benchmarks.layouts import experts, layout_collectives, layout_memory
 from benchmarks.race import markdown
 from benchmarks.sharded_step import collectives, step_time
+from optforge.api import apply_managed
 from optforge.losses.builtin import token_loss
 from optforge.models.gpt import Gpt, GptConfig
 from optforge.models.own import load_gpt2
 from optforge.runtime.launcher import launch
 from optforge.runtime.world import World
-from optforge.training.run import saver_of
 
 CPU = torch.device("cpu")
 
@@ -48,7 +48,7 @@ def job_start() -> None:
 def _sent_in_a_step(overrides: list[str]) -> int:
     tokens = torch.randint(256, (2, 129))
     recipe = optforge.load_recipe(*overrides)
-    with optforge.apply_recipe(Gpt(GptConfig()), torch.optim.AdamW, recipe, loss_fn=token_loss, device=CPU) as run:
+    with apply_managed(Gpt(GptConfig()), torch.optim.AdamW, recipe, loss_fn=token_loss, device=CPU) as run:
         for _ in range(12):  # PowerSGD begins with exact steps
             before = psutil.Process().io_counters().write_chars
             run.step(tokens[:, :-1], tokens[:, 1:])
@@ -71,7 +71,7 @@ def _save_and_load(sharding: str, folder: str) -> dict[str, Any]:
     tokens, figures = torch.randint(50257, (1, 33)), {}
     model, recipe = load_gpt2("openai-community/gpt2"), optforge.load_recipe(f"sharding={sharding}")
     world = World(CPU, alone=sharding == "none")
-    with optforge.apply_recipe(model, torch.optim.AdamW, recipe, loss_fn=token_loss, device=CPU) as run:
+    with apply_managed(model, torch.optim.AdamW, recipe, loss_fn=token_loss, device=CPU) as run:
         run.step(tokens[:, :-1], tokens[:, 1:])
         stalls: dict[bool, list[float]] = {False: [], True: []}
         for background in (False, True) * 3:
@@ -79,7 +79,7 @@ def _save_and_load(sharding: str, folder: str) -> dict[str, Any]:
             started = time.perf_counter()
             run.save(folder, background=background)
             stalls[background].append(time.perf_counter() - started)
-            saver_of(run).writer.wait()
+            run.saver.writer.wait()
         figures["blocking"], figures["background"] = (statistics.median(stalls[key]) for key in (False, True))
         for name, call in (("staged", lambda: run.save(folder, background=True)), ("load", lambda: run.load(folder))):
             if name == "load":
@@ -88,7 +88,7 @@ def _save_and_load(sharding: str, folder: str) -> dict[str, Any]:
                 figures.setdefault("held", memory.allocated_bytes)
                 call()
             figures[name] = memory.peak_bytes
-            saver_of(run).writer.wait()
+            run.saver.writer.wait()
         with optforge.track_memory(CPU) as memory:
             run.save(folder)
         figures["direct"] = memory.peak_bytes

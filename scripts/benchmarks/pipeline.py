@@ -9,11 +9,11 @@ import torch
 
 import optforge
 from benchmarks.race import Target, markdown
+from optforge.api import apply_managed
 from optforge.losses.builtin import token_loss
 from optforge.models.own import load_gpt2
 from optforge.parallel.pipeline.figures import pipeline_figures
 from optforge.runtime.launcher import launch
-from optforge.training.run import trainer_of
 
 LENGTH = 128
 RECIPES = {
@@ -32,7 +32,7 @@ def _on_each_stage(rounds: int) -> dict[str, dict[str, Any]]:
         with optforge.track_memory("cpu") as memory:
             others = memory.allocated_bytes
         model = load_gpt2("openai-community/gpt2")
-        runs[name] = optforge.apply_recipe(model, torch.optim.AdamW, recipe, loss_fn=token_loss, device="cpu")
+        runs[name] = apply_managed(model, torch.optim.AdamW, recipe, loss_fn=token_loss, device="cpu")
         runs[name].step(*batch)
         with optforge.track_memory("cpu") as memory:
             runs[name].step(*batch)
@@ -41,10 +41,10 @@ def _on_each_stage(rounds: int) -> dict[str, dict[str, Any]]:
         for name, run in runs.items():
             started = time.perf_counter()
             run.step(*batch)
-            trainer_of(run).backend.mesh.all_ranks.exchange(0)
+            run.backend.mesh.all_ranks.exchange(0)
             figures[name]["times"].append((time.perf_counter() - started) * 1e3)
     for name, run in runs.items():
-        backend: Any = trainer_of(run).backend
+        backend: Any = run.backend
         figures[name] |= pipeline_figures(backend, rounds, statistics.median(figures[name]["times"]))
         figures[name]["cut"] = run.applied["pipeline"]["layers"][1][0]
     for run in reversed(runs.values()):

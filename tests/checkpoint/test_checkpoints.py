@@ -20,7 +20,6 @@ import optforge
 from optforge.checkpoint import folder as on_disk
 from optforge.parallel.shards import Shard
 from optforge.runtime.launcher import launch
-from optforge.training.run import saver_of
 from tests.helpers import (
     SHARDINGS,
     OnRanks,
@@ -245,7 +244,7 @@ def test_any_flat_slice_is_a_few_boxes(shape):
 @pytest.fixture
 def saved(tmp_path):
     """An open run, with checkpoints of steps 1 and 2."""
-    with training().start() as run:
+    with training().start(managed=True) as run:
         for batch in training().batches()[:2]:
             run.step(*batch)
             run.save(tmp_path / f"step-{run.steps}")
@@ -347,7 +346,7 @@ def test_a_full_disk_loses_nothing(saved, tmp_path, monkeypatch, when):
     try:
         with pytest.raises(optforge.RecipeError, match=r"cannot be written: (The disk is full|File too large)"):
             saved.save(tmp_path / "step-2", background=when == "in the background")
-            saver_of(saved).writer.wait()
+            saved.saver.writer.wait()
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert sorted(os.listdir(tmp_path)) == ["step-1", "step-2"]

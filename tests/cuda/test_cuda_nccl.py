@@ -12,7 +12,6 @@ import torch.distributed as dist
 from optforge.runtime import private
 from optforge.runtime.launcher import launch
 from optforge.techniques.precision.casting import without_cudnn_tf32
-from optforge.training.run import trainer_of
 from tests.cuda.test_cuda import assert_steady_steps_never_wait, lstm, on_gpu
 from tests.helpers import SHARDINGS, OnRanks, adamw, share, token_batches
 
@@ -67,8 +66,8 @@ test_on_ranks = on_gpus.as_test()
 
 
 def _zero_overlaps_on(device):
-    with on_gpu(device=device).start("sharding=zero2") as run:
-        engine = trainer_of(run).backend.engine
+    with on_gpu(device=device).start("sharding=zero2", managed=True) as run:
+        engine = run.backend.engine
         assert run.step(*share(token_batches()[0])).loss.isfinite()
         assert engine.optimizer.overlap_comm and torch.device(engine.device) == run.device == torch.device(device)
 

@@ -16,7 +16,6 @@ from optforge.models.encoder import Encoder
 from optforge.models.lstm import LstmLanguageModel
 from optforge.parallel.pipeline.figures import pipeline_figures
 from optforge.parallel.pipeline.partition import partition
-from optforge.training.run import trainer_of
 from tests.helpers import (
     SMALL,
     OnRanks,
@@ -127,9 +126,9 @@ def an_overflow_on_the_first_stage_skips_on_both():
 
 
 def figures(*overrides):
-    with gpt(4).start("micro_batch=1", *overrides) as run:
+    with gpt(4).start("micro_batch=1", *overrides, managed=True) as run:
         loss = run.step(*token_batches(1)[0]).loss.item()
-        return loss, pipeline_figures(trainer_of(run).backend, 1, 1.0)
+        return loss, pipeline_figures(run.backend, 1, 1.0)
 
 
 @two.case()

@@ -7,7 +7,6 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 import optforge
 from optforge.runtime import private
-from optforge.training.run import trainer_of
 from tests.helpers import (
     BACK_ENDS,
     SHARDINGS,
@@ -80,14 +79,14 @@ def local_elements(tensors):
 @two.case(SHARDINGS)
 def shards_are_smaller(sharding):
     whole = local_elements(small_gpt().parameters())
-    with Training(optimizer=adamw).start(f"sharding={sharding}") as run:
+    with Training(optimizer=adamw).start(f"sharding={sharding}", managed=True) as run:
         run.step(*share(token_batches()[0]))
         weights = local_elements(run.model.parameters()) / whole
         state = local_elements(state["exp_avg"] for state in run.optimizer.state.values()) / whole
         assert state == pytest.approx(1 if sharding == "ddp" else 0.5, abs=0.02)
         assert weights == pytest.approx(1 if sharding in ("ddp", "zero1", "zero2", "zero2_offload") else 0.5, abs=0.02)
         if sharding.startswith("zero"):
-            engine = trainer_of(run).backend.engine
+            engine = run.backend.engine
             assert (type(engine).__name__, engine.zero_optimization_stage(), engine.global_steps) == (
                 "DeepSpeedEngine",
                 int(sharding[4]),
@@ -249,7 +248,7 @@ def the_state_dict_loads_into_a_plain_model(sharding):
 
 @two.case()
 def ddp_reduces_once_an_update():
-    with Training().start("sharding=ddp", "micro_batch=1") as run:
+    with Training().start("sharding=ddp", "micro_batch=1", managed=True) as run:
         calls = []
 
         def counting(_, bucket):
@@ -257,7 +256,7 @@ def ddp_reduces_once_an_update():
             work = dist.all_reduce(bucket.buffer().div_(ranks()), async_op=True)
             return work.get_future().then(lambda done: done.value()[0])
 
-        trainer_of(run).backend.replicas.ddp.register_comm_hook(None, counting)
+        run.backend.replicas.ddp.register_comm_hook(None, counting)
         run.step(*share(token_batches()[0]))
         assert calls == [0]
 

@@ -14,7 +14,6 @@ from optforge.runtime.launcher import launch
 from optforge.runtime.trees import tensors_in
 from optforge.techniques.patches import Patches
 from optforge.techniques.precision.casting import set_precision
-from optforge.training.run import trainer_of
 from scripts.benchmarks.by_hand import Collectives, step_by_hand
 from tests.helpers import (
     OnRanks,
@@ -87,12 +86,12 @@ def micro_batches_send_nothing_more(sharding):
 
 @two.case(["zero1", "zero2"])
 def zero_reduces_during_the_backward_pass(sharding):
-    with Training().start(f"sharding={sharding}") as run, Collectives() as sent:
+    with Training().start(f"sharding={sharding}", managed=True) as run, Collectives() as sent:
         before_the_end = []
         run.model.wpe.weight.register_hook(lambda _: before_the_end.append(sent.bytes["reduce"]))
-        trainer_of(run).backend.engine.optimizer.reduce_bucket_size = 2000  # or this model would fill none
+        run.backend.engine.optimizer.reduce_bucket_size = 2000  # or this model would fill none
         run.step(*share(token_batches()[0]))
-        assert trainer_of(run).backend.engine.optimizer.overlap_comm
+        assert run.backend.engine.optimizer.overlap_comm
     assert before_the_end[0] > 0
 
 
@@ -191,8 +190,8 @@ def no_compiled_block_keeps_a_view_of_what_zero3_gathered():
         mark_end(unit, weights)
 
     training = regression(Stack, optimizer=sgd, batches=lambda: vector_batches(1))
-    with training.start("sharding=zero3", "precision=bf16", "compile_mode=default") as run:
-        backend = trainer_of(run).backend
+    with training.start("sharding=zero3", "precision=bf16", "compile_mode=default", managed=True) as run:
+        backend = run.backend
         mark_end, backend.mark_end = backend.mark_end, note
         for inputs, target in run.microbatches(*share(training.batches()[0])):
             output = run(inputs)
@@ -273,11 +272,10 @@ def test_steady_steps_read_nothing(precision, model):
 
 def test_the_log_does_not_wait_for_a_device_that_is_behind():
     from optforge.runtime.clock import Stopwatch
-    from optforge.training.step_log import StepLog
 
     rows, batch = [], token_batches()[0]
-    with Training().start() as run:
-        log, losses = StepLog(trainer_of(run).updater, rows.append, every=2), []
+    with Training().start(managed=True) as run:
+        log, losses = run.make_step_log(rows.append, every=2), []
         for finished, emitted in ((False, 0), (False, 0), (True, 2), (False, 3)):
             log.start()
             result = run.step(*batch)
@@ -341,8 +339,8 @@ def test_fp32_on_a_gpu_turns_cudnns_tf32_off_while_the_model_runs():
 
 @two.case()
 def deepspeed_takes_the_runs_device_and_not_the_local_rank():
-    with Training().start("sharding=zero2") as run:
-        assert trainer_of(run).backend.engine.local_rank == 0  # the index of a CPU, on both ranks
+    with Training().start("sharding=zero2", managed=True) as run:
+        assert run.backend.engine.local_rank == 0  # the index of a CPU, on both ranks
 
 
 test_on_two_ranks, test_on_four_ranks = two.as_test(), four.as_test()

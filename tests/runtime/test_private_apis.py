@@ -9,7 +9,6 @@ from torch.nn import functional as F
 
 from optforge.runtime import private
 from optforge.runtime.world import close_process_group
-from optforge.training.run import trainer_of
 from tests.helpers import Training, token_batches
 
 
@@ -133,8 +132,8 @@ def test_compiler_settings():
 def test_deepspeeds_partition_layout_and_shared_memory_switch():
     try:
         for sharding in ("zero2", "zero3"):
-            with Training().start(f"sharding={sharding}") as run:
-                backend, whole = trainer_of(run).backend, run.state_dict()
+            with Training().start(f"sharding={sharding}", managed=True) as run:
+                backend, whole = run.backend, run.state_dict()
                 assert backend.deepspeed.comm.comm.cdb.shm_comm_op is None
                 for weight, view in backend.views.items():
                     assert torch.equal(view, whole[backend.names[weight]].flatten())
@@ -201,10 +200,10 @@ def test_the_spare_key_holds_for_one_thread():
 
 def test_ddp_keeps_the_buckets_that_it_starts_with():
     try:
-        with Training().start("sharding=ddp") as run:
-            assert not trainer_of(run).backend.replicas.ddp.reducer._rebuild_buckets()
+        with Training().start("sharding=ddp", managed=True) as run:
+            assert not run.backend.replicas.ddp.reducer._rebuild_buckets()
             run.step(*token_batches()[0])
-            assert not trainer_of(run).backend.replicas.ddp.reducer._rebuild_buckets()
+            assert not run.backend.replicas.ddp.reducer._rebuild_buckets()
     finally:
         close_process_group()
 

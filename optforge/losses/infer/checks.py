@@ -5,9 +5,9 @@ from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 from optforge.batches.micro_batches import MicroBatch, Splitter
+from optforge.batches.parts import Part, can_join
 from optforge.losses.counts import LossCounts
 from optforge.losses.infer.probe import Finding, Probe, guessed, variants_of
-from optforge.losses.infer.stand_ins import Part, can_join
 from optforge.losses.rule import STATE_TERMS, Rule, Shares, terms_in, value_of
 from optforge.losses.scoring import Scored
 from optforge.runtime.world import World

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from optforge.batches.micro_batches import Splitter
+from optforge.batches.parts import Part, joined
 from optforge.losses.infer.private_autograd import Term
 from optforge.losses.infer.sandbox import Sandbox
-from optforge.losses.infer.stand_ins import Part, joined
 from optforge.losses.rule import (
     Observation,
     Reading,

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from optforge.batches.micro_batches import MicroBatch
-from optforge.losses.infer.stand_ins import Part
+from optforge.batches.parts import Part
 from optforge.runtime import private
 from optforge.runtime.trees import map_tensors, tensors_in
 

@@ -1,0 +1,90 @@
+"""The Run that optforge's own tasks and integrations hold.
+
+A user's loop gets a plain `Run`, with only the documented names. A job also saves with notes, handles signals and logs
+to the console, and an adapter hands the loop to another trainer. They call `optforge.api.apply_managed`, and get this
+subclass, which is not public.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+
+import torch
+from torch import Tensor
+
+from optforge.parallel.sync.lockstep import Action
+from optforge.training.run import Run, RunParts
+from optforge.training.step_log import Row, StepLog
+from optforge.training.update import LossScale
+
+
+class ManagedRun(Run):
+    """A `Run` with the typed parts and the few extra calls that a task or an integration needs.
+
+    Attributes:
+        backend: Where the weights and gradients lie. It also has the mesh and the recipe's patches.
+        saver: Writes and reads checkpoints, with more options than `save` and `load` have.
+        full_weights: Gathers and loads the unsharded weights.
+    """
+
+    def __init__(self, parts: RunParts) -> None:
+        super().__init__(parts)
+        self.backend = parts.trainer.backend
+        self.saver = parts.saver
+        self.full_weights = parts.full_weights
+
+    def make_step_log(self, emit: Callable[[Row], None], every: int = 10) -> StepLog:
+        """Returns a log of this run's steps, which hands its rows to `emit` once in `every` steps."""
+        return StepLog(self._trainer.updater, emit, every)
+
+    def in_scope(self) -> AbstractContextManager[object]:
+        """Returns the context that the techniques need around a call of the model that does not go through the run."""
+        return self.backend.patches.in_scope()
+
+    def request_stop(self) -> None:
+        """Asks all ranks to stop. A signal handler may call it: the request travels with the next step's messages."""
+        self.backend.lockstep.wants_stop = True
+
+    def should_stop(self) -> bool:
+        """Returns whether any rank has called `request_stop`. Between steps, every rank gets the same answer."""
+        lockstep = self.backend.lockstep
+        if self.backend.mesh.all_ranks.size == 1:
+            return lockstep.wants_stop
+        return lockstep.stop_agreed
+
+    def give_up(self) -> None:
+        """Tells the ranks that wait at the start of a step that this one has no batch. They raise `GivenUpError`."""
+        self.backend.lockstep.say(Action.GIVE_UP)
+
+    @property
+    def failed_in_optimizer_step(self) -> bool:
+        """Whether an error interrupted the optimizer, so that some weights may be updated and others not."""
+        return self._trainer.updater.failed_in_step
+
+    @property
+    def loss_scale(self) -> LossScale | None:
+        """The dynamic loss scale under fp16, and None under any other precision."""
+        return self._trainer.updater.loss_scale
+
+    def set_clip_norm(self, clip_norm: float | None) -> None:
+        """Replaces the recipe's `clip_norm`, from the next update on."""
+        self._trainer.updater.clip_norm = clip_norm
+
+    def allow_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
+        """Lets another trainer call `optimizer.step()`, which would otherwise count as bypassing the run."""
+        self._trainer.passes.other_runs.allow(optimizer)
+
+    @contextmanager
+    def reusing_device_copies(self, copies: Mapping[Tensor, Tensor]) -> Iterator[None]:
+        """In this context, a host tensor that is a key of `copies` is replaced by its value, and not copied again."""
+        passes = self._trainer.passes
+        passes.device_copies = dict(copies)
+        try:
+            yield
+        finally:
+            passes.device_copies = {}
+
+    def keep_gradients_at_true_size(self) -> None:
+        """For the update in progress, takes each loss as already normalized, so that callbacks see true gradients."""
+        loss_counts = self._trainer.loss_counts
+        assert loss_counts is not None
+        loss_counts.nominal = 1.0
