@@ -178,7 +178,6 @@ def test_a_users_own_yaml(without_torch, content, message):
 
 
 @pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.thorough)])
-@pytest.mark.thorough
 def test_installed_outside_the_checkout(tmp_path, source):
     """The new environment sees this one's libraries, but not its optforge."""
     if source == "git" and not (ROOT / ".git").exists():

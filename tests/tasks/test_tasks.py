@@ -9,7 +9,7 @@ import torch
 from optforge.jobs.context import Context
 from optforge.models.lstm import LstmLanguageModel
 from optforge.tracing.flops import training_flops
-from tests.helpers import WIKITEXT, good_job, job, needs_wikitext, small_gpt, token_batches, token_loss
+from tests.helpers import ROOT, WIKITEXT, good_job, job, needs_wikitext, small_gpt, token_batches, token_loss
 
 SMALL = ("seq_len=16", "batch_size=8", "model.layers=2", "model.width=32", "eval_batches=2")
 
@@ -89,12 +89,25 @@ def test_flops_are_counted_for_attention_and_lstm():
 
 
 @needs_wikitext
-@pytest.mark.thorough
 def test_pretrained_gpt2_has_the_reference_loss(tmp_path):
     data = ("data=text", f"data.val_path={WIKITEXT / 'test.txt'}", "seq_len=1024", "batch_size=1", "eval_batches=8")
     assert good_job(tmp_path, "task=evaluate", "model=gpt2", *data)["metrics"]["val_loss"] == pytest.approx(
         3.27796, abs=1e-3
     )
+
+
+def test_pretrained_gpt2_has_the_loss_that_transformers_gives(tmp_path):
+    """This needs no data from outside the checkout, so it runs wherever the test above is skipped."""
+    from transformers import AutoTokenizer, GPT2LMHeadModel
+
+    tokens = AutoTokenizer.from_pretrained("openai-community/gpt2")((ROOT / "LICENSE").read_text()).input_ids
+    window = torch.tensor([tokens[:129]])
+    with torch.no_grad():
+        expected = GPT2LMHeadModel.from_pretrained("openai-community/gpt2")(window, labels=window).loss.item()
+
+    data = ("data=text", f"data.val_path={ROOT / 'LICENSE'}", "seq_len=128", "batch_size=1", "eval_batches=1")
+    found = good_job(tmp_path, "task=evaluate", "model=gpt2", *data)["metrics"]["val_loss"]
+    assert found == pytest.approx(expected, abs=1e-4)
 
 
 def test_our_gpt2_loads_a_folder_and_equals_transformers(tmp_path):
