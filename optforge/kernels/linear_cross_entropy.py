@@ -1,6 +1,17 @@
-"""Cross-entropy of a linear layer's output, a few rows at a time."""
+"""The cross-entropy of a linear layer's output, a chunk of rows at a time, so that the logits never all exist.
 
-import functools
+The logits are the largest tensor of a step: 8,192 tokens over 128,000 words take 4.2 GB in fp32, and their gradient as
+much again. But a row's loss needs only that row. So for each chunk of about 2,000 rows, the forward pass
+
+1. multiplies the chunk's hidden states by the weight, which gives (2000, 128000) logits,
+2. takes each row's loss, and writes the gradient of the logits over the logits,
+3. multiplies that gradient out into the gradients of the hidden states, the weight and the bias,
+4. and frees the logits.
+
+The backward pass then only scales those three gradients, so nothing is computed twice. Rows without a label can be left
+out altogether. Under tensor parallelism, step 2 is vocab_parallel_loss.py's.
+"""
+
 import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -12,82 +23,99 @@ from torch.nn import functional as F
 
 from optforge.errors import RecipeError
 from optforge.kernels.cross_entropy import cross_entropy_
+from optforge.kernels.logit_transform import LogitTransform
 from optforge.kernels.sizes import rounded_up
+from optforge.kernels.vocab_parallel_loss import (
+    LossShards,
+    compiled_vocab_parallel_cross_entropy,
+    vocab_parallel_cross_entropy_,
+)
 from optforge.kernels.wide_product import add_product_
-from optforge.runtime.collectives import Ranks, padded
+from optforge.runtime.collectives import padded
 from optforge.runtime.devices import runs_as_gpu
 from optforge.runtime.scattered import Scattered, gathered, is_intact
-from optforge.techniques.cpu.matmul import adds_product_in_place
 
 _CHUNK_LOGITS = {"cpu": 3 * 2**23, "cuda": 2**28}
-_FEWEST_ROWS = 128  # with fewer, reading the weight takes longer than multiplying by it
-_CPU_SLICE = 4096  # vocabulary entries whose weight gradient stays in the cache while it is summed
-_TILE = 64  # matmul kernels work on multiples of this
-
-
-class LossShards(NamedTuple):
-    """Tensor ranks each have some of the vocabulary, and context ranks some of the rows."""
-
-    tensor: Ranks
-    context: Ranks
-    vocabulary: int
-    start: int  # of this rank's part of it
-
-
-class LogitTransform(NamedTuple):
-    """The logits are `after * tanh(before * product)`, or with no `after` just `before * product`."""
-
-    before: float = 1.0
-    after: float | None = None
-
-    def of(self, product: Tensor) -> Tensor:
-        scaled = product if self.before == 1 else product * self.before
-        return scaled if self.after is None else scaled.tanh() * self.after
-
-    def slope_at(self, logits: Tensor) -> Tensor | float:
-        """The derivative of the logits by the product."""
-        if self.after is None:
-            return self.before
-        return logits.square().mul_(-self.before / self.after).add_(self.before * self.after)
-
-    def as_scale_and_softcap(self) -> tuple[float, float | None]:
-        """The same logits as `softcap * tanh(scale * product / softcap)`. Gemma's scale is 1."""
-        if self.after is None:
-            return self.before, None
-        scale = self.before * self.after
-        return 1.0 if math.isclose(scale, 1) else scale, abs(self.after)
+_FEWEST_ROWS = 128  # With fewer rows in a chunk, reading the weight takes longer than multiplying by it.
+_CPU_SLICE = 4096  # The weight gradient of this many words stays in a CPU's cache while it is summed.
+_TILE = 64  # Matmul kernels work on multiples of this.
 
 
 @dataclass(frozen=True)
 class LossOptions:
-    dtype: torch.dtype  # of the matmuls
+    """The settings of `chunked_cross_entropy`.
+
+    Attributes:
+        dtype: The dtype of the matmuls.
+        ignore_index: The label of a row that has no loss.
+        mean: Whether the loss is the mean over the labelled rows, and not their sum.
+        compiled: Whether torch.compile may be used, which only the vocab-parallel loss on a GPU does.
+        skips_unlabelled: Whether rows without a label may be left out, so that shapes depend on the labels.
+        most_labels: An upper bound on the labelled rows. A GPU needs it to leave rows out, since counting would wait.
+        logit_transform: The scale or softcap between the linear layer and the loss.
+        shards: How the logits are spread over model-parallel ranks, if they are.
+        saves_memory: Whether smaller chunks are worth some time, as they are under checkpointing.
+        cpu_addmm_needs_scratch: Whether this CPU's `addmm_` first makes the full product in memory of its own.
+    """
+
+    dtype: torch.dtype
     ignore_index: int
     mean: bool
     compiled: bool
     skips_unlabelled: bool = False
-    most_labels: int | None = None  # on a GPU, where counting them would wait
+    most_labels: int | None = None
     logit_transform: LogitTransform | None = None
     shards: LossShards | None = None
     saves_memory: bool = False
+    cpu_addmm_needs_scratch: bool = False
+
+
+class _Wanted(NamedTuple):
+    """Which operands need a gradient."""
+
+    hidden: bool
+    weight: bool
+    bias: bool
+
+
+class _Gradients(NamedTuple):
+    """The gradients of the summed loss, in fp32. One that is not wanted is None."""
+
+    hidden: Tensor | None
+    weight: Tensor | None
+    bias: Tensor | None
 
 
 def chunked_cross_entropy(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, options: LossOptions
 ) -> Tensor:
-    """Equals F.cross_entropy(F.linear(hidden, weight, bias).float(), target)."""
-    own, shards = target, options.shards
+    """Returns `F.cross_entropy(F.linear(hidden, weight, bias).float(), target)`.
+
+    Args:
+        hidden: The hidden states, as (rows, width).
+        weight: The head's weight, as (vocabulary, width). Under tensor parallelism it has this rank's words.
+        bias: The head's bias, if it has one.
+        target: The label of every row, those of the other context-parallel ranks included.
+        options: See `LossOptions`.
+    """
+    own_target = target
     if isinstance(hidden, Scattered) and is_intact(hidden):
-        hidden, own = hidden.with_labels(target, options.ignore_index, options.dtype)
-    elif shards:
-        extra = -len(target) % shards.context.size
-        hidden = shards.context.own(padded(gathered(hidden), 0, extra), 0)
-        own = shards.context.own(padded(target, 0, extra, options.ignore_index), 0)
+        hidden, own_target = hidden.with_labels(target, options.ignore_index, options.dtype)
+    elif options.shards is not None:
+        # Every context-parallel rank has all the rows, so each takes an equal part of them.
+        context = options.shards.context
+        padding = -len(target) % context.size
+        hidden = context.own(padded(gathered(hidden), 0, padding), 0)
+        own_target = context.own(padded(target, 0, padding, options.ignore_index), 0)
     with torch.autocast(hidden.device.type, enabled=False):
-        return _ChunkedLoss.apply(hidden, weight, bias, own, target, options, torch.is_grad_enabled())
+        return _ChunkedLoss.apply(hidden, weight, bias, own_target, target, options, torch.is_grad_enabled())
 
 
 class _ChunkedLoss(torch.autograd.Function):
-    """Takes each chunk's gradients while its logits are at hand, so that nothing is computed twice."""
+    """Computes the gradients in its forward pass, while each chunk's logits are at hand.
+
+    losses/infer/ reads a loss's count from this node: `averaged_items`, `options`, and the last saved tensor.
+    """
 
     @staticmethod
     def forward(
@@ -98,180 +126,226 @@ class _ChunkedLoss(torch.autograd.Function):
         own_target: Tensor,
         target: Tensor,
         options: LossOptions,
-        train: bool,
+        grad_enabled: bool,
     ) -> Tensor:
-        needs = [train and need for need in ctx.needs_input_grad[:3]]
-        total, ctx.gradients = _sum_over_labelled(hidden, weight, bias, own_target, options, needs)
-        total = options.shards.context.sum(total) if options.shards else total
-        ctx.averaged_items = (target != options.ignore_index).sum() if options.mean else "sum"
+        wanted = _Wanted(*(grad_enabled and needed for needed in ctx.needs_input_grad[:3]))
+        total, ctx.gradients = _sum_over_labelled(hidden, weight, bias, own_target, options, wanted)
+        if options.shards is not None:
+            total = options.shards.context.sum(total)
+
         ctx.options = options
         ctx.save_for_backward(hidden, weight, bias, target)
-        return total / ctx.averaged_items if options.mean else total
+        if not options.mean:
+            ctx.averaged_items = "sum"
+            return total
+        ctx.averaged_items = (target != options.ignore_index).sum()
+        return total / ctx.averaged_items
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        gradients, ctx.gradients, shards = ctx.gradients, None, ctx.options.shards
+        options: LossOptions = ctx.options
+        shards = options.shards
+        # The gradients are scaled in place, so they serve one backward pass only.
+        gradients: _Gradients | None = ctx.gradients
+        ctx.gradients = None
+
         if gradients is None or torch.is_grad_enabled():
-            if shards:
+            if shards is not None:
                 raise RecipeError("Ranks that share a sample take their loss backward once, and to the first order.")
             return *_plain_gradients(ctx, upstream), None, None, None, None
-        factor = upstream / ctx.averaged_items.clamp(min=1) if ctx.options.mean else upstream
-        if shards:  # each of them has this loss, and so the same gradient of it
+
+        factor = upstream
+        if options.mean:
+            factor = factor / ctx.averaged_items.clamp(min=1)
+        if shards is not None:
+            # Every model-parallel rank holds this same loss. Summing their equal gradients of it needs no collective.
             factor = factor * (shards.tensor.size * shards.context.size)
-        return *(None if each is None else each.mul_(factor) for each in gradients), None, None, None, None
+        for gradient in gradients:
+            if gradient is not None:
+                gradient.mul_(factor)
+        return *gradients, None, None, None, None
 
 
 def _sum_over_labelled(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, options: LossOptions, needs: list[bool]
-) -> tuple[Tensor, list[Tensor | None]]:
-    kept = target != options.ignore_index
-    count = options.most_labels
-    if options.skips_unlabelled and not runs_as_gpu(target):
-        count = max(1, int(np.from_dlpack(kept).sum()))
-    if not options.skips_unlabelled or count is None or rounded_up(count) >= len(target):
-        return _sum_over_chunks(hidden, weight, bias, target, options, needs)
-    rows = kept.argsort(descending=True, stable=True)[: rounded_up(count)]
-    total, (d_rows, *others) = _sum_over_chunks(hidden[rows], weight, bias, target[rows], options, needs)
-    d_hidden = None if d_rows is None else d_rows.new_zeros(hidden.shape).index_copy_(0, rows, d_rows)
-    # Should a loss have labels that the host has not seen, it must not go unnoticed.
-    return total.masked_fill(kept.sum() > len(rows), float("nan")), [d_hidden, *others]
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, options: LossOptions, wanted: _Wanted
+) -> tuple[Tensor, _Gradients]:
+    """Returns the summed loss and its gradients. It leaves out the rows without a label, where it can."""
+    is_labelled = target != options.ignore_index
+    rows_needed = _rows_needed(is_labelled, options)
+    if rows_needed >= len(target):
+        return _sum_over_chunks(hidden, weight, bias, target, options, wanted)
+
+    # Sorting puts the labelled rows first. Unlike `nonzero`, it does not wait for the GPU.
+    rows = is_labelled.argsort(descending=True, stable=True)[:rows_needed]
+    total, of_rows = _sum_over_chunks(hidden[rows], weight, bias, target[rows], options, wanted)
+    d_hidden = None
+    if of_rows.hidden is not None:
+        d_hidden = of_rows.hidden.new_zeros(hidden.shape).index_copy_(0, rows, of_rows.hidden)
+    # If there are more labels than the host was told of, some were left out, and that must not go unnoticed.
+    total = total.masked_fill(is_labelled.sum() > len(rows), float("nan"))
+    return total, of_rows._replace(hidden=d_hidden)
+
+
+def _rows_needed(is_labelled: Tensor, options: LossOptions) -> int:
+    """Returns a number of rows that is enough for all the labelled ones, without waiting for a GPU."""
+    if not options.skips_unlabelled:
+        return len(is_labelled)
+    if not runs_as_gpu(is_labelled):
+        labels = int(np.from_dlpack(is_labelled).sum())
+        return rounded_up(max(1, labels))
+    if options.most_labels is None:
+        return len(is_labelled)
+    return rounded_up(options.most_labels)
 
 
 def _sum_over_chunks(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, options: LossOptions, needs: list[bool]
-) -> tuple[Tensor, list[Tensor | None]]:
-    """The gradients are sums over the rows that nothing has divided yet. So they are in fp32, from the matmul on."""
-    vocabulary = len(weight)
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, options: LossOptions, wanted: _Wanted
+) -> tuple[Tensor, _Gradients]:
+    """Returns the summed loss of all the given rows, and its gradients.
+
+    Nothing has divided these sums by a token count yet, so fp16 would overflow. They are in fp32 from the matmul on.
+    """
+    own_words = len(weight)
     on_gpu = runs_as_gpu(hidden)
-    kept = target != options.ignore_index
-    target = target * kept
-    shards = options.shards if options.shards and options.shards.tensor.size > 1 else None
-    if shards is None:
+    is_labelled = target != options.ignore_index
+    target = target * is_labelled  # A row without a label gets the label 0, and is masked out below.
+    vocab_shards = None
+    if options.shards is not None and options.shards.tensor.size > 1:
+        vocab_shards = options.shards
+    else:
         _refuse_unknown_labels(target, weight)
+
     hidden = hidden.to(options.dtype)
     weight = weight.to(options.dtype)
     bias = None if bias is None else bias.to(options.dtype)
-    if on_gpu and not options.logit_transform:
+    if on_gpu and options.logit_transform is None:  # A softcap would turn the padding's -inf into a real logit.
         weight, bias = pad_vocabulary(weight, bias)
-    d_hidden, d_weight, d_bias = (
-        torch.zeros(tensor.shape, device=tensor.device) if need and tensor is not None else None
-        for tensor, need in zip((hidden, weight, bias), needs, strict=True)
-    )
 
-    size = _rows_of_a_chunk(len(hidden), vocabulary, options, on_gpu, trains_head=d_weight is not None)
+    d_hidden = _zero_gradient(hidden, wanted.hidden)
+    d_weight = _zero_gradient(weight, wanted.weight)
+    d_bias = _zero_gradient(bias, wanted.bias)
+    with_gradient = any(wanted)
     total = torch.zeros((), device=hidden.device)
-    for start in range(0, len(hidden), size):
-        rows = slice(start, start + size)
+
+    chunk_size = _rows_of_a_chunk(len(hidden), own_words, options, on_gpu, trains_head=d_weight is not None)
+    for start in range(0, len(hidden), chunk_size):
+        rows = slice(start, start + chunk_size)
         logits = F.linear(hidden[rows], weight, bias)
-        if shards is None:
-            losses = _softmax_step(logits, target[rows], any(needs), options.logit_transform)
+        if vocab_shards is None:
+            losses = _softmax_step(logits, target[rows], with_gradient, options.logit_transform)
         else:
-            step = _compiled_sharded_step() if options.compiled and on_gpu else _sharded_step
-            losses = step(logits, target[rows], any(needs), options.logit_transform, shards, vocabulary)
-        d_logits = logits  # the step has written the gradient over them
-        total += torch.where(kept[rows], losses, 0).sum()
+            is_compiled = options.compiled and on_gpu
+            step = compiled_vocab_parallel_cross_entropy() if is_compiled else vocab_parallel_cross_entropy_
+            losses = step(logits, target[rows], with_gradient, options.logit_transform, vocab_shards, own_words)
+        total += torch.where(is_labelled[rows], losses, 0).sum()
+
+        # The step has written the gradient over the logits. The mask goes on the other factor, which is far smaller.
+        d_logits = logits
+        mask = is_labelled[rows, None]
         if d_hidden is not None:
-            torch.mul(d_logits @ weight, kept[rows, None], out=d_hidden[rows])
+            torch.mul(d_logits @ weight, mask, out=d_hidden[rows])
         if d_weight is not None:
-            _add_product(d_weight, d_logits, hidden[rows] * kept[rows, None], on_gpu)
+            _add_product(d_weight, d_logits, hidden[rows] * mask, options, on_gpu)
         if d_bias is not None:
-            _add_product(d_bias[:, None], d_logits, kept[rows, None].to(options.dtype), on_gpu)
-        del logits, d_logits
-    without_padding = [None if each is None else each[:vocabulary] for each in (d_weight, d_bias)]
-    return total, [d_hidden, *without_padding]
+            _add_product(d_bias[:, None], d_logits, mask.to(options.dtype), options, on_gpu)
+        del logits, d_logits  # Otherwise two chunks' logits would exist at once.
+
+    if d_weight is not None:
+        d_weight = d_weight[:own_words]
+    if d_bias is not None:
+        d_bias = d_bias[:own_words]
+    return total, _Gradients(d_hidden, d_weight, d_bias)
+
+
+def _zero_gradient(operand: Tensor | None, is_wanted: bool) -> Tensor | None:
+    if operand is None or not is_wanted:
+        return None
+    return torch.zeros(operand.shape, device=operand.device)
 
 
 def _refuse_unknown_labels(target: Tensor, weight: Tensor) -> None:
-    """Fails as torch's own loss does, and on a GPU with no wait, since torch checks each index that it looks up."""
+    """Fails on a label outside the vocabulary, as torch's own loss does.
+
+    torch checks each index that it looks up, and on a GPU it does so without waiting.
+    """
     weight[:, 0].gather(0, target)
 
 
-def _rows_of_a_chunk(rows: int, vocabulary: int, options: LossOptions, on_gpu: bool, trains_head: bool) -> int:
-    logits = _CHUNK_LOGITS["cuda" if on_gpu else "cpu"]
+def _rows_of_a_chunk(rows: int, own_words: int, options: LossOptions, on_gpu: bool, trains_head: bool) -> int:
+    """Returns the size of about equal chunks, each of which stays within the budget of logits."""
+    budget = _CHUNK_LOGITS["cuda" if on_gpu else "cpu"]
     # Each chunk reads the whole head. Under checkpointing the logits are the peak, and that price is worth paying.
     if on_gpu and options.saves_memory and not trains_head:
-        logits //= 4
-    # The tensor ranks' parts of the vocabulary may differ in size, and their chunks must not.
-    width = -(-options.shards.vocabulary // options.shards.tensor.size) if options.shards else vocabulary
-    chunks = -(-rows // max(_FEWEST_ROWS, logits // width))
-    size = -(-rows // chunks)
-    return size + -size % _TILE if size > _TILE else size
+        budget //= 4
+
+    words = own_words
+    if options.shards is not None:
+        # The ranks' parts of the vocabulary may differ in size. Their chunks must not, so all go by the largest part.
+        words = math.ceil(options.shards.vocabulary / options.shards.tensor.size)
+
+    most_rows = max(_FEWEST_ROWS, budget // words)
+    chunks = math.ceil(rows / most_rows)
+    size = math.ceil(rows / chunks)
+    if size <= _TILE:
+        return size
+    return math.ceil(size / _TILE) * _TILE
 
 
-def _add_product(total: Tensor, d_logits: Tensor, factor: Tensor, on_gpu: bool) -> None:
-    """Adds `d_logits' @ factor`."""
-    if on_gpu or adds_product_in_place(factor):
+def _add_product(total: Tensor, d_logits: Tensor, factor: Tensor, options: LossOptions, on_gpu: bool) -> None:
+    """Adds `d_logits.t() @ factor` to `total`, without making a second tensor of the head's size."""
+    cpu_adds_in_place = factor.is_cpu and factor.dtype == torch.float32 and not options.cpu_addmm_needs_scratch
+    if on_gpu or cpu_adds_in_place:
         add_product_(total, d_logits.t(), factor)
         return
-    if factor.dtype == torch.float16:  # the sum over a chunk may pass its largest value
+    if factor.dtype == torch.float16:  # The sum over a chunk may pass fp16's largest value.
         factor = factor.float()
     for part, d_part in zip(total.split(_CPU_SLICE), d_logits.split(_CPU_SLICE, dim=1), strict=True):
         part += d_part.to(factor.dtype).t() @ factor
 
 
 def pad_vocabulary(weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
-    """Tensor cores are far slower on an odd size. The added logits are -inf, so they change no probability."""
-    extra = -len(weight) % _TILE
-    if not extra:
+    """Pads a head to a multiple of 64 words, since tensor cores are far slower on an odd size.
+
+    The added words get a bias of -inf, so they change no probability.
+    """
+    padding = -len(weight) % _TILE
+    if not padding:
         return weight, bias
-    bias = weight.new_zeros(len(weight)) if bias is None else bias
-    return F.pad(weight, (0, 0, 0, extra)), F.pad(bias, (0, extra), value=float("-inf"))
+    if bias is None:
+        bias = weight.new_zeros(len(weight))
+    return F.pad(weight, (0, 0, 0, padding)), F.pad(bias, (0, padding), value=float("-inf"))
 
 
 def _softmax_step(
     product: Tensor, target: Tensor, with_gradient: bool, logit_transform: LogitTransform | None
 ) -> Tensor:
-    """Each row's loss. With `with_gradient`, `product` becomes its gradient."""
+    """Returns each row's loss, from the head's output. With `with_gradient`, `product` becomes its own gradient."""
     scale, softcap = (logit_transform or LogitTransform()).as_scale_and_softcap()
     if scale != 1:
         product *= scale
     losses = cross_entropy_(product, target, softcap, with_gradient)
     if scale != 1 and with_gradient:
-        product *= scale
+        product *= scale  # This is the chain rule for the scaling above.
     return losses
 
 
-def _sharded_step(
-    product: Tensor,
-    target: Tensor,
-    with_gradient: bool,
-    logit_transform: LogitTransform | None,
-    shards: LossShards,
-    held: int,
-) -> Tensor:
-    """The same for this rank's `held` columns. One collective brings the others' log-sums, and the label's logit."""
-    logits = logit_transform.of(product.float()) if logit_transform else product.float()
-    is_own = (target >= shards.start) & (target < shards.start + held)
-    is_valid = (target >= 0) & (target < shards.vocabulary)  # a label past the end still fails
-    places = torch.where(is_valid, (target - shards.start) * is_own, logits.shape[1])[:, None]
-    own = torch.stack([logits.logsumexp(1), logits.gather(1, places)[:, 0] * is_own])
-    log_sums, chosen = shards.tensor.gather(own[None], 0).unbind(1)
-    log_sum = log_sums.logsumexp(0)
-    if with_gradient:
-        slope = logit_transform.slope_at(logits) if logit_transform else None
-        gradient = logits.sub_(log_sum[:, None]).exp_().scatter_add_(1, places, -is_own.float()[:, None])
-        product.copy_(gradient if slope is None else gradient.mul_(slope))
-    return log_sum - chosen.sum(0)
-
-
-@functools.cache
-def _compiled_sharded_step() -> Any:
-    return torch.compile(_sharded_step)
-
-
 def _plain_gradients(ctx: Any, upstream: Tensor) -> list[Tensor | None]:
-    """For a second backward pass or a second derivative."""
-    *operands, target = ctx.saved_tensors
-    options, higher_order = ctx.options, torch.is_grad_enabled()
-    needs = ctx.needs_input_grad[:3]
+    """Computes the loss again with all its logits, for a second backward pass or a second derivative."""
+    *saved_operands, target = ctx.saved_tensors
+    options: LossOptions = ctx.options
+    create_graph = torch.is_grad_enabled()
+
     with torch.enable_grad():
-        # Views, so that a tied weight gets the gradient of this use alone.
-        operands = [None if tensor is None else tensor.view_as(tensor) for tensor in operands]
-        hidden, weight, bias = (tensor if tensor is None else tensor.to(options.dtype) for tensor in operands)
-        reduction = "mean" if options.mean else "sum"
+        # A view stands for this one use of an operand, so a tied weight gets no gradient from its other uses here.
+        operands = [None if tensor is None else tensor.view_as(tensor) for tensor in saved_operands]
+        hidden, weight, bias = (None if tensor is None else tensor.to(options.dtype) for tensor in operands)
         logits = F.linear(hidden, weight, bias).float()  # type: ignore[arg-type]
-        logits = options.logit_transform.of(logits) if options.logit_transform else logits
+        if options.logit_transform is not None:
+            logits = options.logit_transform.of(logits)
+        reduction = "mean" if options.mean else "sum"
         loss = F.cross_entropy(logits, target, ignore_index=options.ignore_index, reduction=reduction)
-    wanted = [tensor for tensor, need in zip(operands, needs, strict=True) if need]
-    found = iter(torch.autograd.grad(loss, wanted, upstream, create_graph=higher_order))
-    return [next(found) if need else None for need in needs]
+
+    wanted = ctx.needs_input_grad[:3]
+    inputs = [operand for operand, is_wanted in zip(operands, wanted, strict=True) if is_wanted and operand is not None]
+    gradients = iter(torch.autograd.grad(loss, inputs, upstream, create_graph=create_graph))
+    return [next(gradients) if is_wanted else None for is_wanted in wanted]

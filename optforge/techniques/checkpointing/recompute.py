@@ -29,6 +29,10 @@ class Checkpointed:
     captured: bool  # a CUDA graph cannot save and restore the random state, so the random results are kept instead
     stash: HostStash | None = None
 
+    @property
+    def offloads(self) -> bool:
+        return self.stash is not None
+
     def around(self, inner: Forward) -> Forward:
         keep_costly, keep_random = self.selective, self.captured
         traced_options: dict[str, Any] = {}

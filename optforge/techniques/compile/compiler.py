@@ -10,11 +10,10 @@ from torch import nn
 
 from optforge.errors import RecipeError, first_line
 from optforge.runtime import private
-from optforge.techniques.checkpointing.recompute import Checkpointed
 from optforge.techniques.compile.fused_kernels import compiled_step
 from optforge.techniques.huggingface import drop_generation_cache
 from optforge.techniques.patches import Forward, forward_of
-from optforge.techniques.technique import Compiled, Technique, Transformed
+from optforge.techniques.technique import BlockCheckpoint, Compiled, Technique, Transformed
 
 _RECOMPILE_LIMIT = 64  # blocks of one class share an entry, and each differs in training, evaluation and shapes
 _numbers = itertools.count()
@@ -51,11 +50,11 @@ class _BlockCompiler:
     """Serves all blocks of one class. Tries for one graph first, so that a graph break is known and not silent."""
 
     def __init__(
-        self, forward: Forward, checkpoint: Checkpointed | None, backend: Any, record: Compiled, whole: bool
+        self, forward: Forward, checkpoint: BlockCheckpoint | None, backend: Any, record: Compiled, whole: bool
     ) -> None:
         self.forward, self.checkpoint, self.backend = forward, checkpoint, backend
         self.record, self.whole = record, whole
-        if checkpoint and checkpoint.stash:  # which has to see the block's inputs being saved
+        if checkpoint and checkpoint.offloads:  # which has to see the block's inputs being saved
             self.compiled = checkpoint.around(self._compile(checkpoint.plain, fullgraph=whole))
         else:
             self.compiled = self._compile(forward, fullgraph=whole)

@@ -98,9 +98,9 @@ def onednn_is_faster() -> bool:
     return torch.backends.mkldnn.is_available() and cpu_info("vendor_id") == "AuthenticAMD"
 
 
-def adds_product_in_place(matrix: Tensor) -> bool:
-    """Whether addmm_ stays with MKL, which needs no memory for the product."""
-    return matrix.is_cpu and matrix.dtype == torch.float32 and not (_Kernels.onednn and _has_avx512())
+def addmm_needs_scratch() -> bool:
+    """Whether an fp32 `addmm_` now goes to oneDNN, which first makes the full product. MKL adds it in place."""
+    return _Kernels.onednn and _has_avx512()
 
 
 @functools.cache

@@ -23,6 +23,7 @@ from optforge.runtime import private
 from optforge.runtime.scattered import METADATA, RESHAPES, gathered
 from optforge.runtime.trees import map_tensors
 from optforge.runtime.world import tracing_alone
+from optforge.techniques.cpu.matmul import addmm_needs_scratch
 from optforge.techniques.huggingface import causal_part, pretrained_parts
 from optforge.techniques.patches import forward_of
 from optforge.techniques.precision import mixed_dtypes
@@ -220,7 +221,7 @@ def _fused_loss(_: Any, lazy: LazyLogits, args: tuple[Any, ...], kwargs: dict[st
         return None
     owner, ignored = source.owner, kwargs.get("ignore_index", IGNORE)
     owner.on_fused()
-    most = owner.unpadding.most_labels(len(target)) if ignored == IGNORE else None
+    most = owner.unpadding.most_labels(len(target)) if owner.unpadding and ignored == IGNORE else None
     options = LossOptions(
         source.dtype,
         ignored,
@@ -231,5 +232,6 @@ def _fused_loss(_: Any, lazy: LazyLogits, args: tuple[Any, ...], kwargs: dict[st
         lazy.logit_transform,
         owner.shards,
         owner.saves_memory,
+        addmm_needs_scratch(),
     )
     return chunked_cross_entropy(lazy.hidden, source.weight, source.bias, target, options)

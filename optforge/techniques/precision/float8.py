@@ -3,7 +3,7 @@
 import functools
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,25 +13,12 @@ from optforge.errors import RecipeError
 from optforge.recipe.options.precision import Precision
 from optforge.runtime.quiet import no_logging
 from optforge.techniques.experts import is_experts
-from optforge.techniques.technique import Technique, Transformed
+from optforge.techniques.technique import Float8Layers, Technique, Transformed
 from optforge.tracing.operator_costs import Float8Casts
 from optforge.tracing.trace import Event, StepTrace
 from optforge.tracing.traced_step import TracedStep
 
 _MULTIPLE = 16  # of both sizes of a weight, for the kernels
-
-
-@dataclass
-class Float8Layers:
-    config: Any
-    matmul_config: Any
-    layers: dict[str, nn.Linear] = field(default_factory=dict)
-    in_bf16: list[str] = field(default_factory=list)
-    gathered: int = 0  # weights that FSDP2 gathers in float8
-
-    def describe(self) -> dict[str, Any]:
-        counts = {"layers": len(self.layers), "gathered_in_float8": self.gathered}
-        return {"emulated": self.config.emulate, **counts, "layers_in_bf16": list(self.in_bf16)}
 
 
 def torchao_float8() -> Any:

@@ -1,0 +1,96 @@
+"""Quantizes a matrix to nf4 or int8. dequantize.py decodes it.
+
+A quantized matrix is one int8 tensor. Each row has its codes, and then a bf16 scale for every 64 of them. In nf4, a
+weight of (rows, 128) becomes (rows, 68): 64 bytes that hold two codes each, and two scales of two bytes.
+
+torchao chooses the codes. Its own tensor subclasses cannot be used as they are, since they take only sizes that divide
+by their blocks and by the ranks. Here no row needs another, so any rank can hold any rows. The decoded values are bf16,
+and quantizing them again gives the same codes.
+"""
+
+import functools
+from dataclasses import dataclass
+from types import ModuleType
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from optforge.kernels.dequantize import dequantize
+from optforge.kernels.formats import BLOCK, blocks_in
+from optforge.runtime.quiet import no_logging
+from optforge.runtime.world import tracing_alone
+
+_ELEMENTS_AT_ONCE = {"cpu": 2**15, "cuda": 2**20}  # torchao takes 32 floats of scratch memory for each element.
+_BYTES_OF_A_SCALE = 2
+
+
+@dataclass(frozen=True)
+class QuantizedLayout:
+    """How one matrix is quantized.
+
+    Attributes:
+        bits: 4 for nf4, and 8 for int8.
+        columns: The matrix's own number of columns, which the quantized tensor does not show.
+        dtype: The dtype that the matrix had, and to which it is decoded.
+    """
+
+    bits: int
+    columns: int
+    dtype: torch.dtype
+
+    def encode(self, weight: Tensor, device: torch.device) -> Tensor:
+        """Returns the quantized form, on `device`, of a matrix or of some of its rows."""
+        bytes_of_a_block = BLOCK * self.bits // 8 + _BYTES_OF_A_SCALE
+        bytes_of_a_row = blocks_in(self.columns) * bytes_of_a_block
+        quantized = torch.empty(len(weight), bytes_of_a_row, dtype=torch.int8, device=device)
+        if tracing_alone.get():  # An estimate needs only the size.
+            return quantized
+
+        rows_at_once = max(1, _ELEMENTS_AT_ONCE[device.type] // self.columns)
+        quantize_blocks = _as_nf4 if self.bits == 4 else _as_int8
+        for start in range(0, len(weight), rows_at_once):
+            part = slice(start, start + rows_at_once)
+            # The values pass through bf16, so that the result does not depend on the dtype they were loaded in.
+            rows = weight.detach()[part].to(device, torch.bfloat16).float()
+            blocks = F.pad(rows, (0, -self.columns % BLOCK)).reshape(-1, BLOCK)
+            codes, scales = quantize_blocks(blocks)
+            bytes_by_row = [each.view(torch.int8).view(len(rows), -1) for each in (codes, scales)]
+            quantized[part] = torch.cat(bytes_by_row, dim=1)
+        return quantized
+
+    def decode(self, quantized: Tensor) -> Tensor:
+        """Returns the matrix that `quantized` stands for."""
+        return dequantize(quantized, self.bits, self.columns, self.dtype)
+
+    def rounded(self, weight: Tensor) -> Tensor:
+        """Returns the values that `weight` has once it is quantized."""
+        return self.decode(self.encode(weight, weight.device))
+
+
+@functools.cache
+def torchao_quantization() -> ModuleType:
+    """Imports `torchao.quantization`, without the messages that it logs."""
+    with no_logging():
+        import torchao.quantization
+    return torchao.quantization
+
+
+def _as_nf4(blocks: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns the codes of (blocks, 64) values, and each block's scale, which is its largest magnitude."""
+    codes = torchao_quantization().to_nf4(blocks, BLOCK, 1).quantized_data
+    scales = blocks.abs().amax(1).bfloat16()
+    return codes, scales
+
+
+def _as_int8(blocks: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns the codes of (blocks, 64) values, and each block's scale.
+
+    The value with the largest magnitude gets the code -128, whatever its sign. So its scale is exact in bf16.
+    """
+    largest = blocks.gather(1, blocks.abs().argmax(1, keepdim=True))
+    scales = largest / -128
+    divisors = scales.masked_fill(scales == 0, 1)
+    zero_points = torch.zeros_like(scales)
+    codes = torchao_quantization().quantize_affine(blocks, (1, BLOCK), divisors, zero_points, torch.int8)
+    return codes, scales.bfloat16()
