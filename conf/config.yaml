@@ -3,6 +3,7 @@ defaults:
   - _self_
   - data: builtin
   - model: tiny_gpt
+  - method: sft
   - optimizer: adamw
   - schedule: cosine
   - logger: wandb

@@ -12,32 +12,60 @@ from optforge.interface import Interface
 
 @dataclass
 class Provenance:
-    """Where a model's weights came from. The names are those without adapters."""
+    """Where a model's weights came from. Weights are named as they are without adapters.
 
-    name: str | None = None  # from which transformers builds the same model, if it can
+    Attributes:
+        name: The hub id or folder from which transformers builds this same model, if there is one.
+        revision: The revision of `name`.
+        location: The source's folder or hub id and its revision, even if this model differs from it.
+        changed_keys: The keys of the source's config that the job has changed.
+        has_own_tokenizer: Whether the tokenizer is the source's, and not another from `model.tokenizer`.
+        config: The source's config.json, as it is written there.
+        dtypes: The dtype in which the source stores each weight.
+        new: The weights that the source lacks, or has in another shape.
+        grown: Those of the `new` weights that have gained rows for added tokens.
+        published_dtype: The dtype of the published weights that random ones stand in for.
+        origin: The name of the published model, even if this model differs from it.
+        files: The folder of the source's safetensors, if they have the names and shapes of this model.
+        unchanged: The weights that are known to have the source's values, unless they are `new`.
+        rounded: Those of the `unchanged` weights that a checkpoint had quantized, with their number of bits.
+    """
+
+    name: str | None = None
     revision: str | None = None
-    location: tuple[str, str | None] | None = None  # its folder or hub id and its revision, even if this one differs
-    changed_keys: tuple[str, ...] = ()  # of its config
+    location: tuple[str, str | None] | None = None
+    changed_keys: tuple[str, ...] = ()
     has_own_tokenizer: bool = True
-    config: dict[str, Any] = field(default_factory=dict)  # its config.json, as it is written there
-    dtypes: dict[str, torch.dtype] = field(default_factory=dict)  # as stored there
-    new: set[str] = field(default_factory=set)  # the weights that it lacks, or has in another shape
-    grown: set[str] = field(default_factory=set)  # those of them that have rows for added tokens
-    published_dtype: torch.dtype | None = None  # of the weights that random ones stand in for
-    origin: str | None = None  # the published model, even if this one differs from it
-    files: str | None = None  # the folder of its safetensors, if they have the names and shapes of this model
-    unchanged: set[str] = field(default_factory=set)  # the weights that are known to be its own, unless `new`
-    rounded: dict[str, int] = field(
-        default_factory=dict
-    )  # those of them that a checkpoint had quantized, with their bits
+    config: dict[str, Any] = field(default_factory=dict)
+    dtypes: dict[str, torch.dtype] = field(default_factory=dict)
+    new: set[str] = field(default_factory=set)
+    grown: set[str] = field(default_factory=set)
+    published_dtype: torch.dtype | None = None
+    origin: str | None = None
+    files: str | None = None
+    unchanged: set[str] = field(default_factory=set)
+    rounded: dict[str, int] = field(default_factory=dict)
 
 
 @dataclass
 class ModelBundle:
+    """A model, together with what a job has to know to train, run and export it.
+
+    Attributes:
+        model: The module itself.
+        interface: What the data has to know of the model.
+        loss_fn: The loss, as `loss_fn(output, target)`, or None if the model's output holds its loss. A model is built
+            with the loss of its head, which the job's method may replace.
+        weights: Where a model on the meta device loads its weights from, or None if it has them.
+        source: Where the weights came from.
+        stop_ids: The tokens at which the model's generation config stops.
+        answers: Whether the model is known to have been trained on prompts and their answers.
+    """
+
     model: nn.Module
     interface: Interface
     loss_fn: Callable[[Any, Any], Any] | None
-    weights: Any = None  # where a model on the meta device loads from
+    weights: Any = None
     source: Provenance = field(default_factory=Provenance)
-    stop_ids: tuple[int, ...] = ()  # of its generation config
-    answers: bool = False  # whether it is known to have been trained on prompts and their answers
+    stop_ids: tuple[int, ...] = ()
+    answers: bool = False

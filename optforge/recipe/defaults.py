@@ -27,16 +27,22 @@ _ENOUGH_STEPS = 500
 
 
 def is_pretrained(config: Mapping[str, Any]) -> bool:
+    """Whether the config's model starts from published weights."""
     model = config.get("model")
     return isinstance(model, Mapping) and model.get("kind") in _RATES and model.get("pretrained") is not False
 
 
 def with_defaults(config: Mapping[str, Any], given: Collection[str]) -> dict[str, Any]:
-    """`given` has the keys that the user has set. A part that is no mapping is left for `parse` to refuse."""
+    """Returns a copy of the config with its learning rate, warm-up, LoRA alpha and clipping filled in.
+
+    `given` has the keys that the user has set.
+    """
     config = {key: dict(value) if isinstance(value, Mapping) else value for key, value in config.items()}
-    model, optimizer, schedule = (config.get(group) for group in ("model", "optimizer", "schedule"))
+    model = config.get("model")
+    optimizer = config.get("optimizer")
+    schedule = config.get("schedule")
     if not (isinstance(model, dict) and isinstance(optimizer, dict) and isinstance(schedule, dict)):
-        return config
+        return config  # `parse` refuses a group that is no mapping, and names it.
     pretrained = is_pretrained(config)
 
     if model.get("lr") == AUTO and model.get("kind") in _RATES:
@@ -53,15 +59,21 @@ def with_defaults(config: Mapping[str, Any], given: Collection[str]) -> dict[str
 
 
 def steps_for(samples: int, batch_size: int) -> int:
-    """Three epochs. A small set gets more, so that the model learns from it, and a large one as few as one."""
-    epoch = samples / batch_size
-    usual = min(_USUAL_EPOCHS * epoch, _ENOUGH_STEPS)
-    for_a_small_set = min(_MOST_EPOCHS * epoch, _FEWEST_STEPS)
-    return math.ceil(max(epoch, usual, for_a_small_set))
+    """Returns the value of `steps=auto`, which is usually three epochs.
+
+    A small set gets up to ten, so that the model learns from it, and a large one as few as one.
+    """
+    steps_an_epoch = samples / batch_size
+    usual = min(_USUAL_EPOCHS * steps_an_epoch, _ENOUGH_STEPS)
+    for_a_small_set = min(_MOST_EPOCHS * steps_an_epoch, _FEWEST_STEPS)
+    return math.ceil(max(steps_an_epoch, usual, for_a_small_set))
 
 
 def _with_alpha(lora: Any) -> Any:
-    """rsLoRA scales by the rank's root so that one alpha suits every rank, and so it keeps PEFT's."""
+    """Gives LoRA an alpha of twice its rank, unless the user has set one.
+
+    rsLoRA scales by the root of the rank, so that one alpha suits every rank. It therefore keeps PEFT's alpha.
+    """
     settings = {"r": lora} if type(lora) is int and lora > 0 else lora
     if not isinstance(settings, Mapping) or "lora_alpha" in settings or settings.get("use_rslora"):
         return lora
