@@ -1,1 +1,5 @@
-"""Decoding."""
+"""Generates text from a model.
+
+`continuations.py` turns prompts into tokens and tokens into texts. `decoders.py` picks the decoding loop for a model,
+and `inference.py` applies the parts of a recipe that matter without training.
+"""

@@ -26,7 +26,7 @@ class SampleTexts:
             interface = replace(interface, tokenizer=lambda: tokenizer().with_template(facts.template))
         self.context, self.rows = context, list[list[object]]()
         self.bundle = replace(bundle, interface=interface, answers=bundle.answers or facts.answers)
-        self.prompts = Continuations(context, self.bundle)
+        self.prompts = Continuations(context.job, self.bundle, context.emit)
         check_fits_context(self.bundle, self.prompts.ids, context.job.generate.new_tokens)
 
     def show(self, run: ManagedRun) -> None:

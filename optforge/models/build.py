@@ -1,27 +1,39 @@
-"""From model settings to a model."""
+"""From a job's `model.*` settings to the model that it trains.
 
+There are two stages. `build_source` gives the model as it is published, or as its class makes it. `adapt` then makes
+it the job's own, with added tokens, a checkpoint's weights, adapters and frozen parts. They are separate because an
+export has to see the published weights in between.
+
+Along the way, `bundle.source` records how the model differs from the published one. That decides which weights a
+checkpoint can leave out, and whether an exported adapter can name the published model as its base.
+"""
+
+from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import nn
 
 from optforge.checkpoint.module_state import load_plain, widen_to
 from optforge.checkpoint.reader import Checkpoint
 from optforge.checkpoint.weight_files import list_weights, over_published
 from optforge.errors import RecipeError
-from optforge.interface import Interface
+from optforge.interface import Interface, Objective
 from optforge.losses.builtin import class_loss, token_loss
 from optforge.models.bundle import ModelBundle
+from optforge.models.gpt2 import build_gpt2
 from optforge.models.hf import build_hf
 from optforge.models.identity import check_same_model, has_adapters
-from optforge.models.own import build_gpt2, build_small
-from optforge.models.partial import add_lora, freeze, plain_name, reads_base
+from optforge.models.partial import LoraSettings, add_lora, freeze, names_in_modules_to_save, reads_base
 from optforge.models.presets import build_preset
+from optforge.models.small import build_small
 from optforge.models.tokenizer import load_tokenizer
 from optforge.models.vision import build_timm
 from optforge.models.vocabulary import checkpoint_rows, grow_vocabulary, tokenizer_rows
 from optforge.optim.muon import mark_hidden_matrices
 from optforge.recipe.job import ModelSettings
 from optforge.recipe.targets import call_target, import_target
+from optforge.techniques.huggingface import without_peft_wrappers
 from optforge.techniques.quantization.quantized_weights import QuantizedLayout
 
 
@@ -33,35 +45,51 @@ def build_model(
     grow: bool = False,
     resumed: Checkpoint | None = None,
 ) -> ModelBundle:
-    """`checkpoint` is that of `model.weights`, and `resumed` one that a run will load into the model.
+    """Builds the model that `settings` describe, ready for a recipe.
 
-    With `half`, weights stay in the half precision that they are stored in, and the recipe widens those that train.
-    With `grow`, the embedding gets rows for all of the tokenizer.
+    Args:
+        settings: The job's `model.*` settings.
+        checkpoint: The checkpoint of `model.weights`, whose weights the model starts from.
+        half: Whether weights stay in the half precision that they are stored in. The recipe widens those that train.
+        grow: Whether the embedding gets rows for all tokens of the tokenizer.
+        resumed: A checkpoint that a run will load into the model later. The model gets its shapes and dtypes.
     """
     bundle = build_source(settings, half)
     adapt(bundle, settings, checkpoint, grow=grow, resumed=resumed)
     if half and bundle.source.published_dtype and not checkpoint:
-        for weight in bundle.model.parameters():
-            if not weight.requires_grad and weight.is_floating_point():
-                weight.data = weight.data.to(bundle.source.published_dtype)
+        # Random weights stand in for published ones here, and have to take as much memory as those would.
+        _cast_frozen_weights(bundle.model, bundle.source.published_dtype)
     if resumed:
         widen_to(bundle.model, resumed)
     return bundle
 
 
 def build_source(settings: ModelSettings, half: bool = False) -> ModelBundle:
-    """The model as it is published, or as its class makes it."""
-    if settings.kind in ("hf", "gpt2"):
-        bundle = (build_hf if settings.kind == "hf" else build_gpt2)(settings, half)
-    else:
-        builders = {"timm": build_timm, "preset": build_preset, "custom": _build_custom}
-        bundle = builders.get(settings.kind, build_small)(settings)
-    if not bundle.source.dtypes:
-        bundle.source.dtypes = {key: w.dtype for key, w in bundle.model.named_parameters(remove_duplicate=False)}
-    # Only safetensors say which dtype a weight is stored in, so only they load the same under every precision.
-    if bundle.source.files or (settings.kind == "gpt2" and settings.pretrained):
-        bundle.source.origin = "@".join(filter(None, (settings.name, settings.revision)))
-        bundle.source.unchanged = {name for name, _ in bundle.model.named_parameters(remove_duplicate=False)}
+    """Builds the model as it is published, or as its class makes it. `half` is as in `build_model`."""
+    match settings.kind:
+        case "hf":
+            bundle = build_hf(settings, half)
+        case "gpt2":
+            bundle = build_gpt2(settings, half)
+        case "timm":
+            bundle = build_timm(settings)
+        case "preset":
+            bundle = build_preset(settings)
+        case "custom":
+            bundle = _build_custom(settings)
+        case _:
+            bundle = build_small(settings)
+
+    source = bundle.source
+    weights = dict(bundle.model.named_parameters(remove_duplicate=False))
+    if not source.dtypes:
+        source.dtypes = {name: weight.dtype for name, weight in weights.items()}
+    # A checkpoint may leave out only weights that load the same under every precision. That holds for safetensors,
+    # which say in which dtype each weight is stored.
+    is_from_safetensors = source.files or (settings.kind == "gpt2" and settings.pretrained)
+    if is_from_safetensors:
+        source.origin = f"{settings.name}@{settings.revision}" if settings.revision else settings.name
+        source.unchanged = set(weights)
     return bundle
 
 
@@ -74,76 +102,121 @@ def adapt(
     resumed: Checkpoint | None = None,
     rounds_base: bool = True,
 ) -> None:
-    """Gives it its added tokens, the checkpoint's weights and its adapters, and freezes what does not train.
+    """Gives the model its added tokens, the checkpoint's weights and its adapters, and freezes what does not train.
 
-    Without `rounds_base`, the weights that the checkpoint's run had quantized stay as they are published.
+    With `rounds_base`, the weights that the checkpoint's run had quantized are rounded as that run saw them. Without
+    it they stay as they are published. The other arguments are those of `build_model`.
     """
-    can_grow = settings.kind in ("hf", "gpt2", "preset") and bundle.interface.objective not in ("image", "image_text")
-    can_grow = can_grow and "vocab_size" not in settings.config
-    # The weights of a plain run can be the base of a LoRA run.
-    into_base = settings.lora is None or not (checkpoint and has_adapters(checkpoint))
+    can_grow = (
+        settings.kind in ("hf", "gpt2", "preset")
+        and bundle.interface.objective not in ("image", "image_text")
+        and "vocab_size" not in settings.config
+    )
+    # The checkpoint of a LoRA run has PEFT's names, so it loads after the adapters are added. That of a plain run
+    # loads before, and can thus be the base of a LoRA run.
+    loads_after_adapters = settings.lora is not None and checkpoint is not None and has_adapters(checkpoint)
+
     if checkpoint and can_grow:
         grow_vocabulary(bundle, checkpoint_rows(bundle, checkpoint))
-    if checkpoint and into_base:
-        _load(bundle, settings, checkpoint, rounds_base)
-    if can_grow and into_base and (resumed or grow):
+    if checkpoint and not loads_after_adapters:
+        _load_checkpoint(bundle, settings, checkpoint, rounds_base)
+    if can_grow and not loads_after_adapters and (resumed or grow):
         rows = checkpoint_rows(bundle, resumed) if resumed else tokenizer_rows(bundle)
-        if settings.meta and rows > (bundle.interface.vocab_size or rows):
-            raise RecipeError(
-                f"The tokenizer has {rows:,} tokens and the model {bundle.interface.vocab_size:,}, and model.meta=true "
-                "loads only weights that are stored. Use model.meta=false, which adds rows for the new tokens."
-            )
+        _check_can_add_rows(bundle, settings, rows)
         grow_vocabulary(bundle, rows)
     if settings.lora is not None:
-        bundle.model = add_lora(bundle.model, settings.lora, bundle.interface.objective)
-        if reads_base(settings.lora):  # and so may have changed it
-            bundle.source.unchanged.clear()
-        for name, weight in bundle.model.named_parameters():
-            if plain_name(name) in bundle.source.grown:  # no adapter could teach a new token
-                weight.requires_grad_(True)
-    if checkpoint and not into_base:
-        _load(bundle, settings, checkpoint, rounds_base)
+        _add_adapters(bundle, settings.lora)
+    if checkpoint and loads_after_adapters:
+        _load_checkpoint(bundle, settings, checkpoint, rounds_base)
     if settings.freeze:
         freeze(bundle.model, settings.freeze)
     mark_hidden_matrices(bundle.model)
 
 
 def published_and_frozen(bundle: ModelBundle, quantized_layouts: dict[str, QuantizedLayout]) -> set[str]:
-    """The weights that a checkpoint can leave to the published model, under a run that packs those."""
-    source, bits = bundle.source, {plain_name(name): packing.bits for name, packing in quantized_layouts.items()}
-    unchanged = source.unchanged - source.new - {key for key, had in source.rounded.items() if bits.get(key) != had}
+    """Returns the names of the weights that a checkpoint can leave out, because the published model has them.
+
+    `quantized_layouts` holds the weights that the run quantizes.
+    """
+    source = bundle.source
+    bits = {without_peft_wrappers(name): layout.bits for name, layout in quantized_layouts.items()}
+    # A weight that an earlier run has rounded can be had from the published one only by the same rounding.
+    rounded_otherwise = {name for name, earlier_bits in source.rounded.items() if bits.get(name) != earlier_bits}
+    # A copy in `modules_to_save` has the published name, but an earlier run may have trained it.
+    as_published = source.unchanged - source.new - rounded_otherwise - names_in_modules_to_save(bundle.model)
     return {
-        name for name, w in bundle.model.named_parameters() if not w.requires_grad and plain_name(name) in unchanged
+        name
+        for name, weight in bundle.model.named_parameters()
+        if not weight.requires_grad and without_peft_wrappers(name) in as_published
     }
 
 
-def _load(bundle: ModelBundle, settings: ModelSettings, checkpoint: Checkpoint, rounds_base: bool) -> None:
+def _cast_frozen_weights(model: nn.Module, dtype: torch.dtype) -> None:
+    for weight in model.parameters():
+        if not weight.requires_grad and weight.is_floating_point():
+            weight.data = weight.data.to(dtype)
+
+
+def _check_can_add_rows(bundle: ModelBundle, settings: ModelSettings, rows: int) -> None:
+    vocab_size = bundle.interface.vocab_size
+    if settings.meta and vocab_size and rows > vocab_size:
+        raise RecipeError(
+            f"The tokenizer has {rows:,} tokens and the model {vocab_size:,}, and model.meta=true "
+            "loads only weights that are stored. Use model.meta=false, which adds rows for the new tokens."
+        )
+
+
+def _add_adapters(bundle: ModelBundle, lora: LoraSettings) -> None:
+    bundle.model = add_lora(bundle.model, lora, bundle.interface.objective)
+    if reads_base(lora):
+        bundle.source.unchanged.clear()  # PiSSA and its like subtract the adapters from the base.
+
+    # No adapter could teach a new token, so the grown weights train. Of one in `modules_to_save`, the copy already
+    # does, and the original is never used.
+    to_train = bundle.source.grown - names_in_modules_to_save(bundle.model)
+    for name, weight in bundle.model.named_parameters():
+        if without_peft_wrappers(name) in to_train:
+            weight.requires_grad_(True)
+
+
+def _load_checkpoint(bundle: ModelBundle, settings: ModelSettings, checkpoint: Checkpoint, rounds_base: bool) -> None:
     check_same_model(settings, bundle, checkpoint)
     load_plain(bundle.model, checkpoint, rounds_base)
-    bundle.source.unchanged &= {plain_name(key) for key in checkpoint.base.weights}
-    bundle.source.rounded = {
-        plain_name(key): facts["bits"] for key, facts in checkpoint.base.weights.items() if facts["bits"]
-    }
+
+    # Only the weights that the checkpoint leaves out are still those of the published model.
+    left_out = {without_peft_wrappers(key): facts for key, facts in checkpoint.base.weights.items()}
+    bundle.source.unchanged &= set(left_out)
+    bundle.source.rounded = {name: facts["bits"] for name, facts in left_out.items() if facts["bits"]}
     if bundle.weights:
+        # The model is on the meta device, so the run will read the checkpoint in place of the published files.
         bundle.weights = over_published(checkpoint, list_weights(bundle.weights))
 
 
 def _build_custom(settings: ModelSettings) -> ModelBundle:
+    """Calls the user's `model._target_`. With a `model.head`, the model gets the built-in data and loss for it."""
     if settings.head in ("seq2seq", "masked"):
         raise RecipeError("For model=custom, model.head is causal or classification, or auto with data=custom.")
+    objective: Objective = "custom" if settings.head == "auto" else settings.head
     tokenizer = load_tokenizer(settings.tokenizer)
-    reads_text = settings.head != "auto"
-    vocab_size = settings.vocab_size or (tokenizer.vocab_size if reads_text else None)
-    offered = {"vocab_size": vocab_size, "classes": settings.classes}
-    model = call_target(str(settings._target_), "model", settings.arguments, **offered)
+    vocab_size = settings.vocab_size
+    if not vocab_size and objective != "custom":
+        vocab_size = tokenizer.vocab_size
+
+    target = str(settings._target_)
+    model = call_target(target, "model", settings.arguments, vocab_size=vocab_size, classes=settings.classes)
     if not isinstance(model, nn.Module):
-        raise RecipeError(
-            f"model._target_={settings._target_} gave a {type(model).__name__}. It has to give an nn.Module."
-        )
-    loss_fn: Any = {"causal": token_loss, "classification": class_loss}.get(settings.head)
-    if settings.loss:
-        loss_fn = import_target(settings.loss, "model.loss")
-        loss_fn = loss_fn() if isinstance(loss_fn, type) else loss_fn
-    objective: Any = settings.head if reads_text else "custom"
+        raise RecipeError(f"model._target_={target} gave a {type(model).__name__}. It has to give an nn.Module.")
     interface = Interface(objective, vocab_size, classes=settings.classes, tokenizer=lambda: tokenizer)
-    return ModelBundle(model, interface, loss_fn)
+    return ModelBundle(model, interface, _loss_of_custom(settings))
+
+
+def _loss_of_custom(settings: ModelSettings) -> Callable[[Any, Any], Any] | None:
+    """Returns the loss that `model.loss` names, or that of `model.head`. None means that the model returns its own."""
+    if settings.loss:
+        loss = import_target(settings.loss, "model.loss")
+        return loss() if isinstance(loss, type) else loss
+    if settings.head == "causal":
+        return token_loss
+    if settings.head == "classification":
+        return class_loss
+    return None

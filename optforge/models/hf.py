@@ -1,16 +1,25 @@
-"""Builds transformers models."""
+"""Builds transformers models (`model=hf`).
+
+A model is built in one of three ways:
+
+- `model.pretrained=true`: transformers loads the weights.
+- `model.meta=true`: the weights stay on the meta device, and the run reads them from the files block by block, so
+  that no rank ever holds the full model. Quantization implies this.
+- `model.pretrained=false`: the weights are random.
+"""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
 
 from optforge.errors import RecipeError, suggest
-from optforge.interface import Interface
+from optforge.interface import Interface, Objective
 from optforge.losses.builtin import class_loss, seq2seq_loss, token_and_balancing_loss, token_loss
 from optforge.models import hub
 from optforge.models.bundle import ModelBundle
@@ -22,6 +31,9 @@ from optforge.recipe.job import ModelSettings
 from optforge.techniques.blocks import find_blocks
 from optforge.techniques.huggingface import initialise
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig, PreTrainedModel
+
 _AUTO_CLASSES = {
     "causal": "AutoModelForCausalLM",
     "seq2seq": "AutoModelForSeq2SeqLM",
@@ -29,19 +41,19 @@ _AUTO_CLASSES = {
     "classification": "AutoModelForSequenceClassification",
     "image": "AutoModelForImageClassification",
 }
-_CAN_DEQUANTIZE = ("fp8", "mxfp4", "compressed-tensors")
-_ONE_LABEL = "single_label_classification"
-_HEAD_BY_ARCHITECTURE = {
+_HEAD_BY_CLASS_SUFFIX: dict[str, Objective] = {
     "ForCausalLM": "causal",
     "LMHeadModel": "causal",
     "ForMaskedLM": "masked",
     "ForSequenceClassification": "classification",
     "ForImageClassification": "classification",
 }
+_CAN_DEQUANTIZE = ("fp8", "mxfp4", "compressed-tensors")
+_SINGLE_LABEL = "single_label_classification"
 
 
-def import_transformers() -> Any:
-    """Imports it on first use, because that takes seconds and the built-in models do not need it."""
+def import_transformers() -> ModuleType:
+    """Imports transformers on first use, because that takes seconds and the built-in models do not need it."""
     import transformers
 
     transformers.logging.disable_progress_bar()
@@ -49,76 +61,205 @@ def import_transformers() -> Any:
 
 
 def build_hf(settings: ModelSettings, half: bool = False) -> ModelBundle:
-    """With `half`, weights that are stored in half precision stay in it."""
+    """Builds the model at `settings.name`. With `half`, weights that are stored in half precision stay in it."""
     transformers = import_transformers()
-    name, revision = hub.location(str(settings.name)), settings.revision
+    name = hub.location(str(settings.name))
+    revision = settings.revision
+
     with hub.loading(name):
         config = transformers.AutoConfig.from_pretrained(name, revision=revision)
-    published = config.to_dict()
+    published_config = config.to_dict()
     change_config(config, settings.config)
     objective = _objective(config, settings)
     if settings.pretrained:
         _ask_for_dequantizing(config, settings)
     if settings.classes and settings.classes != config.num_labels:
         set_labels(config, [f"LABEL_{number}" for number in range(settings.classes)])
-    auto, weights, new = getattr(transformers, _AUTO_CLASSES[objective]), None, set()
+
+    auto_class = getattr(transformers, _AUTO_CLASSES[objective])
+    weights_folder = None
+    new_weights: set[str] = set()
     with hub.loading(name):
         stored = stored_weights(name, revision, download=settings.pretrained)
-        dtype = main_dtype(stored, published)
-        options: dict[str, Any] = {"dtype": dtype if half and settings.pretrained else torch.float32}
+        stored_dtype = main_dtype(stored, published_config)
+        dtype = stored_dtype if half and settings.pretrained else torch.float32
         if settings.meta:
-            weights = hub.weight_files(name, revision)[0].parent
+            weights_folder = hub.weight_files(name, revision)[0].parent
             with _weights_on_meta():
-                model = auto.from_config(config, **options)
-            new = _start_new_head(model, stored, objective)
+                model = auto_class.from_config(config, dtype=dtype)
+            new_weights = _initialise_new_head(model, stored, objective)
         elif settings.pretrained:
-            options |= {"ignore_mismatched_sizes": bool(settings.classes), "output_loading_info": True}
-            model, loading = auto.from_pretrained(name, config=config, revision=revision, **options)
-            _check_scales_were_read(model, stored, loading, name)
-            new = {*loading["missing_keys"], *(k if isinstance(k, str) else k[0] for k in loading["mismatched_keys"])}
+            model, loading_info = auto_class.from_pretrained(
+                name,
+                config=config,
+                revision=revision,
+                dtype=dtype,
+                ignore_mismatched_sizes=bool(settings.classes),
+                output_loading_info=True,
+            )
+            _check_scales_were_read(model, stored, loading_info, name)
+            new_weights = _weights_not_loaded(loading_info)
         else:
-            model = auto.from_config(config, **options)
-        bundle = describe(model, objective, (settings.tokenizer, None) if settings.tokenizer else (name, revision))
-        note_generation(bundle, name, revision, published | settings.config)
+            model = auto_class.from_config(config, dtype=dtype)
+
+        if settings.tokenizer:
+            bundle = bundle_of(model, objective, settings.tokenizer)
+        else:
+            bundle = bundle_of(model, objective, name, revision)
+        note_generation(bundle, name, revision, published_config | settings.config)
         bundle.source.config = read_json(name, "config.json", revision)
-    bundle.weights, bundle.source.new = weights, new
-    bundle.source.location = name, revision
-    bundle.source.changed_keys = tuple(settings.config)
-    bundle.source.has_own_tokenizer = not settings.tokenizer
+
+    bundle.weights = weights_folder
+    source = bundle.source
+    source.new = new_weights
+    source.location = (name, revision)
+    source.changed_keys = tuple(settings.config)
+    source.has_own_tokenizer = not settings.tokenizer
     if not settings.pretrained:
-        bundle.source.published_dtype = dtype
+        source.published_dtype = stored_dtype
         return bundle
-    note_dtypes(bundle, stored, dtype)
-    if stored and not published.get("quantization_config"):  # quantized files do not hold the model's own weights
-        bundle.source.files = str(hub.weight_files(name, revision)[0].parent.absolute())
-    same_config = not settings.config and published.get("pad_token_id") == getattr(config, "pad_token_id", None)
-    same_loss = objective != "classification" or published.get("problem_type") in (None, _ONE_LABEL)
-    if same_config and not new and same_loss:
-        bundle.source.name, bundle.source.revision = name, revision
+
+    note_dtypes(bundle, stored, stored_dtype)
+    # Quantized files hold codes and scales, and not the weights that this model has.
+    if stored and not published_config.get("quantization_config"):
+        source.files = str(hub.weight_files(name, revision)[0].parent.absolute())
+
+    same_padding = published_config.get("pad_token_id") == getattr(config, "pad_token_id", None)
+    same_loss = objective != "classification" or published_config.get("problem_type") in (None, _SINGLE_LABEL)
+    if same_padding and same_loss and not settings.config and not new_weights:
+        # `from_pretrained(name)` gives this very model, so an exported adapter can name it as its base.
+        source.name = name
+        source.revision = revision
     return bundle
 
 
-def _ask_for_dequantizing(config: Any, settings: ModelSettings) -> None:
-    """The layers that transformers makes for these formats are for inference, and on a GPU it would keep them."""
-    stored = getattr(config, "quantization_config", None)
-    if not stored:
+def change_config(config: "PreTrainedConfig", changes: dict[str, Any]) -> None:
+    """Applies `model.config` in place. A dict for a sub-config, such as `text_config`, changes only its own keys."""
+    for key, value in changes.items():
+        if not hasattr(config, key):
+            raise RecipeError(f"{type(config).__name__} has no setting '{key}'. {suggest(key, config.to_dict())}")
+        current = getattr(config, key)
+        if isinstance(value, dict) and hasattr(current, "to_dict"):
+            change_config(current, value)
+        else:
+            setattr(config, key, value)
+
+
+def bundle_of(
+    model: "PreTrainedModel", objective: Objective, tokenizer_name: str | None, tokenizer_revision: str | None = None
+) -> ModelBundle:
+    """Sets a transformers model up for training, and returns it with its loss and the interface for its data."""
+    config = model.config
+    if hasattr(config, "use_cache"):
+        config.use_cache = False  # Only decoding reads the cache.
+    # A config's label2id is often stale, so the names come from id2label.
+    class_ids = {name: int(number) for number, name in (config.id2label or {}).items()}
+    if objective in ("classification", "image"):
+        config.problem_type = _SINGLE_LABEL  # An export then computes the loss that was trained.
+
+    if objective == "image":
+        image_size = getattr(config, "image_size", 224)
+        interface = Interface("image", classes=config.num_labels, class_ids=class_ids, image_size=image_size)
+        return ModelBundle(model.train(), interface, class_loss)
+
+    if objective == "classification" and getattr(config, "pad_token_id", None) is None:
+        # A decoder classifies by its last token, which it finds as the last that is not padding.
+        eos = getattr(config, "eos_token_id", None) or 0
+        config.pad_token_id = eos[0] if isinstance(eos, list) else eos
+    interface = Interface(
+        objective,
+        vocab_size=model.get_input_embeddings().weight.shape[0],
+        context=_context_length(model),
+        classes=config.num_labels,
+        class_ids=class_ids,
+        tokenizer=(lambda: load_tokenizer(tokenizer_name, tokenizer_revision)) if tokenizer_name else None,
+        pad_id=getattr(config, "pad_token_id", None) or 0,
+        token_types=getattr(config, "type_vocab_size", 0) > 1,
+    )
+
+    loss_fn: Callable[[Any, Any], Any]
+    if objective == "seq2seq":
+        loss_fn = seq2seq_loss
+    elif objective == "classification":
+        loss_fn = class_loss
+    elif objective == "causal" and getattr(config, "output_router_logits", False):
+        loss_fn = functools.partial(token_and_balancing_loss, config.router_aux_loss_coef)
+        interface = replace(interface, needs_mask=True)
+    else:
+        loss_fn = token_loss
+    return ModelBundle(model.train(), interface, loss_fn)
+
+
+def _objective(config: "PreTrainedConfig", settings: ModelSettings) -> Objective:
+    """Returns what the model is trained to do: as `model.head` says, or else as its config does."""
+    head: Objective | None
+    if settings.head != "auto":
+        head = settings.head
+    elif settings.classes:
+        head = "classification"
+    else:
+        head = _head_in_config(config)
+    if head is None:
+        raise RecipeError(
+            f"The config of {settings.name} does not say which head it has. "
+            "Set model.head to causal, seq2seq, masked or classification."
+        )
+    if head == "classification" and hasattr(config, "num_channels"):
+        return "image"
+    return head
+
+
+def _head_in_config(config: "PreTrainedConfig") -> Objective | None:
+    class_name = config.architectures[0] if config.architectures else ""
+    head = next((head for suffix, head in _HEAD_BY_CLASS_SUFFIX.items() if class_name.endswith(suffix)), None)
+    if head != "classification" and getattr(config, "is_encoder_decoder", False):
+        return "seq2seq"
+    return head
+
+
+def _context_length(model: "PreTrainedModel") -> int | None:
+    """Returns the most tokens that a sample can have, if the model has such a limit."""
+    positions = getattr(model.config, "max_position_embeddings", None)
+    embeddings = getattr(model.base_model, "embeddings", None)
+    position_table = getattr(embeddings, "position_embeddings", None)
+    padding_index = getattr(position_table, "padding_idx", None)
+    if positions and padding_index is not None:
+        # RoBERTa counts its positions from after this index, so 514 rows with an index of 1 take 512 tokens.
+        return positions - padding_index - 1
+    return positions
+
+
+def _ask_for_dequantizing(config: "PreTrainedConfig", settings: ModelSettings) -> None:
+    """Has transformers load a quantized checkpoint as ordinary weights.
+
+    The layers that it makes for these formats are for inference only, and on a GPU it would keep them.
+    """
+    quantization = getattr(config, "quantization_config", None)
+    if not quantization:
         return
-    method = stored.get("quant_method", "bitsandbytes")
+    method = quantization.get("quant_method", "bitsandbytes")
     if settings.meta:
         raise RecipeError(
             f"{settings.name} is stored quantized ({method}), and model.meta=true, which quantization implies, would "
             "read it without its scales. Use model.meta=false"
         )
     if method in _CAN_DEQUANTIZE:
-        config.quantization_config = stored | {"dequantize": True}
+        config.quantization_config = quantization | {"dequantize": True}
 
 
-def _check_scales_were_read(model: Any, stored: dict[str, Stored], loading: dict[str, Any], name: str) -> None:
-    """With no quantization_config, or one that it does not know, transformers casts the codes and drops the scales."""
+def _check_scales_were_read(
+    model: nn.Module, stored: dict[str, Stored], loading_info: dict[str, Any], name: str
+) -> None:
+    """Refuses a quantized checkpoint that transformers has loaded without its scales.
+
+    With no quantization_config, or one that it does not know, it casts the codes to floats and drops the scales.
+    """
     weights = dict(model.named_parameters())
-    for key in (key for key, each in stored.items() if each.is_quantized and key in weights):
-        layer = key.rpartition(".")[0]
-        has_lost_scales = any(other.startswith(f"{layer}.") for other in loading["unexpected_keys"])
+    for key, stored_weight in stored.items():
+        if not stored_weight.is_quantized or key not in weights:
+            continue
+        layer_name, _, _ = key.rpartition(".")
+        has_lost_scales = any(unread.startswith(f"{layer_name}.") for unread in loading_info["unexpected_keys"])
         if weights[key].is_floating_point() and has_lost_scales:
             raise RecipeError(
                 f"{name} stores {key} quantized, in a way that transformers does not read with its scales. Use the "
@@ -126,80 +267,28 @@ def _check_scales_were_read(model: Any, stored: dict[str, Stored], loading: dict
             )
 
 
-def change_config(config: Any, changes: dict[str, Any]) -> None:
-    for key, value in changes.items():
-        if not hasattr(config, key):
-            raise RecipeError(f"{type(config).__name__} has no setting '{key}'. {suggest(key, config.to_dict())}")
-        if isinstance(value, dict) and hasattr(getattr(config, key), "to_dict"):
-            change_config(getattr(config, key), value)
-        else:
-            setattr(config, key, value)
+def _weights_not_loaded(loading_info: dict[str, Any]) -> set[str]:
+    """Returns the names of the weights that the files lack, or have in another shape."""
+    names = set(loading_info["missing_keys"])
+    for mismatch in loading_info["mismatched_keys"]:
+        # An entry is a name, or a tuple of the name and the two shapes.
+        names.add(mismatch if isinstance(mismatch, str) else mismatch[0])
+    return names
 
 
-def describe(model: Any, objective: Any, tokenizer: tuple[str | None, str | None]) -> ModelBundle:
-    config = model.config
-    if hasattr(config, "use_cache"):
-        config.use_cache = False  # only decoding reads the cache
-    class_ids = {name: int(number) for number, name in (config.id2label or {}).items()}  # label2id is often stale
-    if objective in ("classification", "image"):
-        config.problem_type = _ONE_LABEL  # so that an export computes the loss that was trained
-    if objective == "image":
-        size = getattr(config, "image_size", 224)
-        interface = Interface("image", classes=config.num_labels, class_ids=class_ids, image_size=size)
-        return ModelBundle(model.train(), interface, class_loss)
-    if objective == "classification" and getattr(config, "pad_token_id", None) is None:
-        end = getattr(config, "eos_token_id", None) or 0
-        config.pad_token_id = end[0] if isinstance(end, list) else end  # a decoder finds its last token by this
-    interface = Interface(
-        objective,
-        vocab_size=model.get_input_embeddings().weight.shape[0],
-        context=_context(model),
-        classes=config.num_labels,
-        class_ids=class_ids,
-        tokenizer=(lambda: load_tokenizer(*tokenizer)) if tokenizer[0] else None,
-        pad_id=getattr(config, "pad_token_id", None) or 0,
-        token_types=getattr(config, "type_vocab_size", 0) > 1,
-    )
-    loss_fn: Any = {"seq2seq": seq2seq_loss, "classification": class_loss}.get(objective, token_loss)
-    if objective == "causal" and getattr(config, "output_router_logits", False):
-        loss_fn = functools.partial(token_and_balancing_loss, config.router_aux_loss_coef)
-        interface = replace(interface, needs_mask=True)
-    return ModelBundle(model.train(), interface, loss_fn)
+def _initialise_new_head(model: "PreTrainedModel", stored: dict[str, Stored], objective: Objective) -> set[str]:
+    """Gives values to the meta weights that the files lack, and returns their names.
 
+    Only a classifier may lack any, and only outside its blocks.
+    """
+    named_weights = list(model.named_parameters(remove_duplicate=False))
+    # This is a set of weights and not of names, since the files have a tied weight under only one of its names.
+    in_files = set()
+    for name, weight in named_weights:
+        if any(key in stored and stored[key].shape == weight.shape for key in published_names(model, name)):
+            in_files.add(weight)
+    new = {name: weight for name, weight in named_weights if weight not in in_files}
 
-def _context(model: Any) -> int | None:
-    positions = getattr(model.config, "max_position_embeddings", None)
-    table = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
-    reserved = getattr(table, "padding_idx", None)  # RoBERTa counts its positions from after this index
-    return positions - reserved - 1 if positions and reserved is not None else positions
-
-
-def _objective(config: Any, settings: ModelSettings) -> str:
-    head: str | None = settings.head
-    if head == "auto" and settings.classes:
-        head = "classification"
-    elif head == "auto":
-        architecture = (config.architectures or [""])[0]
-        head = next((kind for suffix, kind in _HEAD_BY_ARCHITECTURE.items() if architecture.endswith(suffix)), None)
-        if head != "classification" and getattr(config, "is_encoder_decoder", False):
-            head = "seq2seq"
-    if head is None:
-        raise RecipeError(
-            f"The config of {settings.name} does not say which head it has. "
-            "Set model.head to causal, seq2seq, masked or classification."
-        )
-    return "image" if head == "classification" and hasattr(config, "num_channels") else head
-
-
-def _start_new_head(model: Any, stored: dict[str, Stored], objective: str) -> set[str]:
-    """Gives values to the meta weights that the files lack, and returns their names."""
-    named = list(model.named_parameters(remove_duplicate=False))
-    found = {
-        weight
-        for name, weight in named
-        if any(key in stored and stored[key].shape == weight.shape for key in published_names(model, name))
-    }
-    new = {name: weight for name, weight in named if weight not in found}
     in_blocks = {weight for block in find_blocks(model) for weight in block.parameters()}
     for name, weight in new.items():
         if objective not in ("classification", "image") or weight in in_blocks:
@@ -208,16 +297,22 @@ def _start_new_head(model: Any, stored: dict[str, Stored], objective: str) -> se
                 "as they are. Use model.meta=false, under which transformers converts them."
             )
         torch.utils.swap_tensors(weight, nn.Parameter(torch.zeros(weight.shape, dtype=weight.dtype)))
-    for owner in dict.fromkeys(name.rpartition(".")[0] for name in new):
-        initialise(model, model.get_submodule(owner))
+
+    module_names = dict.fromkeys(name.rpartition(".")[0] for name in new)
+    for module_name in module_names:
+        initialise(model, model.get_submodule(module_name))
     return set(new)
 
 
 @contextmanager
 def _weights_on_meta() -> Iterator[None]:
-    """Buffers stay real, since no checkpoint holds those that a model computes as it is built."""
+    """Moves each parameter to the meta device as a module registers it.
 
-    def to_meta(_: nn.Module, name: str, weight: nn.Parameter) -> Any:
+    Unlike under `torch.device("meta")`, buffers stay real: no file holds those that a model computes as it is built.
+    """
+
+    def to_meta(module: nn.Module, name: str, weight: nn.Parameter) -> Any:
+        # None keeps the parameter as it is, and with it any tie.
         return None if weight.is_meta else nn.Parameter(weight.to("meta"), weight.requires_grad)
 
     with nn.modules.module.register_module_parameter_registration_hook(to_meta):

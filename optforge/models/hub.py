@@ -1,4 +1,7 @@
-"""Files of a model, from the Hugging Face hub or a folder."""
+"""Finds the files of a model, on the Hugging Face hub or in a folder.
+
+In each function, `name` is a hub id or the path of a folder, and `revision` is a branch, tag or commit on the hub.
+"""
 
 import json
 from collections.abc import Iterator
@@ -9,37 +12,45 @@ from optforge.errors import RecipeError, first_line
 
 
 def location(name: str, key: str = "model.name") -> str:
-    """A folder's path, or a hub id."""
+    """Returns the expanded path if `name` is a folder, and otherwise `name` as a hub id.
+
+    A name that can be neither is refused, with `key` as the setting to correct.
+    """
     path = Path(name).expanduser()
     if path.is_dir():
         return str(path)
-    if path.exists() or name.startswith((".", "/", "~")) or name.count("/") > 1:
+    looks_like_path = name.startswith((".", "/", "~")) or name.count("/") > 1
+    if path.exists() or looks_like_path:
         raise RecipeError(f"{key}={name} is not a folder. Give a folder with the model's files, or a hub id.")
     return name
 
 
 @contextmanager
 def loading(name: str, key: str = "model.name") -> Iterator[None]:
+    """Turns an error in loading the model's files into a refusal that names the setting `key`."""
     try:
         yield
     except (RecipeError, MemoryError):
         raise
-    except Exception as error:  # the hub client, its HTTP library and each file format raise their own kinds
+    except Exception as error:  # The hub client, its HTTP library and each file format raise their own kinds.
         is_local = Path(name).is_dir()
         fix = "Check the files in that folder." if is_local else "Check the id, the revision and the connection."
         raise RecipeError(f"{key}={name} cannot be loaded: {first_line(error)}\n{fix}") from None
 
 
 def fetch(name: str, file: str, revision: str | None) -> Path | None:
-    """None if the model has no such file."""
+    """Returns the local path of one file, which is downloaded if necessary, or None if the model has no such file."""
     if Path(name).is_dir():
-        return Path(name, file) if Path(name, file).exists() else None
+        path = Path(name, file)
+        return path if path.exists() else None
+
     from huggingface_hub import hf_hub_download
     from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
     try:
         return Path(hf_hub_download(name, file, revision=revision))
     except LocalEntryNotFoundError:
+        # The hub cannot be reached, and the file is not in the cache. Only config.json is known to exist.
         if file == "config.json":
             raise
         return None
@@ -48,7 +59,7 @@ def fetch(name: str, file: str, revision: str | None) -> Path | None:
 
 
 def files_of(name: str, revision: str | None, ignored: list[str]) -> list[Path]:
-    """Those at the top of a model's folder. From the hub, the `ignored` patterns are not downloaded."""
+    """Returns the files at the top of the model's folder. Those that match `ignored` are not downloaded."""
     folder = Path(name)
     if not folder.is_dir():
         from huggingface_hub import snapshot_download
@@ -61,11 +72,18 @@ def files_of(name: str, revision: str | None, ignored: list[str]) -> list[Path]:
 
 
 def weight_files(name: str, revision: str | None) -> list[Path]:
-    """The safetensors files, which lie in one folder."""
-    names = ["model.safetensors"]
-    if fetch(name, names[0], revision) is None and (index := fetch(name, "model.safetensors.index.json", revision)):
-        names = sorted(set(json.loads(index.read_text())["weight_map"].values()))
-    files = [file for part in names if (file := fetch(name, part, revision))]
-    if len(files) < len(names):
-        raise RecipeError(f"{name} lacks {' or '.join(names)}. Save the model in the safetensors format.")
+    """Returns the model's safetensors files, which all lie in one folder. A model that lacks any is refused."""
+    file_names = ["model.safetensors"]
+    if fetch(name, "model.safetensors", revision) is None:
+        index = fetch(name, "model.safetensors.index.json", revision)
+        if index is not None:
+            file_of_weight = json.loads(index.read_bytes())["weight_map"]
+            file_names = sorted(set(file_of_weight.values()))
+
+    files = []
+    for file_name in file_names:
+        file = fetch(name, file_name, revision)
+        if file is None:
+            raise RecipeError(f"{name} lacks {' or '.join(file_names)}. Save the model in the safetensors format.")
+        files.append(file)
     return files

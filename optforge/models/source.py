@@ -1,9 +1,11 @@
-"""What a published model's files say beside its weights' values: their dtypes, and how it generates."""
+"""What a published model's files say beside the values of its weights: their dtypes, and how the model generates.
+
+The "source" of a model is the folder or hub repository that it was loaded from.
+"""
 
 import json
 import math
 from collections import Counter
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,53 +18,88 @@ from optforge.models import hub
 from optforge.models.bundle import ModelBundle
 from optforge.parallel.placement import HALVES, Stored
 
+# An export has this file if its model was trained to answer prompts.
 EXPORT_NOTES = "optforge.json"
 
 
 def stored_weights(name: str, revision: str | None, download: bool) -> dict[str, Stored]:
-    """Empty if the weights are not at hand, or not in safetensors."""
-    files = []
-    if download or Path(name).is_dir():
-        with suppress(RecipeError):
-            files = hub.weight_files(name, revision)
-    return {key: stored for file in files for key, stored in list_weights(file).items()}
+    """Lists the shape and dtype of each weight in the model's safetensors files.
+
+    The result is empty if the model has no such files, or if they are on the hub and `download` is false.
+    """
+    if not (download or Path(name).is_dir()):
+        return {}
+    try:
+        files = hub.weight_files(name, revision)
+    except RecipeError:
+        return {}
+    stored: dict[str, Stored] = {}
+    for file in files:
+        stored |= list_weights(file)
+    return stored
 
 
 def main_dtype(stored: dict[str, Stored], config: dict[str, Any]) -> torch.dtype:
-    """The dtype of most of the weights. A config's word is taken only without them, since it is often stale."""
-    elements = Counter[Any]()
-    for weight in stored.values():
-        elements[weight.dtype] += math.prod(weight.shape) if weight.dtype else 0
-    named = str(config.get("dtype") or config.get("torch_dtype")).removeprefix("torch.")
-    dtype = elements.most_common(1)[0][0] if elements else getattr(torch, named, None)
-    return dtype if dtype in HALVES and not config.get("quantization_config") else torch.float32
+    """Returns bf16 or fp16 if most of the stored values have that dtype, and otherwise fp32.
+
+    The dtype that `config` names is often stale, so it counts only if no weights are listed.
+    """
+    if config.get("quantization_config"):
+        return torch.float32
+    if stored:
+        elements: Counter[torch.dtype | None] = Counter()
+        for weight in stored.values():
+            elements[weight.dtype] += math.prod(weight.shape) if weight.dtype else 0
+        dtype = max(elements, key=elements.__getitem__)
+    else:
+        dtype_name = str(config.get("dtype") or config.get("torch_dtype"))
+        dtype = getattr(torch, dtype_name.removeprefix("torch."), None)
+    return dtype if dtype is not None and dtype in HALVES else torch.float32
 
 
 def note_dtypes(bundle: ModelBundle, stored: dict[str, Stored], dtype: torch.dtype) -> None:
-    """A half-precision file may keep some tensors in fp32. Those get their precision back, and buffers stay wide."""
-    prefix = f"{getattr(bundle.model, 'base_model_prefix', 'transformer')}."
+    """Records the dtype in which the source stores each tensor, so that an export can use the same.
+
+    A half-precision file may keep some tensors in fp32, such as its norms. If loading has rounded those to `dtype`,
+    they are read again. Buffers are kept in fp32.
+    """
+    # A file may have the names of the base model where the model has a head on top of it, or the other way round.
+    prefix = getattr(bundle.model, "base_model_prefix", "transformer") + "."
     for key, tensor in bundle.model.state_dict(keep_vars=True).items():
         if not (isinstance(tensor, torch.Tensor) and tensor.is_floating_point()):
             continue
         found = stored.get(key) or stored.get(key.removeprefix(prefix)) or stored.get(prefix + key)
-        is_wide = found is not None and found.dtype == torch.float32 and found.shape == tensor.shape
-        if is_wide or (found is None and not isinstance(tensor, nn.Parameter)):
+        if found is None:
+            is_buffer = not isinstance(tensor, nn.Parameter)
+            bundle.source.dtypes[key] = torch.float32 if is_buffer else dtype
+        elif found.dtype == torch.float32 and found.shape == tensor.shape:
             bundle.source.dtypes[key] = torch.float32
+            if tensor.dtype in HALVES:
+                tensor.data = tensor.data.float() if tensor.is_meta else found.read().clone()
         else:
             bundle.source.dtypes[key] = dtype
-        if found and is_wide and tensor.dtype in HALVES:
-            tensor.data = tensor.data.float() if tensor.is_meta else found.read().clone()
+
     for buffer in bundle.model.buffers():
         if buffer.dtype in HALVES:
             buffer.data = buffer.data.float()
 
 
 def note_generation(bundle: ModelBundle, name: str, revision: str | None, config: dict[str, Any]) -> None:
-    ends = read_json(name, "generation_config.json", revision).get("eos_token_id", config.get("eos_token_id"))
-    bundle.stop_ids = tuple(ends if isinstance(ends, list) else [] if ends is None else [ends])
+    """Records which tokens end a generated text, and whether the model was trained to answer prompts."""
+    generation_config = read_json(name, "generation_config.json", revision)
+    eos = generation_config.get("eos_token_id", config.get("eos_token_id"))
+    if eos is None:
+        bundle.stop_ids = ()
+    elif isinstance(eos, list):
+        bundle.stop_ids = tuple(eos)
+    else:
+        bundle.stop_ids = (eos,)
     bundle.answers = bool(read_json(name, EXPORT_NOTES, revision).get("answers"))
 
 
 def read_json(name: str, file: str, revision: str | None) -> dict[str, Any]:
-    found = hub.fetch(name, file, revision)
-    return json.loads(found.read_text(encoding="utf-8-sig")) if found else {}
+    """Returns the contents of one of the model's JSON files, or an empty dict if it has no such file."""
+    path = hub.fetch(name, file, revision)
+    if path is None:
+        return {}
+    return json.loads(path.read_bytes())

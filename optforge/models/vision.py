@@ -1,7 +1,7 @@
-"""Builds timm models."""
+"""Builds image classifiers from timm (`model=timm`)."""
 
 from pathlib import Path
-from typing import Any
+from types import ModuleType
 
 from optforge.errors import RecipeError, import_extra, suggest
 from optforge.interface import Interface
@@ -12,30 +12,38 @@ from optforge.recipe.job import ModelSettings
 
 
 def build_timm(settings: ModelSettings) -> ModelBundle:
+    """Builds the model that `settings.name` names. `settings.config` holds further arguments of `create_model`."""
     timm = import_extra("timm", "timm", "model=timm")
     name = hub.location(str(settings.name))
-    revision = f"@{settings.revision}" if settings.revision else ""
-    if Path(name).is_dir():
-        source = f"local-dir:{name}"
-    elif "/" in name or revision:
-        source = f"hf-hub:{name if '/' in name else f'timm/{name}'}{revision}"
-    elif timm.is_model(name):
-        source = name
-    else:
-        raise RecipeError(f"timm has no model '{name}'. {suggest(name, timm.list_models())}")
-    classes: dict[str, Any] = {"num_classes": settings.classes} if settings.classes else {}
+    timm_name = _name_for_timm(timm, name, settings.revision)
+    head = {"num_classes": settings.classes} if settings.classes else {}
     with hub.loading(name):
-        model = timm.create_model(source, pretrained=settings.pretrained, **classes, **settings.config)
-    data = timm.data.resolve_model_data_config(model)
-    channels, _, size = data["input_size"]
-    names = model.pretrained_cfg.get("label_names") or ()
+        model = timm.create_model(timm_name, pretrained=settings.pretrained, **head, **settings.config)
+
+    preprocessing = timm.data.resolve_model_data_config(model)
+    channels, _, image_size = preprocessing["input_size"]
+    label_names = model.pretrained_cfg.get("label_names") or ()
+    if len(label_names) != model.num_classes:
+        label_names = ()  # They are those of the published head, and this model has a new one.
     interface = Interface(
         "image",
         classes=model.num_classes,
-        class_ids={name: n for n, name in enumerate(names)} if len(names) == model.num_classes else {},
-        image_size=settings.config.get("img_size", size),
+        class_ids={label: number for number, label in enumerate(label_names)},
+        image_size=settings.config.get("img_size", image_size),
         channels=settings.config.get("in_chans", channels),
-        image_mean=tuple(data["mean"]),
-        image_std=tuple(data["std"]),
+        image_mean=tuple(preprocessing["mean"]),
+        image_std=tuple(preprocessing["std"]),
     )
     return ModelBundle(model.train(), interface, class_loss)
+
+
+def _name_for_timm(timm: ModuleType, name: str, revision: str | None) -> str:
+    """Returns a folder, a hub id or the name of an architecture in the form that `timm.create_model` takes."""
+    if Path(name).is_dir():
+        return f"local-dir:{name}"
+    if "/" in name or revision:
+        hub_id = name if "/" in name else f"timm/{name}"
+        return f"hf-hub:{hub_id}@{revision}" if revision else f"hf-hub:{hub_id}"
+    if not timm.is_model(name):
+        raise RecipeError(f"timm has no model '{name}'. {suggest(name, timm.list_models())}")
+    return name

@@ -1,7 +1,7 @@
-"""Gives a pretrained model rows for the tokens that were added to its tokenizer."""
+"""Gives a pretrained model embedding rows for the tokens that were added to its tokenizer."""
 
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import nn
@@ -10,45 +10,68 @@ from optforge.checkpoint.reader import MODEL, Checkpoint
 from optforge.errors import RecipeError
 from optforge.models.bundle import ModelBundle
 from optforge.models.gpt import Gpt
-from optforge.models.partial import plain_name
+from optforge.techniques.huggingface import without_peft_wrappers
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 
 def tokenizer_rows(bundle: ModelBundle) -> int:
+    """Returns how many rows the model's tokenizer needs, or 0 if it has none."""
+    if bundle.interface.tokenizer is None:
+        return 0
     try:
-        return bundle.interface.tokenizer().vocab_size if bundle.interface.tokenizer else 0
-    except RecipeError:  # whatever needs the tokenizer will say so
+        return bundle.interface.tokenizer().vocab_size
+    except RecipeError:  # Whatever needs the tokenizer will report that it cannot be loaded.
         return 0
 
 
 def checkpoint_rows(bundle: ModelBundle, checkpoint: Checkpoint) -> int:
-    table = _embedding(bundle.model).weight
-    names = {name for name, weight in bundle.model.named_parameters(remove_duplicate=False) if weight is table}
-    return next((shape[0] for key, shape in checkpoint.shapes(MODEL).items() if plain_name(key) in names), 0)
+    """Returns how many rows the embedding has in `checkpoint`, or 0 if that leaves it to the published model."""
+    model: PreTrainedModel | Gpt = bundle.model
+    embedding = model.wte if isinstance(model, Gpt) else model.get_input_embeddings()
+    # A tied head has the same weight under a second name.
+    names = {name for name, weight in model.named_parameters(remove_duplicate=False) if weight is embedding.weight}
+    for key, shape in checkpoint.shapes(MODEL).items():
+        if without_peft_wrappers(key) in names:
+            return shape[0]
+    return 0
 
 
 def grow_vocabulary(bundle: ModelBundle, rows: int) -> None:
-    """Each new row starts as the mean of the old ones, which leaves the odds of the old tokens much as they were."""
-    model: Any = bundle.model
-    if rows <= (before := bundle.interface.vocab_size or rows):
+    """Grows the embedding and the head to `rows` rows, if they have fewer.
+
+    Each new row starts as the mean of the old ones, which leaves the odds of the old tokens much as they were.
+    """
+    old_rows = bundle.interface.vocab_size
+    if not old_rows or rows <= old_rows:
         return
-    shapes = {name: weight.shape for name, weight in model.named_parameters(remove_duplicate=False)}
-    with torch.random.fork_rng([]):  # so that adapters start the same with the new tokens and without
+    model: PreTrainedModel | Gpt = bundle.model
+    old_shapes = {name: weight.shape for name, weight in model.named_parameters(remove_duplicate=False)}
+
+    # Resizing draws random numbers. With the state put back, adapters start the same with and without new tokens.
+    with torch.random.fork_rng([]):
         if isinstance(model, Gpt):
-            table = model.wte.weight.detach()
-            added = table.new_empty(rows - before, table.shape[1])
-            model.wte.weight = model.lm_head.weight = nn.Parameter(torch.cat([table, added]))
-            model.wte.num_embeddings = model.lm_head.out_features = rows
-            model.config = replace(model.config, vocab_size=rows)
+            _resize_gpt(model, rows)
         else:
             model.resize_token_embeddings(rows, mean_resizing=False)
+
     for name, weight in model.named_parameters(remove_duplicate=False):
-        if weight.shape != shapes.get(name, weight.shape):
-            weight.data[before:] = weight.data[:before].mean(0)
+        if name in old_shapes and weight.shape != old_shapes[name]:
+            weight.data[old_rows:] = weight.data[:old_rows].mean(0)
             bundle.source.new.add(name)
             bundle.source.grown.add(name)
-    bundle.source.name = None
+    bundle.source.name = None  # The published config has the old size, so it does not build this model.
     bundle.interface = replace(bundle.interface, vocab_size=rows)
 
 
-def _embedding(model: Any) -> nn.Embedding:
-    return model.wte if isinstance(model, Gpt) else model.get_input_embeddings()
+def _resize_gpt(model: Gpt, rows: int) -> None:
+    """Appends rows without values to the embedding, and keeps the head tied to it."""
+    table = model.wte.weight.detach()
+    old_rows, width = table.shape
+    grown = nn.Parameter(torch.cat([table, table.new_empty(rows - old_rows, width)]))
+    model.wte.weight = grown
+    model.wte.num_embeddings = rows
+    model.lm_head.weight = grown
+    model.lm_head.out_features = rows
+    model.config = replace(model.config, vocab_size=rows)

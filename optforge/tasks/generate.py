@@ -11,7 +11,7 @@ def run_task(context: Context) -> None:
     job, bundle = context.job, context.build_model()
     if bundle.weights:
         raise RecipeError("task=generate needs a model that is not on meta. Use model.meta=false.")
-    prompts = Continuations(context, bundle)
+    prompts = Continuations(job, bundle, context.emit)
     with Inference(bundle.model, job.recipe, context.world.device, decoding_rows=len(prompts.ids)) as inference:
         stream, applied = prompts.decode(bundle, inference, live=True), inference.applied
     texts = stream.texts
@@ -23,7 +23,7 @@ def run_task(context: Context) -> None:
         median, spread = median_and_spread(rates)
         metrics = {"tokens_per_s": median, "spread": {"tokens_per_s": spread}}
     if not all(stream.tokens):
-        fix = "" if prompts.asks else " If the prompt is a question, add generate.chat=true."
+        fix = "" if prompts.is_chat else " If the prompt is a question, add generate.chat=true."
         context.say(f"The model ended a sequence at its first token.{fix}")
-    generated = {"texts": texts, "tokens": stream.tokens, "chat": prompts.asks}
+    generated = {"texts": texts, "tokens": stream.tokens, "chat": prompts.is_chat}
     context.report(applied=applied, metrics=metrics, generate=generated)

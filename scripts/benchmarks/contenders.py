@@ -22,7 +22,7 @@ from optforge.interface import Interface
 from optforge.losses.builtin import token_loss
 from optforge.models.bundle import ModelBundle
 from optforge.models.gpt import Gpt, GptConfig
-from optforge.models.own import load_gpt2
+from optforge.models.gpt2 import load_gpt2
 from optforge.runtime.clock import time_ms
 from optforge.runtime.devices import synchronize
 from optforge.runtime.memory import peak_rss_bytes

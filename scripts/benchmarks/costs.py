@@ -22,7 +22,7 @@ from benchmarks.sharded_step import collectives, step_time
 from optforge.api import apply_managed
 from optforge.losses.builtin import token_loss
 from optforge.models.gpt import Gpt, GptConfig
-from optforge.models.own import load_gpt2
+from optforge.models.gpt2 import load_gpt2
 from optforge.runtime.launcher import launch
 from optforge.runtime.world import World
 

@@ -11,7 +11,7 @@ import optforge
 from benchmarks.race import Target, markdown
 from optforge.api import apply_managed
 from optforge.losses.builtin import token_loss
-from optforge.models.own import load_gpt2
+from optforge.models.gpt2 import load_gpt2
 from optforge.parallel.pipeline.figures import pipeline_figures
 from optforge.runtime.launcher import launch
 

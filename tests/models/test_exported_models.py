@@ -144,6 +144,52 @@ def test_an_export_gives_the_trained_loss(tmp_path, base, data, settings):
         assert rows and all((table[256] - table[:256].mean(0)).abs().max() > 0.02 for table in rows)
 
 
+@pytest.mark.parametrize(
+    ("base", "data", "settings", "saved_whole"),
+    [
+        ("llama", "text", "model.lora={r:2,modules_to_save:[lm_head]}", ["lm_head.weight"]),
+        (
+            "bert",
+            "labels",
+            "model.classes=3 model.lora={r:2,target_modules:[query]}",
+            ["bert.pooler.dense.bias", "bert.pooler.dense.weight", "classifier.bias", "classifier.weight"],
+        ),
+        (
+            "llama",
+            "added",
+            "model.lora={r:2,modules_to_save:[embed_tokens,lm_head]}",
+            ["lm_head.weight", "model.embed_tokens.weight"],
+        ),
+    ],
+)
+def test_of_modules_to_save_only_the_copy_trains_and_is_exported(tmp_path, base, data, settings, saved_whole):
+    source = save_base(tmp_path / "source", base, added=["<new>"] * (data == "added"))
+    files = save_records(tmp_path / "data.jsonl", records_for(data))
+    trained = good_job(tmp_path / "train", *TRAINING, *source, *files, *settings.split())
+    paths = good_job(tmp_path / "out", "task=export", f"model.weights={tmp_path}/train")["export"]
+
+    tensors = load_file(f"{paths['adapter']}/adapter_model.safetensors")
+    assert sorted(key.removeprefix("base_model.model.") for key in tensors if "lora_" not in key) == saved_whole
+    trainable = sum(value.numel() for key, value in tensors.items() if "pooler" not in key)
+    assert trained["metrics"]["trainable_parameters"] == trainable
+    # A trained copy is no change of the base, which new classes and new tokens are.
+    assert ("base" in paths) == (data != "text")
+    auto = peft.AutoPeftModelForSequenceClassification if data == "labels" else peft.AutoPeftModelForCausalLM
+    model = auto.from_pretrained(paths["adapter"])
+    assert loss_of(model, trained, tmp_path) == pytest.approx(trained["metrics"]["val_loss"], rel=1e-5)
+
+
+def test_a_trained_copy_that_is_then_frozen_stays_in_the_checkpoint(tmp_path):
+    settings = (*TRAINING, *save_base(tmp_path / "source", "tied"), "model.lora={r:2,modules_to_save:[lm_head]}")
+    settings += save_records(tmp_path / "data.jsonl", records_for("text"))
+    good_job(tmp_path / "first", *settings)
+    frozen = "model.freeze=[modules_to_save]"
+    trained = good_job(tmp_path / "second", *settings, frozen, f"model.weights={tmp_path}/first")
+    paths = good_job(tmp_path, "task=export", f"model.weights={tmp_path}/second")["export"]
+    model = peft.AutoPeftModelForCausalLM.from_pretrained(paths["adapter"])
+    assert loss_of(model, trained, tmp_path) == pytest.approx(trained["metrics"]["val_loss"], rel=1e-5)
+
+
 def test_an_adapter_on_a_fine_tuned_base_brings_that_base(tmp_path):
     settings = (*TRAINING, *save_base(tmp_path / "source", "tied"))
     settings += save_records(tmp_path / "data.jsonl", records_for("text"))

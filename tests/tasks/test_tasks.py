@@ -113,7 +113,7 @@ def test_pretrained_gpt2_has_the_loss_that_transformers_gives(tmp_path):
 def test_our_gpt2_loads_a_folder_and_equals_transformers(tmp_path):
     from transformers import GPT2Config, GPT2LMHeadModel
 
-    from optforge.models.own import load_gpt2
+    from optforge.models.gpt2 import load_gpt2
 
     theirs = GPT2LMHeadModel(GPT2Config(vocab_size=67, n_positions=16, n_embd=8, n_layer=2, n_head=2)).eval()
     theirs.save_pretrained(tmp_path, max_shard_size="4KB")
