@@ -19,6 +19,7 @@ from optforge.checkpoint.reader import Checkpoint
 from optforge.checkpoint.weight_files import list_weights, over_published
 from optforge.errors import RecipeError
 from optforge.interface import Interface, Objective
+from optforge.kernels.quantize import QuantizedLayout
 from optforge.losses.builtin import class_loss, token_loss
 from optforge.models.bundle import ModelBundle
 from optforge.models.gpt2 import build_gpt2
@@ -34,7 +35,6 @@ from optforge.optim.muon import mark_hidden_matrices
 from optforge.recipe.job import ModelSettings
 from optforge.recipe.targets import call_target, import_target
 from optforge.techniques.huggingface import without_peft_wrappers
-from optforge.techniques.quantization.quantized_weights import QuantizedLayout
 
 
 def build_model(

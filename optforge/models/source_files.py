@@ -69,7 +69,7 @@ def _older_rope_keys(rope: dict[str, Any], source: dict[str, Any]) -> dict[str, 
     {"rope_theta": 1e4, "rope_type": "linear", "factor": 2} becomes
     {"rope_theta": 1e4, "rope_scaling": {"rope_type": "linear", "factor": 2}}.
     """
-    older = {key: rope[key] for key in ("rope_theta", "partial_rotary_factor") if key in rope}
+    older: dict[str, Any] = {key: rope[key] for key in ("rope_theta", "partial_rotary_factor") if key in rope}
     scaling = {key: value for key, value in rope.items() if key not in older}
     if scaling in ({}, {"rope_type": "default"}):
         if "rope_scaling" in source:
