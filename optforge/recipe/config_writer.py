@@ -1,36 +1,70 @@
-"""Writes a job as a Hydra config that names only what sets it apart from the defaults."""
+"""Writes a job as a Hydra config file that names only what sets it apart from the defaults.
+
+`task=plan` writes its winner this way, so that the user can train with `--config-name`. The file looks like this:
+
+    defaults:
+    - config
+    - _self_
+    - override /model: gpt2
+    - override /precision: bf16
+    batch_size: 32
+"""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import yaml
 from omegaconf import OmegaConf
 
 from optforge.recipe.loading import JOB_GROUPS, compose_config, group_options
 
-_PARTS = ("model", "data", "optimizer", "schedule", "logger")
+_GROUPS_BESIDE_THE_RECIPE = ("model", "data", "optimizer", "schedule", "logger")
 
 
 def write_config(config: Mapping[str, Any], overrides: Sequence[str], path: Path) -> Path:
-    """`config` is a resolved job without its recipe, which `overrides` give. A user's own option is spelt out."""
-    chosen = [f"{g}={name}" for g, name in config["choices"].items() if g in _PARTS and name in group_options(g)]
-    groups = [*chosen, *(text for text in overrides if text.partition("=")[0] in JOB_GROUPS)]
-    usual, wanted = (_resolved(lines) for lines in (groups, [*chosen, *overrides]))
+    """Writes a config file at `path`, and returns `path`.
+
+    An option from the user's own config folder is spelt out key by key, so that the file works without that folder.
+
+    Args:
+        config: A resolved job without its recipe. Its "choices" has the name of each group's option.
+        overrides: The overrides that give the recipe.
+        path: The file to write.
+    """
+    job_choices = []
+    for group, option in config["choices"].items():
+        if group in _GROUPS_BESIDE_THE_RECIPE and option in group_options(group):
+            job_choices.append(f"{group}={option}")
+    recipe_choices = [text for text in overrides if text.partition("=")[0] in JOB_GROUPS]
+    choices = [*job_choices, *recipe_choices]
+
+    defaults_list: list[object] = ["config", "_self_"]
+    for choice in choices:
+        group, option = choice.split("=")
+        defaults_list.append({f"override /{group}": option})
+
+    from_defaults_list = _resolved(choices)
+    wanted = _resolved([*job_choices, *overrides])
     wanted |= {key: value for key, value in config.items() if key != "choices"}
-    defaults = [{f"override /{group}": name} for group, name in (text.split("=") for text in groups)]
-    text = yaml.safe_dump({"defaults": ["config", "_self_", *defaults], **_changed(wanted, usual)}, sort_keys=False)
-    path.write_text(text, encoding="utf-8")
+
+    content = {"defaults": defaults_list, **_differences(wanted, from_defaults_list)}
+    path.write_text(yaml.safe_dump(content, sort_keys=False), encoding="utf-8")
     return path
 
 
-def _resolved(overrides: Sequence[str]) -> Any:
-    return OmegaConf.to_container(compose_config("config", overrides), resolve=True)
+def _resolved(overrides: Sequence[str]) -> dict[str, Any]:
+    return cast(dict[str, Any], OmegaConf.to_container(compose_config("config", overrides), resolve=True))
 
 
-def _changed(wanted: Mapping[str, Any], usual: Mapping[str, Any]) -> dict[str, Any]:
-    return {
-        key: _changed(value, usual[key]) if isinstance(value, dict) and isinstance(usual.get(key), dict) else value
-        for key, value in wanted.items()
-        if key not in usual or value != usual[key]
-    }
+def _differences(wanted: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the part of `wanted` that differs from `defaults`, at any depth."""
+    differences = {}
+    for key, value in wanted.items():
+        if key in defaults and value == defaults[key]:
+            continue
+        if isinstance(value, dict) and isinstance(defaults.get(key), dict):
+            differences[key] = _differences(value, defaults[key])
+        else:
+            differences[key] = value
+    return differences

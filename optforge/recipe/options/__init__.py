@@ -1,1 +1,4 @@
-"""One file for each group of a recipe: what is known of it without torch."""
+"""One file for each group of a recipe, with all that can be known of the group without torch.
+
+option.py has their base class. The code that applies a group to a model is in techniques/ and parallel/.
+"""

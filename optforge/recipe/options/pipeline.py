@@ -1,28 +1,51 @@
-"""The pipeline group, and the arithmetic of its schedules."""
+"""The pipeline group, and the arithmetic of its schedules.
 
+A pipeline splits a model's layers into chunks, and gives each stage (a rank) one or more of them. With `stages=2` and
+`chunks=2` the model is split into four, and each of the two ranks holds two chunks.
+"""
+
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, Literal, Self
+from typing import Literal, Self
 
-from optforge.recipe.options.option import Fact, Machine, Option, PlanScope
+from optforge.recipe.options.option import Fact, Machine, Option, ParentRecipe, PlanScope
 from optforge.recipe.schema import Count, Positive
+
+_MOST_STAGES_PLANNED = 16
 
 
 @dataclass(frozen=True)
 class Pipeline(Option):
+    """Pipeline parallelism.
+
+    Attributes:
+        name: The schedule, or `none`.
+        stages: The number of ranks along the pipeline.
+        chunks: The number of chunks of the model on each rank. None becomes 2 for `interleaved`, and 1 for the others.
+        split_points: The module that begins each chunk but the first. If it is empty, the chunks are balanced.
+        memory_limit_mb: The memory that the balancing keeps each stage under.
+        max_in_flight: For `gpipe`, the most micro-batches whose activations are kept at once.
+        send_dtype: `bf16` halves the bytes that are sent between stages.
+    """
+
     name: Literal["none", "gpipe", "1f1b", "interleaved", "zero_bubble"] = "none"
     stages: Count = 2
-    chunks: Count | None = None  # unset is 2 for interleaved, and else 1
+    chunks: Count | None = None
     split_points: tuple[str, ...] = ()
     memory_limit_mb: Positive | None = None
     max_in_flight: Count | None = None
     send_dtype: Literal["bf16"] | None = None
 
     is_traced = False
-    in_waves = Fact("gpipe")  # all forward passes, and then all backward passes
+
+    # The schedule runs all forward passes of a wave of micro-batches, and then all backward passes.
+    in_waves = Fact("gpipe")
     interleaves = Fact("interleaved")
-    splits_backward = Fact("zero_bubble")  # into the inputs' gradients and, later, the weights'
-    takes_chunks = Fact("interleaved", "zero_bubble")  # more than one on each rank
+    # The backward pass computes the inputs' gradients first, and the weights' gradients later.
+    splits_backward = Fact("zero_bubble")
+    # A rank may hold more than one chunk.
+    takes_chunks = Fact("interleaved", "zero_bubble")
 
     def __post_init__(self) -> None:
         if self.chunks is None:
@@ -30,37 +53,54 @@ class Pipeline(Option):
 
     @property
     def depth(self) -> int:
-        """The stages, or 1 with no pipeline."""
+        """The number of stages, or 1 with no pipeline."""
         return self.stages if self.is_on else 1
 
     @property
     def all_chunks(self) -> int:
+        """The number of chunks on all stages together."""
         return self.stages * (self.chunks or 1)
 
-    pieces = all_chunks  # its released name
-
     def padded_count(self, count: int) -> int:
-        """The fewest micro-batches, `count` or more, that the schedule can run."""
-        count = count if self.in_waves else max(count, self.stages)
-        while self.takes_chunks and count % (count // self.stages):
-            count += 1
+        """Returns the fewest micro-batches, `count` or more, that the schedule can run."""
+        if not self.in_waves:
+            count = max(count, self.stages)
+        if self.takes_chunks:
+            # torch runs these schedules in `count // stages` rounds, which have to be of equal size.
+            while count % (count // self.stages):
+                count += 1
         return count
 
     def in_flight(self, chunk: int, micro_batches: int) -> int:
-        """The most micro-batches whose activations a chunk keeps at once."""
-        limits = {"gpipe": self.max_in_flight or micro_batches, "1f1b": self.stages - chunk}
-        return min(micro_batches, limits.get(self.name, 2 * self.stages - 1 if self.interleaves else self.stages))
+        """Returns the most micro-batches whose activations the chunk with this index keeps at once."""
+        if self.name == "gpipe":
+            limit = self.max_in_flight or micro_batches
+        elif self.name == "1f1b":
+            limit = self.stages - chunk
+        elif self.name == "interleaved":
+            limit = 2 * self.stages - 1
+        else:
+            limit = self.stages
+        return min(micro_batches, limit)
 
     def ideal_bubble(self, micro_batches: int) -> float:
-        """The idle share with equal stages, free sends, and a backward pass of twice the forward."""
-        waves = -(-micro_batches // (self.max_in_flight or micro_batches))
-        idle = waves * (self.stages - 1) / (3 if self.splits_backward else 1)
-        return idle / (micro_batches * (self.chunks or 1) + idle)
+        """Returns the share of a step in which a stage is idle, in the ideal case.
 
-    def refusals(self, recipe: Any) -> Iterator[str]:
+        That case has equal stages, sends that cost nothing, and a backward pass that takes twice as long as the
+        forward. Four stages and 12 micro-batches under 1f1b give 3 / (12 + 3).
+        """
+        waves = math.ceil(micro_batches / (self.max_in_flight or micro_batches))
+        # Both times are in units of one chunk's forward and backward pass of one micro-batch.
+        busy = micro_batches * (self.chunks or 1)
+        idle: float = waves * (self.stages - 1)
+        if self.splits_backward:
+            idle /= 3
+        return idle / (busy + idle)
+
+    def refusals(self, recipe: ParentRecipe) -> Iterator[str]:
         if not self.is_on:
             return
-        own = f"pipeline={self.name}"
+        setting = f"pipeline={self.name}"
         if self.stages < 2:
             yield "A pipeline has two or more stages. Use pipeline.stages=2 or pipeline=none."
         if recipe.sharding.name not in ("none", "ddp", "grad_op", "full"):
@@ -75,21 +115,31 @@ class Pipeline(Option):
         if recipe.compile_mode.is_on and not recipe.compile_mode.by_block:
             yield "No rank of a pipeline runs the whole model. Use compile_mode.scope=block."
         if not self.takes_chunks and self.chunks != 1:
-            yield f"{own} holds one chunk on each rank. Use pipeline=interleaved, or pipeline.chunks=1."
+            yield f"{setting} holds one chunk on each rank. Use pipeline=interleaved, or pipeline.chunks=1."
         if self.interleaves and self.chunks == 1:
-            yield f"{own} with one chunk has nothing to interleave. Use pipeline.chunks=2, or pipeline=1f1b."
+            yield f"{setting} with one chunk has nothing to interleave. Use pipeline.chunks=2, or pipeline=1f1b."
         if self.max_in_flight and not self.in_waves:
-            yield f"pipeline.max_in_flight caps pipeline=gpipe; {own} has its own limit. Drop it."
-        if self.split_points and len(self.split_points) != (count := self.all_chunks) - 1:
-            yield f"pipeline.split_points has to cut the model into {count} pieces, so it names one module fewer."
+            yield f"pipeline.max_in_flight caps pipeline=gpipe; {setting} has its own limit. Drop it."
+        if self.split_points and len(self.split_points) != self.all_chunks - 1:
+            yield (
+                f"pipeline.split_points has to cut the model into {self.all_chunks} pieces, "
+                "so it names one module fewer."
+            )
 
     @classmethod
     def plan_options(cls, scope: PlanScope) -> list[Self]:
-        """gpipe is never faster or smaller than 1f1b."""
-        schedules = ["1f1b"] if scope.is_survey else ["1f1b", "interleaved", "zero_bubble"]
-        names: Any = [] if scope.keeps_split else schedules
-        return [cls(), *(cls(name, stages) for stages in range(2, 17) if scope.ranks % stages == 0 for name in names)]
+        """Leaves out gpipe, which is never faster or smaller than 1f1b."""
+        options = [cls()]
+        if scope.keeps_split:
+            return options  # A pipeline splits the batch into micro-batches.
+        for stages in range(2, _MOST_STAGES_PLANNED + 1):
+            if scope.ranks % stages:
+                continue
+            options.append(cls("1f1b", stages))
+            if not scope.is_survey:
+                options += [cls("interleaved", stages), cls("zero_bubble", stages)]
+        return options
 
-    def unchecked(self, recipe: Any, machine: Machine, ranks: int) -> Iterator[str]:
+    def unchecked(self, recipe: ParentRecipe, machine: Machine, ranks: int) -> Iterator[str]:
         if machine.cuda and (self.in_waves or self.splits_backward):
             yield f"pipeline={self.name} on GPUs"
