@@ -1,1 +1,1 @@
-"""Devices, process groups, clocks, memory readings and torch's private APIs."""
+"""What the other layers run on: devices, ranks, their launcher, clocks, memory and torch's private APIs."""

@@ -3,52 +3,67 @@
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 
+class _Lap(NamedTuple):
+    """Each end is a CUDA event on a GPU, and a `time.perf_counter()` on a CPU."""
+
+    start: Any
+    end: Any
+
+
 class Stopwatch:
+    """Times laps of work on a device. On a GPU, `start` and `stop` only record events in the current stream."""
+
     def __init__(self, device: torch.device) -> None:
-        self._cuda = device.type == "cuda"
-        self._laps: list[tuple[Any, Any]] = []
+        self._on_gpu = device.type == "cuda"
+        self._laps: list[_Lap] = []
 
     def start(self) -> None:
-        self._started = self._mark()
+        """Begins a lap."""
+        self._started = self._now()
 
     def stop(self) -> None:
-        self._laps.append((self._started, self._mark()))
+        """Ends the lap that `start` began."""
+        self._laps.append(_Lap(self._started, self._now()))
 
     def has_finished(self) -> bool:
-        """Whether reading would not wait."""
-        return not self._cuda or self._laps[-1][1].query()
+        """Returns whether the device has finished the last lap, so that reading the times would not wait."""
+        return not self._on_gpu or self._laps[-1].end.query()
 
     def read_ms(self) -> list[float]:
-        """The laps since the last reading."""
-        laps, self._laps = self._laps, []
-        if not self._cuda:
-            return [(end - start) * 1e3 for start, end in laps]
-        if laps:
-            laps[-1][1].synchronize()
-        return [start.elapsed_time(end) for start, end in laps]
+        """Returns the length of each lap, and forgets those laps. It waits for the last one."""
+        laps = self._laps
+        self._laps = []
+        if laps and self._on_gpu:
+            laps[-1].end.synchronize()
+        return [self._ms_between(lap.start, lap.end) for lap in laps]
 
     def spans_ms(self) -> list[tuple[float, float]]:
-        """When each lap began and ended, from the start of the first."""
-        origin = self._laps[0][0]
-        if not self._cuda:
-            return [((start - origin) * 1e3, (end - origin) * 1e3) for start, end in self._laps]
-        self._laps[-1][1].synchronize()
-        return [(origin.elapsed_time(start), origin.elapsed_time(end)) for start, end in self._laps]
+        """Returns when each lap began and ended, counted from the start of the first. It waits for the last one."""
+        origin = self._laps[0].start
+        if self._on_gpu:
+            self._laps[-1].end.synchronize()
+        return [(self._ms_between(origin, lap.start), self._ms_between(origin, lap.end)) for lap in self._laps]
 
-    def _mark(self) -> Any:
-        if not self._cuda:
+    def _now(self) -> Any:
+        if not self._on_gpu:
             return time.perf_counter()
         event = torch.cuda.Event(enable_timing=True)
         event.record()
         return event
 
+    def _ms_between(self, start: Any, end: Any) -> float:
+        if self._on_gpu:
+            return start.elapsed_time(end)
+        return (end - start) * 1e3
+
 
 def time_ms(function: Callable[[], object], device: torch.device, repeats: int) -> list[float]:
+    """Calls `function` `repeats` times, with no warm-up, and returns the time that the device took for each call."""
     watch = Stopwatch(device)
     for _ in range(repeats):
         watch.start()
@@ -58,7 +73,7 @@ def time_ms(function: Callable[[], object], device: torch.device, repeats: int) 
 
 
 def median_and_spread(values: Sequence[float]) -> tuple[float, float]:
-    """The spread is the interquartile range."""
+    """Returns the median and the interquartile range."""
     if len(values) < 2:
         return values[0], 0.0
     low, median, high = statistics.quantiles(values, n=4, method="inclusive")

@@ -13,13 +13,17 @@ import torch
 
 from optforge.errors import first_line
 
-# By what torch itself uses, so that ATEN_CPU_CAPABILITY limits these kernels too.
+# The compiler's flags for each instruction set that torch reports. So ATEN_CPU_CAPABILITY limits these kernels too.
 _INSTRUCTIONS = {"AVX2": ("-mavx2", "-mfma"), "AVX512": ("-mavx512f", "-mfma")}
 
 
 @functools.cache
 def build(source: Path) -> ctypes.CDLL | None:
-    """None on other CPUs, or without a compiler. It takes a second or two, so nothing is kept on the disk."""
+    """Compiles `source` and loads it as a shared library, once in each process.
+
+    It returns None on a CPU without AVX2, without a compiler, or, with a warning, if the build fails. A build takes
+    only a second or two, so nothing is kept on the disk.
+    """
     instructions = _INSTRUCTIONS.get(torch.backends.cpu.get_cpu_capability())
     compiler = shutil.which(os.environ.get("CXX", "g++"))
     if not (instructions and compiler):

@@ -1,4 +1,9 @@
-"""Memory readings that mean the same on a CPU and a GPU: the bytes held by live tensors."""
+"""Memory readings that mean the same on a CPU and a GPU: the bytes held by live tensors.
+
+CUDA's allocator counts these bytes itself. The CPU's keeps no total, so there the live storages are found through the
+garbage collector when a block begins, and the profiler's record of allocations and frees is then replayed on top of
+them. With 100 bytes live at the start, the changes +400, +50, -400 give a peak of 550.
+"""
 
 import bisect
 import gc
@@ -16,11 +21,19 @@ import torch
 from optforge.runtime import private
 from optforge.runtime.devices import pick_device
 
-without_values: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()  # address space that holds no memory
+# The storages of the estimator's weightless tensors. They take address space but hold no memory, and are not counted.
+without_values: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
 
 class MemoryReading:
-    """The peaks are set when the `track_memory` block ends. The properties read the present."""
+    """What `track_memory` yields. The two peaks are 0 until its block ends; the properties read the present.
+
+    Attributes:
+        device: The device that is measured.
+        peak_bytes: The most bytes that live tensors held at once during the block, with those that existed before it.
+        peak_reserved_bytes: On a GPU, the most that torch's caching allocator held during the block. On a CPU, the peak
+            resident size of the process since it started.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -29,28 +42,47 @@ class MemoryReading:
 
     @property
     def allocated_bytes(self) -> int:
+        """The bytes that live tensors hold now. On a CPU, reading it runs a garbage collection."""
         if self.device.type == "cuda":
             return torch.cuda.memory_allocated(self.device)
         return sum(_live_cpu_storages().values())
 
     @property
     def reserved_bytes(self) -> int:
+        """The bytes that torch's caching allocator holds now, or on a CPU the resident size of the process."""
         if self.device.type == "cuda":
             return torch.cuda.memory_reserved(self.device)
         return psutil.Process().memory_info().rss
 
     @property
     def free_bytes(self) -> int:
+        """The bytes that the GPU's driver, or the operating system, can still give to any process."""
         if self.device.type == "cuda":
-            return torch.cuda.mem_get_info(self.device)[0]
+            free, _total = torch.cuda.mem_get_info(self.device)
+            return free
         return psutil.virtual_memory().available
 
 
 @contextmanager
 def track_memory(device: str | torch.device | None = None) -> Iterator[MemoryReading]:
-    """Measure the peak of live tensor bytes over a block, counting the tensors that were there before it.
+    """Measures the peak of the bytes that live tensors hold during a `with` block, on a GPU or a CPU.
 
-    On a CPU this runs the torch profiler, so it slows the block a little and cannot be nested in another profile.
+        with optforge.track_memory() as memory:
+            run.step(inputs, target)
+        print(memory.peak_bytes)
+
+    Tensors that existed before the block count too. On a GPU it resets torch's peak statistics for that device. On a
+    CPU it runs the torch profiler, so it slows the block a little and cannot be nested in another profile.
+
+    Args:
+        device: The device to measure: "cpu", "cuda", "cuda:N" or a `torch.device`. None or "auto" is this rank's GPU if
+            there is one, and else the CPU.
+
+    Yields:
+        A `MemoryReading`. Its peaks are set when the block ends, even if that is by an exception.
+
+    Raises:
+        RecipeError: If this machine has no such device.
     """
     reading = MemoryReading(pick_device(device))
     if reading.device.type == "cuda":
@@ -61,54 +93,77 @@ def track_memory(device: str | torch.device | None = None) -> Iterator[MemoryRea
             reading.peak_bytes = torch.cuda.memory_stats(reading.device).get("active_bytes.all.peak", 0)
             reading.peak_reserved_bytes = torch.cuda.max_memory_reserved(reading.device)
         return
-    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler would announce itself
-    before = _live_cpu_storages()
+
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # The profiler would otherwise announce itself.
+    live_before = _live_cpu_storages()
     profile = torch.autograd.profiler.profile(profile_memory=True, use_kineto=True)
     try:
         with profile:
             yield reading
     finally:
-        reading.peak_bytes = _peak(before, private.cpu_allocations(profile))
+        reading.peak_bytes = _replayed_peak(live_before, private.cpu_allocations(profile))
         reading.peak_reserved_bytes = peak_rss_bytes()
 
 
 def is_out_of_memory(error: BaseException) -> bool:
+    """Returns whether `error` says that a GPU or the host ran out of memory."""
+    # torch's CPU allocator raises a plain RuntimeError.
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error)
 
 
 def peak_rss_bytes() -> int:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    """Returns the peak resident size of this process since it started."""
+    unit = 1 if sys.platform == "darwin" else 1024  # macOS counts bytes, and Linux KiB.
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
 
-def _peak(live: dict[int, int], changes: list[tuple[int, int]]) -> int:
-    """The profiler misses frees of older blocks and frees on gloo's threads. Such a block ends when it is reused."""
-    addresses = sorted(live)
-    peak = total = sum(live.values())
+def _replayed_peak(sizes: dict[int, int], changes: list[tuple[int, int]]) -> int:
+    """Returns the peak of the live bytes over a sequence of allocations and frees.
+
+    The profiler misses the frees of blocks that are older than the profile, and frees on gloo's threads. So any block
+    is taken to have ended when another one overlaps its addresses.
+
+    Args:
+        sizes: The size of each block that is live at the start, by its address. It is changed in place.
+        changes: The address and the size of each allocation (positive) and each free (negative), in order.
+    """
+    addresses = sorted(sizes)
+    total = sum(sizes.values())
+    peak = total
     for address, size in changes:
+        # The live blocks that overlap this one are addresses[first:last].
         first = bisect.bisect_left(addresses, address)
-        if first and addresses[first - 1] + live[addresses[first - 1]] > address:
-            first -= 1
+        if first > 0:
+            previous = addresses[first - 1]
+            if previous + sizes[previous] > address:
+                first -= 1
         last = bisect.bisect_left(addresses, address + abs(size))
-        total -= sum(live.pop(gone) for gone in addresses[first:last])
-        addresses[first:last] = [address] if size > 0 else []
+        for ended in addresses[first:last]:
+            total -= sizes.pop(ended)
+        del addresses[first:last]
+
         if size > 0:
-            live[address] = size
+            addresses.insert(first, address)
+            sizes[address] = size
             total += size
             peak = max(peak, total)
     return peak
 
 
 def _live_cpu_storages() -> dict[int, int]:
-    """The CPU allocator keeps no total, so find the address and size of the storages that Python can reach."""
+    """Returns the size of each CPU storage that Python can reach, by its address."""
     gc.collect()
-    sizes = {}
     tensors = [item for item in gc.get_objects() if type(item) in (torch.Tensor, torch.nn.Parameter)]
+    sizes = {}
     with warnings.catch_warnings(action="ignore"):
-        for tensor in tensors + [item.grad for item in tensors if item.is_leaf and type(item.grad) is torch.Tensor]:
-            if tensor.device.type == "cpu" and tensor.layout == torch.strided:
-                try:
-                    storage = tensor.untyped_storage()
-                    sizes[storage.data_ptr()] = 0 if storage in without_values else storage.nbytes()
-                except RuntimeError:  # a tracing tensor has no storage
-                    continue
+        # A gradient has no Python object, and so is unknown to the collector, until something reads it.
+        gradients = [tensor.grad for tensor in tensors if tensor.is_leaf and type(tensor.grad) is torch.Tensor]
+        for tensor in tensors + gradients:
+            if tensor.device.type != "cpu" or tensor.layout != torch.strided:
+                continue
+            try:
+                storage = tensor.untyped_storage()
+                sizes[storage.data_ptr()] = 0 if storage in without_values else storage.nbytes()
+            except RuntimeError:  # A tensor that is being traced has no storage.
+                continue
     return {address: size for address, size in sizes.items() if address and size}

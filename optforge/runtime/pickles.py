@@ -5,7 +5,7 @@ process, and each process would also open a CUDA context of several hundred MB t
 
 torch pickles a tensor's memory as a call of the private `torch.storage._load_from_bytes`, which has no `map_location`.
 The unpickler here puts a function that has one in its place. Everything else is pickle's own work, so parameters,
-views and tied weights come back as they were. tests/runtime/test_world.py holds that name.
+views and tied weights come back as they were. tests/runtime/test_world.py fails if torch renames that function.
 """
 
 import functools
@@ -17,7 +17,7 @@ import torch
 
 
 def unpickle(data: bytes, device: torch.device) -> Any:
-    """Tensors that were on any GPU arrive on `device`, and those that were on the host stay there."""
+    """Loads a pickle. Tensors that were on any GPU arrive on `device`, and those that were on the host stay there."""
     return _Unpickler(data, device).load()
 
 

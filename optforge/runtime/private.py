@@ -1,5 +1,14 @@
-"""The private torch APIs, apart from autograd's graph. Each has a test, most in tests/runtime/test_private_apis.py."""
+"""The one place where optforge calls torch's private APIs.
 
+A new torch may rename any of them. Each function says which API it wraps and why no public one does the job, so that
+whoever upgrades torch knows what to look for, and when a wrapper can go. Most have a test of their own in
+tests/runtime/test_private_apis.py.
+
+A few other files named `private*.py` hold the private APIs of one subject, such as attention kernels, autograd's saved
+tensors or DeepSpeed.
+"""
+
+import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from datetime import timedelta
@@ -8,85 +17,228 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+# torch documents dispatch modes, but exports their base class only from this private module.
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
-READS_VERSION = Tensor._version.__get__  # type: ignore[attr-defined]  # as a tensor subclass sees `version`
-CHOOSES_HUB_KERNELS = "_use_kernels"  # of a transformers model; its public setter would also swap the layers
-_UNUSED_TAG = 2**20
-SPARE_KEY = "AutocastPrivateUse1"  # comes before the CPU's autocast, and belongs to no device that optforge runs on
+# The function that a tensor subclass's `__torch_function__` is given when `version` reads the tensor.
+READS_VERSION = Tensor._version.__get__  # type: ignore[attr-defined]
+# The attribute that makes a `transformers` model choose kernels from the hub. Its public setter also swaps the layers.
+CHOOSES_HUB_KERNELS = "_use_kernels"
+# A dispatch key that comes before the CPU's autocast, and belongs to no device that optforge runs on.
+SPARE_KEY = "AutocastPrivateUse1"
+
+_UNUSED_TAG = 2**20  # No rank ever sends a message with this tag.
+
+Hook = Callable[..., Any]
+
+
+# Lists of tensors. The `torch._foreach_*` operators handle a list in a few kernels, and have no public names. The
+# public way is a Python loop, with a kernel launch for each tensor.
 
 
 def norms(tensors: Sequence[Tensor]) -> list[Tensor]:
-    """The 2-norm of each tensor, summed in at least fp32."""
-    wide = torch.float32 if all(tensor.dtype.itemsize < 4 for tensor in tensors) else None
-    return list(torch._foreach_norm(list(tensors), 2, dtype=wide))
+    """Returns the 2-norm of each tensor, summed in at least fp32.
+
+    It wraps `torch._foreach_norm`. The public `get_total_norm` returns only the total, in the tensors' own dtype.
+    """
+    all_are_half = all(tensor.dtype.itemsize < 4 for tensor in tensors)
+    return list(torch._foreach_norm(list(tensors), 2, dtype=torch.float32 if all_are_half else None))
+
+
+def largest_sizes(tensors: Sequence[Tensor]) -> Tensor:
+    """Returns the largest absolute value (amax) of each tensor, by `torch._foreach_norm` in place of a loop."""
+    return torch.stack(torch._foreach_norm(list(tensors), float("inf")))
 
 
 def scale_(tensors: Sequence[Tensor], factor: Tensor) -> None:
+    """Multiplies each tensor by `factor` in place, by `torch._foreach_mul_` in place of a loop."""
     torch._foreach_mul_(list(tensors), factor)
 
 
 def copy_each_(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    """Copies each source into its target, by `torch._foreach_copy_` in place of a loop."""
     torch._foreach_copy_(list(targets), list(sources))
 
 
 def decay_and_add_(weights: Sequence[Tensor], factor: float, directions: Sequence[Tensor], rate: float) -> None:
+    """Sets each weight to `factor * weight + rate * direction`, by `torch._foreach_mul_` and `_foreach_add_`."""
     if factor != 1:
         torch._foreach_mul_(list(weights), factor)
     torch._foreach_add_(list(weights), list(directions), alpha=rate)
 
 
+# Single tensors.
+
+
 def version(tensor: Tensor) -> int:
-    """Goes up when the tensor is changed in place."""
+    """Returns `Tensor._version`, which goes up with each change in place. Nothing public shows such a change."""
     return tensor._version
 
 
-def gradient_hooks(parameter: Tensor) -> list[Callable[..., Any]]:
+def is_view(tensor: Tensor) -> bool:
+    """Returns whether autograd treats `tensor` as a view. Only `Tensor._base` says so."""
+    return tensor._base is not None
+
+
+def sparse_values(tensor: Tensor) -> Tensor:
+    """Returns the stored values of a sparse tensor, sharing its memory.
+
+    It wraps `Tensor._values`. The public `values` refuses a tensor that is not coalesced, and coalescing makes a copy.
+    """
+    return tensor._values()
+
+
+# Hooks. torch has public functions to register a hook, and none to list the hooks or to remove one without its handle.
+
+
+def gradient_hooks(parameter: Tensor) -> list[Hook]:
+    """Returns the hooks from `register_hook`, which only `Tensor._backward_hooks` lists."""
     return list((parameter._backward_hooks or {}).values())
 
 
 def reattach_gradient_hooks(parameter: Tensor) -> None:
-    """After swap_tensors the hooks are still listed, but no longer called."""
+    """Makes autograd call a parameter's hooks again after `torch.utils.swap_tensors`.
+
+    The swap leaves them listed in `Tensor._backward_hooks`, but no longer called. That attribute's setter registers
+    them anew and keeps the user's handles valid, which `register_hook` would not.
+    """
     if parameter._backward_hooks:
         parameter._backward_hooks = parameter._backward_hooks
 
 
+def call_gradient_hooks_only_with_gradients(parameter: Tensor) -> None:
+    """Wraps each hook in `Tensor._backward_hooks`, so that it is skipped if the gradient is None.
+
+    Autograd calls the hooks with None if a node lists the parameter as an input and gives it no gradient. No public API
+    replaces a hook that the user has registered.
+    """
+    hooks: Any = parameter._backward_hooks or {}
+    for key, hook in hooks.items():
+        hooks[key] = _skipping_none(hook)
+
+
+def _skipping_none(hook: Hook) -> Hook:
+    def guarded(gradient: Tensor | None) -> Any:
+        return None if gradient is None else hook(gradient)
+
+    return guarded
+
+
 def has_post_accumulate_hooks(parameter: Tensor) -> bool:
+    """Returns whether a parameter has such hooks, which only `Tensor._post_accumulate_grad_hooks` lists."""
     return bool(parameter._post_accumulate_grad_hooks)
 
 
-def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:
+def forward_hooks(module: nn.Module) -> list[Hook]:
+    """Returns a module's own forward hooks and pre-hooks, which only `_forward_hooks` and `_forward_pre_hooks` list."""
     return [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
 
 
 def has_forward_hooks(module: nn.Module) -> bool:
+    """Returns whether `forward_hooks` finds any."""
     return bool(forward_hooks(module))
 
 
+def drop_forward_hooks(module: nn.Module) -> None:
+    """Empties `_forward_hooks` and `_forward_pre_hooks`. The public way needs the handles, which a copy lacks."""
+    module._forward_hooks.clear()
+    module._forward_pre_hooks.clear()
+
+
+def hooks_that_see_tensors(modules: Iterable[nn.Module]) -> Iterator[Hook]:
+    """Yields the global forward and backward hooks, and those of `modules`, from the private tables that list them."""
+    registry = torch.nn.modules.module
+    yield from registry._global_forward_hooks.values()
+    yield from registry._global_forward_pre_hooks.values()
+    yield from registry._global_backward_hooks.values()
+    for module in modules:
+        tables = (module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks)
+        for table in tables:
+            if table:
+                yield from table.values()
+
+
 def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    """Returns whether an optimizer has hooks around `step`, which only its `_optimizer_step_*_hooks` list."""
     return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
 
 
+def copy_without_hooks(optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
+    """Returns a shallow copy whose `step` neither the user's hooks nor a scheduler's wrapper of `step` can see.
+
+    It replaces the `_optimizer_step_*_hooks` tables. `copy.copy` will not do: it keeps only the defaults, the state and
+    the groups, and so loses any other attribute of a subclass.
+    """
+    clone = object.__new__(type(optimizer))
+    vars(clone).update({key: value for key, value in vars(optimizer).items() if key != "step"})
+    vars(clone).update(_optimizer_step_pre_hooks={}, _optimizer_step_post_hooks={})
+    return clone
+
+
+# Modules.
+
+
 def stored_buffers(module: nn.Module) -> list[tuple[nn.Module, str]]:
-    """Owner and name of each buffer that is in the state dict."""
-    slots = ((owner, name) for owner in module.modules() for name, _ in owner.named_buffers(recurse=False))
-    return [(owner, name) for owner, name in slots if name not in owner._non_persistent_buffers_set]
+    """Returns the owner and the name of each persistent buffer, which is one that the state dict has.
+
+    It reads `Module._non_persistent_buffers_set`. The public way is to build a state dict, which runs hooks.
+    """
+    found = []
+    for owner in module.modules():
+        for name, _ in owner.named_buffers(recurse=False):
+            if name not in owner._non_persistent_buffers_set:
+                found.append((owner, name))
+    return found
+
+
+def set_parameter(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
+    """Writes to `Module._parameters`. The public `register_parameter` runs the hooks that model loaders install."""
+    module._parameters[name] = parameter
+
+
+@contextmanager
+def without_last_children(holder: nn.Module, count: int) -> Iterator[None]:
+    """Hides the last `count` children of a module within the block.
+
+    It swaps `Module._modules`. Lists, dicts and plain modules have no common public way to take children out and put
+    them back in order.
+    """
+    children = holder._modules
+    holder._modules = dict(list(children.items())[:-count])
+    try:
+        yield
+    finally:
+        holder._modules = children
+
+
+# Autograd.
 
 
 def cast_source(tensor: Tensor) -> Tensor | None:
-    """The parameter that `tensor` is a cast of, or a view of a cast of."""
-    node = (tensor if tensor._base is None else tensor._base).grad_fn
+    """Returns the parameter that `tensor` is a cast of, or a view of a cast of, and None for any other tensor.
+
+    It reads `Tensor._base`, the name of the cast's node, and the undocumented `variable` of the node that accumulates a
+    leaf's gradient. Autocast has no public way to ask where a copy came from.
+    """
+    base = tensor if tensor._base is None else tensor._base
+    node = base.grad_fn
     if node is None or node.name() != "ToCopyBackward0":
         return None
-    return getattr(node.next_functions[0][0], "variable", None)
+    input_node, _ = node.next_functions[0]
+    return getattr(input_node, "variable", None)
 
 
 def parameter_uses(tensor: Tensor, since: int = 0) -> Iterator[tuple[str, Tensor]]:
-    """Each parameter that `tensor` was computed from, with the name of the autograd node that read it.
+    """Yields the name of an autograd node and a parameter that it read, for each such pair that `tensor` came from.
 
-    The search stops at nodes with numbers below `since`.
+    The search stops at nodes that were made before `next_node_number` returned `since`. It reads `Node._sequence_nr`
+    and the undocumented `variable` of a leaf's node. The public way to find a tensor's leaves is to run a backward
+    pass.
     """
-    pending, seen = [tensor.grad_fn] if tensor.grad_fn else [], set()
+    pending = [tensor.grad_fn] if tensor.grad_fn else []
+    seen = set()
     while pending:
         node = pending.pop()
         if node._sequence_nr() < since:
@@ -99,71 +251,229 @@ def parameter_uses(tensor: Tensor, since: int = 0) -> Iterator[tuple[str, Tensor
                 pending.append(child)
 
 
+def next_node_number() -> int:
+    """Returns the number that this thread's next autograd node will get.
+
+    It wraps `torch.autograd._get_sequence_nr`. Nothing public tells in which order the nodes were made.
+    """
+    return torch.autograd._get_sequence_nr()
+
+
+def running_node_number() -> int | None:
+    """Returns the number of the autograd node that is running, or None outside a backward pass.
+
+    It wraps `torch._C._current_autograd_node`. The public way would be a hook on every node of the graph.
+    """
+    node = torch._C._current_autograd_node()
+    return None if node is None else node._sequence_nr()
+
+
+def accumulates_gradients() -> bool:
+    """Returns whether the running backward pass fills every `.grad`, as `backward()` does and `autograd.grad` does not.
+
+    It wraps `torch.autograd._is_checkpoint_valid`. A hook is told nothing public about the call that runs it.
+    """
+    return torch.autograd._is_checkpoint_valid()
+
+
+# Operators, as a dispatch mode is given them. `OpOverload._schema` is the only description of their arguments and
+# results.
+
+
 def named_arguments(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
-    return {argument.name: value for argument, value in zip(operator._schema.arguments, args, strict=False)} | kwargs
+    """Returns the arguments of a call by their names in the operator's `_schema`."""
+    positional = {argument.name: value for argument, value in zip(operator._schema.arguments, args, strict=False)}
+    return positional | kwargs
 
 
 def written_arguments(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
-    """The arguments that an operator changes in place."""
+    """Returns the arguments of a call that the operator changes in place, according to its `_schema`."""
     if not operator._schema.is_mutable:
         return []
     values = named_arguments(operator, args, kwargs)
-    return [values.get(a.name) for a in operator._schema.arguments if a.alias_info and a.alias_info.is_write]
+    return [values.get(argument.name) for argument in operator._schema.arguments if _is_written(argument)]
+
+
+def returns_its_arguments(operator: Any) -> bool:
+    """Returns whether the operator's `_schema` says that it works in place and makes no tensor of its own."""
+    schema = operator._schema
+    return schema.is_mutable and all(_is_written(result) for result in schema.returns)
+
+
+def returns_anything(operator: Any) -> bool:
+    """Returns whether the operator's `_schema` has a result. That of `_foreach_add_` has none."""
+    return bool(operator._schema.returns)
+
+
+def returns_several(operator: Any) -> bool:
+    """Returns whether the operator's `_schema` has a tuple of results."""
+    return len(operator._schema.returns) > 1
+
+
+def _is_written(argument: Any) -> bool:
+    return bool(argument.alias_info and argument.alias_info.is_write)
+
+
+# The dispatcher, modes and fake tensors.
 
 
 def plain_tensor_functions() -> AbstractContextManager[Any]:
-    """Treats tensor subclasses as plain tensors."""
+    """Returns a context in which torch's functions treat tensor subclasses as plain tensors.
+
+    It wraps `torch._C.DisableTorchFunctionSubclass`, which `Tensor.__torch_function__` itself uses. That public method
+    would also turn each result into the subclass.
+    """
     return torch._C.DisableTorchFunctionSubclass()
 
 
-def fake_tensor_mode() -> Any:
+def add_function_mode(mode: TorchFunctionMode) -> None:
+    """Enters a mode by `torch._C._push_on_torch_function_stack`.
+
+    It is for a mode that ends in another call than the one in which it begins, so that no `with` block can hold it.
+    """
+    torch._C._push_on_torch_function_stack(mode)
+
+
+def remove_function_mode(mode: TorchFunctionMode) -> None:
+    """Takes a mode off the stack of function modes, wherever it is, by `torch._C._pop_torch_function_stack`.
+
+    The public `__exit__` pops the top of the stack, and the user's code may have entered modes of its own since.
+    """
+    modes = [torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())]
+    for other in reversed(modes):
+        if other is not mode:
+            torch._C._push_on_torch_function_stack(other)
+
+
+def without_cpu_autocast() -> AbstractContextManager[Any]:
+    """Returns a context in which operators skip the CPU's autocast, by `torch._C._ExcludeDispatchKeyGuard`.
+
+    It runs around each traced operator. The public `autocast(enabled=False)` would also save and restore autocast's
+    dtype, cache setting and nesting count each time.
+    """
+    return torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU))
+
+
+def spare_dispatch_key(on: bool) -> AbstractContextManager[Any]:
+    """Returns a context that sends this thread's operators through the kernels of `SPARE_KEY`, or past them.
+
+    It wraps `torch._C._ForceDispatchKeyGuard`. `torch.library` can register a kernel for any key, but nothing public
+    turns a key on for one thread.
+    """
+    key = torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, SPARE_KEY))
+    included = torch._C._dispatch_tls_local_include_set()
+    excluded = torch._C._dispatch_tls_local_exclude_set()
+    excluded = excluded - key if on else excluded | key
+    return torch._C._ForceDispatchKeyGuard(included | key, excluded)
+
+
+def unregister(library: torch.library.Library) -> None:
+    """Removes a library's kernels now, by `Library._destroy`. The public way is to wait until it is collected."""
+    library._destroy()
+
+
+def fake_tensor_mode() -> TorchDispatchMode:
+    """Returns a mode in which tensors have shapes and dtypes but no memory. It accepts real tensors as inputs too.
+
+    `FakeTensorMode` is exported only from `torch._subclasses`. The public meta device would not choose the CPU's
+    kernels.
+    """
     from torch._subclasses.fake_tensor import FakeTensorMode
 
     return FakeTensorMode(allow_non_fake_inputs=True)
 
 
+def value_dependent_errors() -> tuple[type[Exception], ...]:
+    """Returns what fake tensors raise when a result's shape or value depends on the values that they lack.
+
+    These classes are exported only from `torch._subclasses`.
+    """
+    from torch._subclasses import fake_tensor
+
+    return fake_tensor.DynamicOutputShapeException, fake_tensor.DataDependentOutputException
+
+
+# Memory.
+
+
 def cpu_allocations(profile: Any) -> list[tuple[int, int]]:
-    """Address and bytes of what an autograd profile saw taken (positive) and given back (negative), in order."""
-    found, pending = [], list(profile.kineto_results.experimental_event_tree())
+    """Returns the address and the bytes of each CPU allocation (positive) and free (negative) in a profile, in order.
+
+    `profile` is a finished `torch.autograd.profiler.profile`. This reads Kineto's `experimental_event_tree` and
+    `torch._C._profiler._EventType`, because the profiler's public events have no addresses.
+    """
+    found = []
+    pending = list(profile.kineto_results.experimental_event_tree())
     while pending:
         event = pending.pop()
         pending += event.children
         if event.tag == torch._C._profiler._EventType.Allocation and event.extra_fields.device.type == "cpu":
             found.append((event.start_time_ns, event.extra_fields.ptr, event.extra_fields.alloc_size))
-    return [(address, size) for _, address, size in sorted(found)]
+    return [(address, size) for _time, address, size in sorted(found)]
+
+
+def stop_allocating_from(pool: Any, device: torch.device) -> None:
+    """Ends the allocator's use of a CUDA graph's memory pool, by `torch._C._cuda_endAllocateToPool`.
+
+    The public `capture_end` does this too, but raises before it gets there if the capture has failed.
+    """
+    index = torch.cuda.current_device() if device.index is None else device.index
+    torch._C._cuda_endAllocateToPool(index, pool)
+
+
+# oneDNN, which torch calls mkldnn. The operators in `torch.ops.mkldnn` are the ones that Inductor generates calls to.
 
 
 def cpu_has_native(dtype: torch.dtype) -> bool:
+    """Returns whether this CPU has instructions for matmuls in `dtype`, which is bf16 or fp16.
+
+    It wraps `mkldnn._is_mkldnn_*_supported` and `torch.cpu._is_avx512_*supported`. The public `get_cpu_capability`
+    names only the width of the vectors.
+    """
     if not torch.backends.mkldnn.is_available():
         return False
-    mkldnn = torch.ops.mkldnn
-    if not (mkldnn._is_mkldnn_bf16_supported() if dtype == torch.bfloat16 else mkldnn._is_mkldnn_fp16_supported()):
+    if dtype == torch.bfloat16:
+        is_accepted = torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    else:
+        is_accepted = torch.ops.mkldnn._is_mkldnn_fp16_supported()
+    if not is_accepted:
         return False
     # oneDNN also accepts bf16 on plain AVX-512, where it emulates it.
-    emulated = torch.cpu._is_avx512_supported() and not torch.cpu._is_avx512_bf16_supported()
-    return not emulated
+    is_emulated = torch.cpu._is_avx512_supported() and not torch.cpu._is_avx512_bf16_supported()
+    return not is_emulated
 
 
 def onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Computes `F.linear` with oneDNN, by `mkldnn._linear_pointwise`. In fp32 the public function uses MKL."""
     return torch.ops.mkldnn._linear_pointwise.default(inputs, weight, bias, "none", [], "")
 
 
 def onednn_pack(weight: Tensor, rows: int) -> Tensor:
-    """The weight in the layout that oneDNN reads fastest when it multiplies `rows` rows."""
+    """Returns a copy of `weight` in the layout that oneDNN reads fastest when it multiplies `rows` rows.
+
+    It wraps `mkldnn._reorder_linear_weight`. The public `to_mkldnn` does not choose a layout for the product.
+    """
     return torch.ops.mkldnn._reorder_linear_weight(weight, rows)
 
 
 def onednn_extent(packed: Tensor) -> tuple[int, int]:
-    """The address and the bytes of a packed weight."""
+    """Returns the address and the bytes of a result of `onednn_pack`.
+
+    It wraps `mkldnn.data_ptr` and `mkldnn._nbytes`, because such a tensor has no storage that `Tensor.data_ptr` could
+    read.
+    """
     return torch.ops.mkldnn.data_ptr(packed), torch.ops.mkldnn._nbytes(packed)
 
 
-def unregister(library: torch.library.Library) -> None:
-    library._destroy()
+# The compiler. Its modules are imported inside the functions, since importing them takes seconds.
 
 
 def inductor_backend(mode: str, on_graph: Callable[[], None]) -> Callable[..., Any]:
-    """torch.compile's own back end for `mode`, which also reports each graph that it compiles."""
+    """Returns torch.compile's own back end for `mode`, which also calls `on_graph` for each graph that it compiles.
+
+    It subclasses `torch._TorchCompileInductorWrapper`, the only thing that turns a mode's name into Inductor's settings
+    and runs Inductor under them. `torch.compile` has no public way to say how many graphs one function took.
+    """
 
     class Reporting(torch._TorchCompileInductorWrapper):
         def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -171,7 +481,8 @@ def inductor_backend(mode: str, on_graph: Callable[[], None]) -> Callable[..., A
             return super().__call__(*args, **kwargs)
 
         def __eq__(self, other: object) -> bool:
-            return self is other  # or Dynamo would reuse another run's graphs, unreported
+            # With equal back ends, Dynamo would reuse the graphs of another run, and they would not be reported.
+            return self is other
 
         __hash__ = object.__hash__  # type: ignore[assignment]
 
@@ -179,6 +490,7 @@ def inductor_backend(mode: str, on_graph: Callable[[], None]) -> Callable[..., A
 
 
 def untraceable_errors() -> tuple[type[Exception], ...]:
+    """Returns what Dynamo raises for a graph break under `fullgraph=True`. Only `torch._dynamo.exc` exports them."""
     from torch._dynamo import exc
 
     return exc.Unsupported, exc.UserError, exc.UncapturedHigherOrderOpError
@@ -186,7 +498,10 @@ def untraceable_errors() -> tuple[type[Exception], ...]:
 
 @contextmanager
 def dynamo_settings(limit: int) -> Iterator[None]:
-    """Allows `limit` recompiles, and Python side effects in a checkpointed block, which then happen once."""
+    """Allows at least `limit` recompiles, and Python side effects in a checkpointed block, which then happen once.
+
+    It patches `torch._dynamo.config`. Not every supported torch has public settings for these.
+    """
     from torch._dynamo import config
 
     limit = max(limit, config.recompile_limit)
@@ -195,19 +510,62 @@ def dynamo_settings(limit: int) -> Iterator[None]:
 
 
 def repeatable_compiled_backward() -> AbstractContextManager[Any]:
-    """Lets a compiled block's backward pass run twice, by not reusing the memory of what it saved."""
+    """Returns a context in which a compiled block's backward pass can run twice.
+
+    It turns off `donated_buffer` in `torch._functorch.config`, so that the pass does not overwrite its saved tensors.
+    That setting has no public name.
+    """
     from torch._functorch import config
 
     return config.patch(donated_buffer=False)
 
 
-def never_trace(tensor_class: type) -> None:
+def never_trace(tensor_class: type[Tensor]) -> None:
+    """Makes Dynamo leave the code that handles a tensor subclass uncompiled.
+
+    It adds the class to `torch._dynamo.config.nontraceable_tensor_subclasses`. The public `torch.compiler.disable`
+    applies to functions, and not to the tensors that reach them.
+    """
     from torch._dynamo import config
 
     config.nontraceable_tensor_subclasses.add(tensor_class)
 
 
+def mark_dynamic(tensor: Tensor, dim: int) -> None:
+    """Makes a compiled function take any size of `dim` with its first graph, if its code allows that.
+
+    It wraps `torch._dynamo.maybe_mark_dynamic`. The public `dynamic=True` makes every dimension dynamic.
+    """
+    from torch._dynamo import decorators
+
+    decorators.maybe_mark_dynamic(tensor, dim)
+
+
+def mark_static_address(tensor: Tensor) -> None:
+    """Promises the compiler that `tensor` never moves, by `torch._dynamo.mark_static_address`, which is not public.
+
+    Without that promise, Inductor makes no CUDA graph of code that changes the tensor in place.
+    """
+    from torch._dynamo import decorators
+
+    decorators.mark_static_address(tensor, guard=False)
+
+
+def cuda_graphs_skipped() -> int:
+    """Returns how often in this process Inductor was asked for a CUDA graph and went on without one.
+
+    It reads `torch._dynamo.utils.counters`. The only public sign of such a skip is a line in the log.
+    """
+    from torch._dynamo.utils import counters
+
+    return counters["inductor"]["cudagraph_skips"]
+
+
 def cpp_compiler_found() -> bool:
+    """Returns whether Inductor finds the C++ compiler that it needs on a CPU.
+
+    It asks `torch._inductor.cpp_builder`. The public way to find out is to let the first step fail.
+    """
     from torch._inductor import cpp_builder, exc
 
     try:
@@ -216,213 +574,66 @@ def cpp_compiler_found() -> bool:
         return False
 
 
-def sparse_values(tensor: Tensor) -> Tensor:
-    """The stored values, coalesced or not, sharing the tensor's memory."""
-    return tensor._values()
+# Process groups.
 
 
-def set_parameter(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
-    """Registers a parameter without the hooks that loaders install."""
-    module._parameters[name] = parameter
+def default_store() -> dist.Store:
+    """Returns the key-value store through which the ranks met.
 
-
-def copy_without_hooks(optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
-    """A shallow copy that neither the user's hooks nor a scheduler's wrapper of `step` can see."""
-    clone = object.__new__(type(optimizer))
-    vars(clone).update({key: value for key, value in vars(optimizer).items() if key != "step"})
-    vars(clone).update(_optimizer_step_pre_hooks={}, _optimizer_step_post_hooks={})
-    return clone
-
-
-def accumulates_gradients() -> bool:
-    """In a backward pass: whether it fills every `.grad`, which torch.autograd.grad does not."""
-    return torch.autograd._is_checkpoint_valid()
-
-
-def is_view(tensor: Tensor) -> bool:
-    return tensor._base is not None
-
-
-def fix_ddp_buckets(ddp: Any) -> None:
-    """Fills the buckets in the parameters' order, now.
-
-    DDP would rearrange them after its first step. That changes the order of its sums, so the first step after a
-    resume would round differently from the same step of an unbroken run.
+    It wraps `distributed_c10d._get_default_store`. torch has no public way to get the store of a group that the user's
+    script has opened.
     """
-    ddp.reducer._push_all_rebuilt_params()
-    ddp.reducer._rebuild_buckets()
-
-
-def next_node_number() -> int:
-    """The number that the next autograd node will get."""
-    return torch.autograd._get_sequence_nr()
-
-
-def running_node_number() -> int | None:
-    """The number of the autograd node that is running, or None outside a backward pass."""
-    node = torch._C._current_autograd_node()
-    return None if node is None else node._sequence_nr()
-
-
-def returns_its_arguments(operator: Any) -> bool:
-    """Whether an operator works in place and makes no tensor of its own."""
-    schema = operator._schema
-    return schema.is_mutable and all(result.alias_info and result.alias_info.is_write for result in schema.returns)
-
-
-def value_dependent_errors() -> tuple[type[Exception], ...]:
-    """What fake tensors raise when a result's shape or value depends on the values that they lack."""
-    from torch._subclasses import fake_tensor
-
-    return fake_tensor.DynamicOutputShapeException, fake_tensor.DataDependentOutputException
-
-
-def without_cpu_autocast() -> AbstractContextManager[Any]:
-    return torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU))
-
-
-def spare_dispatch_key(on: bool) -> AbstractContextManager[Any]:
-    """Sends this thread's operators through the kernels of SPARE_KEY, or past them."""
-    key = torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, SPARE_KEY))
-    included, excluded = torch._C._dispatch_tls_local_include_set(), torch._C._dispatch_tls_local_exclude_set()
-    return torch._C._ForceDispatchKeyGuard(included | key, excluded - key if on else excluded | key)
-
-
-def local_box(tensor: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """The offsets and sizes of this rank's part of a DTensor."""
-    (chunk,) = tensor.__create_chunk_list__()
-    return tuple(chunk.offsets), tuple(chunk.sizes)
-
-
-def returns_anything(operator: Any) -> bool:
-    return bool(operator._schema.returns)
-
-
-def returns_several(operator: Any) -> bool:
-    return len(operator._schema.returns) > 1
-
-
-def default_store() -> Any:
-    """The key-value store through which the ranks met."""
     return dist.distributed_c10d._get_default_store()
 
 
-def abort_process_groups() -> None:
-    """Makes every collective of this rank fail, those that it waits for too. Safe from a second thread."""
-    for group in list(dist.distributed_c10d._world.pg_map):
-        if "nccl" in dist.get_backend(group):
-            group.abort()
-        if "gloo" in dist.get_backend(group):
-            # gloo cannot abort, but it closes all connections of a group when a receive times out.
-            for peer in set(range(group.size())) - {group.rank()}:
-                with suppress(RuntimeError):
-                    group.recv([torch.empty(1)], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
-
-
-def drop_unreduced_gradients(module: Any) -> None:
-    """What FSDP2 has summed for a module and not yet reduced."""
-    if group := module._get_fsdp_state()._fsdp_param_group:
-        group._partial_reduce_output = None
-        for parameter in group.fsdp_params:
-            parameter.unsharded_accumulated_grad = None
-
-
-def call_gradient_hooks_only_with_gradients(parameter: Tensor) -> None:
-    """Autograd calls them with None if a node lists the parameter and gives it nothing."""
-    hooks: Any = parameter._backward_hooks or {}
-    for key, hook in hooks.items():
-        hooks[key] = lambda gradient, hook=hook: None if gradient is None else hook(gradient)
-
-
-def stop_allocating_from(pool: Any, device: torch.device) -> None:
-    torch._C._cuda_endAllocateToPool(torch.cuda.current_device() if device.index is None else device.index, pool)
-
-
-def abort_all_groups() -> None:
-    """Unlike destroying them, this waits for no other rank."""
-    dist.distributed_c10d._abort_process_group()
-
-
 def timeout_of(group: Any, device: torch.device) -> timedelta:
+    """Returns a group's timeout on `device`, from its back end's `options._timeout`. There is no public getter."""
     return group._get_backend(device).options._timeout
 
 
 def set_timeout(group: Any, timeout: timedelta) -> None:
-    public = getattr(dist.distributed_c10d, "set_timeout", None)  # from torch 2.14
-    (public or dist.distributed_c10d._set_pg_timeout)(timeout, group)
+    """Changes a group's timeout, by `distributed_c10d._set_pg_timeout`, which is public only from torch 2.14."""
+    setter = getattr(dist.distributed_c10d, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout
+    setter(timeout, group)
 
 
-def mark_static_address(tensor: Tensor) -> None:
-    """Inductor makes no CUDA graph of code that changes an input in place, unless that input never moves."""
-    from torch._dynamo import decorators
+def abort_process_groups() -> None:
+    """Makes every collective of this rank fail, even one that it is waiting for. A second thread may call it.
 
-    decorators.mark_static_address(tensor, guard=False)
-
-
-def cuda_graphs_skipped() -> int:
-    """How often in this process Inductor was asked for a CUDA graph and went on without one."""
-    from torch._dynamo.utils import counters
-
-    return counters["inductor"]["cudagraph_skips"]
-
-
-def add_function_mode(mode: Any) -> None:
-    """For a mode that no `with` block can hold, since it ends in another call than it begins in."""
-    torch._C._push_on_torch_function_stack(mode)
+    It reads `distributed_c10d._world`, because there is no public list of a process's groups.
+    """
+    for group in list(dist.distributed_c10d._world.pg_map):
+        backend = dist.get_backend(group)
+        if "nccl" in backend:
+            group.abort()
+        if "gloo" in backend:
+            # gloo cannot abort, but it closes all connections of a group when a receive times out.
+            peers = set(range(group.size())) - {group.rank()}
+            for peer in peers:
+                with suppress(RuntimeError):
+                    group.recv([torch.empty(1)], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
 
 
-def remove_function_mode(mode: Any) -> None:
-    """Wherever it is on the stack. The user's code may have entered modes of its own since."""
-    modes = [torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())]
-    for other in reversed(modes):
-        if other is not mode:
-            torch._C._push_on_torch_function_stack(other)
+def abort_all_groups() -> None:
+    """Shuts down all process groups at exit, by `distributed_c10d._abort_process_group`.
 
-
-def hooks_that_see_tensors(modules: Iterable[nn.Module]) -> Iterator[Callable[..., Any]]:
-    """The forward and backward hooks of these modules, and those of all modules."""
-    every = torch.nn.modules.module
-    for table in (every._global_forward_hooks, every._global_forward_pre_hooks, every._global_backward_hooks):
-        yield from table.values()
-    for module in modules:
-        for table in (
-            module._forward_hooks,
-            module._forward_pre_hooks,
-            module._backward_hooks,
-            module._backward_pre_hooks,
-        ):
-            if table:
-                yield from table.values()
-
-
-def drop_forward_hooks(module: nn.Module) -> None:
-    module._forward_hooks.clear()
-    module._forward_pre_hooks.clear()
-
-
-def mark_dynamic(tensor: Tensor, dim: int) -> None:
-    """A compiled function then takes any size of `dim` with its first graph, if its code allows that."""
-    from torch._dynamo import decorators
-
-    decorators.maybe_mark_dynamic(tensor, dim)
-
-
-def fully_shard_with_integers(module: Any, **options: Any) -> None:
-    """In torch 2.11, FSDP2 asks every new shard for a gradient, and casts integers to the dtype of its gathers."""
-    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-
-    usual, nn.Parameter.__new__.__defaults__ = nn.Parameter.__new__.__defaults__, (None, False)
-    try:
-        fully_shard(module, **options)
-    finally:
-        nn.Parameter.__new__.__defaults__ = usual
-    for each in module._get_fsdp_state()._fsdp_param_group.fsdp_params:
-        if not each.sharded_param.is_floating_point():
-            each.init_dtype_attrs = lambda _, plain=each.init_dtype_attrs: plain(MixedPrecisionPolicy())
+    The public `destroy_process_group` waits for the other ranks, and this waits for none.
+    """
+    dist.distributed_c10d._abort_process_group()
 
 
 def collective(tensor: Tensor, kind: str, size: int, group: str) -> Tensor:
-    """Over the first dimension, by the operators that DTensor uses, which the compiler can schedule."""
+    """Runs a collective over the first dimension of `tensor`, and returns a new tensor.
+
+    It calls `torch.ops._c10d_functional`, as DTensor does. The compiler can trace and schedule these operators, whereas
+    the public collectives write into their arguments.
+
+    Args:
+        tensor: This rank's input. For "all_to_all", its first dimension has one entry for each rank.
+        kind: "all_gather", "reduce_scatter", "all_to_all" or "all_reduce". The reductions are sums.
+        size: The number of ranks in the group.
+        group: The name of the process group.
+    """
     operators = torch.ops._c10d_functional
     if kind == "all_gather":
         pending = operators.all_gather_into_tensor(tensor, size, group)
@@ -435,30 +646,86 @@ def collective(tensor: Tensor, kind: str, size: int, group: str) -> Tensor:
     return operators.wait_tensor(pending)
 
 
+# DDP, FSDP2 and DTensor.
+
+
+def fix_ddp_buckets(ddp: Any) -> None:
+    """Makes DDP fill its buckets in the parameters' order now, and keep them.
+
+    DDP would rearrange them after its first step. That changes the order of its sums, so the first step after a resume
+    would round differently from the same step of an unbroken run. DDP does this once, and has no switch for it, so this
+    calls its reducer's `_push_all_rebuilt_params` and `_rebuild_buckets` ahead of time.
+    """
+    ddp.reducer._push_all_rebuilt_params()
+    ddp.reducer._rebuild_buckets()
+
+
+def local_box(tensor: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """Returns the offsets and the sizes of this rank's shard of a DTensor.
+
+    It calls `__create_chunk_list__`, which DTensor has for distributed checkpoints. No public method gives the offsets.
+    """
+    (chunk,) = tensor.__create_chunk_list__()
+    return tuple(chunk.offsets), tuple(chunk.sizes)
+
+
 def shard_storage(parameter: Any) -> Tensor:
-    """The tensor on which FSDP2 looks for the methods that change how a parameter is gathered."""
+    """Returns `DTensor._local_tensor`, on which FSDP2 looks for the methods that change how a parameter is gathered.
+
+    The public `to_local` may return a view, which is another Python object.
+    """
     return parameter._local_tensor
 
 
-def largest_sizes(tensors: Sequence[Tensor]) -> Tensor:
-    return torch.stack(torch._foreach_norm(list(tensors), float("inf")))
+def drop_unreduced_gradients(module: Any) -> None:
+    """Drops the gradients that FSDP2 has accumulated for a module and not yet reduced.
+
+    They are kept in its private `_fsdp_param_group`, where `zero_grad` does not reach them.
+    """
+    group = module._get_fsdp_state()._fsdp_param_group
+    if not group:
+        return
+    group._partial_reduce_output = None
+    for parameter in group.fsdp_params:
+        parameter.unsharded_accumulated_grad = None
+
+
+def fully_shard_with_integers(module: Any, **options: Any) -> None:
+    """Calls `fully_shard` on a module that has integer parameters, as quantized weights are.
+
+    FSDP2 of torch 2.11 has two faults with them, and no option for either. It makes each shard with
+    `requires_grad=True`, which an integer tensor refuses. And it casts them to the dtype of its all-gathers.
+    """
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+    # These are the defaults of `data` and `requires_grad`. FSDP2 sets the right `requires_grad` afterwards.
+    defaults = nn.Parameter.__new__.__defaults__
+    nn.Parameter.__new__.__defaults__ = (None, False)
+    try:
+        fully_shard(module, **options)
+    finally:
+        nn.Parameter.__new__.__defaults__ = defaults
+
+    def without_cast(init_dtype_attrs: Callable[[MixedPrecisionPolicy], None], _policy: MixedPrecisionPolicy) -> None:
+        init_dtype_attrs(MixedPrecisionPolicy())
+
+    for parameter in module._get_fsdp_state()._fsdp_param_group.fsdp_params:
+        if not parameter.sharded_param.is_floating_point():
+            parameter.init_dtype_attrs = functools.partial(without_cast, parameter.init_dtype_attrs)
+
+
+# Lightning.
 
 
 def syncs_batch_norm(strategy: Any) -> bool:
-    """Whether a Lightning trainer was given sync_batchnorm."""
+    """Returns whether a Lightning trainer was given `sync_batchnorm`. A strategy has that only as `_layer_sync`."""
     return strategy._layer_sync is not None
 
 
 def keep_samplers(trainer: Any) -> None:
-    """Under a DDPStrategy, Lightning would shuffle a loader that it leaves as it is on one device."""
+    """Stops a Lightning trainer from replacing the loaders' samplers.
+
+    Under a `DDPStrategy` it would shuffle a loader that it leaves as it is on one device. The public switch is an
+    argument of `Trainer`, which a strategy can reach only through `_accelerator_connector`.
+    """
     trainer._accelerator_connector.use_distributed_sampler = False
-
-
-@contextmanager
-def without_last_children(holder: torch.nn.Module, count: int) -> Iterator[None]:
-    whole = holder._modules
-    holder._modules = dict(list(whole.items())[:-count])
-    try:
-        yield
-    finally:
-        holder._modules = whole

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def no_logging() -> Iterator[None]:
+    """Disables all of Python's `logging` within the block."""
     before = logging.root.manager.disable
     logging.disable(logging.CRITICAL)
     try:

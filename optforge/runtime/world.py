@@ -1,4 +1,11 @@
-"""The ranks of a job, and the ways in which they talk."""
+"""The ranks of a job, and the ways in which they communicate.
+
+A `World` is a set of ranks with two process groups. Tensors travel on one, which is NCCL on GPUs. Small messages, such
+as counts, flags and pickled objects, travel on a gloo group, so that they never wait for a GPU.
+
+The first `World` of a process opens the default process group, unless the user's script or a trainer has, and arranges
+to close it at exit. All further groups are made once, and are shared by the runs of the process.
+"""
 
 import atexit
 import copy
@@ -12,9 +19,9 @@ import weakref
 from array import array
 from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
+from dataclasses import dataclass
 from datetime import timedelta
-from types import SimpleNamespace
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
@@ -22,97 +29,139 @@ from torch import Tensor
 
 from optforge.errors import RecipeError
 from optforge.runtime import private
-from optforge.runtime.meeting import Meeting, meet
 from optforge.runtime.pickles import unpickle
+from optforge.runtime.rendezvous import Rendezvous, meet
 
-_NCCL_TIMEOUT = timedelta(minutes=10)  # NCCL's own; torch gives a group that also has gloo 30
+_NCCL_TIMEOUT = timedelta(minutes=10)  # This is NCCL's own. torch would give a group that also has gloo 30 minutes.
 _EXIT_WAIT_S = 60
 
-_state = SimpleNamespace(restarts=0, failed=False)
+
+@dataclass
+class _ProcessState:
+    restarts: int = 0  # The ranks agree on this count when they meet.
+    failed: bool = False
+
+
+_state = _ProcessState()
+# The groups that have been made beside each default group, by their purpose and their members.
 _groups: "weakref.WeakKeyDictionary[Any, dict[Any, Any]]" = weakref.WeakKeyDictionary()
 
-
-tracing_alone = ContextVar("tracing_alone", default=False)  # while a rank traces a run of its own
+# This is true while the estimator traces a run in this process. That run must not communicate with the real ranks.
+tracing_alone = ContextVar("tracing_alone", default=False)
 
 
 def launched_ranks() -> int:
-    """The size of the process group that exists, or that a launcher such as torchrun has prepared."""
+    """Returns the size of the process group that exists, or that a launcher such as torchrun has prepared."""
     if tracing_alone.get():
         return 1
-    return dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
+    if dist.is_initialized():
+        return dist.get_world_size()
+    return int(os.environ.get("WORLD_SIZE", 1))
 
 
 def loopback_environment() -> dict[str, str]:
-    """Keeps the ranks of one machine off the network."""
-    name = next((name for _, name in socket.if_nameindex() if name.startswith("lo")), "lo")
-    return {key: os.environ.get(key, name) for key in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")}
+    """Returns the variables that keep the ranks of one machine off the network. A value that the user has set stays."""
+    loopback = next((name for _, name in socket.if_nameindex() if name.startswith("lo")), "lo")
+    return {key: os.environ.get(key, loopback) for key in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")}
 
 
 class World:
-    """Tensors travel on the default group. Messages have a gloo group of their own, so they never wait for a GPU."""
+    """A set of ranks. Every method that communicates is a collective, which all of its members have to call.
+
+    Args:
+        device: This rank's device. A GPU becomes torch's current device.
+        alone: Whether this is a world of one rank that needs no process group, even if the process has one.
+
+    Attributes:
+        rank: This rank's index among the members.
+        size: The number of members.
+        local_size: The number of the job's ranks on this machine.
+        members: The members' ranks in the default process group.
+        group: The process group for tensors. None is the default group.
+        control: The gloo group for messages.
+    """
 
     def __init__(self, device: torch.device, *, alone: bool = False) -> None:
         self.device = device
-        self.rank, self.size, self.local_size = 0, 1, 1
-        self.members: Sequence[int] = [0]  # their ranks in the default group
+        self.rank = 0
+        self.size = 1
+        self.local_size = 1
+        self.members: Sequence[int] = [0]
         self.group: Any = None
         self.control: Any = None
         if device.type == "cuda":
             torch.cuda.set_device(device)
         if alone:
             return
+
         if not dist.is_initialized():
             _open_process_group(device)
         elif dist.group.WORLD not in _groups:
             _join_process_group()
-        self.rank, self.size = dist.get_rank(), dist.get_world_size()
+        self.rank = dist.get_rank()
+        self.size = dist.get_world_size()
         self.local_size = int(os.environ.get("LOCAL_WORLD_SIZE", self.size))
         self.members = range(self.size)
         self.control = _group("control", self.members, device)
 
     def subset(self, choices: Iterable[Sequence[int]]) -> "World | None":
-        """The one of these sets of ranks that this rank is in. All ranks call it, with the same sets."""
-        found = None
+        """Makes groups for each of these sets of ranks, and returns the world of the set that has this rank.
+
+        All ranks of the job call it with the same sets. With `[[0, 1], [2, 3]]`, rank 2 becomes rank 0 of a world of
+        two.
+        """
+        own_subset = None
         for members in choices:
-            groups = [_group(purpose, members, self.device) for purpose in ("tensors", "control")]
+            group = _group("tensors", members, self.device)
+            control = _group("control", members, self.device)
             if self.rank in members:
-                found = copy.copy(self)
-                found.members, found.rank, found.size = members, members.index(self.rank), len(members)
-                found.group, found.control = groups
-        return found
+                own_subset = copy.copy(self)
+                own_subset.members = members
+                own_subset.rank = members.index(self.rank)
+                own_subset.size = len(members)
+                own_subset.group = group
+                own_subset.control = control
+        return own_subset
 
     def for_background(self) -> "World":
-        """The same ranks, for a second thread, whose messages must not mix with this one's."""
+        """Returns the same ranks for a second thread, whose messages must not mix with those of this one."""
         other = copy.copy(self)
         other.control = _group("background", self.members, self.device) if self.size > 1 else None
         return other
 
     def on_each(self, function: Callable[[], Any]) -> list[Any]:
-        """Every rank's result. If any rank is refused, all are, so that none waits for it."""
+        """Calls `function` on every rank, and returns all results by rank.
+
+        If it raises a `RecipeError` on any rank, all ranks raise that error, so that none is left waiting.
+        """
         try:
-            outcome = function()
+            own_outcome = function()
         except RecipeError as error:
-            outcome = error
-        outcomes = self.gather(outcome)
+            own_outcome = error
+        outcomes = self.gather(own_outcome)
         for outcome in outcomes:
             if isinstance(outcome, RecipeError):
                 raise outcome
         return outcomes
 
     def on_first(self, function: Callable[[], Any]) -> Any:
-        return self.on_each(function if self.rank == 0 else lambda: None)[0]
+        """Calls `function` on rank 0 alone. Every rank gets its result, or raises its `RecipeError`."""
+        outcomes = self.on_each(function if self.rank == 0 else lambda: None)
+        return outcomes[0]
 
     def exchange(self, *numbers: float) -> list[list[float]]:
-        """Every rank's numbers, by rank."""
+        """Returns every rank's `numbers`, by rank. It takes one collective, where `gather` takes two."""
         if self.size == 1:
             return [list(numbers)]
-        rows = [array("d", numbers) for _ in range(self.size + 1)]  # the tensors only view them, so none is read
-        *table, own = (torch.frombuffer(row, dtype=torch.float64) for row in rows)
-        dist.all_gather(table, own, group=self.control)
-        return [list(row) for row in rows[:-1]]
+        # The numbers live in Python arrays that the tensors only view, so that no tensor's value has to be read.
+        rows = [array("d", numbers) for _ in range(self.size)]
+        received = [torch.frombuffer(row, dtype=torch.float64) for row in rows]
+        sent = torch.frombuffer(array("d", numbers), dtype=torch.float64)
+        dist.all_gather(received, sent, group=self.control)
+        return [list(row) for row in rows]
 
     def gather(self, value: Any) -> list[Any]:
-        """Every rank's value, by rank. CUDA tensors in them arrive on this rank's device."""
+        """Returns every rank's `value`, by rank. CUDA tensors in them arrive on this rank's device."""
         if self.size == 1:
             return [value]
         messages = [b""] * self.size
@@ -120,16 +169,16 @@ class World:
         return [unpickle(message, self.device) for message in messages]
 
     def broadcast(self, value: Any, source: int = 0) -> Any:
-        """The value of rank `source`. CUDA tensors in it arrive on this rank's device."""
+        """Returns the `value` of rank `source`. CUDA tensors in it arrive on this rank's device."""
         if self.size == 1:
             return value
         is_source = self.rank == source
-        box = [pickle.dumps(value) if is_source else b""]
-        dist.broadcast_object_list(box, self.members[source], group=self.control)
-        return value if is_source else unpickle(box[0], self.device)
+        messages = [pickle.dumps(value) if is_source else b""]
+        dist.broadcast_object_list(messages, self.members[source], group=self.control)
+        return value if is_source else unpickle(messages[0], self.device)
 
     def sum(self, tensor: Tensor, group: Any = None) -> Tensor:
-        """Sums in place."""
+        """Sums `tensor` over the ranks in place, and returns it. `group` replaces this world's group for tensors."""
         if self.size > 1:
             dist.all_reduce(tensor, group=group or self.group)
         return tensor
@@ -145,6 +194,7 @@ class World:
         return tensor
 
     def copy_from_first(self, tensor: Tensor, source: int = 0) -> None:
+        """Overwrites `tensor` with that of rank `source`. It may be on any device, and travels as bytes."""
         if self.size > 1 and tensor.numel():
             staged = tensor.detach().to(self.device).contiguous()
             dist.broadcast(staged.view(-1).view(torch.uint8), self.members[source], self.group)
@@ -152,29 +202,32 @@ class World:
 
 
 def close_process_group() -> None:
+    """Destroys the default process group and all others, if there are any."""
     _groups.clear()
     if dist.is_initialized():
         dist.destroy_process_group()
 
 
 def note_failure() -> None:
-    """The other ranks may be waiting for this one, so it must not wait for them when it exits."""
+    """Notes that this rank has failed. The others may be waiting for it, so it must not wait for them at exit."""
     _state.failed = True
 
 
 def restart_count() -> int:
+    """Returns how often a launcher has restarted the job's ranks."""
     return max(_state.restarts, int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)))
 
 
-def _group(purpose: str, members: Sequence[int], device: torch.device) -> Any:
-    """Made once, and shared by the runs of a process."""
+def _group(purpose: Literal["tensors", "control", "background"], members: Sequence[int], device: torch.device) -> Any:
+    """Returns the process group of `members` for this purpose. The first call makes it, and is a collective."""
     groups = _groups.setdefault(dist.group.WORLD, {})
     key = (purpose, *members)
     if key in groups:
         return groups[key]
     if purpose == "tensors":
         groups[key] = dist.new_group(list(members))
-        if dist.get_rank() in members:  # torch does not pass the default group's timeout on
+        if dist.get_rank() in members:
+            # torch does not pass the default group's timeout on to a new group.
             private.set_timeout(groups[key], private.timeout_of(dist.group.WORLD, device))
     else:
         groups[key] = _new_gloo_group(members)
@@ -182,7 +235,7 @@ def _group(purpose: str, members: Sequence[int], device: torch.device) -> Any:
 
 
 def _new_gloo_group(members: Sequence[int]) -> Any:
-    """Makes it with no call to NCCL on any rank.
+    """Makes a gloo group with no call to NCCL on any rank.
 
     After `init_process_group(device_id=...)`, torch makes new groups with ncclCommSplit, which all ranks have to call.
     The ranks outside a new group call it even if that is a gloo group, whose members do not, and then wait for ever.
@@ -202,12 +255,12 @@ def _join_process_group() -> None:
     if dist.get_world_size() == 1:
         return
     store = private.default_store()
-    meeting = meet(store, dist.get_rank(), dist.get_world_size(), _master_of(store), restart_count())
-    _choose_interface(meeting)
+    rendezvous = meet(store, dist.get_rank(), dist.get_world_size(), _master_of(store), restart_count())
+    _choose_interface(rendezvous)
 
 
 def _master_of(store: Any) -> str:
-    """The first node's name. A script that passes `init_method="tcp://..."` has it only in its store."""
+    """Returns the first node's name. A script that passes `init_method="tcp://..."` has it only in its store."""
     while isinstance(store, dist.PrefixStore):
         store = store.underlying_store
     if isinstance(store, dist.TCPStore):
@@ -215,40 +268,50 @@ def _master_of(store: Any) -> str:
     return os.environ.get("MASTER_ADDR", "localhost")
 
 
-def _choose_interface(meeting: Meeting) -> None:
-    if meeting.interface:
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", meeting.interface)
+def _choose_interface(rendezvous: Rendezvous) -> None:
+    if rendezvous.interface:
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", rendezvous.interface)
 
 
 def _open_process_group(device: torch.device) -> None:
-    backend, timeout = ("cpu:gloo,cuda:nccl", _NCCL_TIMEOUT) if device.type == "cuda" else ("gloo", None)
+    """Opens the default group: of the ranks that a launcher has started, or else of this process alone."""
+    on_gpu = device.type == "cuda"
+    backend = "cpu:gloo,cuda:nccl" if on_gpu else "gloo"
+    timeout = _NCCL_TIMEOUT if on_gpu else None
     if "WORLD_SIZE" not in os.environ:
         os.environ.update(loopback_environment())
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1, timeout=timeout)
     else:
         try:
             store, rank, size = next(dist.rendezvous("env://"))
-            meeting = meet(store, rank, size, os.environ["MASTER_ADDR"], restart_count())
-            _state.restarts = meeting.restarts
-            _choose_interface(meeting)
-            dist.init_process_group(backend, store=meeting.store, rank=rank, world_size=size, timeout=timeout)
+            rendezvous = meet(store, rank, size, os.environ["MASTER_ADDR"], restart_count())
+            _state.restarts = rendezvous.restarts
+            _choose_interface(rendezvous)
+            dist.init_process_group(backend, store=rendezvous.store, rank=rank, world_size=size, timeout=timeout)
         except (ValueError, TimeoutError, dist.DistNetworkError, dist.DistStoreError) as error:
             raise RecipeError(
                 f"The ranks cannot meet: {str(error).splitlines()[0]}\n"
                 "Start them with torchrun and a free --master-port, or unset WORLD_SIZE."
             ) from None
-    atexit.register(_leave, device)  # an open gloo group can abort the process at exit
+    atexit.register(_leave, device)  # A gloo group that is left open can abort the process at exit.
 
 
 def _leave(device: torch.device) -> None:
-    """Destroying an NCCL group waits for the other ranks. After a failure they wait too, and no launcher ends them."""
+    """Closes the process groups at exit, without waiting for ranks that may never come.
+
+    Destroying an NCCL group waits for the other ranks. After a failure those are waiting in a collective, and since no
+    process has exited yet, no launcher ends them. So NCCL's groups are aborted.
+    """
     if not dist.is_initialized():
         return
-    failed = _state.failed or hasattr(sys, "last_value")  # an exception has ended the script
+    ended_by_exception = hasattr(sys, "last_value")
+    failed = _state.failed or ended_by_exception
     if failed and dist.get_world_size() > 1:
-        faulthandler.dump_traceback_later(_EXIT_WAIT_S, exit=True, file=2)  # should gloo wait too
+        # If gloo waits too, this prints where, and ends the process.
+        faulthandler.dump_traceback_later(_EXIT_WAIT_S, exit=True, file=2)
     if device.type == "cuda":
-        _finish_queued_work(device, 0 if failed else _EXIT_WAIT_S)  # sys.exit(1) cannot be seen from here
+        # Even without a known failure the wait has a limit, because a `sys.exit(1)` cannot be seen from here.
+        _finish_queued_work(device, 0 if failed else _EXIT_WAIT_S)
         _groups.clear()
         private.abort_all_groups()
     else:
@@ -256,6 +319,7 @@ def _leave(device: torch.device) -> None:
 
 
 def _finish_queued_work(device: torch.device, seconds: float) -> None:
+    """Waits until the GPU's current stream is idle, or for `seconds` at most."""
     deadline = time.monotonic() + seconds
     while time.monotonic() < deadline and not torch.cuda.current_stream(device).query():
         time.sleep(0.01)

@@ -18,7 +18,7 @@ import torch
 import torch.distributed as dist
 
 from optforge.data.loader import load
-from optforge.runtime import meeting, private, world
+from optforge.runtime import private, rendezvous, world
 from optforge.runtime.launcher import launch
 from tests.helpers import ROOT, SMALL, command, good_job, optforge_command
 
@@ -28,7 +28,7 @@ CPU = torch.device("cpu")
 def attempt(store, counts, late):
     def arrive(rank):
         time.sleep(0.1 * (rank == late))
-        return meeting.meet(store, rank, len(counts), "127.0.0.1", counts[rank])
+        return rendezvous.meet(store, rank, len(counts), "127.0.0.1", counts[rank])
 
     with ThreadPoolExecutor(len(counts)) as pool:
         return list(pool.map(arrive, range(len(counts))))
@@ -51,7 +51,7 @@ def test_a_rank_that_never_comes_is_named():
     store = dist.HashStore()
     store.set_timeout(timedelta(seconds=0.05))
     with pytest.raises(TimeoutError, match="rank 1 did not arrive"):
-        meeting.meet(store, 0, 2, "127.0.0.1", 0)
+        rendezvous.meet(store, 0, 2, "127.0.0.1", 0)
 
 
 @pytest.mark.parametrize(
@@ -64,12 +64,12 @@ def test_a_rank_that_never_comes_is_named():
     ],
 )
 def test_gloo_is_kept_off_a_loopback_address_among_several_machines(monkeypatch, own_name, masters, interface):
-    assert meeting._source_address("127.0.0.1") == "127.0.0.1"
+    assert rendezvous._source_address("127.0.0.1") == "127.0.0.1"
     addresses = {"lo": "127.0.0.1", "eth0": "198.51.100.7", "ib0": "192.0.2.2"}
     monkeypatch.setattr(socket, "gethostname", lambda: own_name)
-    monkeypatch.setattr(meeting, "_source_address", {"192.0.2.1": "192.0.2.2"}.get)
+    monkeypatch.setattr(rendezvous, "_source_address", {"192.0.2.1": "192.0.2.2"}.get)
     monkeypatch.setattr(psutil, "net_if_addrs", lambda: {n: [SimpleNamespace(address=a)] for n, a in addresses.items()})
-    assert meeting._interface_for_gloo(masters) == interface
+    assert rendezvous._interface_for_gloo(masters) == interface
 
 
 def _meet_and_leave_on_gpus():

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import nn
 
 from optforge.parallel.tensor.shard_spec import ShardSpec
-from optforge.runtime import meeting, world
+from optforge.runtime import rendezvous, world
 from optforge.runtime.launcher import launch
 from optforge.runtime.pickles import unpickle
 from optforge.runtime.world import World
@@ -108,8 +108,8 @@ def gloos_interface_is_chosen_beside_a_trainers_process_group():
     with (
         mock.patch.dict(os.environ),
         mock.patch.object(world, "_groups", {}),  # as if no run had used the process group yet
-        mock.patch.object(meeting, "_address_of", addresses.get),
-        mock.patch.object(meeting, "_source_address", {"192.0.2.1": "192.0.2.2"}.get),
+        mock.patch.object(rendezvous, "_address_of", addresses.get),
+        mock.patch.object(rendezvous, "_source_address", {"192.0.2.1": "192.0.2.2"}.get),
         mock.patch.object(psutil, "net_if_addrs", lambda: {loopback: [mock.Mock(address="192.0.2.2")]}),
         mock.patch.object(world, "_new_gloo_group", lambda _: os.environ.get("GLOO_SOCKET_IFNAME")),
     ):
