@@ -1,4 +1,8 @@
-"""Makes the checkout's top-level conf/ importable as optforge.conf. A wheel holds the folder itself instead."""
+"""Makes the checkout's top-level conf/ folder importable as `optforge.conf`.
+
+Hydra finds the configs at `pkg://optforge.conf`. In a checkout, this module replaces itself with a package whose folder
+is conf/. A wheel leaves this file out and holds that folder as optforge/conf/.
+"""
 
 import sys
 from importlib.util import module_from_spec, spec_from_file_location

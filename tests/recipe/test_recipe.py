@@ -1,6 +1,7 @@
 """Recipes compose the same way from every route, and bad ones are named."""
 
 import dataclasses
+import subprocess
 import sys
 import typing
 
@@ -114,3 +115,22 @@ def test_importing_and_loading_import_no_heavy_library(tmp_path):
 
 def test_every_public_name_resolves():
     assert all(callable(getattr(optforge, name)) for name in optforge.__all__)
+
+
+def test_the_result_types_are_exported():
+    for function in (optforge.Run.step, optforge.Run.evaluate, optforge.estimate, optforge.plan, optforge.verify):
+        result = typing.get_type_hints(function)["return"]
+        assert getattr(optforge, result.__name__) is result
+    with optforge.track_memory("cpu") as reading:
+        assert type(reading) is optforge.MemoryReading
+
+
+def test_a_type_checker_knows_every_public_name_and_refuses_a_misspelt_one(tmp_path):
+    lines = ["import optforge", "optforge.aply_recipe", *(f"optforge.{name}" for name in optforge.__all__)]
+    (tmp_path / "user.py").write_text("\n".join(lines))
+    # Only the package's own file is read. Following its imports into torch would take a minute.
+    mypy = (sys.executable, "-m", "mypy", "--follow-imports=skip", "--no-site-packages", "--no-error-summary")
+    checked = subprocess.run([*mypy, "user.py", optforge.__file__], cwd=tmp_path, capture_output=True, text=True)
+    errors = [line for line in checked.stdout.splitlines() if line.startswith("user.py")]
+    assert len(errors) == 1, checked.stdout + checked.stderr
+    assert 'Module has no attribute "aply_recipe"' in errors[0]
