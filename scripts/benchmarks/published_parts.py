@@ -89,13 +89,13 @@ class _ColumnProduct(torch.autograd.Function):
     def forward(ctx: Any, own: Tensor, weight: Tensor, ranks: Ranks) -> Tensor:
         ctx.ranks = ranks
         ctx.save_for_backward(own, weight)
-        return F.linear(ranks.gather(own, 0), weight)
+        return F.linear(ranks.all_gather(own, 0), weight)
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor, None]:
         own, weight = ctx.saved_tensors
-        of_weight = upstream.flatten(0, 1).t() @ ctx.ranks.gather(own, 0).flatten(0, 1)
-        return ctx.ranks.sum_own(upstream @ weight, 0), of_weight, None
+        of_weight = upstream.flatten(0, 1).t() @ ctx.ranks.all_gather(own, 0).flatten(0, 1)
+        return ctx.ranks.reduce_scatter(upstream @ weight, 0), of_weight, None
 
 
 class _ShardedLoss(torch.autograd.Function):
@@ -136,16 +136,16 @@ class _NanotronBlock(nn.Module):
         parts = self.qkv(own).unflatten(-1, (-1, self.size)).split(self.heads, 2)
         query, key, value = (part.permute(1, 2, 0, 3).clone() for part in parts)  # the rotation's copies
         mixed = F.scaled_dot_product_attention(query, key, value, is_causal=True, enable_gqa=True)
-        own = own + self.ranks.sum_own(self.out(mixed.permute(2, 0, 1, 3).flatten(2).contiguous()), 0)
+        own = own + self.ranks.reduce_scatter(self.out(mixed.permute(2, 0, 1, 3).flatten(2).contiguous()), 0)
         gate, up = self.gate_up(own).chunk(2, -1)
-        return own + self.ranks.sum_own(self.down(F.silu(gate) * up), 0)
+        return own + self.ranks.reduce_scatter(self.down(F.silu(gate) * up), 0)
 
 
 class _NanotronEmbedding(nn.Embedding):
     ranks: Ranks
 
     def forward(self, tokens: Tensor) -> Tensor:
-        return self.ranks.sum_own(super().forward(tokens.t()), 0)
+        return self.ranks.reduce_scatter(super().forward(tokens.t()), 0)
 
 
 def nanotron_rank(width: int, layers: int, heads: int, kv_heads: int, ffn: int, vocab: int, tied: bool, tp: int) -> Any:

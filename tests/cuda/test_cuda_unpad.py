@@ -7,10 +7,11 @@ import torch
 
 from optforge.kernels import linear_cross_entropy as chunked_loss
 from optforge.kernels.sizes import rounded_up
-from optforge.kernels.varlen_attention import as_mask, varlen_attention
+from optforge.kernels.varlen_attention import varlen_attention, varlen_mask
 from optforge.losses import builtin
 from optforge.techniques.unpad import unpadding
-from optforge.techniques.unpad.parity import against_dropout, against_kernel
+from optforge.techniques.unpad.kernel_checks import HeadSizes, dropout_mismatch, kernel_mismatch
+from optforge.tracing.parity import Mismatch
 from tests.helpers import Training, small_gpt, token_batches
 from tests.simulated_gpu import observing
 from tests.techniques.test_unpad import (
@@ -30,7 +31,7 @@ thorough = pytest.mark.thorough
 @pytest.mark.gpus("t4", "h100")
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
 def test_the_kernels_agree_with_the_cpu(dtype):
-    assert against_kernel(torch.device("cuda"), dtype) is None
+    assert kernel_mismatch(torch.device("cuda"), dtype) is None
 
 
 @pytest.mark.parametrize("side", ["right", "left"])
@@ -56,10 +57,10 @@ def test_attention_compiles_once_for_any_longest_record(dtype, size):
     compiled = torch.compile(varlen_attention, backend=backend, fullgraph=True)
     operands = [torch.randn(1, heads, 24, size).to("cuda", dtype).requires_grad_() for heads in (4, 2, 2)]
     for first in (12, 15, 20):
-        bounds = as_mask(torch.tensor([0, first, 24], device="cuda"), first)
+        mask = varlen_mask(torch.tensor([0, first, 24], device="cuda"), first)
         results = []
         for attend in (compiled, varlen_attention):
-            output = attend(*operands, bounds)
+            output = attend(*operands, mask)
             results.append([output, *torch.autograd.grad(output.square().sum(), operands)])
         torch.testing.assert_close(*results)
     assert len(graphs) == 1
@@ -157,10 +158,10 @@ def test_a_layer_launches_nothing_but_the_attention_kernels(dtype, key_heads):
         return torch.ones(2, 12, count, 16, dtype=dtype, device="cuda", requires_grad=True).transpose(1, 2)
 
     operands = heads(4), heads(key_heads), heads(key_heads)
-    bounds = as_mask(torch.tensor([0, 5, 12, 24], device="cuda"), 12)
+    mask = varlen_mask(torch.tensor([0, 5, 12, 24], device="cuda"), 12)
     upstream = torch.ones(2, 12, 4, 16, dtype=dtype, device="cuda")
     with Operators() as seen:
-        torch.autograd.grad(varlen_attention(*operands, bounds), operands, upstream)
+        torch.autograd.grad(varlen_attention(*operands, mask), operands, upstream)
     computing = [op.base for op in seen.ops if not op.operator.is_view]
     kind = "flash" if dtype == torch.bfloat16 else "efficient"
     assert computing == [f"_{kind}_attention_forward", f"_{kind}_attention_backward"]
@@ -170,12 +171,12 @@ def test_flash_attention_passes_the_check_of_its_dropout():
     if torch.cuda.get_device_capability() < (8, 0):
         pytest.skip("this GPU has no flash attention")
     state = torch.cuda.get_rng_state()
-    assert against_dropout.__wrapped__(torch.device("cuda", 0), torch.bfloat16, 64, 64) is None
+    assert dropout_mismatch.__wrapped__(torch.device("cuda", 0), torch.bfloat16, HeadSizes(64, 64)) is None
     assert torch.equal(torch.cuda.get_rng_state(), state)
 
 
 def test_a_model_with_attention_dropout_stays_padded_if_the_kernel_gets_its_gradient_wrong(monkeypatch):
-    monkeypatch.setattr(unpadding, "against_dropout", lambda *_: "wrong dropout")
+    monkeypatch.setattr(unpadding, "dropout_mismatch", lambda *_: Mismatch("wrong dropout"))
     for dropout, why in ((0.1, "wrong dropout"), (0.0, None)):
         training = Training(functools.partial(small_gpt, dropout=dropout), loss_fn=builtin.token_loss, device="cuda")
         assert training.under().applied.get("ran_padded") == why

@@ -380,12 +380,12 @@ def test_what_cannot_be_combined_is_refused(overrides, message):
 def test_a_tensor_group_across_machines_gets_a_warning():
     from types import SimpleNamespace
 
-    from optforge.parallel.model_parallel.apply import _warn_across_machines
+    from optforge.parallel.tensor.checks import warn_across_machines
 
     machines = SimpleNamespace(rank=0, size=16, local_size=4)
-    _warn_across_machines(SimpleNamespace(all_ranks=machines, layout=SimpleNamespace(tensor=4)))
+    warn_across_machines(SimpleNamespace(all_ranks=machines, layout=SimpleNamespace(tensor=4)))
     with pytest.warns(UserWarning, match="tensor_parallel=8 spans machines"):
-        _warn_across_machines(SimpleNamespace(all_ranks=machines, layout=SimpleNamespace(tensor=8)))
+        warn_across_machines(SimpleNamespace(all_ranks=machines, layout=SimpleNamespace(tensor=8)))
 
 
 def test_a_job_trains_as_on_one_rank(tmp_path):

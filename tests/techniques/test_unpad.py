@@ -10,12 +10,14 @@ import transformers
 from torch.nn import functional as F
 
 from optforge.kernels import linear_cross_entropy as chunked_loss
-from optforge.kernels import varlen_attention as record_attention
+from optforge.kernels import varlen_attention
 from optforge.kernels.sizes import rounded_up
 from optforge.losses import builtin
 from optforge.models.partial import add_lora
 from optforge.runtime import private
-from optforge.techniques.unpad.parity import UnpadParityCheck, against_dropout, decoder_of
+from optforge.techniques.unpad.decoder import decoder_of
+from optforge.techniques.unpad.kernel_checks import HeadSizes, dropout_mismatch
+from optforge.techniques.unpad.parity import UnpadParityCheck
 from optforge.techniques.unpad.rows import Padded
 from optforge.tracing.operator_costs import work_of
 from optforge.tracing.operators import Op
@@ -199,10 +201,10 @@ def test_a_kernel_that_drops_other_weights_in_its_backward_pass_is_found(monkeyp
         forward, backward = (F.scaled_dot_product_attention(*operands, **options) for _ in range(2))
         return backward + (forward - backward).detach()
 
-    check = functools.partial(against_dropout.__wrapped__, torch.device("cpu"), torch.float32, 64, 64)
+    check = functools.partial(dropout_mismatch.__wrapped__, torch.device("cpu"), torch.float32, HeadSizes(64, 64))
     assert check() is None
-    monkeypatch.setattr(record_attention, "_TORCH_ATTENTION", drawing_twice)
-    assert "dropout" in check()
+    monkeypatch.setattr(varlen_attention, "_TORCH_ATTENTION", drawing_twice)
+    assert "dropout" in check().reason
 
 
 def test_compile_meets_few_shapes():

@@ -1,1 +1,1 @@
-"""Context parallelism: each rank holds a part of each sequence."""
+"""Context parallelism: each rank holds a chunk of each sequence. Start with ulysses.py."""

@@ -1,6 +1,26 @@
-"""Attention under context_parallel: the ranks trade their positions of all heads for all positions of some.
+"""Ulysses attention, which is how attention works under context parallelism (DeepSpeed Ulysses, Jacobs et al., 2023).
 
-So any mask, window or kernel is right as it is (DeepSpeed Ulysses, Jacobs et al., 2023).
+Each of the C context ranks runs a block on its own S/C positions; parallel/sequence/split.py shards them. Attention is
+the only part of a block that needs the other positions, and its heads are independent of each other. So an all-to-all
+swaps the sharding of the sequence for a sharding of the heads, and a second one swaps it back. For a batch B and N
+heads of size D:
+
+    query, key and value    (B, N, S/C, D)    all heads, this rank's positions
+    all-to-all              (B, N/C, S, D)    this rank's heads, all positions
+    the model's attention   (B, S, N/C, D)
+    all-to-all              (B, S/C, N, D)    all heads, this rank's positions
+
+The model's own attention function runs unchanged, on full sequences. So any mask, sliding window or kernel is right as
+it is, which ring attention cannot offer. The price is that C has to divide N. Under tensor parallelism, N is the
+number of heads on one tensor rank.
+
+The sequence was padded so that C divides it. That padding is trimmed after the first all-to-all and appended again
+before the second, so the mask fits as the model made it.
+
+The model's code is not edited. While it runs, `UlyssesAttention.patched` wraps the attention functions that it calls:
+those that transformers' attention interface hands out, or else `scaled_dot_product_attention` and `varlen_attention`.
+To support another function, add a wrapper beside `_sdpa`, and list it in `_find_patch_sites`. The wrappers run inside
+compiled blocks, so they have to stay traceable by torch.compile. Autograd derives the backward pass.
 """
 
 import functools
@@ -8,7 +28,7 @@ import math
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -16,120 +36,195 @@ from torch.nn import functional as F
 
 from optforge.errors import RecipeError
 from optforge.kernels.varlen_attention import varlen_attention
-from optforge.parallel.model_parallel.sequence_parallel import SequenceSplit
+from optforge.parallel.sequence.hidden_states import Arguments
+from optforge.parallel.sequence.split import SequenceSplit
 from optforge.runtime.collectives import padded, trimmed
 from optforge.techniques.patches import Patches
 
-_TORCH_ATTENTION = F.scaled_dot_product_attention
+_TORCH_SDPA = F.scaled_dot_product_attention
+
+Function = Callable[..., Any]
+
+
+class _PatchSite(NamedTuple):
+    """An attribute through which the model finds an attention function."""
+
+    owner: object  # a Python module, or transformers' attention interface
+    name: str
+    wrapper: Function  # It takes the plain function, and then that function's arguments.
 
 
 class UlyssesAttention:
-    """Stands in for the attention functions while the model runs."""
+    """Puts the two all-to-alls around a model's attention calls.
+
+    Args:
+        split: The context ranks, the model's blocks, and how the sequence is sharded at each moment.
+    """
 
     def __init__(self, split: SequenceSplit) -> None:
-        self.split, self.ranks = split, split.context
-        self.on_call: Callable[[], None] | None = None
-        sources = {sys.modules.get(type(module).__module__) for block in split.blocks for module in block.modules()}
-        spaces = [vars(source) for source in sources if source]
-        interfaces = (space.get("ALL_ATTENTION_FUNCTIONS") for space in spaces)
-        self._interface: Any = next((each for each in interfaces if hasattr(each, "get_interface")), None)
-        self._names = [  # a function may have been imported by its name
-            (source, name, self._by_record if value is varlen_attention else self._as_torch)
-            for source in {F, *sources} - {None}
-            for name, value in vars(source).items()
-            if value is _TORCH_ATTENTION or value is varlen_attention
-        ]
-        self._wrappers: dict[Any, Any] = {}  # the same each time, or the compiler would start anew
-        self._is_in_place = False
+        self.split = split
+        self.ranks = split.context
+        self.on_call: Callable[[], None] | None = None  # The parity check counts the attention calls with this.
+        self._sites = self._find_patch_sites()
+        self._wrapped: dict[Function, Function] = {}  # A new wrapper at each step would make torch.compile recompile.
+        self._is_patched = False
 
     @contextmanager
-    def in_place(self) -> Iterator[None]:
+    def patched(self) -> Iterator[None]:
+        """Replaces the attention functions in the whole process, for a forward or a backward pass. It may be nested."""
         with Patches() as patches:
-            if not self._is_in_place:
-                patches.set_attribute(self, "_is_in_place", True)
-                places = [(self._interface, "get_interface", self._find)] if self._interface else self._names
-                for owner, name, wrapper in places:
-                    plain = getattr(owner, name)
-                    own = self._wrappers.setdefault(plain, functools.partial(wrapper, plain))
-                    patches.set_attribute(owner, name, own)
+            if not self._is_patched:
+                patches.set_attribute(self, "_is_patched", True)
+                for site in self._sites:
+                    plain = getattr(site.owner, site.name)
+                    wrapped = self._wrapped.setdefault(plain, functools.partial(site.wrapper, plain))
+                    patches.set_attribute(site.owner, site.name, wrapped)
             yield
 
-    def _find(self, plain: Callable[..., Any], *args: Any, **kwargs: Any) -> Callable[..., Any]:
-        return functools.partial(self._as_transformers, plain(*args, **kwargs))
+    def _find_patch_sites(self) -> list[_PatchSite]:
+        """Looks through the Python modules that define the blocks' classes."""
+        source_names = {type(module).__module__ for block in self.split.blocks for module in block.modules()}
+        sources = [sys.modules[name] for name in source_names if name in sys.modules]
 
-    def _as_transformers(
-        self, plain: Any, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any
-    ) -> Any:
-        if not self._trades():
+        # transformers' functions call torch's in turn, so patching both would run the all-to-alls twice.
+        for source in sources:
+            interface = vars(source).get("ALL_ATTENTION_FUNCTIONS")
+            if hasattr(interface, "get_interface"):
+                return [_PatchSite(interface, "get_interface", self._get_interface)]
+
+        # A source may have imported a function by its name, so patching torch.nn.functional is not enough.
+        sites = []
+        for source in {F, *sources}:
+            for name, value in vars(source).items():
+                if value is _TORCH_SDPA:
+                    sites.append(_PatchSite(source, name, self._sdpa))
+                elif value is varlen_attention:
+                    sites.append(_PatchSite(source, name, self._varlen_attention))
+        return sites
+
+    def _sdpa(self, plain: Function, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        """Wraps `scaled_dot_product_attention`, whose output is (batch, heads, positions, size)."""
+        if not self._starts_sharded_call() or query.ndim != 4:
+            return plain(query, key, value, *args, **kwargs)
+        args, kwargs = self._with_local_masks(query.shape[1], args, kwargs)
+        query, key, value = self._scatter_heads(query, key, value)
+        output = plain(query, key, value, *args, **kwargs)
+        return self._gather_heads(output.transpose(1, 2)).transpose(1, 2)
+
+    def _varlen_attention(
+        self, plain: Function, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any
+    ) -> Tensor:
+        """Wraps `varlen_attention`, whose output is (batch, positions, heads, size). cu_seqlens needs no change."""
+        if not self._starts_sharded_call():
+            return plain(query, key, value, *args, **kwargs)
+        query, key, value = self._scatter_heads(query, key, value)
+        return self._gather_heads(plain(query, key, value, *args, **kwargs))
+
+    def _get_interface(self, plain: Function, *args: Any, **kwargs: Any) -> Function:
+        """Wraps whichever function transformers looks up: eager, sdpa, flash or flex attention."""
+        return functools.partial(self._transformers_attention, plain(*args, **kwargs))
+
+    def _transformers_attention(
+        self, plain: Function, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any
+    ) -> tuple[Tensor, Tensor | None]:
+        """Wraps a function that returns an output of (batch, positions, heads, size), and the attention weights."""
+        if not self._starts_sharded_call():
             return plain(module, query, key, value, *args, **kwargs)
         heads = query.shape[1]
-        query, key, value = self._to_heads(query, key, value)
-        seen = _OwnHeads(module, query.shape[1] // key.shape[1])
-        if (sinks := getattr(module, "sinks", None)) is not None:
-            seen.sinks = self.ranks.own(sinks, 0)
-            kwargs |= {"s_aux": seen.sinks} if "s_aux" in kwargs else {}
-        args, kwargs = self._own_masks(heads, args, kwargs)
-        return self._to_positions(plain(seen, query, key, value, *args, **kwargs)[0]), None
+        query, key, value = self._scatter_heads(query, key, value)
 
-    def _as_torch(self, plain: Any, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        if not self._trades() or query.ndim != 4:
-            return plain(query, key, value, *args, **kwargs)
-        args, kwargs = self._own_masks(query.shape[1], args, kwargs)
-        mixed = plain(*self._to_heads(query, key, value), *args, **kwargs)
-        return self._to_positions(mixed.transpose(1, 2)).transpose(1, 2)
+        local_module = _LocalAttentionModule(module, queries_per_key=query.shape[1] // key.shape[1])
+        sinks = getattr(module, "sinks", None)  # gpt-oss learns one attention sink for each head.
+        if sinks is not None:
+            local_module.sinks = self.ranks.local_chunk(sinks, 0)
+            if "s_aux" in kwargs:
+                kwargs["s_aux"] = local_module.sinks
+        args, kwargs = self._with_local_masks(heads, args, kwargs)
 
-    def _by_record(self, plain: Any, query: Tensor, key: Tensor, value: Tensor, *args: Any) -> Tensor:
-        if not self._trades():
-            return plain(query, key, value, *args)
-        return self._to_positions(plain(*self._to_heads(query, key, value), *args))
+        output = plain(local_module, query, key, value, *args, **kwargs)[0]
+        return self._gather_heads(output), None
 
-    def _trades(self) -> bool:
+    def _starts_sharded_call(self) -> bool:
+        """Reports the call to `on_call`. Returns false if the running block has full sequences, as in `generate`."""
         if self.on_call is not None:
             self.on_call()
         return self.split.padding is not None
 
-    def _own_masks(self, heads: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        def own(value: Any) -> Any:
-            is_by_head = isinstance(value, Tensor) and value.ndim >= 3 and value.shape[-3] == heads
-            return self.ranks.own(value, value.ndim - 3) if is_by_head else value
+    def _scatter_heads(self, query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
+        """Takes each of the three from (B, N, S/C, D) to (B, N/C, S, D), in a single all-to-all."""
+        ranks = self.ranks.size
+        self._check_ranks_divide(query.shape[1])
 
-        return tuple(own(value) for value in args), {name: own(value) for name, value in kwargs.items()}
+        # With grouped queries there may be too few key heads to go round. Two key heads on four ranks are each
+        # repeated twice, so that every rank gets the one that its queries use.
+        repeats = ranks // math.gcd(ranks, key.shape[1])
+        if repeats > 1:
+            key = key.repeat_interleave(repeats, 1)
+            value = value.repeat_interleave(repeats, 1)
 
-    def _to_heads(self, query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
-        """On (batch, heads, positions, size). The three travel together."""
-        ranks, heads, kind = self.ranks.size, query.shape[1], query.device.type
-        if heads % ranks:
-            valid = ", ".join(str(n) for n in range(1, heads + 1) if heads % n == 0)
-            whose = " of each tensor rank" if self.split.tensor.size > 1 else ""
-            raise RecipeError(
-                f"context_parallel={ranks} does not divide the {heads} heads{whose}. Use one of: {valid}."
-            )
-        if (repeats := ranks // math.gcd(ranks, key.shape[1])) > 1:  # ranks whose queries share a key each get it
-            key, value = key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1)
-        if self.split.way.gathers_for_attention:
-            return [self.ranks.own(each, 1) for each in (query, key, value)]
-        dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else value.dtype
-        parts = [each.to(dtype).unflatten(1, (ranks, -1)).permute(1, 3, 0, 2, 4) for each in (query, key, value)]
-        traded = self.ranks.trade(torch.cat([part.flatten(3) for part in parts], 3))
-        whole = trimmed(traded.flatten(0, 1), 0, self.split.padding or 0)
-        pieces = whole.split([part.shape[3] * part.shape[4] for part in parts], 2)
-        return [p.unflatten(2, like.shape[3:]).permute(1, 2, 0, 3) for p, like in zip(pieces, parts, strict=True)]
+        if self.split.layout.full_sequence_modules:  # Every rank has all positions already; see full_sequence.py.
+            return [self.ranks.local_chunk(tensor, 1) for tensor in (query, key, value)]
 
-    def _to_positions(self, mixed: Tensor) -> Tensor:
-        """On (batch, positions, heads, size)."""
-        if self.split.way.gathers_for_attention:
-            return self.ranks.gather(mixed, 2)
-        parts = padded(mixed, 1, self.split.padding or 0).unflatten(1, (self.ranks.size, -1)).movedim(1, 0)
-        return self.ranks.trade(parts).movedim(0, 2).flatten(2, 3)
+        # The three need one dtype to be sent together, and rotary embeddings may have left two of them in fp32.
+        device_type = query.device.type
+        dtype = torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else value.dtype
+
+        # The destination goes first and the positions second, so the received chunks form the sequence with no copy.
+        outgoing = []
+        for tensor in (query, key, value):
+            by_destination = tensor.to(dtype).unflatten(1, (ranks, -1))  # (B, C, N/C, S/C, D)
+            outgoing.append(by_destination.permute(1, 3, 0, 2, 4))  # (C, S/C, B, N/C, D)
+        message = torch.cat([tensor.flatten(3) for tensor in outgoing], 3)  # (C, S/C, B, features of all three)
+
+        received = self.ranks.all_to_all(message).flatten(0, 1)  # (S + padding, B, features of all three)
+        received = trimmed(received, 0, self.split.padding or 0)
+
+        head_shapes = [tensor.shape[3:] for tensor in outgoing]
+        parts = received.split([heads * size for heads, size in head_shapes], 2)
+        results = []
+        for part, head_shape in zip(parts, head_shapes, strict=True):
+            by_head = part.unflatten(2, head_shape)  # (S, B, N/C, D)
+            results.append(by_head.permute(1, 2, 0, 3))
+        return results
+
+    def _gather_heads(self, output: Tensor) -> Tensor:
+        """Takes attention's output from (B, S, N/C, D) to (B, S/C, N, D)."""
+        if self.split.layout.full_sequence_modules:  # The module goes on with all positions.
+            return self.ranks.all_gather(output, 2)
+        output = padded(output, 1, self.split.padding or 0)
+        by_destination = output.unflatten(1, (self.ranks.size, -1)).movedim(1, 0)  # (C, B, S/C, N/C, D)
+        by_source = self.ranks.all_to_all(by_destination)
+        return by_source.movedim(0, 2).flatten(2, 3)
+
+    def _with_local_masks(self, heads: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+        """Keeps this rank's heads of any mask or bias of (..., heads, positions, positions), such as ALiBi."""
+
+        def local_heads(value: Any) -> Any:
+            if isinstance(value, Tensor) and value.ndim >= 3 and value.shape[-3] == heads:
+                return self.ranks.local_chunk(value, value.ndim - 3)
+            return value
+
+        local_args = tuple(local_heads(value) for value in args)
+        local_kwargs = {name: local_heads(value) for name, value in kwargs.items()}
+        return local_args, local_kwargs
+
+    def _check_ranks_divide(self, heads: int) -> None:
+        ranks = self.ranks.size
+        if heads % ranks == 0:
+            return
+        valid = ", ".join(str(count) for count in range(1, heads + 1) if heads % count == 0)
+        whose = " of each tensor rank" if self.split.tensor.size > 1 else ""
+        raise RecipeError(f"context_parallel={ranks} does not divide the {heads} heads{whose}. Use one of: {valid}.")
 
 
-class _OwnHeads:
-    """An attention module as transformers' functions should see it."""
+class _LocalAttentionModule:
+    """Stands for an attention module in transformers' functions, with the attributes that fit this rank's heads."""
 
     sinks: Tensor
 
-    def __init__(self, module: nn.Module, groups: int) -> None:
-        self.module, self.num_key_value_groups = module, groups
+    def __init__(self, module: nn.Module, queries_per_key: int) -> None:
+        self.module = module
+        self.num_key_value_groups = queries_per_key
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.module, name)

@@ -1,234 +1,247 @@
-"""Finds a way to share a model's samples that gives the model's own outputs, or refuses the model.
+"""Chooses how to shard a model's sequence, by a parity check. Refuses a model for which no layout is right.
 
-A copy with random fp32 weights runs a few positions whole, and then cut over the real ranks. So the answer hangs
-neither on rounding nor on a weight that happens to be zero before training.
+A copy of the model (tracing/parity.py) runs 2 rows of 23 tokens, first as it is, and then sharded over the real ranks,
+which talk over gloo. The first of these layouts that gives the same outputs on every rank is used:
+
+1. Sequence parallelism: the tensor ranks shard the sequence too. This fails if, say, a block has a convolution.
+2. Only the context ranks shard the sequence.
+3. As 2, but the attention modules get the full sequence (parallel/context/full_sequence.py).
+
+The same comparison catches a wrong tensor plan, such as a column-wise layer with no row-wise one after it.
 """
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
-from optforge.errors import RecipeError, first_line
+from optforge.errors import RecipeError
+from optforge.parallel.context.full_sequence import attach_full_sequence_hooks
 from optforge.parallel.context.ulysses import UlyssesAttention
-from optforge.parallel.model_parallel.sequence_parallel import Place, SequenceLayout, SequenceSplit
+from optforge.parallel.model_parallel.observers import PlainPassObserver, PositionCounting
+from optforge.parallel.sequence.decoder import wrap_decoder
+from optforge.parallel.sequence.hidden_states import Arguments
+from optforge.parallel.sequence.split import SequenceLayout, SequenceSplit
 from optforge.parallel.tensor.styles import TensorSharder
 from optforge.runtime.collectives import Ranks
 from optforge.runtime.scattered import gathered
 from optforge.runtime.trees import map_tensors, tensors_in
 from optforge.runtime.world import World
+from optforge.techniques.blocks import find_blocks
 from optforge.techniques.huggingface import drop_generation_cache, pretrained_parts
-from optforge.techniques.patches import Patches, forward_of
-from optforge.techniques.unpad.parity import decoder_of, runnable
-from optforge.tracing.weightless import weightless_copy
+from optforge.techniques.patches import Patches
+from optforge.techniques.unpad.decoder import decoder_of
+from optforge.tracing.parity import Mismatch, ModelCopy, compare, float_outputs
 
-_ROWS, _POSITIONS = 2, 23  # a length that no other dimension is likely to have, and that no count of ranks divides
-_FEWER = 7  # for a model with a shorter context
-_AGREEMENT = 1e-3
+_ROWS = 2
+_LENGTH = 23  # No other dimension is likely to have this size, and it is prime, so the padding gets tested too.
+_SHORT_LENGTH = 7  # for a model whose context is shorter
 _FIX = "Use tensor_parallel=1 and context_parallel=1."
-_NO_ATTENTION = "no block of it calls scaled_dot_product_attention or transformers' attention interface"
-_DIFFERS = "its outputs differ"
+_NO_ATTENTION = Mismatch("no block of it calls scaled_dot_product_attention or transformers' attention interface")
 
 
-@dataclass
-class _Seen:
-    """In the whole model's pass."""
+class _PlainPass(NamedTuple):
+    """The copy's forward pass before it is sharded."""
 
-    by_position: dict[Place, int] = field(default_factory=dict)
-    attention: set[str] = field(default_factory=set)
-    calls: int = 0
-    positions: int = 0
+    call: Callable[[], Any]  # runs the copy again on the same inputs
+    outputs: list[Tensor]
+    observed: PlainPassObserver
 
 
 class ModelParallelParityCheck:
-    """Make it before the model is changed."""
+    """Tries tensor and context parallelism on a copy of a model. The copy is sharded for good, so this is used once.
+
+    Args:
+        model: The model, before anything has changed it.
+        blocks: Its repeated blocks.
+        styles: The tensor plan, from `styles_by_name`. It is empty without tensor parallelism.
+        tensor: The tensor ranks, with a process group that takes CPU tensors.
+        context: The context ranks, likewise.
+    """
 
     def __init__(
         self, model: nn.Module, blocks: list[nn.Module], styles: dict[str, str], tensor: Ranks, context: Ranks
     ) -> None:
+        self.why_not_sequence_parallel: str | None = None  # It is known once a layout has been chosen.
+        self._model_name = type((pretrained_parts(model) or [model])[0]).__name__
+        self._styles = styles
+
+        self._copy = ModelCopy(model, _FIX)
         names = {module: name for name, module in model.named_modules()}
-        self.model, self.styles = weightless_copy(model, _FIX), styles
-        self.blocks = [self.model.get_submodule(names[block]) for block in blocks]
-        self.decoder, self.split = decoder_of(self.model), SequenceSplit(self.blocks, tensor, context)
-        self.trade = UlyssesAttention(self.split)
-        self.name = type((pretrained_parts(model) or [model])[0]).__name__
-        self.whole_between_layers: str | None = None  # why, if tensor ranks cannot share the sequence
+        self._blocks = [self._copy.model.get_submodule(names[block]) for block in blocks]
+        self._decoder = decoder_of(self._copy.model)
+        self._split = SequenceSplit(self._blocks, tensor, context)
+        self._ulysses = UlyssesAttention(self._split)
 
-    def way(self, model_parallel_size: World, arguments: Any = None) -> SequenceLayout:
-        """All of `model_parallel_size` call it. A model that has no known decoder needs the `arguments` of a call."""
-        split, trade, patches = self.split, self.trade, Patches()
-        drop_generation_cache(self.model, patches)
-        for part in pretrained_parts(self.model):
-            if part.config._attn_implementation not in ("eager", "sdpa"):  # the others need a GPU
+    def find_layout(self, ranks: World, arguments: Arguments | None = None) -> SequenceLayout:
+        """Returns the first layout that gives the model's own outputs, or raises a `RecipeError` if none does.
+
+        Args:
+            ranks: The model-parallel ranks. All of them have to call this.
+            arguments: Those of a real call of the model. They are needed only if it has no known decoder.
+        """
+        model = self._copy.model
+        patches = Patches()  # They are never undone, since the copy is thrown away.
+        drop_generation_cache(model, patches)
+        for part in pretrained_parts(model):
+            if part.config._attn_implementation not in ("eager", "sdpa"):  # The others need a GPU.
                 part.config._attn_implementation = "eager"
-        with runnable(self.model), trade.in_place() if split.context.size > 1 else nullcontext():
-            call, expected, seen = self._whole_pass(arguments, trade)
-            sharder = TensorSharder(self.model, split, patches)
-            sharder.apply(self.styles, None)
-            for weight, cut in sharder.cuts.items():
-                weight.data = cut.take(weight.data)
-            split.attach(self.model, patches)
-            if self.decoder:
-                patches.set_forward(
-                    self.decoder.module, split.around_decoder(forward_of(*self.decoder)), self.decoder[1]
-                )
-            cause = _NO_ATTENTION
-            for way in self._ways(split, seen):
-                split.way = way
-                cause = next(filter(None, model_parallel_size.gather(self._objection(call, expected, split, seen))), "")
-                if not cause:
-                    return split.way
-                self.whole_between_layers = cause if split.way.over_tensor else self.whole_between_layers
-        raise RecipeError(self._refusal(split, cause))
 
-    def likely_way(self, arguments: Any = None) -> SequenceLayout:
-        """For an estimate, which has no values to compare: the first that `way` would try."""
-        seen = _Seen()
-        if self.split.context.size > 1:
-            with Patches() as patches, self.trade.in_place(), torch.no_grad():
-                drop_generation_cache(self.model, patches)
-                seen = self._whole_pass(arguments, self.trade)[2]
-            if any(isinstance(module, nn.Conv1d) for block in self.blocks for module in block.modules()):
-                raise RecipeError(self._refusal(self.split, "its blocks have convolutions"))
-        for way in self._ways(self.split, seen):
-            return way
-        raise RecipeError(self._refusal(self.split, _NO_ATTENTION))
+        attention_patch = self._ulysses.patched() if self._split.context.size > 1 else nullcontext()
+        with self._copy.with_random_weights(find_blocks(model)), attention_patch:
+            plain = self._run_plain(arguments)
+            self._shard_copy(patches)
 
-    def _ways(self, split: SequenceSplit, seen: _Seen) -> Iterator[SequenceLayout]:
-        in_blocks = [module for block in self.blocks for module in block.modules()]
-        if has_statistics := any(hasattr(module, "running_mean") for module in in_blocks):
-            self.whole_between_layers = "its blocks keep statistics over the positions"
-        if split.context.size > 1 and (has_statistics or not seen.calls):
-            return
-        by_position = seen.by_position if split.context.size > 1 else {}
-        if split.tensor.size > 1 and self.blocks and not has_statistics:
-            yield SequenceLayout(True, by_position)
-        yield SequenceLayout(False, by_position)
-        if split.context.size > 1 and seen.attention:
-            yield SequenceLayout(False, {}, frozenset(seen.attention))
+            last_mismatch = _NO_ATTENTION
+            for layout in self._candidates(plain.observed):
+                self._split.layout = layout
+                mismatches = [mismatch for mismatch in ranks.gather(self._run_sharded(plain)) if mismatch is not None]
+                if not mismatches:
+                    return layout
+                last_mismatch = mismatches[0]
+                if layout.sequence_parallel:
+                    self.why_not_sequence_parallel = last_mismatch.reason
+        raise self._refusal(last_mismatch)
 
-    def _whole_pass(self, arguments: Any, trade: UlyssesAttention) -> tuple[Callable[[], Any], list[Tensor], _Seen]:
-        if self.decoder:
-            calls = [functools.partial(self._decode, torch.randint(3, 16, (_ROWS, n))) for n in (_POSITIONS, _FEWER)]
+    def likely_layout(self, arguments: Arguments | None = None) -> SequenceLayout:
+        """Returns the layout that `find_layout` would try first. This is for an estimate, which has no other ranks."""
+        observed = PlainPassObserver()
+        if self._split.context.size > 1:
+            with Patches() as patches, self._ulysses.patched(), torch.no_grad():
+                drop_generation_cache(self._copy.model, patches)
+                observed = self._run_plain(arguments).observed
+            if any(isinstance(module, nn.Conv1d) for module in self._modules_in_blocks()):
+                raise self._refusal(Mismatch("its blocks have convolutions"))
+
+        candidates = self._candidates(observed)
+        if not candidates:
+            raise self._refusal(_NO_ATTENTION)
+        return candidates[0]
+
+    def _candidates(self, observed: PlainPassObserver) -> list[SequenceLayout]:
+        """Returns the layouts that may be right, the most economical first."""
+        is_tensor_parallel = self._split.tensor.size > 1
+        is_context_parallel = self._split.context.size > 1
+
+        # The copy runs in eval mode, in which a comparison cannot show that BatchNorm mixes the positions.
+        has_batch_norm = any(hasattr(module, "running_mean") for module in self._modules_in_blocks())
+        if has_batch_norm:
+            self.why_not_sequence_parallel = "its blocks keep statistics over the positions"
+        if is_context_parallel and (has_batch_norm or not observed.attention_calls):
+            return []
+
+        position_dims = observed.position_dims if is_context_parallel else {}
+        candidates = []
+        if is_tensor_parallel and self._blocks and not has_batch_norm:
+            candidates.append(SequenceLayout(sequence_parallel=True, position_dims=position_dims))
+        candidates.append(SequenceLayout(position_dims=position_dims))
+        if is_context_parallel and observed.attention_modules:
+            candidates.append(SequenceLayout(full_sequence_modules=frozenset(observed.attention_modules)))
+        return candidates
+
+    def _run_plain(self, arguments: Arguments | None) -> _PlainPass:
+        """Runs the unsharded copy on the first inputs that it accepts."""
+        calls: list[Callable[[], Any]] = []
+        if self._decoder is not None:
+            for length in (_LENGTH, _SHORT_LENGTH):
+                tokens = torch.randint(3, 16, (_ROWS, length))  # The lowest ids are often special tokens.
+                calls.append(functools.partial(self._decoder.call, input_ids=tokens))
         else:
-            calls = [functools.partial(self._call, each) for each in _smaller_first(arguments)]
+            for sample in _samples_of(arguments):
+                calls.append(functools.partial(self._call_model, sample))
+
         for call in calls:
-            seen = _Seen()
+            observed = PlainPassObserver()
             try:
-                with self._watching(seen, trade):
-                    return call, _floats(call()), seen
-            except Exception as error:  # whatever the model's own code raises
-                cause = f"{type(error).__name__}: {first_line(error)[:160]}"
+                with observed.watching(self._blocks, self._ulysses):
+                    return _PlainPass(call, float_outputs(call()), observed)
+            except Exception as error:  # The model's own code may raise anything.
+                failure = Mismatch.from_error(error)
         raise RecipeError(
-            f"A copy of {self.name} has to run on the CPU, to show that its samples can be shared ({cause}). {_FIX}"
+            f"A copy of {self._model_name} has to run on the CPU, to show that its samples can be shared ({failure}). "
+            f"{_FIX}"
         )
 
-    def _decode(self, tokens: Tensor) -> Any:
-        return getattr(*self.decoder or ())(input_ids=tokens)
-
-    def _call(self, arguments: Any) -> Any:
+    def _call_model(self, arguments: Arguments) -> Any:
+        # The model may draw random numbers even in eval mode, and may change its inputs in place.
         torch.default_generator.manual_seed(0)
         args, kwargs = map_tensors(torch.clone, arguments)
-        return self.model(*args, **kwargs)
+        return self._copy.model(*args, **kwargs)
 
-    def _watching(self, seen: _Seen, trade: UlyssesAttention) -> Patches:
-        hooks, started = Patches(), [0]
-        hooks.set_attribute(trade, "on_call", lambda: setattr(seen, "calls", seen.calls + 1))
+    def _shard_copy(self, patches: Patches) -> None:
+        """Does to the copy what `ModelParallel` and the placement of the weights do to the real model."""
+        model = self._copy.model
+        sharder = TensorSharder(model, self._split, patches)
+        sharder.apply(self._styles, mesh=None)
+        for weight, spec in sharder.shard_specs.items():
+            weight.data = spec.take(weight.data)
+        self._split.attach(model, patches)
+        attach_full_sequence_hooks(self._split, patches)
+        if self._decoder is not None:
+            wrap_decoder(self._decoder, self._split, patches)
 
-        def note_child(name: str, *_: Any) -> None:
-            if seen.calls > started[0]:
-                seen.attention.add(name)
-
-        for block in self.blocks:
-            hooks.enter_context(block.register_forward_pre_hook(functools.partial(_note, seen), with_kwargs=True))
-            for name, child in block.named_children():
-                hooks.enter_context(child.register_forward_pre_hook(lambda *_: started.__setitem__(0, seen.calls)))
-                hooks.enter_context(child.register_forward_hook(functools.partial(note_child, name)))
-        return hooks
-
-    def _objection(
-        self, call: Callable[[], Any], expected: list[Tensor], split: SequenceSplit, seen: _Seen
-    ) -> str | None:
-        counter = _CountsPositions(split, seen.positions)
+    def _run_sharded(self, plain: _PlainPass) -> Mismatch | None:
+        """Runs the sharded copy under the current layout, and compares this rank's outputs with the plain ones."""
+        position_counting = PositionCounting(self._split, plain.observed.length, _ROWS)
         try:
-            with split.running(), counter:
-                found = _floats(gathered(call()))
+            with self._split.running(), position_counting:
+                outputs = float_outputs(gathered(plain.call()))
         except RecipeError:
-            raise
-        except Exception as error:  # whatever the model's own code raises
-            return f"{type(error).__name__}: {first_line(error)[:160]}"
-        if counter.found:
-            return "it numbers the positions inside its blocks"
-        pairs = list(zip(expected, found, strict=False))
-        if len(expected) != len(found) or any(old.shape != new.shape for old, new in pairs):
-            return _DIFFERS
-        near = ((old - new).abs().max() <= _AGREEMENT * old.abs().max() for old, new in pairs)
-        return None if all(near) else _DIFFERS
+            raise  # It names its own fix, and another layout would meet it too.
+        except Exception as error:  # The model's own code may raise anything.
+            return Mismatch.from_error(error)
+        if position_counting.was_found:
+            return Mismatch("it numbers the positions inside its blocks")
+        return compare(plain.outputs, outputs)
 
-    def _refusal(self, split: SequenceSplit, cause: str) -> str:
-        plan = "Pair each colwise layer with a rowwise one, and have the code between them take its sizes from them"
-        if split.context.size == 1:
-            return f"{self.name} was tried with its tensor plan, and {cause}. {plan}, or use tensor_parallel=1."
-        return (
-            f"{self.name} was tried with context_parallel={split.context.size}, and {cause}. A model that mixes "
+    def _modules_in_blocks(self) -> list[nn.Module]:
+        return [module for block in self._blocks for module in block.modules()]
+
+    def _refusal(self, mismatch: Mismatch) -> RecipeError:
+        name = self._model_name
+        context_size = self._split.context.size
+        advice = "Pair each colwise layer with a rowwise one, and have the code between them take its sizes from them"
+        if context_size == 1:
+            return RecipeError(
+                f"{name} was tried with its tensor plan, and {mismatch}. {advice}, or use tensor_parallel=1."
+            )
+        message = (
+            f"{name} was tried with context_parallel={context_size}, and {mismatch}. A model that mixes "
             "positions outside of attention, as by a convolution or a state space, cannot share a sequence. "
-            f"Use context_parallel=1.{f' If tensor_plan is the cause: {plan}.' if split.tensor.size > 1 else ''}"
+            "Use context_parallel=1."
         )
+        if self._split.tensor.size > 1:
+            message += f" If tensor_plan is the cause: {advice}."
+        return RecipeError(message)
 
 
-class _CountsPositions(TorchFunctionMode):
-    """What a model makes of its own count may show only in a long sequence, as Llama 4's temperature does."""
+def _samples_of(arguments: Arguments | None) -> list[Arguments]:
+    """Returns three versions of a real call's arguments, on the CPU and in fp32, the cheapest first.
 
-    def __init__(self, split: SequenceSplit, positions: int) -> None:
-        super().__init__()
-        self.split, self.positions, self.found = split, positions, False
+    They are its first rows with a short sequence, its first rows, and all of it. A model of the user's may reject the
+    first two, since the batch and the sequence are only guessed from the first tensor that has two dimensions.
+    """
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result, split = func(*args, **(kwargs or {})), self.split
-        if (
-            func is torch.arange
-            and split.padding is not None
-            and split.context.size > 1
-            and not split.way.gathers_for_attention
-        ):
-            self.found |= len(result) * split.context.size == self.positions + split.padding and len(result) > _ROWS
-        return result
+    def on_cpu(tensor: Tensor) -> Tensor:
+        return tensor.detach().to("cpu", torch.float32 if tensor.is_floating_point() else None)
 
+    full = map_tensors(on_cpu, arguments)
+    shapes = [tensor.shape for tensor in tensors_in(full) if tensor.ndim > 1]
+    batch, length = shapes[0][:2] if shapes else (0, 0)
 
-def _note(seen: _Seen, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    """Which arguments of a block have an entry for each position. Those that only attention reads stay whole."""
-    hidden = next(iter(tensors_in((args, kwargs))), None)
-    if hidden is None or hidden.ndim != 3:
-        return
-    seen.positions = hidden.shape[1]
-    for key, value in (*enumerate(args), *kwargs.items()):
-        if "mask" in str(key) or (key == "position_ids" and "position_embeddings" in kwargs):
-            continue
-        for number, tensor in enumerate(tensors_in(value)):
-            dims = [dim for dim, size in enumerate(tensor.shape) if size == seen.positions]
-            if len(dims) == 1 and tensor is not hidden and tensor.dtype != torch.bool:
-                seen.by_position[key, number] = dims[0]
+    def first_rows(tensor: Tensor) -> Tensor:
+        return tensor[:_ROWS] if tensor.shape[:1] == (batch,) else tensor
 
+    def first_positions(tensor: Tensor) -> Tensor:
+        index = []
+        for dim, size in enumerate(tensor.shape):
+            # A later dimension of this size is a sequence only in a mask. Elsewhere it is a width, by chance.
+            is_sequence = size == length and (dim < 2 or tensor.shape[-2] == length)
+            index.append(slice(_LENGTH) if is_sequence else slice(None))
+        return tensor[tuple(index)].contiguous()
 
-def _smaller_first(arguments: Any) -> list[Any]:
-    """The first rows, cut short; then at their length; then all."""
-    whole = map_tensors(lambda t: t.detach().to("cpu", torch.float32 if t.is_floating_point() else None), arguments)
-    batch, length = (*next((t.shape for t in tensors_in(whole) if t.ndim > 1), ()), 0, 0)[:2]
-
-    def short(tensor: Tensor) -> Tensor:
-        is_sequence = [
-            size == length and (dim < 2 or tensor.shape[-2] == length) for dim, size in enumerate(tensor.shape)
-        ]
-        return tensor[tuple(slice(_POSITIONS if cut else None) for cut in is_sequence)].contiguous()
-
-    rows = map_tensors(lambda tensor: tensor[:_ROWS] if tensor.shape[:1] == (batch,) else tensor, whole)
-    return [map_tensors(short, rows), rows, whole]
-
-
-def _floats(output: Any) -> list[Tensor]:
-    return [t.nan_to_num(0, 0, 0) for t in tensors_in(output) if t.is_floating_point() and t.numel()]
+    few_rows = map_tensors(first_rows, full)
+    return [map_tensors(first_positions, few_rows), few_rows, full]

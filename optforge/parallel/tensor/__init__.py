@@ -1,1 +1,1 @@
-"""Tensor parallelism: each rank holds a part of each weight."""
+"""Tensor parallelism: each rank holds a shard of each large weight. Start with styles.py."""

@@ -1,6 +1,15 @@
-"""Which module is cut in which way."""
+"""Resolves a tensor plan into one style for each module that is sharded. styles.py says what each style does.
 
-from collections.abc import Mapping
+A plan maps patterns to styles. A pattern matches the last parts of a module's dotted name, with wildcards in each:
+
+    "layers.*.mlp.up"    matches model.layers.0.mlp.up and model.layers.1.mlp.up
+    "[qkv]_proj"         matches every q_proj, k_proj and v_proj
+
+The plan is the first of these that exists: the one passed to `apply_recipe`, the model's `tensor_plan` attribute, and
+the `base_model_tp_plan` in a transformers config.
+"""
+
+from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -10,83 +19,128 @@ from optforge.errors import RecipeError, suggest
 from optforge.techniques.experts import is_experts
 from optforge.techniques.huggingface import causal_part, pretrained_parts
 
-TensorPlan = Mapping[str, Any]  # from module patterns to styles
+TensorPlan = Mapping[str, Any]  # Each value is one of STYLES, or one of torch's ParallelStyle objects.
 
 STYLES = (
-    *("colwise", "packed_colwise", "qkv_colwise", "colwise_gather_output"),
-    *("rowwise", "rowwise_split_input", "experts", "replicate"),
+    "colwise",
+    "packed_colwise",
+    "qkv_colwise",
+    "colwise_gather_output",
+    "rowwise",
+    "rowwise_split_input",
+    "experts",
+    "replicate",
 )
-_OTHER_NAMES = {  # those of transformers' versions
+# Some versions of transformers use these names in their plans.
+_STYLE_ALIASES = {
     "colwise_rep": "colwise_gather_output",
     "rowwise_rep": "rowwise_split_input",
     "embedding_rowwise": "rowwise",
 }
-_OF_EXPERT_MODELS = {  # whose own plans are for sharing out whole experts
-    **dict.fromkeys(("self_attn.[qkv]_proj", "gate_proj", "up_proj"), "colwise"),
-    **dict.fromkeys(("self_attn.o_proj", "down_proj"), "rowwise"),
+# The config of a mixture of experts may plan only for expert parallelism. This covers its dense layers.
+_DENSE_LAYERS_OF_A_MIXTURE = {
+    "self_attn.[qkv]_proj": "colwise",
+    "gate_proj": "colwise",
+    "up_proj": "colwise",
+    "self_attn.o_proj": "rowwise",
+    "down_proj": "rowwise",
 }
 
 
 def styles_by_name(model: nn.Module, plan: TensorPlan | None) -> dict[str, str]:
-    """A later pattern overrules an earlier one."""
-    plan = plan if plan is not None else _own_plan(model)
-    if plan is not None and not isinstance(plan, Mapping):
-        raise RecipeError('tensor_plan maps module patterns to styles, as in {"blocks.*.mlp.up": "colwise"}.')
-    modules = dict(model.named_modules())
-    found = {} if plan is not None else _of_transformers(model, modules)
-    for pattern, style in (plan or {}).items():
-        names = _matches(pattern, modules)
-        if not names:
-            raise RecipeError(f"tensor_plan: no module is named like '{pattern}'. {suggest(pattern, modules)}")
-        found |= dict.fromkeys(names, _style_name(pattern, style))
-    found = {name: style for name, style in found.items() if style != "replicate"}
-    if not found:
+    """Returns the style of each module that is sharded, by the module's full name.
+
+    Args:
+        model: The model, before anything has changed it.
+        plan: The user's plan, or None for the model's own. A later pattern overrules an earlier one.
+
+    Raises:
+        RecipeError: If the plan is malformed, a pattern matches no module, or no module would be sharded.
+    """
+    if plan is None:
+        plan = _plan_attribute(model)
+    styles = _styles_from_config(model) if plan is None else _styles_from_plan(model, plan)
+
+    sharded = {name: style for name, style in styles.items() if style != "replicate"}
+    if not sharded:
         raise RecipeError(
             f"tensor_parallel needs a plan, and {type(model).__name__} has none that cuts a layer. Pass one to "
             'apply_recipe, or give the model the attribute: tensor_plan={"blocks.*.mlp.up": "colwise", '
             '"blocks.*.mlp.down": "rowwise"}.'
         )
-    return found
+    return sharded
 
 
-def _own_plan(model: nn.Module) -> Any:
-    """A wrapper, such as PEFT's, may stand around the model that has it."""
-    return next((module.tensor_plan for module in model.modules() if hasattr(module, "tensor_plan")), None)
+def _plan_attribute(model: nn.Module) -> Any:
+    """Returns the outermost `tensor_plan` attribute. The model that has it may be inside a wrapper, such as PEFT's."""
+    for module in model.modules():
+        if hasattr(module, "tensor_plan"):
+            return module.tensor_plan
+    return None
 
 
-def _matches(pattern: str, modules: Mapping[str, nn.Module]) -> list[str]:
-    """The last parts of a name, one by one."""
-    wanted = str(pattern).split(".")
-    parts = {name: name.split(".")[-len(wanted) :] for name in modules if name}
-    return [name for name, own in parts.items() if len(own) == len(wanted) and all(map(fnmatchcase, own, wanted))]
+def _styles_from_plan(model: nn.Module, plan: TensorPlan) -> dict[str, str]:
+    if not isinstance(plan, Mapping):
+        raise RecipeError('tensor_plan maps module patterns to styles, as in {"blocks.*.mlp.up": "colwise"}.')
+    module_names = [name for name, _ in model.named_modules()]
+    styles: dict[str, str] = {}
+    for pattern, style in plan.items():
+        matches = _matching_names(pattern, module_names)
+        if not matches:
+            raise RecipeError(f"tensor_plan: no module is named like '{pattern}'. {suggest(pattern, module_names)}")
+        styles |= dict.fromkeys(matches, _style_name(pattern, style))
+    return styles
+
+
+def _styles_from_config(model: nn.Module) -> dict[str, str]:
+    """Returns a transformers model's plan, plus its experts and its vocabulary.
+
+    A module whose style in the config is not one of STYLES stays replicated.
+    """
+    names = {module: name for name, module in model.named_modules()}
+    experts = {name: "experts" for module, name in names.items() if is_experts(module)}
+
+    styles: dict[str, str] = {}
+    for part in pretrained_parts(model):
+        plan = getattr(part.config, "base_model_tp_plan", None) or {}
+        if experts:
+            plan = _DENSE_LAYERS_OF_A_MIXTURE | plan
+        names_in_part = [name for name in names.values() if name.startswith(names[part])]
+        for pattern, config_style in plan.items():
+            style = _STYLE_ALIASES.get(config_style, config_style)
+            if style in STYLES:
+                styles |= dict.fromkeys(_matching_names(pattern, names_in_part), style)
+
+    language_model = causal_part(model)
+    if styles and language_model is not None:
+        styles[names[language_model.get_input_embeddings()]] = "rowwise"
+        styles[names[language_model.get_output_embeddings()]] = "colwise_gather_output"
+    return styles | experts
+
+
+def _matching_names(pattern: str, names: Iterable[str]) -> list[str]:
+    """Returns the names whose last parts match those of `pattern`. A wildcard never reaches across a dot."""
+    pattern_parts = str(pattern).split(".")
+    matches = []
+    for name in names:
+        last_parts = name.split(".")[-len(pattern_parts) :]
+        if name and len(last_parts) == len(pattern_parts) and all(map(fnmatchcase, last_parts, pattern_parts)):
+            matches.append(name)
+    return matches
 
 
 def _style_name(pattern: str, style: Any) -> str:
-    kind = type(style).__name__
-    if kind == "ColwiseParallel":
+    """Returns the entry of STYLES for a style in a user's plan, which is a name or one of torch's style objects."""
+    class_name = type(style).__name__
+    if class_name == "ColwiseParallel":
         return "colwise_gather_output" if style.output_layouts[0].is_replicate() else "colwise"
-    if kind == "RowwiseParallel":
+    if class_name == "RowwiseParallel":
         return "rowwise_split_input" if style.input_layouts[0].is_replicate() else "rowwise"
-    if kind == "SequenceParallel":  # which every norm is anyway
-        return "replicate"
-    if (name := _OTHER_NAMES.get(str(style), str(style))) not in STYLES:
-        shown = style if isinstance(style, str) else kind
+    if class_name == "SequenceParallel":
+        return "replicate"  # Norms run on a shard of the sequence without being asked to.
+
+    name = _STYLE_ALIASES.get(str(style), str(style))
+    if name not in STYLES:
+        shown = style if isinstance(style, str) else class_name
         raise RecipeError(f"tensor_plan: '{pattern}' has the unknown style {shown}. {suggest(shown, STYLES)}")
     return name
-
-
-def _of_transformers(model: nn.Module, modules: dict[str, nn.Module]) -> dict[str, str]:
-    """The config's plan, with the experts and the vocabulary. What has a style of another kind stays whole."""
-    parts, names = pretrained_parts(model), {module: name for name, module in modules.items()}
-    experts = {name: "experts" for name, module in modules.items() if is_experts(module)}
-    found: dict[str, str] = {}
-    for part in parts:
-        inside = {name: module for name, module in modules.items() if f".{name}".startswith(f".{names[part]}")}
-        plan = (_OF_EXPERT_MODELS if experts else {}) | (getattr(part.config, "base_model_tp_plan", None) or {})
-        for pattern, style in plan.items():
-            if (style := _OTHER_NAMES.get(style, style)) in STYLES:
-                found |= dict.fromkeys(_matches(pattern, inside), style)
-    if found and (causal := causal_part(model)):
-        found[names[causal.get_input_embeddings()]] = "rowwise"
-        found[names[causal.get_output_embeddings()]] = "colwise_gather_output"
-    return found | experts

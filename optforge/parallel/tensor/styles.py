@@ -1,203 +1,345 @@
-"""The styles of a tensor plan, as torch's `parallelize_module` applies them."""
+"""Tensor parallelism's styles: Megatron's column-wise and row-wise layers (Shoeybi et al., 2019), on plain tensors.
+
+A column-wise layer shards its outputs, and the row-wise layer after it shards its inputs, so nothing is sent between
+the two. This is an MLP on T tensor ranks with sequence parallelism, for a batch B, S positions and the widths H and F:
+
+                                    weight       activation     DTensor would call it
+    residual stream and norm                     (B, S/T, H)    Shard(1)
+    all-gather, before the MLP                   (B, S, H)      Replicate
+    up: "colwise"                   (F/T, H)     (B, S, F/T)    Shard(-1)
+    down: "rowwise"                 (H, F/T)     (B, S, H)      Partial
+    reduce-scatter, after `down`                 (B, S/T, H)    Shard(1)
+
+Attention is the same, with heads in the place of F. Without sequence parallelism the residual stream is replicated,
+there is no all-gather, and the reduce-scatter is an all-reduce. The collectives themselves are in activations.py.
+
+Three things differ from torch's ColwiseParallel and RowwiseParallel:
+
+- No weight or activation becomes a DTensor. A style only adds hooks, and records a `ShardSpec` for each weight. The
+  weights keep their full shapes until parallel/placement.py shards them, so a refusal leaves the model as it was.
+- The all-gather is a pre-hook on the *sublayer*, the direct child of a block that holds the sharded layers. So q_proj,
+  k_proj and v_proj share one all-gather, and the plan needs no PrepareModuleInput.
+- A row-wise layer's bias stays replicated. Each rank adds 1/T of it, so the sum over the ranks has it once.
+
+To add a style, list its name in `STYLES` in plan.py and give it a branch in `TensorSharder.shard_module`. Every plan
+is tried on a copy of the model before it trains (parallel/model_parallel/parity.py), so a wrong forward pass is
+refused. The backward pass follows from autograd, as long as all communication goes through `Ranks`.
+"""
 
 import functools
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor.parallel import ParallelStyle, parallelize_module
 from torch.nn import functional as F
 
 from optforge.errors import RecipeError
-from optforge.parallel.model_parallel import dropout_seeds
-from optforge.parallel.model_parallel.sequence_parallel import SequenceSplit
+from optforge.parallel.sequence.dropout_seeds import has_dropout
+from optforge.parallel.sequence.hidden_states import map_hidden_output
+from optforge.parallel.sequence.split import SequenceSplit
+from optforge.parallel.tensor.activations import TensorParallelActivations
+from optforge.parallel.tensor.checks import check_divisible, check_sharded_weights
 from optforge.parallel.tensor.shard_spec import ShardSpec
 from optforge.runtime.scattered import gathered
 from optforge.techniques.experts import group_experts, hidden_features
 from optforge.techniques.patches import Patches, forward_of
 from optforge.techniques.precision.float8 import bias_of
 
-_HEAD_COUNTS = re.compile(r"(n|num)_?(attention_|kv_|key_value_|local_)?heads?(_kv)?|(kv_)?heads")
-_PARTS = {"packed_colwise": 2, "qkv_colwise": 3}
+# These are the names under which attention modules keep a number of heads: n_head, num_key_value_heads, kv_heads ...
+_HEAD_COUNT_NAMES = re.compile(r"(n|num)_?(attention_|kv_|key_value_|local_)?heads?(_kv)?|(kv_)?heads")
 
 
-@dataclass
+class _Layer(NamedTuple):
+    """A layer with a weight, which is a planned module itself or lies inside PEFT's wrapper of one."""
+
+    role: str  # "" for the module itself, or the wrapper's attribute, such as "base_layer", "lora_A" or "lora_B"
+    module: nn.Linear | nn.Embedding
+
+
 class TensorSharder:
-    """Changes how the modules compute, and notes how their weights are to be cut."""
+    """Applies a tensor plan to a model, once. Afterwards `shard_specs` says how each weight has to be sharded.
 
-    model: nn.Module
-    split: SequenceSplit
-    patches: Patches
-    cuts: dict[Tensor, ShardSpec] = field(default_factory=dict)
+    Args:
+        model: The model, with its full weights.
+        split: The tensor ranks, the model's blocks, and how the sequence is sharded at each moment.
+        patches: Takes the changes to the model. Closing it undoes them.
+    """
 
-    def apply(self, styles: dict[str, str], mesh: Any) -> None:
-        self.ranks, self.names = self.split.tensor, {module: name for name, module in self.model.named_modules()}
-        self._sizes: dict[str, int] = {}  # that the ranks have to divide, by what they count
-        self._counts: dict[tuple[nn.Module, str], int] = {}
-        modules = {self.model.get_submodule(name): style for name, style in styles.items()}
-        self._regions = {m: child for block in self.split.blocks for child in block.children() for m in child.modules()}
-        # Experts work on a list of tokens, so the sum over the ranks waits until that is a sequence again.
-        self._sums_late = {self._regions.get(module, module) for module, style in modules.items() if style == "experts"}
-        plan = {name: _Style(self, style) for name, style in styles.items()}
+    def __init__(self, model: nn.Module, split: SequenceSplit, patches: Patches) -> None:
+        self.model = model
+        self.patches = patches
+        self.ranks = split.tensor
+        self.activations = TensorParallelActivations(split)
+        self.shard_specs: dict[Tensor, ShardSpec] = {}
+
+        self._names = {module: name for name, module in model.named_modules()}
+        self._sublayer_of: dict[nn.Module, nn.Module] = {}  # has every module that is inside a block
+        for block in split.blocks:
+            for sublayer in block.children():
+                self._sublayer_of |= dict.fromkeys(sublayer.modules(), sublayer)
+
+        self._mixtures: set[nn.Module] = set()  # the sublayers that hold sharded experts
+        self._sizes_to_divide: dict[str, int] = {}  # by the words that a refusal uses for them
+        self._head_counts: dict[tuple[nn.Module, str], int] = {}  # by the module and the name of its attribute
+
+    def apply(self, styles: dict[str, str], mesh: DeviceMesh | None) -> None:
+        """Gives each module its style, and refuses a plan that the number of ranks does not fit.
+
+        Args:
+            styles: The style of each sharded module by its name, from `styles_by_name`.
+            mesh: The tensor ranks, for torch's `parallelize_module`. A copy or a trace of the model has none.
+        """
+        planned = {self.model.get_submodule(name): style for name, style in styles.items()}
+        for module, style in planned.items():
+            if style == "experts":
+                self._mixtures.add(self._sublayer_of.get(module, module))
+
         if mesh is None:
-            for name, style in plan.items():
-                style.cut(self.model.get_submodule(name))
+            for name, style in styles.items():
+                self.shard_module(self.model.get_submodule(name), style)
         else:
-            parallelize_module(self.model, mesh, plan)  # type: ignore[arg-type]
-        for region in dict.fromkeys(self._regions[module] for module in modules if module in self._regions):
-            self.patches.enter_context(region.register_forward_pre_hook(self.split.gather_input, with_kwargs=True))
-        for region in self._sums_late:
-            self._after(region, self._summing(region))
-        self._check(modules)
-        for (owner, attribute), count in self._counts.items():
-            self.patches.set_attribute(owner, attribute, count // self.ranks.size)
+            parallelize_module(self.model, mesh, {name: _Style(self, style) for name, style in styles.items()})
 
-    def colwise(self, module: nn.Module, parts: int, gathers: bool) -> None:
-        layers = [layer for role, layer in self._layers(module) if role != "lora_A"]
-        size, parent = layers[0].weight.shape[isinstance(layers[0], nn.Embedding)], self._parent(module)
+        sublayers = {self._sublayer_of[module] for module in planned if module in self._sublayer_of}
+        for sublayer in sublayers:
+            hook = sublayer.register_forward_pre_hook(self.activations.gather_input, with_kwargs=True)
+            self.patches.enter_context(hook)
+        # Experts work on a flat list of tokens, which cannot be reduce-scattered along the sequence. So a mixture is
+        # reduced as a whole, where its output is a sequence again. That sum covers its shared experts too.
+        for mixture in self._mixtures:
+            self._reduce_output_of(mixture)
+
+        self._check(planned)
+        # An attention module that reshapes by its own number of heads has to be given this rank's number.
+        for (attention, attribute), count in self._head_counts.items():
+            self.patches.set_attribute(attention, attribute, count // self.ranks.size)
+
+    def shard_module(self, module: nn.Module, style: str) -> None:
+        """Applies one of `STYLES` to one module."""
+        match style:
+            case "colwise":
+                self._colwise(module)
+            case "packed_colwise":  # the gate and the up projection in one weight
+                self._colwise(module, fused_parts=2)
+            case "qkv_colwise":
+                self._colwise(module, fused_parts=3)
+            case "colwise_gather_output":
+                self._colwise(module, gather_output=True)
+            case "rowwise":
+                self._rowwise(module)
+            case "rowwise_split_input":
+                self._rowwise(module, split_input=True)
+            case "experts":
+                self._experts(module)
+            case _:
+                raise ValueError(f"The style {style} has no implementation.")
+
+    def _colwise(self, module: nn.Module, fused_parts: int = 1, gather_output: bool = False) -> None:
+        """Shards the output features: a weight (out, in) becomes (out/T, in), and its bias (out/T,).
+
+        Of a LoRA adapter, B is sharded and A stays replicated. With `gather_output`, every rank gets the full output,
+        for a layer that no row-wise one follows, such as the vocabulary head.
+        """
+        layers = [layer.module for layer in self._layers_of(module) if layer.role != "lora_A"]
         for layer in layers:
-            self._cut(layer.weight, int(isinstance(layer, nn.Embedding)), parts)
-            self._cut(getattr(layer, "bias", None), 0, parts)
-        if gathers:
-            self._after(module, functools.partial(self.ranks.gather_features, size=size))
-            return
-        self._sizes[f"outputs of {self.names[module]}"] = size // parts
-        self._note_heads(parent)
-        if dropout_seeds.has_dropout(parent):
-            self._after(module, self.split.between_cut_layers)
+            self._shard_weight(layer.weight, _output_dim(layer), fused_parts)
+            self._shard_weight(getattr(layer, "bias", None), 0, fused_parts)
 
-    def rowwise(self, module: nn.Module, splits_input: bool) -> None:
-        layers = self._layers(module)
-        if isinstance(layers[0][1], nn.Embedding):
-            for _, layer in layers:
-                self._cut_vocabulary(layer)
+        out_features = layers[0].weight.shape[_output_dim(layers[0])]
+        if gather_output:
+            self._change_output_of(module, functools.partial(self.ranks.gather_features, size=out_features))
             return
-        self._sizes[f"inputs of {self.names[module]}"] = layers[0][1].weight.shape[1]
-        for role, layer in layers:
-            if role != "lora_B":
-                self._cut(layer.weight, 1)
-            if layer.bias is not None:  # each rank adds its share, so the sum has it once
-                self._set(layer, "bias_share", 1 / self.ranks.size)
-                self.patches.set_forward(layer, lambda layer, input: F.linear(input, layer.weight, bias_of(layer)))
-        if splits_input:
-            own = self.ranks.own
-            self.patches.enter_context(module.register_forward_pre_hook(lambda _, args: (own(args[0], -1), *args[1:])))
-        if self._regions.get(module) not in self._sums_late:
-            self._after(module, self._summing(module))
 
-    def experts(self, module: Any) -> None:
-        for weight, dim, parts in hidden_features(module, self.names[module]):
-            self._cut(weight, dim, parts)
-            self._sizes[f"hidden features of {self.names[module]}"] = min(
-                weight.shape[dim] // parts, self._sizes.get(f"hidden features of {self.names[module]}", 2**62)
-            )
-        if getattr(self._parent(module), "jitter_noise", 0):
+        self._sizes_to_divide[f"outputs of {self._names[module]}"] = out_features // fused_parts
+        parent = self._parent_of(module)
+        self._shard_heads(parent)
+        if has_dropout(parent):
+            self._change_output_of(module, self.activations.diverge_dropout)
+
+    def _rowwise(self, module: nn.Module, split_input: bool = False) -> None:
+        """Shards the input features: a weight (out, in) becomes (out, in/T), and the ranks' outputs are summed.
+
+        Of a LoRA adapter, A is sharded and B stays replicated. With `split_input`, the layer takes its own features
+        from a full input, for a layer that follows no column-wise one.
+        """
+        layers = self._layers_of(module)
+        if isinstance(layers[0].module, nn.Embedding):
+            for layer in layers:
+                self._shard_vocabulary(layer.module)
+            return
+
+        self._sizes_to_divide[f"inputs of {self._names[module]}"] = layers[0].module.weight.shape[1]
+        for layer in layers:
+            if layer.role != "lora_B":
+                self._shard_weight(layer.module.weight, 1)
+            if layer.module.bias is not None:
+                self._add_bias_once(layer.module)
+
+        if split_input:
+            ranks = self.ranks
+
+            def take_local_features(_: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+                return (ranks.local_chunk(args[0], -1), *args[1:])
+
+            self.patches.enter_context(module.register_forward_pre_hook(take_local_features))
+        if self._sublayer_of.get(module) not in self._mixtures:
+            self._reduce_output_of(module)
+
+    def _experts(self, module: nn.Module) -> None:
+        """Shards the hidden features of every expert, as in a dense MLP. Each rank has a part of all experts."""
+        name = self._names[module]
+        sizes = []
+        for weight, dim, fused_parts in hidden_features(module, name):
+            self._shard_weight(weight, dim, fused_parts)
+            sizes.append(weight.shape[dim] // fused_parts)
+        self._sizes_to_divide[f"hidden features of {name}"] = min(sizes)
+
+        if getattr(self._parent_of(module), "jitter_noise", 0):
             raise RecipeError("Each tensor rank would draw other noise for the router. Set router_jitter_noise=0.")
-        self._set(module, "bias_share", 1 / self.ranks.size)
+        self._set_bias_share(module)
         group_experts(module, self.patches)
 
-    def _cut_vocabulary(self, layer: Any) -> None:
-        if layer.sparse or layer.max_norm or layer.scale_grad_by_freq:
-            raise RecipeError(f"{self.names[layer]} is no plain embedding, so it cannot be cut. Drop it from the plan.")
-        self._cut(layer.weight, 0)
-        size, ((start, length),), plain = len(layer.weight), self.cuts[layer.weight].spans, forward_of(layer)
-        if layer.padding_idx is not None:
-            place = layer.padding_idx - start
-            self.patches.set_attribute(layer, "padding_idx", place if 0 <= place < length else None)
+    def _shard_vocabulary(self, embedding: Any) -> None:
+        """Makes Megatron's VocabParallelEmbedding: a rank looks up the ids in its rows, and gives zero for others."""
+        if embedding.sparse or embedding.max_norm or embedding.scale_grad_by_freq:
+            name = self._names[embedding]
+            raise RecipeError(f"{name} is no plain embedding, so it cannot be cut. Drop it from the plan.")
+        self._shard_weight(embedding.weight, 0)
+        vocabulary = len(embedding.weight)
+        first_id, local_rows = self.shard_specs[embedding.weight].spans[0]
+
+        if embedding.padding_idx is not None:
+            local_index = embedding.padding_idx - first_id
+            self.patches.set_attribute(embedding, "padding_idx", local_index if 0 <= local_index < local_rows else None)
+
+        plain_forward = forward_of(embedding)
+        activations = self.activations
 
         def forward(module: nn.Module, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-            is_own, is_valid = (input >= start) & (input < start + length), (input >= 0) & (input < size)
-            rows = torch.where(is_valid, (input - start) * is_own, size)  # an id past the end still fails
-            return self.split.sum_embeddings(plain(module, rows, *args, **kwargs) * is_own[..., None])
+            is_local = (input >= first_id) & (input < first_id + local_rows)
+            is_valid = (input >= 0) & (input < vocabulary)
+            # Another rank's id looks up row 0, and the result is masked. An invalid id has to fail as it always does.
+            rows = torch.where(is_valid, (input - first_id) * is_local, vocabulary)
+            partial = plain_forward(module, rows, *args, **kwargs) * is_local[..., None]
+            return activations.reduce_embeddings(partial)
 
-        self.patches.set_forward(layer, forward)
+        self.patches.set_forward(embedding, forward)
 
-    def _summing(self, module: nn.Module) -> Callable[[Tensor], Tensor]:
-        in_block, has_dropout = module in self._regions, dropout_seeds.has_dropout(self._parent(module))
-        return functools.partial(self.split.sum_output, in_block, has_dropout)
+    def _shard_heads(self, attention: nn.Module) -> None:
+        """Records the numbers of heads that the parent of a column-wise layer keeps. An MLP has none."""
+        for attribute, count in vars(attention).items():
+            if _HEAD_COUNT_NAMES.fullmatch(attribute) and type(count) is int:
+                self._head_counts[attention, attribute] = count
+                self._sizes_to_divide[f"heads ({attribute})"] = count
 
-    def _after(self, module: nn.Module, change: Callable[[Tensor], Tensor]) -> None:
-        """In a block by a hook, which leaves `forward` to the techniques. Elsewhere a pipeline may skip `forward`."""
+        # transformers reshapes by `head_dim`, so its numbers of heads need no change. They still have to divide.
+        if hasattr(attention, "head_dim"):
+            config = getattr(attention, "config", None)
+            if count := getattr(config, "num_attention_heads", None):
+                self._sizes_to_divide["attention heads"] = count
+            if count := getattr(config, "num_key_value_heads", None):
+                self._sizes_to_divide["key value heads"] = count
 
-        def changed(output: Any) -> Any:
-            return (change(output[0]), *output[1:]) if isinstance(output, tuple) else change(output)
+        self._shard_weight(getattr(attention, "sinks", None), 0)  # gpt-oss learns one attention sink for each head.
 
-        if module in self._regions:
-            self.patches.enter_context(module.register_forward_hook(lambda _, __, output: changed(output)))
-        else:
-            plain = forward_of(module)
-            self.patches.set_forward(module, lambda own, *args, **kw: changed(plain(own, *gathered(args), **kw)))
-
-    def _layers(self, module: nn.Module) -> list[tuple[str, Any]]:
-        """The layer itself, or the layers in one of PEFT's wrappers, each with the name of its role."""
-        found = [(n.partition(".")[0], m) for n, m in module.named_modules() if isinstance(m, nn.Linear | nn.Embedding)]
-        is_wrapper = hasattr(module, "base_layer") or hasattr(module, "original_module")
-        others = set(module.parameters()) - {w for _, layer in found for w in layer.parameters(recurse=False)}
-        if not found or others or not (is_wrapper or found[0][1] is module):
-            raise RecipeError(
-                f"tensor_parallel cuts nn.Linear and nn.Embedding, with plain LoRA on linear layers, and "
-                f"{self.names[module]} is a {type(module).__name__} with other weights. Use tensor_parallel=1, or a "
-                "tensor_plan that leaves it out."
-            )
-        return found
-
-    def _cut(self, weight: Tensor | None, dim: int, parts: int = 1) -> None:
+    def _shard_weight(self, weight: Tensor | None, dim: int, fused_parts: int = 1) -> None:
+        """Records the shard spec of a weight, if there is one."""
         if weight is None:
             return
-        cut = ShardSpec(dim, weight.shape[dim], self.ranks.rank, self.ranks.size, parts)
-        if self.cuts.setdefault(weight, cut) != cut:
-            name = next(name for name, each in self.model.named_parameters() if each is weight)
+        spec = ShardSpec(dim, weight.shape[dim], self.ranks.rank, self.ranks.size, fused_parts)
+        if self.shard_specs.setdefault(weight, spec) != spec:
+            name = next(name for name, parameter in self.model.named_parameters() if parameter is weight)
             raise RecipeError(f"tensor_plan cuts the tied weight {name} in two ways. Cut both uses along its rows.")
 
-    def _note_heads(self, attention: nn.Module) -> None:
-        """A module that reshapes by its own count of heads is told this rank's."""
-        for attribute, count in vars(attention).items():
-            if _HEAD_COUNTS.fullmatch(attribute) and type(count) is int:
-                self._counts[attention, attribute] = self._sizes[f"heads ({attribute})"] = count
-        for attribute in ("num_attention_heads", "num_key_value_heads") if hasattr(attention, "head_dim") else ():
-            if count := getattr(getattr(attention, "config", None), attribute, None):
-                self._sizes[attribute.removeprefix("num_").replace("_", " ")] = count
-        self._cut(getattr(attention, "sinks", None), 0)
+    def _add_bias_once(self, linear: nn.Module) -> None:
+        def forward(module: Any, input: Tensor) -> Tensor:
+            return F.linear(input, module.weight, bias_of(module))
 
-    def _check(self, modules: dict[nn.Module, str]) -> None:
-        ranks, sizes = self.ranks.size, self._sizes
-        if odd := sorted((what for what, size in sizes.items() if size % ranks), key=lambda what: "heads" not in what):
-            valid = [n for n in range(1, min(sizes.values()) + 1) if not any(size % n for size in sizes.values())]
+        self._set_bias_share(linear)
+        self.patches.set_forward(linear, forward)
+
+    def _set_bias_share(self, module: nn.Module) -> None:
+        """Sets the factor by which `bias_of`, and the grouped experts, scale a bias that is summed over the ranks."""
+        vars(module)["bias_share"] = 1 / self.ranks.size
+        self.patches.callback(vars(module).pop, "bias_share", None)
+
+    def _reduce_output_of(self, module: nn.Module) -> None:
+        reduce = functools.partial(
+            self.activations.reduce_output,
+            in_block=module in self._sublayer_of,
+            has_dropout=has_dropout(self._parent_of(module)),
+        )
+        self._change_output_of(module, reduce)
+
+    def _change_output_of(self, module: nn.Module, change: Callable[[Tensor], Tensor]) -> None:
+        """Applies `change` to the module's output at every call.
+
+        Inside a block this is a forward hook, which leaves `forward` free for float8 and the fusions to replace.
+        Outside the blocks it wraps `forward`. A pipeline stage skips the layers of other stages by replacing their
+        `forward`, and a hook would still run its collective.
+        """
+        if module in self._sublayer_of:
+
+            def hook(_: nn.Module, args: Any, output: Any) -> Any:
+                return map_hidden_output(change, output)
+
+            self.patches.enter_context(module.register_forward_hook(hook))
+        else:
+            plain_forward = forward_of(module)
+
+            def forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+                return map_hidden_output(change, plain_forward(module, *gathered(args), **kwargs))
+
+            self.patches.set_forward(module, forward)
+
+    def _layers_of(self, module: nn.Module) -> list[_Layer]:
+        """Returns the module itself, or the layers inside PEFT's wrapper. Refuses other weights, such as DoRA's."""
+        layers = []
+        for name, inner in module.named_modules():
+            if isinstance(inner, nn.Linear | nn.Embedding):
+                layers.append(_Layer(role=name.partition(".")[0], module=inner))
+
+        is_layer = isinstance(module, nn.Linear | nn.Embedding)
+        is_peft_wrapper = hasattr(module, "base_layer") or hasattr(module, "original_module")
+        known_weights = {weight for layer in layers for weight in layer.module.parameters(recurse=False)}
+        has_other_weights = not known_weights.issuperset(module.parameters())
+        if not layers or has_other_weights or not (is_layer or is_peft_wrapper):
             raise RecipeError(
-                f"tensor_parallel={ranks} does not divide the {sizes[odd[0]]} {odd[0]}. "
-                f"Use one of: {', '.join(map(str, valid))}."
+                f"tensor_parallel cuts nn.Linear and nn.Embedding, with plain LoRA on linear layers, and "
+                f"{self._names[module]} is a {type(module).__name__} with other weights. Use tensor_parallel=1, or a "
+                "tensor_plan that leaves it out."
             )
-        planned = {inner for module in modules for inner in module.modules()} | set(map(self._parent, modules))
-        for module, name in self.names.items():
-            for weight in module.parameters(recurse=False):
-                if weight in self.cuts and module not in planned:
-                    raise RecipeError(f"{name} shares a weight that tensor_plan cuts. Add it to the plan too.")
-                if (cut := self.cuts.get(weight)) and -(-cut.size // ranks) * (ranks - 1) >= cut.size:
-                    raise RecipeError(f"{name} is too small for {ranks} tensor ranks. Leave it out of tensor_plan.")
+        return layers
 
-    def _parent(self, module: nn.Module) -> nn.Module:
-        return self.model.get_submodule(self.names[module].rpartition(".")[0])
+    def _parent_of(self, module: nn.Module) -> nn.Module:
+        parent_name = self._names[module].rpartition(".")[0]
+        return self.model.get_submodule(parent_name)
 
-    def _set(self, module: nn.Module, name: str, value: Any) -> None:
-        vars(module)[name] = value
-        self.patches.callback(vars(module).pop, name, None)
+    def _check(self, planned: dict[nn.Module, str]) -> None:
+        check_divisible(self._sizes_to_divide, self.ranks.size)
+        may_hold_shards: set[nn.Module] = set()
+        for module in planned:
+            may_hold_shards.update(module.modules())
+            may_hold_shards.add(self._parent_of(module))  # It may have attention sinks.
+        check_sharded_weights(self.model, self.shard_specs, may_hold_shards)
 
 
 class _Style(ParallelStyle):
+    """One of `STYLES`, in the form that torch's `parallelize_module` takes."""
+
     def __init__(self, sharder: TensorSharder, name: str) -> None:
-        self.sharder, self.name = sharder, name
+        self.sharder = sharder
+        self.name = name
 
-    def cut(self, module: nn.Module) -> None:
-        if self.name == "experts":
-            self.sharder.experts(module)
-        elif "rowwise" in self.name:
-            self.sharder.rowwise(module, self.name == "rowwise_split_input")
-        else:
-            self.sharder.colwise(module, _PARTS.get(self.name, 1), self.name == "colwise_gather_output")
-
-    def _apply(self, module: nn.Module, device_mesh: Any) -> nn.Module:
-        self.cut(module)
+    def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
+        self.sharder.shard_module(module, self.name)
         return module
+
+
+def _output_dim(layer: nn.Module) -> int:
+    """A linear layer's weight is (outputs, inputs), and an embedding's is (vocabulary, outputs)."""
+    return 1 if isinstance(layer, nn.Embedding) else 0

@@ -1,1 +1,1 @@
-"""fusion.unpad: a padded batch runs as one row, and the records of a row do not see each other."""
+"""fusion.unpad: a batch runs without its padding, and packed records do not see each other. Start with unpadding.py."""

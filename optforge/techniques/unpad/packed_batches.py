@@ -1,4 +1,8 @@
-"""Recognises a batch whose rows hold several records, and refuses it for a model that would let them meet."""
+"""Recognises a packed batch, and refuses it for a model that would let its records see each other.
+
+A row is packed if its position_ids start again, as in [0, 1, 2, 0, 1, 0, 1, 2]. This holds whether or not
+`fusion.unpad` is on: a model that ignored the restarts would train on the wrong context with no error.
+"""
 
 from collections.abc import Mapping
 
@@ -8,40 +12,64 @@ from torch import Tensor
 
 from optforge.errors import RecipeError
 from optforge.techniques.unpad.parity import UnpadParityCheck
+from optforge.tracing.parity import Mismatch
 
-_READS_FROM_THE_DEVICE = 3  # each waits for it, so later batches are taken to be like these
+# Reading a batch that is on the GPU is a host sync. After this many, later batches are taken to be like the last one.
+_MOST_DEVICE_READS = 3
 
 
 class PackedBatches:
+    """Watches one run's batches for packed rows.
+
+    Args:
+        model_name: The name that a refusal gives the model.
+        parity_check: The check of the model's decoder, or None if it has no known decoder.
+
+    Attributes:
+        was_packed: Whether the last batch whose position_ids were read was packed.
+    """
+
     def __init__(self, model_name: str, parity_check: UnpadParityCheck | None) -> None:
         self.model_name = model_name
         self.parity_check = parity_check
         self.was_packed = False
-        self._reads_left = _READS_FROM_THE_DEVICE
+        self._device_reads_left = _MOST_DEVICE_READS
 
     def check(self, inputs: Mapping[str, Tensor]) -> bool:
-        """Returns whether the batch is packed. `inputs` has its input_ids, position_ids and attention_mask."""
-        positions, mask = inputs.get("position_ids"), inputs.get("attention_mask")
-        if positions is None:
+        """Returns whether a batch is packed, and raises a `RecipeError` if its records cannot be kept apart.
+
+        Args:
+            inputs: The batch's input_ids, position_ids and attention_mask, as far as it has them.
+        """
+        position_ids = inputs.get("position_ids")
+        if position_ids is None:
             return False
-        if not positions.is_cpu:
-            if not self._reads_left or torch.cuda.is_current_stream_capturing():
+        if not position_ids.is_cpu:
+            if not self._device_reads_left or torch.cuda.is_current_stream_capturing():
                 return self.was_packed
-            self._reads_left -= 1
-        real = np.ones(positions.shape, bool) if mask is None else np.from_dlpack(mask.long().cpu()) != 0
-        numbers = np.broadcast_to(np.from_dlpack(positions.cpu()), real.shape)
-        # A later record counts 0, 1 after a real token. Padding may have any positions.
-        restarts = real[:, :-2] & real[:, 1:-1] & (numbers[:, 1:-1] == 0) & (numbers[:, 2:] == 1)
-        self.was_packed = bool(restarts.any())
-        if self.was_packed:
-            self._check_model()
-            joins_padding = ~real[:, :-1] & real[:, 1:] & (np.diff(numbers) == 1)
-            if joins_padding.any():
-                raise RecipeError("A packed row has padding inside a record, or just before one. Pad on the right.")
-        return self.was_packed
+            self._device_reads_left -= 1
+
+        mask = inputs.get("attention_mask")
+        real = np.ones(position_ids.shape, bool) if mask is None else np.from_dlpack(mask.long().cpu()) != 0
+        positions = np.broadcast_to(np.from_dlpack(position_ids.cpu()), real.shape)
+
+        # A later record counts 0, 1 right after a real token. A lone 0 is not enough, since padding may have one.
+        counts_from_zero = (positions[:, 1:-1] == 0) & (positions[:, 2:] == 1)
+        follows_real_token = real[:, :-2] & real[:, 1:-1]
+        self.was_packed = bool((counts_from_zero & follows_real_token).any())
+        if not self.was_packed:
+            return False
+
+        self._check_model()
+        # A packed batch runs without its mask, so padding whose positions count up into a record would join it.
+        padding_joins_record = ~real[:, :-1] & real[:, 1:] & (np.diff(positions) == 1)
+        if padding_joins_record.any():
+            raise RecipeError("A packed row has padding inside a record, or just before one. Pad on the right.")
+        return True
 
     def _check_model(self) -> None:
-        if mismatch := mismatch_when_packed(self.parity_check):
+        mismatch = mismatch_when_packed(self.parity_check)
+        if mismatch is not None:
             raise RecipeError(
                 f"The position_ids start again inside a row, as packed records' do, and {self.model_name} cannot keep "
                 f"those apart: {mismatch}. Give each record a row of its own. If the model keeps them apart itself, "
@@ -49,7 +77,8 @@ class PackedBatches:
             )
 
 
-def mismatch_when_packed(parity_check: UnpadParityCheck | None) -> str | None:
+def mismatch_when_packed(parity_check: UnpadParityCheck | None) -> Mismatch | None:
+    """Returns why a model cannot keep packed records apart, or None. A model with no known decoder has no check."""
     if parity_check is None:
-        return "it is no causal transformers model and not optforge's GPT"
+        return Mismatch("it is no causal transformers model and not optforge's GPT")
     return parity_check.mismatch_when_packed()

@@ -1,17 +1,17 @@
 """What the layer fusions share: when a layer's code may be replaced, and when a call may take a kernel.
 
 A fusion never goes by a class's name. It runs the layer's own code on a few random numbers, on the CPU, and compares
-the result with the kernel's reference. That parity check shows what the code computes now. It cannot show what else the
-code does, such as appending to a list, or what it will compute once a counter has moved. So two more things have to
-hold:
+the result with the kernel's reference, using tracing/parity.py. That parity check shows what the code computes now. It
+cannot show what else the code does, such as appending to a list, or what it will compute once a counter has moved. So
+two more things have to hold, and this file checks them:
 
-- The code is a library's, or it reads nothing but its arguments and its own layer, and stores nothing.
+- The code is a library's, or it reads nothing but its arguments and its own layer, and stores nothing. This is read
+  from its bytecode. `return x * self.weight` passes, and `self.calls += 1` does not.
 - At each call, the layer's settings are still those with which it was checked.
 """
 
 import dis
 import inspect
-from collections.abc import Callable
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -19,52 +19,58 @@ import torch
 from torch import Tensor, nn
 
 from optforge.kernels import private
+from optforge.tracing.parity import agrees_elementwise as agree  # noqa: F401
+from optforge.tracing.parity import outcome_of, random_values  # noqa: F401
 
-FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+FLOATS = (torch.float32, torch.bfloat16, torch.float16)  # the dtypes that the kernels take
 _LIBRARIES = ("torch", "math", "transformers", "transformers_modules", "kernels")
 _HARMLESS_BUILTINS = ("len", "int", "float", "tuple", "isinstance")
 _SETTING_TYPES = (bool, int, float, str, tuple, type(None))
-_STORES = ("STORE_ATTR", "STORE_GLOBAL", "STORE_DEREF", "STORE_SUBSCR", "MAKE_FUNCTION", "IMPORT_NAME")
+# These instructions change something outside the call, or run code that cannot be inspected from here.
+_SIDE_EFFECTS = ("STORE_ATTR", "STORE_GLOBAL", "STORE_DEREF", "STORE_SUBSCR", "MAKE_FUNCTION", "IMPORT_NAME")
 
-Settings = tuple[tuple[str, Any], ...]
+Settings = tuple[tuple[str, Any], ...]  # pairs of an attribute's name and its value
 
 
 def takes_kernels(*tensors: Any) -> bool:
-    """Whether a call on these may be fused. Under torch.compile, Inductor fuses the layer's own code."""
+    """Returns whether a call on these tensors may be fused.
+
+    Under torch.compile it may not, since Inductor fuses the layer's own code. Nor may it under torch.func's transforms.
+    """
     if torch.compiler.is_compiling() or private.in_function_transform():
         return False
     return all(is_plain_float(tensor) for tensor in tensors)
 
 
 def is_plain_float(tensor: Any) -> bool:
+    """Returns whether this is a dense tensor of one of FLOATS that has values, and is no subclass such as DTensor."""
     if type(tensor) not in (Tensor, nn.Parameter) or tensor.is_nested or tensor.is_meta:
         return False
     return tensor.dtype in FLOATS and tensor.layout == torch.strided and tensor.numel() > 0
 
 
 def takes_one_input(module: nn.Module) -> bool:
+    """Returns whether the `forward` of the module's class has exactly one parameter besides `self`."""
     return len(inspect.signature(type(module).forward).parameters) == 2
 
 
 def settings_of(module: nn.Module) -> Settings:
-    """Its plain attributes, such as a norm's epsilon or a dropout's probability."""
-    public = {name: value for name, value in vars(module).items() if not name.startswith("_") and name != "training"}
-    return tuple((name, value) for name, value in public.items() if _is_setting(value))
+    """Returns the module's public attributes that are plain values, such as a norm's epsilon or a dropout's rate."""
+    settings = []
+    for name, value in vars(module).items():
+        if not name.startswith("_") and name != "training" and _is_setting(value):
+            settings.append((name, value))
+    return tuple(settings)
 
 
 def has_settings(module: nn.Module, settings: Settings) -> bool:
+    """Returns whether the module still has the values that `settings_of` returned."""
     attributes = vars(module)
     return all(attributes.get(name) == value for name, value in settings)
 
 
-def _is_setting(value: Any) -> bool:
-    if isinstance(value, tuple):
-        return all(_is_setting(item) for item in value)
-    return isinstance(value, _SETTING_TYPES)
-
-
 def cannot_be_replaced(module: nn.Module) -> str | None:
-    """Why the module's forward method has to run as it is, if it has to."""
+    """Returns why the module's `forward` has to run as it is, as words that follow the class's name, or None."""
     if "forward" in vars(module):
         return "has had its forward method replaced"
     if not only_computes(type(module).forward, module):
@@ -73,17 +79,24 @@ def cannot_be_replaced(module: nn.Module) -> str | None:
 
 
 def only_computes(function: Any, owner: nn.Module | None = None, callers: tuple[Any, ...] = ()) -> bool:
-    """Whether skipping a call of `function`, a method of `owner` if there is one, takes away nothing but its result."""
+    """Returns whether skipping a call of `function` takes away nothing but its result. In doubt it returns false.
+
+    Args:
+        function: The function to inspect, together with every function that it names.
+        owner: The module whose method it is, if it is one.
+        callers: The functions that are being inspected already, so that a recursive one ends the search.
+    """
     if not isinstance(function, FunctionType):
         return False
     if _is_library(function.__globals__.get("__name__", "")) or function in callers:
         return True
     if function.__closure__:
         return False
+
     callers = (*callers, function)
     for instruction in dis.get_instructions(function):
         name = instruction.argval
-        if instruction.opname in _STORES:
+        if instruction.opname in _SIDE_EFFECTS:
             return False
         if instruction.opname == "LOAD_GLOBAL" and not _is_harmless_global(function, name, callers):
             return False
@@ -93,8 +106,15 @@ def only_computes(function: Any, owner: nn.Module | None = None, callers: tuple[
     return True
 
 
+def _is_setting(value: Any) -> bool:
+    if isinstance(value, tuple):
+        return all(_is_setting(item) for item in value)
+    return isinstance(value, _SETTING_TYPES)
+
+
 def _is_library(module_name: str) -> bool:
-    return module_name.partition(".")[0] in _LIBRARIES
+    package = module_name.partition(".")[0]
+    return package in _LIBRARIES
 
 
 def _is_harmless_global(function: FunctionType, name: str, callers: tuple[Any, ...]) -> bool:
@@ -107,32 +127,13 @@ def _is_harmless_global(function: FunctionType, name: str, callers: tuple[Any, .
 
 
 def _is_harmless_attribute(owner: nn.Module, name: str, callers: tuple[Any, ...]) -> bool:
-    """The name may as well be a tensor's method, a child or a parameter. None of those is in the owner's `vars`."""
+    """Returns whether reading the attribute `name` is harmless, if it is read from `owner`.
+
+    The bytecode does not say whose attribute it is. A name that neither the owner's `vars` nor its class has is a
+    parameter, a child or a tensor's method, and those are harmless.
+    """
     if name in vars(owner):
         value = vars(owner)[name]
         return _is_setting(value) or only_computes(value, None, callers)
-    of_class = inspect.getattr_static(type(owner), name, None)
-    return of_class is None or only_computes(of_class, owner, callers)
-
-
-def outcome_of(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """The result of a model's code on made-up inputs, or None if it raises or draws random numbers."""
-    random_state = torch.get_rng_state()
-    try:
-        result = function(*args, **kwargs)
-    except Exception:  # code that takes other inputs may raise anything
-        return None
-    return result if torch.equal(random_state, torch.get_rng_state()) else None
-
-
-def agree(found: Any, expected: Tensor) -> bool:
-    """Within fp32's rounding."""
-    if not isinstance(found, Tensor) or found.shape != expected.shape:
-        return False
-    return torch.allclose(found.float(), expected.float(), rtol=1e-5, atol=1e-5)
-
-
-def random_values(*shape: int) -> Tensor:
-    """The same for every check, on every rank."""
-    generator = torch.Generator().manual_seed(sum(shape))
-    return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
+    class_attribute = inspect.getattr_static(type(owner), name, None)
+    return class_attribute is None or only_computes(class_attribute, owner, callers)

@@ -1,0 +1,1 @@
+"""Sharding of activations along the sequence, on which both tensor and context parallelism build."""

@@ -1,0 +1,27 @@
+"""Finds the hidden states among a module's arguments and results, for the hooks that redistribute them."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]  # The args and kwargs of a call, as a forward pre-hook returns them.
+
+
+def map_hidden_input(change: Callable[[Tensor], Tensor], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+    """Applies `change` to the first tensor argument.
+
+    A tensor that is passed several times, as in `attention(x, x, x)`, is changed once and replaced everywhere.
+    """
+    hidden = next(value for value in (*args, *kwargs.values()) if isinstance(value, Tensor))
+    changed = change(hidden)
+    new_args = tuple(changed if value is hidden else value for value in args)
+    new_kwargs = {name: changed if value is hidden else value for name, value in kwargs.items()}
+    return new_args, new_kwargs
+
+
+def map_hidden_output(change: Callable[[Tensor], Tensor], output: Any) -> Any:
+    """Applies `change` to a module's output, or to its first entry if it is a tuple."""
+    if isinstance(output, tuple):
+        return (change(output[0]), *output[1:])
+    return change(output)
