@@ -1,4 +1,13 @@
-"""The checkpoints of a training job: where it resumes, when it saves, and which it keeps."""
+"""The checkpoints of a training job: where it resumes, when it saves, and which it keeps.
+
+A job's checkpoints lie in one folder, which only one job at a time may write to:
+
+    checkpoints/.lock
+    checkpoints/step-00000100/
+    checkpoints/step-00000200/
+
+checkpoint/ defines what a run saves. A job adds its settings to the manifest's notes, and its `Progress` as `extra`.
+"""
 
 import hashlib
 import json
@@ -27,111 +36,154 @@ from optforge.reporting.secrets import redacted
 from optforge.runtime.world import restart_count
 from optforge.training.managed_run import ManagedRun
 
-_OF_AN_UPDATE = ("optimizer", "schedule", "batch_size", "clip_norm")
-_LOCK_WAIT_S = 10  # the ranks of a killed launcher take a moment to follow it
+_SETTINGS_OF_AN_UPDATE = ("method", "optimizer", "schedule", "batch_size", "clip_norm")
+_LOCK_WAIT_S = 10  # The ranks of a killed launcher take a moment to follow it.
 
 
 @dataclass
 class Progress:
-    """A job's `extra`."""
+    """How far a training job has come. Checkpoints store these fields by name, so none can be renamed.
 
-    data: dict[str, Any]  # what decides the samples and their order
+    Attributes:
+        data: What decides the samples and their order. A resumed job has to have the same.
+        samples_seen: The position in that order, over all ranks.
+        losses: The loss of every step so far.
+        best_step: The step that validated best, if `save.best` is on.
+        best_val_loss: The validation loss of that step.
+        learned_tokens: How many tokens have had a loss.
+        source_tokens: For a mix, how many tokens each source has given.
+        stream_places: For streamed data, each data-parallel rank's read position in each source.
+        best_metrics: For `early_stop`, the last value of its metric that counted as an improvement.
+        stale_evaluations: For `early_stop`, how many evaluations have passed since then.
+        best_validation: All figures of the best step's validation.
+    """
+
+    data: dict[str, Any]
     samples_seen: int = 0
     losses: list[float] = field(default_factory=list)
     best_step: int | None = None
     best_val_loss: float = math.inf
     learned_tokens: int = 0
-    source_tokens: dict[str, int] = field(default_factory=dict)  # of a mix
-    stream_places: list[dict[str, Any]] = field(default_factory=list)  # for each data rank, by source
-    best_metrics: dict[str, float] = field(default_factory=dict)  # for early_stop
+    source_tokens: dict[str, int] = field(default_factory=dict)
+    stream_places: list[dict[str, Any]] = field(default_factory=list)
+    best_metrics: dict[str, float] = field(default_factory=dict)
     stale_evaluations: int = 0
-    best_validation: dict[str, float] = field(default_factory=dict)  # all figures of the best step
+    best_validation: dict[str, float] = field(default_factory=dict)
 
 
 class Checkpointer:
+    """Resumes and saves one training job. Every rank makes one, calls `restore` once, and then `save` and `finish`.
+
+    Attributes:
+        folder: The folder that holds the job's checkpoints.
+        resumed: The checkpoint that the job continues, if there is one.
+    """
+
     def __init__(self, context: Context, closing: ExitStack) -> None:
-        """Finds the checkpoint to resume from, before any time goes into the model."""
+        """Locks the folder until `closing` ends, and finds the checkpoint to resume from.
+
+        Both can be refused, so a job does this before it spends any time on the model.
+        """
         self.context = context
         self.settings = context.job.save
         self.folder = Path(self.settings.dir or context.folder / "checkpoints").expanduser().absolute()
         self._stalls_ms: list[float] = []
         self._saved_step: int | None = None
-        self._known_intact: dict[Path, Any] = {}
+        self._stamps_when_intact: dict[Path, object] = {}
         if self.settings.enabled:
             context.world.on_first(lambda: self._claim_folder(closing))
-        self.resumed = context.resumed = self._find()
+        self.resumed = self._find_resumed()
+        context.resumed = self.resumed
 
     @property
     def job(self) -> Job:
+        """The context's current job, which is replaced once the data has decided `seq_len`."""
         return self.context.job
 
     def restore(self, run: ManagedRun, bundle: ModelBundle, samples: Samples, steps: int) -> Progress:
+        """Loads the resumed checkpoint into `run`, if there is one, and returns the progress to go on from.
+
+        `steps` is the total at which this job ends.
+        """
+        self._saver = run.saver
         self._notes = settings_notes(self.job, steps, self.context.arguments)
         self._notes |= identity_notes(self.job.model, bundle, self.job.tokenizes)
-        fresh, before = Progress(self._data_notes(samples)), self.context.trained_on
-        self.saver, facts = run.saver, samples.facts
+        data_notes = self._data_notes(samples)
         # What this data has no say in, such as the chat template on plain text, stays as the weights learned it.
-        self.facts = replace(facts, classes=facts.classes or before.classes, template=facts.template or before.template)
-        if self.resumed is None:
-            return fresh
-        check_same_model(self.job.model, bundle, self.resumed, resumes=True)
-        changed = self._check_data(fresh.data)
-        asked = [{k: v for k, v in group.items() if k != "params"} for group in run.optimizer.param_groups]
-        rates = list(run.scheduler.base_lrs)
-        extra = self.saver.load(self.resumed)
-        if self.resumed.step == steps:
-            self._check_is_same_job()
-        # The job's own settings hold from here on: `steps`, and with it the schedule, may have grown.
-        run.scheduler.base_lrs = rates
-        groups = run.optimizer.param_groups
-        for group, options, rate, factor in zip(groups, asked, rates, run.scheduler.lr_lambdas, strict=True):
-            group.update(options, lr=rate * factor(run.scheduler.last_epoch))
-        progress = Progress(**extra)
-        if changed:
+        earlier_facts = self.context.trained_on
+        self._data_facts = replace(
+            samples.facts,
+            classes=samples.facts.classes or earlier_facts.classes,
+            template=samples.facts.template or earlier_facts.template,
+        )
+        resumed = self.resumed
+        if resumed is None:
+            return Progress(data_notes)
+
+        check_same_model(self.job.model, bundle, resumed, resumes=True)
+        data_changes = self._check_same_data(resumed, data_notes)
+        progress = Progress(**_load_keeping_hyperparameters(run, resumed))
+        if resumed.step == steps:
+            self._check_is_same_job(resumed)
+
+        progress.data = data_notes
+        if data_changes:
             place = "the start of the stream" if self.job.data.streaming else f"sample {progress.samples_seen:,} of it"
-            self.context.say(f"The data differs in its {' and '.join(changed)}. Training goes on at {place}.")
+            self.context.say(f"The data differs in its {' and '.join(data_changes)}. Training goes on at {place}.")
+            self.context.report(metrics={"data_changed": data_changes})
             progress.stream_places = []
-            self.context.report(metrics={"data_changed": changed})
-        progress.data = fresh.data
-        if self.resumed.folder.resolve() == self._path(run.steps).resolve():
+        if resumed.folder.resolve() == self._path(run.steps).resolve():
             self._saved_step = run.steps
-        best = progress.best_step
-        if best is not None and not self.context.world.on_first(lambda: self._is_intact(self._path(best))):
-            progress.best_step = None
-            progress.best_val_loss = math.inf
-            progress.best_validation = {}
-        self.context.say(f"Resumed from {self.resumed.folder}, step {run.steps}.")
+        self._forget_best_if_lost(progress)
+        self.context.say(f"Resumed from {resumed.folder}, step {run.steps}.")
         self.context.report(metrics={"resumed_from_step": run.steps})
         return progress
 
-    def is_due(self, step: int, last: bool) -> bool:
-        return bool((last and self.settings.final) or (self.settings.every and step % self.settings.every == 0))
+    def is_due(self, step: int, is_last: bool) -> bool:
+        """Returns whether `save.every` or `save.final` asks for a checkpoint after this step."""
+        if is_last and self.settings.final:
+            return True
+        return bool(self.settings.every and step % self.settings.every == 0)
 
     def save(self, step: int, progress: Progress, val_loss: float | None = None) -> None:
+        """Saves the run unless this step is saved already, and then deletes what `save.keep` does not keep."""
         if step == self._saved_step:
             return
-        self._saved_step, started = step, time.perf_counter()
-        notes = self._notes | {"data": asdict(self.facts), "val_loss": val_loss, "samples_seen": progress.samples_seen}
-        best = progress.best_step
-        path, background = self._path(step), self.settings.background
-        self.saver.save(path, asdict(progress), background, notes, lambda: self._prune(step, best))
+        self._saved_step = step
+        started = time.perf_counter()
+        notes = self._notes | {
+            "data": asdict(self._data_facts),
+            "val_loss": val_loss,
+            "samples_seen": progress.samples_seen,
+        }
+        best_step = progress.best_step  # A background save prunes later, when `progress` may have moved on.
+        self._saver.save(
+            self._path(step), asdict(progress), self.settings.background, notes, lambda: self._prune(step, best_step)
+        )
         self._stalls_ms.append((time.perf_counter() - started) * 1e3)
 
+    def wait(self) -> None:
+        """Returns once no save is running in the background."""
+        self._saver.writer.wait()
+
     def finish(self, progress: Progress) -> dict[str, Any]:
-        """Waits for the last save, says where the checkpoints are, and returns the metrics."""
-        self.saver.writer.wait()
+        """Waits for the last save, says where the checkpoints are, and returns the metrics of saving."""
+        self.wait()
         steps = {"last": self._saved_step, "best": progress.best_step}
         paths = {kind: str(self._path(step)) for kind, step in steps.items() if step is not None}
         for kind, path in paths.items():
             self.context.say(f"{kind.capitalize()} checkpoint: {path}")
         if paths:
             self.context.report(checkpoints=paths)
-        return {"save_stall_ms": statistics.median(self._stalls_ms)} if self._stalls_ms else {}
+        if not self._stalls_ms:
+            return {}
+        return {"save_stall_ms": statistics.median(self._stalls_ms)}
 
     def _path(self, step: int) -> Path:
         return self.folder / on_disk.step_name(step)
 
     def _claim_folder(self, closing: ExitStack) -> None:
+        """Creates and locks the folder, and removes the half-written checkpoints that a killed job has left."""
         if is_checkpoint(self.folder):
             raise RecipeError(f"save.dir={self.folder} is one checkpoint. Give the folder that holds the checkpoints.")
         try:
@@ -146,90 +198,141 @@ class Checkpointer:
         for leftover in self.folder.glob(".step-*.draft"):
             shutil.rmtree(leftover, ignore_errors=True)
 
-    def _find(self) -> Checkpoint | None:
-        context, wanted = self.context, self.job.resume
-        own = context.world.on_first(lambda: checkpoints_in(self.folder))
-        if wanted == "auto" or (restart_count() and own):
-            wanted = str(self.folder) if own else None
-            if not own:
-                hint = "" if self.settings.dir else " Set save.dir, so that the next job looks in the same place."
-                context.say(f"There is no checkpoint in {self.folder} yet, so training starts at step 0.{hint}")
-        found = open_checkpoint(wanted, context.world, context.say) if wanted else None
-        asked_for_newest = wanted and Path(wanted).expanduser().resolve() in (self.folder.resolve(), self.folder.parent)
-        continues = found and own and (asked_for_newest or found.folder.resolve() == own[0].resolve())
-        if own and self.settings.enabled and not continues:
+    def _find_resumed(self) -> Checkpoint | None:
+        """Opens the checkpoint that `resume` names. A job that would overwrite another's checkpoints is refused."""
+        context = self.context
+        existing = context.world.on_first(lambda: checkpoints_in(self.folder))  # The newest comes first.
+
+        wanted = self.job.resume
+        # A job that was restarted after a crash goes on from its own newest checkpoint, whatever it first resumed.
+        if existing and (wanted == "auto" or restart_count()):
+            wanted = str(self.folder)
+        elif wanted == "auto":
+            wanted = None
+            hint = "" if self.settings.dir else " Set save.dir, so that the next job looks in the same place."
+            context.say(f"There is no checkpoint in {self.folder} yet, so training starts at step 0.{hint}")
+
+        found = None
+        continues_existing = False
+        if wanted:
+            found = open_checkpoint(wanted, context.world, context.say)
+            # Naming the folder asks for its newest intact checkpoint, which need not be its newest.
+            names_own_folder = Path(wanted).expanduser().resolve() in (self.folder.resolve(), self.folder.parent)
+            is_newest = bool(existing) and found.folder.resolve() == existing[0].resolve()
+            continues_existing = names_own_folder or is_newest
+
+        if existing and self.settings.enabled and not continues_existing:
             raise RecipeError(
-                f"{self.folder} already holds checkpoints, up to {own[0].name}, which this job would replace. "
+                f"{self.folder} already holds checkpoints, up to {existing[0].name}, which this job would replace. "
                 "Continue them with resume=auto, or set another save.dir."
             )
         if found and "samples_seen" not in found.manifest["notes"]:
             raise RecipeError(f"{found.folder} comes from run.save, and has no data position. Use model.weights.")
         return found
 
-    def _check_data(self, notes: dict[str, Any]) -> list[str]:
-        """The position is a place in one order of one set of samples. Returns what differs, if that is allowed."""
-        assert self.resumed is not None
-        stored = self.resumed.own_state(0)["extra"]["data"]
-        changed = [key for key, value in notes.items() if stored.get(key, value) != value]
+    def _check_same_data(self, resumed: Checkpoint, data_notes: dict[str, Any]) -> list[str]:
+        """Refuses other data than the checkpoint's. Under `allow_data_change` it returns what differs instead.
+
+        The stored position is a place in one order of one set of samples, and means nothing in another.
+        """
+        stored = resumed.own_state(0)["extra"]["data"]
+        changed = [key for key, value in data_notes.items() if key in stored and stored[key] != value]
         if changed and not self.job.allow_data_change:
             raise RecipeError(
-                f"The data differs from that of {self.resumed.folder} in its {' and '.join(changed)}, so the "
+                f"The data differs from that of {resumed.folder} in its {' and '.join(changed)}, so the "
                 "checkpoint's position in it would mean something else. To start a new training from these weights, "
                 "give the folder as model.weights in place of resume. To go on all the same, set allow_data_change=true"
             )
         return changed
 
-    def _check_is_same_job(self) -> None:
-        """With no step left, a job would report the checkpoint's results as those of its own settings."""
-        assert self.resumed is not None
-        stored = self.resumed.manifest["notes"].get("config", {})
-        own = json.loads(json.dumps(self._notes["config"]))
-        if changed := [key for key in _OF_AN_UPDATE if stored.get(key, own[key]) != own[key]]:
+    def _check_is_same_job(self, resumed: Checkpoint) -> None:
+        """Refuses a job that has no step left, and would report another training's results as its own."""
+        stored = resumed.manifest["notes"].get("config", {})
+        own = json.loads(json.dumps(self._notes["config"]))  # The stored one has been through JSON too.
+        changed = [key for key in _SETTINGS_OF_AN_UPDATE if key in stored and stored[key] != own[key]]
+        if changed:
             raise RecipeError(
-                f"{self.resumed.folder} is the end of a training with another {' and '.join(changed)}, so this job "
+                f"{resumed.folder} is the end of a training with another {' and '.join(changed)}, so this job "
                 "would train nothing. Give it its own save.dir, or more steps to go on from there."
             )
 
-    def _prune(self, step: int, best: int | None) -> None:
-        """Runs once the checkpoint of `step` is complete. Only intact ones count towards those that are kept."""
-        newest, keep = self._path(step), self.settings.keep
-        self._known_intact[newest] = on_disk.file_stamps(newest)
-        earlier = [path for path in sorted(self.folder.glob("step-" + "[0-9]" * 8), reverse=True) if path < newest]
+    def _forget_best_if_lost(self, progress: Progress) -> None:
+        """Starts the search for the best step anew if its checkpoint is not intact in this job's folder."""
+        if progress.best_step is None:
+            return
+        best_path = self._path(progress.best_step)
+        if not self.context.world.on_first(lambda: self._is_intact(best_path)):
+            progress.best_step = None
+            progress.best_val_loss = math.inf
+            progress.best_validation = {}
+
+    def _prune(self, step: int, best_step: int | None) -> None:
+        """Deletes all but the newest `save.keep` intact checkpoints and the best. That of `step` is complete."""
+        newest = self._path(step)
+        self._stamps_when_intact[newest] = on_disk.file_stamps(newest)
+        keep = self.settings.keep
+        newest_first = sorted(self.folder.glob("step-" + "[0-9]" * 8), reverse=True)
+        earlier = [path for path in newest_first if path < newest]
         if not keep or len(earlier) < keep:
             return
+        best = None if best_step is None else self._path(best_step)
         kept = 1
         for path in earlier:
-            is_wanted = kept < keep or (best is not None and path == self._path(best))
+            is_wanted = kept < keep or path == best
             if is_wanted and self._is_intact(path):
                 kept += 1
             else:
                 on_disk.remove(path)
 
     def _is_intact(self, path: Path) -> bool:
-        """Files that this job wrote or checked are read again only if they have been touched since."""
+        """Checks a checkpoint's files. Those that this job wrote or checked are read again only if they changed."""
         stamps = on_disk.file_stamps(path)
-        if self._known_intact.get(path) != stamps:
-            try:
-                on_disk.check_files(path, on_disk.read_manifest(path)["files"])
-            except on_disk.DamagedError:
-                return False
-            self._known_intact[path] = stamps
+        if self._stamps_when_intact.get(path) == stamps:
+            return True
+        try:
+            on_disk.check_files(path, on_disk.read_manifest(path)["files"])
+        except on_disk.DamagedError:
+            return False
+        self._stamps_when_intact[path] = stamps
         return True
 
     def _data_notes(self, samples: Samples) -> dict[str, Any]:
-        """Data that is made by code is known by its settings."""
-        data, content = self.job.data, samples.facts.content
+        """Returns what decides the samples and their order, for `Progress.data`."""
+        data = self.job.data
+        content = samples.facts.content
         if content is None:
+            # Data that is made by code has no file to hash, so it is known by its settings.
             made_by = redacted([data.kind, data._target_, data.arguments])
             content = hashlib.sha256(json.dumps(made_by, sort_keys=True, default=str).encode()).hexdigest()
         notes = {"content": content, "seed": self.job.seed, "samples": len(samples), "seq_len": self.job.seq_len}
-        if data.streaming:  # its content is known from the file, and not from what is made of it
+        if data.streaming:
+            # A stream's `content` covers only its file, and not how that is turned into tokens.
             notes["tokens"] = _first_tokens(samples)
         return notes
 
 
+def _load_keeping_hyperparameters(run: ManagedRun, checkpoint: Checkpoint) -> dict[str, Any]:
+    """Loads the checkpoint into `run`, and returns its `extra`.
+
+    Loading also brings back the stored rate, weight decay and so on. This job's own settings hold from here on, so
+    they are put back, with the rate that its schedule has at the resumed step. That differs if `steps` has grown.
+    """
+    own_options = []
+    for group in run.optimizer.param_groups:
+        own_options.append({key: value for key, value in group.items() if key != "params"})
+    base_rates = list(run.scheduler.base_lrs)
+
+    extra = run.saver.load(checkpoint)
+
+    run.scheduler.base_lrs = base_rates
+    for index, group in enumerate(run.optimizer.param_groups):
+        factor = run.scheduler.lr_lambdas[index](run.scheduler.last_epoch)
+        group.update(own_options[index], lr=base_rates[index] * factor)
+    return extra
+
+
 def _first_tokens(samples: Samples) -> str:
-    """A stream's first rows show how its records are read: which fields, which template and which tokenizer."""
+    """Returns a hash of a stream's first rows, which shows the fields, template and tokenizer that it is read with."""
     digest = hashlib.sha256()
     for index in range(len(samples)):
         row = samples.whole_row(index)

@@ -1,4 +1,8 @@
-"""What follows from a validation: whether its weights are the best so far, and whether the training should end."""
+"""What follows from a validation: whether its weights are the best so far, and whether the training should end.
+
+The two are tracked apart. Any improvement makes a step the best, but only one of more than `early_stop.min_delta`
+renews the patience.
+"""
 
 import math
 from collections.abc import Mapping
@@ -9,41 +13,62 @@ from optforge.recipe.job import EarlyStopSettings
 
 
 def note_if_best(settings: EarlyStopSettings, progress: Progress, validation: Mapping[str, float], step: int) -> bool:
-    """The best is by the metric of early_stop where that is on, and otherwise by the loss."""
-    name, sign = _ranking(settings, validation) if settings.patience else ("val_loss", 1)
-    best = progress.best_validation.get(name, progress.best_val_loss if name == "val_loss" else sign * math.inf)
-    if not sign * validation[name] < sign * best:
-        return False
-    progress.best_step = step
-    progress.best_val_loss = validation["val_loss"]
-    progress.best_validation = dict(validation)
-    return True
+    """Records `step` in `progress` if it has validated best so far, and returns whether it has.
+
+    The best is judged by the metric of `early_stop` where that is on, and otherwise by the loss.
+    """
+    if settings.patience:
+        _check_is_reported(settings.metric, validation)
+        metric = settings.metric
+        higher_is_better = settings.direction == "max"
+    else:
+        metric = "val_loss"
+        higher_is_better = False
+
+    if metric in progress.best_validation:
+        best = progress.best_validation[metric]
+    elif metric == "val_loss":
+        best = progress.best_val_loss  # An older checkpoint has only this figure of its best step.
+    else:
+        best = -math.inf if higher_is_better else math.inf
+
+    is_best = validation[metric] > best if higher_is_better else validation[metric] < best
+    if is_best:
+        progress.best_step = step
+        progress.best_val_loss = validation["val_loss"]
+        progress.best_validation = dict(validation)
+    return is_best
 
 
 def count_if_stale(settings: EarlyStopSettings, progress: Progress, validation: Mapping[str, float]) -> None:
-    """Call it once for each evaluation."""
+    """Counts a validation against the patience, or renews that if the metric has improved. Call it once for each."""
     if settings.patience is None:
         return
-    name, sign = _ranking(settings, validation)
-    best = progress.best_metrics.get(name)
-    if best is None or sign * (best - validation[name]) > settings.min_delta:
-        progress.best_metrics[name] = validation[name]
+    _check_is_reported(settings.metric, validation)
+    value = validation[settings.metric]
+    best = progress.best_metrics.get(settings.metric)
+    if best is None:
+        improvement = math.inf
+    elif settings.direction == "max":
+        improvement = value - best
+    else:
+        improvement = best - value
+
+    if improvement > settings.min_delta:
+        progress.best_metrics[settings.metric] = value
         progress.stale_evaluations = 0
     else:
         progress.stale_evaluations += 1
 
 
 def reason_to_stop(settings: EarlyStopSettings, progress: Progress) -> str | None:
+    """Returns why the training should end, or None while its patience lasts."""
     best = progress.best_metrics.get(settings.metric)
     if settings.patience is None or best is None or progress.stale_evaluations < settings.patience:
         return None
     return f"{settings.metric} has not improved on {best:.4f} in {progress.stale_evaluations} evaluation(s)"
 
 
-def _ranking(settings: EarlyStopSettings, validation: Mapping[str, float]) -> tuple[str, int]:
-    """The metric, and the sign under which less of it is better."""
-    if settings.metric not in validation:
-        raise RecipeError(
-            f"early_stop.metric={settings.metric} is not reported. {suggest(settings.metric, validation)}"
-        )
-    return settings.metric, -1 if settings.direction == "max" else 1
+def _check_is_reported(metric: str, validation: Mapping[str, float]) -> None:
+    if metric not in validation:
+        raise RecipeError(f"early_stop.metric={metric} is not reported. {suggest(metric, validation)}")

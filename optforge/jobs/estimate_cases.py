@@ -1,4 +1,7 @@
-"""estimate.cases: many estimates in parallel, into one CSV."""
+"""`estimate.cases`: many estimates in parallel, into one CSV.
+
+Each case is a string of overrides, such as "batch_size=8 precision=bf16", which apply on top of the command line.
+"""
 
 import multiprocessing
 import shlex
@@ -31,57 +34,92 @@ _MOST_WORKERS = 8
 
 
 def run_cases(context: Context) -> None:
+    """Estimates every case, and reports them in one table. The job fails if a case ends in an unexpected error."""
     cases = context.job.estimate.cases
     if context.job.estimate.check:
         raise RecipeError("estimate.check runs one step for real. Drop it, or drop estimate.cases.")
-    jobs = [_job_of(context.arguments, case) for case in cases]
-    times_here = any(job.hardware["name"] == "local" for job in jobs)  # and so needs the machine to itself
-    workers, rows = 1 if times_here else min(usable_cores(), len(jobs), _MOST_WORKERS), []
-    threads = (torch.get_num_threads() if times_here else 1,)
-    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), torch.set_num_threads, threads)
-    try:
-        with progress() as show:
-            for case, row in zip(cases, pool.map(_row_of, jobs), strict=True):
-                rows.append([(row | {"overrides": case}).get(column) for column in _COLUMNS])
-                show("Estimating", len(rows), len(cases))
-    finally:
-        pool.shutdown(cancel_futures=True)
-    path = write_csv(context.folder / "estimates.csv", _COLUMNS, rows)
-    named = [dict(zip(_COLUMNS, row, strict=True)) for row in rows]
-    context.report(estimate={"cases": named})
-    context.emit({"table": "estimates", "columns": _COLUMNS, "rows": rows})
+    jobs = [_job_of_case(context.arguments, case) for case in cases]
+
+    rows = []
+    for case, figures in zip(cases, _estimate_in_parallel(jobs), strict=True):
+        figures["overrides"] = case
+        rows.append({column: figures.get(column) for column in _COLUMNS})
+    table = [list(row.values()) for row in rows]
+    path = write_csv(context.folder / "estimates.csv", _COLUMNS, table)
+    context.report(estimate={"cases": rows})
+    context.emit({"table": "estimates", "columns": _COLUMNS, "rows": table})
     context.emit({"file": str(path)})
-    counts = Counter(row["verdict"] or row["status"] for row in named)
-    context.say(f"{len(rows)} estimates ({', '.join(f'{what}: {n}' for what, n in counts.items())}) in {path}")
-    if failed := [row for row in named if row["status"] == "failed"]:
-        context.emit({"status": "failed", "reason": f"{failed[0]['overrides']}: {failed[0]['reason']}"})
+
+    outcomes = Counter(row["verdict"] or row["status"] for row in rows)
+    counts = ", ".join(f"{outcome}: {count}" for outcome, count in outcomes.items())
+    context.say(f"{len(rows)} estimates ({counts}) in {path}")
+    failure = next((row for row in rows if row["status"] == "failed"), None)
+    if failure:
+        context.emit({"status": "failed", "reason": f"{failure['overrides']}: {failure['reason']}"})
 
 
-def _job_of(arguments: Sequence[str], case: str) -> Job:
-    flags = dict(text.split("=", 1) for text in arguments if text.startswith("--"))
-    folder = Path(flags["--config-dir"]) if "--config-dir" in flags else None
+def _job_of_case(arguments: Sequence[str], case: str) -> Job:
+    """Composes the job that the command line would give with the overrides of `case` after it."""
+    flag_arguments = [text for text in arguments if text.startswith("--")]
+    flags = dict(text.split("=", 1) for text in flag_arguments)
+    config_folder = Path(flags["--config-dir"]) if "--config-dir" in flags else None
     try:
-        given = [text for text in arguments if not text.startswith("--")] + shlex.split(case)
-        overrides = list({text.partition("=")[0]: text for text in given}.values())
+        # The case's override of a key replaces the command's.
+        override_by_key = {}
+        for text in [*(text for text in arguments if text not in flag_arguments), *shlex.split(case)]:
+            key, _, _ = text.partition("=")
+            override_by_key[key] = text
+        overrides = list(override_by_key.values())
         with short_errors():
-            composed = compose_config(flags.get("--config-name", "config"), overrides, folder)
+            composed = compose_config(flags.get("--config-name", "config"), overrides, config_folder)
             config: Any = OmegaConf.to_container(composed, resolve=True)
-        return settled_job(config, [*(f"{k}={v}" for k, v in flags.items()), *overrides], in_sweep=False)[0]
+        job, _ = settled_job(config, [*flag_arguments, *overrides], in_sweep=False)
     except ValueError as error:
         raise RecipeError(f"In estimate.cases, '{case}': {error}") from None
+    return job
 
 
-def _row_of(job: Job) -> dict[str, Any]:
-    row: dict[str, Any] = {"batch_size": job.batch_size}
-    row |= {"seq_len": None if job.image_size else job.seq_len, "image_size": job.image_size}
-    row |= {key: getattr(job.recipe, key).name for key in ("precision", "checkpointing")}
-    row |= {"model": job.model.name or job.model.kind, "hardware": job.hardware["name"]}
+def _estimate_in_parallel(jobs: Sequence[Job]) -> list[dict[str, Any]]:
+    if any(job.hardware["name"] == "local" for job in jobs):
+        # Such an estimate times operators on this machine, and so needs the machine to itself.
+        workers = 1
+        threads = torch.get_num_threads()
+    else:
+        workers = min(usable_cores(), len(jobs), _MOST_WORKERS)
+        threads = 1
+    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), torch.set_num_threads, (threads,))
+    rows = []
+    try:
+        with progress() as show:
+            for row in pool.map(_estimate, jobs):
+                rows.append(row)
+                show("Estimating", len(rows), len(jobs))
+    finally:
+        pool.shutdown(cancel_futures=True)
+    return rows
+
+
+def _estimate(job: Job) -> dict[str, Any]:
+    """Returns one row of the table. It runs in a worker process."""
+    row: dict[str, Any] = {
+        "model": job.model.name or job.model.kind,
+        "batch_size": job.batch_size,
+        "seq_len": None if job.image_size else job.seq_len,
+        "image_size": job.image_size,
+        "precision": job.recipe.precision.name,
+        "checkpointing": job.recipe.checkpointing.name,
+        "hardware": job.hardware["name"],
+    }
     try:
         with warnings.catch_warnings(action="ignore"), no_logging():
             job = as_it_would_train(job)
-            row["seq_len"] = row["seq_len"] and job.seq_len
-            estimator = Estimator(workload_of(job)[0], job.hardware, job.estimate.mode, job.device)
-            found = estimator.estimate(job.recipe, ranks_of(job))
-    except Exception as error:  # one case must not cost the others their results
-        return row | {"status": "refused" if isinstance(error, RecipeError) else "failed", "reason": first_line(error)}
-    return row | {key: getattr(found, key) for key in _FIGURES} | {"status": "ok"}
+            if not job.image_size:
+                row["seq_len"] = job.seq_len  # The data may have decided it.
+            workload, _ = workload_of(job)
+            estimator = Estimator(workload, job.hardware, job.estimate.mode, job.device)
+            estimate = estimator.estimate(job.recipe, ranks_of(job))
+    except Exception as error:  # One case must not cost the others their results.
+        status = "refused" if isinstance(error, RecipeError) else "failed"
+        return row | {"status": status, "reason": first_line(error)}
+    figures = {key: getattr(estimate, key) for key in _FIGURES}
+    return row | figures | {"status": "ok"}

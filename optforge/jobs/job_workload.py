@@ -1,4 +1,8 @@
-"""A job as estimates and plans see it: its model with random weights, and a batch of the right shape."""
+"""A job as estimates and plans see it: its model with random weights, and a batch of the right shape.
+
+Nothing here loads a weight. The data is read only where the result depends on it: for a `seq_len` or a number of steps
+that follows from it, and for the lengths of its records.
+"""
 
 import functools
 from dataclasses import replace
@@ -26,79 +30,111 @@ from optforge.training.token_split import gpu_bytes_of, tokens_that_fit
 
 
 def as_it_would_train(job: Job) -> Job:
-    """With what a training would choose from its data: seq_len, the steps, and its largest micro-batch."""
+    """Returns the job with what a training would choose from its data: seq_len, steps and the largest micro-batch."""
     if not (job.follows_data("seq_len") or job.follows_data("steps") or job.splits_by_tokens):
         return job
     bundle = weightless_model(job)
     if job.follows_data("seq_len") and job.data.streaming:
         raise RecipeError("A stream's records have no known length. Give seq_len, as in seq_len=2048.")
+
+    # An estimate is of one step, so only a plan needs the number of steps.
     if job.follows_data("seq_len") or (job.task == "plan" and not job.data.streaming):
         job, (samples, _) = read_data(job, bundle.interface)
         if samples and job.follows_data("steps"):
             job = replace(job, steps=steps_for(len(samples), job.batch_size))
+    # A plan searches for the micro-batch itself.
     if job.task == "estimate" and job.splits_by_tokens and bundle.interface.objective != "image":
-        ranks = ranks_of(job)
-        named = read_hardware(job.hardware)
-        gpu_bytes = int(named.memory_gb * 2**30) if named else gpu_bytes_of(pick_device(job.device))
-        rows = max(1, tokens_that_fit(bundle.model, job.recipe, gpu_bytes, ranks) // job.seq_len)
-        if rows < job.batch_size // Layout.of(job.recipe, ranks).data_ranks:
-            job = replace(job, recipe=replace(job.recipe, micro_batch=rows))
+        job = _with_largest_micro_batch(job, bundle.model)
     return job
 
 
 def workload_of(job: Job) -> tuple[Workload, Interface]:
-    if job.task == "plan" and job.recipe.precision == Precision():  # it will try half, where frozen weights stay half
+    """Returns what the estimator traces for this job, and the interface of its model."""
+    if job.task == "plan" and job.recipe.precision == Precision():
+        # The plan will try half precisions, under which frozen weights keep the half dtype that they are stored in.
         job = replace(job, recipe=replace(job.recipe, precision=Precision("bf16")))
     bundle = weightless_model(job)
     interface = replace(bundle.interface, image_size=job.image_size or bundle.interface.image_size)
-    data = job.data if job.data.kind == "custom" else DataSettings("synthetic")  # as long as a sample can get
-    shapes_only = interface if data.kind == "custom" else replace(interface, tokenizer=None)
-    samples = samples_of(replace(job, data=data), shapes_only)
+
+    if job.data.kind == "custom":
+        samples = samples_of(job, interface)
+    else:
+        # Synthetic samples are as long as a real one can get, and need no tokenizer.
+        samples = samples_of(replace(job, data=DataSettings("synthetic")), replace(interface, tokenizer=None))
     check_has_loss(bundle, samples)
 
     def make_model() -> nn.Module:
         return build_with_random_weights(job).model
 
-    def take(count: int) -> Batch:
-        return samples.batch([index % len(samples) for index in range(count)])
-
+    take = functools.partial(_first_samples, samples)
     optimizer = functools.partial(make_optimizer, job)
     workload = Workload(make_model, take, job.batch_size, optimizer, ModelOptions(bundle.loss_fn))
     workload.start_from(bundle.model)
-    if job.data.kind in ("text", "hf") and interface.objective == "causal":
-        _read_lengths(workload, job, interface, can_unpad=decoder_of(bundle.model) is not None)
+    if job.reads_files and interface.objective == "causal":
+        _add_real_lengths(workload, job, interface, can_unpad=decoder_of(bundle.model) is not None)
     return workload, interface
 
 
-def _read_lengths(workload: Workload, job: Job, interface: Interface, can_unpad: bool) -> None:
-    why = "a stream or a mix has no lengths before it is read" if job.data.streaming or job.data.mix else None
-    try:
-        real = None if why else samples_of(job, interface)
-    except RecipeError as error:  # the shapes alone still give an estimate
-        real, why = None, first_line(error).rstrip(".")
-    if real is None:
-        workload.notes = (f"Every sample is taken to be seq_len long, since the data was not read ({why}).",)
-        return
-    workload.lengths = Lengths.of(real, job.seq_len, job.data.pack, can_unpad)
-    workload.take_real = lambda count: real.batch([index % len(real) for index in range(count)])
-
-
 def samples_of(job: Job, interface: Interface) -> Samples:
-    samples = build_data(job.data, interface, job.seq_len, job.seed)[0]
+    """Returns the job's training samples."""
+    samples, _ = build_data(job.data, interface, job.seq_len, job.seed)
     assert samples is not None
     return samples
 
 
 def described(job: Job, interface: Interface) -> str:
-    side = interface.image_size
-    sample = {"custom": "", "image": f" x {side} x {side}"}.get(interface.objective, f" x {job.seq_len}")
-    return f"{job.model.name or job.model._target_ or job.model.kind}, batch {job.batch_size}{sample}"
+    """Returns the job's model and the shape of its batch, as in "gpt2, batch 8 x 1024"."""
+    shape = [job.batch_size]
+    if interface.objective == "image":
+        shape += [interface.image_size, interface.image_size]
+    elif interface.objective != "custom":
+        shape.append(job.seq_len)
+    name = job.model.name or job.model._target_ or job.model.kind
+    return f"{name}, batch {' x '.join(map(str, shape))}"
 
 
 def ranks_of(job: Job) -> int:
-    """With a named GPU, `auto` is one node of them wherever the recipe has a use for several."""
+    """Returns the number of ranks to predict for. With a named GPU, `auto` is one node if the recipe shards."""
     if job.ranks != "auto":
         return job.ranks
-    if not (gpu := read_hardware(job.hardware)):
-        return 1 if ":" in job.device else default_ranks(job.recipe, pick_device(job.device))
-    return gpu.gpus_per_node if job.recipe.sharding.is_on else Layout.least(job.recipe).ranks
+    named_gpu = read_hardware(job.hardware)
+    if named_gpu:
+        return named_gpu.gpus_per_node if job.recipe.sharding.is_on else Layout.least(job.recipe).ranks
+    if ":" in job.device:  # A device such as cuda:1 is one GPU.
+        return 1
+    return default_ranks(job.recipe, pick_device(job.device))
+
+
+def _with_largest_micro_batch(job: Job, model: nn.Module) -> Job:
+    """Gives a job that splits its batches by tokens the `micro_batch` that it would have at the full `seq_len`."""
+    ranks = ranks_of(job)
+    named_gpu = read_hardware(job.hardware)
+    gpu_bytes = int(named_gpu.memory_gb * 2**30) if named_gpu else gpu_bytes_of(pick_device(job.device))
+    micro_batch = max(1, tokens_that_fit(model, job.recipe, gpu_bytes, ranks) // job.seq_len)
+    samples_per_rank = job.batch_size // Layout.of(job.recipe, ranks).data_ranks
+    if micro_batch >= samples_per_rank:
+        return job
+    return replace(job, recipe=replace(job.recipe, micro_batch=micro_batch))
+
+
+def _add_real_lengths(workload: Workload, job: Job, interface: Interface, can_unpad: bool) -> None:
+    """Tells the workload how long the job's records are, or adds a note on why that is not known."""
+
+    def note_unread(reason: str) -> None:
+        workload.notes = (f"Every sample is taken to be seq_len long, since the data was not read ({reason}).",)
+
+    if job.data.streaming or job.data.mix:
+        note_unread("a stream or a mix has no lengths before it is read")
+        return
+    try:
+        samples = samples_of(job, interface)
+    except RecipeError as error:  # The shapes alone still give an estimate.
+        note_unread(first_line(error).rstrip("."))
+        return
+    workload.lengths = Lengths.of(samples, job.seq_len, job.data.pack, can_unpad)
+    workload.take_real = functools.partial(_first_samples, samples)
+
+
+def _first_samples(samples: Samples, count: int) -> Batch:
+    """Returns a batch of the first `count` samples, which are repeated if there are fewer."""
+    return samples.batch([index % len(samples) for index in range(count)])

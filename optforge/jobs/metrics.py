@@ -1,8 +1,8 @@
-"""The figures that train and bench both report."""
+"""The figures of speed and memory that `task=train` and `task=bench` report."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -12,6 +12,7 @@ from optforge.jobs.context import Context
 from optforge.losses.scoring import score
 from optforge.models.bundle import ModelBundle
 from optforge.runtime.ceilings import peak_flops
+from optforge.runtime.clock import median_and_spread
 from optforge.runtime.devices import synchronize, threads_of
 from optforge.runtime.memory import MemoryReading, peak_rss_bytes
 from optforge.runtime.quiet import no_logging
@@ -19,7 +20,7 @@ from optforge.techniques.experts import group_experts, is_experts
 from optforge.techniques.patches import Patches
 from optforge.tracing.flops import training_flops
 from optforge.training.managed_run import ManagedRun
-from optforge.training.step_log import tokens_in
+from optforge.training.step_log import Row, tokens_in
 
 # The first step creates the optimizer's state and compiles, the second lets DDP and ZeRO-3 settle, and the third is
 # captured or has its memory measured.
@@ -27,53 +28,90 @@ WARM_UP_STEPS = 3
 _TOP_OPERATORS = 12
 
 
+class _Operator(NamedTuple):
+    own_time_us: float
+    calls: int
+    name: str
+
+
 def flops_per_token(context: Context, bundle: ModelBundle, batch: Batch) -> float | None:
-    """Call it before the recipe is applied."""
-    if context.world.rank:
+    """Returns the FLOPs of training on one token, for the MFU. Call it before the recipe is applied.
+
+    It returns None on all ranks but the first, and for a model whose FLOPs cannot be counted.
+    """
+    if context.world.rank != 0:
         return None
+    inputs, target = batch
+
+    def loss_of(output: Any, target: Any) -> torch.Tensor:
+        return score(output, target, bundle.loss_fn).loss
+
     try:
         with no_logging(), Patches() as patches:
+            # The count runs on fake tensors, and the shapes of grouped experts do not depend on the routing.
             for experts in filter(is_experts, bundle.model.modules()):
-                group_experts(experts, patches)  # whose shapes do not depend on the routing
-            flops = training_flops(bundle.model, *batch, lambda out, target: score(out, target, bundle.loss_fn).loss)
-    except Exception as error:  # a model may branch on values, which fake tensors lack
+                group_experts(experts, patches)
+            flops = training_flops(bundle.model, inputs, target, loss_of)
+    except Exception as error:  # A model may branch on values, which fake tensors lack.
         context.say(f"No MFU: the model's FLOPs cannot be counted ({first_line(error)[:120]}).")
         return None
-    return flops / tokens_in(batch[0])[1]
+    _, tokens = tokens_in(inputs)
+    return flops / tokens
 
 
 def ceiling(context: Context) -> dict[str, Any]:
-    """The peak of all the job's devices. The ranks of one machine share its CPU, which the first measures alone."""
-    world, found = context.world, {}
+    """Returns the peak FLOP/s of all the job's devices, and where that figure comes from. Every rank calls it."""
+    world = context.world
+    # This is a barrier. The ranks of a machine share its CPU, so the first measures that while the others wait.
     world.exchange(0)
+    figures = {}
     if world.rank == 0:
-        on_cpu = world.device.type == "cpu"
         with threads_of(world.local_size):
-            rate, source = peak_flops(world.device, context.job.recipe.precision)
-        found = {"peak_flops": rate * world.size / (world.local_size if on_cpu else 1), "peak_flops_source": source}
-    return world.broadcast(found)
+            flops_per_s, source = peak_flops(world.device, context.job.recipe.precision)
+        ranks_per_device = world.local_size if world.device.type == "cpu" else 1
+        figures = {"peak_flops": flops_per_s * world.size / ranks_per_device, "peak_flops_source": source}
+    return world.broadcast(figures)
+
+
+def speed_figures(rows: Sequence[Row], data_waits_s: Sequence[float]) -> dict[str, Any]:
+    """Returns the median speed of the steps in `rows`, with its spread and the share that went to waiting for data."""
+    figures: dict[str, Any] = {"spread": {}}
+    for key in ("step_time_ms", "tokens_per_s", "real_tokens_per_s", "samples_per_s"):
+        median, spread = median_and_spread([row[key] for row in rows])
+        figures[key] = median
+        figures["spread"][key] = spread
+    seconds = sum(row["step_time_ms"] for row in rows) / 1e3
+    samples = sum(row["samples_per_s"] * row["step_time_ms"] for row in rows) / 1e3
+    figures["peak_samples_per_s"] = max(row["samples_per_s"] for row in rows)
+    figures["mean_samples_per_s"] = samples / seconds
+    figures["data_wait_share"] = sum(data_waits_s) / seconds
+    return figures
 
 
 def memory_figures(run: ManagedRun, reading: MemoryReading) -> dict[str, Any]:
-    """Of the fullest rank."""
-    on_gpu = run.device.type == "cuda"
-    figures = {"peak_memory_bytes": reading.peak_bytes, "peak_rss_bytes": peak_rss_bytes()}
-    if on_gpu:
-        figures["peak_reserved_bytes"] = reading.peak_reserved_bytes
-    all_ranks = run.backend.mesh.all_ranks.gather(figures)
-    most: dict[str, Any] = {key: max(rank[key] for rank in all_ranks) for key in figures}
-    if len(all_ranks) > (each := run.backend.mesh.stage_group.size):
-        most["stage_peak_memory_bytes"] = [rank["peak_memory_bytes"] for rank in all_ranks[::each]]
-    return most
+    """Returns the highest peaks of memory among the ranks, and under a pipeline each stage's. Every rank calls it."""
+    own = {"peak_memory_bytes": reading.peak_bytes, "peak_rss_bytes": peak_rss_bytes()}
+    if run.device.type == "cuda":
+        own["peak_reserved_bytes"] = reading.peak_reserved_bytes
+    mesh = run.backend.mesh
+    by_rank = mesh.all_ranks.gather(own)
+    figures: dict[str, Any] = {key: max(rank[key] for rank in by_rank) for key in own}
+    ranks_per_stage = mesh.stage_group.size
+    if len(by_rank) > ranks_per_stage:
+        figures["stage_peak_memory_bytes"] = [rank["peak_memory_bytes"] for rank in by_rank[::ranks_per_stage]]
+    return figures
 
 
 def stage_figures(context: Context, run: ManagedRun, steps: int, step_time_ms: float) -> dict[str, Any]:
-    """Of a pipeline's last `steps`. With profile=true it also draws the last."""
+    """Returns how a pipeline's stages spent its last `steps`. Under `profile=true` it also draws the last step.
+
+    Every rank calls it. Without a pipeline there are no such figures.
+    """
     if not context.job.recipe.pipeline.is_on:
         return {}
     from optforge.parallel.pipeline.figures import last_timeline, pipeline_figures
 
-    backend: Any = run.backend
+    backend: Any = run.backend  # Under a pipeline it is that back end.
     timeline = last_timeline(backend) if context.job.profile else None
     if timeline and context.world.rank == 0:
         from optforge.reporting.timeline import draw_timeline
@@ -86,19 +124,24 @@ def stage_figures(context: Context, run: ManagedRun, steps: int, step_time_ms: f
 
 @contextmanager
 def profiled(context: Context, tables: list[str]) -> Iterator[None]:
-    """Writes a trace for each rank, and adds the table of the top operators to `tables`."""
+    """Profiles the code inside. It writes a trace for this rank, and adds a table of the top operators to `tables`."""
     on_gpu = context.world.device.type == "cuda"
-    kinds = torch.profiler.ProfilerActivity
-    activities = [kinds.CPU, kinds.CUDA] if on_gpu else [kinds.CPU]
+    activities = [torch.profiler.ProfilerActivity.CPU]
+    if on_gpu:
+        activities.append(torch.profiler.ProfilerActivity.CUDA)
     with torch.profiler.profile(activities=activities, acc_events=True) as profile:
         yield
         synchronize(context.world.device)
     trace = context.folder / f"trace_rank{context.world.rank}.json"
     profile.export_chrome_trace(str(trace))
-    field = "self_device_time_total" if on_gpu else "self_cpu_time_total"
-    operators = sorted(((getattr(each, field), each.count, each.key) for each in profile.key_averages()), reverse=True)
-    total = sum(time for time, _, _ in operators) or 1
-    top = operators[:_TOP_OPERATORS]
-    lines = [f"{time / total:6.1%} {time / 1e3:9.1f} {calls:7}  {name[:56]}" for time, calls, name in top]
-    header = " share        ms   calls  top operators, by their own time"
-    tables.append("\n".join(["", header, *lines, f"Trace: {trace}"]))
+
+    operators = []
+    for event in profile.key_averages():
+        own_time_us = event.self_device_time_total if on_gpu else event.self_cpu_time_total
+        operators.append(_Operator(own_time_us, event.count, event.key))
+    total_us = sum(operator.own_time_us for operator in operators) or 1
+    lines = ["", " share        ms   calls  top operators, by their own time"]
+    for own_time_us, calls, name in sorted(operators, reverse=True)[:_TOP_OPERATORS]:
+        lines.append(f"{own_time_us / total_us:6.1%} {own_time_us / 1e3:9.1f} {calls:7}  {name[:56]}")
+    lines.append(f"Trace: {trace}")
+    tables.append("\n".join(lines))

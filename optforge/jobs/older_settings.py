@@ -14,51 +14,64 @@ from optforge.recipe.defaults import PEFT_ALPHA, WITHOUT_A_FILE
 from optforge.recipe.loading import compose_config
 from optforge.reporting.secrets import MASK
 
+# These count as given, so that today's defaults for a fine-tune do not replace them.
+_FIXED_KEYS = ("clip_norm", "precision", "seq_len", "batch_size", "optimizer.lr", "quantization", "save.keep")
+
 
 def model_of_older(manifest: dict[str, Any]) -> dict[str, Any]:
+    """Returns the `model` part of the config with which an older checkpoint was trained, or {} if it is not known."""
     notes = manifest["notes"]
-    model = notes.get("model_settings") or _composed(notes.get("model_overrides", []))
-    model = {key: value for key, value in model.items() if key not in ("weights", "meta", "arguments")}
+    settings = notes.get("model_settings") or _composed_model(notes.get("model_overrides", []))
+    model = {key: value for key, value in settings.items() if key not in ("weights", "meta", "arguments")}
     model |= notes.get("model_settings", {}).get("arguments", {})
+
     lora = model.get("lora")
     if lora is not None:
-        model["lora"] = {"lora_alpha": PEFT_ALPHA} | (lora if isinstance(lora, dict) else {"r": lora})
+        lora_arguments = lora if isinstance(lora, dict) else {"r": lora}
+        model["lora"] = {"lora_alpha": PEFT_ALPHA} | lora_arguments
+
+    # A name that happened to hold a secret's text was masked in the settings, but not in the description of the base.
     base = manifest["base"]
-    if MASK in str(model.get("name")) and base["name"]:  # a secret's text was masked in it, but not here
+    if MASK in str(model.get("name")) and base["name"]:
         folder = base.get("files")
-        is_local = folder and Path(base["name"]).name == Path(folder).name
-        model["name"] = folder if is_local else base["name"].partition("@")[0]
+        if folder and Path(base["name"]).name == Path(folder).name:
+            model["name"] = folder
+        else:
+            hub_id, _, _ = base["name"].partition("@")
+            model["name"] = hub_id
     return model
 
 
 def settings_of_older(folder: Path, manifest: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
-    """The config, as far as it is known, and the keys of it that no default may change."""
-    from optforge.checkpoint.reader import open_checkpoint  # here, since it imports torch
+    """Returns an older checkpoint's config, as far as it is known, and the keys of it that no default may change."""
+    from optforge.checkpoint.reader import open_checkpoint  # It imports torch, which the launcher avoids.
 
     try:
         checkpoint = open_checkpoint(folder)
-        data = checkpoint.own_state(0)["extra"]["data"]
+        data_notes = checkpoint.own_state(0)["extra"]["data"]
         rate = checkpoint.state["scheduler"]["base_lrs"][0]
-    except RecipeError:  # it is damaged, which the job says as it takes an earlier one
-        data, rate = {}, None
+    except RecipeError:  # The checkpoint is damaged, which the job will say as it takes an earlier one.
+        data_notes = {}
+        rate = None
 
     config: dict[str, Any] = {"model": model_of_older(manifest), **WITHOUT_A_FILE, "schedule": {"warmup": 0}}
-    config |= {key: data[key] for key in ("seed", "seq_len") if key in data}
-    config["save"] = {"keep": None}  # what the first command said is not known, so nothing is deleted
+    config |= {key: data_notes[key] for key in ("seed", "seq_len") if key in data_notes}
+    config["save"] = {"keep": None}  # What the first command said is not known, so nothing is deleted.
     if rate is not None:
         config["optimizer"] = {"lr": rate}
-    batch_size, rest = divmod(manifest["notes"].get("samples_seen", 0), max(1, manifest["step"]))
-    if batch_size and not rest:
+    # The batch size is known if every step can have had the same.
+    batch_size, remainder = divmod(manifest["notes"].get("samples_seen", 0), max(1, manifest["step"]))
+    if batch_size and not remainder:
         config["batch_size"] = batch_size
-    quantization = compose_config("recipe", [f"quantization={manifest['base']['quantization']}"]).quantization
-    config["quantization"] = OmegaConf.to_container(quantization)
-    return config, ["clip_norm", "precision", "seq_len", "batch_size", "optimizer.lr", "quantization", "save.keep"]
+    recipe = compose_config("recipe", [f"quantization={manifest['base']['quantization']}"])
+    config["quantization"] = OmegaConf.to_container(recipe.quantization)
+    return config, list(_FIXED_KEYS)
 
 
-def _composed(overrides: list[str]) -> dict[str, Any]:
-    """Format 1 kept only the overrides, which may name options of the user's own."""
+def _composed_model(overrides: list[str]) -> dict[str, Any]:
+    """Composes the model's settings from the overrides, which are all that format 1 kept of them."""
     try:
         model: Any = OmegaConf.to_container(compose_config("config", overrides).model)
-    except RecipeError:
+    except RecipeError:  # The overrides name an option from the user's own config folder.
         return {}
     return model

@@ -14,26 +14,40 @@ from optforge.recipe.loading import compose_config
 from optforge.recipe.options.precision import Precision
 from optforge.recipe.recipe import Recipe, check_hardware
 
-_TASKS_IN_BF16 = ("train", "evaluate", "verify", "bench", "estimate")  # a plan tries each precision itself
+# A plan is not among these, because it tries each precision itself.
+_TASKS_IN_BF16 = ("train", "evaluate", "verify", "bench", "estimate")
 
 
 def settled_job(config: dict[str, Any], arguments: Sequence[str], in_sweep: bool) -> tuple[Job, list[str]]:
-    """Also returns the keys that an earlier command gave, and that this one got from its checkpoint."""
-    config, given, taken = with_stored_settings(config, arguments)
-    job = parse_job(config, in_sweep, given)
-    is_open = job.recipe.precision == Precision() and not is_given("precision", given)
-    if job.is_fine_tune and job.task in _TASKS_IN_BF16 and is_open and _is_gpu_with_bf16(job):
-        bf16 = OmegaConf.to_container(compose_config("recipe", ["precision=bf16"]).precision)
-        choices = config.get("choices", {}) | {"precision": "bf16"}
-        job = parse_job(config | {"precision": bf16, "choices": choices}, in_sweep, given)
-    return job, taken
+    """Returns the job that a command runs, and the keys that it took over from the command of its checkpoint.
+
+    A fine-tune whose precision was not given gets bf16 on a GPU that has it.
+
+    Args:
+        config: The config that Hydra has composed and resolved.
+        arguments: The command line, which shows the keys that the user has given.
+        in_sweep: Whether the job is one of a sweep.
+    """
+    recalled = with_stored_settings(config, arguments)
+    job = parse_job(recalled.config, in_sweep, recalled.given)
+    has_default_precision = job.recipe.precision == Precision() and not is_given("precision", recalled.given)
+    if job.is_fine_tune and job.task in _TASKS_IN_BF16 and has_default_precision and _runs_on_gpu_with_bf16(job):
+        job = parse_job(_with_bf16(recalled.config), in_sweep, recalled.given)
+    return job, recalled.taken
 
 
-def _is_gpu_with_bf16(job: Job) -> bool:
-    from optforge.runtime.devices import machine_of, pick_device  # here, since it imports torch
+def _with_bf16(config: dict[str, Any]) -> dict[str, Any]:
+    """Returns the config as `precision=bf16` on the command line would have made it."""
+    precision = OmegaConf.to_container(compose_config("recipe", ["precision=bf16"]).precision)
+    choices = config.get("choices", {}) | {"precision": "bf16"}
+    return config | {"precision": precision, "choices": choices}
 
-    named = read_hardware(job.hardware)
-    machine = named.machine if named else machine_of(pick_device(job.device))
+
+def _runs_on_gpu_with_bf16(job: Job) -> bool:
+    from optforge.runtime.devices import machine_of, pick_device  # It imports torch, which the launcher avoids.
+
+    named_gpu = read_hardware(job.hardware)
+    machine = named_gpu.machine if named_gpu else machine_of(pick_device(job.device))
     try:
         check_hardware(Recipe(precision=Precision("bf16")), machine)
     except RecipeError:

@@ -3,67 +3,85 @@
 import math
 import signal
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from types import FrameType
 
 from optforge.errors import TrainingStoppedError
 from optforge.training.managed_run import ManagedRun
 
-_NON_FINITE_STEPS = 5  # one alone may be a batch with no labels
-_EXPLODED = 100  # times the first loss, or times 1 if that is less
+# A training stops after this many losses in a row that are not finite. One alone may be a batch with no labels.
+_NON_FINITE_STEPS = 5
+# A training has diverged if it ends at this many times its first loss, where a first loss under 1 counts as 1.
+_DIVERGED_FACTOR = 100
 _UNTOUCHED = "The earlier checkpoints are untouched."
 _FIX = "Use a lower optimizer.lr, clip_norm or a wider precision"
 
 
 @contextmanager
-def deferring_signals(run: ManagedRun) -> Iterator[Callable[[], bool]]:
-    """Gives a function that tells, between steps and alike on all ranks, whether any got SIGTERM or Ctrl-C.
+def deferring_signals(run: ManagedRun) -> Iterator[None]:
+    """Turns SIGTERM and Ctrl-C into a request to stop, which all ranks see between steps in `run.should_stop()`.
 
-    The wish travels with the messages that a step sends anyway.
+    A second Ctrl-C interrupts at once.
     """
-    received: list[int] = []
+    received: set[int] = set()
 
-    def note(number: int, _: object) -> None:
+    def on_signal(number: int, _: FrameType | None) -> None:
         if number == signal.SIGINT and number in received:
             raise KeyboardInterrupt
-        received.append(number)
+        received.add(number)
         run.request_stop()
 
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    before = {number: signal.signal(number, note) for number in numbers}
+    earlier_handlers = {}
+    if threading.current_thread() is threading.main_thread():  # Python lets no other thread set a handler.
+        for number in (signal.SIGINT, signal.SIGTERM):
+            earlier_handlers[number] = signal.signal(number, on_signal)
     try:
-        yield run.should_stop
+        yield
     finally:
-        for number, handler in before.items():
+        for number, handler in earlier_handlers.items():
             signal.signal(number, handler)
 
 
 def check_losses(losses: Sequence[float]) -> None:
-    if len(losses) >= _NON_FINITE_STEPS and not any(map(math.isfinite, losses[-_NON_FINITE_STEPS:])):
+    """Stops a training whose last few losses are all not finite."""
+    recent = losses[-_NON_FINITE_STEPS:]
+    if len(recent) == _NON_FINITE_STEPS and not any(map(math.isfinite, recent)):
         raise _not_finite(losses)
 
 
 def check_outcome(losses: Sequence[float], grad_norm: float, val_loss: float | None) -> None:
-    """At the end of a training. `grad_norm` is that of the last step."""
-    last = losses[-1]
-    # One such loss is excused by a batch with no labels, or by an update that fp16 skipped before a sound validation.
-    excused = len(losses) > 1 and math.isfinite(losses[-2]) and (grad_norm == 0 or math.isfinite(val_loss or math.nan))
-    if not (math.isfinite(last) or excused):
-        raise _not_finite(losses)
-    if val_loss is not None and not math.isfinite(val_loss):
+    """Fails a training that has diverged by its end. `grad_norm` is that of the last step."""
+    last_loss = losses[-1]
+    has_finite_val_loss = val_loss is not None and math.isfinite(val_loss)
+    if not math.isfinite(last_loss):
+        # One such loss is excused by a batch with no labels, which has no gradient, or by a sound validation after an
+        # update that fp16 skipped.
+        is_only_one = len(losses) > 1 and math.isfinite(losses[-2])
+        is_excused = is_only_one and (grad_norm == 0 or has_finite_val_loss)
+        if not is_excused:
+            raise _not_finite(losses)
+    if val_loss is not None and not has_finite_val_loss:
         raise _diverged(f"The validation loss is not finite after step {len(losses)}")
-    first = next(filter(math.isfinite, losses))
-    name, final = ("loss", last) if val_loss is None else ("validation loss", val_loss)
-    if final > _EXPLODED * max(1.0, abs(first)):
-        raise _diverged(f"The {name} ends at {final:.4g}, and the loss began at {first:.4g}")
+
+    first_loss = next(loss for loss in losses if math.isfinite(loss))
+    final_loss = last_loss if val_loss is None else val_loss
+    if final_loss > _DIVERGED_FACTOR * max(1.0, abs(first_loss)):
+        name = "loss" if val_loss is None else "validation loss"
+        raise _diverged(f"The {name} ends at {final_loss:.4g}, and the loss began at {first_loss:.4g}")
 
 
-def _diverged(evidence: str) -> TrainingStoppedError:
-    return TrainingStoppedError(f"{evidence}, so the training has diverged. {_UNTOUCHED} {_FIX}.")
+def _diverged(symptom: str) -> TrainingStoppedError:
+    return TrainingStoppedError(f"{symptom}, so the training has diverged. {_UNTOUCHED} {_FIX}.")
 
 
 def _not_finite(losses: Sequence[float]) -> TrainingStoppedError:
-    finite = [step for step, loss in enumerate(losses, 1) if math.isfinite(loss)]
-    since = f"since step {finite[-1] + 1}, after {losses[finite[-1] - 1]:.4g}" if finite else "from the first step"
-    fix = _FIX if finite else "Check the data and the weights"
+    finite = [(step, loss) for step, loss in enumerate(losses, 1) if math.isfinite(loss)]
+    if finite:
+        last_step, last_loss = finite[-1]
+        since = f"since step {last_step + 1}, after {last_loss:.4g}"
+        fix = _FIX
+    else:
+        since = "from the first step"
+        fix = "Check the data and the weights"
     return TrainingStoppedError(f"The loss has not been finite {since}, so the job stops. {_UNTOUCHED} {fix}.")

@@ -2,12 +2,19 @@
 
 A job that resumes takes every setting that its command does not give. A job that only uses the weights takes the
 model's settings. A setting counts as given if the command names it, or if its value is not the default.
+
+    first command:   model=hf model.name=X model.lora=8 optimizer.lr=3e-4 steps=100 save.dir=D
+    second command:  resume=D steps=200
+
+The second job trains X with the same adapters and rate, up to step 200.
+
+Here a "part" is the mapping under one key of the config, such as `config["model"]`. A part that Hydra picks from a
+group has an "option", such as `hf` in `model=hf`.
 """
 
 import functools
 import os
 from collections.abc import Collection, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -26,170 +33,253 @@ from optforge.reporting.secrets import MASK, redacted, redacted_by_name
 
 Config = dict[str, Any]
 
-_OF_THE_LAYOUT = ("sharding", "pipeline", "tensor_parallel", "context_parallel")
-_OF_A_TRAINING = (
+_LAYOUT_KEYS = ("sharding", "pipeline", "tensor_parallel", "context_parallel")
+# A checkpoint keeps these keys of the config.
+_STORED_KEYS = (
     *GROUPS,
     *("tensor_parallel", "context_parallel", "micro_batch", "memory_limit_gb", "allow_resplit", "clip_norm"),
-    *("model", "data", "optimizer", "schedule", "logger", "generate", "save", "early_stop"),
+    *("model", "data", "method", "optimizer", "schedule", "logger", "generate", "save", "early_stop"),
     *("steps", "epochs", "batch_size", "seq_len", "image_size", "eval_every", "eval_batches", "log_every", "seed"),
     *("device", "ranks", "max_restarts", "stall_s"),
 )
-_OF_ONE_JOB = {"model": ("weights", "meta"), "save": ("dir",)}
-_PATHS = ("path", "val_path", "template", "name", "tokenizer")
-# A setting of the first kind is taken only if the command gives none of the second.
-_GOES_WITH = {"steps": ("epochs",), "epochs": ("steps",), "ranks": _OF_THE_LAYOUT, "memory_limit_gb": ("micro_batch",)}
+# These keys of a part belong to one job, and are never stored.
+_UNSTORED_KEYS = {"model": ("weights", "meta"), "save": ("dir",)}
+_DATA_PATH_KEYS = ("path", "val_path", "template")
+_PATH_KEYS = (*_DATA_PATH_KEYS, "name", "tokenizer")
+# A stored key is not taken if the command gives one of these others, with which it might not agree.
+_DISPLACED_BY = {"steps": ("epochs",), "epochs": ("steps",), "ranks": _LAYOUT_KEYS, "memory_limit_gb": ("micro_batch",)}
 
 
 class Recalled(NamedTuple):
+    """A command's config, completed from its checkpoint.
+
+    Attributes:
+        config: The completed config.
+        given: The keys that this command gave, or an earlier one of the same training.
+        taken: The keys that an earlier command gave, and that this one got from the checkpoint.
+    """
+
     config: Config
-    given: frozenset[str]  # by this command, or by the earlier ones of the same training
-    taken: list[str]  # the keys that an earlier command gave, and that this one got from the checkpoint
+    given: frozenset[str]
+    taken: list[str]
+
+
+class _Found(NamedTuple):
+    folder: Path
+    manifest: dict[str, Any]
 
 
 def settings_notes(job: Job, steps: int, arguments: Sequence[str]) -> dict[str, Any]:
-    """For a checkpoint's manifest."""
-    config = {key: _storable(key, job.config[key]) for key in _OF_A_TRAINING}
+    """Returns the notes for a checkpoint's manifest that `with_stored_settings` reads.
+
+    `steps` is the job's total, which its config may have left to the data. `arguments` is the command line.
+    """
+    config = {key: _storable(key, job.config[key]) for key in _STORED_KEYS}
     config["steps"] = steps
     model = unparse(job.model)
     model |= model.pop("arguments")
-    overrides = [text for text in _of_model(arguments) if not text.startswith("model.weights=")]
+    # These are shown to a user whose model does not fit the checkpoint.
+    model_overrides = [
+        text
+        for text in arguments
+        if text.lstrip("+~").startswith(("model=", "model.")) and not text.startswith("model.weights=")
+    ]
     return {
         "config": config,
         "given": job.given,
         "model_settings": _storable("model", model),
-        "model_overrides": redacted(overrides) or [f"model={_option('model', model)}"],
+        "model_overrides": redacted(model_overrides) or [f"model={_option_of('model', model)}"],
     }
 
 
 def with_stored_settings(config: Config, arguments: Sequence[str]) -> Recalled:
-    """A part that is no mapping is left for `parse` to refuse, and what is wrong with a checkpoint for its opening."""
+    """Completes `config` from the checkpoint that it resumes or takes its weights from, if it has one.
+
+    A malformed config or a damaged checkpoint changes nothing here. Parsing the one and opening the other refuse them.
+    """
     given = given_keys(arguments)
+    unchanged = Recalled(config, given, [])
     if not all(isinstance(config.get(key), dict) for key in ("model", "save")):
-        return Recalled(config, given, [])
-    resumed = config["save"].get("dir") if config.get("resume") == "auto" else config.get("resume")
-    if config.get("task") == "train" and (found := _newest(resumed)):
-        folder, manifest = found
-        notes = manifest["notes"]
-        if "config" in notes:
-            stored, stored_given = notes["config"], notes["given"]
-        else:
-            stored, stored_given = settings_of_older(folder, manifest)
-    elif found := _newest(config["model"].get("weights") or resumed):
-        stored, stored_given = _of_the_model(found[1], config), []
+        return unchanged
+
+    resume = config["save"].get("dir") if config.get("resume") == "auto" else config.get("resume")
+    resumed = _newest_checkpoint(resume) if config.get("task") == "train" else None
+    if resumed is None:
+        weights = _newest_checkpoint(config["model"].get("weights") or resume)
+        if weights is None:
+            return unchanged
+        stored = _model_settings(weights.manifest, config)
+        given_earlier = []
+    elif "config" in resumed.manifest["notes"]:
+        stored = resumed.manifest["notes"]["config"]
+        given_earlier = resumed.manifest["notes"]["given"]
     else:
-        return Recalled(config, given, [])
+        stored, given_earlier = settings_of_older(resumed.folder, resumed.manifest)
 
     merged = _merged(config, stored, given)
-    taken = [key for key in stored_given if _at(merged, key) != _at(config, key)]
-    return Recalled(merged, given | set(stored_given), taken)
+    taken = [key for key in given_earlier if _value_at(merged, key) != _value_at(config, key)]
+    return Recalled(merged, given | set(given_earlier), taken)
 
 
-def _newest(path: Any) -> tuple[Path, dict[str, Any]] | None:
-    """Of a job's checkpoints. One from run.save has no settings."""
-    for folder in candidates_at(Path(str(path)).expanduser()) if path else ():
-        with suppress(RecipeError):
+def _newest_checkpoint(path: object) -> _Found | None:
+    """Returns the newest checkpoint at `path` whose manifest can be read, if a job has saved it."""
+    if not path:
+        return None
+    for folder in candidates_at(Path(str(path)).expanduser()):
+        try:
             manifest = read_manifest(folder)
-            return (folder, manifest) if manifest.get("notes") else None
+        except RecipeError:
+            continue
+        # A checkpoint from run.save has no notes, and so no settings.
+        return _Found(folder, manifest) if manifest.get("notes") else None
     return None
 
 
-def _of_the_model(manifest: dict[str, Any], config: Config) -> Config:
-    """Its settings, and the defaults that come with its kind. What is frozen, and the rate, belong to one training."""
+def _model_settings(manifest: dict[str, Any], config: Config) -> Config:
+    """Returns the stored settings of the model, with the defaults that come with a model of its kind."""
     notes = manifest["notes"]
     model = notes["model_settings"] if "config" in notes else model_of_older(manifest)
     if not model or config["model"].get("kind") == "custom":
         return {}
-    option = _option("model", model)
-    if _option("model", config["model"]) not in (option, "tiny_gpt"):
-        return {}  # the command names another kind of model
-    usual = _usual((f"model={option}",))
+    option = _option_of("model", model)
+    # The default option stands for none. With any other, the command asks for another kind of model.
+    if _option_of("model", config["model"]) not in (option, "tiny_gpt"):
+        return {}
+
+    defaults = _defaults((f"model={option}",))
     if config.get("task") == "train":
-        model = model | {key: usual["model"][key] for key in ("freeze", "lr")}
-    return {"model": model, "optimizer": {"lr": usual["optimizer"]["lr"]}} | {key: usual[key] for key in WITHOUT_A_FILE}
+        # What is frozen, and the rate, belong to one training and not to its weights.
+        model = model | {key: defaults["model"][key] for key in ("freeze", "lr")}
+    settings = {"model": model, "optimizer": {"lr": defaults["optimizer"]["lr"]}}
+    return settings | {key: defaults[key] for key in WITHOUT_A_FILE}
+
+
+class _Command:
+    """Tells what a command has set from what it has left at the default.
+
+    Attributes:
+        options: The option that the command has for each of the groups that the checkpoint has too.
+    """
+
+    def __init__(self, config: Config, given: Collection[str], stored_keys: Collection[str]) -> None:
+        self._config = config
+        self._given = given
+        groups = [key for key in stored_keys if key in JOB_GROUPS and isinstance(config.get(key), dict)]
+        self.options = {group: _option_of(group, config[group]) for group in groups}
+        # An option from the user's own config folder cannot be composed here.
+        self._choices = tuple(
+            f"{group}={option}" for group, option in self.options.items() if option in group_options(group)
+        )
+
+    def sets(self, key: str) -> bool:
+        """Returns whether the command names a dotted key, or has another value for it than its options give."""
+        if is_given(key, self._given):
+            return True
+        return _value_at(self._config, key) != _value_at(_defaults(self._choices), key)
+
+    def chooses_option(self, group: str) -> bool:
+        """Returns whether the command names a group, or has another option for it than the default."""
+        if group in self._given:
+            return True
+        # The option of the model decides the default options of other groups, such as the data.
+        model_choice = tuple(choice for choice in self._choices if choice.startswith("model="))
+        defaults = _defaults(() if group == "model" else model_choice)
+        return self.options[group] != _option_of(group, defaults[group])
 
 
 def _merged(config: Config, stored: Config, given: Collection[str]) -> Config:
-    groups = [group for group in stored if group in JOB_GROUPS and isinstance(config.get(group), dict)]
-    options = {group: _option(group, config[group]) for group in groups}
-    chosen = [f"{group}={option}" for group, option in options.items() if option in group_options(group)]
-    usual = _usual(tuple(chosen))  # this command without its own values
-    plain = _usual(tuple(text for text in chosen if text.startswith("model=")))
-
-    def is_own(key: str) -> bool:
-        return is_given(key, given) or _at(config, key) != _at(usual, key)
-
+    """Returns `config` with the stored value of every key that the command does not set."""
+    command = _Command(config, given, stored)
     merged = config | {"choices": dict(config.get("choices", {}))}
-    for key, value in stored.items():
-        part = config.get(key)
-        if not isinstance(value, dict):
-            if not any(map(is_own, (key, *_GOES_WITH.get(key, ())))):
-                merged[key] = value
+
+    for key, stored_value in stored.items():
+        if not isinstance(stored_value, dict):
+            related_keys = (key, *_DISPLACED_BY.get(key, ()))
+            if not any(command.sets(related) for related in related_keys):
+                merged[key] = stored_value
             continue
+
+        part = config.get(key)
         if not isinstance(part, dict):
             continue
-        option = _option(key, value) if key in groups else None
-        if option == "custom":
-            merged[key] = _custom_part(key, part, value, given)
+        stored_option = _option_of(key, stored_value) if key in command.options else None
+        if stored_option == "custom":
+            merged[key] = _custom_part(key, part, stored_value, given)
             continue
-        own = {name: each for name, each in part.items() if is_own(f"{key}.{name}")}
-        if option in (None, options.get(key)):
-            merged[key] = part | _over(value, own)
-        elif key not in given and options[key] == _option(key, _usual(())[key] if key == "model" else plain[key]):
-            merged[key] = {name: part[name] for name in _OF_ONE_JOB.get(key, ()) if name in part} | _over(value, own)
-            merged["choices"][key] = option
-        elif key == "schedule" and "warmup" not in own:
-            merged[key] = part | {"warmup": value["warmup"]}
+
+        set_by_command = {name: value for name, value in part.items() if command.sets(f"{key}.{name}")}
+        if stored_option is None or stored_option == command.options[key]:
+            merged[key] = part | _overridden(stored_value, set_by_command)
+        elif not command.chooses_option(key):
+            # The stored option replaces the default one, whose keys it may not have.
+            unstored = {name: part[name] for name in _UNSTORED_KEYS.get(key, ()) if name in part}
+            merged[key] = unstored | _overridden(stored_value, set_by_command)
+            merged["choices"][key] = stored_option
+        elif key == "schedule" and "warmup" not in set_by_command:
+            # The command's other option replaces the stored one, but any schedule keeps the warm-up.
+            merged[key] = part | {"warmup": stored_value["warmup"]}
+
     if merged["model"].get("kind") == "hf":
         merged["model"].setdefault("meta", None)
     return merged
 
 
-def _over(stored: Config, own: Config) -> Config:
-    """The command's keys over the stored ones, also inside `model.config` and `model.lora`."""
-    merged = {key: value for key, value in stored.items() if not _is_masked(key, value)} | own
-    for key in own.keys() & {"config", "lora"}:
-        value = {"r": own[key]} if key == "lora" and type(own[key]) is int else own[key]
-        if isinstance(value, dict) and isinstance(stored.get(key), dict):
+def _overridden(stored: Config, set_by_command: Config) -> Config:
+    """Returns a stored part with the command's keys on top. `model.config` and `model.lora` are merged key by key."""
+    merged = {key: value for key, value in stored.items() if not _was_masked(key, value)}
+    for key, value in set_by_command.items():
+        merged[key] = value
+        if key not in ("config", "lora") or not isinstance(stored.get(key), dict):
+            continue
+        if key == "lora" and type(value) is int:
+            merged[key] = stored[key] | {"r": value}
+        elif isinstance(value, dict):
             merged[key] = stored[key] | value
     return merged
 
 
-def _is_masked(key: str, value: Any) -> bool:
-    return key not in _PATHS[:3] and MASK in str(value)
+def _was_masked(key: str, value: object) -> bool:
+    """Returns whether a stored value has lost a secret. In a path of the data, the same stars may be a pattern."""
+    return key not in _DATA_PATH_KEYS and MASK in str(value)
 
 
 def _custom_part(group: str, part: Config, stored: Config, given: Collection[str]) -> Config:
-    """Its plain arguments are taken. What names code, or was masked, has to be given again."""
-    absent = {
+    """Returns a custom part with its stored arguments. What names code, or was masked, has to be given again."""
+    not_given = {
         key: value
         for key, value in stored.items()
         if value is not None and part.get(key) is None and not is_given(f"{group}.{key}", given)
     }
-    missing = [
-        f"{group}.{key}={value}"
-        for key, value in absent.items()
-        if key == "loss" or "_target_" in f"{key}{value}" or MASK in str(value)
-    ]
-    if part.get("kind") != "custom" or missing:
-        wanted = missing if part.get("kind") == "custom" else [f"{group}=custom", *missing]
+    needed = []
+    if part.get("kind") != "custom":
+        needed.append(f"{group}=custom")
+    for key, value in not_given.items():
+        names_code = key == "loss" or "_target_" in f"{key}{value}"  # An argument may have a `_target_` inside.
+        if names_code or MASK in str(value):
+            needed.append(f"{group}.{key}={value}")
+    if needed:
         raise RecipeError(
             f"The checkpoint is of a {group}=custom, and a job imports no code on a checkpoint's word. "
-            f"Give its settings again: {' '.join(wanted)}"
+            f"Give its settings again: {' '.join(needed)}"
         )
-    return part | absent
+    return part | not_given
 
 
 def _storable(key: str, value: Any) -> Any:
-    """With absolute paths, since the next job may start elsewhere.
+    """Returns one value of the config without its secrets, and with absolute paths for a job that starts elsewhere.
 
     What is needed to load is never masked for happening to hold a secret's text. A custom part's arguments may be,
     since any of them may be a secret. Those are then asked for again.
     """
     if not isinstance(value, dict):
         return value
-    part = {name: each for name, each in value.items() if name not in _OF_ONE_JOB.get(key, ())}
+    part = {name: each for name, each in value.items() if name not in _UNSTORED_KEYS.get(key, ())}
+
     if key in ("logger", "generate") or part.get("kind") == "custom":
-        return redacted(part) | ({"kind": part["kind"]} if "kind" in part else {})
+        masked = redacted(part)
+        if "kind" in part:
+            masked["kind"] = part["kind"]
+        return masked
     if key in ("model", "data") and part.get("kind") != "preset":
         part = _with_absolute_paths(part)
     if key == "data" and part.get("mix"):
@@ -198,24 +288,34 @@ def _storable(key: str, value: Any) -> Any:
 
 
 def _with_absolute_paths(part: Config) -> Config:
-    paths = {key: Path(part[key]).expanduser() for key in _PATHS if isinstance(part.get(key), str) and part[key]}
-    return part | {key: str(path.absolute()) for key, path in paths.items() if os.path.exists(path)}
+    """Makes the values that name a file or a folder absolute. Any other, such as a hub id, stays as it is."""
+    absolute = dict(part)
+    for key in _PATH_KEYS:
+        value = part.get(key)
+        if not value or not isinstance(value, str):
+            continue
+        path = Path(value).expanduser()
+        if os.path.exists(path):  # Unlike Path.exists, this takes a template's text that is too long for a name.
+            absolute[key] = str(path.absolute())
+    return absolute
 
 
-def _of_model(arguments: Sequence[str]) -> list[str]:
-    return [text for text in arguments if text.lstrip("+~").startswith(("model=", "model."))]
+def _option_of(group: str, part: Config) -> str | None:
+    """Returns the option that a part was composed from, such as `bf16`, `hf` or `llama31_8b`."""
+    is_named = group in GROUPS or part.get("kind") == "preset"
+    return part.get("name") if is_named else part.get("kind")
 
 
-def _option(group: str, part: Config) -> Any:
-    return part.get("name" if group in GROUPS or part.get("kind") == "preset" else "kind")
-
-
-def _at(config: Any, key: str) -> Any:
-    for name in key.split("."):
-        config = config.get(name) if isinstance(config, dict) else None
-    return config
+def _value_at(config: Config, dotted_key: str) -> Any:
+    value: Any = config
+    for name in dotted_key.split("."):
+        if not isinstance(value, dict):
+            return None
+        value = value.get(name)
+    return value
 
 
 @functools.cache
-def _usual(overrides: tuple[str, ...]) -> Any:
-    return OmegaConf.to_container(compose_config("config", overrides), resolve=True)
+def _defaults(choices: tuple[str, ...]) -> Any:
+    """Returns the config of a command that has only these choices of options, such as `("model=hf",)`."""
+    return OmegaConf.to_container(compose_config("config", choices), resolve=True)

@@ -1,26 +1,45 @@
-"""A training job's steps, with its validations and checkpoints between them."""
+"""A training job's steps, with its validations and checkpoints between them.
+
+`TrainingLoop.run_all` is the loop, and `_after_step` is all that can happen between two steps.
+
+On a GPU the host runs ahead of the device, and a step's loss arrives some steps later. So `progress.losses` may lag
+behind `run.steps`. Whatever needs them to agree, as a save does, first calls `log.flush()`, which waits for the device.
+
+A job that ends early keeps its work where it can. A signal is deferred to the end of the step, and an error saves the
+steps before it. Only a training that has diverged saves nothing more.
+"""
 
 import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
-from optforge.data.samples import Samples
+from optforge.data.samples import Batch, Samples
 from optforge.errors import GivenUpError, RecipeError, TrainingStoppedError
 from optforge.jobs.checkpointer import Checkpointer, Progress
 from optforge.jobs.context import Context
 from optforge.jobs.early_stop import count_if_stale, note_if_best, reason_to_stop
 from optforge.jobs.feeds import TrainingBatch, feed_of
-from optforge.jobs.metrics import WARM_UP_STEPS, memory_figures, profiled, stage_figures
+from optforge.jobs.metrics import WARM_UP_STEPS, memory_figures, profiled, speed_figures, stage_figures
 from optforge.jobs.sample_texts import SampleTexts
 from optforge.jobs.stopping import check_losses, check_outcome, deferring_signals
-from optforge.runtime.clock import median_and_spread
-from optforge.runtime.memory import track_memory
+from optforge.runtime.memory import MemoryReading, track_memory
 from optforge.training.managed_run import ManagedRun
 from optforge.training.step_log import Row, labels_in
 
 
 class TrainingLoop:
+    """Trains a run from the step that it is at to the end of the job. Every rank runs one.
+
+    Attributes:
+        start_step: How many steps the run had taken before this job.
+        end_step: The step after which the job ends.
+        rows: The figures of each step of this job that have arrived from the device.
+        profiles: Under `profile=true`, the table of the top operators.
+        last_validation: The figures of the latest validation.
+        stopped_early: Whether `early_stop` has ended the training.
+    """
+
     def __init__(
         self,
         context: Context,
@@ -32,213 +51,271 @@ class TrainingLoop:
         steps: int,
         texts: SampleTexts | None,
     ) -> None:
-        self.context, self.job, self.run, self.checkpointer = context, context.job, run, checkpointer
-        self.samples, self.validation, self.steps, self.texts = samples, validation, steps, texts
+        self.context = context
+        self.job = context.job
+        self.run = run
+        self.checkpointer = checkpointer
         self.progress = progress
-        self.first = run.steps
-        self.stopped_early = False
-        if run.steps < steps and (reason := reason_to_stop(self.job.early_stop, progress)):
-            context.say(f"This training stopped early: {reason}. A larger early_stop.patience would go on with it.")
-            self.stopped_early = True
-            self.steps = run.steps
-        # After a failure on one of several ranks, the others may be anywhere, and a save needs them all.
-        self._all_can_save = context.world.size == 1
-        self._data_error: Exception | None = None
-        self.log = run.make_step_log(self._note, self.job.log_every)
+        self.samples = samples
+        self.validation = validation
+        self.texts = texts
+        self.start_step = run.steps
+        self.end_step = steps
+
+        self.log = run.make_step_log(self._receive_row, self.job.log_every)
         self.rows: list[Row] = []
         self.profiles: list[str] = []
         self.last_validation: Row = {}
-        self.memory: Any = None
-        self._learned = 0  # tokens, on this rank and not yet in `progress`
+        self._memory: MemoryReading | None = None
+        self._uncounted_tokens = 0  # These had a loss on this rank, and are not yet in `progress.learned_tokens`.
+        # A save needs all ranks, and after a failure on one of several, the others may be anywhere.
+        self._can_save_after_error = context.world.size == 1
+        self._data_error: Exception | None = None
+
+        self.stopped_early = False
+        reason = reason_to_stop(self.job.early_stop, progress)
+        if reason and run.steps < steps:
+            context.say(f"This training stopped early: {reason}. A larger early_stop.patience would go on with it.")
+            self.stopped_early = True
+            self.end_step = run.steps
 
     def run_all(self) -> bool:
-        """Returns whether a signal ended it."""
-        context, job, progress = self.context, self.job, self.progress
-        seen = progress.samples_seen
-        total = len(self.samples) * job.epochs if job.epochs else seen + (self.steps - self.first) * job.batch_size
-        context.emit({"steps": self.steps, "losses": progress.losses})
-        with ExitStack() as whole_run:
-            self.feed = feed_of(context, self.samples, progress, total, whole_run)
-            deferring = deferring_signals(self.run)
-            asked_to_stop = whole_run.enter_context(deferring) if job.save.enabled else bool
-            if self.run.device.type == "cuda":
-                self.memory = whole_run.enter_context(track_memory(self.run.device))
-            whole_run.enter_context(self._saving_on_failure())
-            if self.first == self.steps:
-                self._after_step(self.steps, stopping=False)
-            for step in range(self.first + 1, self.steps + 1):
-                with self._measured(step - self.first):
-                    self.log.start()
-                    (inputs, target), real_tokens = self._take_batch()
-                    self.log.count(inputs, real_tokens)
-                    self.log.finish(self.run.step(inputs, target))
-                self.feed.confirm()
-                self._learned += labels_in(inputs, target)
-                progress.samples_seen = min(total, progress.samples_seen + job.batch_size)
-                context.emit({"at_step": step})
-                stopping = asked_to_stop() and step < self.steps
-                self._after_step(step, stopping)
-                if stopping or self.stopped_early:
+        """Takes the remaining steps, and returns whether a signal interrupted them."""
+        job = self.job
+        run = self.run
+        progress = self.progress
+        if job.epochs:
+            total_samples = len(self.samples) * job.epochs
+        else:
+            total_samples = progress.samples_seen + (self.end_step - self.start_step) * job.batch_size
+        self.context.emit({"steps": self.end_step, "losses": progress.losses})
+
+        with ExitStack() as stack:
+            self.feed = feed_of(self.context, self.samples, progress, total_samples, stack)
+            if job.save.enabled:  # Without a checkpoint to write, there is nothing for a signal to wait for.
+                stack.enter_context(deferring_signals(run))
+            if run.device.type == "cuda":
+                self._memory = stack.enter_context(track_memory(run.device))
+            stack.enter_context(self._saving_on_failure())
+
+            if self.start_step == self.end_step:  # The job resumed at its end, and only validates and reports.
+                self._after_step(self.end_step, is_interrupted=False)
+            for step in range(self.start_step + 1, self.end_step + 1):
+                self._train_on_next_batch(step)
+                progress.samples_seen = min(total_samples, progress.samples_seen + job.batch_size)
+                self.context.emit({"at_step": step})
+                is_interrupted = job.save.enabled and run.should_stop() and step < self.end_step
+                self._after_step(step, is_interrupted)
+                if is_interrupted or self.stopped_early:
                     break
+
             self.feed.tell()
-            self.checkpointer.saver.writer.wait()  # while a signal still cannot cut the save short
-        return self.run.steps < self.steps and not self.stopped_early
+            self.checkpointer.wait()  # Here a signal is still deferred, and so cannot cut the last save short.
+        return run.steps < self.end_step and not self.stopped_early
 
     def summary(self, set_up_s: float) -> dict[str, Any]:
-        rows, untimed = self.rows, WARM_UP_STEPS + self.job.profile
-        metrics: dict[str, Any] = {"loss": self.progress.losses[-1], **self.last_validation}
-        if (best_step := self.progress.best_step) is not None:
-            metrics |= {"best_step": best_step, "best_val_loss": self.progress.best_val_loss}
-            if self.job.early_stop.patience:  # the job's result is its best weights
-                metrics |= {key: value for key, value in self.progress.best_validation.items() if key != "step"}
-        if learned := self._total_learned():
-            metrics["learned_tokens"] = learned
-        self.feed.settle()
-        if tokens := self.progress.source_tokens:
-            metrics["source_tokens"] = tokens
-            self.context.say("Tokens by source: " + ", ".join(f"{name} {count:,}" for name, count in tokens.items()))
-        metrics |= {"stopped_early_at": self.run.steps} if self.stopped_early else {}
-        if not rows:  # resumed at its end
+        """Returns the job's metrics. `set_up_s` is the time before the first step. Every rank calls it."""
+        metrics = self._training_metrics()
+        if not self.rows:  # The job resumed at its end, and has no speed.
             return metrics
-        timed = rows[untimed:] or rows[-1:]
-        metrics |= {"timed_steps": len(rows[untimed:]), "spread": {}}
-        for key in ("step_time_ms", "tokens_per_s", "real_tokens_per_s", "samples_per_s"):
-            metrics[key], metrics["spread"][key] = median_and_spread([row[key] for row in timed])
-        metrics["peak_samples_per_s"] = max(row["samples_per_s"] for row in timed)
-        seconds = sum(row["step_time_ms"] for row in timed) / 1e3
-        samples = sum(row["samples_per_s"] * row["step_time_ms"] for row in timed) / 1e3
-        metrics["mean_samples_per_s"] = samples / seconds
-        metrics["data_wait_share"] = sum(self.feed.waits_s[-len(timed) :]) / seconds
-        metrics |= stage_figures(self.context, self.run, metrics["timed_steps"], metrics["step_time_ms"])
-        metrics["warmup_s"] = set_up_s + sum(row["step_time_ms"] for row in rows[:WARM_UP_STEPS]) / 1e3
-        metrics |= {key: rows[-1][key] for key in ("loss_scale", "skipped_steps", "balancing_loss") if key in rows[-1]}
-        return metrics | (memory_figures(self.run, self.memory) if self.memory else {})
+
+        steady_rows = self.rows[WARM_UP_STEPS + int(self.job.profile) :]  # The profiled step is slow too.
+        timed_rows = steady_rows or self.rows[-1:]
+        metrics["timed_steps"] = len(steady_rows)
+        metrics |= speed_figures(timed_rows, self.feed.waits_s[-len(timed_rows) :])
+        metrics |= stage_figures(self.context, self.run, len(steady_rows), metrics["step_time_ms"])
+        metrics["warmup_s"] = set_up_s + sum(row["step_time_ms"] for row in self.rows[:WARM_UP_STEPS]) / 1e3
+        for key in ("loss_scale", "skipped_steps", "balancing_loss"):
+            if key in self.rows[-1]:
+                metrics[key] = self.rows[-1][key]
+        if self._memory:
+            metrics |= memory_figures(self.run, self._memory)
+        return metrics
+
+    def _train_on_next_batch(self, step: int) -> None:
+        with self._measuring(step - self.start_step):
+            self.log.start()
+            (inputs, target), real_tokens = self._take_batch()
+            self.log.count(inputs, real_tokens)
+            self.log.finish(self.run.step(inputs, target))
+        self.feed.confirm()
+        self._uncounted_tokens += labels_in(inputs, target)
 
     def _take_batch(self) -> TrainingBatch:
-        """A rank that cannot read its batch tells the others, which wait for it at the start of the step."""
+        """Returns the next batch. A rank that cannot read it tells the others, which wait at the start of the step."""
         try:
             return self.feed.take()
         except Exception as error:
             mesh = self.context.mesh
+            # Model-parallel ranks get a custom batch by a broadcast. They wait in that, and would not hear this rank.
             peers_wait_for_batch = self.job.data.kind == "custom" and mesh.data_group.size < mesh.all_ranks.size
-            if self._all_can_save or peers_wait_for_batch:
+            if self._can_save_after_error or peers_wait_for_batch:
                 raise
             self.run.give_up()
             self._data_error = error
             raise GivenUpError from error
 
     @contextmanager
-    def _saving_on_failure(self) -> Iterator[None]:
-        """The steps before a failure are good ones, unless the training has diverged."""
-        try:
+    def _measuring(self, job_step: int) -> Iterator[None]:
+        """Tracks the memory of one step on a CPU, and profiles one. `job_step` counts from 1 within this job."""
+        with ExitStack() as stack:
+            last_warm_up_step = min(WARM_UP_STEPS, self.end_step - self.start_step)
+            if self.run.device.type == "cpu" and job_step == last_warm_up_step:
+                self.checkpointer.wait()  # A background save's copy of the weights is not the step's memory.
+                self._memory = stack.enter_context(track_memory(self.run.device))
+            if self.job.profile and job_step == WARM_UP_STEPS + 1:
+                stack.enter_context(profiled(self.context, self.profiles))
             yield
-        except TrainingStoppedError:
-            raise
-        except GivenUpError:
-            causes = self.context.world.gather(self._data_error and str(self._data_error))
-            self._save_good_steps()
-            if isinstance(self._data_error, RecipeError) or self._data_error is None:
-                cause = next(filter(None, causes), "A batch could not be read.")
-                raise RecipeError(cause) from self._data_error
-            raise self._data_error from None
-        except Exception:
-            if self._all_can_save:
-                with suppress(Exception):  # the failure may have taken the device with it, and it is the news
-                    self._save_good_steps()
-            raise
 
-    def _save_good_steps(self) -> None:
-        is_whole = not self.run.failed_in_optimizer_step
-        if not (self.job.save.enabled and is_whole and self.run.steps > self.first):
-            return
-        self.log.flush()
-        if len(self.progress.losses) == self.run.steps and math.isfinite(self.progress.losses[-1]):
-            self._save(self.run.steps, None)
-            self.checkpointer.finish(self.progress)
-            self.context.say(
-                f"The steps up to {self.run.steps} are saved, and resume={self.checkpointer.folder} goes on."
-            )
-            self.context.world.gather(None)  # a rank that ended now would take the others with it
-
-    def _save(self, step: int, val_loss: float | None) -> None:
-        self._total_learned()
-        self.feed.settle()
-        self.checkpointer.save(step, self.progress, val_loss)
-
-    def _total_learned(self) -> int:
-        self.progress.learned_tokens += sum(self.context.mesh.data_group.gather(self._learned))
-        self._learned = 0
-        return self.progress.learned_tokens
-
-    def _note(self, row: Row) -> None:
+    def _receive_row(self, row: Row) -> None:
+        """Takes the figures of a step or of a validation from the log."""
         if "loss" in row:
             self.rows.append(row)
             self.progress.losses.append(row["loss"])
         self.context.emit({"row": row})
 
-    @contextmanager
-    def _measured(self, count: int) -> Iterator[None]:
-        """`count` is the step's number among those of this job."""
-        with ExitStack() as stack:
-            if self.run.device.type == "cpu" and count == min(WARM_UP_STEPS, self.steps - self.first):
-                self.checkpointer.saver.writer.wait()  # its copy of the weights is not the step's memory
-                self.memory = stack.enter_context(track_memory(self.run.device))
-            if self.job.profile and count == WARM_UP_STEPS + 1:
-                stack.enter_context(profiled(self.context, self.profiles))
-            yield
+    def _after_step(self, step: int, is_interrupted: bool) -> None:
+        """Checks for divergence, validates and saves, as far as each is due."""
+        job = self.job
+        progress = self.progress
+        is_last = step == self.end_step
+        wants_save = is_interrupted or self.checkpointer.is_due(step, is_last)
 
-    def _after_step(self, step: int, stopping: bool) -> None:
-        job, progress, last = self.job, self.progress, step == self.steps
-        saves = stopping or self.checkpointer.is_due(step, last)
-        if saves or last or step == self.first + 1 or self.run.device.type == "cpu":  # where reading costs nothing
+        # The first loss is shown at once, and on a CPU there is no device to wait for.
+        if wants_save or is_last or step == self.start_step + 1 or self.run.device.type == "cpu":
             self.log.flush()
         with self._finishing_if_diverged():
             check_losses(progress.losses)
+
         val_loss = None
-        if not stopping and (last or (job.eval_every and step % job.eval_every == 0)):
+        is_evaluation_due = is_last or (job.eval_every and step % job.eval_every == 0)
+        if is_evaluation_due and not is_interrupted:
             val_loss = self._evaluate(step)
-            last |= self.stopped_early
-            saves |= self.checkpointer.is_due(step, last)
-        if last:
+            if self.stopped_early:
+                is_last = True
+                wants_save = wants_save or self.checkpointer.is_due(step, is_last)
+
+        if is_last:
+            last_grad_norm = self.rows[-1]["grad_norm"] if self.rows else 0
             with self._finishing_if_diverged():
-                check_outcome(progress.losses, self.rows[-1]["grad_norm"] if self.rows else 0, val_loss)
-                self.checkpointer.saver.check_finite(squares_too=True)
+                check_outcome(progress.losses, last_grad_norm, val_loss)
+                self.run.saver.check_finite(squares_too=True)
+
         if job.save.best and val_loss is not None:
-            saves |= note_if_best(job.early_stop, progress, self.last_validation, step)
-        # After a non-finite loss the weights are in doubt, and a periodic save can wait for the next.
-        is_due = last or stopping or step == progress.best_step
-        if saves and (is_due or math.isfinite(progress.losses[-1] + (val_loss or 0))):
-            self._save(step, val_loss)
+            is_best = note_if_best(job.early_stop, progress, self.last_validation, step)
+            wants_save = wants_save or is_best
+        if not wants_save:
+            return
+        # After a loss that is not finite the weights are in doubt, and a periodic save can wait for the next.
+        is_periodic = not (is_last or is_interrupted or step == progress.best_step)
+        if is_periodic and not math.isfinite(progress.losses[-1] + (val_loss or 0)):
+            return
+        self._save(step, val_loss)
+
+    def _evaluate(self, step: int) -> float | None:
+        """Validates and shows the sample texts. Returns the validation loss, or None if there is no such data."""
+        self.feed.tell()
+        val_loss = None
+        if self.validation is not None:
+            evaluation = self.context.validate(self.run, self.validation, self._show_alive, step == self.end_step)
+            self.last_validation = self.log.validated(evaluation)
+            val_loss = self.last_validation["val_loss"]
+            if step > self.start_step:  # The resumed checkpoint has already counted the validation of its own step.
+                self._check_for_early_stop(step)
+        if self.texts:
+            self.texts.show(self.run)
+        return val_loss
+
+    def _show_alive(self, _: Batch) -> None:
+        """Keeps the launcher from taking a long validation for a stall."""
+        self.context.emit({"alive": True})
+
+    def _check_for_early_stop(self, step: int) -> None:
+        try:
+            count_if_stale(self.job.early_stop, self.progress, self.last_validation)
+        except RecipeError:
+            # The metric is missing, and so it is on every rank. All of them are thus here, and can save together.
+            self._can_save_after_error = True
+            raise
+        reason = reason_to_stop(self.job.early_stop, self.progress)
+        if reason and step < self.end_step:
+            self.stopped_early = True
+            self.context.say(f"Stopping early at step {step}: {reason}.")
+
+    def _save(self, step: int, val_loss: float | None) -> None:
+        self._count_learned_tokens()
+        self.feed.settle()
+        self.checkpointer.save(step, self.progress, val_loss)
+
+    def _count_learned_tokens(self) -> None:
+        """Brings `progress.learned_tokens` up to date. It takes a collective, so a steady step does not call it."""
+        self.progress.learned_tokens += sum(self.context.mesh.data_group.gather(self._uncounted_tokens))
+        self._uncounted_tokens = 0
 
     @contextmanager
     def _finishing_if_diverged(self) -> Iterator[None]:
+        """If a check inside stops the training, this says where the earlier checkpoints are."""
         try:
             yield
         except TrainingStoppedError:
             self.checkpointer.finish(self.progress)
             raise
 
-    def _evaluate(self, step: int) -> float | None:
-        context, loss = self.context, None
-        self.feed.tell()
-        if self.validation is not None:
-            alive = lambda _: context.emit({"alive": True})  # noqa: E731  # a long validation is no stall
-            evaluation = context.validate(self.run, self.validation, alive, is_last=step == self.steps)
-            self.last_validation = self.log.validated(evaluation)
-            loss = self.last_validation["val_loss"]
-            if step > self.first:  # the checkpoint has counted its own step
-                self._check_for_early_stop(step)
-        if self.texts:
-            self.texts.show(self.run)
-        return loss
-
-    def _check_for_early_stop(self, step: int) -> None:
+    @contextmanager
+    def _saving_on_failure(self) -> Iterator[None]:
+        """Saves the steps before an error, which are good ones unless the training has diverged."""
         try:
-            count_if_stale(self.job.early_stop, self.progress, self.last_validation)
-        except RecipeError:  # the metric is missing, as it is on every rank
-            self._all_can_save = True
+            yield
+        except TrainingStoppedError:
             raise
-        reason = reason_to_stop(self.job.early_stop, self.progress)
-        if reason and step < self.steps:
-            self.stopped_early = True
-            self.context.say(f"Stopping early at step {step}: {reason}.")
+        except GivenUpError:
+            # Some rank could not read its batch, and all ranks are here.
+            own_error = self._data_error
+            messages = self.context.world.gather(str(own_error) if own_error else None)
+            self._save_good_steps()
+            if own_error is not None and not isinstance(own_error, RecipeError):
+                raise own_error from None
+            cause = next((message for message in messages if message), "A batch could not be read.")
+            raise RecipeError(cause) from own_error
+        except Exception:
+            if self._can_save_after_error:
+                # The failure may have taken the device with it, and must not be hidden by a failure to save.
+                with suppress(Exception):
+                    self._save_good_steps()
+            raise
+
+    def _save_good_steps(self) -> None:
+        run = self.run
+        if not self.job.save.enabled or run.failed_in_optimizer_step or run.steps <= self.start_step:
+            return
+        self.log.flush()
+        losses = self.progress.losses
+        if len(losses) != run.steps or not math.isfinite(losses[-1]):
+            return
+        self._save(run.steps, None)
+        self.checkpointer.finish(self.progress)
+        self.context.say(f"The steps up to {run.steps} are saved, and resume={self.checkpointer.folder} goes on.")
+        # This is a barrier: a rank that ended now would take the others with it before they have finished.
+        self.context.world.gather(None)
+
+    def _training_metrics(self) -> dict[str, Any]:
+        """Returns the metrics of the entire training, with the steps of the jobs that this one has resumed."""
+        progress = self.progress
+        metrics: dict[str, Any] = {"loss": progress.losses[-1], **self.last_validation}
+        if progress.best_step is not None:
+            metrics["best_step"] = progress.best_step
+            metrics["best_val_loss"] = progress.best_val_loss
+            if self.job.early_stop.patience:  # The result of such a job is its best weights, and not its last.
+                metrics |= {key: value for key, value in progress.best_validation.items() if key != "step"}
+
+        self._count_learned_tokens()
+        if progress.learned_tokens:
+            metrics["learned_tokens"] = progress.learned_tokens
+        self.feed.settle()
+        if progress.source_tokens:
+            metrics["source_tokens"] = progress.source_tokens
+            counts = ", ".join(f"{name} {count:,}" for name, count in progress.source_tokens.items())
+            self.context.say(f"Tokens by source: {counts}")
+        if self.stopped_early:
+            metrics["stopped_early_at"] = self.run.steps
+        return metrics

@@ -1,5 +1,6 @@
-"""task=estimate."""
+"""`task=estimate`: predicts the memory and the time of one training step, without weights or a GPU."""
 
+from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
 
@@ -14,50 +15,71 @@ from optforge.reporting.memory_picture import draw_memory
 
 
 def run_task(context: Context) -> None:
-    job = context.job
-    if job.estimate.cases:
+    """Prints, reports and draws the estimate. Under `estimate.check` it then runs the step for real."""
+    if context.job.estimate.cases:
         from optforge.jobs.estimate_cases import run_cases
 
         run_cases(context)
         return
-    job = as_it_would_train(job)
+
+    job = as_it_would_train(context.job)
     if job.recipe.micro_batch != context.job.recipe.micro_batch:
         context.say(f"A training splits its batches by tokens, so this is for micro_batch={job.recipe.micro_batch}.")
     workload, interface = workload_of(job)
     ranks = ranks_of(job)
     if job.estimate.check:
         Layout.of(job.recipe, ranks).check_batch(job.batch_size)
+
     estimator = Estimator(workload, job.hardware, job.estimate.mode, job.device)
-    found = estimator.estimate(job.recipe, ranks)
-    name, plural = described(job, interface), "s" if ranks > 1 else ""
-    context.say(f"{name}, on {ranks} rank{plural}: a {found.mode} estimate\n\n{found}")
-    context.report(estimate=found.as_dict(), metrics=predicted_metrics(found), applied={"ranks": ranks})
-    fullest = max(found.ranks, key=lambda rank: rank.peak_reserved_bytes)
-    title = f"One step of {name}" + (f", rank {fullest.ranks}" if ranks > 1 else "")
-    path = draw_memory(fullest.history, found.capacity_bytes - found.context_bytes, title, context.folder)
-    context.emit({"picture": "memory", "path": str(path)})
-    context.say(f"Picture: {path}")
+    estimate = estimator.estimate(job.recipe, ranks)
+    name = described(job, interface)
+    plural = "s" if ranks > 1 else ""
+    context.say(f"{name}, on {ranks} rank{plural}: a {estimate.mode} estimate\n\n{estimate}")
+    context.report(estimate=estimate.as_dict(), metrics=predicted_metrics(estimate), applied={"ranks": ranks})
+    _draw_fullest_rank(context, estimate, name, ranks)
+
     if job.estimate.check:
         assert estimator.device
-        real = measure(estimator.workload, job.recipe, ranks, estimator.device)
-        context.report(estimate={"measured": asdict(real)})
-        if real.status == "ok":
-            context.say(_side_by_side(found, real))
+        measured = measure(estimator.workload, job.recipe, ranks, estimator.device)
+        context.report(estimate={"measured": asdict(measured)})
+        if measured.status == "ok":
+            context.say(_side_by_side(estimate, measured))
         else:
-            context.emit({"status": real.status, "reason": f"The real run did not finish: {real.reason}"})
+            context.emit({"status": measured.status, "reason": f"The real run did not finish: {measured.reason}"})
 
 
-def predicted_metrics(found: Estimate) -> dict[str, Any]:
-    """Under the names of a run's metrics, so that a sweep of estimates can be ranked and compared."""
-    figures = {key: getattr(found, key) for key in ("step_time_ms", "tokens_per_s", "mfu")}
-    return figures | {"peak_memory_bytes": found.peak_active_bytes}
+def predicted_metrics(estimate: Estimate) -> dict[str, Any]:
+    """Returns an estimate under the names of a training's metrics, so that a sweep of estimates can be ranked."""
+    return {
+        "step_time_ms": estimate.step_time_ms,
+        "tokens_per_s": estimate.tokens_per_s,
+        "mfu": estimate.mfu,
+        "peak_memory_bytes": estimate.peak_active_bytes,
+    }
 
 
-def _side_by_side(found: Estimate, real: Measurement) -> str:
-    shown: Any = {"peak_active_bytes": size, "peak_reserved_bytes": size, "step_time_ms": "{:,.1f} ms".format}
+def _draw_fullest_rank(context: Context, estimate: Estimate, name: str, ranks: int) -> None:
+    fullest = max(estimate.ranks, key=lambda rank: rank.peak_reserved_bytes)
+    title = f"One step of {name}"
+    if ranks > 1:
+        title += f", rank {fullest.ranks}"
+    usable_bytes = estimate.capacity_bytes - estimate.context_bytes
+    path = draw_memory(fullest.history, usable_bytes, title, context.folder)
+    context.emit({"picture": "memory", "path": str(path)})
+    context.say(f"Picture: {path}")
+
+
+def _side_by_side(estimate: Estimate, measured: Measurement) -> str:
+    """Returns a table of the estimated and the measured figures."""
+
+    def line(label: str, key: str, as_text: Callable[[Any], str]) -> str:
+        predicted = getattr(estimate, key)
+        real = getattr(measured, key)
+        return f"{label:15}{as_text(predicted):>13}{as_text(real):>13}{predicted / real - 1:>+9.1%}"
+
     lines = [f"\n{'':15}{'estimated':>13}{'measured':>13}{'error':>9}"]
-    for key, show in shown.items():
-        if key != "peak_reserved_bytes" or found.context_bytes:
-            ours, theirs, label = getattr(found, key), getattr(real, key), " ".join(key.split("_")[:2])
-            lines.append(f"{label:15}{show(ours):>13}{show(theirs):>13}{ours / theirs - 1:>+9.1%}")
+    lines.append(line("peak active", "peak_active_bytes", size))
+    if estimate.context_bytes:  # Only a GPU has a context, and an allocator that reserves memory.
+        lines.append(line("peak reserved", "peak_reserved_bytes", size))
+    lines.append(line("step time", "step_time_ms", lambda ms: f"{ms:,.1f} ms"))
     return "\n".join(lines)

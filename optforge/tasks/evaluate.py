@@ -1,7 +1,7 @@
-"""task=evaluate."""
+"""`task=evaluate`: computes the loss and the metrics of a model on validation data, without training."""
 
 from optforge.data.records.labels import known_names
-from optforge.data.samples import Samples
+from optforge.data.samples import Batch, Samples
 from optforge.data.summary import short_form
 from optforge.errors import RecipeError
 from optforge.interface import Interface
@@ -11,6 +11,7 @@ from optforge.training.step_log import labels_in
 
 
 def run_task(context: Context) -> None:
+    """Validates the model under the job's recipe, and reports the figures with how much data they cover."""
     bundle = context.build_model()
     train, validation = context.build_data(bundle)
     if validation is None:
@@ -19,23 +20,40 @@ def run_task(context: Context) -> None:
     context.describe(bundle)
     for line in short_form(None, validation):
         context.say(line)
+
+    label_counts: list[int] = []
+
+    def count_labels(batch: Batch) -> None:
+        label_counts.append(labels_in(*batch))
+
     with context.apply(bundle, 1, validation) as run:
-        log, labels = run.make_step_log(lambda row: context.emit({"row": row})), list[int]()
-        figures = log.validated(context.validate(run, validation, lambda batch: labels.append(labels_in(*batch))))
-        batches = context.batches_to_validate(is_last=True)
-        sizes = [len(part) for part in parts_of(validation).values()]
-        counted = sum(min(size, (batches or size) * context.job.batch_size) for size in sizes)
-        figures["val_samples"], tokens = counted, ""
+        log = run.make_step_log(lambda row: context.emit({"row": row}))
+        metrics = log.validated(context.validate(run, validation, count_labels))
+        metrics["val_samples"] = _samples_validated(context, validation)
+        coverage = f"Validated on {metrics['val_samples']:,} of {len(validation):,} samples"
         if bundle.interface.objective in ("causal", "masked", "seq2seq"):
-            figures["val_tokens"] = sum(context.mesh.data_group.gather(sum(labels)))
-            tokens = f", with a loss on {figures['val_tokens']:,} tokens"
-        context.say(f"Validated on {counted:,} of {len(validation):,} samples{tokens}.")
-        context.report(applied=run.applied, metrics=figures)
+            metrics["val_tokens"] = sum(context.mesh.data_group.gather(sum(label_counts)))
+            coverage += f", with a loss on {metrics['val_tokens']:,} tokens"
+        context.say(f"{coverage}.")
+        context.report(applied=run.applied, metrics=metrics)
+
+
+def _samples_validated(context: Context, validation: Samples) -> int:
+    """Returns how many samples a validation covers. `eval_batches` limits each source of a mix on its own."""
+    sizes = [len(part) for part in parts_of(validation).values()]
+    batches = context.batches_to_validate(is_last=True)
+    if not batches:
+        return sum(sizes)
+    return sum(min(size, batches * context.job.batch_size) for size in sizes)
 
 
 def _check_classes(validation: Samples, interface: Interface, has_train: bool) -> None:
-    """Training may number the classes anew. A loss under other numbers than the model's would mean nothing."""
-    names, known = validation.facts.classes, known_names(interface)
+    """Refuses data whose classes are numbered otherwise than the model's, under which a loss would mean nothing.
+
+    Reading the data numbers the classes anew if the model does not know them all. That suits only a training.
+    """
+    names = validation.facts.classes
+    known = known_names(interface)
     if not validation.classes_from_data:
         return
     if known:

@@ -1,9 +1,8 @@
-"""task=plan."""
+"""`task=plan`: searches for the best recipe for a job, and gives the command that trains with it."""
 
 import math
 import shlex
 from dataclasses import fields, replace
-from typing import Any
 
 import torch
 
@@ -21,77 +20,108 @@ from optforge.reporting.secrets import redacted
 from optforge.runtime.devices import pick_device
 from optforge.tasks.estimate import predicted_metrics
 
-_OF_THE_PLAN = ("task", "plan", "estimate", "hardware", "ranks", "hydra", *(field.name for field in fields(Recipe)))
+# The command that trains with the winner leaves these keys out. They steer the search, or the winner sets them.
+_PLAN_KEYS = {"task", "plan", "estimate", "hardware", "ranks", "hydra", *(field.name for field in fields(Recipe))}
 
 
 def run_task(context: Context) -> None:
+    """Prints, reports and draws the plan. The job fails if nothing fits, or if the winner does not pass `verify`."""
     job = as_it_would_train(context.job)
-    # As the job that trains under fp16_true would have it.
-    optimizer = replace(job.optimizer, eps=job.optimizer.eps or 1e-4) if job.plan.allow_lossy else job.optimizer
+    optimizer = job.optimizer
+    if job.plan.allow_lossy:
+        # The plan may try fp16_true, in which the usual eps is zero. A job that trains under it takes this one.
+        optimizer = replace(optimizer, eps=optimizer.eps or 1e-4)
     workload, interface = workload_of(replace(job, optimizer=optimizer))
-    steps = math.ceil(job.epochs * len(samples_of(job, interface)) / job.batch_size) if job.epochs else job.steps
-    ranks, fixed = _ranks(job), keys_named_in(context.arguments)
+    steps = job.steps
+    if job.epochs:
+        steps = math.ceil(job.epochs * len(samples_of(job, interface)) / job.batch_size)
+    ranks = _ranks_to_plan_for(job)
     where = "each GPU" if job.plan.hardware else f"{ranks} x {job.hardware['name']}"
     title = f"{described(job, interface)}, on {where}"
     context.say(f"Planning {title}\n")
-    found = make_plan(workload, job.recipe, fixed, job.plan, job.hardware, ranks, steps, job.estimate.mode, job.device)
-    context.report(plan=found.as_dict())
-    if found.best or found.gpus:
-        context.say(str(found))
-    _show(context, found, title)
-    if found.best is None:
-        reason = found.why if found.gpus else "\n".join([found.why, *found.notes])
+
+    fixed_keys = keys_named_in(context.arguments)
+    plan = make_plan(
+        workload, job.recipe, fixed_keys, job.plan, job.hardware, ranks, steps, job.estimate.mode, job.device
+    )
+    context.report(plan=plan.as_dict())
+    if plan.best or plan.gpus:
+        context.say(str(plan))
+    _log_table(context, plan)
+    _draw(context, plan, title)
+
+    if plan.best is None:
+        # A plan over all GPUs has been printed above with its notes.
+        reason = plan.why if plan.gpus else "\n".join([plan.why, *plan.notes])
         context.emit({"status": "out_of_memory", "reason": reason})
-    elif found.verdict is not None and not found.verdict.ok:
-        context.emit({"status": "failed", "reason": f"The winner does not pass verify. {found.verdict.summary()}"})
+    elif plan.verdict is not None and not plan.verdict.ok:
+        context.emit({"status": "failed", "reason": f"The winner does not pass verify. {plan.verdict.summary()}"})
     else:
-        _hand_over(context, found.best)
-    if found.verdict is not None:
-        context.report(verify={"ok": found.verdict.ok, "causes": found.verdict.causes, "notes": found.verdict.notes})
+        _give_training_command(context, plan.best)
+    if plan.verdict is not None:
+        context.report(verify={"ok": plan.verdict.ok, "causes": plan.verdict.causes, "notes": plan.verdict.notes})
 
 
-def _ranks(job: Job) -> int:
-    """With `auto`, a plan for this machine takes all its GPUs."""
-    if job.ranks == "auto" and not read_hardware(job.hardware) and ":" not in job.device:
-        return torch.cuda.device_count() if pick_device(job.device).type == "cuda" else ranks_of(job)
+def _ranks_to_plan_for(job: Job) -> int:
+    """With `ranks=auto`, a plan for this machine takes all of its GPUs, whatever the job's own recipe would use."""
+    is_for_this_machine = job.ranks == "auto" and not read_hardware(job.hardware) and ":" not in job.device
+    if is_for_this_machine and pick_device(job.device).type == "cuda":
+        return torch.cuda.device_count()
     return ranks_of(job)
 
 
-def _show(context: Context, found: Plan, title: str) -> None:
-    rows = [_flat(each.as_dict()) for each in found.gpus or found.candidates]
+def _log_table(context: Context, plan: Plan) -> None:
+    """Gives the logger one row for each GPU, or in a plan for one kind of GPU, one for each candidate."""
+    rows = []
+    for choice in plan.gpus or plan.candidates:
+        row = choice.as_dict()
+        for key, value in row.pop("measured", {}).items():
+            row[f"measured_{key}"] = value
+        row["overrides"] = " ".join(row.get("overrides", ()))
+        rows.append(row)
     columns = list(dict.fromkeys(key for row in rows for key in row))
     context.emit({"table": "plan", "columns": columns, "rows": [[row.get(key) for key in columns] for row in rows]})
-    numbered = enumerate(found.candidates, 1)
-    labels = [f"{each.ranks} x {each.estimate.hardware}" if found.gpus else str(n) for n, each in numbered]
-    points = [_point(each, label) for each, label in zip(found.candidates, labels, strict=True)]
-    points += [_point(each, "") for each in found.others]
-    if points:
-        limit = None if found.gpus else (found.candidates or found.others)[0].estimate.capacity_bytes
-        path = draw_plan(points, limit, title, context.folder)
-        context.emit({"picture": "pareto", "path": str(path)})
-        context.say(f"Picture: {path}")
+
+
+def _draw(context: Context, plan: Plan, title: str) -> None:
+    """Draws the speed of each recipe against its memory. Only the listed candidates get a label."""
+    points = []
+    for number, candidate in enumerate(plan.candidates, 1):
+        label = f"{candidate.ranks} x {candidate.estimate.hardware}" if plan.gpus else str(number)
+        points.append(_point(candidate, label))
+    points += [_point(candidate, "") for candidate in plan.others]
+    if not points:
+        return
+    capacity_bytes = None
+    if not plan.gpus:
+        any_candidate = (plan.candidates or plan.others)[0]
+        capacity_bytes = any_candidate.estimate.capacity_bytes
+    path = draw_plan(points, capacity_bytes, title, context.folder)
+    context.emit({"picture": "pareto", "path": str(path)})
+    context.say(f"Picture: {path}")
 
 
 def _point(candidate: Candidate, label: str) -> Point:
-    found = candidate.estimate
-    fits = found.verdict == "fits" and not (candidate.measured and candidate.measured.status != "ok")
-    return Point(candidate.needed_bytes, found.tokens_per_s, fits, label, " ".join(candidate.overrides))
+    estimate = candidate.estimate
+    failed_for_real = candidate.measured is not None and candidate.measured.status != "ok"
+    fits = estimate.verdict == "fits" and not failed_for_real
+    return Point(candidate.needed_bytes, estimate.tokens_per_s, fits, label, " ".join(candidate.overrides))
 
 
-def _hand_over(context: Context, best: Candidate) -> None:
-    own = [*best.overrides, f"ranks={best.ranks}"] if best.ranks > 1 else list(best.overrides)
-    if context.job.splits_by_tokens and "micro_batch" not in keys_named_in(own):
-        own.append("micro_batch=null")  # or the training would split its batches in a way of its own
-    kept = [text for text in context.arguments if not keys_named_in([text]) & set(_OF_THE_PLAN)]
-    command = shlex.join(["python", "-m", "optforge", *kept, *own])
-    rest = {key: value for key, value in context.config.items() if key not in _OF_THE_PLAN}
-    path = write_config(redacted(rest), own, context.folder / "plan.yaml")
-    context.report(plan={"command": command, "config": str(path)}, metrics=predicted_metrics(best.estimate))
+def _give_training_command(context: Context, winner: Candidate) -> None:
+    """Prints the command that trains with the winning recipe, and writes the same job as plan.yaml."""
+    overrides = list(winner.overrides)
+    if winner.ranks > 1:
+        overrides.append(f"ranks={winner.ranks}")
+    if context.job.splits_by_tokens and "micro_batch" not in keys_named_in(overrides):
+        # Without this, the training would split its batches by tokens, which the plan has not estimated.
+        overrides.append("micro_batch=null")
+
+    kept_arguments = [text for text in context.arguments if not keys_named_in([text]) & _PLAN_KEYS]
+    command = shlex.join(["python", "-m", "optforge", *kept_arguments, *overrides])
+    kept_config = {key: value for key, value in context.config.items() if key not in _PLAN_KEYS}
+    path = write_config(redacted(kept_config), overrides, context.folder / "plan.yaml")
+    context.report(plan={"command": command, "config": str(path)}, metrics=predicted_metrics(winner.estimate))
     context.emit({"file": str(path)})
-    by_file = shlex.join(["python", "-m", "optforge", "--config-dir", str(path.parent), "--config-name", path.stem])
-    context.say(f"\nTo train:\n  {command}\nor, from its YAML:\n  {by_file}\n")
-
-
-def _flat(row: dict[str, Any]) -> dict[str, Any]:
-    measured = {f"measured_{key}": value for key, value in row.pop("measured", {}).items()}
-    return row | measured | {"overrides": " ".join(row.get("overrides", ()))}
+    from_file = shlex.join(["python", "-m", "optforge", "--config-dir", str(path.parent), "--config-name", path.stem])
+    context.say(f"\nTo train:\n  {command}\nor, from its YAML:\n  {from_file}\n")

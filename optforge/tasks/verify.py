@@ -1,8 +1,7 @@
-"""task=verify."""
+"""`task=verify`: trains a few steps under the recipe and as a plain loop, and compares the two."""
 
 import functools
 from dataclasses import asdict, replace
-from typing import Any
 
 from torch import nn
 
@@ -10,42 +9,60 @@ from optforge.data.loader import training_order
 from optforge.jobs.context import Context
 from optforge.models.build import build_model
 from optforge.training.model_options import ModelOptions
-from optforge.verify.trials import Trials
+from optforge.verify.trials import StoredModel, Trials
 from optforge.verify.verdict import verify_trials
 
-_CHECKS_KEPT = 20
+_CHECKS_REPORTED = 20
 
 
 def run_task(context: Context) -> None:
-    job, steps = context.job, context.job.verify.steps
+    """Prints and reports the verdict. The job fails if the recipe does."""
+    job = context.job
+    verdict = verify_trials(_trials_of(context), job.recipe, job.verify.tolerance)
+    context.say(f"\n{verdict}")
+
+    metrics = {}
+    for quantity in ("loss", "grad_norm", "update"):
+        errors = [check.error for check in verdict.checks if check.quantity == quantity]
+        metrics[f"{quantity}_error"] = max(errors, default=0.0)
+    details = {
+        "ok": verdict.ok,
+        "causes": verdict.causes,
+        "coupled": verdict.coupled,
+        "notes": verdict.notes,
+        "reference": verdict.reference,
+        "checks": [asdict(check) for check in verdict.checks[:_CHECKS_REPORTED]],
+    }
+    context.report(applied=verdict.applied, metrics=metrics, verify=details)
+    if not verdict.ok:
+        context.emit({"status": "failed", "reason": verdict.summary()})
+
+
+def _trials_of(context: Context) -> Trials:
+    """Returns the job's model, optimizer and first batches. It keeps no model, since each trial builds its own."""
+    job = context.job
+    steps = job.verify.steps
     bundle = context.build_model()
     samples, _ = context.build_data(bundle)
     assert samples is not None
     context.describe(bundle)
     order = training_order(len(samples), job.batch_size, steps * job.batch_size, job.seed)
-    batches = [samples.batch(rows) for rows in order]
-    options = ModelOptions(bundle.loss_fn)
-    del bundle
 
-    def on_meta() -> tuple[nn.Module, Any]:
-        empty = context.build_model()
-        return empty.model, empty.weights
-
-    def whole() -> nn.Module:
+    def make_full_model() -> nn.Module:
         settings = replace(job.model, meta=False)
         return build_model(settings, context.stored_weights, half=job.in_half, grow=job.tokenizes).model
 
-    stored = on_meta if job.model.meta else None
-    make_scheduler = functools.partial(context.make_scheduler, steps=steps)
-    trials = Trials(whole, batches, context.make_optimizer, context.world, job.seed, options, make_scheduler, stored)
-    verdict = verify_trials(trials, job.recipe, job.verify.tolerance)
-    context.say(f"\n{verdict}")
-    figures = {
-        f"{quantity}_error": max((c.error for c in verdict.checks if c.quantity == quantity), default=0.0)
-        for quantity in ("loss", "grad_norm", "update")
-    }
-    details = {key: getattr(verdict, key) for key in ("ok", "causes", "coupled", "notes", "reference")}
-    details["checks"] = [asdict(check) for check in verdict.checks[:_CHECKS_KEPT]]
-    context.report(applied=verdict.applied, metrics=figures, verify=details)
-    if not verdict.ok:
-        context.emit({"status": "failed", "reason": verdict.summary()})
+    def make_model_on_meta() -> StoredModel:
+        on_meta = context.build_model()
+        return StoredModel(on_meta.model, on_meta.weights)
+
+    return Trials(
+        make_model=make_full_model,
+        batches=[samples.batch(indices) for indices in order],
+        make_optimizer=context.make_optimizer,
+        world=context.world,
+        seed=job.seed,
+        options=ModelOptions(bundle.loss_fn),
+        make_scheduler=functools.partial(context.make_scheduler, steps=steps),
+        make_stored_model=make_model_on_meta if job.model.meta else None,
+    )

@@ -9,9 +9,12 @@ import optforge
 from optforge.kernels import linear_cross_entropy as chunked_loss
 from optforge.parallel import backend as base
 from optforge.parallel.data import dtensors, fsdp
-from optforge.runtime.world import close_process_group
+from optforge.runtime.world import World, close_process_group
 from optforge.techniques.technique import Technique
 from optforge.training import assembly
+from optforge.training.model_options import ModelOptions
+from optforge.verify.plain_loop import unquantized_first_loss
+from optforge.verify.trials import Split, Trials
 from tests.helpers import job, small_gpt, token_batches, token_loss, vector_batches
 from tests.training.test_any_model import Stack, normalised
 
@@ -147,3 +150,25 @@ def test_the_task_follows_the_verdict(tmp_path):
     assert job(tmp_path, *small)["verify"]["ok"]
     results = job(tmp_path, *small, "verify.tolerance=1e-3")
     assert (results["status"], results["verify"]["causes"]) == ("failed", ["precision"])
+
+
+def test_the_unquantized_first_loss_takes_no_backward_pass():
+    backward_passes = []
+
+    def counting_loss(output, target):
+        loss = F.mse_loss(output, target)
+        loss.register_hook(backward_passes.append)
+        return loss
+
+    batch, world = vector_batches()[0], World(torch.device("cpu"), alone=True)
+    trials = Trials(Stack, [batch], torch.optim.Adam, world, 0, ModelOptions(counting_loss))
+    wanted = F.mse_loss(trials.new_model()(batch[0]), batch[1]).item()
+    assert unquantized_first_loss(trials, Split()) == pytest.approx(wanted)
+    assert unquantized_first_loss(trials, Split(micro_batch=3, joins_outputs=True)) == pytest.approx(wanted)
+    assert not backward_passes
+
+    trials = Trials(Stack, [batch], torch.optim.Adam, world, 0, ModelOptions(F.mse_loss))
+    model = trials.new_model()
+    trials.make_model = lambda: model
+    assert unquantized_first_loss(trials, Split(micro_batch=3)) == pytest.approx(wanted)
+    assert all(weight.grad is None for weight in model.parameters())
