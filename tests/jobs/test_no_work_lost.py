@@ -238,3 +238,15 @@ def test_an_older_checkpoint_goes_on_with_the_settings_that_it_was_trained_with(
 
     scored = good_job(tmp_path / "scored", *arguments, "task=evaluate", f"model.weights={OLDER / name}")
     assert scored["metrics"]["val_loss"] == pytest.approx(written_then["val_loss"], rel=2e-6)
+
+
+def test_a_resumed_job_imports_no_method_on_a_checkpoints_word():
+    from omegaconf import OmegaConf
+
+    from optforge.errors import RecipeError
+    from optforge.jobs.stored_settings import _merged
+    from optforge.recipe.loading import compose_config
+
+    config = OmegaConf.to_container(compose_config("config", []), resolve=True)
+    with pytest.raises(RecipeError, match=r"method=custom method\._target_=my_methods\.Mine"):
+        _merged(config, {"method": {"kind": "custom", "_target_": "my_methods.Mine"}}, given=())
