@@ -1,1 +1,1 @@
-"""Cuts batches into micro-batches, and says what a user can tell a run about them."""
+"""Splits batches into micro-batches, counts their labels, and cuts and joins model outputs by rows."""

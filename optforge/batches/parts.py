@@ -1,4 +1,12 @@
-"""Detached outputs with their targets, cut and joined by rows, on which a loss can be called without the model."""
+"""A model's outputs with their targets, cut and joined by rows, so that a loss can be called without the model.
+
+The gradient cache joins the outputs of all micro-batches, to call the loss once on the whole batch. The inference of a
+count calls the loss on a few rows, on those rows twice over, and on stand-ins for micro-batches that have not run yet.
+
+An output may be any container of tensors. A tensor "has rows" if its first dimension is the samples, or their
+positions one after another: for 4 samples of 12 tokens, that is a length of 4, 48, or 44 after a causal shift. Any
+other tensor, such as a temperature, is shared by the samples and is never cut.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -14,123 +22,176 @@ from optforge.techniques.fusions.vocab_loss import LazyLogits
 
 @dataclass(frozen=True)
 class Part:
+    """Some samples of a batch, with the model's output for them.
+
+    Attributes:
+        output: What the model returned.
+        micro_batch: The samples.
+        learned: For each tensor of the output, whether a gradient flows back through it.
+    """
+
     output: Any
     micro_batch: MicroBatch
-    learned: Sequence[bool]  # for each tensor of the output, whether it has a gradient
+    learned: Sequence[bool]
 
     @property
     def rows(self) -> int:
+        """The number of samples."""
         return self.micro_batch.rows
 
     @property
     def elements(self) -> int:
+        """The number of values in the output."""
         return sum(tensor.numel() for tensor in tensors_in(self.output))
 
     def has_rows(self, tensor: Tensor) -> bool:
-        """Whether its first dimension is the samples, or the samples' positions one after another."""
-        lengths = {t.shape[1] for t in tensors_in((self.micro_batch.inputs, self.micro_batch.target)) if t.ndim > 1}
-        each = {1, *lengths, *(length - 1 for length in lengths)}
-        return tensor.ndim > 0 and len(tensor) > 0 and any(len(tensor) == self.rows * size for size in each)
+        """Returns whether the first dimension of `tensor` is the samples, or their positions one after another."""
+        if tensor.ndim == 0 or len(tensor) == 0:
+            return False
+        rows_per_sample = {1}
+        for given in _tensors_of(self.micro_batch):
+            if given.ndim > 1:
+                length = given.shape[1]
+                rows_per_sample |= {length, length - 1}
+        return any(len(tensor) == self.rows * each for each in rows_per_sample)
 
     def cut(self, start: int, stop: int) -> "Part":
-        """The outputs are copied, so that they keep no graph and no other rows alive."""
+        """Returns the samples from `start` to `stop`. The outputs are copied, so they keep no graph or rows alive."""
+        views: dict[int, Tensor] = {}  # By the original's id, so that an output that is also an input stays one.
 
-        copies: dict[int, Tensor] = {}  # an output that is an input stays one
-
-        def span(tensor: Tensor) -> slice:
-            each = len(tensor) // self.rows
-            return slice(start * each, stop * each)
+        def own_rows(tensor: Tensor) -> slice:
+            if not self.has_rows(tensor):
+                return slice(None)
+            rows_per_sample = len(tensor) // self.rows
+            return slice(start * rows_per_sample, stop * rows_per_sample)
 
         def view(tensor: Tensor) -> Tensor:
-            return copies.setdefault(id(tensor), (tensor[span(tensor)] if self.has_rows(tensor) else tensor).detach())
+            if id(tensor) not in views:
+                rows = tensor[own_rows(tensor)] if self.has_rows(tensor) else tensor
+                views[id(tensor)] = rows.detach()
+            return views[id(tensor)]
+
+        def cut_tree(tree: Any) -> Any:
+            with_columns_cut = rows_of(tree, slice(start, stop), self.rows)
+            return with_tensors(with_columns_cut, map(view, tensors_in(tree)))
 
         def copy(tensor: Tensor) -> Tensor:
             if isinstance(tensor, LazyLogits):
-                return _logits(tensor, span(tensor) if self.has_rows(tensor) else slice(None))
-            return copies[id(tensor)] if id(tensor) in copies else view(tensor).clone()
+                return _logits_of_rows(tensor, own_rows(tensor))
+            if id(tensor) in views:
+                return views[id(tensor)]
+            return view(tensor).clone()
 
-        inputs, target = (
-            with_tensors(rows_of(tree, slice(start, stop), self.rows), map(view, tensors_in(tree)))
-            for tree in (self.micro_batch.inputs, self.micro_batch.target)
-        )
+        micro_batch = MicroBatch(cut_tree(self.micro_batch.inputs), cut_tree(self.micro_batch.target))
         with torch.no_grad():
-            return Part(map_tensors(copy, self.output), MicroBatch(inputs, target), self.learned)
+            return Part(map_tensors(copy, self.output), micro_batch, self.learned)
 
     def standing_in(self, other: MicroBatch, make: Callable[[Tensor, list[int]], Tensor] | None = None) -> "Part":
-        """Outputs of the shapes that `other` will get. Those that the model only hands on are its real ones."""
-        own, theirs = (tensors_in((each.inputs, each.target)) for each in (self.micro_batch, other))
-        pairs = list(zip(own, theirs, strict=True))
-        handed_on = {id(old): new for old, new in pairs}
-        sizes = {(n, a): b for old, new in pairs for n, (a, b) in enumerate(zip(old.shape, new.shape, strict=True))}
+        """Returns outputs of the shapes that the model would give for `other`, without running it.
 
-        def fit(tensor: Tensor) -> Tensor:
+        An output that is one of the inputs, such as a mask that the model hands on, becomes `other`'s real one.
+
+        Args:
+            other: A micro-batch with the same structure as this part's.
+            make: Builds a stand-in from one of this part's outputs and a shape. By default it repeats the values.
+        """
+        make = make or repeated_to
+        handed_on: dict[int, Tensor] = {}
+        new_sizes: dict[tuple[int, int], int] = {}  # By the axis and the size that it has in this part.
+        for own, theirs in zip(_tensors_of(self.micro_batch), _tensors_of(other), strict=True):
+            handed_on[id(own)] = theirs
+            for axis, (own_size, their_size) in enumerate(zip(own.shape, theirs.shape, strict=True)):
+                new_sizes[axis, own_size] = their_size
+
+        def stand_in(tensor: Tensor) -> Tensor:
             if id(tensor) in handed_on:
                 return handed_on[id(tensor)].to(tensor.device, tensor.dtype, non_blocking=True)
-            shape = [sizes.get(place, place[1]) for place in enumerate(tensor.shape)]
-            if self.has_rows(tensor) and (0, len(tensor)) not in sizes:
+            shape = [new_sizes.get((axis, size), size) for axis, size in enumerate(tensor.shape)]
+            if self.has_rows(tensor) and (0, len(tensor)) not in new_sizes:
                 shape[0] = len(tensor) // self.rows * other.rows
-            return (make or repeated_to)(tensor, shape)
+            return make(tensor, shape)
 
-        return Part(map_tensors(fit, self.output), other, self.learned)
+        return Part(map_tensors(stand_in, self.output), other, self.learned)
 
     def portable(self) -> "Part":
-        """For another rank. Of the inputs only the shapes are kept, and no view takes a larger tensor along."""
-        shapes = [tensor.to("meta") for tensor in tensors_in(self.micro_batch.inputs)]
-        output, target = map_tensors(lambda tensor: tensor.detach().clone(), (self.output, self.micro_batch.target))
-        return Part(output, MicroBatch(shapes, target, in_rows=self.micro_batch.in_rows), self.learned)
+        """Returns a copy to send to another rank. Of the inputs it keeps only the shapes."""
+
+        def copy(tensor: Tensor) -> Tensor:
+            return tensor.detach().clone()  # A pickled view would take all of its storage along.
+
+        input_shapes = [tensor.to("meta") for tensor in tensors_in(self.micro_batch.inputs)]
+        target = map_tensors(copy, self.micro_batch.target)
+        micro_batch = MicroBatch(input_shapes, target, in_rows=self.micro_batch.in_rows)
+        return Part(map_tensors(copy, self.output), micro_batch, self.learned)
 
     def padded_with_zeros(self) -> "Part":
-        """As a later batch may be, whether zero stands for a mask's false or for a padding id."""
+        """Returns it with the second half of each target zero, which stands for a false mask or a padding id."""
 
         def pad(tensor: Tensor) -> Tensor:
             if not self.has_rows(tensor):
                 return tensor
-            tensor = tensor.clone()
+            padded = tensor.clone()
             has_positions = tensor.ndim > 1 and tensor.shape[1] > 1
-            (tensor[:, tensor.shape[1] // 2 :] if has_positions else tensor[len(tensor) // 2 :]).zero_()
-            return tensor
+            if has_positions:
+                padded[:, tensor.shape[1] // 2 :].zero_()
+            else:
+                padded[len(tensor) // 2 :].zero_()
+            return padded
 
-        return replace(self, micro_batch=replace(self.micro_batch, target=map_tensors(pad, self.micro_batch.target)))
+        target = map_tensors(pad, self.micro_batch.target)
+        return replace(self, micro_batch=replace(self.micro_batch, target=target))
 
 
 def repeated_to(tensor: Tensor, shape: Sequence[int]) -> Tensor:
+    """Returns `tensor` in another shape, with each axis cut short or repeated from its start."""
     tensor = tensor.detach()
     for axis, size in enumerate(shape):
         if size != tensor.shape[axis]:
-            tensor = tensor.index_select(axis, torch.arange(size, device=tensor.device) % tensor.shape[axis])
+            indices = torch.arange(size, device=tensor.device) % tensor.shape[axis]
+            tensor = tensor.index_select(axis, indices)
     return tensor
 
 
 def can_join(first: Part, second: Part) -> bool:
-    def widths(part: Part) -> list[Any]:
+    """Returns whether the two parts' outputs and targets differ in nothing but their number of rows."""
+
+    def shapes_past_rows(part: Part) -> list[torch.Size]:
         tensors = tensors_in((part.output, part.micro_batch.target))
         return [tensor.shape[1:] if part.has_rows(tensor) else tensor.shape for tensor in tensors]
 
-    return widths(first) == widths(second)
+    return shapes_past_rows(first) == shapes_past_rows(second)
 
 
 def joined(parts: Sequence[Part]) -> Part:
-    """Of the inputs only the number of rows is kept."""
-    first = max(parts, key=lambda part: part.rows)  # with one row, a shared tensor looks like one for each sample
+    """Returns the parts as one. Of the inputs it keeps only the number of rows."""
+    # In a part of one row, a shared tensor looks like one with an entry for each sample, so the largest part decides.
+    largest = max(parts, key=lambda part: part.rows)
 
-    def join(trees: Sequence[Any], model: Any) -> Any:
-        if is_column(model, first.rows):
+    def join(trees: Sequence[Any], pattern: Any) -> Any:
+        """`pattern` is the largest part's tree."""
+        if is_column(pattern, largest.rows):
             return [entry for tree in trees for entry in tree]
-        columns = zip(tensors_in(model), *map(tensors_in, trees), strict=True)
-        whole = with_tensors(model, (torch.cat(rest) if first.has_rows(like) else like for like, *rest in columns))
-        if isinstance(model, Mapping) and any(is_column(value, first.rows) for value in model.values()):
-            return {key: join([tree[key] for tree in trees], value) for key, value in model.items()}
-        return whole
+        if isinstance(pattern, Mapping) and any(is_column(value, largest.rows) for value in pattern.values()):
+            return {key: join([tree[key] for tree in trees], value) for key, value in pattern.items()}
+        tensors = []
+        for own, *of_each_part in zip(tensors_in(pattern), *map(tensors_in, trees), strict=True):
+            tensors.append(torch.cat(of_each_part) if largest.has_rows(own) else own)
+        return with_tensors(pattern, tensors)
 
-    target = join([part.micro_batch.target for part in parts], first.micro_batch.target)
-    rows = torch.empty(sum(part.rows for part in parts), 0, device="meta")
-    return Part(join([part.output for part in parts], first.output), MicroBatch(rows, target), first.learned)
+    target = join([part.micro_batch.target for part in parts], largest.micro_batch.target)
+    output = join([part.output for part in parts], largest.output)
+    only_rows = torch.empty(sum(part.rows for part in parts), 0, device="meta")
+    return Part(output, MicroBatch(only_rows, target), largest.learned)
 
 
-def _logits(lazy: LazyLogits, rows: slice) -> Tensor:
-    """Those of a few rows, without computing the rest."""
-    source = lazy.projection
-    if source.was_computed:
+def _tensors_of(micro_batch: MicroBatch) -> list[Tensor]:
+    return tensors_in((micro_batch.inputs, micro_batch.target))
+
+
+def _logits_of_rows(lazy: LazyLogits, rows: slice) -> Tensor:
+    """Computes the logits of a few rows, and not the rest."""
+    projection = lazy.projection
+    if projection.was_computed:
         return lazy.computed()[rows].detach().clone()
-    logits = source.logits_of(lazy.hidden[rows])
+    logits = projection.logits_of(lazy.hidden[rows])
     return lazy.logit_transform.of(logits) if lazy.logit_transform else logits

@@ -1,111 +1,264 @@
-"""Adds up the micro-batches' losses, each weighted by its count, so that they give the loss of one big batch."""
+"""The loss weighting: how the losses of micro-batches and ranks become the loss of one big batch.
 
-from collections.abc import Sequence
+A micro-batch's loss is a mean over its own valid tokens, or over other items. That number is its `count`. The loss of
+the big batch is
+
+    sum(loss * count) / global_count          where global_count = sum(count) over all micro-batches and ranks
+
+torchtitan all-reduces `global_count` before the first forward pass. Here a count may lie on the GPU, or be known only
+once its micro-batch has run, and a step may cost no extra collective. So the division comes in two parts:
+
+1. `add` returns `loss * count / global_tokens` for the backward pass. `global_tokens` is the number of labels on all
+   ranks, ignored ones included. It follows from the shapes, and the ranks have told each other already. It only keeps
+   the gradients near their true size, which fp16 needs.
+2. The counts ride along in the all-reduce of the gradient norm. `finish` then returns the correction
+   `global_tokens / global_count`, which the update applies to the gradients together with the clipping.
+
+For example, take two micro-batches of 8 labels, of which 6 and 2 are valid. Their losses are multiplied by 6/16 and
+2/16, and the gradients by 16/8. That makes 6/8 and 2/8.
+
+Every back end averages the gradients over the data-parallel ranks, so `add` also multiplies by their number.
+
+Three cases differ:
+
+- A loss that is a sum has the count None. Its weight is 1 / global_tokens, and the correction is global_tokens.
+- A loss whose terms have different counts has a slot for each term. One correction cannot serve several slots, so
+  their global counts are all-reduced before the first backward pass, by `set_global_counts`.
+- A batch that is not split at all is backpropagated as it is, with no correction.
+
+To change how much a micro-batch weighs, change its count: see builtin.py for the built-in losses, and normalizer.py
+for where counts come from. To change the formula, change `_weighted_loss` and `_correction` together, since only their
+product is right, and `_mean_loss`, which is the figure that is reported. Read no tensor's value here, or every step
+will wait for the GPU. tests/losses/test_losses.py holds all of this to a plain loop over one big batch.
+"""
+
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from optforge.batches.micro_batches import Count
+from optforge.batches.counts import Count
 from optforge.errors import RecipeError
-from optforge.losses.rule import Share
 from optforge.runtime.devices import scalar
 from optforge.runtime.world import World
 
 
 @dataclass(frozen=True)
 class Evaluation:
-    """Over all ranks, and the same on each. Tensors, so that nothing waits for the device until they are read."""
+    """Means over the batches of all ranks, and the same on every rank.
+
+    They are tensors, so nothing waits for the device until they are read.
+
+    Attributes:
+        loss: The loss of all batches, as if they were one. It is NaN if they had nothing to score.
+        metrics: The means that the loss function returned beside the loss, by name.
+        count: The number of items that the loss averaged, such as valid tokens.
+    """
 
     loss: Tensor
     metrics: dict[str, Tensor] = field(default_factory=dict)
-    count: Tensor | None = None  # of the items that the loss averaged
+    count: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class Share:
+    """What one micro-batch contributes to one slot. Most losses have a single slot.
+
+    Attributes:
+        value: The loss, or the terms of it that belong to this slot.
+        count: The number of items that `value` is the mean of. None if it is a sum.
+        reported: A value to report in place of `value`, where that may be NaN although it has items.
+    """
+
+    value: Tensor
+    count: Count | None
+    reported: Tensor | None = None
+
+
+class LossForm(NamedTuple):
+    """The layout of the totals, which ranks have to agree on before they add them up."""
+
+    metric_names: list[str]
+    slots: int
+    has_sum: bool  # Whether the last slot holds a sum and not a mean.
+
+
+class Finished(NamedTuple):
+    """The result of an update or an evaluation."""
+
+    means: Evaluation
+    correction: Tensor | None  # The factor that the gradients still need, or None if they need none.
+
+
+class _Totals(NamedTuple):
+    """The sums over micro-batches. They are kept joined in one vector, in this order, for one all-reduce."""
+
+    metric_count: Tensor  # Shape [1]: the items that the metrics average.
+    metrics: Tensor  # Shape [metrics]: sum(metric * count).
+    losses: Tensor  # Shape [slots]: sum(loss * count).
+    counts: Tensor  # Shape [slots]: sum(count).
 
 
 class LossCounts:
-    """The sums over one update or one evaluation. Terms with different counts have a slot each, and sums the last.
+    """Weights the micro-batches of one update or one evaluation, and keeps their running totals.
 
-    With one slot, the true total is needed only once every micro-batch has run. Until then each is divided by a
-    nominal total of the same size, and a factor on the gradients makes up the difference. One factor cannot do that
-    for several slots, so their totals are `foreseen`.
+    Args:
+        world: The data-parallel ranks.
+        global_tokens: The provisional divisor. Any positive number that is the same on all ranks gives the same update.
+        training: False for an evaluation, which only keeps the totals.
+        is_whole_batch: Whether the one loss that will be added is already that of the big batch.
     """
 
-    def __init__(self, world: World, nominal: float, *, training: bool = True, alone: bool = False) -> None:
-        self.world, self.nominal, self.training, self.alone = world, nominal or 1.0, training, alone
-        self.foreseen: Tensor | None = None
+    def __init__(
+        self, world: World, global_tokens: float, *, training: bool = True, is_whole_batch: bool = False
+    ) -> None:
+        self.world = world
+        self.global_tokens = global_tokens or 1.0
+        self.training = training
+        self.is_whole_batch = is_whole_batch
+        self.global_counts: Tensor | None = None  # By slot, if they were all-reduced before the backward passes.
         self.metric_names: list[str] = []
-        self.slots, self.sums = 1, False
-        self.micro_batches = 0
-        self.correction: Tensor | None = None  # of the gradients, once the update has found it
-        self._scale: Tensor | None = None  # what the leading slot was divided by, if another stage did that
-        self._totals: Tensor | None = None  # the count of the metrics, the metrics, the slots' values, their counts
+        self.slots = 1
+        self.has_sum = False
+        self.micro_batches = 0  # How many were added.
+        self.applied_correction: Tensor | None = None  # With the loss scale divided out, once the update has found it.
+        self._totals: Tensor | None = None
+        self._divisor_of_last_stage: Tensor | None = None
 
-    def add(self, shares: Sequence[Share], metrics: dict[str, Any], items: Count, padding: bool = False) -> Tensor:
-        """Returns the loss to backpropagate. The metrics are means over `items`."""
-        if self.micro_batches and sorted(metrics) != self.metric_names:
-            raise RecipeError(
-                f"loss_fn returned the metrics {self.metric_names} and then {sorted(metrics)}. "
-                "Return the same each time."
-            )
-        self.metric_names, self.slots, self.micro_batches = sorted(metrics), len(shares), self.micro_batches + 1
-        self.sums |= shares[-1].count is None
-        figures = [1, *(metrics[name] for name in self.metric_names)]
-        counts = [*[items] * len(figures), *[1 if share.count is None else share.count for share in shares] * 2]
-        figures += [*(share.value if share.shown is None else share.shown for share in shares), *[1] * len(shares)]
-        values, weights = self._stacked(figures), self._stacked([0] * len(counts) if padding else counts)
-        weighted = torch.where(weights > 0, values * weights, 0)  # the mean of no items is NaN
+    def add(
+        self, shares: Sequence[Share], metrics: Mapping[str, Count], metric_count: Count, is_padding: bool = False
+    ) -> Tensor:
+        """Adds one micro-batch to the totals, and returns the weighted loss to backpropagate.
+
+        Args:
+            shares: One for each slot. Only the last may be a sum.
+            metrics: Means to report, by name.
+            metric_count: The number of items that the metrics average.
+            is_padding: Whether the micro-batch runs only to keep this rank in step. All its counts are then zero.
+        """
+        self._note_form(shares, metrics)
+        counts = [1 if share.count is None else share.count for share in shares]
+
+        # Each total is a sum of value * weight. The entries are in the order of `_Totals`.
+        entries: list[tuple[Count, Count]] = [(1, metric_count)]
+        for name in self.metric_names:
+            entries.append((metrics[name], metric_count))
+        for share, count in zip(shares, counts, strict=True):
+            entries.append((share.value if share.reported is None else share.reported, count))
+        for count in counts:
+            entries.append((1, count))
+
+        values = self._stacked([value for value, _ in entries])
+        weights = self._stacked([0 if is_padding else weight for _, weight in entries])
+        weighted = torch.where(weights > 0, values * weights, 0)  # The mean of no items is NaN, and NaN * 0 is too.
         self._totals = weighted if self._totals is None else self._totals + weighted
-        if self.alone or not self.training:
+
+        if self.is_whole_batch or not self.training:
             return shares[0].value
-        if self.foreseen is None:
-            return shares[0].value * (weights[-1] * (self.world.size / self.nominal))
-        portions = weights[-self.slots :] / torch.where(self.foreseen > 0, self.foreseen, 1)
-        return (torch.stack([share.value.float() for share in shares]) * portions).sum() * self.world.size
+        local_counts = weights[-self.slots :]
+        return self._weighted_loss(shares, local_counts)
 
-    def foresee(self, counts: Sequence[Count]) -> None:
-        """From this rank's totals of all slots but the sums'."""
-        self.foreseen = torch.cat([self.world.sum(self._stacked(counts)), self._stacked([1])])
+    def _weighted_loss(self, shares: Sequence[Share], local_counts: Tensor) -> Tensor:
+        """The first part of the division. `local_counts` has this micro-batch's count for each slot."""
+        ranks = self.world.size
+        if self.global_counts is None:
+            return shares[0].value * (local_counts[0] * (ranks / self.global_tokens))
+        portions = local_counts / torch.where(self.global_counts > 0, self.global_counts, 1)
+        losses = torch.stack([share.value.float() for share in shares])
+        return (losses * portions).sum() * ranks
 
-    @property
-    def form(self) -> tuple[list[str], int, bool]:
-        return self.metric_names, self.slots, self.sums
+    def _correction(self, totals: _Totals) -> Tensor:
+        """The second part of the division: it replaces what `_weighted_loss` divided by with the true global count."""
+        divisor = self._divisor_of_last_stage
+        if divisor is None:
+            divisor = self._divisor()
+        if self.has_sum and self.slots == 1:
+            return divisor
+        global_count = totals.counts[0]
+        return torch.where((global_count > 0) & (divisor > 0), divisor / global_count, 1.0)
 
-    def take_from(self, ranks: World, source: int, form: tuple[list[str], int, bool]) -> None:
-        """For a pipeline, where only the last stage sees the loss."""
-        self.metric_names, self.slots, self.sums = form
-        size = 1 + len(self.metric_names) + 2 * self.slots
-        scale = self._stacked([self.nominal]) if self.foreseen is None else self.foreseen[:1]
-        message = torch.cat([self.totals, scale]) if ranks.rank == source else scale.new_empty(size + 1)
-        ranks.copy_from_first(message, source)
-        self._totals, self._scale = message[:-1], message[-1]
+    def _mean_loss(self, totals: _Totals) -> Tensor:
+        """The loss of the big batch, for reporting."""
+        means = torch.where(totals.counts > 0, totals.losses / totals.counts, 0)
+        loss = means[:-1].sum() + totals.losses[-1] if self.has_sum else means[0]
+        if self.training:
+            return loss
+        # An evaluation with nothing to score must not look like a perfect one.
+        return torch.where(totals.counts.any(), loss, torch.nan)
+
+    def set_global_counts(self, local_counts: Sequence[Count]) -> None:
+        """All-reduces the counts of a loss with several slots. Every rank calls it before its first `add`.
+
+        Args:
+            local_counts: This rank's totals over all its micro-batches, for every slot but the last, which is the sum.
+        """
+        global_counts = self.world.sum(self._stacked(local_counts))
+        self.global_counts = torch.cat([global_counts, self._stacked([1])])
 
     @property
     def totals(self) -> Tensor:
-        """This rank's. In an update they are summed over the ranks together with the gradient norm."""
+        """This rank's totals, as one vector. An update all-reduces it together with the gradient norm."""
         assert self._totals is not None
         return self._totals
 
-    def finish(self, totals: Tensor | None = None) -> tuple[Evaluation, Tensor | None]:
-        """The means over all ranks, and the factor that the gradients still need. `totals` are already summed."""
-        totals = self.world.sum(self.totals) if totals is None else totals
-        items, metrics, values, counts = totals.split([1, len(self.metric_names), self.slots, self.slots])
-        means = torch.where(counts > 0, values / counts, 0)
-        loss = means[:-1].sum() + values[-1] if self.sums else means[0]
-        if not self.training:  # no figure at all is better than a perfect one
-            loss = torch.where(counts.any(), loss, torch.nan)
-        named = dict(zip(self.metric_names, metrics / items if self.metric_names else (), strict=True))
-        result = Evaluation(loss, named, items[0])
-        if self.alone:
-            return result, None
-        scale = self._scale
-        if scale is None:
-            scale = scalar(self.nominal, self.world.device) if self.foreseen is None else self.foreseen[0]
-        if self.sums and self.slots == 1:
-            return result, scale
-        return result, torch.where((counts[0] > 0) & (scale > 0), scale / counts[0], 1.0)
+    def finish(self, global_totals: Tensor | None = None) -> Finished:
+        """Returns the means over all ranks, and the correction of the gradients.
 
-    def _stacked(self, numbers: Sequence[Any]) -> Tensor:
-        made: dict[int, Tensor] = {id(number): number for number in numbers}
-        made = {key: scalar(number, self.world.device) for key, number in made.items()}
-        return torch.stack([made[id(number)] for number in numbers])
+        Args:
+            global_totals: `totals` summed over the ranks. If it is None, this call all-reduces them, in place.
+        """
+        if global_totals is None:
+            global_totals = self.world.sum(self.totals)
+        totals = _Totals(*global_totals.split([1, len(self.metric_names), self.slots, self.slots]))
+        loss = self._mean_loss(totals)
+        metrics = {}
+        if self.metric_names:
+            metrics = dict(zip(self.metric_names, totals.metrics / totals.metric_count, strict=True))
+        means = Evaluation(loss, metrics, totals.metric_count[0])
+        return Finished(means, None if self.is_whole_batch else self._correction(totals))
+
+    @property
+    def form(self) -> LossForm:
+        """The layout of `totals`."""
+        return LossForm(self.metric_names, self.slots, self.has_sum)
+
+    def take_from_last_stage(self, stages: World, form: LossForm) -> None:
+        """Copies the totals from a pipeline's last stage, which alone sees the loss. `form` is that stage's."""
+        self.metric_names, self.slots, self.has_sum = form
+        last = stages.size - 1
+        divisor = self._divisor().view(1)
+        if stages.rank == last:
+            message = torch.cat([self.totals, divisor])
+        else:
+            length_of_totals = 1 + len(self.metric_names) + 2 * self.slots
+            message = divisor.new_empty(length_of_totals + 1)
+        stages.copy_from_first(message, last)
+        self._totals = message[:-1]
+        self._divisor_of_last_stage = message[-1]
+
+    def _divisor(self) -> Tensor:
+        """What `_weighted_loss` has divided the first slot by."""
+        if self.global_counts is None:
+            return scalar(self.global_tokens, self.world.device)
+        return self.global_counts[0]
+
+    def _note_form(self, shares: Sequence[Share], metrics: Mapping[str, Count]) -> None:
+        names = sorted(metrics)
+        if self.micro_batches and names != self.metric_names:
+            raise RecipeError(
+                f"loss_fn returned the metrics {self.metric_names} and then {names}. Return the same each time."
+            )
+        self.metric_names = names
+        self.slots = len(shares)
+        self.has_sum |= shares[-1].count is None
+        self.micro_batches += 1
+
+    def _stacked(self, numbers: Sequence[Count]) -> Tensor:
+        """Returns an fp32 vector on the device. A number that occurs several times is put there once."""
+        scalars: dict[int, Tensor] = {}
+        for number in numbers:
+            if id(number) not in scalars:
+                scalars[id(number)] = scalar(number, self.world.device)
+        return torch.stack([scalars[id(number)] for number in numbers])

@@ -1,238 +1,292 @@
-"""Scores each micro-batch and weights its loss, as the user has stated or by the rule that the first updates found."""
+"""Finds the count of each micro-batch's loss, and hands both to `LossCounts`, which weights them (see counts.py).
+
+| the loss | its count | handled by |
+|---|---|---|
+| is built in | its own, from `@states_count` | `_stated_shares` |
+| comes with a `count_fn`, or with `run.backward(count=...)` | that one | `_stated_shares` |
+| is `{name: term}` | one for each term, from `count_fn` | `_named_shares` |
+| states none | read from its autograd graph | a `CountInference` |
+
+Only the last row needs losses/infer/, and the inference is not even made before it does.
+
+The first three updates and the first three evaluations are "checking" ones. They may read tensors on the host and
+exchange objects between ranks, to check an inferred count and to size the provisional divisor. Later ones do neither.
+"""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from optforge.batches.micro_batches import Count, Counts, MicroBatch, Splitter
-from optforge.batches.parts import Part
+from optforge.batches.counts import Count, Counts
+from optforge.batches.micro_batches import MicroBatch, Splitter
 from optforge.errors import RecipeError
-from optforge.losses.counts import LossCounts
-from optforge.losses.infer.checks import LossChecks
-from optforge.losses.infer.private_autograd import collectives_so_far, terms_of
-from optforge.losses.infer.sandbox import Sandbox
-from optforge.losses.rule import Rule, Share, Shares, any_items, guard, is_in_model, is_nothing
-from optforge.losses.scoring import Scored, marked, score, score_without_gradients, zero_from
-from optforge.runtime.trees import map_tensors, tensors_in, with_tensors
+from optforge.losses.counts import LossCounts, Share
+from optforge.losses.interface import WHOLE_BATCH, CountInference, LossReport, MicroBatchContext
+from optforge.losses.scoring import Scored, score, zero_from
+from optforge.losses.zero_counts import guard_zero_count
+from optforge.runtime.trees import map_tensors
 from optforge.runtime.world import World
 
-_CHECKS = 3  # updates, and evaluations
-_LATER_CHECKS = 8  # each after an update that had a new term
+_FIRST_CHECKS = 3
+_MOST_LATER_CHECKS = 8  # Each follows an update whose loss had a new term.
 
 
 class LossNormalizer:
-    """All ranks call `begin`, `expect` for each batch, a `weigh` method for each micro-batch, and `conclude`."""
+    """Turns each micro-batch's output, or loss, into the weighted loss to backpropagate.
+
+    For each update or evaluation, every rank calls `begin`, then `expect` for each batch and `weigh_output` or
+    `weigh_loss` for each of its micro-batches, and then `conclude`.
+
+    Args:
+        world: The data-parallel ranks.
+        splitter: It has the loss function and the count function.
+        make_inference: Called once, when the first count has to be inferred.
+        before_collectives: Called once for each batch, after its first loss and before any collective of this class.
+    """
 
     def __init__(
-        self, world: World, split: Splitter, half: bool, before_exchange: Callable[[], None] = lambda: None
+        self,
+        world: World,
+        splitter: Splitter,
+        make_inference: Callable[[LossReport], CountInference],
+        before_collectives: Callable[[], None] | None = None,
     ) -> None:
-        self.world, self.split, self.loss_fn = world, split, split.loss_fn
-        self.rule, self.checks = Rule(), LossChecks(world, split, tolerance=2e-2 if half else 1e-3)
-        self.description: str | None = None
-        self.met_new_term = False
-        self.is_in_model = self.loss_fn is None
-        self._before_exchange = before_exchange
-        self._checks_left, self._later_checks = {True: _CHECKS, False: _CHECKS}, _LATER_CHECKS  # by `training`
-        self._unit = 1.0  # items for each nominal one
-        self._learned: list[bool] = []
-        self._micro_batches: Sequence[MicroBatch] = ()
-        self._position = 0
-        self._checking = False
-        self.has_guessed_counts = False  # in this update
-        self._sandbox = Sandbox(checks_labels=False)
+        self.world = world
+        self.splitter = splitter
+        self.report = LossReport(is_in_model=splitter.loss_fn is None)
+        self.is_checking = False
+        self._make_inference = make_inference
+        self._inference: CountInference | None = None
+        self._before_collectives = before_collectives
+        self._checks_inference = False  # Whether this update is a checking one in which some rank infers.
+        self._update_checks_left = _FIRST_CHECKS
+        self._evaluation_checks_left = _FIRST_CHECKS
+        self._later_checks_left = _MOST_LATER_CHECKS
+        self._items_per_token = 1.0
+        self._batch: Sequence[MicroBatch] = ()
+        self._weighed = 0  # How many micro-batches of `_batch` have been weighed.
 
-    @property
-    def is_checking(self) -> bool:
-        return self._checking
-
-    @property
-    def has_checks_left(self) -> bool:
-        return self._checks_left[True] > 0 and self.description != "whole batch"
-
-    @property
-    def may_learn_more(self) -> bool:
-        """Whether a term that the rule has not seen leads to another check."""
-        return self._later_checks > 0
-
-    def check_only_once(self) -> None:
-        """For a captured step, whose second call must already be the steady one."""
-        self._checks_left[True], self._later_checks = 1, 0
-
-    def begin(self, nominal: float, training: bool = True, alone: bool = False) -> LossCounts:
-        self._checking, self.met_new_term = self._checks_left[training] > 0 and not alone, False
-        self.has_guessed_counts = False
-        return LossCounts(self.world, nominal, training=training, alone=alone)
+    def begin(self, global_tokens: float, *, training: bool = True, is_whole_batch: bool = False) -> LossCounts:
+        """Starts an update or an evaluation. The arguments are those of `LossCounts`."""
+        checks_left = self._update_checks_left if training else self._evaluation_checks_left
+        self.is_checking = checks_left > 0 and not is_whole_batch
+        self._checks_inference = False
+        self.report.met_new_term = False
+        self.report.has_guessed_counts = False
+        return LossCounts(self.world, global_tokens, training=training, is_whole_batch=is_whole_batch)
 
     def begin_batch(self, micro_batches: Sequence[MicroBatch]) -> LossCounts:
-        """Begins an update of only these micro-batches, on one rank."""
-        loss_counts = self.begin(sum(micro_batch.nominal for micro_batch in micro_batches))
+        """Starts an update of only these micro-batches, on one rank."""
+        loss_counts = self.begin(sum(micro_batch.tokens for micro_batch in micro_batches))
         self.expect(micro_batches)
         return loss_counts
 
     def expect(self, micro_batches: Sequence[MicroBatch]) -> None:
-        self._micro_batches, self._position = micro_batches, 0
+        """Announces the micro-batches that will be weighed next, in their order."""
+        self._batch = micro_batches
+        self._weighed = 0
 
     def weigh_output(self, loss_counts: LossCounts, micro_batch: MicroBatch, output: Any) -> Tensor:
-        """The loss to backpropagate. `micro_batch` is on the device."""
-        learns = self._checking and not loss_counts.micro_batches and micro_batch.count is None
-        keeps_values = learns or (self.rule.apart and not loss_counts.alone)
-        collectives = collectives_so_far() if learns else 0
-        part = Part(output, micro_batch, self._which_are_learned(output, micro_batch, loss_counts.training))
-        if loss_counts.training or self.is_in_model:
-            scored = score(output, micro_batch.target, self.loss_fn, keeps_values)
+        """Calls the loss function on the model's `output`, and returns the weighted loss.
+
+        `micro_batch` is on the device.
+        """
+        if micro_batch.count is None:
+            return self._infer_and_weigh(loss_counts, micro_batch, output)
+        scored = score(output, micro_batch.target, self.splitter.loss_fn)
+        self._reach_loss()
+        if _has_named_terms(micro_batch, scored):
+            shares = self._named_shares(loss_counts, micro_batch, scored)
         else:
-            scored = score_without_gradients(output, micro_batch.target, self.loss_fn, part.learned, keeps_values)
-        if learns and loss_counts.training and self.loss_fn is not None:
-            self.is_in_model = is_in_model(terms_of(scored.loss.grad_fn, scored.outputs))
-        # A call that the other ranks do not make must not talk to them.
-        repeatable = not self.is_in_model and (not learns or collectives_so_far() == collectives)
-        shares, weighted = self._weigh(loss_counts, micro_batch, scored, part if repeatable else None)
-        was_read = shares.terms or (self.rule.readings and scored.outputs)
-        found_nothing = was_read and all(is_nothing(each.term) for each in shares.terms)
-        if loss_counts.training and found_nothing and micro_batch.count is None and not loss_counts.alone:
-            return weighted + zero_from(output)  # the backward pass still has to run, as it does on the other ranks
-        return weighted
+            is_users_count = self.splitter.count_fn is not None
+            shares = self._stated_shares(loss_counts, micro_batch, scored, needs_guard=is_users_count)
+        return self._add(loss_counts, micro_batch, scored, shares)
 
     def weigh_loss(self, loss_counts: LossCounts, micro_batch: MicroBatch, scored: Scored) -> Tensor:
-        """For a loss that the user's loop has computed."""
-        return self._weigh(loss_counts, micro_batch, scored, None)[1]
+        """Returns the weighted loss, for a loss that a loop of the user's own has computed."""
+        self._reach_loss()
+        if _has_named_terms(micro_batch, scored):
+            shares = self._named_shares(loss_counts, micro_batch, scored)
+            return self._add(loss_counts, micro_batch, scored, shares)
 
-    def conclude(self, loss_counts: LossCounts, any_met_new_term: bool = False) -> None:
-        if self._checking:
-            self._checks_left[loss_counts.training] -= 1
-            self.checks.conclude(self.rule, loss_counts, is_last=not self._checks_left[loss_counts.training])
-        if any_met_new_term and self._later_checks:
-            self._later_checks -= 1
-            self._checks_left[True] = max(1, self._checks_left[True])
-        self._checking, self._micro_batches = False, ()
-
-    def _weigh(
-        self, loss_counts: LossCounts, micro_batch: MicroBatch, scored: Scored, part: Part | None
-    ) -> tuple[Shares, Tensor]:
-        self._position += 1
-        first = not loss_counts.micro_batches
-        if self._position == 1:
-            self._before_exchange()
-        if scored.named is not None or isinstance(micro_batch.count, Mapping):
-            shares = self._named(loss_counts, micro_batch, scored)
-        elif loss_counts.alone:
-            shares = self._whole(scored)
-        elif micro_batch.count is not None:
-            shares = self._stated(scored, micro_batch.count)
-            if self._checking and first and self.split.count_fn is None:  # a rank that only joins in cannot know
-                self._learn(micro_batch, Scored(scored.loss.detach()), None)
+        if self.is_checking and loss_counts.micro_batches == 0 and self.splitter.count_fn is None:
+            self._agree_whether_to_infer(loss_counts, micro_batch, scored)
+        if micro_batch.count is not None:
+            shares = self._stated_shares(loss_counts, micro_batch, scored, needs_guard=True)
+        elif micro_batch.is_padding and self._inference is None:
+            shares = [Share(scored.loss, 0)]
         else:
-            shares = self._by_rule(loss_counts, micro_batch, scored, part)
-        leading = shares.slots[0].count
-        if first and loss_counts.training and loss_counts.foreseen is None and not loss_counts.alone:
-            if self._checking:
-                self._agree_on_unit(micro_batch, leading)
-            loss_counts.nominal *= self._unit
-        if leading is None or loss_counts.alone:
-            leading = (
-                1
-                if loss_counts.alone
-                else self.split.count_labels(micro_batch)
-                if micro_batch.count is None
-                else micro_batch.rows
-            )
-        return shares, loss_counts.add(shares.slots, scored.metrics, leading, micro_batch.padding)
+            shares = self._get_inference().shares(self._context(loss_counts, micro_batch), scored).shares
+        return self._add(loss_counts, micro_batch, scored, shares)
 
-    def _whole(self, scored: Scored) -> Shares:
-        terms = terms_of(scored.loss.grad_fn, scored.outputs)
-        guard(terms)
-        self.description = self.description or "whole batch"
-        return Shares([Share(scored.loss, any_items(terms))])
+    def conclude(self, loss_counts: LossCounts, any_rank_met_new_term: bool = False) -> None:
+        """Ends an update or an evaluation. After an update with a new term, the next one is checked again."""
+        if self.is_checking and loss_counts.training:
+            self._update_checks_left -= 1
+        elif self.is_checking:
+            self._evaluation_checks_left -= 1
+        if self._checks_inference:
+            checks_left = self._update_checks_left if loss_counts.training else self._evaluation_checks_left
+            self._get_inference().finish_check(loss_counts, is_last_check=checks_left == 0)
+        if any_rank_met_new_term and self._later_checks_left:
+            self._later_checks_left -= 1
+            self._update_checks_left = max(1, self._update_checks_left)
+        self.is_checking = False
+        self._checks_inference = False
+        self._batch = ()
 
-    def _stated(self, scored: Scored, count: Count) -> Shares:
-        guard(terms_of(scored.loss.grad_fn, scored.outputs), count)
-        sums = self.split.sums_loss()
-        self.description = "sum" if sums else "mean, by the stated count"
-        return Shares([Share(scored.loss, None if sums else count)])
+    @property
+    def may_find_mismatch(self) -> bool:
+        """Whether the next `run.step` may turn out to be inexact, and so have to be redone."""
+        is_checked = self._update_checks_left > 0 and self.report.description != WHOLE_BATCH
+        return is_checked and not self.splitter.states_counts
 
-    def _named(self, loss_counts: LossCounts, micro_batch: MicroBatch, scored: Scored) -> Shares:
+    @property
+    def may_check_again(self) -> bool:
+        """Whether a new term in the loss would lead to another check."""
+        return self._later_checks_left > 0
+
+    @property
+    def reads_graph_of_model(self) -> bool:
+        """Whether the count is inferred from a loss that the model computes, so that evaluations need a graph."""
+        return self.report.is_in_model and not self.splitter.states_counts
+
+    def check_only_once(self) -> None:
+        """Checks only the first update. A CUDA graph captures the second, which must read nothing on the host."""
+        self._update_checks_left = 1
+        self._later_checks_left = 0
+
+    def _stated_shares(
+        self, loss_counts: LossCounts, micro_batch: MicroBatch, scored: Scored, needs_guard: bool
+    ) -> list[Share]:
+        """One count for the whole loss."""
+        count = micro_batch.count
+        assert count is not None and not isinstance(count, Mapping)
+        if needs_guard:
+            guard_zero_count(scored.loss, count)
+        is_sum = self.splitter.sums_loss()
+        if loss_counts.is_whole_batch:
+            self.report.description = self.report.description or WHOLE_BATCH
+            # A count of one, unlike the true one, reports the loss with no rounding.
+            return [Share(scored.loss, 1 if is_sum else count != 0)]
+        if is_sum:
+            self.report.description = "sum"
+            return [Share(scored.loss, None)]
+        self.report.description = "mean, by the stated count"
+        return [Share(scored.loss, count)]
+
+    def _named_shares(self, loss_counts: LossCounts, micro_batch: MicroBatch, scored: Scored) -> list[Share]:
+        """One slot for each term that has a count, and a last one for all terms that are sums."""
         counts: Counts = micro_batch.count if isinstance(micro_batch.count, Mapping) else {}
-        terms = scored.named or (dict.fromkeys(counts, scored.loss) if micro_batch.padding else {})
+        terms = scored.named or {}
+        if not terms and micro_batch.is_padding:  # A rank that only joins the others' loop has one loss of zero.
+            terms = dict.fromkeys(counts, scored.loss)
         if terms.keys() != counts.keys():
             raise RecipeError(
                 f"The loss has the terms {sorted(terms)}, and count_fn counts {sorted(counts)}. Give both the same "
                 "names: {name: term} and {name: count}, with None as the count of a sum."
             )
-        means = [name for name, count in counts.items() if count is not None]
-        if loss_counts.training and means and self._position == 1:
-            if loss_counts.micro_batches:
-                raise RecipeError(
-                    "Terms with counts of their own need the whole update's counts before its first backward pass. "
-                    "Pass the whole batch to one run.microbatches, and let micro_batch split it."
-                )
-            real: list[Any] = [each.count for each in self._micro_batches if not each.padding]
-            totals = [sum(each[name] for each in real) for name in means]
-            loss_counts.foresee(map_tensors(lambda total: total.to(self.world.device, non_blocking=True), totals))
-        for name, term in terms.items():
-            guard(terms_of(term.grad_fn, scored.outputs), counts[name])
-        sums = sum((terms[name] for name in terms if name not in means), torch.zeros((), device=self.world.device))
-        self.description = "each term by its stated count"
-        return Shares([*(Share(terms[name], counts[name]) for name in means), Share(sums, None)])
+        mean_counts = {name: count for name, count in counts.items() if count is not None}
+        if loss_counts.training and mean_counts and self._weighed == 1:
+            self._all_reduce_named_counts(loss_counts, list(mean_counts))
 
-    def _by_rule(self, loss_counts: LossCounts, micro_batch: MicroBatch, scored: Scored, part: Part | None) -> Shares:
-        if self._checking and not loss_counts.micro_batches:
-            self._learn(micro_batch, scored, part)
-        shares = self.rule.shares(scored, micro_batch, self.split)
-        self.met_new_term |= not shares.knew
-        self.description = self.rule.describe()
-        if self.rule.apart and loss_counts.training and not loss_counts.micro_batches:
-            assert part is not None
-            loss_counts.foresee(self._foreseen_counts(part, shares))
-        if self._checking:
-            self.checks.watch(self.rule, micro_batch, part, shares, last=self._position == len(self._micro_batches))
+        shares = []
+        for name, count in mean_counts.items():
+            guard_zero_count(terms[name], count)
+            shares.append(Share(terms[name], count))
+        sums = [term for name, term in terms.items() if name not in mean_counts]
+        shares.append(Share(sum(sums, torch.zeros((), device=self.world.device)), None))
+        self.report.description = "each term by its stated count"
         return shares
 
-    def _learn(self, micro_batch: MicroBatch, scored: Scored, part: Part | None) -> None:
-        self.rule = self.checks.learn(scored, micro_batch, part, self._later_micro_batches())
+    def _all_reduce_named_counts(self, loss_counts: LossCounts, names: list[str]) -> None:
+        if loss_counts.micro_batches:
+            raise RecipeError(
+                "Terms with counts of their own need the whole update's counts before its first backward pass. "
+                "Pass the whole batch to one run.microbatches, and let micro_batch split it."
+            )
+        counts: list[Any] = [micro_batch.count for micro_batch in self._batch if not micro_batch.is_padding]
+        local_counts = [sum(count[name] for count in counts) for name in names]
+        on_device = map_tensors(lambda count: count.to(self.world.device, non_blocking=True), local_counts)
+        loss_counts.set_global_counts(on_device)
 
-    def _later_micro_batches(self) -> list[MicroBatch]:
-        """With their targets on the device."""
-        later = [micro_batch for micro_batch in self._micro_batches[1:] if not micro_batch.padding]
-        return [replace(each, target=MicroBatch(None, each.target).to(self.world.device).target) for each in later]
+    def _infer_and_weigh(self, loss_counts: LossCounts, micro_batch: MicroBatch, output: Any) -> Tensor:
+        """`weigh_output` for a loss that states no count."""
+        inference = self._get_inference()
+        self._checks_inference = self.is_checking
+        scored = inference.score(self._context(loss_counts, micro_batch), output)
+        self._reach_loss()
+        if scored.named is not None:
+            shares = self._named_shares(loss_counts, micro_batch, scored)  # It refuses terms with no counts.
+            return self._add(loss_counts, micro_batch, scored, shares)
+        inferred = inference.shares(self._context(loss_counts, micro_batch), scored)
+        weighted = self._add(loss_counts, micro_batch, scored, inferred.shares)
+        if inferred.is_constant and loss_counts.training:
+            # The backward pass still has to run through the model, as it does on the other ranks.
+            return weighted + zero_from(output)
+        return weighted
 
-    def _foreseen_counts(self, part: Part, own: Shares) -> list[Count]:
-        """This rank's totals. The later micro-batches' counts come from calls of the loss with blank outputs."""
-        first: list[Any] = [0 if part.micro_batch.padding else share.count for share in own.slots[:-1]]
-        totals = first
-        for micro_batch in self._later_micro_batches():
-            try:
-                counts = self._counts_of(part.standing_in(micro_batch, self._sandbox.blank))
-            except Exception:  # whatever the user's code raises
-                counts = [count * micro_batch.rows / part.rows for count in first]
-                self.has_guessed_counts = True
-            totals = [total + count for total, count in zip(totals, counts, strict=True)]
-        return totals
+    def _agree_whether_to_infer(self, loss_counts: LossCounts, micro_batch: MicroBatch, scored: Scored) -> None:
+        """A rank that joins the others' loop with no data cannot see whether they pass `count` to `run.backward`."""
+        lacks_count = micro_batch.count is None and not micro_batch.is_padding
+        self._checks_inference = any(self.world.gather(lacks_count))
+        if self._checks_inference:
+            inference = self._get_inference()
+            if micro_batch.count is not None:
+                inference.join_check(self._context(loss_counts, micro_batch), scored)
 
-    def _counts_of(self, part: Part) -> list[Any]:
-        tensors = zip(tensors_in(part.output), part.learned, strict=True)
-        output = with_tensors(part.output, (marked(tensor) if learned else tensor for tensor, learned in tensors))
-        with self._sandbox.around(self.loss_fn):
-            scored = score(output, part.micro_batch.target, self.loss_fn)
-        counts = self.rule.counts(self.rule.read(scored, part.rows)[0], part.rows)
-        return [counts.get(slot, 0) for slot in range(self.rule.slots - 1)]
+    def _add(self, loss_counts: LossCounts, micro_batch: MicroBatch, scored: Scored, shares: list[Share]) -> Tensor:
+        """Adds the micro-batch to the totals, and returns its weighted loss."""
+        count = shares[0].count
+        uses_global_tokens = loss_counts.training and loss_counts.global_counts is None
+        if uses_global_tokens and loss_counts.micro_batches == 0 and not loss_counts.is_whole_batch:
+            if self.is_checking:
+                self._agree_on_items_per_token(micro_batch, count)
+            loss_counts.global_tokens *= self._items_per_token
 
-    def _agree_on_unit(self, micro_batch: MicroBatch, count: Count | None) -> None:
-        """Keeps the gradients near their true size, which fp16 needs. As a power of two it changes no rounding."""
+        if loss_counts.is_whole_batch:
+            metric_count: Count = 1
+        elif count is not None:
+            metric_count = count
+        elif micro_batch.count is None:
+            metric_count = self.splitter.count_labels(micro_batch)
+        else:
+            metric_count = micro_batch.rows
+        return loss_counts.add(shares, scored.metrics, metric_count, micro_batch.is_padding)
+
+    def _agree_on_items_per_token(self, micro_batch: MicroBatch, count: Count | None) -> None:
+        """Sizes the provisional divisor for a loss whose items are not its labels, such as a mean over pixels.
+
+        Without it the gradients would be far from their true size until the correction, and overflow or vanish in
+        fp16. The factor is a power of two, so it changes no rounding.
+        """
         items = float(count or 0)
-        ratio = items / micro_batch.nominal if items > micro_batch.nominal or items == micro_batch.rows else 1
-        if ratios := [each for each in self.world.gather(ratio if 0 < items < math.inf else None) if each]:
-            self._unit = 2.0 ** round(math.log2(max(ratios)))
+        own_ratio = None
+        if 0 < items < math.inf:
+            # Fewer items than labels are only padding, unless the items are the samples.
+            is_other_unit = items > micro_batch.tokens or items == micro_batch.rows
+            own_ratio = items / micro_batch.tokens if is_other_unit else 1
+        ratios = [ratio for ratio in self.world.gather(own_ratio) if ratio]
+        if ratios:
+            self._items_per_token = 2.0 ** round(math.log2(max(ratios)))
 
-    def _which_are_learned(self, output: Any, micro_batch: MicroBatch, training: bool) -> list[bool]:
-        """In an evaluation nothing has a gradient, so the last update tells, or else a guess."""
-        tensors = tensors_in(output)
-        if training:
-            self._learned = [tensor.requires_grad for tensor in tensors]
-        if len(self._learned) == len(tensors):
-            return self._learned
-        given = {id(tensor) for tensor in tensors_in((micro_batch.inputs, micro_batch.target))}
-        return [tensor.is_floating_point() and id(tensor) not in given for tensor in tensors]
+    def _reach_loss(self) -> None:
+        self._weighed += 1
+        if self._weighed == 1 and self._before_collectives:
+            self._before_collectives()
+
+    def _context(self, loss_counts: LossCounts, micro_batch: MicroBatch) -> MicroBatchContext:
+        is_last = self._weighed == len(self._batch)
+        return MicroBatchContext(micro_batch, loss_counts, self._batch, is_last, self._checks_inference)
+
+    def _get_inference(self) -> CountInference:
+        if self._inference is None:
+            self._inference = self._make_inference(self.report)
+        return self._inference
+
+
+def _has_named_terms(micro_batch: MicroBatch, scored: Scored) -> bool:
+    return scored.named is not None or isinstance(micro_batch.count, Mapping)

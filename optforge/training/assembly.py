@@ -1,8 +1,11 @@
-"""Builds a run: the mesh, the techniques in their order, the parallelism, and the trainer."""
+"""Builds the parts of a run, in one fixed order. The estimator traces this same function, so it cannot drift from it.
 
-from collections.abc import Mapping
+The model is changed in place by tensor and context parallelism, then by the techniques, and last by the back end, which
+puts the weights where they belong. If any of that raises, the patches so far are taken off the model again.
+"""
+
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from torch import nn
@@ -34,13 +37,18 @@ from optforge.techniques.technique import Transformed
 from optforge.techniques.unpad.unpadding import Unpadding
 from optforge.training import validation
 from optforge.training.captured import CapturedStep
-from optforge.training.model_options import ModelOptions
+from optforge.training.model_options import LossFn, ModelOptions, TensorPlan
 from optforge.training.other_runs import OtherRuns
 from optforge.training.passes import Passes
-from optforge.training.run import RunParts
+from optforge.training.run_parts import RunParts
 from optforge.training.trainer import Trainer
 from optforge.training.update import Updater
 from optforge.training.user_logger import open_log
+
+# torch's tensor and pipelining packages each take about a second to import, so only a run that uses them does.
+if TYPE_CHECKING:
+    from optforge.parallel.model_parallel.apply import ModelParallel
+    from optforge.training.pipelined import PipelineRunner
 
 
 def assemble(
@@ -55,96 +63,162 @@ def assemble(
     sample: tuple[Any, Any] | None = None,
     logger: Any = None,
 ) -> RunParts:
-    loss_fn = options.loss_fn
+    """Puts the model and the optimizer under the recipe. The arguments are those of `apply_recipe`, already checked.
+
+    `optimizer` is one object even for a list or for a frozen model (see `as_one_optimizer`). `sizer` chooses the size
+    of the micro-batches if the recipe does not.
+    """
+    # 1. Refuse what cannot work, before the ranks wait for each other.
     check_hardware(recipe, machine_of(device))
-    # A trace is of the first of the ranks that share a sample, with stand-ins for the others.
-    spread = replace(recipe, tensor_parallel=1, context_parallel=1) if tracing_alone.get() else recipe
-    Layout.of(spread, launched_ranks())  # refuses before the ranks wait for each other
+    recipe_of_mesh = _as_this_process_runs_it(recipe)
+    Layout.of(recipe_of_mesh, launched_ranks())
     if recipe.pipeline.is_on and weights is not None and sample is None:
         raise RecipeError("A pipeline loads each stage's own weights, so it needs a batch first. Pass sample=(x, y).")
-    mesh = Mesh(World(device, alone=runs_alone(recipe) or tracing_alone.get()), spread)
+
+    # 2. Meet the other ranks.
+    world = World(device, alone=runs_alone(recipe) or tracing_alone.get())
+    mesh = Mesh(world, recipe_of_mesh)
     validation.check_ranks_agree(model, recipe, mesh.all_ranks)
+
+    # 3. Take note of the model as the user made it.
     if not members_of(optimizer):
         _freeze(model, recipe)
     twin = None if tracing_alone.get() else plain_twin(model, recipe)
     target = Transformed(model, optimizer, recipe, device, find_blocks(model, options.blocks))
-    stored = None if weights is None else list_weights(weights)
-    placement = Placement(model, stored, mesh.all_ranks, _outside_model(model, optimizer, loss_fn))
-    if recipe.precision.in_half:
-        placement.keep_frozen_as_stored()
+    placement = _make_placement(target, optimizer, mesh, weights, options.loss_fn)
 
     with target.patches.undone_on_error():
-        sharing = _share_samples(target, mesh, options.tensor_plan) if recipe.is_model_parallel else None
+        # 4. Change the model.
+        model_parallel = _apply_model_parallel(target, mesh, options.tensor_plan) if recipe.is_model_parallel else None
         for technique in TECHNIQUES:
             technique.apply(target)
-        if sharing:
-            sharing.after_techniques()
-        placement.cuts = {id(model.get_parameter(name)): cut for name, cut in target.cuts.items()}
-        placement.optimizer = optimizer
-        placement.casts = target.dtypes.casts
-        placement.quantized_layouts = {id(model.get_parameter(name)): each for name, each in target.quantized.items()}
-        setup = Setup(target, mesh, Lockstep(mesh.stage_group), placement, sharing)
-        stands_in = tracing_alone.get() and recipe.gathers_in_half
-        backend = AsGathered(setup) if stands_in else make_backend(spread, setup)
-        captures = recipe.cuda_graphs.is_on
-        if fused := any([_prepare(member, backend) for member in members_of(optimizer)]):  # noqa: C419
-            target.note_fusion("optimizer")
+        if model_parallel is not None:
+            model_parallel.after_techniques()
 
-        sizes = sizer if recipe.micro_batch in ("auto", None) else recipe.micro_batch
-        split = Splitter(
-            sizes, loss_fn, options.count_fn, options.split_fn, causal_part(model) is not None, mesh.layout.pipeline
-        )
-        updater = Updater(backend, scheduler, fused)
-        passes = Passes(backend, loss_fn, OtherRuns(updater))
-        if sharing:
-            sharing.after_backend(lambda: updater.steps)
-        for member in members_of(optimizer) if recipe.precision.rounds_stochastically else ():
-            target.patches.enter_context(member.register_step_pre_hook(WidenedStep(lambda: updater.steps)))
-        trainer = Trainer(passes, split, updater)
-        if recipe.pipeline.is_on:
-            from optforge.training.pipelined import PipelineTrainer
+        # 5. Put the weights on their devices, sharded as the recipe asks.
+        backend = _make_backend(Setup(target, mesh, Lockstep(mesh.stage_group), placement, model_parallel))
 
-            trainer = PipelineTrainer(passes, split, updater)
-            if sample is not None:
-                trainer.prepare(mesh.all_ranks.broadcast(split(*sample)))
-        captured = CapturedStep(trainer, fused) if captures else None
+        # 6. Build the step.
+        is_fused = _prepare_optimizers(backend)
+        updater = Updater(backend, scheduler, is_fused)
+        passes = Passes(backend, options.loss_fn, OtherRuns(updater))
+        if model_parallel is not None:
+            model_parallel.after_backend(lambda: updater.steps)
+        if recipe.precision.rounds_stochastically:
+            for member in members_of(optimizer):
+                target.patches.enter_context(member.register_step_pre_hook(WidenedStep(lambda: updater.steps)))
+        splitter = _make_splitter(target, mesh, options, sizer)
+        pipeline = _make_pipeline(passes, updater, splitter, sample) if recipe.pipeline.is_on else None
+        trainer = Trainer(passes, splitter, updater, pipeline)
+        captured = CapturedStep(trainer, is_fused) if recipe.cuda_graphs.is_on else None
+
+        # 7. Build what reads and writes the run's state.
         log = open_log(logger, updater, target.patches)
-        whole = FullWeights(backend, twin)
+        full_weights = FullWeights(backend, twin)
+        saver = Saver(backend, updater, trainer.announce)
         validation.models_in_use.add(model)
         target.patches.callback(validation.models_in_use.discard, model)
-    return RunParts(trainer, Saver(backend, updater, trainer.announce), whole, captured, log)
+    return RunParts(trainer, saver, full_weights, captured, log)
 
 
-def _prepare(optimizer: torch.optim.Optimizer, backend: Backend) -> bool:
-    """Returns whether it is fused."""
-    recipe, ranks = backend.recipe, backend.weight_group
-    if isinstance(optimizer, Muon) and ranks.size > 1:
-        backend.patches.set_attribute(optimizer, "replicas", ranks.group or torch.distributed.group.WORLD)
-    if isinstance(optimizer, AdamW8bit):
-        backend.patches.set_attribute(optimizer, "compiles", recipe.compile_mode.is_on)
-    facts = backend.model, recipe.cuda_graphs.is_on, backend.has_dtensors
-    return bool(recipe.fusion.optimizer) and fuse_optimizer(optimizer, *facts)
+def _as_this_process_runs_it(recipe: Recipe) -> Recipe:
+    """An estimate traces one tensor- or context-parallel rank in one process, with stand-ins for the others."""
+    if tracing_alone.get():
+        return replace(recipe, tensor_parallel=1, context_parallel=1)
+    return recipe
 
 
 def _freeze(model: nn.Module, recipe: Recipe) -> None:
-    """Nothing is updated, so nothing needs to be wider than the arithmetic."""
-    trained = {weight for other in validation.models_in_use for weight in other.parameters()}
-    if shared := [name for name, weight in model.named_parameters() if weight.requires_grad and weight in trained]:
-        raise RecipeError(f"Another run trains {shared[0]}, which this one would freeze. Freeze a copy.deepcopy.")
-    for weight in model.requires_grad_(False).parameters():
-        if recipe.precision.in_half and weight.dtype == torch.float32:
-            weight.data = weight.data.to(getattr(torch, recipe.precision.compute_dtype))
+    """Freezes a model that has no optimizer. Nothing is updated, so no weight has to be wider than the arithmetic."""
+    of_other_runs = {weight for other in validation.models_in_use for weight in other.parameters()}
+    for name, weight in model.named_parameters():
+        if weight.requires_grad and weight in of_other_runs:
+            raise RecipeError(f"Another run trains {name}, which this one would freeze. Freeze a copy.deepcopy.")
+    model.requires_grad_(False)
+    if recipe.precision.in_half:
+        compute_dtype = getattr(torch, recipe.precision.compute_dtype)
+        for weight in model.parameters():
+            if weight.dtype == torch.float32:
+                weight.data = weight.data.to(compute_dtype)
 
 
-def _share_samples(target: Transformed, mesh: Mesh, plan: Mapping[str, Any] | None) -> Any:
-    from optforge.parallel.model_parallel.apply import ModelParallel  # torch's tensor package takes a second
-
-    target.unpadding = Unpadding(target)  # while the model is as the user made it
-    return ModelParallel(target, mesh, plan)
-
-
-def _outside_model(model: nn.Module, optimizer: torch.optim.Optimizer, loss_fn: Any) -> list[torch.Tensor]:
-    """A criterion's tensors, and whatever else the optimizer trains."""
-    of_criterion = [*loss_fn.parameters(), *loss_fn.buffers()] if isinstance(loss_fn, nn.Module) else []
+def _make_placement(
+    target: Transformed, optimizer: torch.optim.Optimizer, mesh: Mesh, weights: Source | None, loss_fn: LossFn | None
+) -> Placement:
+    """The placement also moves the tensors outside the model: a criterion's, and whatever else the optimizer trains."""
+    model = target.model
+    candidates = list(parameters_of(optimizer))
+    if isinstance(loss_fn, nn.Module):
+        candidates += [*loss_fn.parameters(), *loss_fn.buffers()]
     inside = {*model.parameters(), *model.buffers()}
-    return [tensor for tensor in dict.fromkeys([*parameters_of(optimizer), *of_criterion]) if tensor not in inside]
+    outside = [tensor for tensor in dict.fromkeys(candidates) if tensor not in inside]
+
+    stored = None if weights is None else list_weights(weights)
+    placement = Placement(model, stored, mesh.all_ranks, outside)
+    if target.recipe.precision.in_half:
+        placement.keep_frozen_as_stored()
+    return placement
+
+
+def _apply_model_parallel(target: Transformed, mesh: Mesh, tensor_plan: TensorPlan | None) -> "ModelParallel":
+    from optforge.parallel.model_parallel.apply import ModelParallel
+
+    target.unpadding = Unpadding(target)  # It copies the model for its parity check, so it has to come first.
+    return ModelParallel(target, mesh, tensor_plan)
+
+
+def _make_backend(setup: Setup) -> Backend:
+    target = setup.target
+    model = target.model
+    placement = setup.placement
+    placement.cuts = {id(model.get_parameter(name)): cast(Any, cut) for name, cut in target.cuts.items()}
+    placement.optimizer = target.optimizer
+    placement.casts = target.dtypes.casts
+    placement.quantized_layouts = {id(model.get_parameter(name)): each for name, each in target.quantized.items()}
+
+    if tracing_alone.get() and target.recipe.gathers_in_half:
+        return AsGathered(setup)
+    return make_backend(_as_this_process_runs_it(target.recipe), setup)
+
+
+def _prepare_optimizers(backend: Backend) -> bool:
+    """Tells the optimizers what they have to know of the run, and fuses them. Returns whether any is fused."""
+    target = backend.target
+    recipe = target.recipe
+    replicas = backend.mesh.weight_group
+    any_is_fused = False
+    for optimizer in members_of(backend.optimizer):
+        if isinstance(optimizer, Muon) and replicas.size > 1:
+            target.patches.set_attribute(optimizer, "replicas", replicas.group or torch.distributed.group.WORLD)
+        if isinstance(optimizer, AdamW8bit):
+            target.patches.set_attribute(optimizer, "compiles", recipe.compile_mode.is_on)
+        if recipe.fusion.optimizer:
+            any_is_fused |= fuse_optimizer(optimizer, backend.model, recipe.cuda_graphs.is_on, backend.has_dtensors)
+    if any_is_fused:
+        target.note_fusion("optimizer")
+    return any_is_fused
+
+
+def _make_splitter(target: Transformed, mesh: Mesh, options: ModelOptions, sizer: Sizer | None) -> Splitter:
+    setting = target.recipe.micro_batch
+    return Splitter(
+        micro_batch=setting if isinstance(setting, int) else sizer,
+        loss_fn=options.loss_fn,
+        count_fn=options.count_fn,
+        split_fn=options.split_fn,
+        shifts_labels=causal_part(target.model) is not None,
+        depth=mesh.layout.pipeline,
+    )
+
+
+def _make_pipeline(
+    passes: Passes, updater: Updater, splitter: Splitter, sample: tuple[Any, Any] | None
+) -> "PipelineRunner":
+    """With a `sample`, the model is split into stages at once. Otherwise that waits for the first batch."""
+    from optforge.training.pipelined import PipelineRunner
+
+    pipeline = PipelineRunner(passes, updater)
+    if sample is not None:
+        inputs, target = sample
+        pipeline.split_model(passes.backend.mesh.all_ranks.broadcast(splitter(inputs, target)))
+    return pipeline

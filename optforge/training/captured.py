@@ -1,7 +1,15 @@
-"""cuda_graphs=step: forward, backward, clipping and the optimizer as one graph."""
+"""`cuda_graphs=step`: the forward pass, the backward pass, the clipping and the optimizer as one CUDA graph.
 
-from collections.abc import Hashable
-from contextlib import ExitStack
+A graph replays the same kernels on the same memory, and knows nothing of the Python that launched them. So whatever
+changes from step to step has to be either a tensor or a reason for another graph:
+
+- The learning rates are copied into tensors on the device before each replay.
+- The optimizer's other options, which weights are trained, the modules' modes and the form of the masks are the key
+  under which a graph is kept.
+"""
+
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor
@@ -15,66 +23,107 @@ from optforge.techniques.graphs import Graphs
 from optforge.training.trainer import Trainer
 from optforge.training.update import StepResult
 
-_CHANGES_IN_A_ROW = 3
+_MOST_CHANGES_IN_A_ROW = 3  # Options that change in this many steps running would need a new graph for every step.
 
 
 class CapturedStep:
-    def __init__(self, trainer: Trainer, fused: bool) -> None:
-        self.trainer, self.optimizer, self.device = trainer, trainer.updater.optimizer, trainer.device
-        if trainer.updater.loss_scale is not None and not fused:
+    """Takes the place of `Trainer.step`. `is_fused` says whether the optimizer can skip an overflow by itself."""
+
+    def __init__(self, trainer: Trainer, is_fused: bool) -> None:
+        if trainer.updater.loss_scale is not None and not is_fused:
             raise RecipeError("cuda_graphs=step with precision=fp16 needs Adam, AdamW or SGD. Use precision=bf16.")
-        for settings in (self.optimizer.defaults, *self.optimizer.param_groups):
-            if "capturable" in settings:
-                settings["capturable"] = True
+        self.trainer = trainer
+        self.optimizer = trainer.updater.optimizer
+        self.device = trainer.passes.device
+        for options in (self.optimizer.defaults, *self.optimizer.param_groups):
+            if "capturable" in options:
+                options["capturable"] = True
         move_step_counts(self.optimizer)
-        self.graphs = Graphs(self._step, self.device)
-        self._rates: list[Tensor] = []
+        trainer.normalizer.check_only_once()
+
+        self.graphs = Graphs(self._step_on_device, self.device)
+        self._learning_rates: list[Tensor] = []  # One for each parameter group.
         self._last_options: list[dict[str, Any]] = []
-        self._changes = 0
-        self._state = self.optimizer.state
-        self._stepped = False
+        self._changes_in_a_row = 0
+        self._captured_state = self.optimizer.state
+        self._has_optimizer_state = False
         self._modules = list(trainer.passes.model.modules())
 
     def __call__(self, inputs: Any, target: Any) -> StepResult:
-        groups, updater = self.optimizer.param_groups, self.trainer.updater
-        self._rates += [scalar(0, self.device) for _ in groups[len(self._rates) :]]
-        for rate, group in zip(self._rates, groups, strict=True):
-            rate.fill_(group["lr"])
-        if updater.loss_scale is not None and not self._stepped:
+        """Makes one update, by replaying a graph if there is one for this batch's shapes."""
+        trainer = self.trainer
+        updater = trainer.updater
+        self._copy_learning_rates_to_device()
+        if updater.loss_scale is not None and not self._has_optimizer_state:
             # The optimizer's first real step creates its state, which a step skipped on the device would leave unset.
-            result = self.trainer.step(inputs, target)
-            self._stepped = not result.skipped
+            result = trainer.step(inputs, target)
+            self._has_optimizer_state = not result.skipped
             return result
-        cut_as_is = self.trainer.split.split_fn is None
-        plain = plain_names(self.trainer.passes.model, inputs) if cut_as_is else frozenset()
-        unpadding = self.trainer.passes.unpadding
-        packed = unpadding.packing_of(inputs) if cut_as_is else None
-        with assuming_plain(plain), unpadding.assuming(packed):
-            loss, norm, metrics = self.graphs((inputs, target), (self._frozen_settings(), plain, packed))
-        return updater.conclude(StepResult(loss, norm, metrics, skipped=updater.overflowed(norm)))
 
-    def _step(self, batch: tuple[Any, Any]) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
-        with ExitStack() as restore:
-            for rate, group in zip(self._rates, self.optimizer.param_groups, strict=True):
-                restore.callback(group.update, lr=group["lr"])
-                group["lr"] = rate
-            result = self.trainer.step_on_device(*batch, captured=True)
+        # Inside the graph the batch lies on the device, so what the host has to know of its masks is read here.
+        unpadding = trainer.passes.unpadding
+        plain_masks: frozenset[str] = frozenset()
+        packing = None
+        if trainer.splitter.split_fn is None:  # A split_fn may make other masks than the batch has.
+            plain_masks = plain_names(trainer.passes.model, inputs)
+            packing = unpadding.packing_of(inputs)
+        with assuming_plain(plain_masks), unpadding.assuming(packing):
+            key = self._constants_of_graph(), plain_masks, packing
+            loss, grad_norm, metrics = self.graphs((inputs, target), key)
+        return updater.conclude(StepResult(loss, grad_norm, metrics, skipped=updater.overflowed(grad_norm)))
+
+    def _step_on_device(self, batch: tuple[Any, Any]) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
+        """What the graph captures."""
+        inputs, target = batch
+        with self._learning_rates_as_tensors():
+            result = self.trainer.exact_step(inputs, target, is_captured=True)
         return result.loss, result.grad_norm, result.metrics
 
-    def _frozen_settings(self) -> Hashable:
-        """What a graph holds as constants. A change gets a new graph; a change at every step is refused."""
-        groups, moving = self.optimizer.param_groups, ("params", "lr")
-        options = [{k: v for k, v in each.items() if k not in moving and not isinstance(v, Tensor)} for each in groups]
-        pairs = zip(options, self._last_options, strict=False)
-        changed = [key for new, old in pairs for key in new if new[key] != old.get(key)]
-        self._last_options, self._changes = options, self._changes + 1 if changed else 0
-        if self._changes >= _CHANGES_IN_A_ROW:
+    def _copy_learning_rates_to_device(self) -> None:
+        groups = self.optimizer.param_groups
+        while len(self._learning_rates) < len(groups):
+            self._learning_rates.append(scalar(0, self.device))
+        for rate, group in zip(self._learning_rates, groups, strict=True):
+            rate.fill_(group["lr"])
+
+    @contextmanager
+    def _learning_rates_as_tensors(self) -> Iterator[None]:
+        """Outside this context the scheduler and the user see their own values."""
+        groups = self.optimizer.param_groups
+        own_rates = [group["lr"] for group in groups]
+        for group, rate in zip(groups, self._learning_rates, strict=True):
+            group["lr"] = rate
+        try:
+            yield
+        finally:
+            for group, own_rate in zip(groups, own_rates, strict=True):
+                group["lr"] = own_rate
+
+    def _constants_of_graph(self) -> Hashable:
+        """Returns what a graph holds as constants. A change gets a new graph, and a change at every step is refused."""
+        options = [_constant_options(group) for group in self.optimizer.param_groups]
+        changed = []
+        for new, old in zip(options, self._last_options, strict=False):
+            changed += [name for name, value in new.items() if value != old.get(name)]
+        self._last_options = options
+        self._changes_in_a_row = self._changes_in_a_row + 1 if changed else 0
+        if self._changes_in_a_row >= _MOST_CHANGES_IN_A_ROW:
             raise RecipeError(
                 f"The optimizer's {changed[0]} changes at every step, and a CUDA graph follows only the learning rate. "
                 "Keep it fixed (cycle_momentum=False in OneCycleLR), or use cuda_graphs=none."
             )
-        if self.optimizer.state is not self._state:  # load_state_dict has replaced the tensors that the graphs update
-            self._state = self.optimizer.state
+
+        if self.optimizer.state is not self._captured_state:
+            # `load_state_dict` has replaced the tensors that the graphs update.
+            self._captured_state = self.optimizer.state
             self.graphs.forget()
         trained = tuple(weight.requires_grad for weight in parameters_of(self.optimizer))
-        return repr(options), trained, tuple(module.training for module in self._modules)
+        modes = tuple(module.training for module in self._modules)
+        return repr(options), trained, modes
+
+
+def _constant_options(group: dict[str, Any]) -> dict[str, Any]:
+    """Returns the options of a parameter group that a graph cannot follow."""
+    return {
+        name: value for name, value in group.items() if name not in ("params", "lr") and not isinstance(value, Tensor)
+    }

@@ -1,4 +1,13 @@
-"""Decides what happens where a split of the batch would change the update: a gradient cache, or a refusal."""
+"""Decides what happens where splitting a batch would change the update: a gradient cache, or a refusal.
+
+A split changes the update if the samples depend on each other, through BatchNorm or through the loss. BatchNorm is
+refused before the passes. A loss is found out by the checks in losses/infer/, and then:
+
+| the update is made by | what follows |
+|---|---|
+| `run.step`, with a `loss_fn` | It is redone with the gradient cache, which every later one uses too. |
+| a pipeline, a CUDA graph, the user's own loop, or a loss inside the model | It is refused, unless `allow_resplit`. |
+"""
 
 import warnings
 from collections.abc import Callable
@@ -6,7 +15,7 @@ from collections.abc import Callable
 from torch import nn
 
 from optforge.errors import RecipeError
-from optforge.losses.normalizer import LossNormalizer
+from optforge.losses.interface import LossReport
 from optforge.parallel.sync.batch_norm import batch_norms, uses_batch_statistics
 from optforge.runtime.randomness import random_state, set_random_state
 from optforge.runtime.world import tracing_alone
@@ -20,21 +29,33 @@ class InexactUpdateError(Exception):
 
 
 class Exactness:
+    """Knows whether the current update is split, and what to do if that changes it.
+
+    Attributes:
+        always_caches: Whether the loss is known to need the gradient cache.
+        was_split: Whether the run has split a batch of this update, into micro-batches or over ranks.
+    """
+
     def __init__(self, passes: Passes) -> None:
         self.passes = passes
-        self.recipe = passes.backend.recipe
-        self.always_caches = False  # once the loss is known to need it
-        self.was_split = False  # whether the run has cut a batch of this update, by micro-batches or by ranks
+        self.recipe = passes.recipe
+        self.always_caches = False
+        self.was_split = False
         self._is_strict = not self.recipe.allow_resplit and not tracing_alone.get()
-        self._norms = batch_norms(passes.model)
+        self._batch_norms = batch_norms(passes.model)
 
     def note_split(self, micro_batches: int, is_new_update: bool) -> None:
-        ranks = self.passes.backend.data_group.size
-        self.was_split = micro_batches * ranks > 1 or (self.was_split and not is_new_update)
-        is_one_batch = micro_batches == 1 and (ranks == 1 or not self.recipe.pipeline.is_on)
-        if is_one_batch or not self._is_strict:
+        """Notes into how many micro-batches each rank has split a batch, and refuses a BatchNorm that this changes."""
+        ranks = self.passes.backend.mesh.data_group.size
+        if is_new_update:
+            self.was_split = False
+        self.was_split |= micro_batches * ranks > 1
+
+        # The ranks share their BatchNorm statistics, except under a pipeline.
+        norms_see_whole_batch = micro_batches == 1 and (ranks == 1 or not self.recipe.pipeline.is_on)
+        if norms_see_whole_batch or not self._is_strict:
             return
-        for name, norm in self._norms.items():
+        for name, norm in self._batch_norms.items():
             if uses_batch_statistics(norm):
                 raise RecipeError(
                     f"{name or 'The model'} is a BatchNorm, which would take each micro-batch's own statistics, so the "
@@ -42,41 +63,47 @@ class Exactness:
                     "checkpointing=full to save memory, or allow_resplit=true to accept that."
                 )
 
-    def can_cache(self, normalizer: LossNormalizer) -> bool:
-        """The run has to be able to call the loss on outputs of its own choosing."""
-        has_own_order = self.recipe.pipeline.is_on or self.recipe.cuda_graphs.is_on
-        return not (normalizer.is_in_model or has_own_order or tracing_alone.get())
+    def check_update(self, report: LossReport, is_step: bool, is_in_doubt: bool) -> None:
+        """Raises, before the gradients are applied, if they may not be those of one big batch.
 
-    def check_update(self, normalizer: LossNormalizer, is_step: bool, is_in_doubt: bool) -> None:
-        """Before the gradients are applied. `is_in_doubt` says that a rank has had to guess a term's count."""
-        mismatch = normalizer.checks.mismatch
-        if not self.was_split or not (mismatch or is_in_doubt):
+        Args:
+            report: What the checks have found.
+            is_step: Whether `run.step` makes this update, and not a loop of the user's own.
+            is_in_doubt: Whether any rank has had to guess a term's count. Only this update is then redone.
+        """
+        if not self.was_split or not (report.mismatch or is_in_doubt):
             return
-        if is_step and self.can_cache(normalizer):
-            self.always_caches = mismatch is not None
+        if is_step and self._can_cache(report):
+            self.always_caches = report.mismatch is not None
             raise InexactUpdateError
-        if mismatch and self._is_strict:
-            in_step = "" if is_step else " As the loss_fn of run.step it would be exact."
-            raise RecipeError(f"{mismatch} So micro-batches and ranks would change the update.{in_step} {_FIX}")
+        if report.mismatch and self._is_strict:
+            hint = "" if is_step else " As the loss_fn of run.step it would be exact."
+            raise RecipeError(f"{report.mismatch} So micro-batches and ranks would change the update.{hint} {_FIX}")
 
-    def check_evaluation(self, normalizer: LossNormalizer) -> None:
-        """An evaluation's batches cannot be read again, so only the later ones are made exact."""
-        if normalizer.checks.mismatch and not self.always_caches and self._is_strict:
-            self.always_caches = self.can_cache(normalizer)
-            warnings.warn(f"{normalizer.checks.mismatch} This evaluation gives the mean of its parts.", stacklevel=2)
+    def check_evaluation(self, report: LossReport) -> None:
+        """Warns of an inexact evaluation. Its batches cannot be read again, so only the later ones are made exact."""
+        if report.mismatch and not self.always_caches and self._is_strict:
+            self.always_caches = self._can_cache(report)
+            warnings.warn(f"{report.mismatch} This evaluation gives the mean of its parts.", stacklevel=2)
 
     def snapshot(self) -> Callable[[], None]:
-        """Returns what takes back a try at an update: its random numbers, and its changes to buffers."""
-        device = self.passes.backend.device
-        random = random_state(device)
-        restore_buffers = self.passes.buffers.snapshot()
+        """Returns a function that takes back a try at an update: its random numbers, and its changes to buffers."""
+        device = self.passes.device
         loss_fn = self.passes.loss_fn
-        of_loss = [(buffer, buffer.clone()) for buffer in loss_fn.buffers()] if isinstance(loss_fn, nn.Module) else []
+        random = random_state(device)
+        restore_model_buffers = self.passes.buffers.snapshot()
+        loss_buffers = list(loss_fn.buffers()) if isinstance(loss_fn, nn.Module) else []
+        loss_values = [buffer.clone() for buffer in loss_buffers]
 
         def restore() -> None:
             set_random_state(random, device)
-            restore_buffers()
-            for buffer, value in of_loss:
+            restore_model_buffers()
+            for buffer, value in zip(loss_buffers, loss_values, strict=True):
                 buffer.data.copy_(value)
 
         return restore
+
+    def _can_cache(self, report: LossReport) -> bool:
+        """The cache runs the model twice, and calls the loss on outputs of its own choosing."""
+        has_fixed_order = self.recipe.pipeline.is_on or self.recipe.cuda_graphs.is_on
+        return not (report.is_in_model or has_fixed_order or tracing_alone.get())

@@ -12,9 +12,10 @@ import torch
 from torch import Tensor
 
 from optforge.parallel.sync.lockstep import Action
-from optforge.training.run import Run, RunParts
+from optforge.training.loss_scale import LossScale
+from optforge.training.run import Run
+from optforge.training.run_parts import RunParts
 from optforge.training.step_log import Row, StepLog
-from optforge.training.update import LossScale
 
 
 class ManagedRun(Run):
@@ -38,7 +39,7 @@ class ManagedRun(Run):
 
     def in_scope(self) -> AbstractContextManager[object]:
         """Returns the context that the techniques need around a call of the model that does not go through the run."""
-        return self.backend.patches.in_scope()
+        return self.backend.target.patches.in_scope()
 
     def request_stop(self) -> None:
         """Asks all ranks to stop. A signal handler may call it: the request travels with the next step's messages."""
@@ -85,6 +86,6 @@ class ManagedRun(Run):
 
     def keep_gradients_at_true_size(self) -> None:
         """For the update in progress, takes each loss as already normalized, so that callbacks see true gradients."""
-        loss_counts = self._trainer.loss_counts
+        loss_counts = self._trainer.updater.loss_counts
         assert loss_counts is not None
-        loss_counts.nominal = 1.0
+        loss_counts.global_tokens = 1.0

@@ -4,7 +4,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
-from optforge.batches.micro_batches import CountFn, SplitFn
+from optforge.batches.counts import CountFn
+from optforge.batches.micro_batches import SplitFn
 from optforge.techniques.blocks import Blocks
 
 LossFn = Callable[[Any, Any], Any]

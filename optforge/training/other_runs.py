@@ -1,15 +1,25 @@
-"""Whose gradients are whose, when a loop has several runs or goes round one.
+"""Keeps track of whose gradients are whose, when a loop has several runs or bypasses one.
 
-A run's update begins with its first micro-batch, where a plain loop has `zero_grad`. What another run's backward pass
-leaves in its model before that is dropped, and what arrives later counts.
+In a GAN, the generator's backward pass goes through the critic. A plain loop lets those gradients land in the critic's
+weights, and drops them with its next `zero_grad`. Here a run's update begins with its first micro-batch, and the
+gradients that another run's backward pass brings are "foreign":
+
+| the critic is | what happens |
+|---|---|
+| between its updates, and called inside the generator's micro-batch | It is frozen meanwhile, so none are computed. |
+| between its updates, and was called elsewhere | They arrive, and are dropped when its next update begins. |
+| in the middle of its own update | They are kept apart, since other counts weight them, and added at the update. |
+
+A `loss.backward()` or `optimizer.step()` that belongs to no run bypasses it. That gets a warning, or an error where
+the ranks would no longer train as one.
 """
 
 import functools
 import warnings
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -20,129 +30,186 @@ from optforge.optim.joint import members_of
 from optforge.parallel.optimizers import parameters_of
 from optforge.runtime import private
 from optforge.runtime.trees import tensors_in
-from optforge.training.update import Updater
+from optforge.training.update import ForeignUpdate, Updater
 
 _USE_THE_RUN = (
     "Use run.step, or run.backward(loss) and run.update(). For a transformers Trainer or Lightning, use "
     "optforge.integrations."
 )
-# Not by thread, since CUDA runs a backward pass on a thread of its own.
-_micro_batches: list[tuple["OtherRuns", ExitStack]] = []
-_backward_passes: list[tuple["OtherRuns", ExitStack]] = []
-_open: "weakref.WeakSet[OtherRuns]" = weakref.WeakSet()
+
+
+class _Activity(NamedTuple):
+    """A micro-batch or a backward pass that some run is in."""
+
+    run: "OtherRuns"
+    at_end: ExitStack  # It is closed when the activity ends.
+
+
+# These belong to the process and not to a thread, since CUDA runs a backward pass on a thread of its own.
+_running_micro_batches: list[_Activity] = []
+_running_backward_passes: list[_Activity] = []
+_open_runs: "weakref.WeakSet[OtherRuns]" = weakref.WeakSet()
 
 
 class OtherRuns:
+    """Watches one run's model and optimizer for calls that do not come from that run.
+
+    Attributes:
+        is_in_own_pass: Whether the run itself is computing a loss, so that the backward pass will be its own too.
+    """
+
     def __init__(self, updater: Updater) -> None:
-        self.updater, self.backend, self.model = updater, updater.backend, updater.backend.model
-        self.is_scoring = False  # the run's own pass, whose backward pass is the run's too
-        self._is_guest = self._has_strays = self._diverts = self._warned = False
-        self._adopted: weakref.WeakSet[Any] = weakref.WeakSet()
-        if not members_of(updater.optimizer):
+        self.updater = updater
+        self.backend = updater.backend
+        self.model = self.backend.model
+        self.recipe = self.backend.target.recipe
+        self.is_in_own_pass = False
+        self._is_frozen_by_other_run = False
+        self._has_gradients_to_drop = False
+        self._is_keeping_gradients_apart = False
+        self._has_warned = False
+        self._allowed_optimizers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
+
+        is_frozen = not members_of(updater.optimizer)
+        if is_frozen:
             return
-        patches = self.backend.patches
+        patches = self.backend.target.patches
         patches.enter_context(self.model.register_forward_pre_hook(_Hook(self.before_call)))
         patches.enter_context(self.model.register_forward_hook(_Hook(self._after_call)))
-        _watch_optimizers()
-        _open.add(self)
-        patches.callback(_open.discard, self)
+        _watch_all_optimizers()
+        _open_runs.add(self)
+        patches.callback(_open_runs.discard, self)
 
     def allow(self, optimizer: torch.optim.Optimizer) -> None:
-        """Its step is no misuse."""
-        self._adopted.add(optimizer)
+        """Lets the loop call `optimizer.step()`, which would otherwise count as bypassing the run."""
+        self._allowed_optimizers.add(optimizer)
 
-    def micro_batch(self) -> Any:
-        return self._entered(_micro_batches)
+    def micro_batch(self) -> AbstractContextManager[None]:
+        """The context in which this run is in a micro-batch."""
+        return self._activity(_running_micro_batches)
 
-    def backward_pass(self) -> Any:
-        return self._entered(_backward_passes)
+    def backward_pass(self) -> AbstractContextManager[None]:
+        """The context in which this run is in a backward pass."""
+        return self._activity(_running_backward_passes)
 
     def begin_update(self) -> None:
-        if self._is_guest:
+        """Drops the foreign gradients that have arrived since the last update, as `zero_grad` would."""
+        if self._is_frozen_by_other_run:
             raise RecipeError(
                 "This run's model was called in another run's micro-batch, where its weights get no gradients. End "
                 "that loop first. For one loss over both models, put them in one nn.ModuleDict under one run."
             )
-        if self._has_strays:
+        if self._has_gradients_to_drop:
             self.backend.clear_gradients()
-        self._has_strays = False
+        self._has_gradients_to_drop = False
 
-    def before_call(self, *_: Any) -> None:
-        """In another run's micro-batch the weights are frozen, which saves computing and sending their gradients."""
-        if not _micro_batches or self._is_guest or self.updater.loss_counts or not torch.is_grad_enabled():
+    def before_call(self, *_: object) -> None:
+        """Freezes the model for the rest of another run's micro-batch, which saves computing and sending gradients."""
+        is_between_updates = self.updater.loss_counts is None
+        if not (_running_micro_batches and is_between_updates and torch.is_grad_enabled()):
             return
-        if self.backend.has_dtensors and not self.updater.steps:  # FSDP2 notes its dtypes from the trainable weights
+        if self._is_frozen_by_other_run:
             return
-        host, at_end = _micro_batches[-1]
-        shared = set(host.model.parameters())
-        self._is_guest = True
-        at_end.callback(setattr, self, "_is_guest", False)
-        for weight in self.model.parameters():
-            if weight.requires_grad and weight not in shared:
-                at_end.callback(weight.requires_grad_(False).requires_grad_)
+        if self.backend.has_dtensors and self.updater.steps == 0:
+            return  # In its first pass, FSDP2 notes its dtypes from the weights that are trainable.
+        other = _running_micro_batches[-1]
+        other.at_end.enter_context(self._frozen(except_for=other.run.model.parameters()))
 
     def before_step_of(self, optimizer: torch.optim.Optimizer) -> None:
-        own, backend = members_of(self.updater.optimizer), self.backend
-        if optimizer is self.updater.optimizer or optimizer in self._adopted or any(optimizer is o for o in own):
-            if not self.updater.is_stepping and optimizer not in self._adopted:
-                self._went_round("optimizer.step()")
+        """Called before any optimizer of the process steps, unless a run is stepping it."""
+        if optimizer in self._allowed_optimizers:
             return
-        stepped, theirs = set(backend.weights_behind_optimizer().values()), set(parameters_of(optimizer))
-        theirs = {backend.replaced.get(weight, weight) for weight in theirs}
-        if theirs & stepped and not self.updater.is_stepping:
-            self._went_round(f"{type(optimizer).__name__}.step()")
-        elif theirs & set(self.model.parameters()) - stepped:
+        if self.updater.owns(optimizer):
+            if not self.updater.is_stepping:
+                self._report_bypass("optimizer.step()")
+            return
+
+        backend = self.backend
+        stepped_by_run = set(backend.weights_behind_optimizer().values())
+        not_stepped_by_run = set(self.model.parameters()) - stepped_by_run
+        its_weights = {backend.replaced.get(weight, weight) for weight in parameters_of(optimizer)}
+        if its_weights & stepped_by_run and not self.updater.is_stepping:
+            self._report_bypass(f"{type(optimizer).__name__}.step()")
+        elif its_weights & not_stepped_by_run:
             backend.adopt(optimizer)
             self.allow(optimizer)
 
     @contextmanager
-    def _entered(self, stack: list[tuple["OtherRuns", ExitStack]]) -> Iterator[None]:
+    def _activity(self, running: list[_Activity]) -> Iterator[None]:
         with ExitStack() as at_end:
-            stack.append(entry := (self, at_end))
-            at_end.callback(stack.remove, entry)
+            activity = _Activity(self, at_end)
+            running.append(activity)
+            at_end.callback(running.remove, activity)
             yield
 
-    def _after_call(self, _: nn.Module, __: Any, output: Any) -> None:
-        for tensor in () if self.is_scoring or self._is_guest else tensors_in(output):
+    @contextmanager
+    def _frozen(self, except_for: Iterable[Tensor]) -> Iterator[None]:
+        shared = set(except_for)
+        weights = [weight for weight in self.model.parameters() if weight.requires_grad and weight not in shared]
+        self._is_frozen_by_other_run = True
+        for weight in weights:
+            weight.requires_grad_(False)
+        try:
+            yield
+        finally:
+            for weight in weights:
+                weight.requires_grad_(True)
+            self._is_frozen_by_other_run = False
+
+    def _after_call(self, _module: nn.Module, _inputs: object, output: Any) -> None:
+        """Hooks the outputs, to see whose backward pass comes through them."""
+        if self.is_in_own_pass or self._is_frozen_by_other_run:
+            return
+        for tensor in tensors_in(output):
             if tensor.grad_fn is not None:
                 tensor.register_hook(self._on_gradient)
 
     def _on_gradient(self, _: Tensor) -> None:
-        if not private.accumulates_gradients() or any(run is self for run, _ in _backward_passes):
+        is_own_backward_pass = any(activity.run is self for activity in _running_backward_passes)
+        if is_own_backward_pass or not private.accumulates_gradients():  # `autograd.grad` changes no weight's gradient.
             return
-        if not _backward_passes:
-            self._went_round("loss.backward()")
-        elif self.updater.loss_counts is None and not self.backend.recipe.sharding.zero_stage:
-            self._has_strays = True
-        elif not self._diverts:
-            self._divert(*_backward_passes[-1])
+        if not _running_backward_passes:
+            self._report_bypass("loss.backward()")
+        elif self.updater.loss_counts is None and not self.recipe.sharding.zero_stage:
+            self._has_gradients_to_drop = True
+        elif not self._is_keeping_gradients_apart:
+            other = _running_backward_passes[-1]
+            other.at_end.enter_context(self._keeping_gradients_apart(other.run.updater))
 
-    def _divert(self, host: "OtherRuns", at_end: ExitStack) -> None:
-        """The other run has weighted its loss by its own counts, so these gradients are kept apart."""
-        if self.backend.recipe.sharding.zero_stage or self.backend.sharing:
+    @contextmanager
+    def _keeping_gradients_apart(self, other: Updater) -> Iterator[None]:
+        """In this context, gradients go to `Updater.foreign_gradients` and not to the weights."""
+        if self.recipe.sharding.zero_stage or self.recipe.is_model_parallel:
             raise RecipeError(
                 "Another run's backward pass reaches this run's weights, and under DeepSpeed, tensor_parallel or "
                 "context_parallel their gradients cannot be kept apart. Detach this model's output, or call it inside "
                 "the other run's micro-batch and between its own updates."
             )
-        assert host.updater.loss_counts is not None
-        sums = self.updater.foreign_gradients.setdefault((host.updater, host.updater.loss_counts), {})
-        self._diverts = True
-        at_end.callback(setattr, self, "_diverts", False)
+        assert other.loss_counts is not None
+        sums = self.updater.foreign_gradients.setdefault(ForeignUpdate(other, other.loss_counts), {})
+        handles = []
         for live, weight in self.backend.live_weights().items():
             if live.requires_grad:
-                at_end.callback(live.register_hook(functools.partial(_keep_apart, sums, weight)).remove)
+                handles.append(live.register_hook(functools.partial(_keep_apart, sums, weight)))
+        self._is_keeping_gradients_apart = True
+        try:
+            yield
+        finally:
+            self._is_keeping_gradients_apart = False
+            for handle in handles:
+                handle.remove()
 
-    def _went_round(self, call: str) -> None:
+    def _report_bypass(self, call: str) -> None:
         if not self.backend.serves_plain_loops:
             raise RecipeError(f"{call} goes round the run, and these ranks would not train as one. {_USE_THE_RUN}")
-        if not self._warned:
-            self._warned = True
+        if not self._has_warned:
+            self._has_warned = True
             lost = "clip_norm, loss scaling, the scheduler and the count of steps"
             warnings.warn(f"{call} goes round the run, and so round its {lost}. {_USE_THE_RUN}", stacklevel=2)
 
 
 def _keep_apart(sums: dict[Tensor, Tensor], weight: Tensor, gradient: Tensor | None) -> Tensor | None:
+    """A gradient hook that adds the gradient to `sums`, and gives the weight zeros."""
     if gradient is None:
         return None
     sums[weight] = gradient.to(weight.dtype) + sums.get(weight, 0)
@@ -150,7 +217,7 @@ def _keep_apart(sums: dict[Tensor, Tensor], weight: Tensor, gradient: Tensor | N
 
 
 class _Hook:
-    """A copy or a pickle of the model does not get the run with it."""
+    """A module hook that does nothing in a copy or a pickle of the model, which must not take the run along."""
 
     def __init__(self, function: Callable[..., None] | None = None) -> None:
         self.function = function
@@ -165,10 +232,15 @@ class _Hook:
 
 
 @functools.cache
-def _watch_optimizers() -> None:
+def _watch_all_optimizers() -> None:
+    """Registers one hook for the whole process."""
+
     @torch.compiler.disable
-    def before_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-        for each in [] if any(run.updater.steps_now(optimizer) for run in _open) else list(_open):
-            each.before_step_of(optimizer)
+    def before_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
+        runs = list(_open_runs)
+        if any(run.updater.is_stepping and run.updater.owns(optimizer) for run in runs):
+            return
+        for run in runs:
+            run.before_step_of(optimizer)
 
     register_optimizer_step_pre_hook(before_step)

@@ -1,10 +1,15 @@
-"""Brings the figures of each step to the host without making it wait for the device."""
+"""Brings the figures of each step to the host without making it wait for the device.
+
+`loss.item()` after every step would stall the host until the GPU has caught up, and then leave the GPU idle. So each
+step's figures are copied into pinned memory asynchronously, and read only once the step's stopwatch shows that the GPU
+has got that far. A row may therefore be emitted a few steps late, but rows are never lost or reordered.
+"""
 
 import math
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -19,24 +24,33 @@ from optforge.training.update import StepResult, Updater
 Row = dict[str, Any]
 
 
-def tokens_in(inputs: Any) -> tuple[int, int]:
-    """Samples and tokens in a batch, padding included. Where there are no token ids, each sample counts as one."""
+class BatchSize(NamedTuple):
+    """The size of a batch, padding included. Where there are no token ids, each sample counts as one token."""
+
+    samples: int
+    tokens: int
+
+
+def tokens_in(inputs: Any) -> BatchSize:
+    """Returns the size of a batch, from its first tensor."""
     first = next((tensor for tensor in tensors_in(inputs) if tensor.ndim), None)
     if first is None:
-        return 0, 0
-    return len(first), len(first) if first.is_floating_point() else first.numel()
+        return BatchSize(samples=0, tokens=0)
+    samples = len(first)
+    return BatchSize(samples, tokens=samples if first.is_floating_point() else first.numel())
 
 
 def labels_in(inputs: Any, target: Any) -> int:
-    """The tokens with a loss in a batch that is on the host."""
+    """Returns the number of valid tokens in a batch that is on the host, and zero for any other batch."""
     labels = inputs.get("labels") if target is None and isinstance(inputs, Mapping) else target
     return _count_other_than(IGNORE, labels) or 0
 
 
 def _count_other_than(value: int, tensor: Any) -> int | None:
+    """Returns None unless `tensor` is a matrix of integers on the host."""
     if type(tensor) is not Tensor or not tensor.is_cpu or tensor.ndim != 2 or tensor.is_floating_point():
         return None
-    return int((np.from_dlpack(tensor) != value).sum())  # it can only view host memory, so it can never wait for a GPU
+    return int((np.from_dlpack(tensor) != value).sum())  # numpy can only view host memory, so it never waits for a GPU.
 
 
 class _HostCopy:
@@ -51,81 +65,114 @@ class _HostCopy:
 
 
 @dataclass
-class _UnderWay:
-    row: Row
-    names: list[str]
-    copy: _HostCopy
+class _Step:
+    """What the host knows of a step as soon as it has launched it."""
+
     watch: Stopwatch
-    samples: int
-    tokens: int
-    real_tokens: float
+    learning_rate: Tensor | float | None
+    samples: int = 0
+    tokens: int = 0
+    real_tokens: float = 0.0  # Without the padding.
+
+
+class _InFlight(NamedTuple):
+    """A step whose figures the device may not have written yet."""
+
+    step: _Step
+    host_figures: Row
+    names: list[str]  # Of the values in `copy`.
+    copy: _HostCopy
 
 
 class StepLog:
-    """Emits every `every` steps. A row that the device has not yet finished follows with a later step."""
+    """Times each step and collects its figures. For each step, call `start`, `count` and `finish`.
+
+    Args:
+        updater: It has the count of steps, the learning rate and the loss scale.
+        emit: Called with each row.
+        every: Rows are held back, and emitted together once in this many steps.
+    """
 
     def __init__(self, updater: Updater, emit: Callable[[Row], None], every: int = 10) -> None:
-        self.updater, self.emit, self.every = updater, emit, every
-        self.world = updater.backend.data_group
-        self._under_way: deque[_UnderWay] = deque()
+        self.updater = updater
+        self.emit = emit
+        self.every = every
+        self.world = updater.backend.mesh.data_group
+        self._current: _Step | None = None
+        self._in_flight: deque[_InFlight] = deque()
         self._arrived: deque[Row] = deque()
-        self._spare: dict[int, list[_HostCopy]] = defaultdict(list)
+        self._spare_copies: dict[int, list[_HostCopy]] = defaultdict(list)  # By length. Pinning memory is slow.
 
     def start(self) -> None:
-        self._rate = self.updater.optimizer.param_groups[0].get("lr")
-        self._rate = self._rate.clone() if isinstance(self._rate, Tensor) else self._rate
-        self._samples = self._tokens = 0
-        self._real = 0.0
-        self._watch = Stopwatch(self.world.device)
-        self._watch.start()
+        """Starts the stopwatch, and notes the learning rate before the scheduler moves it."""
+        learning_rate = self.updater.optimizer.param_groups[0].get("lr")
+        if isinstance(learning_rate, Tensor):
+            learning_rate = learning_rate.clone()
+        self._current = _Step(Stopwatch(self.world.device), learning_rate)
+        self._current.watch.start()
 
     def count(self, inputs: Any, real_tokens: float | None = None) -> None:
-        samples, tokens = tokens_in(inputs)
+        """Adds a batch to the step. Its `real_tokens` are by default those of its attention mask, or all of them."""
+        assert self._current is not None
+        size = tokens_in(inputs)
         if real_tokens is None and isinstance(inputs, Mapping):
             real_tokens = _count_other_than(0, inputs.get("attention_mask"))
-        self._real += tokens if real_tokens is None else real_tokens
-        self._samples += samples
-        self._tokens += tokens
+        self._current.samples += size.samples
+        self._current.tokens += size.tokens
+        self._current.real_tokens += size.tokens if real_tokens is None else real_tokens
 
     def finish(self, result: StepResult) -> None:
-        steps, figures = self.updater.steps, result.metrics | {"loss": result.loss, "grad_norm": result.grad_norm}
-        row: Row = {"step": steps}
-        if isinstance(self._rate, Tensor) and self._rate.device == result.loss.device:
-            figures["lr"] = self._rate.reshape(())
+        """Sends the step's figures on their way to the host, and emits the rows that are due and have arrived."""
+        step = self._current
+        assert step is not None
+        updater = self.updater
+        device_figures = result.metrics | {"loss": result.loss, "grad_norm": result.grad_norm}
+        host_figures: Row = {"step": updater.steps}
+        if isinstance(step.learning_rate, Tensor) and step.learning_rate.device == result.loss.device:
+            device_figures["lr"] = step.learning_rate.reshape(())
         else:
-            row["lr"] = None if self._rate is None else float(self._rate)
-        if self.updater.loss_scale is not None:
-            row |= {"loss_scale": self.updater.loss_scale.value, "skipped_steps": self.updater.skipped_steps}
-        spare = self._spare[len(figures)]
-        copy = spare.pop() if spare else _HostCopy(len(figures), self.world.device)
-        copy.start(figures.values())
-        self._watch.stop()
-        counts = self._samples, self._tokens, self._real
-        self._under_way.append(_UnderWay(row, list(figures), copy, self._watch, *counts))
-        while self._under_way and self._under_way[0].watch.has_finished():
-            self._receive()
-        self._emit_up_to(steps - steps % self.every)
+            host_figures["lr"] = None if step.learning_rate is None else float(step.learning_rate)
+        if updater.loss_scale is not None:
+            host_figures["loss_scale"] = updater.loss_scale.value
+            host_figures["skipped_steps"] = updater.skipped_steps
+
+        spares = self._spare_copies[len(device_figures)]
+        copy = spares.pop() if spares else _HostCopy(len(device_figures), self.world.device)
+        copy.start(device_figures.values())
+        step.watch.stop()  # It stops after the copy, so a finished stopwatch means that the figures have arrived.
+        self._in_flight.append(_InFlight(step, host_figures, list(device_figures), copy))
+
+        while self._in_flight and self._in_flight[0].step.watch.has_finished():
+            self._receive_oldest()
+        self._emit_up_to(updater.steps - updater.steps % self.every)
 
     def validated(self, result: Evaluation) -> Row:
+        """Emits an evaluation's figures after all earlier rows, and returns them."""
         self.flush()
-        row = {"val_loss": result.loss.item(), **{f"val_{name}": mean.item() for name, mean in result.metrics.items()}}
+        row = {"val_loss": result.loss.item()}
+        for name, mean in result.metrics.items():
+            row[f"val_{name}"] = mean.item()
         self.emit({"step": self.updater.steps, **row})
         return row
 
     def flush(self) -> None:
-        """Waits for the device."""
-        while self._under_way:
-            self._receive()
+        """Waits for the device, and emits every row."""
+        while self._in_flight:
+            self._receive_oldest()
         self._emit_up_to(math.inf)
 
-    def _receive(self) -> None:
-        step = self._under_way.popleft()
+    def _receive_oldest(self) -> None:
+        step, host_figures, names, copy = self._in_flight.popleft()
         (time_ms,) = step.watch.read_ms()
-        per_second = self.world.size * 1e3 / time_ms  # takes the other ranks' shares to be the size of this one's
-        row = dict(zip(step.names, step.copy.values.tolist(), strict=True)) | step.row | {"step_time_ms": time_ms}
-        rates = {"samples_per_s": step.samples * per_second, "tokens_per_s": step.tokens * per_second}
-        self._arrived.append(row | rates | {"real_tokens_per_s": step.real_tokens * per_second})
-        self._spare[len(step.names)].append(step.copy)
+        per_second = self.world.size * 1e3 / time_ms  # The other ranks' shares are taken to be as large as this one's.
+        row: Row = dict(zip(names, copy.values.tolist(), strict=True))
+        row |= host_figures
+        row["step_time_ms"] = time_ms
+        row["samples_per_s"] = step.samples * per_second
+        row["tokens_per_s"] = step.tokens * per_second
+        row["real_tokens_per_s"] = step.real_tokens * per_second
+        self._arrived.append(row)
+        self._spare_copies[len(names)].append(copy)
 
     def _emit_up_to(self, step: float) -> None:
         while self._arrived and self._arrived[0]["step"] <= step:

@@ -1,74 +1,181 @@
-"""Accumulates, updates and evaluates, with all ranks together even when their data is uneven."""
+"""The training step. `Trainer.train_step` is all of it, from top to bottom.
 
-import functools
+The rest of this file serves two needs:
+
+- A step may have to run again: after it ran out of memory, after its loss turned out to couple its samples, or because
+  the optimizer calls a closure. `step` wraps `train_step` for those.
+- Ranks may run out of data at different times. Every call on a run therefore starts with `meet`. A rank that finds the
+  others still training joins their steps with padding micro-batches, until they arrive where it is.
+"""
+
 import gc
 import warnings
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import replace
-from typing import Any
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from optforge.batches.micro_batches import MicroBatch, Sizer, Splitter
 from optforge.errors import GivenUpError, RecipeError
-from optforge.losses.counts import Evaluation, LossCounts
+from optforge.losses.counts import LossCounts
+from optforge.losses.interface import STATE_TERMS
 from optforge.losses.normalizer import LossNormalizer
-from optforge.losses.rule import STATE_TERMS
-from optforge.losses.scoring import Scored
+from optforge.losses.scoring import Scored, zero_from
 from optforge.parallel.sync.lockstep import Action, Message
 from optforge.runtime.memory import is_out_of_memory
-from optforge.runtime.trees import tensors_in
+from optforge.runtime.trees import as_arguments
+from optforge.training.announcements import AgreedBatch, BatchAgreement, UpdateAnnouncement
 from optforge.training.exactness import Exactness, InexactUpdateError
 from optforge.training.gradient_cache import GradientCache
+from optforge.training.normalizers import make_normalizer
 from optforge.training.passes import Passes
 from optforge.training.update import StepResult, Updater
 
-_TRAINING = (Action.STEP, Action.MICROBATCHES, Action.UPDATE)
-_NEW_TERM = 1  # these two flags share one number of a message
-_GUESSED_COUNTS = 2
-_COMPARED_BATCHES = 3  # by their content; later ones only by their shapes
-DIFFERENT_BATCHES = (
-    "were given different batches. Choose each rank's share by run.data_rank, not by its rank, and draw any random "
-    "augmentation from a generator of its own."
-)
+if TYPE_CHECKING:  # torch's pipelining package is slow to import.
+    from optforge.training.pipelined import PipelineRunner
+
+_TRAINING_ACTIONS = (Action.STEP, Action.MICROBATCHES, Action.UPDATE)
 
 
 class Trainer:
-    """Owns the update in progress: its micro-batches, their weights, and keeping the ranks in step."""
+    """Owns the update in progress: its micro-batches, their weights, and keeping the ranks in step.
 
-    def __init__(self, passes: Passes, split: Splitter, updater: Updater) -> None:
-        self.passes, self.split, self.updater = passes, split, updater
-        self.backend, self.device = passes.backend, passes.backend.device
-        self.data_group, self.lockstep = self.backend.data_group, self.backend.lockstep
-        half = passes.dtypes.compute != torch.float32
-        # A loop of the user's own may have another loss than loss_fn.
-        self.normalizer, self._loop_weigher = (
-            LossNormalizer(self.data_group, split, half, self._reach_loss) for _ in range(2)
-        )
-        self.last_normalizer = self.normalizer  # of the latest update
+    Attributes:
+        passes: Runs the model forward and backward.
+        splitter: Splits a batch into micro-batches.
+        updater: Turns finished gradients into new weights.
+        pipeline: Runs the micro-batches through a pipeline's schedule, if the recipe has one.
+        normalizer: Weights the losses of `loss_fn`.
+        own_loop_normalizer: Weights those of a loop of the user's own, which may compute another loss.
+        active_normalizer: The one of these two that the latest update used.
+        uses_gradient_cache: Whether the latest update ran through the gradient cache.
+    """
+
+    def __init__(
+        self, passes: Passes, splitter: Splitter, updater: Updater, pipeline: "PipelineRunner | None" = None
+    ) -> None:
+        self.passes = passes
+        self.splitter = splitter
+        self.updater = updater
+        self.pipeline = pipeline
+        self.backend = passes.backend
+        self.lockstep = self.backend.lockstep
+        self.data_group = self.backend.mesh.data_group
+        self.agreement = BatchAgreement(self.backend.mesh, self.lockstep)
         self.exactness = Exactness(passes)
-        self._gradient_cache = GradientCache(passes, updater)
-        self.is_caching = False  # in the latest update
-        self._caches_next = False  # the redoing of an update
-        self.padded_micro_batches = 0
-        self.joined_updates = 0
-        self._sharers, self._batches_to_compare = self.backend.mesh.layout.sample_ranks, _COMPARED_BATCHES
+        self.gradient_cache = GradientCache(passes, updater)
 
-    @property
-    def loss_counts(self) -> LossCounts | None:
-        """Of the update in progress."""
-        return self.updater.loss_counts
+        in_half = passes.dtypes.compute != torch.float32
+        self.normalizer = make_normalizer(self.data_group, splitter, in_half, self._reach_loss)
+        self.own_loop_normalizer = make_normalizer(self.data_group, splitter, in_half, self._reach_loss)
+        self.active_normalizer = self.normalizer
+        self.uses_gradient_cache = False
+        self._is_redoing = False  # Whether this update replaces one that was found to be inexact.
+        self._has_finished_passes = False
+        self._has_warned_of_joining = False
+
+    def train_step(self, inputs: Any, target: Any, is_captured: bool = False) -> StepResult:
+        """Makes one update from this rank's share of the global batch. `Updater.conclude` has to follow.
+
+        With `is_captured`, a CUDA graph may be recording it, so it does not wait for the device even under fp16.
+        """
+        # Split the batch. Each micro-batch carries its own count of valid tokens, if the loss states one.
+        micro_batches = self.splitter(inputs, target)
+
+        # Count the tokens of all ranks, and pad this rank's micro-batches to as many as the others have.
+        local_tokens = sum(micro_batch.tokens for micro_batch in micro_batches)
+        micro_batches, global_tokens = self.agree_on_batch(Action.STEP, micro_batches, local_tokens)
+        loss_counts = self.begin_passes(Action.STEP, micro_batches, global_tokens)
+
+        # Accumulate the gradients. `loss_counts` weights each loss by its count over `global_tokens`.
+        if self.pipeline is not None:
+            self.pipeline.run(micro_batches, loss_counts, self.normalizer, self.forward_and_loss)
+        elif self.uses_gradient_cache:
+            self.gradient_cache.accumulate(micro_batches, loss_counts)
+        else:
+            for index, micro_batch in enumerate(micro_batches):
+                with self.passes.running(micro_batch) as on_device:
+                    loss = self.forward_and_loss(on_device, loss_counts)
+                    self.passes.backward(self.updater.scaled(loss), is_last=index == len(micro_batches) - 1)
+                    del loss  # Its graph would otherwise live through the next forward pass.
+
+        # Agree on which weights have gradients, and on whether the split has left the update exact.
+        used_weights = self.finish_passes()
+
+        # All-reduce the counts and the gradient norm, correct to the global count of valid tokens, clip, and step.
+        return self.updater.apply(used_weights, on_device=is_captured)
+
+    def forward_and_loss(self, micro_batch: MicroBatch, loss_counts: LossCounts) -> Tensor:
+        """Runs the model and the loss function on a micro-batch that is on the device. Returns the weighted loss."""
+
+        def compute() -> Tensor:
+            output = self.passes.forward(*as_arguments(micro_batch.inputs))
+            return self.normalizer.weigh_output(loss_counts, micro_batch, output)
+
+        # Both run in one call of the back end, since a loss may read weights that are gathered only during that call.
+        return self.passes.run_to_loss(compute, micro_batch, needs_graph=self.normalizer.reads_graph_of_model)
+
+    def agree_on_batch(self, action: Action, micro_batches: list[MicroBatch], local_tokens: float) -> AgreedBatch:
+        """Tells the other ranks of this one's batch, and returns what it has to run."""
+        announcement = self.agreement.announcement_of(micro_batches, local_tokens)
+        messages = self.meet(action, *announcement, batch_checksum=announcement.checksum)
+        return self.agreement.agreed_batch(action, micro_batches, messages)
+
+    def begin_passes(self, action: Action, micro_batches: list[MicroBatch], global_tokens: float) -> LossCounts:
+        """Begins an update, unless an earlier batch of the user's own loop has. Returns the update's totals."""
+        loss_counts = self.updater.loss_counts
+        self.exactness.note_split(len(micro_batches), is_new_update=loss_counts is None)
+        if loss_counts is None:
+            is_step = action is Action.STEP
+            is_unsplit = is_step and self._is_unsplit(micro_batches)
+            needs_cache = self.exactness.always_caches or self._is_redoing
+            self.uses_gradient_cache = is_step and needs_cache and not is_unsplit
+            self.active_normalizer = self.normalizer if is_step else self.own_loop_normalizer
+
+            self.passes.other_runs.begin_update()
+            is_whole_batch = is_unsplit or self.uses_gradient_cache
+            loss_counts = self.active_normalizer.begin(global_tokens, is_whole_batch=is_whole_batch)
+            self.updater.begin(loss_counts)
+            self.passes.buffers.start()
+        self.active_normalizer.expect(micro_batches)
+        return loss_counts
+
+    def finish_passes(self, messages: list[Message] | None = None) -> bytes:
+        """Returns, for each weight, whether any rank has a gradient for it. It raises if the update would be inexact.
+
+        A rank that only joins the update passes the `messages` that it has received already.
+        """
+        self._has_finished_passes = True
+        if messages is None:
+            messages = self.meet(Action.UPDATE, *self._update_announcement().as_numbers())
+        if any(message.action is not Action.UPDATE for message in messages):
+            # The ranks that are only joining have learned of the update by now, and announce it too.
+            messages = self.lockstep.say(Action.UPDATE, *self._update_announcement().as_numbers())
+        announcements = [UpdateAnnouncement.of(message) for message in messages]
+
+        used_weights = self.backend.usage()
+        changed_buffers = self.passes.buffers.changes()
+        if len({announcement.checksum for announcement in announcements}) > 1:
+            used_weights, changed_buffers = self._merge_over_ranks(used_weights, changed_buffers)
+        self._conclude_loss(announcements)
+        self._is_redoing = False
+        self.passes.buffers.finish(changed_buffers)
+        return used_weights
 
     def step(self, inputs: Any, target: Any) -> StepResult:
+        """Makes one update, and moves the count of steps, the loss scale and the scheduler."""
         if not self.updater.needs_closure:
-            return self.updater.conclude(self.step_on_device(inputs, target))
+            return self.updater.conclude(self.exact_step(inputs, target))
+
+        # An optimizer such as LBFGS runs the model several times. `Updater.apply` then only finishes the gradients.
         results = []
 
         def closure() -> Tensor:
             self.backend.clear_gradients()
-            results.append(self.step_on_device(inputs, target))
+            results.append(self.exact_step(inputs, target))
             return results[-1].loss
 
         with self.updater.stepping():
@@ -76,261 +183,189 @@ class Trainer:
         self.backend.clear_gradients()
         return self.updater.conclude(results[0])
 
-    def step_on_device(self, inputs: Any, target: Any, captured: bool = False) -> StepResult:
-        """All of a step that comes before `updater.conclude`."""
-        may_be_redone = self.normalizer.has_checks_left and not (captured or self.exactness.always_caches)
-        restore = self.exactness.snapshot() if may_be_redone and self.split.loss_fn else None
+    def exact_step(self, inputs: Any, target: Any, is_captured: bool = False) -> StepResult:
+        """Runs `train_step`, and runs it again with the gradient cache if the loss turns out to need that."""
+        may_be_redone = self.normalizer.may_find_mismatch and not is_captured and not self.exactness.always_caches
+        restore = self.exactness.snapshot() if may_be_redone and self.splitter.loss_fn else None
         try:
-            return self._try_step(inputs, target, captured)
+            return self._step_within_memory(inputs, target, is_captured)
         except InexactUpdateError:
-            self._prepare_redoing()
-        if restore:
+            self._prepare_to_redo()
+        if restore is not None:
             restore()
-        return self._try_step(inputs, target, captured)
+        return self._step_within_memory(inputs, target, is_captured)
 
-    def _try_step(self, inputs: Any, target: Any, captured: bool) -> StepResult:
-        if callable(self.split.micro_batch) and self.backend.name == "single" and self._sharers == 1 and not captured:
-            self._accumulate_halving(self.split.micro_batch, inputs, target)
-        else:
-            self.accumulate(self.start(Action.STEP, inputs, target))
-        return self._apply(self.meet(Action.UPDATE, *self._update_summary()), captured)
+    def _step_within_memory(self, inputs: Any, target: Any, is_captured: bool) -> StepResult:
+        """Runs `train_step`. If the run chooses the size of its micro-batches, it halves that until the step fits.
 
-    def _prepare_redoing(self) -> None:
-        self.discard()
-        self._caches_next = True
+        Only a rank that trains alone can do so, since others would be left waiting in a collective.
+        """
+        sizer: int | Sizer | None = self.splitter.micro_batch
+        trains_alone = self.backend.name == "single" and self.backend.mesh.layout.sample_ranks == 1
+        if not callable(sizer) or not trains_alone or is_captured:
+            return self.train_step(inputs, target, is_captured)
 
-    def start(self, action: Action, inputs: Any, target: Any) -> list[MicroBatch]:
-        """This rank's micro-batches, as many as on every other rank."""
-        micro_batches = self.split(inputs, target)
-        return self._start(action, micro_batches, self._announce(action, micro_batches))
-
-    def accumulate(self, micro_batches: list[MicroBatch]) -> None:
-        assert self.loss_counts is not None
-        if self.is_caching:
-            self._gradient_cache.accumulate(micro_batches, self.loss_counts)
-            return
-        for index, micro_batch in enumerate(micro_batches, 1):
-            with self.passes.running(micro_batch) as placed:
-                is_last = index == len(micro_batches)
-                self.passes.backward(self.updater.scaled(self.weighted_loss(placed, self.loss_counts)), is_last)
-
-    def weighted_loss(self, placed: MicroBatch, loss_counts: LossCounts) -> Tensor:
-        weigh = functools.partial(self.normalizer.weigh_output, loss_counts, placed)
-        return self.passes.loss(placed, weigh, traces_model=self.normalizer.is_in_model)
-
-    def backward(self, placed: MicroBatch, scored: Scored, last: bool) -> None:
-        """For a loop of the user's own."""
-        assert self.loss_counts is not None
-        self.passes.backward(self.updater.scaled(self._loop_weigher.weigh_loss(self.loss_counts, placed, scored)), last)
-
-    def checks_own_loss(self, micro_batch: MicroBatch) -> bool:
-        """Whether the loss that a loop of the user's own computes on it has to be checked for coupling."""
-        is_stated = micro_batch.count is not None or self.backend.recipe.allow_resplit
-        return self._loop_weigher.is_checking and self.exactness.was_split and not is_stated
-
-    def update(self) -> StepResult:
-        return self.updater.conclude(self._apply(self.meet(Action.UPDATE, *self._update_summary())))
-
-    def discard(self) -> None:
-        """Drop a half-finished update, so that nothing of it reaches the next."""
-        self.updater.discard()
-
-    def evaluate(self, batches: Iterable[tuple[Any, Any]]) -> Evaluation:
-        loss_counts = None
-        modes = {module: module.training for module in self.passes.model.modules()}
-        try:
-            for micro_batches in self._evaluation_rounds(batches):
-                self.passes.model.eval()
-                # Begun only now, since this rank may have joined the others' last updates while it waited.
-                loss_counts = loss_counts or self.normalizer.begin(1.0, training=False)
-                if self.exactness.always_caches:
-                    self._gradient_cache.evaluate(micro_batches, loss_counts)
-                else:
-                    self.score_all(micro_batches, loss_counts)
-        finally:
-            for module, training in modes.items():
-                module.training = training
-        if loss_counts is None:
-            raise RecipeError("run.evaluate got no batch on any rank. An iterator that was used up is empty.")
-        self._conclude(self.normalizer, loss_counts, False)
-        self.exactness.check_evaluation(self.normalizer)
-        return loss_counts.finish()[0]
-
-    def score_all(self, micro_batches: list[MicroBatch], loss_counts: LossCounts) -> None:
-        self.normalizer.expect(micro_batches)
-        for micro_batch in micro_batches:
-            with torch.no_grad(), self.passes.running(micro_batch) as placed:
-                self.weighted_loss(placed, loss_counts)
-
-    def announce(self, action: Action) -> None:
-        """Waits until every rank is about to save, or to load."""
-        if action is Action.LOAD and self.loss_counts is not None:
-            raise RecipeError("run.load was called in the middle of an update. Call run.update() first.")
-        self.meet(action)
-
-    def meet(self, action: Action, *values: float) -> list[Message]:
-        """Tell the others what this rank is about to do. While they are still training, train along with no data."""
-        while True:
-            messages = self.lockstep.say(action, *values)
-            if any(message.action is Action.GIVE_UP for message in messages):
-                raise GivenUpError
-            self._check_sharers_agree(messages)
-            actions = {message.action for message in messages}
-            lead = min(actions)
-            follows_training = lead in _TRAINING and not {Action.STEP, Action.MICROBATCHES} <= actions
-            follows_evaluation = actions == {Action.EVALUATE, Action.FINISH_EVALUATING}
-            if len(actions) > 1 and not (follows_evaluation or (follows_training and not self.updater.needs_closure)):
-                raise self.lockstep.disagreement(messages)
-            if action is lead or follows_evaluation:
-                return messages
-            self._join(lead, messages, action)
-
-    def _accumulate_halving(self, sizer: Sizer, inputs: Any, target: Any) -> None:
-        """A try that runs out of memory leaves nothing behind: no gradient, random number or change of a buffer."""
         restore = self.exactness.snapshot()
         while True:
+            self._has_finished_passes = False
             try:
-                self.accumulate(self.start(Action.STEP, inputs, target))
-                return
+                return self.train_step(inputs, target)
             except (RuntimeError, MemoryError) as error:
-                self.discard()
+                if self._has_finished_passes:  # Some weights may be updated already.
+                    raise
+                self.updater.discard()
                 if not is_out_of_memory(error) or not sizer.halve(inputs, target):
                     raise
-            gc.collect()  # the traceback held the activations
+            gc.collect()  # The traceback held the activations.
             restore()
             torch.cuda.empty_cache()
 
-    def _join(self, lead: Action, messages: list[Message], waiting_at: Action) -> None:
-        if lead is Action.UPDATE:
-            if not self.joined_updates:
-                warnings.warn(
-                    f"Rank {self.data_group.rank} is at run.{waiting_at.name.lower()} while others still train. "
-                    "It joins their updates with no data. If it did not run out of data, make that call on every "
-                    "rank.",
-                    stacklevel=2,
-                )
-            self.joined_updates += 1
-            try:
-                self.updater.conclude(self._apply(messages))
-            except InexactUpdateError:  # the others start the step again, and this rank joins that too
-                self._prepare_redoing()
-            return
-        with torch.enable_grad():
-            micro_batches = self._start(lead, [], messages)
-            if lead is Action.STEP:
-                self.accumulate(micro_batches)
-                return
-            for index, micro_batch in enumerate(micro_batches, 1):
-                with self.passes.running(micro_batch) as placed:
-                    self.backward(placed, Scored(self.passes.zero_loss(placed)), last=index == len(micro_batches))
+    @contextmanager
+    def discarding_on_error(self) -> Iterator[None]:
+        """Drops the half-finished update if the block raises, so that nothing of it reaches the next one."""
+        try:
+            yield
+        except BaseException as error:
+            self.updater.discard()
+            self.lockstep.explain(error)
+            raise
 
-    def _announce(self, action: Action, micro_batches: list[MicroBatch]) -> list[Message]:
-        checksum = self.checksum_of(micro_batches) if self._sharers > 1 else 0
-        return self.meet(action, len(micro_batches), sum(each.nominal for each in micro_batches), checksum)
+    def own_loop_backward(self, micro_batch: MicroBatch, scored: Scored, is_last: bool) -> None:
+        """Weights a loss that the user's own loop has computed, and runs its backward pass."""
+        loss_counts = self.updater.loss_counts
+        assert loss_counts is not None
+        loss = self.own_loop_normalizer.weigh_loss(loss_counts, micro_batch, scored)
+        self.passes.backward(self.updater.scaled(loss), is_last)
 
-    def checksum_of(self, micro_batches: list[MicroBatch]) -> int:
-        tensors = tensors_in([(micro_batch.inputs, micro_batch.target) for micro_batch in micro_batches])
-        checksum = zlib.crc32(repr([tensor.shape for tensor in tensors]).encode())
-        self._batches_to_compare -= 1
-        for tensor in tensors if self._batches_to_compare >= 0 else ():
-            content = tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()
-            checksum = zlib.crc32(content, checksum)  # type: ignore[arg-type]
-        return checksum
+    def meet(self, action: Action, *values: float, batch_checksum: float = 0) -> list[Message]:
+        """Tells the other ranks what this one is about to do, and returns their messages once they do the same.
 
-    def _check_sharers_agree(self, messages: list[Message]) -> None:
-        for rank, message in enumerate(messages):
-            first = messages[rank - rank % self._sharers]
-            if message.action is not first.action:
+        For as long as they are still training, this rank trains along with no data.
+        """
+        if self.pipeline is not None:
+            self.pipeline.check_stages_agree(action, batch_checksum)
+        while True:
+            messages = self.lockstep.say(action, *values)
+            actions = {message.action for message in messages}
+            if Action.GIVE_UP in actions:
+                raise GivenUpError
+            self.agreement.check_model_parallel_ranks_agree(messages)
+            # In an evaluation, a rank that has run out of batches is padded by the caller.
+            if len(actions) == 1 or actions == {Action.EVALUATE, Action.FINISH_EVALUATING}:
+                return messages
+
+            leading = min(actions)
+            mixes_loops = {Action.STEP, Action.MICROBATCHES} <= actions
+            if leading not in _TRAINING_ACTIONS or mixes_loops or self.updater.needs_closure:
                 raise self.lockstep.disagreement(messages)
-            if message != first and message.action is not Action.UPDATE:
-                raise RecipeError(f"Ranks that share a sample {DIFFERENT_BATCHES}")
+            if action is leading:
+                return messages
+            if leading is Action.UPDATE:
+                self._join_update(messages, waiting_at=action)
+            else:
+                self._join_passes(leading, messages)
 
-    def _start(self, action: Action, micro_batches: list[MicroBatch], messages: list[Message]) -> list[MicroBatch]:
-        micro_batches, nominal = self._padded(action, micro_batches, messages)
-        self.exactness.note_split(len(micro_batches), is_new_update=self.loss_counts is None)
-        if self.loss_counts is None:
-            self.last_normalizer = self.normalizer if action is Action.STEP else self._loop_weigher
-            is_whole = action is Action.STEP and self._is_whole(micro_batches)
-            needs_cache = self.exactness.always_caches or self._caches_next
-            self.is_caching = action is Action.STEP and needs_cache and not is_whole
-            alone = is_whole or self.is_caching  # either way the loss is the whole batch's, and needs no weight
-            self.passes.other_runs.begin_update()
-            self.updater.begin(self.last_normalizer.begin(nominal, alone=alone))
-            self.passes.buffers.start()
-        self.last_normalizer.expect(micro_batches)
-        return micro_batches
+    def announce(self, action: Action) -> None:
+        """Waits until every rank is about to save, or to load."""
+        if action is Action.LOAD and self.updater.loss_counts is not None:
+            raise RecipeError("run.load was called in the middle of an update. Call run.update() first.")
+        self.meet(action)
 
-    def _is_whole(self, micro_batches: list[MicroBatch]) -> bool:
-        """Whether the loss needs no weight."""
-        return len(micro_batches) == self.data_group.size == 1 and not isinstance(micro_batches[0].count, Mapping)
+    def conclude_checks(
+        self, normalizer: LossNormalizer, loss_counts: LossCounts, any_rank_met_new_term: bool = False
+    ) -> None:
+        """Ends the normalizer's update or evaluation, so that every rank has the same report on the loss."""
+        normalizer.conclude(loss_counts, any_rank_met_new_term)
+        if self.pipeline is not None:
+            self.pipeline.copy_report_from_last_stage(normalizer.report)
 
-    def _padded(
-        self, action: Action, micro_batches: list[MicroBatch], messages: list[Message]
-    ) -> tuple[list[MicroBatch], float]:
-        rows = [message.values[:2] if message.action is action else (0, 0) for message in messages[:: self._sharers]]
-        sizes, nominals = ([*column] for column in zip(*rows, strict=True))
-        if not any(sizes):
-            raise RecipeError("The batch is empty on every rank. Pass inputs with at least one sample.")
-        model = micro_batches[0] if micro_batches else None
-        if not all(sizes):
-            donor = sizes.index(max(sizes))
-            offered = micro_batches[0].to(torch.device("cpu")) if self.data_group.rank == donor else None
-            model = self.data_group.broadcast(offered, donor)
-        most = int(max(sizes))
-        self.lockstep.expect_passes(action, most)
-        self.padded_micro_batches += int(most * len(sizes) - sum(sizes))
-        assert model is not None
-        return [*micro_batches, *[replace(model, padding=True)] * (most - len(micro_batches))], sum(nominals)
+    def _join_passes(self, action: Action, messages: list[Message]) -> None:
+        """Runs the other ranks' passes with them, on padding micro-batches."""
+        with torch.enable_grad():  # This rank may be waiting inside the user's `no_grad`.
+            micro_batches, global_tokens = self.agreement.agreed_batch(action, [], messages)
+            loss_counts = self.begin_passes(action, micro_batches, global_tokens)
+            if self.pipeline is not None:
+                self.pipeline.run(micro_batches, loss_counts, self.normalizer, self.forward_and_loss)
+            elif self.uses_gradient_cache:
+                self.gradient_cache.accumulate(micro_batches, loss_counts)
+            else:
+                for index, micro_batch in enumerate(micro_batches):
+                    self._run_padding(action, micro_batch, loss_counts, is_last=index == len(micro_batches) - 1)
+
+    def _run_padding(self, action: Action, micro_batch: MicroBatch, loss_counts: LossCounts, is_last: bool) -> None:
+        with self.passes.running(micro_batch) as on_device:
+            if action is Action.STEP:
+                loss = self.forward_and_loss(on_device, loss_counts)
+                self.passes.backward(self.updater.scaled(loss), is_last)
+            else:  # The others are in a loop of the user's own, whose loss this rank cannot know.
+                loss = zero_from(self.passes.output(*as_arguments(on_device.inputs)))
+                self.own_loop_backward(on_device, Scored(loss), is_last)
+
+    def _join_update(self, messages: list[Message], waiting_at: Action) -> None:
+        if not self._has_warned_of_joining:
+            self._has_warned_of_joining = True
+            warnings.warn(
+                f"Rank {self.data_group.rank} is at run.{waiting_at.name.lower()} while others still train. "
+                "It joins their updates with no data. If it did not run out of data, make that call on every rank.",
+                stacklevel=2,
+            )
+        try:
+            used_weights = self.finish_passes(messages)
+        except InexactUpdateError:  # The others start the step again, and this rank joins that too.
+            self._prepare_to_redo()
+            return
+        self.updater.conclude(self.updater.apply(used_weights))
+
+    def _prepare_to_redo(self) -> None:
+        self.updater.discard()
+        self._is_redoing = True
+
+    def _is_unsplit(self, micro_batches: list[MicroBatch]) -> bool:
+        """Returns whether the one micro-batch is the global batch, so that its loss needs no weight."""
+        if self.pipeline is not None or self.data_group.size > 1 or len(micro_batches) > 1:
+            return False
+        has_named_terms = isinstance(micro_batches[0].count, Mapping)
+        return not has_named_terms
 
     def _reach_loss(self) -> None:
-        """A rank that has skipped a sharded block must be found out before it waits for the others' counts."""
+        """A rank that has skipped a sharded block has to be found out before it waits for the others' counts."""
         self.lockstep.take_turn(Action.BACKWARD, 0)
 
-    def _conclude(self, normalizer: LossNormalizer, loss_counts: LossCounts, any_met_new_term: bool) -> None:
-        normalizer.conclude(loss_counts, any_met_new_term)
-
-    def _update_summary(self) -> tuple[float, float, float]:
-        assert self.loss_counts is not None
-        facts = self.backend.usage() + self.passes.buffers.changes() + repr(self.loss_counts.metric_names).encode()
-        doubts = (
-            _NEW_TERM * self.last_normalizer.met_new_term + _GUESSED_COUNTS * self.last_normalizer.has_guessed_counts
+    def _update_announcement(self) -> UpdateAnnouncement:
+        loss_counts = self.updater.loss_counts
+        assert loss_counts is not None
+        report = self.active_normalizer.report
+        facts = self.backend.usage() + self.passes.buffers.changes() + repr(loss_counts.metric_names).encode()
+        return UpdateAnnouncement(
+            zlib.crc32(facts), loss_counts.has_sum, report.met_new_term, report.has_guessed_counts
         )
-        return zlib.crc32(facts), self.loss_counts.sums, doubts
 
-    def _apply(self, messages: list[Message], captured: bool = False) -> StepResult:
-        """Agrees on the parameters that any rank used and on the loss's form, and updates."""
-        if any(message.action is not Action.UPDATE for message in messages):
-            messages = self.lockstep.say(Action.UPDATE, *self._update_summary())  # now with the ranks that joined
-        assert self.loss_counts is not None
-        used, changed = self.backend.usage(), self.passes.buffers.changes()
-        if len({message.values[0] for message in messages}) > 1:
-            reports = self.lockstep.world.gather((used, changed, self.loss_counts.metric_names))
-            if any(report[2] != self.loss_counts.metric_names or len(report[0]) != len(used) for report in reports):
-                raise RecipeError(
-                    "The ranks differ in their metrics or trainable parameters. Keep them the same on all."
-                )
-            used, changed = (bytes(map(max, zip(*(r[part] for r in reports), strict=True))) for part in (0, 1))
-        self.loss_counts.sums = any(message.values[1] for message in messages)
-        normalizer = self.last_normalizer
-        met_new_term = any(int(message.values[2]) & _NEW_TERM for message in messages)
-        has_guessed_counts = any(int(message.values[2]) & _GUESSED_COUNTS for message in messages)
-        is_in_doubt = has_guessed_counts or (met_new_term and normalizer.may_learn_more)
-        self._conclude(normalizer, self.loss_counts, met_new_term)
+    def _merge_over_ranks(self, used_weights: bytes, changed_buffers: bytes) -> tuple[bytes, bytes]:
+        """Returns the weights that any rank has used, and the buffers that any has changed."""
+        assert self.updater.loss_counts is not None
+        metric_names = self.updater.loss_counts.metric_names
+        by_rank = self.lockstep.world.gather((used_weights, changed_buffers, metric_names))
+        all_used, all_changed, all_names = zip(*by_rank, strict=True)
+        if any(names != metric_names for names in all_names) or len(set(map(len, all_used))) > 1:
+            raise RecipeError("The ranks differ in their metrics or trainable parameters. Keep them the same on all.")
+        return _on_any_rank(all_used), _on_any_rank(all_changed)
+
+    def _conclude_loss(self, announcements: list[UpdateAnnouncement]) -> None:
+        """Takes over what any rank has seen of the loss, and raises if the split has changed the update."""
+        normalizer = self.active_normalizer
+        loss_counts = self.updater.loss_counts
+        assert loss_counts is not None
+        loss_counts.has_sum = any(announcement.has_sum for announcement in announcements)
+        met_new_term = any(announcement.met_new_term for announcement in announcements)
+        has_guessed_counts = any(announcement.has_guessed_counts for announcement in announcements)
+        is_in_doubt = has_guessed_counts or (met_new_term and normalizer.may_check_again)
+
+        self.conclude_checks(normalizer, loss_counts, met_new_term)
         if has_guessed_counts:
-            normalizer.checks.note_mismatch(f"The loss's terms have counts that only its outputs give. {STATE_TERMS}")
-        if not self.is_caching:
-            self.exactness.check_update(normalizer, normalizer is self.normalizer, is_in_doubt)
-        self._caches_next = False
-        self.passes.buffers.finish(changed)
-        return self.updater.apply(used, on_device=captured)
+            normalizer.report.note_mismatch(f"The loss's terms have counts that only its outputs give. {STATE_TERMS}")
+        if not self.uses_gradient_cache:
+            self.exactness.check_update(normalizer.report, normalizer is self.normalizer, is_in_doubt)
 
-    def _evaluation_rounds(self, batches: Iterable[tuple[Any, Any]]) -> Iterator[list[MicroBatch]]:
-        for inputs, target in batches:
-            micro_batches = self.split(inputs, target)
-            if micro_batches:
-                yield self._padded(Action.EVALUATE, micro_batches, self._announce(Action.EVALUATE, micro_batches))[0]
-        while True:
-            messages = self.meet(Action.FINISH_EVALUATING)
-            if all(message.action is Action.FINISH_EVALUATING for message in messages):
-                return
-            yield self._padded(Action.EVALUATE, [], messages)[0]
+
+def _on_any_rank(flags_by_rank: tuple[bytes, ...]) -> bytes:
+    return bytes(max(flags) for flags in zip(*flags_by_rank, strict=True))

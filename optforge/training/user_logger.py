@@ -1,6 +1,7 @@
-"""The `logger` argument of apply_recipe."""
+"""Opens the log that the `logger` argument of `apply_recipe` asks for."""
 
 import atexit
+import functools
 import sys
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,35 +12,53 @@ from optforge.recipe.job import LoggerSettings
 from optforge.recipe.schema import parse, unparse
 from optforge.reporting.wandb_logger import WandbLogger, log_row
 from optforge.techniques.patches import Patches
-from optforge.training.step_log import Row, StepLog
+from optforge.training.step_log import StepLog
 from optforge.training.update import Updater
 
 
 def open_log(logger: Any, updater: Updater, patches: Patches) -> StepLog | None:
-    """`logger` is "wandb", a mapping of the logger's keys, or a W&B run that stays the user's to finish."""
+    """Returns the log of a run's steps, or None on every rank but the first and if nothing is logged.
+
+    Args:
+        logger: "wandb", a mapping of the logger's keys, or a W&B run, which stays the user's to finish.
+        updater: It has the figures to log.
+        patches: The log is finished when these are closed, or else when the process exits.
+    """
     if logger is None or logger == "none":
         return None
-    settings = None
-    if logger == "wandb" or isinstance(logger, Mapping):
-        settings = parse(LoggerSettings, {} if logger == "wandb" else dict(logger), "logger.")
-    elif not hasattr(logger, "log"):
-        raise RecipeError(
-            f'logger={logger!r} is not known. Pass "wandb", a mapping such as {{"project": ...}} or a run.'
-        )
-    if updater.backend.mesh.all_ranks.rank != 0 or (settings and settings.kind == "none"):
+    settings = _settings_of(logger)
+    backend = updater.backend
+    if backend.mesh.all_ranks.rank != 0 or (settings is not None and settings.kind == "none"):
         return None
-    own = WandbLogger(settings, unparse(updater.backend.recipe), Path.cwd()) if settings else None
 
-    def emit(row: Row) -> None:
-        own.log(row) if own else log_row(logger, row)
+    own_run = None
+    if settings is None:
+        log = StepLog(updater, functools.partial(log_row, logger))
+    else:
+        own_run = WandbLogger(settings, unparse(backend.target.recipe), Path.cwd())
+        log = StepLog(updater, own_run.log)
 
     def finish() -> None:
         atexit.unregister(finish)
         log.flush()
-        if own:
-            own.finish({}, ok=sys.exception() is None and not hasattr(sys, "last_value"))
+        if own_run is not None:
+            # At exit, `sys.last_value` is the only sign that an exception has ended the script.
+            has_failed = sys.exception() is not None or hasattr(sys, "last_value")
+            own_run.finish({}, ok=not has_failed)
 
-    log = StepLog(updater, emit)
     atexit.register(finish)
     patches.callback(finish)
     return log
+
+
+def _settings_of(logger: Any) -> LoggerSettings | None:
+    """Returns None for a W&B run of the user's."""
+    if logger == "wandb":
+        return parse(LoggerSettings, {}, "logger.")
+    if isinstance(logger, Mapping):
+        return parse(LoggerSettings, dict(logger), "logger.")
+    if not hasattr(logger, "log"):
+        raise RecipeError(
+            f'logger={logger!r} is not known. Pass "wandb", a mapping such as {{"project": ...}} or a run.'
+        )
+    return None
