@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from optforge.batches.counts import Count, states_count, valid_labels
+from optforge.batches.micro_batches import samples_in
 from optforge.losses.scoring import loss_of_model
 
 
@@ -55,4 +56,13 @@ def token_and_balancing_loss(weight: float, output: Any, target: Tensor) -> tupl
 @states_count(count_input_labels)
 def seq2seq_loss(output: Any, target: None) -> Tensor:
     """Returns the mean cross-entropy that an encoder-decoder model has computed from the `labels` among its inputs."""
+    return loss_of_model(output)
+
+
+@states_count(samples_in)
+def image_text_loss(output: Any, target: None) -> Tensor:
+    """Returns the contrastive loss that a model such as CLIP has computed, which is a mean over its samples.
+
+    The negatives of a sample are only the others of its own micro-batch.
+    """
     return loss_of_model(output)

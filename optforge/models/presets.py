@@ -11,6 +11,7 @@ import torch
 
 from optforge.errors import RecipeError, suggest
 from optforge.interface import Interface, Objective
+from optforge.losses.builtin import image_text_loss
 from optforge.models.bundle import ModelBundle
 from optforge.models.hf import bundle_of, change_config, import_transformers
 from optforge.models.vision import build_timm
@@ -100,7 +101,7 @@ def build_preset(settings: ModelSettings) -> ModelBundle:
     model = model_class(config)
     if preset.objective == "image_text":
         interface = Interface("image_text", config.text_config.vocab_size, image_size=config.vision_config.image_size)
-        return ModelBundle(model, interface, loss_fn=None)
+        return ModelBundle(model, interface, image_text_loss)
     bundle = bundle_of(model, preset.objective, settings.tokenizer)
     bundle.source.published_dtype = preset.published_dtype
     return bundle
