@@ -1,1 +1,4 @@
-"""results.json, the console and W&B."""
+"""What a job shows and stores: the console, results.json, W&B, pictures, and the comparison of several jobs.
+
+The ranks send events (events.py) to one `Report` (report.py), which writes to all of those. Nothing here imports torch.
+"""

@@ -1,124 +1,167 @@
-"""The pictures of a comparison."""
+"""The three charts of a comparison: speed against memory, the loss curves, and the effect of each setting."""
 
+import string
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 from matplotlib import colormaps, rc_context
+from matplotlib.artist import Artist
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 
 from optforge.reporting.comparison import Comparison, Entry
 from optforge.reporting.comparison_text import printable
 from optforge.reporting.console import labelled
+from optforge.reporting.picture_style import BLUE, ORANGE, STYLE, memory_unit
 
-STYLE: dict[Any, Any] = {
-    "text.parse_math": False,  # a $ in a user's text is a dollar
-    "font.size": 9,
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "axes.grid": True,
-    "axes.axisbelow": True,
-    "grid.alpha": 0.25,
-    "legend.frameon": False,
-    "figure.constrained_layout.use": True,
-}
 _MOST_IN_LEGEND = 20
 _LONGEST_LABEL = 60
 
 
 def draw_charts(comparison: Comparison) -> dict[str, Figure]:
-    """Those for which the jobs have figures."""
-    warnings.filterwarnings("ignore", "Glyph .* missing from")  # a browser draws the page's text with its own fonts
+    """Returns the charts by name. A chart is left out if the jobs have no figures for it."""
+    # A browser draws the page's text with its own fonts, so a glyph that matplotlib's font lacks does no harm.
+    warnings.filterwarnings("ignore", "Glyph .* missing from")
     with rc_context(STYLE):
-        charts = {"speed_memory": _speed_memory, "losses": _losses, "effects": _effects}
-        drawn = {name: draw(comparison) for name, draw in charts.items()}
-    return {name: figure for name, figure in drawn.items() if figure is not None}
+        charts = {
+            "speed_memory": _speed_against_memory(comparison),
+            "losses": _loss_curves(comparison),
+            "effects": _effects(comparison),
+        }
+    return {name: figure for name, figure in charts.items() if figure is not None}
 
 
-def _speed_memory(comparison: Comparison) -> Figure | None:
-    if not (entries := comparison.plottable()):
+def _speed_against_memory(comparison: Comparison) -> Figure | None:
+    entries = comparison.plottable()
+    if not entries:
         return None
-    unit, name = (2**30, "GiB") if max(e["peak_memory_bytes"] or 0 for e in entries) > 2**31 else (2**20, "MiB")
-
-    def point(entry: Entry) -> tuple[float, float]:
-        return (entry["peak_memory_bytes"] or 0) / unit, entry[comparison.speed] or 0
+    unit = memory_unit(max(entry.memory_bytes for entry in entries))
+    memory = {entry: entry.memory_bytes / unit.nbytes for entry in entries}
+    speed = {entry: comparison.speed_of(entry) for entry in entries}
 
     figure = Figure(figsize=(9, 4.6))
     axes = figure.subplots()
-    front = [point(entry) for entry in comparison.pareto_front()]
-    handles = axes.step(*zip(*front, strict=True), where="post", color="0.45", ls="--", lw=1, label="Pareto front")
+    front = comparison.pareto_front()
+    handles = axes.step(
+        [memory[entry] for entry in front],
+        [speed[entry] for entry in front],
+        where="post",
+        color="0.45",
+        ls="--",
+        lw=1,
+        label="Pareto front",
+    )
     for entry in entries:
-        number, color = _mark(entry, comparison)
-        axes.errorbar(*point(entry), yerr=(entry[f"spread.{comparison.speed}"] or 0) / 2, color=color, lw=1)
-        handles += axes.plot(*point(entry), "o", color=color, ms=7, label=_label(entry, comparison))
-        axes.annotate(number, point(entry), xytext=(6, 4), textcoords="offset points")
-    speed = labelled(comparison.speed)[0]
-    axes.set(xlabel=f"peak memory of the fullest rank, {name}", ylabel=speed, title="Speed against memory")
-    axes.set_xlim(0, 1.08 * max(point(entry)[0] for entry in entries))
-    axes.set_ylim(0, 1.12 * max(point(entry)[1] for entry in entries))
+        point = (memory[entry], speed[entry])
+        color = _color(entry, comparison)
+        spread = entry[f"spread.{comparison.speed}"] or 0
+        axes.errorbar(*point, yerr=spread / 2, color=color, lw=1)
+        handles += axes.plot(*point, "o", color=color, ms=7, label=_label(entry, comparison))
+        axes.annotate(_letters(entry, comparison), point, xytext=(6, 4), textcoords="offset points")
+
+    axes.set(
+        xlabel=f"peak memory of the fullest rank, {unit.name}",
+        ylabel=labelled(comparison.speed).label,
+        title="Speed against memory",
+    )
+    axes.set_xlim(0, 1.08 * max(memory.values()))
+    axes.set_ylim(0, 1.12 * max(speed.values()))
     axes.yaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
-    _legend(figure, handles, comparison)
+    _add_legend(figure, handles, comparison)
     return figure
 
 
-def _losses(comparison: Comparison) -> Figure | None:
-    if not (entries := [entry for entry in comparison.finished if entry.losses]):
+def _loss_curves(comparison: Comparison) -> Figure | None:
+    """Draws each job's loss, and below it the difference from the baseline's loss."""
+    entries = [entry for entry in comparison.finished if entry.losses]
+    if not entries:
         return None
     figure = Figure(figsize=(9, 5))
-    curves, distances = figure.subplots(2, sharex=True, height_ratios=(3, 2))
-    base = comparison.baseline.losses if comparison.baseline else []
+    loss_axes, difference_axes = figure.subplots(2, sharex=True, height_ratios=(3, 2))
+    baseline_losses = comparison.baseline.losses if comparison.baseline else []
+
     handles = []
     for entry in entries:
-        style = {"color": _mark(entry, comparison)[1], "lw": 1.1, "marker": "." if len(entry.losses) == 1 else ""}
-        handles += curves.plot(range(1, len(entry.losses) + 1), entry.losses, label=_label(entry, comparison), **style)
-        apart = [own - other for own, other in zip(entry.losses, base, strict=False)]
-        distances.plot(range(1, len(apart) + 1), apart, **style)
-    curves.set(ylabel="loss", title="Training loss")
-    distances.set(ylabel="less the baseline's", xlabel="step")
-    distances.xaxis.set_major_locator(MaxNLocator(integer=True))
-    _legend(figure, handles, comparison)
+        losses = entry.losses
+        marker = "." if len(losses) == 1 else ""  # A line through one point would be invisible.
+        style = {"color": _color(entry, comparison), "lw": 1.1, "marker": marker}
+        handles += loss_axes.plot(range(1, len(losses) + 1), losses, label=_label(entry, comparison), **style)
+        differences = [loss - baseline for loss, baseline in zip(losses, baseline_losses, strict=False)]
+        difference_axes.plot(range(1, len(differences) + 1), differences, **style)
+
+    loss_axes.set(ylabel="loss", title="Training loss")
+    difference_axes.set(ylabel="less the baseline's", xlabel="step")
+    difference_axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    _add_legend(figure, handles, comparison)
     return figure
 
 
 def _effects(comparison: Comparison) -> Figure | None:
-    effects = list(comparison.effects())[::-1]
+    """Draws a bar for each option: its speed and its memory as multiples of those of the baseline's option."""
+    effects = list(comparison.effects())
     if not effects or comparison.baseline is None:
         return None
+    effects.reverse()  # matplotlib draws the first bar at the bottom.
+    labels = []
+    for effect in effects:
+        label = _shortened(f"{effect.key}: {comparison.baseline.settings[effect.key]} → {effect.option}")
+        labels.append(label if effect.paired else f"{label} (unpaired)")
+
     figure = Figure(figsize=(9, 1.3 + 0.36 * len(effects)))
-    usual = comparison.baseline.settings
-    labels = [_short(f"{e.key}: {usual[e.key]} → {e.option}") + ("" if e.paired else " (unpaired)") for e in effects]
-    panels = {"speed": [effect.speed for effect in effects], "peak memory": [effect.memory for effect in effects]}
-    for axes, (title, ratios) in zip(figure.subplots(1, 2, sharey=True), panels.items(), strict=True):
-        colors = ["#2a7f9e" if (ratio > 1) == (title == "speed") else "#d9822b" for ratio in ratios]
-        bars = axes.barh(range(len(effects)), [ratio - 1 for ratio in ratios], left=1, height=0.6, color=colors)
-        axes.bar_label(bars, [f"{ratio:.2f}x" for ratio in ratios], padding=3)
-        axes.axvline(1, color="0.2", lw=0.8)
-        low, high = min(1, *ratios), max(1, *ratios)
-        margin = 0.2 * max(high - low, 0.1)
-        axes.set(title=f"Effect on {title}", xlim=(low - margin, high + margin))
-        axes.set_yticks(range(len(effects)), labels)
-        axes.grid(False, axis="y")
+    speed_axes, memory_axes = figure.subplots(1, 2, sharey=True)
+    _draw_ratios(speed_axes, "speed", [effect.speed for effect in effects], labels, higher_is_better=True)
+    _draw_ratios(memory_axes, "peak memory", [effect.memory for effect in effects], labels, higher_is_better=False)
     return figure
 
 
-def _mark(entry: Entry, comparison: Comparison) -> tuple[str, Any]:
-    """The job's row in the table, as a letter or two, and its colour."""
+def _draw_ratios(axes: Axes, quantity: str, ratios: list[float], labels: list[str], higher_is_better: bool) -> None:
+    """Draws horizontal bars that start at 1. A gain is blue, and a loss orange."""
+    rows = range(len(ratios))
+    colors = [BLUE if (ratio > 1) == higher_is_better else ORANGE for ratio in ratios]
+    bars = axes.barh(rows, [ratio - 1 for ratio in ratios], left=1, height=0.6, color=colors)
+    axes.bar_label(bars, [f"{ratio:.2f}x" for ratio in ratios], padding=3)
+    axes.axvline(1, color="0.2", lw=0.8)
+    low = min(1, *ratios)
+    high = max(1, *ratios)
+    margin = 0.2 * max(high - low, 0.1)
+    axes.set(title=f"Effect on {quantity}", xlim=(low - margin, high + margin))
+    axes.set_yticks(rows, labels)
+    axes.grid(False, axis="y")
+
+
+def _letters(entry: Entry, comparison: Comparison) -> str:
+    """Names a job by its row in the table, as a spreadsheet names its columns: A to Z, then AA, AB and so on."""
+    rounds, position = divmod(comparison.finished.index(entry), 26)
+    prefix = chr(ord("A") + rounds - 1) if rounds else ""
+    return prefix + string.ascii_uppercase[position]
+
+
+def _color(entry: Entry, comparison: Comparison) -> Any:
+    # tab20 alternates dark and light shades. The first ten jobs get the dark ones.
     index = comparison.finished.index(entry)
-    letters = (chr(ord("A") + index // 26 - 1) if index >= 26 else "") + chr(ord("A") + index % 26)
-    return letters, colormaps["tab20"]((2 * index + index // 10) % 20)
+    return colormaps["tab20"]((2 * index + index // 10) % 20)
 
 
 def _label(entry: Entry, comparison: Comparison) -> str:
-    values = _short(", ".join(value or "-" for value in entry.settings.values()) or entry.label)
-    return f"{_mark(entry, comparison)[0]}  {values}{' (baseline)' if entry is comparison.baseline else ''}"
+    values = ", ".join(value or "-" for value in entry.settings.values())
+    label = f"{_letters(entry, comparison)}  {_shortened(values or entry.label)}"
+    return f"{label} (baseline)" if entry is comparison.baseline else label
 
 
-def _legend(figure: Figure, handles: list[Any], comparison: Comparison) -> None:
-    title = _short(", ".join(comparison.keys))
-    title += f"\nthe best {_MOST_IN_LEGEND}" if len(handles) > _MOST_IN_LEGEND + 1 else ""
-    figure.legend(handles=handles[: _MOST_IN_LEGEND + 1], loc="outside right upper", title=title, alignment="left")
+def _add_legend(figure: Figure, handles: Sequence[Artist], comparison: Comparison) -> None:
+    most_handles = _MOST_IN_LEGEND + 1  # One of them may be the Pareto front.
+    title = _shortened(", ".join(comparison.keys))
+    if len(handles) > most_handles:
+        title += f"\nthe best {_MOST_IN_LEGEND}"
+    figure.legend(handles=handles[:most_handles], loc="outside right upper", title=title, alignment="left")
 
 
-def _short(text: str) -> str:
+def _shortened(text: str) -> str:
+    """Makes `text` printable, and replaces its middle with an ellipsis if it is too long."""
     text = printable(text)
-    return text if len(text) <= _LONGEST_LABEL else f"{text[: _LONGEST_LABEL // 2]}…{text[1 - _LONGEST_LABEL // 2 :]}"
+    if len(text) <= _LONGEST_LABEL:
+        return text
+    half = _LONGEST_LABEL // 2
+    return f"{text[:half]}…{text[1 - half :]}"

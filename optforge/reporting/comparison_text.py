@@ -9,77 +9,114 @@ from rich.console import Console
 from rich.table import Table
 
 from optforge.reporting.comparison import Comparison, Entry
-from optforge.reporting.console import labelled, size
+from optforge.reporting.console import labelled
 
 _METRICS = ("tokens_per_s", "step_time_ms", "mfu", "peak_memory_bytes", "loss", "val_loss", "warmup_s")
 LEGEND = "Ratios are to the baseline (*), the plainest recipe. A shared rank (=) is a tie within the measured spread."
 
 
 def table_of(comparison: Comparison) -> tuple[list[str], list[list[Any]]]:
-    """Every job, with its figures as numbers."""
+    """Returns the column names and the rows of every job, with the figures as numbers, for a CSV file or W&B."""
     metrics = list(dict.fromkeys([comparison.objective, comparison.speed, *_METRICS, f"spread.{comparison.speed}"]))
-    columns = ["rank", "tied", *comparison.keys, "status", *metrics, "speed_up", "memory_ratio", "loss_distance"]
-    rows = [
-        [
-            *(entry.rank, entry.tied, *entry.settings.values(), entry.results["status"], *(entry[m] for m in metrics)),
-            *(comparison.ratio(entry, metric) for metric in (comparison.speed, "peak_memory_bytes")),
-            *(comparison.loss_distance(entry), entry is comparison.baseline, entry.reason),
-            *(entry.command, str(entry.file.parent)),
-        ]
-        for entry in (*comparison.finished, *comparison.unfinished)
+    columns = [
+        "rank",
+        "tied",
+        *comparison.keys,
+        "status",
+        *metrics,
+        "speed_up",
+        "memory_ratio",
+        "loss_distance",
+        "baseline",
+        "reason",
+        "command",
+        "folder",
     ]
-    return [*columns, "baseline", "reason", "command", "folder"], rows
+    rows = []
+    for entry in (*comparison.finished, *comparison.unfinished):
+        row = [
+            entry.rank,
+            entry.tied,
+            *entry.settings.values(),
+            entry.results["status"],
+            *(entry[metric] for metric in metrics),
+            comparison.ratio(entry, comparison.speed),
+            comparison.ratio(entry, "peak_memory_bytes"),
+            comparison.loss_distance(entry),
+            entry is comparison.baseline,
+            entry.reason,
+            entry.command,
+            str(entry.file.parent),
+        ]
+        rows.append(row)
+    return columns, rows
 
 
 def shown_table(comparison: Comparison) -> tuple[list[str], list[list[str]]]:
-    """The jobs that finished, as text. Columns with nothing in them are left out."""
-
-    def column(read: Callable[[Entry], float | None], show: Callable[[float], str]) -> list[str]:
-        return ["" if (value := read(entry)) is None else show(value) for entry in comparison.finished]
-
-    def metric(name: str) -> list[str]:
-        return column(lambda entry: entry[name], labelled(name)[1])
-
-    columns = {"rank": [rank_of(entry, comparison) for entry in comparison.finished]}
+    """Returns the headers and the rows of the finished jobs, as text for people. Empty columns are left out."""
+    entries = comparison.finished
+    columns = {"rank": [_rank_text(entry, comparison) for entry in entries]}
     for key in comparison.keys:
-        columns[key] = [printable(entry.settings[key]) for entry in comparison.finished]
+        columns[key] = [printable(entry.settings[key]) for entry in entries]
     if not comparison.keys:
-        columns["folder"] = [printable(entry.label) for entry in comparison.finished]
-    figures = {
-        labelled(comparison.speed)[0]: metric(comparison.speed),
-        "spread": column(lambda entry: entry[f"spread.{comparison.speed}"], "±{:,.0f}".format),
-        "speed-up": column(lambda entry: comparison.ratio(entry, comparison.speed), "{:.2f}x".format),
-        "memory": column(lambda entry: entry["peak_memory_bytes"], size),
-        "of base": column(lambda entry: comparison.ratio(entry, "peak_memory_bytes"), "{:.2f}x".format),
-        "loss": metric("loss"),
-        "from base": column(comparison.loss_distance, "{:+.4f}".format),
-        "warm-up": metric("warmup_s"),
-    }
-    if comparison.objective not in (comparison.speed, "peak_memory_bytes", "loss", "warmup_s"):
-        columns[labelled(comparison.objective)[0]] = metric(comparison.objective)
-    kept = {name: cells for name, cells in (columns | figures).items() if any(cells)}
-    return list(kept), [list(row) for row in zip(*kept.values(), strict=True)]
+        columns["folder"] = [printable(entry.label) for entry in entries]
+
+    speed = comparison.speed
+    if comparison.objective not in (speed, "peak_memory_bytes", "loss", "warmup_s"):
+        columns[labelled(comparison.objective).label] = _metric_cells(entries, comparison.objective)
+    columns[labelled(speed).label] = _metric_cells(entries, speed)
+    columns["spread"] = _cells([entry[f"spread.{speed}"] for entry in entries], "±{:,.0f}".format)
+    columns["speed-up"] = _cells([comparison.ratio(entry, speed) for entry in entries], "{:.2f}x".format)
+    columns["memory"] = _metric_cells(entries, "peak_memory_bytes")
+    columns["of base"] = _cells([comparison.ratio(entry, "peak_memory_bytes") for entry in entries], "{:.2f}x".format)
+    columns["loss"] = _metric_cells(entries, "loss")
+    columns["from base"] = _cells([comparison.loss_distance(entry) for entry in entries], "{:+.4f}".format)
+    columns["warm-up"] = _metric_cells(entries, "warmup_s")
+
+    filled = {header: cells for header, cells in columns.items() if any(cells)}
+    rows = [list(row) for row in zip(*filled.values(), strict=True)]
+    return list(filled), rows
 
 
-def rank_of(entry: Entry, comparison: Comparison) -> str:
-    return f"{entry.rank or ''}{'=' if entry.tied else ''}{'*' if entry is comparison.baseline else ''}"
+def first_figure_column(comparison: Comparison) -> int:
+    """Returns the index in `shown_table` of the first figure, which follows the rank and the settings or the folder."""
+    return 1 + max(1, len(comparison.keys))
+
+
+def _metric_cells(entries: list[Entry], metric: str) -> list[str]:
+    return _cells([entry[metric] for entry in entries], labelled(metric).show)
+
+
+def _cells(values: list[float | None], show: Callable[[float], str]) -> list[str]:
+    return ["" if value is None else show(value) for value in values]
+
+
+def _rank_text(entry: Entry, comparison: Comparison) -> str:
+    """Returns the rank with the marks that `LEGEND` explains, as in "2=*"."""
+    text = str(entry.rank or "")
+    if entry.tied:
+        text += "="
+    if entry is comparison.baseline:
+        text += "*"
+    return text
 
 
 def printable(text: str) -> str:
-    """Control characters would act on a terminal, and are not allowed in an SVG."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+    """Replaces control characters by their escapes. They would act on a terminal, and are not allowed in an SVG."""
+    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
 
 
 def print_comparison(comparison: Comparison) -> None:
+    """Prints the table, then the jobs that did not finish, and then the notes."""
     headers, rows = shown_table(comparison)
-    table = Table(*headers, box=box.SIMPLE_HEAD, pad_edge=False, padding=(0, 0, 0, 1))
-    for column in table.columns[1 + max(1, len(comparison.keys)) :]:
-        column.justify = "right"
-    for row in rows:
-        table.add_row(*row)
-    console = Console(highlight=False, markup=False, emoji=False, width=10_000)  # a cut cell would hide a setting
     if rows:
-        console.print(table)
+        table = Table(*headers, box=box.SIMPLE_HEAD, pad_edge=False, padding=(0, 0, 0, 1))
+        for column in table.columns[first_figure_column(comparison) :]:
+            column.justify = "right"
+        for row in rows:
+            table.add_row(*row)
+        # The width has no practical limit, because a cell that was shortened would hide a setting.
+        Console(highlight=False, markup=False, emoji=False, width=10_000).print(table)
         print(LEGEND)
     for entry in comparison.unfinished:
         print(printable(f"{entry.results['status']}: {entry.label}: {entry.reason}"))
@@ -89,7 +126,9 @@ def print_comparison(comparison: Comparison) -> None:
 
 
 def winner_lines(comparison: Comparison) -> list[str]:
-    if not (winner := comparison.winner):
+    """Returns the verdict, followed by the winner's command if there is a winner."""
+    winner = comparison.winner
+    if winner is None:
         return ["No job is ranked." if comparison.finished else "No job succeeded."]
     tie = ", and the plainest of those that tie" if winner.tied else ""
-    return [f"Best by {labelled(comparison.objective)[0]}{tie}:", printable(winner.command)]
+    return [f"Best by {labelled(comparison.objective).label}{tie}:", printable(winner.command)]

@@ -2,11 +2,11 @@
 
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from rich import box
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn, TimeRemainingColumn
 from rich.table import Table
 
 from optforge.recipe.objective import speed_metric
@@ -14,113 +14,173 @@ from optforge.reporting.secrets import redacted
 
 
 def size(count: float) -> str:
-    return f"{count / 2**30:.2f} GiB" if count >= 2**30 else f"{count / 2**20:.1f} MiB"
+    """Returns a number of bytes in GiB, or in MiB if it is less than one."""
+    if count >= 2**30:
+        return f"{count / 2**30:.2f} GiB"
+    return f"{count / 2**20:.1f} MiB"
 
 
-_FIGURES: dict[str, tuple[str, Callable[[Any], str]]] = {
-    "loss": ("loss", "{:.4f}".format),
-    "val_loss": ("validation loss", "{:.5f}".format),
-    "val_accuracy": ("validation accuracy", "{:.1%}".format),
-    "step_time_ms": ("step time", "{:,.1f} ms".format),
-    "tokens_per_s": ("tokens/s", "{:,.0f}".format),
-    "real_tokens_per_s": ("real tokens/s", "{:,.0f}".format),
-    "learned_tokens": ("learned tokens", "{:,}".format),
-    "train_tokens_per_s": ("training tokens/s", "{:,.0f}".format),
-    "mfu": ("MFU", "{:.1%}".format),
-    "train_mfu": ("training MFU", "{:.1%}".format),
-    "decode_tokens_per_s": ("decode tokens/s", "{:,.1f}".format),
-    "decode_gb_per_s": ("decode GB/s", "{:,.1f}".format),
-    "forward_latency_ms": ("forward latency", "{:,.2f} ms".format),
-    "peak_memory_bytes": ("peak memory", size),
-    "peak_reserved_bytes": ("peak reserved", size),
-    "stage_time_ms": ("time of each stage", lambda times: ", ".join(f"{time:,.0f}" for time in times) + " ms"),
-    "stage_peak_memory_bytes": ("peak of each stage", lambda peaks: ", ".join(map(size, peaks))),
-    "in_flight": ("micro-batches in flight", lambda counts: ", ".join(map(str, counts))),
-    "bubble_ratio": ("bubble", "{:.1%}".format),
-    "pipeline_efficiency": ("efficiency", "{:.1%}".format),
-    "stage_imbalance": ("imbalance", "{:.2f}x".format),
-    "warmup_s": ("warm-up", "{:.1f} s".format),
-    "loss_scale": ("loss scale", "{:g}".format),
-    "skipped_steps": ("skipped steps", str),
-    "save_stall_ms": ("stall for each save", "{:,.0f} ms".format),
-    "restarts": ("restarts", str),
-    "lost_steps": ("lost steps", str),
-    "recovery_s": ("time to recover", "{:.1f} s".format),
+class MetricFormat(NamedTuple):
+    """A metric's name for readers, and the function that turns one of its values into text."""
+
+    label: str
+    show: Callable[[Any], str]
+
+
+# The closing table shows these metrics, in this order.
+_FORMATS = {
+    "loss": MetricFormat("loss", "{:.4f}".format),
+    "val_loss": MetricFormat("validation loss", "{:.5f}".format),
+    "val_accuracy": MetricFormat("validation accuracy", "{:.1%}".format),
+    "step_time_ms": MetricFormat("step time", "{:,.1f} ms".format),
+    "tokens_per_s": MetricFormat("tokens/s", "{:,.0f}".format),
+    "real_tokens_per_s": MetricFormat("real tokens/s", "{:,.0f}".format),
+    "learned_tokens": MetricFormat("learned tokens", "{:,}".format),
+    "train_tokens_per_s": MetricFormat("training tokens/s", "{:,.0f}".format),
+    "train_real_tokens_per_s": MetricFormat("training real tokens/s", "{:,.0f}".format),
+    "mfu": MetricFormat("MFU", "{:.1%}".format),
+    "train_mfu": MetricFormat("training MFU", "{:.1%}".format),
+    "decode_tokens_per_s": MetricFormat("decode tokens/s", "{:,.1f}".format),
+    "decode_gb_per_s": MetricFormat("decode GB/s", "{:,.1f}".format),
+    "forward_latency_ms": MetricFormat("forward latency", "{:,.2f} ms".format),
+    "peak_memory_bytes": MetricFormat("peak memory", size),
+    "peak_reserved_bytes": MetricFormat("peak reserved", size),
+    "stage_time_ms": MetricFormat(
+        "time of each stage", lambda times: ", ".join(f"{time:,.0f}" for time in times) + " ms"
+    ),
+    "stage_peak_memory_bytes": MetricFormat("peak of each stage", lambda peaks: ", ".join(map(size, peaks))),
+    "in_flight": MetricFormat("micro-batches in flight", lambda counts: ", ".join(map(str, counts))),
+    "bubble_ratio": MetricFormat("bubble", "{:.1%}".format),
+    "pipeline_efficiency": MetricFormat("efficiency", "{:.1%}".format),
+    "stage_imbalance": MetricFormat("imbalance", "{:.2f}x".format),
+    "warmup_s": MetricFormat("warm-up", "{:.1f} s".format),
+    "loss_scale": MetricFormat("loss scale", "{:g}".format),
+    "skipped_steps": MetricFormat("skipped steps", str),
+    "save_stall_ms": MetricFormat("stall for each save", "{:,.0f} ms".format),
+    "restarts": MetricFormat("restarts", str),
+    "lost_steps": MetricFormat("lost steps", str),
+    "recovery_s": MetricFormat("time to recover", "{:.1f} s".format),
 }
 
 
-def labelled(metric: str) -> tuple[str, Callable[[Any], str]]:
-    """A metric's name for readers, and how its values are shown."""
+def labelled(metric: str) -> MetricFormat:
+    """Returns how to show any metric. It may name a batch size of task=bench, as "train_tokens_per_s.12" does."""
     name, _, batch = metric.partition(".")
-    label, show = _FIGURES.get(name, (name, size if name.endswith("_bytes") else "{:,.4g}".format))
-    return f"{label}, batch {batch}" if batch else label, show
+    if name in _FORMATS:
+        label, show = _FORMATS[name]
+    else:
+        label = name
+        show = size if name.endswith("_bytes") else "{:,.4g}".format
+    if batch:
+        label = f"{label}, batch {batch}"
+    return MetricFormat(label, show)
 
 
 class Display:
+    """The console of one job. A terminal gets a progress bar, and a file gets a line `every` so many steps."""
+
     def __init__(self, every: int) -> None:
-        self._every, self._total = every, 0
+        self._every = every
+        self._total_steps = 0
         self._console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
         self._bar: Progress | None = None
-        self._speed = "tokens_per_s"  # until a step has padding
+        self._bar_task = TaskID(0)
+        self._speed_metric = "tokens_per_s"
 
     def say(self, text: str, end: str = "\n") -> None:
+        """Prints `text` without its secrets, above the progress bar if there is one."""
         self._console.print(redacted(text), end=end)
 
     def start(self, steps: int) -> None:
-        self._total = steps
+        """Begins to show the progress of a training of `steps` steps."""
+        self._total_steps = steps
         if sys.stdout.isatty():
             columns = (BarColumn(), MofNCompleteColumn(), TimeRemainingColumn(), TextColumn("{task.description}"))
             self._bar = Progress(*columns, console=self._console)
-            self._task = self._bar.add_task("warming up", total=steps)
+            self._bar_task = self._bar.add_task("warming up", total=steps)
             self._bar.start()
 
     def row(self, row: Mapping[str, Any]) -> None:
-        step = row["step"]
-        where = f"step {step:>{len(str(self._total))}}/{self._total}"
+        """Shows the figures of a training step, or of an evaluation."""
         if "val_loss" in row:
-            if self._total:
-                each = "".join(f"  {key[9:]} {value:.4f}" for key, value in row.items() if key.startswith("val_loss/"))
-                self.say(f"{where}  validation loss {row['val_loss']:.4f}{each}")
-            return
-        speed = self._speed = speed_metric(row) if self._speed == "tokens_per_s" else self._speed
-        figures = f"loss {row['loss']:.4f}  {row[speed]:,.0f} {labelled(speed)[0]}"
-        if self._bar is not None:
-            self._bar.update(self._task, completed=step, description=figures)
-        elif step in (1, self._total) or step % self._every == 0:
-            self.say(f"{where}  {figures}")
+            self._show_evaluation(row)
+        else:
+            self._show_step(row)
 
     def stop(self) -> None:
+        """Ends the progress bar, if there is one."""
         if self._bar is not None:
             self._bar.stop()
             self._bar = None
 
     def table(self, metrics: Mapping[str, Any]) -> None:
+        """Prints the closing table of a job's metrics."""
         table = Table(box=box.SIMPLE, show_header=False)
         table.add_column()
         table.add_column(justify="right")
         table.add_column()
-        for row in _rows(metrics):
+        for row in _table_rows(metrics):
             table.add_row(*row)
         if table.row_count:
             self._console.print(table, soft_wrap=False)
 
+    def _show_step(self, row: Mapping[str, Any]) -> None:
+        # From the first step that has padding on, the speed is that of real tokens.
+        if self._speed_metric == "tokens_per_s":
+            self._speed_metric = speed_metric(row)
+        step = row["step"]
+        figures = f"loss {row['loss']:.4f}  {row[self._speed_metric]:,.0f} {labelled(self._speed_metric).label}"
+        if self._bar is not None:
+            self._bar.update(self._bar_task, completed=step, description=figures)
+        elif step in (1, self._total_steps) or step % self._every == 0:
+            self.say(f"{self._position(step)}  {figures}")
 
-def _rows(metrics: Mapping[str, Any]) -> Iterator[tuple[str, str, str]]:
+    def _show_evaluation(self, row: Mapping[str, Any]) -> None:
+        if not self._total_steps:
+            return  # The job only evaluates, and the closing table shows the result.
+        line = f"{self._position(row['step'])}  validation loss {row['val_loss']:.4f}"
+        for key, loss in row.items():
+            if key.startswith("val_loss/"):  # A mix of data has a loss for each of its sources.
+                line += f"  {key.removeprefix('val_loss/')} {loss:.4f}"
+        self.say(line)
+
+    def _position(self, step: int) -> str:
+        width = len(str(self._total_steps))
+        return f"step {step:>{width}}/{self._total_steps}"
+
+
+def _table_rows(metrics: Mapping[str, Any]) -> Iterator[tuple[str, str, str]]:
+    """Yields the label, the value and a note for each metric that the job has."""
     spreads = metrics.get("spread", {})
-    other_speed = {"tokens_per_s", "real_tokens_per_s"} - {speed_metric(metrics)}
-    for key, (label, show) in _FIGURES.items():
-        if key in other_speed:
+    redundant = _redundant_metrics(metrics)
+    for key, (label, show) in _FORMATS.items():
+        value = metrics.get(key)
+        spread = spreads.get(key)
+        if value is None or key in redundant:
             continue
-        value, spread = metrics.get(key), spreads.get(key)
-        if isinstance(value, Mapping):
-            for batch, figure in value.items():
-                yield f"{label}, batch {batch}", show(figure), f"± {show(spread[batch])}" if spread else ""
-        elif value is not None and not (key in ("tokens_per_s", "mfu", "step_time_ms") and "train_mfu" in metrics):
+        if isinstance(value, Mapping):  # task=bench has a value for each batch size.
+            for batch, batch_value in value.items():
+                note = f"± {show(spread[batch])}" if spread else ""
+                yield f"{label}, batch {batch}", show(batch_value), note
+            continue
+
+        if key == "loss":
+            note = f"from {show(metrics['losses'][0])}"
+        elif key == "bubble_ratio":
+            note = f"ideally {show(metrics['ideal_bubble_ratio'])}"
+        elif key == "mfu":
+            note = f"of {metrics['peak_flops'] / 1e12:,.3g} TFLOP/s, {metrics['peak_flops_source']}"
+        else:
             note = f"± {show(spread)}" if spread else ""
-            if key == "loss":
-                note = f"from {show(metrics['losses'][0])}"
-            if key == "bubble_ratio":
-                note = f"ideally {show(metrics['ideal_bubble_ratio'])}"
-            if key == "mfu":
-                note = f"of {metrics['peak_flops'] / 1e12:,.3g} TFLOP/s, {metrics['peak_flops_source']}"
-            yield label, show(value), note
+        yield label, show(value), note
+
+
+def _redundant_metrics(metrics: Mapping[str, Any]) -> set[str]:
+    """Returns the metrics that the closing table leaves out, because another row says the same."""
+    speeds = {"tokens_per_s", "real_tokens_per_s"}
+    redundant = speeds - {speed_metric(metrics)}
+    if "train_mfu" in metrics:  # task=bench shows its training figures by batch size.
+        redundant |= speeds | {"mfu", "step_time_ms"}
+    if metrics.get("train_real_tokens_per_s") == metrics.get("train_tokens_per_s"):
+        redundant.add("train_real_tokens_per_s")  # No batch had padding.
+    return redundant

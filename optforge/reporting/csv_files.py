@@ -9,11 +9,16 @@ from optforge.reporting.secrets import redacted
 
 
 def write_csv(path: Path, columns: Sequence[str], rows: Sequence[Sequence[Any]]) -> Path:
+    """Writes a table without its secrets, and returns `path`."""
     with path.open("w", newline="", encoding="utf-8", errors="backslashreplace") as file:
-        csv.writer(file).writerows([_inert(cell) for cell in row] for row in redacted([columns, *rows]))
+        writer = csv.writer(file)
+        for row in redacted([columns, *rows]):
+            writer.writerow([_without_formula(cell) for cell in row])
     return path
 
 
-def _inert(cell: Any) -> Any:
-    """A spreadsheet runs text that starts like a formula."""
-    return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@")) else cell
+def _without_formula(cell: Any) -> Any:
+    """Puts an apostrophe before text that starts like a formula, which a spreadsheet would run."""
+    if isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@")):
+        return f"'{cell}"
+    return cell

@@ -6,36 +6,53 @@ from pathlib import Path
 from matplotlib import rc_context
 from matplotlib.figure import Figure
 
-from optforge.reporting.charts import STYLE
+from optforge.reporting.picture_style import BLUE, DPI, FURTHEST_LIMIT, GREEN, ORANGE, RED, STYLE, memory_unit
 
+# The roles of memory, from the bottom of the stack to its top.
 _COLORS = {
-    "parameters": "#2a7f9e",
+    "parameters": BLUE,
     "optimizer_state": "#8fc1d4",
-    "gradients": "#d9822b",
-    "activations": "#5a9b4f",
+    "gradients": ORANGE,
+    "activations": GREEN,
     "communication": "#8e6bb0",
     "temporaries": "#b9bec4",
 }
 
 
 def draw_memory(history: Sequence[tuple[float, dict[str, int]]], room: int, title: str, folder: Path) -> Path:
-    """`room` is what the device leaves for tensors."""
+    """Writes memory.png in `folder`, and returns its path.
+
+    Args:
+        history: Times in ms, each with the bytes that are held from then on, by their role.
+        room: The bytes that the device leaves for tensors.
+        title: The picture's title.
+        folder: The job's output folder.
+    """
     times = [ms for ms, _ in history]
-    peak_ms, peak = max(((ms, sum(held.values())) for ms, held in history), key=lambda point: point[1])
-    unit, name = (2**30, "GiB") if peak > 2**31 else (2**20, "MiB")
-    roles = [role for role in _COLORS if any(held[role] for _, held in history)]
+    holdings = [held for _, held in history]
+    totals = [sum(held.values()) for held in holdings]
+    peak = max(totals)
+    peak_ms = times[totals.index(peak)]
+    unit = memory_unit(peak)
+    roles = [role for role in _COLORS if any(held[role] for held in holdings)]
+
+    path = folder / "memory.png"
     with rc_context(STYLE):
         figure = Figure(figsize=(9, 4.2))
         axes = figure.subplots()
-        layers = [[held[role] / unit for _, held in history] for role in roles]
-        labels, colors = [role.replace("_", " ") for role in roles], [_COLORS[role] for role in roles]
+        layers = [[held[role] / unit.nbytes for held in holdings] for role in roles]
+        labels = [role.replace("_", " ") for role in roles]
+        colors = [_COLORS[role] for role in roles]
         axes.stackplot(times, *layers, labels=labels, colors=colors, step="post", lw=0)
-        axes.plot(peak_ms, peak / unit, "v", color="0.2", ms=5, label=f"peak, {peak / unit:,.1f} {name}")
-        shows_room = room < 1.6 * peak
-        if shows_room:
-            axes.axhline(room / unit, color="#c0392b", ls="--", lw=1, label="room on the device")
-        axes.set(title=title, xlabel="ms", ylabel=name, xlim=(0, times[-1] or 1))
-        axes.set_ylim(0, 1.06 * max(peak, room * shows_room) / unit)
+        peak_label = f"peak, {peak / unit.nbytes:,.1f} {unit.name}"
+        axes.plot(peak_ms, peak / unit.nbytes, "v", color="0.2", ms=5, label=peak_label)
+
+        highest = peak
+        if room < FURTHEST_LIMIT * peak:
+            axes.axhline(room / unit.nbytes, color=RED, ls="--", lw=1, label="room on the device")
+            highest = max(peak, room)
+        axes.set(title=title, xlabel="ms", ylabel=unit.name, xlim=(0, times[-1] or 1))
+        axes.set_ylim(0, 1.06 * highest / unit.nbytes)
         figure.legend(loc="outside right upper", reverse=True)
-        figure.savefig(folder / "memory.png", dpi=110)
-    return folder / "memory.png"
+        figure.savefig(path, dpi=DPI)
+    return path

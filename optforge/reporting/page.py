@@ -9,7 +9,7 @@ from matplotlib import rc_context
 from matplotlib.figure import Figure
 
 from optforge.reporting.comparison import Comparison
-from optforge.reporting.comparison_text import LEGEND, printable, shown_table, winner_lines
+from optforge.reporting.comparison_text import LEGEND, first_figure_column, printable, shown_table, winner_lines
 
 _HEAD = """<!doctype html>
 <html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
@@ -35,38 +35,64 @@ _CAPTIONS = {
 
 
 def write_page(comparison: Comparison, charts: Mapping[str, Figure], folder: Path) -> Path:
-    verdict, *command = winner_lines(comparison)
-    parts = [_HEAD, _tag("p", verdict), *(_tag("pre", line) for line in command)]
-    parts += [_tag("p", note, "note") for note in comparison.notes]
+    """Writes comparison.html in `folder`, with the `charts` of `draw_charts` inside it, and returns its path."""
+    verdict, *commands = winner_lines(comparison)
+    parts = [_HEAD, _element("p", verdict)]
+    parts += [_element("pre", command) for command in commands]
+    parts += [_element("p", note, css_class="note") for note in comparison.notes]
     if comparison.finished:
-        headers, rows = shown_table(comparison)
-        settings = 1 + max(1, len(comparison.keys))
-        parts += ['<div class="scroll"><table class="ranked">', _row("th", headers, settings)]
-        for entry, row in zip(comparison.finished, rows, strict=True):
-            parts.append(_row("td", row, settings, "winner" if entry is comparison.winner else ""))
-        parts += ["</table></div>", _tag("p", LEGEND, "small")]
+        parts += _ranked_table(comparison)
     if comparison.unfinished:
-        parts += ["<h2>Did not finish</h2><table>", _row("th", ["job", "status", "reason"], 3)]
-        parts += [_row("td", [e.label, e.results["status"], e.reason], 3) for e in comparison.unfinished]
-        parts.append("</table>")
+        parts += _unfinished_table(comparison)
     for name, chart in charts.items():
-        parts += [_svg(chart, name), _tag("p", _CAPTIONS[name], "small")]
+        parts.append(_svg(chart, name))
+        parts.append(_element("p", _CAPTIONS[name], css_class="small"))
+    parts.append("</html>\n")
+
     path = folder / "comparison.html"
-    path.write_text("\n".join([*parts, "</html>\n"]), encoding="utf-8")
+    path.write_text("\n".join(parts), encoding="utf-8")
     return path
 
 
-def _tag(name: str, text: str, kind: str = "") -> str:
-    return f'<{name} class="{kind}">{escape(printable(text))}</{name}>'
+def _ranked_table(comparison: Comparison) -> list[str]:
+    headers, rows = shown_table(comparison)
+    first_figure = first_figure_column(comparison)
+    parts = ['<div class="scroll"><table class="ranked">', _row("th", headers, first_figure)]
+    for entry, row in zip(comparison.finished, rows, strict=True):
+        css_class = "winner" if entry is comparison.winner else ""
+        parts.append(_row("td", row, first_figure, css_class))
+    parts.append("</table></div>")
+    parts.append(_element("p", LEGEND, css_class="small"))
+    return parts
 
 
-def _row(cell: str, texts: Iterable[str], first_figure: int, kind: str = "") -> str:
-    cells = (_tag(cell, text, "figure" if index >= first_figure else "") for index, text in enumerate(texts))
-    return f'<tr class="{kind}">{"".join(cells)}</tr>'
+def _unfinished_table(comparison: Comparison) -> list[str]:
+    parts = ["<h2>Did not finish</h2><table>", _row("th", ["job", "status", "reason"])]
+    for entry in comparison.unfinished:
+        parts.append(_row("td", [entry.label, entry.results["status"], entry.reason]))
+    parts.append("</table>")
+    return parts
+
+
+def _element(tag: str, text: str, css_class: str = "") -> str:
+    """Returns an HTML element. All text goes through here and is escaped, since results may come from anyone."""
+    return f'<{tag} class="{css_class}">{escape(printable(text))}</{tag}>'
+
+
+def _row(cell_tag: str, texts: Iterable[str], first_figure: int | None = None, css_class: str = "") -> str:
+    """Returns a table's row. The cells from the index `first_figure` on are aligned to the right."""
+    cells = []
+    for index, text in enumerate(texts):
+        is_figure = first_figure is not None and index >= first_figure
+        cells.append(_element(cell_tag, text, "figure" if is_figure else ""))
+    return f'<tr class="{css_class}">{"".join(cells)}</tr>'
 
 
 def _svg(chart: Figure, name: str) -> str:
+    """Returns a chart as an `<svg>` element, which is the same for the same results."""
     drawing = io.StringIO()
+    # Text stays text, and the salt gives each chart element ids of its own that do not change from run to run.
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": name}):
-        chart.savefig(drawing, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
-    return drawing.getvalue()[drawing.getvalue().index("<svg") :]
+        chart.savefig(drawing, format="svg", metadata={"Creator": None, "Date": None, "Format": None, "Type": None})
+    document = drawing.getvalue()
+    return document[document.index("<svg") :]

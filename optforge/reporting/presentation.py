@@ -6,25 +6,41 @@ from optforge.recipe.job import LoggerSettings
 from optforge.reporting.comparison import Comparison
 from optforge.reporting.comparison_text import print_comparison, table_of, winner_lines
 from optforge.reporting.csv_files import write_csv
+from optforge.reporting.picture_style import DPI
 from optforge.reporting.wandb_logger import WandbLogger
 
 
 def present(
     comparison: Comparison, folder: Path, logger: LoggerSettings, group: str | None = None, sync: str | None = None
 ) -> None:
+    """Prints a comparison, and writes its CSV file, its page and its pictures.
+
+    Args:
+        comparison: The ranked jobs.
+        folder: Where the files go.
+        logger: With W&B, the comparison is also logged as a run named "summary".
+        group: The W&B group of that run, which is the sweep's name.
+        sync: The shell pattern of all offline runs to upload, for the hint that is printed.
+    """
+    # matplotlib takes long to import, and a job that compares nothing does not need it.
     from optforge.reporting.charts import draw_charts
     from optforge.reporting.page import write_page
 
     print_comparison(comparison)
     charts = draw_charts(comparison)
-    files = [write_csv(folder / "comparison.csv", *table_of(comparison)), write_page(comparison, charts, folder)]
+    columns, rows = table_of(comparison)
+    csv_file = write_csv(folder / "comparison.csv", columns, rows)
+    page = write_page(comparison, charts, folder)
     pictures = {name: folder / f"{name}.png" for name in charts}
     for name, chart in charts.items():
-        chart.savefig(pictures[name], dpi=110)
-    print(f"Comparison: {files[1]} (and .csv)", flush=True)
+        chart.savefig(pictures[name], dpi=DPI)
+    print(f"Comparison: {page} (and .csv)", flush=True)
+
     if logger.kind == "wandb":
-        run = WandbLogger(logger, {"objective": comparison.objective}, folder, "summary", group, "compare")
-        run.log_comparison(*table_of(comparison), pictures)
-        winner = comparison.winner
-        run.finish({"winner": winner.command if winner else None}, True, files, sync)
+        config = {"objective": comparison.objective}
+        run = WandbLogger(logger, config, folder, name="summary", group=group, job_type="compare")
+        run.log_table("comparison", columns, rows)
+        run.log_pictures(pictures)
+        summary = {"winner": comparison.winner.command if comparison.winner else None}
+        run.finish(summary, ok=True, files=[csv_file, page], sync=sync)
     print(*winner_lines(comparison), sep="\n", flush=True)

@@ -14,34 +14,58 @@ from optforge.reporting.results import Origin, new_results, write_results
 from optforge.reporting.secrets import redacted
 from optforge.reporting.wandb_logger import WandbLogger
 
+_TASKS_WITH_THEIR_OWN_REPORT = ("estimate", "plan", "inspect")
+
 
 class Report:
+    """The reporting of one job. It lives in the process that leads the job, and outlasts any restart of the ranks.
+
+    Call `open` once the job is known to be valid, `handle` for each event, and `close` at the end, however the job
+    went.
+
+    Attributes:
+        folder: The job's output folder.
+        origin: How the job was asked for.
+        results: What `close` will write to results.json. Its "status" is "ok" until something fails.
+    """
+
     def __init__(self, config: dict[str, Any], folder: Path, origin: Origin) -> None:
-        self.folder, self.origin, self.results = folder, origin, new_results(config, origin)
-        self._display = Display(1)
+        self.folder = folder
+        self.origin = origin
+        self.results = new_results(config, origin)
+        self._display = Display(every=1)
         self._wandb: WandbLogger | None = None
         self._step = 0
-        self._files: list[Path] = []  # beside results.json in the W&B artifact
-        self._failed_at: float | None = None  # until the job trains again
+        self._artifact_files: list[Path] = []  # These go to W&B beside results.json.
+        self._failed_at: float | None = None  # It is set from a failure until the restarted job has made a step.
         if origin.sweep:
             self._display.say(f"\nJob {origin.number}: {' '.join(origin.swept)}")
 
     def open(self, logger: LoggerSettings, log_every: int = 1) -> None:
+        """Starts the W&B run, if `logger` asks for one, and prints a line for every `log_every` steps from here on."""
         self._display = Display(log_every)
         if logger.kind == "wandb" and self._wandb is None:
             config = self.results["config"]
-            self._wandb = WandbLogger(logger, config, self.folder, self._name(), self.origin.sweep, str(config["task"]))
+            self._wandb = WandbLogger(
+                logger,
+                config,
+                self.folder,
+                name=self._run_name(),
+                group=self.origin.sweep,
+                job_type=str(config["task"]),
+            )
 
     def handle(self, event: Event) -> None:
+        """Acts on one event from a rank. The keys of an event say what kind it is."""
         match event:
-            case {"say": text}:
+            case {"say": text}:  # This is text for the console.
                 self._display.say(text, event.get("end", "\n"))
-            case {"steps": steps, "losses": losses}:
-                self._begin(steps, losses)
-            case {"at_step": step}:
+            case {"steps": steps, "losses": losses}:  # A training begins, or resumes.
+                self._begin_training(steps, losses)
+            case {"at_step": step}:  # The ranks have finished this step. Its figures may come later.
                 self._step = step
-                self._recovered()
-            case {"row": row}:
+                self._note_recovery()
+            case {"row": row}:  # These are the figures of a step or of an evaluation.
                 self._display.row(row)
                 if "loss" in row:
                     self.results["metrics"].setdefault("losses", []).append(row["loss"])
@@ -52,19 +76,20 @@ class Report:
             case {"table": name, "columns": columns, "rows": rows} if self._wandb:
                 self._wandb.log_table(name, columns, redacted(rows))
             case {"file": path}:
-                self._files.append(Path(path))
-            case {"results": parts}:
-                for key, part in parts.items():
-                    self.results.setdefault(key, {}).update(part)
-            case {"status": status, "reason": reason}:
+                self._artifact_files.append(Path(path))
+            case {"results": sections}:  # These are additions to results.json, such as {"metrics": {...}}.
+                for section, values in sections.items():
+                    self.results.setdefault(section, {}).update(values)
+            case {"status": status, "reason": reason}:  # A rank has failed.
                 self.fail(status, reason)
 
     def fail(self, status: str, reason: str) -> None:
-        """The first failure is the cause; those of the other ranks follow from it."""
+        """Records a failure, unless there already is one. The first is the cause, and the others follow from it."""
         if self.results["status"] == "ok":
             self.results.update(status=status, reason=reason)
 
     def restarting(self) -> None:
+        """Moves the present failure to the list under "failures", because the ranks are about to be restarted."""
         reason = self.results.pop("reason", "A rank exited.")
         self.results["status"] = "ok"
         failures = self.results.setdefault("failures", [])
@@ -74,50 +99,68 @@ class Report:
         self._display.say(f"{reason}\nRestart {len(failures)} of {self.results['config']['max_restarts']}.")
 
     def close(self) -> dict[str, Any]:
-        results, metrics = self.results, self.results["metrics"]
+        """Writes results.json, prints the outcome, finishes the W&B run, and returns the results."""
+        results = self.results
+        metrics = results["metrics"]
         self._display.stop()
-        if failures := results.get("failures"):
+        failures = results.get("failures")
+        if failures:
             metrics["restarts"] = len(failures)
-            metrics |= {key: sum(each[key] or 0 for each in failures) for key in ("lost_steps", "recovery_s")}
+            metrics["lost_steps"] = sum(failure["lost_steps"] for failure in failures)
+            metrics["recovery_s"] = sum(failure["recovery_s"] or 0 for failure in failures)
         if not math.isfinite(metrics.get("val_loss") or 0):
             self.fail("failed", "The validation loss is not finite. Check the weights, or use a wider precision.")
-        files = []
-        try:
-            files.append(write_results(results, self.folder))
-        except OSError as error:
-            problem = f"results.json cannot be written in {self.folder}: {error.strerror}."
-            if results["status"] != "ok":
-                results["reason"] += f"\n{problem}"
-            self.fail("failed", problem)
+
+        results_file = self._write_results()
         ok = results["status"] == "ok"
         if not ok:
             print(f"optforge: {redacted(results['reason'])}", file=sys.stderr, flush=True)
-        elif not self.origin.sweep:
-            if results["config"]["task"] not in ("estimate", "plan", "inspect"):  # they print reports of their own
+        elif not self.origin.sweep:  # A sweep ends with one table of all its jobs.
+            if results["config"]["task"] not in _TASKS_WITH_THEIR_OWN_REPORT:
                 self._display.table(metrics)
-            self._display.say(f"Results: {files[0]}")
+            self._display.say(f"Results: {results_file}")
+
         if self._wandb:
             summary = {key: value for key, value in metrics.items() if key != "losses"}
             summary |= {key: results[key] for key in ("status", "reason", "applied") if key in results}
-            self._wandb.finish(summary, ok, files + self._files, quiet=bool(self.origin.sweep))
+            files = [results_file, *self._artifact_files] if results_file else self._artifact_files
+            self._wandb.finish(summary, ok, files, quiet=bool(self.origin.sweep))
         return results
 
-    def _name(self) -> str:
-        choices = self.results["config"]["choices"]
-        chosen = [f"{key}={choices[key]}" for key, usual in DEFAULT_OPTIONS.items() if choices.get(key, usual) != usual]
-        swept = [text for text in self.origin.swept if not text.startswith("model=")]
-        return " ".join(dict.fromkeys([choices.get("model", "model"), *swept, *chosen]))
+    def _write_results(self) -> Path | None:
+        """Returns the path of results.json. If it cannot be written, that is a failure of the job."""
+        try:
+            return write_results(self.results, self.folder)
+        except OSError as error:
+            problem = f"results.json cannot be written in {self.folder}: {error.strerror}."
+            if self.results["status"] == "ok":
+                self.fail("failed", problem)
+            else:
+                self.results["reason"] += f"\n{problem}"
+            return None
 
-    def _begin(self, steps: int, losses: list[float]) -> None:
-        """`losses` are those of the steps that a checkpoint holds."""
+    def _run_name(self) -> str:
+        """Returns a name for the W&B run, such as "gpt2 precision=bf16": the model, and what sets the job apart."""
+        choices = self.results["config"]["choices"]
+        words = [choices.get("model", "model")]
+        words += [override for override in self.origin.swept if not override.startswith("model=")]
+        for group, default in DEFAULT_OPTIONS.items():
+            if choices.get(group, default) != default:
+                words.append(f"{group}={choices[group]}")
+        return " ".join(dict.fromkeys(words))
+
+    def _begin_training(self, steps: int, resumed_losses: list[float]) -> None:
+        """`resumed_losses` has the loss of each step that the checkpoint holds, and is empty for a new training."""
+        resumed_steps = len(resumed_losses)
         if self._failed_at is not None:
-            self.results["failures"][-1]["lost_steps"] = max(0, self._step - len(losses))
-        self.results["metrics"]["losses"], self._step = list(losses), len(losses)
-        if len(losses) == steps:
-            self._recovered()
+            self.results["failures"][-1]["lost_steps"] = max(0, self._step - resumed_steps)
+        self.results["metrics"]["losses"] = list(resumed_losses)
+        self._step = resumed_steps
+        if resumed_steps == steps:
+            self._note_recovery()  # No further step will come to mark it.
         self._display.start(steps)
 
-    def _recovered(self) -> None:
+    def _note_recovery(self) -> None:
         if self._failed_at is not None:
             self.results["failures"][-1]["recovery_s"] = time.monotonic() - self._failed_at
             self._failed_at = None

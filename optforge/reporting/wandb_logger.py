@@ -1,6 +1,8 @@
-"""One W&B run. A failure of W&B is reported and never ends the training."""
+"""One Weights & Biases run. A failure of W&B is reported, and never ends the training.
 
-import functools
+W&B never waits for a login here. Without an API key, or if the server cannot be reached, the run is logged offline.
+"""
+
 import netrc
 import os
 import shlex
@@ -16,14 +18,27 @@ from optforge.recipe.job import LoggerSettings
 from optforge.reporting.secrets import redacted
 
 _LOCAL_MODES = ("offline", "dryrun", "disabled")
-_LIMITS_S = {"init_timeout": 30.0, "finish_timeout": 120.0}  # unless the user has set them; W&B's are 90 and none
+# These hold unless the user has set them. W&B's own are 90 seconds to start, and no limit to finish.
+_LIMITS_S = {"init_timeout": 30.0, "finish_timeout": 120.0}
 
 
 def log_row(run: Any, row: Mapping[str, Any]) -> None:
+    """Logs a row of figures to a W&B `run`, at the step that the row has under "step"."""
     run.log({name: value for name, value in row.items() if name != "step"}, step=row["step"])
 
 
 class WandbLogger:
+    """A W&B run that starts when this object is made. After any failure of W&B, its methods do nothing.
+
+    Args:
+        settings: The job's `logger` group.
+        config: The config that W&B shows for the run.
+        folder: Where W&B keeps its files.
+        name: The run's name, unless `settings` has one.
+        group: The name of the sweep that the run is part of.
+        job_type: The job's task.
+    """
+
     def __init__(
         self,
         settings: LoggerSettings,
@@ -35,21 +50,22 @@ class WandbLogger:
     ) -> None:
         self._run: Any = None
         self._last_step = 0
-        if settings.name:  # the runs of a group still have to be told apart
+        if settings.name:
+            # The runs of a sweep all have the user's name, and still have to be told apart.
             name = f"{settings.name} {name}" if group else settings.name
         with self._guarded():
             import wandb
 
             self._wandb = wandb
-            # What `wandb offline`, `wandb login` and `wandb init` have stored, and the WANDB_ variables.
-            stored = wandb.setup().settings if settings.mode != "disabled" else wandb.Settings()
-            self._mode = _mode(settings.mode or os.environ.get("WANDB_MODE"), stored)
+            # This has what `wandb offline`, `wandb login` and `wandb init` have stored, and the WANDB_ variables.
+            stored = wandb.Settings() if settings.mode == "disabled" else wandb.setup().settings
+            self._mode = _choose_mode(settings.mode or os.environ.get("WANDB_MODE"), stored)
+            project = settings.project
+            if project == LoggerSettings.project and stored.project:
+                project = stored.project  # It comes before optforge's default.
             limits = {key: limit for key, limit in _LIMITS_S.items() if key not in stored.model_fields_set}
-            start = functools.partial(
-                wandb.init,
-                project=settings.project
-                if settings.project != LoggerSettings.project
-                else stored.project or settings.project,
+            self._start(
+                project=project,
                 entity=settings.entity,
                 name=redacted(name),
                 group=group,
@@ -57,46 +73,39 @@ class WandbLogger:
                 tags=redacted(settings.tags) or None,
                 config=redacted(dict(config)),
                 dir=folder,
-                reinit="create_new",
+                reinit="create_new",  # Otherwise a second run in one process would be the first one again.
                 settings=wandb.Settings(
                     silent=True,
                     console="off",
                     x_save_requirements=False,
-                    x_disable_meta=redacted(sys.argv) != sys.argv,  # its metadata has the command line in it
+                    x_disable_meta=redacted(sys.argv) != sys.argv,  # W&B's metadata has the command line in it.
                     finish_timeout_raises=True,
                     **limits,
                 ),
             )
-            try:
-                self._run = start(mode=self._mode)
-            except (wandb.Error, TimeoutError) as error:
-                if self._mode in _LOCAL_MODES:
-                    raise
-                _tell(f"W&B could not start online, so this run is logged offline: {first_line(error)}")
-                self._mode = "offline"
-                self._run = start(mode="offline")
 
     def log(self, row: Mapping[str, Any]) -> None:
-        """W&B takes no step twice, so those that a restart repeats keep their first row."""
-        if self._run is not None and row["step"] >= self._last_step:
-            self._last_step = row["step"]
-            with self._guarded():
-                log_row(self._run, row)
+        """Logs a row of figures. W&B cannot go back, so the steps that a restart repeats keep their first rows."""
+        if self._run is None or row["step"] < self._last_step:
+            return
+        self._last_step = row["step"]
+        with self._guarded():
+            log_row(self._run, row)
 
     def log_pictures(self, pictures: Mapping[str, Path]) -> None:
-        if self._run is not None:
-            with self._guarded():
-                self._run.log({name: self._wandb.Image(str(path)) for name, path in pictures.items()}, commit=False)
-
-    def log_comparison(self, columns: list[str], rows: list[list[Any]], pictures: Mapping[str, Path]) -> None:
-        self.log_table("comparison", columns, rows)
-        self.log_pictures(pictures)
+        """Logs image files, by name, at the current step."""
+        if self._run is None:
+            return
+        with self._guarded():
+            self._run.log({name: self._wandb.Image(str(path)) for name, path in pictures.items()}, commit=False)
 
     def log_table(self, name: str, columns: list[str], rows: list[list[Any]]) -> None:
-        if self._run is not None:
-            with self._guarded():
-                table = self._wandb.Table(columns=columns, data=rows, allow_mixed_types=True)
-                self._run.log({name: table}, commit=False)
+        """Logs a table at the current step."""
+        if self._run is None:
+            return
+        with self._guarded():
+            table = self._wandb.Table(columns=columns, data=rows, allow_mixed_types=True)
+            self._run.log({name: table}, commit=False)
 
     def finish(
         self,
@@ -106,48 +115,73 @@ class WandbLogger:
         sync: str | None = None,
         quiet: bool = False,
     ) -> None:
-        """`files` become the run's artifact. `sync` is what to upload, if that is more than this run."""
-        if (run := self._run) is None:
+        """Ends the run, and prints its address or the command that uploads it.
+
+        Args:
+            summary: The run's final figures.
+            ok: Whether the job succeeded.
+            files: Files to store as the run's artifact.
+            sync: What that command should upload, if that is more than this run.
+            quiet: Whether to leave that command out, as the jobs of a sweep do.
+        """
+        run = self._run
+        if run is None:
             return
         with self._guarded():
-            run.log({}, commit=True)  # or the last row would overwrite the summary
+            run.log({}, commit=True)  # A last row that was still open would overwrite the summary.
             run.summary.update(redacted(dict(summary)))
             if files:
                 artifact = self._wandb.Artifact(f"results-{run.id}", type="results")
                 for file in files:
                     artifact.add_file(str(file), policy="immutable", skip_cache=True)
                 run.log_artifact(artifact)
-            folder, url = Path(run.dir).parent, None if self._mode in _LOCAL_MODES else run.url
+
+            run_folder = shlex.quote(str(Path(run.dir).parent))
+            url = None if self._mode in _LOCAL_MODES else run.url
             try:
                 run.finish(exit_code=0 if ok else 1)
             except TimeoutError:
-                _tell(f"W&B did not finish uploading. To upload the rest: wandb sync {shlex.quote(str(folder))}")
+                _warn(f"W&B did not finish uploading. To upload the rest: wandb sync {run_folder}")
             if url:
                 print(f"W&B run: {url}", flush=True)
             elif self._mode != "disabled" and not quiet:
-                print(f"W&B ran offline. To upload it: wandb sync {sync or shlex.quote(str(folder))}", flush=True)
+                print(f"W&B ran offline. To upload it: wandb sync {sync or run_folder}", flush=True)
         self._run = None
+
+    def _start(self, **arguments: Any) -> None:
+        """Calls `wandb.init`, and falls back to an offline run if an online one cannot start."""
+        try:
+            self._run = self._wandb.init(mode=self._mode, **arguments)
+        except (self._wandb.Error, TimeoutError) as error:
+            if self._mode in _LOCAL_MODES:
+                raise
+            _warn(f"W&B could not start online, so this run is logged offline: {first_line(error)}")
+            self._mode = "offline"
+            self._run = self._wandb.init(mode="offline", **arguments)
 
     @contextmanager
     def _guarded(self) -> Iterator[None]:
+        """Turns any error of W&B into a warning, and gives up the run."""
         try:
             yield
         except Exception as error:
-            _tell(f"W&B failed, and the job goes on without it: {first_line(error)}")
+            _warn(f"W&B failed, and the job goes on without it: {first_line(error)}")
             self._run = None
 
 
-def _mode(asked: str | None, stored: Any) -> str:
+def _choose_mode(asked: str | None, stored: Any) -> str:
+    """Returns the mode that was asked for or stored, but "offline" if that mode needs an API key and there is none."""
     mode = asked or stored.mode
     if mode in _LOCAL_MODES or _has_api_key(stored):
         return mode
-    if asked or "mode" in stored.model_fields_set:
-        _tell("W&B has no API key, so this run is logged offline. Run `wandb login` to log online.")
+    is_users_choice = asked or "mode" in stored.model_fields_set
+    if is_users_choice:
+        _warn("W&B has no API key, so this run is logged offline. Run `wandb login` to log online.")
     return "offline"
 
 
 def _has_api_key(stored: Any) -> bool:
-    """Without one, W&B would ask for it on the terminal."""
+    """Returns whether W&B will find a key. Without one it would ask on the terminal, and the job would wait."""
     if stored.api_key or os.environ.get("WANDB_API_KEY") or stored.identity_token_file:
         return True
     try:
@@ -157,5 +191,5 @@ def _has_api_key(stored: Any) -> bool:
         return False
 
 
-def _tell(message: str) -> None:
+def _warn(message: str) -> None:
     print(redacted(message), file=sys.stderr, flush=True)
