@@ -19,7 +19,7 @@ from omegaconf import OmegaConf
 
 from optforge.recipe.loading import JOB_GROUPS, compose_config, group_options
 
-_GROUPS_BESIDE_THE_RECIPE = ("model", "data", "optimizer", "schedule", "logger")
+_GROUPS_BESIDE_THE_RECIPE = ("model", "data", "method", "optimizer", "schedule", "logger")
 
 
 def write_config(config: Mapping[str, Any], overrides: Sequence[str], path: Path) -> Path:

@@ -22,7 +22,7 @@ from optforge.recipe.recipe import GROUPS, Recipe
 from optforge.recipe.schema import option_error
 
 # The config groups of a command-line job: the recipe's, and those that say what is trained and where.
-JOB_GROUPS = (*GROUPS, "model", "data", "optimizer", "schedule", "logger", "hardware", "sweep")
+JOB_GROUPS = (*GROUPS, "model", "data", "method", "optimizer", "schedule", "logger", "hardware", "sweep")
 
 
 class _Plugin(NamedTuple):

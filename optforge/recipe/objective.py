@@ -7,7 +7,7 @@ from typing import Any
 from optforge.errors import RecipeError, suggest
 
 # task=bench reports these for each batch size, and an objective names one of them: `train_tokens_per_s.12`.
-_BY_BATCH = ("train_tokens_per_s", "decode_tokens_per_s")
+_BY_BATCH = ("train_tokens_per_s", "train_real_tokens_per_s", "decode_tokens_per_s")
 _MAXIMISED = ("tokens_per_s", "real_tokens_per_s", "samples_per_s", "mfu", "val_accuracy", *_BY_BATCH)
 _MINIMISED = (
     "step_time_ms",
