@@ -1,4 +1,8 @@
-"""The command line."""
+"""The command line, `python -m optforge`.
+
+It checks the arguments, lets Hydra compose one job or each job of a sweep, and hands every job to `run_job`. All that
+is printed or stored on the way has its secrets masked.
+"""
 
 import os
 import sys
@@ -7,6 +11,7 @@ from pathlib import Path
 from typing import Any, cast
 
 import hydra
+from hydra.conf import HydraConf
 from hydra.core.hydra_config import HydraConfig
 from hydra.errors import CompactHydraException
 from omegaconf import DictConfig, OmegaConf
@@ -20,61 +25,119 @@ from optforge.recipe.objective import direction, objective_of
 from optforge.reporting.results import Origin
 from optforge.reporting.secrets import hiding, redact_yaml, redacted
 
+# Every other status exits with 1.
 _EXIT_CODES = {"ok": 0, "refused": 2, "interrupted": 130}
 
 
 def main() -> None:
+    """Runs the command in `sys.argv`, and exits with the code of its status."""
     with hiding(sys.argv[1:]):
         try:
             _main()
-        except OSError as error:  # of a sweep's comparison
-            _tell(error)
+        except OSError as error:  # A sweep's comparison could not be written. A job reports such an error itself.
+            _print_error(error)
             sys.exit(1)
 
 
 def _main() -> None:
-    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler, which measures memory, would announce itself
-    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # and would remark on blocks that are older than it
-    os.environ["HYDRA_FULL_ERROR"] = "1"  # so that Hydra raises, and prints no secret in a traceback of its own
+    # The profiler, which measures memory on a CPU, would announce itself, and remark on blocks that are older than it.
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
+    # With this Hydra raises its errors. Otherwise it would print a traceback itself, with any secrets in it.
+    os.environ["HYDRA_FULL_ERROR"] = "1"
     OmegaConf.register_new_resolver("optforge.direction", direction, replace=True)
+
     try:
         arguments = read_arguments(sys.argv[1:])
     except RecipeError as error:
         if os.environ.get("LOCAL_RANK", "0") != "0":
-            return  # the first rank says it, and torchrun would stop that one if this one failed sooner
-        print(f"optforge: {redacted(str(error))}", file=sys.stderr)
+            return  # The first rank prints the error. If this one failed sooner, torchrun would stop it before that.
+        _print_error(error)
         sys.exit(_EXIT_CODES["refused"])
     except KeyboardInterrupt:
         sys.exit(_EXIT_CODES["interrupted"])
+
+    status = _run_with_hydra(arguments)
+    if arguments.sweep:
+        cut_short = status if status in ("interrupted", "abandoned") else None
+        status = arguments.sweep.finish(cut_short)
+    sys.exit(_EXIT_CODES.get(status, 1))
+
+
+def _run_with_hydra(arguments: Arguments) -> str:
+    """Lets Hydra run the jobs. Returns the last one's status, or "abandoned" if Hydra or a plugin gave up."""
     sys.argv[1:] = arguments.for_hydra
     status = "ok"
 
     @hydra.main(config_path="pkg://optforge.conf", config_name="config", version_base="1.3")
     def job(cfg: DictConfig) -> float | None:
         nonlocal status
-        results = _run(cfg, arguments)
+        results = _run_one_job(cfg, arguments)
         status = results["status"]
         if status == "interrupted":
-            raise KeyboardInterrupt
-        return objective_of(results, arguments.sweep.objective) if arguments.sweep else None
+            raise KeyboardInterrupt  # Otherwise a sweep would go on with its next job.
+        if arguments.sweep:
+            return objective_of(results, arguments.sweep.objective)  # A sweeper such as Optuna's optimizes this.
+        return None
 
     try:
         job()
     except KeyboardInterrupt:
-        status = "interrupted"
-    except SystemExit as leaving:  # Hydra has printed why
-        if not (arguments.sweep and leaving.code):
-            raise
-        status = "abandoned"
+        return "interrupted"
+    except SystemExit as exit_request:
+        if arguments.sweep and exit_request.code:
+            return "abandoned"  # Hydra has printed why. The jobs that did run are still compared.
+        raise
     except Exception as error:
-        _tell(error)
-        status = "abandoned"
-    if arguments.sweep:
-        status = arguments.sweep.finish(status if status in ("interrupted", "abandoned") else None)
-    sys.exit(_EXIT_CODES.get(status, 1))
+        _print_error(error)
+        return "abandoned"
+    return status
 
 
-def _tell(error: Exception) -> None:
+def _run_one_job(cfg: DictConfig, arguments: Arguments) -> dict[str, Any]:
+    """Runs the job that Hydra has composed. Under a launcher such as submitit, this is called in another process."""
+    hydra_config = HydraConfig.get()
+    sweep = arguments.sweep
+    config = cast(dict[str, Any], OmegaConf.to_container(cfg, resolve=True))
+    config["choices"] = {
+        group: option
+        for group, option in hydra_config.runtime.choices.items()
+        if not group.startswith(("hydra/", "sweep"))
+    }
+    origin = _origin(hydra_config, arguments)
+    if sweep and "submitit" in hydra_config.launcher["_target_"]:
+        join_slurm_tasks()
+
+    folder = Path(hydra_config.runtime.output_dir)
+    # The unresolved config shows which environment variables the job reads, and their values may be secrets.
+    unresolved = cast(dict[str, Any], OmegaConf.to_container(cfg))
+    with hiding(config, unresolved):
+        if sweep and config.get("task") == "train":
+            save_dir = OmegaConf.select(cfg, "save.dir")
+            if save_dir:
+                config["save"]["dir"] = own_save_dir(str(save_dir), str(unresolved["save"]["dir"]), origin.swept)
+
+        # Hydra has already stored the config and the command line.
+        if hydra_config.output_subdir:
+            for file in list((folder / hydra_config.output_subdir).glob("*.yaml")):
+                redact_yaml(file)
+        if sweep:
+            redact_yaml(sweep.folder / "multirun.yaml")
+
+        return run_job(config, folder, origin, expects_zero=sweep is not None and sweep.has_zero)
+
+
+def _origin(hydra_config: HydraConf, arguments: Arguments) -> Origin:
+    """Returns the arguments that run this job again on its own, and its place in the sweep."""
+    sweep = arguments.sweep
+    if sweep is None:
+        return Origin([*arguments.config_flags, *hydra_config.overrides.task])
+    overrides = [text for text in hydra_config.overrides.task if not text.startswith("sweep=")]
+    swept = [text for text in overrides if text.partition("=")[0].lstrip("+") in sweep.keys]
+    return Origin([*arguments.config_flags, *overrides], sweep.name, int(hydra_config.job.num), swept)
+
+
+def _print_error(error: Exception) -> None:
     if isinstance(error, OSError):
         text = file_problem(error, "its output folder")
     elif isinstance(error, RecipeError | CompactHydraException):
@@ -82,27 +145,3 @@ def _tell(error: Exception) -> None:
     else:
         text = "".join(traceback.format_exception(error))
     print(f"optforge: {redacted(text)}", file=sys.stderr)
-
-
-def _run(cfg: DictConfig, arguments: Arguments) -> dict[str, Any]:
-    """Under a launcher such as submitit, this runs in another process."""
-    settings, sweep = HydraConfig.get(), arguments.sweep
-    config = cast(dict[str, Any], OmegaConf.to_container(cfg, resolve=True))
-    choices = settings.runtime.choices.items()
-    config["choices"] = {group: name for group, name in choices if not group.startswith(("hydra/", "sweep"))}
-    overrides = [text for text in settings.overrides.task if not (sweep and text.startswith("sweep="))]
-    origin = Origin([*arguments.config_flags, *overrides])
-    if sweep:
-        swept = [text for text in overrides if text.partition("=")[0].lstrip("+") in sweep.keys]
-        origin = Origin(origin.arguments, sweep.name, int(settings.job.num), swept)
-        if "submitit" in settings.launcher["_target_"]:
-            join_slurm_tasks()
-    folder = Path(settings.runtime.output_dir)
-    unresolved = cast(dict[str, Any], OmegaConf.to_container(cfg))  # it says which variables the job reads
-    with hiding(config, unresolved):
-        if sweep and config.get("task") == "train" and (save_dir := OmegaConf.select(cfg, "save.dir")):
-            config["save"]["dir"] = own_save_dir(str(save_dir), str(unresolved["save"]["dir"]), origin.swept)
-        own = (folder / settings.output_subdir).glob("*.yaml") if settings.output_subdir else ()
-        for file in (*own, *([sweep.folder / "multirun.yaml"] if sweep else [])):
-            redact_yaml(file)
-        return run_job(config, folder, origin, bool(sweep and sweep.has_zero))

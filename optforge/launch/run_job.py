@@ -1,4 +1,15 @@
-"""Runs one job from its config to its results.json. torch is imported only once the config has passed."""
+"""Runs one job, from its config to its results.json.
+
+One process leads the job: it checks the config, owns the `Report`, and writes the results. The ranks run in one of
+three ways:
+
+- In this process, for a job of one rank, and for a task that only predicts.
+- In child processes that this one starts and supervises. That is so for several ranks, for the jobs of a sweep, and for
+  a job with a time limit or restarts.
+- In processes that torchrun has started. Then rank 0 leads, and the others follow it.
+
+torch is imported only inside functions, once the config has passed, so that a mistake is reported at once.
+"""
 
 import os
 import signal
@@ -13,7 +24,7 @@ from optforge.recipe.job import Job, LoggerSettings, check_job_ranks
 from optforge.recipe.limits import check_local_ranks
 from optforge.recipe.recipe import check_hardware
 from optforge.recipe.schema import parse
-from optforge.reporting.events import EventFile
+from optforge.reporting.events import Event, EventFile
 from optforge.reporting.report import Report
 from optforge.reporting.results import Origin
 from optforge.reporting.secrets import hiding
@@ -21,11 +32,19 @@ from optforge.tasks.compare import run_comparison
 
 
 def under_torchrun() -> bool:
+    """Returns whether this process is a rank that torchrun, or a launcher with the same variables, has started."""
     return "RANK" in os.environ and "WORLD_SIZE" in os.environ
 
 
 def run_job(config: dict[str, Any], folder: Path, origin: Origin, expects_zero: bool = False) -> dict[str, Any]:
-    """Returns the results. With `expects_zero`, DeepSpeed is imported once for this job and those after it."""
+    """Runs a job, and returns its results. A refusal or a failure is not raised, but is the results' "status".
+
+    Args:
+        config: The job's resolved config.
+        folder: Its output folder.
+        origin: How it was asked for.
+        expects_zero: Whether a later job of the sweep uses DeepSpeed, which the fork server then imports once for all.
+    """
     with hiding(config, origin.arguments):
         if under_torchrun() and os.environ["RANK"] != "0":
             return {"status": _follow(config, origin)}
@@ -33,37 +52,47 @@ def run_job(config: dict[str, Any], folder: Path, origin: Origin, expects_zero: 
 
 
 def _lead(report: Report, expects_zero: bool) -> dict[str, Any]:
-    config, origin, in_sweep = report.results["config"], report.origin, report.origin.sweep is not None
-    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with ExitStack() as closing:
-        closing.callback(signal.signal, signal.SIGTERM, before)
+    config = report.results["config"]
+    in_sweep = report.origin.sweep is not None
+    with ExitStack() as cleanup:
+        # SIGTERM raises KeyboardInterrupt, as Ctrl-C does, so that the results are still written.
+        previous_handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
+        cleanup.callback(signal.signal, signal.SIGTERM, previous_handler)
         try:
-            claim_save_dir(config, closing)
-            job, taken = settled_job(config, origin.arguments, in_sweep)
+            claim_save_dir(config, cleanup)
+            job, taken_keys = settled_job(config, report.origin.arguments, in_sweep)
             report.results["config"] = dict(job.config)
-            if taken:
-                report.handle({"say": f"Taken from the checkpoint: {', '.join(taken)}"})
+            if taken_keys:
+                report.handle({"say": f"Taken from the checkpoint: {', '.join(taken_keys)}"})
             if job.task == "compare":
                 run_comparison(job, report.folder, report.results)
                 return report.results
-            _execute(job, _ranks(job), report, in_sweep, expects_zero)
+
+            ranks = _count_ranks(job)
+            needs_supervisor = ranks > 1 or in_sweep or job.timeout_s or job.max_restarts
+            if under_torchrun() or job.predicts or not needs_supervisor:
+                _run_in_this_process(job, report)
+            else:
+                _run_in_child_processes(job, ranks, report, expects_zero)
         except RecipeError as error:
             report.fail("refused", str(error))
-            if in_sweep:  # so that the sweep's group shows every job
+            if in_sweep:
+                # A refused job gets a W&B run too, so that the sweep's group shows every job.
                 with suppress(RecipeError):
                     report.open(parse(LoggerSettings, config["logger"], "logger."))
         except OSError as error:
             report.fail("failed", file_problem(error, report.folder))
         except KeyboardInterrupt:
-            EventFile(report.folder).drain(report.handle)  # torchrun stops this rank when another has failed
+            # torchrun also stops this rank when another one has failed. That rank has then left the cause in the file.
+            EventFile(report.folder).drain(report.handle)
             report.fail("interrupted", "The job was interrupted.")
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)  # Nothing may interrupt the writing of the results.
         return report.close()
 
 
-def _ranks(job: Job) -> int:
-    starts_ranks = job.estimate.check or job.plan.measure if job.predicts else not under_torchrun()
-    if starts_ranks and job.task != "inspect":
+def _count_ranks(job: Job) -> int:
+    """Returns the number of processes that run the job, and refuses a job that this machine cannot run."""
+    if _starts_ranks(job):
         check_local_ranks(job)
 
     from optforge.runtime.devices import machine_of, pick_device
@@ -73,6 +102,7 @@ def _ranks(job: Job) -> int:
         if under_torchrun():
             raise RecipeError(f"task={job.task} is one process. Run it with python -m optforge and ranks=N.")
         return 1
+
     device = pick_device(job.device)
     check_hardware(job.recipe, machine_of(device))
     if under_torchrun():
@@ -85,72 +115,95 @@ def _ranks(job: Job) -> int:
                 "restart with torchrun --max-restarts=N and save.dir=DIR save.every=N resume=auto."
             )
     elif job.ranks == "auto":
-        ranks = 1 if ":" in job.device else default_ranks(job.recipe, device)
+        names_one_gpu = ":" in job.device
+        ranks = 1 if names_one_gpu else default_ranks(job.recipe, device)
     else:
         ranks = job.ranks
         if device.type == "cuda" and ranks > 1:
-            pick_device(f"cuda:{ranks - 1}")
+            pick_device(f"cuda:{ranks - 1}")  # It refuses more ranks than there are GPUs.
     check_job_ranks(job, ranks)
     return ranks
 
 
-def _execute(job: Job, ranks: int, report: Report, in_sweep: bool, expects_zero: bool) -> None:
+def _starts_ranks(job: Job) -> bool:
+    """Returns whether this process will start the job's ranks on this machine."""
+    if job.task == "inspect":
+        return False
+    if job.predicts:
+        return bool(job.estimate.check or job.plan.measure)  # These run real steps beside their predictions.
+    return not under_torchrun()
+
+
+def _run_in_this_process(job: Job, report: Report) -> None:
+    from optforge.launch.run_rank import run_rank
+
+    if under_torchrun():
+        _broadcast_folder(job, report.folder)
+    logger = LoggerSettings("none") if job.task == "inspect" else job.logger
+    report.open(logger, job.log_every)
+    events_of_other_ranks = EventFile(report.folder)
+
+    def handle(event: Event) -> None:
+        if "status" in event:
+            # This rank has failed. If another one failed first, that is the cause to report.
+            events_of_other_ranks.drain(report.handle)
+        report.handle(event)
+
+    run_rank(job, report.folder, handle, report.origin.arguments, report.results["config"])
+
+
+def _run_in_child_processes(job: Job, ranks: int, report: Report, expects_zero: bool) -> None:
     import torch
 
-    from optforge.launch.run_rank import run_launched, run_rank
+    from optforge.launch.run_rank import run_launched
     from optforge.launch.supervisor import JobSupervisor
     from optforge.runtime.launcher import RankDiedError, launch, start_server
 
-    folder, events = report.folder, EventFile(report.folder)
-    if under_torchrun() or job.predicts or not (ranks > 1 or in_sweep or job.timeout_s or job.max_restarts):
-        if under_torchrun():
-            _share_folder(job, folder)
-        report.open(LoggerSettings("none") if job.task == "inspect" else job.logger, job.log_every)
-
-        def handle(event: dict[str, Any]) -> None:
-            if "status" in event:  # another rank may have failed first
-                events.drain(report.handle)
-            report.handle(event)
-
-        run_rank(job, folder, handle, report.origin.arguments, report.results["config"])
-        return
-    shared = [f"optforge.tasks.{job.task}", "optforge.launch.run_rank"]
+    preloaded = [f"optforge.tasks.{job.task}", "optforge.launch.run_rank"]
     # Beside a GPU, importing DeepSpeed may start CUDA, which a forked process cannot use.
     if (expects_zero or job.recipe.sharding.zero_stage) and not torch.cuda.is_available():
-        shared.append("optforge.parallel.data.zero.preload")
-    start_server(shared)
+        preloaded.append("optforge.parallel.data.zero.preload")
+    start_server(preloaded)  # The server imports while W&B starts.
     report.open(job.logger, job.log_every)
+
+    events = EventFile(report.folder)
     supervisor = JobSupervisor(job, report, events)
     try:
         with events.followed(supervisor.handle):
-            launch(ranks, run_launched, job, folder, report.origin.arguments, supervisor=supervisor)
+            launch(ranks, run_launched, job, report.folder, report.origin.arguments, supervisor=supervisor)
     except RankDiedError as error:
         report.fail("failed", str(error))
-    except RuntimeError as error:  # a rank could not even write down why it failed
+    except RuntimeError as error:
+        # A rank could not even report why it failed. The first line names the rank, and the last has the exception.
         lines = str(error).strip().splitlines()
         report.fail("failed", " ".join(dict.fromkeys([lines[0], lines[-1]])))
     except KeyboardInterrupt:
-        if report.results["status"] == "failed" and not supervisor.would_recur:  # a rank only lost its stopped peer
+        if report.results["status"] == "failed" and not supervisor.would_recur:
+            # A rank has only lost a peer that stopped sooner, so the job counts as interrupted and not as failed.
             report.results["status"] = "ok"
         raise
 
 
 def _follow(config: dict[str, Any], origin: Origin) -> str:
-    """A rank of torchrun other than the first, which reports for all."""
+    """Runs a rank of torchrun other than the first, and returns its status. The first rank reports for all."""
     try:
         job, _ = settled_job(config, origin.arguments, origin.sweep is not None)
-        _ranks(job)
+        _count_ranks(job)
     except RecipeError:
-        return "ok"  # the first rank is refusing the same job, and torchrun would stop it if this one failed sooner
+        # The first rank is refusing the same job. If this one failed sooner, torchrun would stop it before it said why.
+        return "ok"
     if job.task == "compare":
         return "ok"
+
     from optforge.launch.run_rank import run_rank
 
-    folder = _share_folder(job, None)
-    return "ok" if run_rank(job, folder, EventFile(folder).emit) else "failed"
+    folder = _broadcast_folder(job, None)
+    succeeded = run_rank(job, folder, EventFile(folder).emit)
+    return "ok" if succeeded else "failed"
 
 
-def _share_folder(job: Job, folder: Path | None) -> Path:
+def _broadcast_folder(job: Job, folder: Path | None) -> Path:
+    """Returns the first rank's output folder on every rank of torchrun. The others pass None."""
     from optforge.runtime.devices import pick_device
     from optforge.runtime.world import World
 

@@ -1,13 +1,14 @@
-"""What one rank of a job runs, and how its failure is told."""
+"""What one rank of a job runs, and how it reports its warnings and its failure."""
 
 import logging
 import os
 import traceback
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 import torch
 
@@ -23,51 +24,81 @@ from optforge.runtime.world import World, launched_ranks, note_failure
 
 
 def run_launched(job: Job, folder: Path, arguments: Sequence[str]) -> None:
+    """Is the function of a rank that the job has started itself. If the task fails, it ends the process."""
     try:
         succeeded = run_rank(job, folder, EventFile(folder).emit, arguments)
-    except OSError:  # not even the log can be written, which the launcher says when it cannot write results.json
+    except OSError:
+        # Not even the log can be written. The leading process will say so, when it cannot write results.json.
         succeeded = False
     if not succeeded:
-        os._exit(1)  # without waiting for ranks that are inside a collective; the launcher ends them
+        # A normal exit would wait for the ranks that are inside a collective. The launcher ends those.
+        os._exit(1)
 
 
-def run_rank(job: Job, folder: Path, emit: Emit, arguments: Sequence[str] = (), config: Any = None) -> bool:
-    """Returns whether the task succeeded."""
+def run_rank(
+    job: Job, folder: Path, emit: Emit, arguments: Sequence[str] = (), config: dict[str, Any] | None = None
+) -> bool:
+    """Runs the job's task on this rank, and returns whether it succeeded.
+
+    An exception is not raised. Its traceback goes to this rank's log, rank<N>.log, and a short reason is emitted.
+
+    Args:
+        job: The checked job.
+        folder: The job's output folder.
+        emit: Sends an event to the job's `Report`. Any rank reports its failure, and only rank 0 anything else.
+        arguments: The job's command line.
+        config: The config that results.json will have, if the `Report` is in this process.
+    """
     rank = int(os.environ.get("RANK", 0)) if launched_ranks() > 1 else 0
-    path = folder / f"rank{rank}.log"
-    tell: Emit = emit if rank == 0 else lambda _: None
+    emit_from_first = emit if rank == 0 else _discard
+    log_path = folder / f"rank{rank}.log"
     folder.mkdir(parents=True, exist_ok=True)
-    with path.open("a", buffering=1, encoding="utf-8") as log, warnings.catch_warnings():
-
-        def show(message: Any, category: type, filename: str, lineno: int, *_: Any) -> None:
-            log.write(redacted(warnings.formatwarning(message, category, filename, lineno)))
-            if not issubclass(category, FutureWarning | DeprecationWarning):  # those are for the libraries' callers
-                tell({"say": f"Warning: {first_line(message)}"})
-
-        warnings.showwarning = show  # type: ignore[assignment]
-        logging.getLogger("hydra.utils").disabled = True
+    with log_path.open("a", buffering=1, encoding="utf-8") as log, _warnings_sent_to(log, emit_from_first):
+        logging.getLogger("hydra.utils").disabled = True  # It would log a failed `_target_`, which is reported below.
         try:
             world = World(pick_device(job.device), alone=job.predicts or runs_alone(job.recipe))
             log.write(f"Rank {world.rank} of {world.size}, process {os.getpid()}, on {world.device}\n")
-            context = Context(job, folder, world, tell, arguments, config)
+            context = Context(job, folder, world, emit_from_first, arguments, config)
             context.report(system={"device_name": device_name(world.device), "threads": torch.get_num_threads()})
             import_module(f"optforge.tasks.{job.task}").run_task(context)
         except Exception as error:
             log.write(redacted(traceback.format_exc()))
-            emit(_failure(error, rank, path))
+            emit(_failure_event(error, rank, log_path))
             if launched_ranks() > 1:
                 note_failure()
             return False
     return True
 
 
-def _failure(error: Exception, rank: int, log: Path) -> Event:
-    if isinstance(error, RecipeError):  # from a loader process it comes with a traceback in its text
+def _discard(event: Event) -> None:
+    pass
+
+
+@contextmanager
+def _warnings_sent_to(log: TextIO, emit: Emit) -> Iterator[None]:
+    """Writes each warning to the log in full, and sends its first line to the console."""
+
+    def show(message: Any, category: type[Warning], filename: str, lineno: int, *_: Any) -> None:
+        log.write(redacted(warnings.formatwarning(message, category, filename, lineno)))
+        # A deprecation is meant for whoever calls the library, and the job's user can do nothing about it.
+        if not issubclass(category, FutureWarning | DeprecationWarning):
+            emit({"say": f"Warning: {first_line(message)}"})
+
+    with warnings.catch_warnings():
+        warnings.showwarning = show  # type: ignore[assignment]
+        yield
+
+
+def _failure_event(error: Exception, rank: int, log_path: Path) -> Event:
+    """Returns the event for an exception. Its "would_recur" tells the supervisor that a restart would not help."""
+    if isinstance(error, RecipeError):
         status = "failed" if isinstance(error, TrainingStoppedError) else "refused"
-        return {"status": status, "reason": str(error).rpartition("RecipeError: ")[2].strip(), "would_recur": True}
+        # An error from a data loader's worker has that worker's traceback before its own message.
+        reason = str(error).rpartition("RecipeError: ")[2].strip()
+        return {"status": status, "reason": reason, "would_recur": True}
     if is_out_of_memory(error):
         fix = "Use micro_batch=auto, checkpointing=full, precision=bf16 or sharding=full; task=plan finds what fits."
         return {"status": "out_of_memory", "reason": f"Rank {rank} ran out of memory. {fix}", "would_recur": True}
     frame = traceback.extract_tb(error.__traceback__)[-1]
-    where = f"At {frame.filename}:{frame.lineno}. The full trace is in {log}"
+    where = f"At {frame.filename}:{frame.lineno}. The full trace is in {log_path}"
     return {"status": "failed", "reason": f"Rank {rank} raised {type(error).__name__}: {first_line(error)}\n{where}"}

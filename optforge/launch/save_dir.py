@@ -17,26 +17,36 @@ _LONGEST_NAME = 100
 
 
 def own_save_dir(save_dir: str, as_written: str, swept: Sequence[str]) -> str:
-    """For a job of a sweep. It is named by the swept values, so that the same job finds it again under resume=auto.
+    """Returns the checkpoint folder for one job of a sweep, such as "checkpoints/precision=bf16,seed=1".
 
-    A save.dir that already differs from job to job stays as it is.
+    The subfolder is named by the swept values, so that the same job finds it again under `resume=auto`. A save.dir that
+    already differs from job to job stays as it is.
+
+    Args:
+        save_dir: The resolved value of save.dir.
+        as_written: That value before its interpolations were resolved.
+        swept: The overrides that set this job apart in the sweep.
     """
-    keys = [text.lstrip("+").partition("=")[0] for text in swept]
-    references = re.findall(r"\$\{([^}]*)\}", as_written)
-    varies = any(each.startswith(("hydra", *keys)) for each in references)
-    if not swept or "save.dir" in keys or varies:
+    overrides = [text.lstrip("+") for text in swept]
+    keys = [text.partition("=")[0] for text in overrides]
+    interpolations = re.findall(r"\$\{([^}]*)\}", as_written)
+    already_differs = "save.dir" in keys or any(name.startswith(("hydra", *keys)) for name in interpolations)
+    if not swept or already_differs:
         return save_dir
-    text = ",".join(each.lstrip("+") for each in swept)
-    name = re.sub(r"[^A-Za-z0-9_.=,+-]", "_", redacted(text))[:_LONGEST_NAME]
-    if name != text:
-        name += f"-{zlib.crc32(text.encode(errors='replace')):08x}"
+
+    full_name = ",".join(overrides)
+    name = re.sub(r"[^A-Za-z0-9_.=,+-]", "_", redacted(full_name))[:_LONGEST_NAME]
+    if name != full_name:
+        # Two jobs may differ only in what was replaced or cut off, so a checksum of the full name keeps them apart.
+        name += f"-{zlib.crc32(full_name.encode(errors='replace')):08x}"
     return str(Path(save_dir, name))
 
 
-def claim_save_dir(config: dict[str, Any], closing: ExitStack) -> None:
-    """Refuses at once while another job's launcher has the folder. Waiting would end in adopting that job's weights.
+def claim_save_dir(config: dict[str, Any], cleanup: ExitStack) -> None:
+    """Locks a training's save.dir until `cleanup` ends, and refuses the job if another one holds that lock.
 
-    Whatever else is wrong with the folder is told by the ranks, which have a lock of their own on it.
+    It does not wait for the lock, because under `resume=auto` this job would then adopt the other one's weights. Any
+    other problem with the folder is left for the ranks to report, which have a lock of their own on it.
     """
     save = config.get("save")
     if config.get("task") != "train" or not isinstance(save, dict) or not save.get("dir"):
@@ -46,6 +56,6 @@ def claim_save_dir(config: dict[str, Any], closing: ExitStack) -> None:
         return
     with suppress(OSError):
         try:
-            closing.enter_context(FileLock(folder / ".job.lock", timeout=0))
+            cleanup.enter_context(FileLock(folder / ".job.lock", timeout=0))
         except Timeout:
             raise RecipeError(f"Another job is saving in {folder}. Give this one its own save.dir.") from None
