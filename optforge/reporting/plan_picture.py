@@ -20,7 +20,7 @@ class Point(NamedTuple):
         nbytes: The memory that its fullest rank needs.
         tokens_per_s: Its speed.
         fits: Whether that memory is within the limit.
-        label: Its number in the plan's list, or "" if the plan does not list it.
+        label: Its name in the legend, or "" if the plan does not list it.
         overrides: The overrides that give the recipe.
     """
 
