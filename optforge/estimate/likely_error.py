@@ -1,28 +1,59 @@
-"""How far estimates were from published runs of each kind. scripts/validate_estimates measures it."""
+"""How far estimates were from published runs of each kind, and what no such run has checked.
+
+scripts/validate_estimates measures the figures.
+"""
 
 from typing import NamedTuple
 
 from optforge.recipe.layout import Layout
 from optforge.recipe.recipe import Recipe
+from optforge.tracing.traced_step import TracedStep
 
 
 class LikelyError(NamedTuple):
-    """Mean relative errors."""
+    """The mean relative errors on one kind of run."""
 
-    runs: str
+    runs: str  # completes "published runs ..."
     time: float
     memory: float
+
+    def describe(self) -> str:
+        """Returns the note for the user."""
+        mean = f"{self.time:.0%} in time and {self.memory:.0%} in memory"
+        return f"Likely error: {mean}, the mean over published runs {self.runs}."
 
 
 _ONE_GPU = LikelyError("on one H100", 0.07, 0.01)
 _ADAPTERS = LikelyError("with LoRA or QLoRA", 0.09, 0.07)
 _SHARDED = LikelyError("that are sharded or compiled", 0.07, 0.05)
-_LAYOUTS = LikelyError("with tensor or context parallelism, or a pipeline", 0.23, 0.15)
+_MODEL_PARALLEL = LikelyError("with tensor or context parallelism, or a pipeline", 0.23, 0.15)
+
+_LAYER_FUSIONS = {"lora", "norm", "rotary", "gated_mlp"}
 
 
-def likely_error(recipe: Recipe, layout: Layout, is_mostly_frozen: bool) -> LikelyError:
+def likely_error(recipe: Recipe, layout: Layout, traced: TracedStep) -> LikelyError:
+    """Returns the errors on the published runs that are most like this step."""
     if layout.data_ranks < layout.ranks:
-        return _LAYOUTS
-    if is_mostly_frozen:
+        return _MODEL_PARALLEL
+    weights = traced.replay.weights.values()
+    frozen_bytes = sum(weight.nbytes for weight in weights if not weight.trainable)
+    trained_bytes = sum(weight.nbytes for weight in weights if weight.trainable)
+    if frozen_bytes > trained_bytes:
         return _ADAPTERS
-    return _SHARDED if layout.ranks > 1 or recipe.compile_mode.is_on else _ONE_GPU
+    if layout.ranks > 1 or recipe.compile_mode.is_on:
+        return _SHARDED
+    return _ONE_GPU
+
+
+def not_in_published_runs(recipe: Recipe, traced: TracedStep, has_real_lengths: bool) -> list[str]:
+    """Names the parts of this step that `likely_error` does not cover, beyond those that the options name."""
+    parts = []
+    if recipe.context_parallel > 1:
+        parts.append("context_parallel, whose published runs use a ring")
+    if not _LAYER_FUSIONS.isdisjoint(traced.fusions):
+        parts.append("the fused layers")
+    if "experts" in traced.fusions:
+        parts.append("grouped matmuls")
+    if has_real_lengths:
+        parts.append("records of differing lengths")
+    return parts

@@ -1,229 +1,311 @@
-"""Runs the ranks of a step through their micro-batches, in the order of the pipeline's schedule if there is one."""
+"""Plays one training step on simulated ranks, to learn its memory and its time.
+
+A trace holds one micro-batch on one rank. A `SimulatedRank` (see ranks/) plays a pass of that trace with the buffers
+and the collectives of its back end. This file decides which passes it plays, and in which order: every micro-batch, by
+the pipeline's schedule if there is one (see schedule.py), and then the update.
+
+A pipeline cuts the model into *chunks*, and gives one or more to each *stage*. All ranks of a stage do the same, so one
+is played for each. Without a pipeline there is a single stage, whose single chunk is the entire model.
+
+A step may have hundreds of micro-batches, and only as many are played as it takes to know the rest:
+
+- **Memory** is played until as many micro-batches are in flight as ever will be, and for one more, which runs while the
+  gradients of the first are held. Without a pipeline those are two.
+- **Time without a pipeline** is played for three. The first starts the gradients and the last reduces them, and all
+  between are alike. So a step of 10 takes the time of those three, plus 7 times that of the middle one.
+- **Time with a pipeline** is played once for each chunk. The schedule is then run on those durations alone, and the
+  time that the busiest stage does not fill is the *bubble*.
+"""
 
 import functools
 import itertools
 from collections import Counter
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from optforge.estimate.ranks.choice import simulated_rank_class
 from optforge.estimate.ranks.rank import SimulatedRank, Simulation, segment_cost
+from optforge.estimate.schedule import Action, ActionKind, actions_of, chunks_of, finish_times
+from optforge.estimate.stage_memory import StageMemory
 from optforge.parallel.pipeline.split import Split
 from optforge.recipe.layout import Layout
 from optforge.recipe.options.pipeline import Pipeline
 from optforge.tracing.cost_model import Cost, summed
 from optforge.tracing.memory_ledger import MemoryLedger
+from optforge.tracing.timelines import TimeSpent
+from optforge.tracing.trace import Role
 from optforge.tracing.traced_step import TracedStep
 
-_LONG_STEP_MS = 1000  # in which the head start of the host counts for nothing
-_MICRO_BATCHES_PLAYED = 3  # without a pipeline, further micro-batches repeat the second
+_MICRO_BATCHES_TIMED = 3
+_LONG_STEP_MS = 1000  # in a step this long, the head start of the host counts for nothing
+_MOST_IN_FLIGHT_PER_STAGE = 3  # no interleaved schedule has more micro-batches in flight than this times its stages
 
 
-class Action(NamedTuple):
-    kind: str  # "forward", "backward", or under zero_bubble "inputs" and then "weights"
-    chunk: int
-    micro_batch: int
+class StepTime(NamedTuple):
+    """How long a step takes, and what its busiest rank spends that on."""
+
+    total_ms: float
+    breakdown_ms: dict[str, float]  # by the fields of `TimeSpent`, and under a pipeline also "bubble"
+
+
+class _MemoryFloor(NamedTuple):
+    """Bytes that a stage certainly holds when it starts its first backward pass."""
+
+    resident: float  # the weights, the back end's buffers and the optimizer's state
+    activations: float  # at the size of the traced micro-batch
+    gradients: float  # only if an earlier micro-batch has left them
 
 
 @dataclass
 class SimulatedStep:
+    """One step of one recipe on one layout, ready to be played.
+
+    Attributes:
+        simulation: The trace of a usual micro-batch, with the recipe, the layout and the cost model.
+        micro_batches: How many each rank runs in the step.
+        samples: The samples in each of them.
+        split: Where a pipeline cuts the model, or None without one.
+        received_bytes: Under a pipeline, the bytes that each chunk receives for one micro-batch. A last entry stands
+            for what the last chunk sends.
+        fullest: The trace of the largest micro-batch, if they differ in length. It gives the memory.
+        rank_class: Plays the ranks in place of the recipe's own class, for published runs of another framework.
+        timed: Where the estimator keeps the result of `time`.
+        memories: Where the estimator keeps each stage's memory, by the stage and the device's capacity.
+    """
+
     simulation: Simulation
     micro_batches: int
-    samples: int  # in each
-    plan: Split | None = None
-    received_bytes: tuple[int, ...] = ()  # by each chunk, for one micro-batch
-    fullest: TracedStep | None = None  # where micro-batches differ: the one whose memory counts
-    rank_class: type[SimulatedRank] | None = None  # for the published runs of another back end
-    timed: tuple[float, dict[str, float]] | None = field(default=None, init=False)
-    memories: dict[Any, Any] = field(default_factory=dict, init=False)  # by stage and capacity
+    samples: int
+    split: Split | None = None
+    received_bytes: tuple[int, ...] = ()
+    fullest: TracedStep | None = None
+    rank_class: type[SimulatedRank] | None = None
+    timed: StepTime | None = field(default=None, init=False)
+    memories: dict[tuple[int, int], StageMemory] = field(default_factory=dict, init=False)
 
     @property
     def pipeline(self) -> Pipeline:
+        """The recipe's pipeline settings."""
         return self.simulation.recipe.pipeline
 
     @property
     def layout(self) -> Layout:
+        """How the ranks are arranged."""
         return self.simulation.layout
 
-    def memory(self, stage: int, steps: int) -> SimulatedRank:
-        """The rank after that many steps. Its ledger's marks are those of the last.
+    # Memory
 
-        A single step is cut short, and starts with the optimizer's state in place.
+    def play_memory(self, stage: int, quick: bool = False) -> SimulatedRank:
+        """Returns a rank of this stage, with the allocations of two steps in its ledger.
+
+        The first step creates the optimizer's state, so the second is the steady one. The ledger's marks are those of
+        the second.
+
+        Args:
+            stage: The pipeline stage, or 0 without a pipeline.
+            quick: Plays only the second step, and leaves out the short-lived buffers of the blocks in the middle of
+                the model. That is enough for the peak of the live tensors, but not for the allocator's.
         """
-        rank = self._rank(stage, MemoryLedger())
-        count, depth = self.micro_batches, self.layout.pipeline
-        for chunk in self._chunks(stage) if self.plan else ():
-            nbytes = min(count, self.pipeline.max_in_flight or count) * sum(self.received_bytes[chunk : chunk + 2])
-            rank.ledger.take(("received", chunk), nbytes, "communication", "the pipeline's buffers")
-        if not self.pipeline.in_waves:  # by then as many are in flight as ever will be
-            count = min(count, 3 * depth if self.pipeline.takes_chunks else depth - stage + 1)
-        if steps == 1:
-            rank.update()
-        actions = [each for each in actions_of(self.pipeline, stage, count) if each.kind != "inputs"]  # those keep all
-        fullest = _fullest(actions) if self.plan else set(actions)
-        for _ in range(steps):
+        rank = self._new_rank(stage, MemoryLedger())
+        if self.split:
+            in_flight = min(self.micro_batches, self.pipeline.max_in_flight or self.micro_batches)
+            for chunk in chunks_of(self.pipeline, stage):  # each has a buffer for an input and an output's gradient
+                nbytes = in_flight * (self.received_bytes[chunk] + self.received_bytes[chunk + 1])
+                rank.ledger.take(("received", chunk), nbytes, "communication", "the pipeline's buffers")
+        if quick:
+            rank.update()  # puts the optimizer's state in place
+
+        micro_batches = self._micro_batches_until_peak(stage)
+        # The first half of a split backward pass frees nothing, so the second half is played as the entire pass.
+        actions = [action for action in actions_of(self.pipeline, stage, micro_batches) if action.kind != "inputs"]
+        may_hold_peak = _with_most_in_flight(actions) if self.split else set(actions)
+        for _ in range(1 if quick else 2):
             rank.ledger.marks = [(len(rank.ledger.entries), rank.clock.device)]
             for action in actions:
-                rank.detail = "none" if action not in fullest else "all" if steps > 1 else "edges"
-                self._do(rank, action, count)
+                if action in may_hold_peak:
+                    rank.detail = "edges" if quick else "all"
+                else:
+                    rank.detail = "none"
+                self._play(rank, action, micro_batches)
             rank.update()
         return rank
 
     def least_bytes(self) -> float:
-        """A quick lower bound on the peak."""
-        accumulates, scale = not self.plan and self.micro_batches > 1, self.simulation.scale
-        return max(held + scale * saved + accumulates * gradients for held, saved, gradients in self._least_parts)
+        """Returns a lower bound on the peak of the fullest stage, for which no pass is played."""
+        holds_earlier_gradients = not self.split and self.micro_batches > 1
+        totals = []
+        for floor in self._memory_floors:
+            total = floor.resident + self.simulation.scale * floor.activations
+            totals.append(total + floor.gradients if holds_earlier_gradients else total)
+        return max(totals)
+
+    def _micro_batches_until_peak(self, stage: int) -> int:
+        """Returns after how many micro-batches a stage has had as many in flight as it ever will."""
+        if self.pipeline.in_waves:
+            return self.micro_batches
+        stages = self.layout.pipeline
+        if self.pipeline.takes_chunks:
+            return min(self.micro_batches, _MOST_IN_FLIGHT_PER_STAGE * stages)
+        in_flight = stages - stage
+        return min(self.micro_batches, in_flight + 1)  # one more runs while the first one's gradients are held
 
     @functools.cached_property
-    def _least_parts(self) -> list[tuple[float, float, float]]:
-        replay, found = (self.fullest or self.simulation.traced).replay, list[tuple[float, float, float]]()
-        parks = self.simulation.recipe.checkpointing.offloads
-        for stage in {0, self.layout.pipeline - 1}:
-            rank = self._rank(stage, MemoryLedger())
-            held = sum(entry.nbytes for entry in rank.ledger.live.values() if entry.role != "activations")
-            widening = self.simulation.widening
-            shares = {} if rank.offloads else {name: rank.share_of(name) * widening(name) for name in rank.trained}
-            state, gradients = (
-                sum(replay.bytes_by_weight(role).get(name, 0) * share for name, share in shares.items())
-                for role in ("optimizer_state", "gradients")
-            )
-            actions = actions_of(self.pipeline, stage, min(self.micro_batches, 3 * self.layout.pipeline))
-            first = itertools.takewhile(lambda action: action.kind == "forward" and not parks, actions)
-            saved = sum(replay.saved_bytes[call] for action in first for call in self._calls(action.chunk))
-            found.append((held + state, saved, gradients))
-        return found
+    def _memory_floors(self) -> list[_MemoryFloor]:
+        """Of the first stage, which has the most in flight, and of the last, which has the logits."""
+        return [self._memory_floor(stage) for stage in {0, self.layout.pipeline - 1}]
+
+    def _memory_floor(self, stage: int) -> _MemoryFloor:
+        replay = (self.fullest or self.simulation.traced).replay
+        rank = self._new_rank(stage, MemoryLedger())
+        placed = sum(entry.nbytes for entry in rank.ledger.live.values() if entry.role != "activations")
+        shares = {}
+        if not rank.offloads:
+            shares = {name: rank.share_of(name) * self.simulation.widening(name) for name in rank.trained}
+
+        def own_bytes(role: Role) -> float:
+            by_weight = replay.bytes_by_weight(role)
+            return sum(by_weight.get(name, 0) * share for name, share in shares.items())
+
+        activations = 0
+        if not self.simulation.recipe.checkpointing.offloads:
+            micro_batches = min(self.micro_batches, _MOST_IN_FLIGHT_PER_STAGE * self.layout.pipeline)
+            actions = actions_of(self.pipeline, stage, micro_batches)
+            warm_up = itertools.takewhile(lambda action: action.kind == "forward", actions)
+            activations = sum(replay.saved_bytes[call] for action in warm_up for call in self._calls_of(action.chunk))
+        return _MemoryFloor(placed + own_bytes("optimizer_state"), activations, own_bytes("gradients"))
+
+    # Time
+
+    def time(self) -> StepTime:
+        """Plays the step on the clocks alone. The cost model has to be prepared for the trace."""
+        return self._time_with_pipeline(self.split) if self.split else self._time_without_pipeline()
 
     def passes_cost(self) -> Cost:
-        """Of one micro-batch through the whole model, with nothing of the back end."""
-        self.simulation.cost_model.prepare([self.simulation.traced.trace])
-        segments = self.simulation.traced.replay.segments.items()
-        return summed(segment_cost(self.simulation, phase, each.index) for phase, run in segments for each in run)
+        """Returns the cost of one micro-batch's passes through the entire model, with nothing of the back end."""
+        traced = self.simulation.traced
+        self.simulation.cost_model.prepare([traced.trace])
+        costs = []
+        for phase, segments in traced.replay.segments.items():
+            costs += [segment_cost(self.simulation, phase, segment.index) for segment in segments]
+        return summed(costs)
 
-    def time(self) -> tuple[float, dict[str, float]]:
-        """Milliseconds, and what the slowest rank spends them on."""
-        if self.plan:
-            return self._pipelined_time()
-        rank, count = self._rank(0, None), min(self.micro_batches, _MICRO_BATCHES_PLAYED)
-        for _ in range(2):  # in the second the host is as far ahead as it gets
-            start, middle = Counter(rank.clock.spent), Counter[str]()
-            for action in actions_of(self.pipeline, 0, count):
-                before = Counter(rank.clock.spent)
-                self._do(rank, action, count)
-                middle.update(rank.clock.spent - before if action.micro_batch == 1 else {})
+    def _time_without_pipeline(self) -> StepTime:
+        rank = self._new_rank(0, ledger=None)
+        played = min(self.micro_batches, _MICRO_BATCHES_TIMED)
+        # In the second step the host starts as far ahead of the device as it gets, so that is the one that counts.
+        for _ in range(2):
+            at_start = rank.clock.spent()
+            of_middle_micro_batch = TimeSpent()
+            for action in actions_of(self.pipeline, 0, played):
+                of_action = self._time_action(rank, action, played)
+                if action.micro_batch == 1:
+                    of_middle_micro_batch = of_middle_micro_batch.plus(of_action)
             rank.update()
             if rank.clock.device > _LONG_STEP_MS:
                 break
-        spent: dict[str, float] = {
-            name: ms + middle[name] * (self.micro_batches - count) for name, ms in (rank.clock.spent - start).items()
-        }
-        return sum(spent.values()), spent
+        of_played = rank.clock.spent().minus(at_start)
+        spent = of_played.plus(of_middle_micro_batch.times(self.micro_batches - played))
+        return StepTime(spent.total_ms, spent._asdict())
 
-    def _pipelined_time(self) -> tuple[float, dict[str, float]]:
-        settings, cost_model, count = self.pipeline, self.simulation.cost_model, self.micro_batches
-        ranks = [self._rank(stage, None) for stage in range(settings.stages)]
-        costs: dict[tuple[str, int], Counter[str]] = {}
-        for chunk in range(settings.all_chunks):
-            rank = ranks[chunk % settings.stages]
-            for kind in ("forward", "backward"):
-                before = Counter(rank.clock.spent)
-                self._do(rank, Action(kind, chunk, min(1, count - 1)), count)
-                costs[kind, chunk] = rank.clock.spent - before
-            half: Any = {name: ms / 2 for name, ms in costs["backward", chunk].items()}
-            costs["inputs", chunk] = costs["weights", chunk] = Counter(half)
-        stride = self.layout.ranks // settings.stages
-        sends = [cost_model.collective_ms("send", nbytes, 2, stride) for nbytes in self.received_bytes]
-        orders = [actions_of(settings, stage, count) for stage in range(settings.stages)]
-        ends = _ends(orders, {key: cost.total() for key, cost in costs.items()}, sends)
+    def _time_with_pipeline(self, split: Split) -> StepTime:
+        pipeline = self.pipeline
+        cost_model = self.simulation.cost_model
+        ranks = [self._new_rank(stage, ledger=None) for stage in range(pipeline.stages)]
+        orders = [actions_of(pipeline, stage, self.micro_batches) for stage in range(pipeline.stages)]
+        stride = self.layout.ranks // pipeline.stages  # between the ranks of neighbouring stages
 
-        assert self.plan
-        holders = Counter(name for names in self.plan.weights for name in names)
-        tied = sum(self.simulation.traced.replay.weights[name].nbytes for name, held in holders.items() if held > 1)
-        spent = []
+        # Time each chunk's passes once, on a micro-batch that is not the first.
+        times: dict[tuple[ActionKind, int], TimeSpent] = {}
+        usual = min(1, self.micro_batches - 1)
+        for chunk in range(pipeline.all_chunks):
+            rank = ranks[chunk % pipeline.stages]
+            forward = self._time_action(rank, Action("forward", chunk, usual), self.micro_batches)
+            backward = self._time_action(rank, Action("backward", chunk, usual), self.micro_batches)
+            times["forward", chunk] = forward
+            times["backward", chunk] = backward
+            times["inputs", chunk] = backward.times(0.5)
+            times["weights", chunk] = backward.times(0.5)
+
+        # Run the schedule on those durations.
+        duration_ms = {key: spent.total_ms for key, spent in times.items()}
+        send_ms = [cost_model.collective_ms("send", nbytes, 2, stride) for nbytes in self.received_bytes[:-1]]
+        passes_ms = max(finish_times(orders, duration_ms, send_ms))
+
+        # Each stage then sums the gradients of the weights that it shares with another, and updates.
+        holders = Counter(name for names in split.weights for name in names)
+        weights = self.simulation.traced.replay.weights
+        tied_bytes = sum(weights[name].nbytes for name, count in holders.items() if count > 1)
+        tied_ms = cost_model.collective_ms("all_reduce", tied_bytes, 2, stride) if tied_bytes else 0.0
+        updates = []
+        busy = []
         for rank, order in zip(ranks, orders, strict=True):
-            before = Counter(rank.clock.spent)
-            rank.clock.send(cost_model.collective_ms("all_reduce", tied, 2 if tied else 1, stride))
+            before = rank.clock.spent()
+            rank.clock.send(tied_ms)
             rank.update()
-            passes: Any = Counter()
-            for key, times in Counter(action[:2] for action in order).items():
-                passes.update({name: times * ms for name, ms in costs[key].items()})
-            spent.append((rank.clock.spent - before, passes))
-        total = max(ends) + max(update.total() for update, _ in spent)  # the gradient norm waits for every stage
-        busiest = max((update + passes for update, passes in spent), key=Counter.total)
-        return total, {**busiest, "bubble": total - busiest.total()}
+            update = rank.clock.spent().minus(before)
+            passes = TimeSpent()
+            for key, count in Counter((action.kind, action.chunk) for action in order).items():
+                passes = passes.plus(times[key].times(count))
+            updates.append(update)
+            busy.append(update.plus(passes))
 
-    def _chunks(self, stage: int) -> range:
-        return range(stage, self.pipeline.all_chunks, self.pipeline.stages)
+        # No stage can update before all are done, since the gradient norm needs every one.
+        total_ms = passes_ms + max(update.total_ms for update in updates)
+        busiest = max(busy, key=lambda spent: spent.total_ms)
+        return StepTime(total_ms, {**busiest._asdict(), "bubble": total_ms - busiest.total_ms})
 
-    def _rank(self, stage: int, ledger: MemoryLedger | None) -> SimulatedRank:
-        plan, weights = self.plan, self.simulation.traced.replay.weights
-        held = {name for chunk in self._chunks(stage) for name in plan.weights[chunk]} if plan else weights
-        simulation = replace(self.simulation, traced=self.fullest) if ledger and self.fullest else self.simulation
-        return (self.rank_class or simulated_rank_class(simulation.recipe))(simulation, held, ledger)
+    def _time_action(self, rank: SimulatedRank, action: Action, micro_batches: int) -> TimeSpent:
+        before = rank.clock.spent()
+        self._play(rank, action, micro_batches)
+        return rank.clock.spent().minus(before)
 
-    def _calls(self, chunk: int) -> range:
-        calls = range(len(self.simulation.traced.replay.calls))
-        if not self.plan:
-            return calls
-        first, end = self.plan.bounds[chunk : chunk + 2]
-        return calls[first:] if chunk == self.pipeline.all_chunks - 1 else calls[first:end]
+    # Playing a rank
 
-    def _do(self, rank: SimulatedRank, action: Action, count: int) -> None:
-        calls, plan, tag = self._calls(action.chunk), self.plan, action[1:]
-        rank.is_first, rank.is_last = action.micro_batch == 0, action.micro_batch == count - 1
-        if action.kind != "forward":
-            rank.backward(tag, calls, plan.weights[action.chunk] if plan else rank.weights)
-            return
-        if plan:
-            rank.ledger.take((tag, "input"), self.received_bytes[action.chunk], "activations", "the stage's input")
-        rank.forward(tag, calls)
+    def _new_rank(self, stage: int, ledger: MemoryLedger | None) -> SimulatedRank:
+        """Returns a rank that holds this stage's weights. Without a ledger it keeps only the time."""
+        simulation = self.simulation
+        weights: Collection[str] = simulation.traced.replay.weights
+        if self.split:
+            weights = {name for chunk in chunks_of(self.pipeline, stage) for name in self.split.weights[chunk]}
+        if ledger is not None and self.fullest is not None:
+            simulation = replace(simulation, traced=self.fullest)
+        rank_class = self.rank_class or simulated_rank_class(simulation.recipe)
+        return rank_class(simulation, weights, ledger)
 
+    def _calls_of(self, chunk: int) -> range:
+        """Returns the calls of layers that a chunk makes. The last chunk also has the loss."""
+        all_calls = len(self.simulation.traced.replay.calls)
+        if not self.split:
+            return range(all_calls)
+        is_last = chunk == self.pipeline.all_chunks - 1
+        end = all_calls if is_last else self.split.bounds[chunk + 1]
+        return range(self.split.bounds[chunk], min(end, all_calls))
 
-def actions_of(settings: Pipeline, stage: int, count: int) -> list[Action]:
-    if not settings.is_on:
-        return [Action(kind, 0, index) for index in range(count) for kind in ("forward", "backward")]
-    if settings.in_waves:
-        size = settings.max_in_flight or count
-        waves = [range(count)[start : start + size] for start in range(0, count, size)]
-        return [Action(kind, stage, index) for wave in waves for kind in ("forward", "backward") for index in wave]
-    stages, each_rank = settings.stages, settings.chunks or 1
-    per_round = count // max(1, count // stages) if each_rank > 1 else count
-    rounds = [range(start, start + per_round) for start in range(0, count, per_round)]
-    chunks, splits = range(stage, settings.all_chunks, stages), settings.splits_backward
-    forwards = [Action("forward", chunk, index) for each in rounds for chunk in chunks for index in each]
-    kind = "inputs" if splits else "backward"
-    backwards = [Action(kind, chunk, index) for each in rounds for chunk in chunks[::-1] for index in each]
-    ahead = (each_rank - 1) * per_round + (2 if settings.interleaves else 1) * (stages - 1 - stage)
-    order, put_off = forwards[:ahead], []
-    for number, backward in enumerate(backwards):
-        order += [*forwards[ahead + number : ahead + number + 1], backward]
-        if splits:
-            put_off.append(backward._replace(kind="weights"))
-        if len(put_off) > stage:
-            order.append(put_off.pop(0))
-    return order + put_off
+    def _play(self, rank: SimulatedRank, action: Action, micro_batches: int) -> None:
+        """Lets a rank run one pass of a step that has that many micro-batches."""
+        rank.is_first = action.micro_batch == 0
+        rank.is_last = action.micro_batch == micro_batches - 1
+        calls = self._calls_of(action.chunk)
+        tag = (action.chunk, action.micro_batch)  # keeps the buffers of the passes in flight apart
+        if action.kind == "forward":
+            if self.split:
+                rank.ledger.take((tag, "input"), self.received_bytes[action.chunk], "activations", "the stage's input")
+            rank.forward(tag, calls)
+        else:
+            weights = self.split.weights[action.chunk] if self.split else rank.weights
+            rank.backward(tag, calls, weights)
 
 
-def _fullest(actions: list[Action]) -> set[Action]:
-    """Of each kind and chunk, the last with the most micro-batches in flight."""
-    in_flight = itertools.accumulate(1 if action.kind == "forward" else -1 for action in actions)
-    return set({action[:2]: action for _, action in sorted(zip(in_flight, actions, strict=True))}.values())
-
-
-def _ends(orders: list[list[Action]], durations: dict[tuple[str, int], float], sends: list[float]) -> list[float]:
-    """When each stage is done, if every action waits for the one whose result it needs."""
-    done: dict[Action, float] = {}
-    clocks, places = [0.0] * len(orders), [0] * len(orders)
-    while len(done) < sum(map(len, orders)):
-        before = len(done)
-        for stage, order in enumerate(orders):
-            for action in (order[place] for place in range(places[stage], len(order))):
-                forward = action.kind == "forward"
-                source = Action(action.kind, action.chunk + (-1 if forward else 1), action.micro_batch)
-                if action.kind != "weights" and 0 <= source.chunk < len(sends) - 1:
-                    if source not in done:
-                        break
-                    clocks[stage] = max(clocks[stage], done[source] + sends[max(action.chunk, source.chunk)])
-                done[action] = clocks[stage] = clocks[stage] + durations[action[:2]]
-                places[stage] += 1
-        assert len(done) > before, "the schedule waits for itself"
-    return clocks
+def _with_most_in_flight(actions: list[Action]) -> set[Action]:
+    """Returns the actions in which a stage's peak can lie: of each kind and chunk, the last with the most in flight."""
+    most: dict[tuple[ActionKind, int], int] = {}
+    chosen: dict[tuple[ActionKind, int], Action] = {}
+    in_flight = 0
+    for action in actions:
+        in_flight += 1 if action.kind == "forward" else -1
+        key = (action.kind, action.chunk)
+        if in_flight >= most.get(key, 0):
+            most[key] = in_flight
+            chosen[key] = action
+    return set(chosen.values())

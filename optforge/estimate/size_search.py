@@ -1,22 +1,40 @@
-"""Finds the largest size that fits, in few tries, since each is a trace."""
+"""Finds the largest size that fits, in few tries, since each try may be a trace."""
 
 from collections.abc import Callable
 
-_MOST_GROWTH = 8
+_MOST_GROWTH = 8  # from one try to the next
+_TRIES_PER_BISECTION = 4
 
 
 def largest_fitting(excess: Callable[[int], float], first: int, most: int) -> int:
-    """The largest size up to `most` with no excess, or 0. The excess grows with the size, mostly in a line."""
-    low, high = 0, most + 1
-    tried: list[tuple[int, float]] = []
+    """Returns the largest size up to `most` whose excess is not positive, or 0 if there is none.
+
+    Memory grows with the size, and nearly in a line. So each guess is where the line through the last two tries crosses
+    zero. Every fourth guess bisects, which bounds the tries where the growth is far from a line.
+
+    Args:
+        excess: Gives the bytes by which a size is too large. It must not fall as the size grows.
+        first: The size to try first.
+        most: The largest size of interest.
+    """
+    largest_that_fits = 0
+    smallest_too_large = most + 1
+    previous: tuple[int, float] | None = None
     size = first
-    while high - low > 1:
-        tried.append((size, excess(size)))
-        low, high = (size, high) if tried[-1][1] <= 0 else (low, size)
-        guess = float((low + high) // 2)
-        # A halving now and then bounds the tries.
-        if len(tried) > 1 and len(tried) % 4 and tried[-1][1] != tried[-2][1]:
-            (other, other_excess), (_, own) = tried[-2:]
-            guess = size - own * (size - other) / (own - other_excess)
-        size = max(low + 1, min(int(guess), high - 1, _MOST_GROWTH * size))
-    return low
+    tries = 0
+    while smallest_too_large - largest_that_fits > 1:
+        over = excess(size)
+        tries += 1
+        if over <= 0:
+            largest_that_fits = size
+        else:
+            smallest_too_large = size
+
+        guess = (largest_that_fits + smallest_too_large) // 2
+        if previous is not None and tries % _TRIES_PER_BISECTION != 0:
+            previous_size, previous_over = previous
+            if over != previous_over:
+                guess = int(size - over * (size - previous_size) / (over - previous_over))
+        previous = (size, over)
+        size = max(largest_that_fits + 1, min(guess, smallest_too_large - 1, _MOST_GROWTH * size))
+    return largest_that_fits

@@ -1,1 +1,6 @@
-"""Searches the recipes."""
+"""Searches for the best recipes, by their estimates.
+
+`space` lists the recipes that are open. `evaluator` answers questions about one of them, as cheaply as it can, with the
+arithmetic of `lower_bound`. `search` ranks them, `measured_ranking` runs the best for real, and `reasons` explains the
+outcome. `planner` drives all of these, and returns the `Plan` of `candidates`.
+"""

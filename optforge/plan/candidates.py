@@ -1,5 +1,6 @@
 """What a plan says."""
 
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -9,9 +10,29 @@ from optforge.recipe.recipe import Recipe, overrides_of
 from optforge.reporting.console import size
 from optforge.verify.verdict import Verdict
 
+_FIGURES_KEPT = (
+    "step_time_ms",
+    "tokens_per_s",
+    "mfu",
+    "peak_active_bytes",
+    "peak_reserved_bytes",
+    "verdict",
+    "bound",
+)
+
 
 @dataclass(frozen=True)
 class Candidate:
+    """A recipe that a plan has estimated.
+
+    Attributes:
+        recipe: The recipe, which `optforge.apply_recipe` takes as it is.
+        ranks: How many devices it is for.
+        estimate: Its predicted memory and time.
+        compile_s: A rough guess of the seconds that compiling takes with a cold cache. It is 0 if nothing is compiled.
+        measured: What it took when it ran on this machine, or None if it was not run.
+    """
+
     recipe: Recipe
     ranks: int
     estimate: Estimate = field(repr=False)
@@ -20,93 +41,157 @@ class Candidate:
 
     @property
     def overrides(self) -> list[str]:
+        """The recipe as overrides for the command line or for `optforge.load_recipe`, such as "precision=bf16"."""
         return overrides_of(self.recipe)
 
     @property
     def needed_bytes(self) -> int:
+        """The memory that the fullest device needs: the estimated reserved peak and the CUDA context."""
         return self.estimate.peak_reserved_bytes + self.estimate.context_bytes
 
     def run_s(self, steps: int) -> float:
-        """By measurement, if there is one."""
+        """Returns the seconds that this many steps take with compiling, by the measurement if there is one."""
         if self.measured and self.measured.status == "ok":
-            return steps * self.measured.step_time_ms / 1e3 + (self.measured.warmup_s if self.compile_s else 0)
+            compile_s = self.measured.warmup_s if self.compile_s else 0
+            return steps * self.measured.step_time_ms / 1e3 + compile_s
         return steps * self.estimate.step_time_ms / 1e3 + self.compile_s
 
     def as_dict(self) -> dict[str, Any]:
-        keys = ("step_time_ms", "tokens_per_s", "mfu", "peak_active_bytes", "peak_reserved_bytes", "verdict", "bound")
-        figures = {key: getattr(self.estimate, key) for key in keys} | {"compile_s": self.compile_s}
-        measured = {"measured": asdict(self.measured)} if self.measured else {}
-        return {"overrides": self.overrides, "ranks": self.ranks, **figures, **measured}
+        """Returns the overrides and the main figures as plain values for JSON, as results.json has them."""
+        fields: dict[str, Any] = {"overrides": self.overrides, "ranks": self.ranks}
+        fields |= {key: getattr(self.estimate, key) for key in _FIGURES_KEPT}
+        fields["compile_s"] = self.compile_s
+        if self.measured:
+            fields["measured"] = asdict(self.measured)
+        return fields
 
 
 @dataclass(frozen=True)
 class GpuChoice:
-    """The fewest GPUs of one kind that the workload fits on."""
+    """The fewest GPUs of one kind that a training fits on.
+
+    Attributes:
+        hardware: The name of the GPU.
+        best: The best recipe on the fewest that fit, whose `ranks` says how many. It is None if no number of them fits.
+        largest_batch: The largest global batch that those GPUs run at once, with no accumulation. It is None under a
+            pipeline, and under tensor or context parallelism.
+        hours: The time of the plan's steps, with compiling.
+        cost: The GPU-hours times their price, or None if no price was given.
+        note: Why it does not fit, or what this GPU lacks. It may be empty.
+    """
 
     hardware: str
-    best: Candidate | None
-    largest_batch: int | None  # that those GPUs run at once, with no accumulation
-    hours: float | None
-    cost: float | None
-    note: str
+    best: Candidate | None = None
+    largest_batch: int | None = None
+    hours: float | None = None
+    cost: float | None = None
+    note: str = ""
 
     def as_dict(self) -> dict[str, Any]:
-        own = {key: value for key, value in vars(self).items() if key != "best"}
-        return {**own, "fits": self.best is not None, **(self.best.as_dict() if self.best else {})}
+        """Returns the fields, and those of the best candidate beside them, as plain values for JSON."""
+        fields = {key: value for key, value in vars(self).items() if key != "best"}
+        fields["fits"] = self.best is not None
+        if self.best:
+            fields |= self.best.as_dict()
+        return fields
 
 
 @dataclass(frozen=True)
 class Plan:
-    """Printing it gives the report."""
+    """The best recipes for a training. Printing it gives the report.
 
-    candidates: tuple[Candidate, ...] = ()  # those that fit, best first
-    why: str = ""  # the first wins, or else what is missing and what would help
+    Attributes:
+        candidates: The recipes that fit, the best first. With `hardware="all"`, the best one of each GPU.
+        why: Why the first wins. If nothing fits, how much memory is missing and what would help.
+        notes: Sentences on what was assumed, and on what was left out.
+        others: The recipes that were estimated too, but are slower or too large, or failed when they were measured.
+        verdict: The result of `optforge.verify` on the winner, if the plan has measured it.
+        gpus: With `hardware="all"`, the choice for each kind of GPU.
+    """
+
+    candidates: tuple[Candidate, ...] = ()
+    why: str = ""
     notes: tuple[str, ...] = ()
-    others: tuple[Candidate, ...] = field(default=(), repr=False)  # estimated too, but slower, too large or failed
-    verdict: Verdict | None = field(default=None, repr=False)  # of verify, on a winner that was measured
-    gpus: tuple[GpuChoice, ...] = ()  # with hardware="all"
+    others: tuple[Candidate, ...] = field(default=(), repr=False)
+    verdict: Verdict | None = field(default=None, repr=False)
+    gpus: tuple[GpuChoice, ...] = ()
 
     @property
     def best(self) -> Candidate | None:
+        """The first candidate, or None if nothing fits."""
         return self.candidates[0] if self.candidates else None
 
     def as_dict(self) -> dict[str, Any]:
-        found = {"candidates": [each.as_dict() for each in self.candidates], "why": self.why, "notes": list(self.notes)}
-        found["others"] = [each.as_dict() for each in self.others]
-        return found | ({"gpus": [gpu.as_dict() for gpu in self.gpus]} if self.gpus else {})
+        """Returns the plan as plain values for JSON, as results.json has it."""
+        fields: dict[str, Any] = {
+            "candidates": [candidate.as_dict() for candidate in self.candidates],
+            "why": self.why,
+            "notes": list(self.notes),
+            "others": [candidate.as_dict() for candidate in self.others],
+        }
+        if self.gpus:
+            fields["gpus"] = [gpu.as_dict() for gpu in self.gpus]
+        return fields
 
     def __str__(self) -> str:
-        table = _gpu_table(self.gpus) if self.gpus else _recipe_table(self.candidates)
-        verified = [f"verify: {self.verdict.summary()}"] if self.verdict is not None else []
-        return "\n".join([*([*table, ""] if table else []), self.why, *self.notes, *verified])
+        lines = []
+        if self.gpus:
+            lines += [*_gpu_table(self.gpus), ""]
+        elif self.candidates:
+            lines += [*_recipe_table(self.candidates), ""]
+        lines += [self.why, *self.notes]
+        if self.verdict is not None:
+            lines.append(f"verify: {self.verdict.summary()}")
+        return "\n".join(lines)
 
 
-def _recipe_table(candidates: tuple[Candidate, ...]) -> list[str]:
-    rows = [("", "step", "tokens/s", "memory", "compile", "measured step", "measured memory", "recipe")]
-    for place, each in enumerate(candidates, 1):
-        found, real = each.estimate, each.measured
-        predicted = (f"{found.step_time_ms:,.1f} ms", f"{found.tokens_per_s:,.0f}", size(each.needed_bytes))
-        measured = (f"{real.step_time_ms:,.1f} ms", size(real.peak_reserved_bytes)) if real else ("", "")
-        compiling = f"{each.compile_s:.0f} s" if each.compile_s else ""
-        rows.append((str(place), *predicted, compiling, *measured, " ".join(each.overrides)))
-    return _aligned(rows) if candidates else []
+def _recipe_table(candidates: Sequence[Candidate]) -> list[str]:
+    rows = []
+    for place, candidate in enumerate(candidates, 1):
+        row = {
+            "": str(place),
+            "step": f"{candidate.estimate.step_time_ms:,.1f} ms",
+            "tokens/s": f"{candidate.estimate.tokens_per_s:,.0f}",
+            "memory": size(candidate.needed_bytes),
+            "recipe": " ".join(candidate.overrides),
+        }
+        if candidate.compile_s:
+            row["compile"] = f"{candidate.compile_s:.0f} s"
+        if candidate.measured:
+            row["measured step"] = f"{candidate.measured.step_time_ms:,.1f} ms"
+            row["measured memory"] = size(candidate.measured.peak_reserved_bytes)
+        rows.append(row)
+    return _table(["", "step", "tokens/s", "memory", "compile", "measured step", "measured memory", "recipe"], rows)
 
 
-def _gpu_table(gpus: tuple[GpuChoice, ...]) -> list[str]:
-    rows = [("GPU", "fits", "fewest", "largest batch", "tokens/s", "hours", "cost", "recipe")]
+def _gpu_table(gpus: Sequence[GpuChoice]) -> list[str]:
+    rows = []
     for gpu in gpus:
         if gpu.best is None:
-            rows.append((gpu.hardware, "no", "", "", "", "", "", gpu.note))
+            rows.append({"GPU": gpu.hardware, "fits": "no", "recipe": gpu.note})
             continue
-        counts = (str(gpu.best.ranks), f"{gpu.largest_batch or ''}", f"{gpu.best.estimate.tokens_per_s:,.0f}")
-        spent = (f"{gpu.hours:,.2f}", "" if gpu.cost is None else f"{gpu.cost:,.2f}")
-        note = f" ({gpu.note})" if gpu.note else ""
-        rows.append((gpu.hardware, "yes", *counts, *spent, " ".join(gpu.best.overrides) + note))
-    return _aligned(rows)
+        row = {
+            "GPU": gpu.hardware,
+            "fits": "yes",
+            "fewest": str(gpu.best.ranks),
+            "tokens/s": f"{gpu.best.estimate.tokens_per_s:,.0f}",
+            "hours": f"{gpu.hours:,.2f}",
+            "recipe": " ".join(gpu.best.overrides),
+        }
+        if gpu.largest_batch:
+            row["largest batch"] = str(gpu.largest_batch)
+        if gpu.cost is not None:
+            row["cost"] = f"{gpu.cost:,.2f}"
+        if gpu.note:
+            row["recipe"] += f" ({gpu.note})"
+        rows.append(row)
+    return _table(["GPU", "fits", "fewest", "largest batch", "tokens/s", "hours", "cost", "recipe"], rows)
 
 
-def _aligned(rows: list[Any]) -> list[str]:
-    """Empty columns are left out, and the last is not padded."""
-    columns = [column for column in zip(*rows, strict=True) if any(column[1:])]
-    widths = [*(max(map(len, column)) for column in columns[:-1]), 0]
-    return ["  ".join(map(str.rjust, row, widths)) for row in zip(*columns, strict=True)]
+def _table(headings: list[str], rows: list[dict[str, str]]) -> list[str]:
+    """Returns the lines of a table that is aligned to the right. Empty columns are left out, and the last is ragged."""
+    headings = [heading for heading in headings if any(row.get(heading) for row in rows)]
+    cells = [headings] + [[row.get(heading, "") for heading in headings] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    widths[-1] = 0
+    return ["  ".join(cell.rjust(width) for cell, width in zip(line, widths, strict=True)) for line in cells]

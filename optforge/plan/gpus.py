@@ -1,14 +1,18 @@
-"""Which GPU a workload needs: for each kind, the fewest that it fits on."""
+"""plan.hardware=all: finds, for each kind of GPU, the fewest that a workload fits on, and ranks those choices."""
 
+import functools
+import math
 from dataclasses import replace
 
 from optforge.errors import RecipeError
-from optforge.estimate.estimator import MARGIN, Estimator
+from optforge.estimate.estimator import Estimator
+from optforge.estimate.result import MARGIN
 from optforge.estimate.size_search import largest_fitting
 from optforge.estimate.workload import Workload
 from optforge.plan.candidates import Candidate, GpuChoice, Plan
-from optforge.plan.reasons import MOST_RANKS, can_fit
-from optforge.plan.search import Search
+from optforge.plan.evaluator import Evaluator
+from optforge.plan.remedies import MOST_RANKS, any_that_fits
+from optforge.plan.search import fastest, smallest
 from optforge.plan.space import Space
 from optforge.recipe.hardware import Hardware, hardware_table
 from optforge.recipe.job import PlanSettings
@@ -20,73 +24,112 @@ _LARGEST_MICRO_BATCH = 4096
 
 
 def compare_gpus(workload: Workload, space: Space, settings: PlanSettings, mode: str, steps: int, show: Show) -> Plan:
-    gpus: list[GpuChoice] = []
-    for gpu in hardware_table().values():
-
-        def tell(text: str, *_: float, name: str = gpu.name) -> None:
-            show(f"{name}: {text}", len(gpus), len(hardware_table()))
-
+    """Plans for each built-in GPU. The cheapest comes first, or without prices the fastest on the fewest GPUs."""
+    choices: list[GpuChoice] = []
+    for done, gpu in enumerate(hardware_table().values()):
         estimator = Estimator(workload, gpu, mode, limit_gb=settings.memory_limit_gb)
-        gpus.append(_choice(estimator, space, settings, steps, tell))
-    fitting = [(gpu, gpu.best) for gpu in gpus if gpu.best]
+        show_for_gpu = functools.partial(_show_among_gpus, show, gpu.name, done)
+        choices.append(_choose(estimator, space, settings, steps, show_for_gpu))
+
+    fitting = [choice for choice in choices if choice.best]
     if not fitting:
-        return Plan(why=f"It fits on none of these GPUs. {gpus[-1].note}", gpus=tuple(gpus))
-    if any(gpu.cost is not None for gpu, _ in fitting):
-        fitting.sort(key=lambda pair: float("inf") if pair[0].cost is None else pair[0].cost)
-        what, notes = "The cheapest with a price", []
+        return Plan(why=f"It fits on none of these GPUs. {choices[-1].note}", gpus=tuple(choices))
+
+    notes = [f"Hours are for steps={steps}. The largest batch is with no accumulation."]
+    if any(choice.cost is not None for choice in fitting):
+        fitting.sort(key=lambda choice: math.inf if choice.cost is None else choice.cost)
+        criterion = "The cheapest with a price"
     else:
-        fitting.sort(key=lambda pair: (pair[1].ranks, pair[0].hours))
-        what = "The fastest on the fewest GPUs"
-        notes = ["For costs, give the price of a GPU-hour, as in plan.prices.h100=2.5."]
-    why = f"{what} is {fitting[0][1].ranks} x {fitting[0][0].hardware}."
-    notes.insert(0, f"Hours are for steps={steps}. The largest batch is with no accumulation.")
-    said = dict.fromkeys(note for _, each in fitting for note in each.estimate.notes if "this GPU" not in note)
-    notes += [note for note in said if not any(other.startswith(f"{note[:-1]},") for other in said)]
-    if unchecked := [gpu.hardware for gpu, _ in fitting if not hardware_table()[gpu.hardware].is_checked]:
+        fitting.sort(key=lambda choice: (_best_of(choice).ranks, choice.hours))
+        criterion = "The fastest on the fewest GPUs"
+        notes.append("For costs, give the price of a GPU-hour, as in plan.prices.h100=2.5.")
+    winner = fitting[0]
+    why = f"{criterion} is {_best_of(winner).ranks} x {winner.hardware}."
+
+    candidates = tuple(_best_of(choice) for choice in fitting)
+    notes += _merged_notes(candidates)
+    unchecked = [choice.hardware for choice in fitting if not hardware_table()[choice.hardware].is_checked]
+    if unchecked:
         notes.append(f"No published run has checked the figures of {', '.join(unchecked)}.")
-    return Plan(tuple(each for _, each in fitting), why, tuple(notes), gpus=tuple(gpus))
+    return Plan(candidates, why, tuple(notes), gpus=tuple(choices))
 
 
-def _choice(estimator: Estimator, space: Space, settings: PlanSettings, steps: int, show: Show) -> GpuChoice:
+def _show_among_gpus(show: Show, name: str, gpus_done: int, text: str, *_: float) -> None:
+    """Shows what one GPU's search is doing, on a bar that counts GPUs."""
+    show(f"{name}: {text}", gpus_done, len(hardware_table()))
+
+
+def _best_of(choice: GpuChoice) -> Candidate:
+    assert choice.best
+    return choice.best
+
+
+def _merged_notes(candidates: tuple[Candidate, ...]) -> list[str]:
+    """Returns each note of the estimates once, except those on one GPU and lists that another note continues."""
+    all_notes = (note for candidate in candidates for note in candidate.estimate.notes)
+    distinct = dict.fromkeys(note for note in all_notes if "this GPU" not in note)
+    merged = []
+    for note in distinct:
+        continued = note[:-1] + ","  # "Not checked: a." adds nothing to "Not checked: a, b."
+        if not any(other.startswith(continued) for other in distinct):
+            merged.append(note)
+    return merged
+
+
+def _choose(estimator: Estimator, space: Space, settings: PlanSettings, steps: int, show: Show) -> GpuChoice:
+    """Tries ever more GPUs of one kind, and returns the best recipe on the first number that fits."""
     gpu = estimator.hardware
     try:
         check_hardware(space.base, gpu.machine)
     except RecipeError as error:
-        return GpuChoice(gpu.name, None, None, None, None, str(error))
-    counts = [n for n in range(1, min(space.batch_size, MOST_RANKS) + 1) if space.batch_size % n == 0]
-    counts = [n for n in counts if n <= gpu.gpus_per_node or n % gpu.gpus_per_node == 0]
+        return GpuChoice(gpu.name, note=str(error))
+
+    search = fastest if settings.objective == "speed" else smallest
+    counts = _counts_to_try(gpu, space.batch_size)
     for ranks in counts:
-        if can_fit(estimator, space, ranks, show):
-            search = Search(estimator, space, ranks, steps, show)
-            found = search.fastest(1) if settings.objective == "speed" else search.smallest(1)
-            if found:
-                hours, price = found[0].run_s(steps) / 3600, settings.prices.get(gpu.name)
-                cost = None if price is None else price * ranks * hours
-                return GpuChoice(gpu.name, found[0], _largest_batch(estimator, found[0]), hours, cost, _lacks(gpu))
-    return GpuChoice(gpu.name, None, None, None, None, f"Not on {counts[-1]}, the most that share this batch evenly.")
+        if any_that_fits(estimator, space, ranks, show) is None:
+            continue
+        found = search(Evaluator(estimator, space, ranks, steps, show), 1)
+        if not found:
+            continue
+        best = found[0]
+        hours = best.run_s(steps) / 3600
+        price = settings.prices.get(gpu.name)
+        return GpuChoice(
+            gpu.name,
+            best,
+            largest_batch=_largest_batch(estimator, best),
+            hours=hours,
+            cost=None if price is None else price * ranks * hours,
+            note="it has no bf16 or tf32" if gpu.capability < (8, 0) else "",
+        )
+    return GpuChoice(gpu.name, note=f"Not on {counts[-1]}, the most that share this batch evenly.")
+
+
+def _counts_to_try(gpu: Hardware, batch_size: int) -> list[int]:
+    """Returns the numbers of GPUs that divide the batch, and are within one node or fill all of their nodes."""
+    divisors = [count for count in range(1, min(batch_size, MOST_RANKS) + 1) if batch_size % count == 0]
+    return [count for count in divisors if count <= gpu.gpus_per_node or count % gpu.gpus_per_node == 0]
 
 
 def _largest_batch(estimator: Estimator, best: Candidate) -> int | None:
-    replicas = Layout.of(best.recipe, best.ranks).data_ranks
-    if replicas < best.ranks:  # a pipeline always accumulates
+    """Returns the largest global batch that fits with no accumulation, if the recipe is purely data parallel."""
+    if Layout.of(best.recipe, best.ranks).data_ranks < best.ranks:
         return None
-    whole = replace(best.recipe, micro_batch=None, memory_limit_gb=None)
+    workload = estimator.workload
+    unsplit = replace(best.recipe, micro_batch=None, memory_limit_gb=None)
 
-    def excess(samples: int) -> float:
-        larger = estimator.with_batch(samples * replicas)
-        return larger.excess_bytes(larger.step(whole, best.ranks))
+    def excess(samples_per_rank: int) -> float:
+        larger = estimator.with_batch(samples_per_rank * best.ranks)
+        return larger.excess_bytes(larger.step(unsplit, best.ranks))
 
-    found = best.estimate  # its activations grow with the batch, which gives the first guess
-    samples = (
-        best.recipe.micro_batch
-        if isinstance(best.recipe.micro_batch, int)
-        else estimator.workload.batch_size // replicas
-    )
-    spare = (1 - MARGIN) * found.capacity_bytes - best.needed_bytes
-    first = samples + int(samples * spare / max(1, found.breakdown["activations"], best.needed_bytes / 2))
-    most = estimator.workload.batch_size if estimator.workload.options.split_fn else _LARGEST_MICRO_BATCH
-    return replicas * largest_fitting(excess, min(first, most), most)
+    # The first guess fills the spare memory, as if the activations, or else half of the memory, grew with the batch.
+    samples = workload.batch_size // best.ranks
+    if isinstance(best.recipe.micro_batch, int):
+        samples = best.recipe.micro_batch
+    spare_bytes = (1 - MARGIN) * best.estimate.capacity_bytes - best.needed_bytes
+    growing_bytes = max(1, best.estimate.breakdown["activations"], best.needed_bytes / 2)
+    guess = samples + int(samples * spare_bytes / growing_bytes)
 
-
-def _lacks(gpu: Hardware) -> str:
-    return "it has no bf16 or tf32" if gpu.capability < (8, 0) else ""
+    most = workload.batch_size if workload.options.split_fn else _LARGEST_MICRO_BATCH  # such a batch cannot grow
+    return best.ranks * largest_fitting(excess, min(guess, most), most)

@@ -1,24 +1,25 @@
-"""optforge.plan: from a workload to its best recipes, measured and verified if that is asked for."""
+"""`optforge.plan`: from a workload to its best recipes, which are measured and verified if that is asked for."""
 
 import gc
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import fields, replace
-from typing import Any
 
 import torch
 from torch import nn
 
 from optforge.batches.micro_batches import CountFn, SplitFn
 from optforge.errors import RecipeError, suggest
-from optforge.estimate.estimator import Estimator
-from optforge.estimate.workload import Workload
+from optforge.estimate.estimator import Estimator, HardwareSource
+from optforge.estimate.trace_cache import coupling_of, traced_step
+from optforge.estimate.workload import Batch, Shape, Workload
 from optforge.plan.candidates import Candidate, Plan
+from optforge.plan.evaluator import Evaluator
 from optforge.plan.gpus import compare_gpus
-from optforge.plan.measure import measure as run_for_real
-from optforge.plan.measure import time_in_turn
-from optforge.plan.reasons import what_would_fit, when_compiling_pays, why_it_wins, with_offload
-from optforge.plan.search import Search
+from optforge.plan.measured_ranking import rank_by_measurement, with_verified_winner
+from optforge.plan.reasons import when_compiling_pays, why_it_wins
+from optforge.plan.remedies import what_would_fit, with_offloaded_activations
+from optforge.plan.search import fastest, smallest
 from optforge.plan.space import ModelSize, Space
 from optforge.recipe.hardware import hardware_table, read_hardware
 from optforge.recipe.job import PlanSettings
@@ -27,28 +28,24 @@ from optforge.recipe.options.fusion import Fusion
 from optforge.recipe.options.option import Machine
 from optforge.recipe.recipe import Recipe, check_is_recipe, keys_set_in
 from optforge.recipe.schema import Count, checked, parse
-from optforge.reporting.console import size
 from optforge.reporting.progress import Show, progress
-from optforge.runtime.memory import is_out_of_memory
 from optforge.runtime.world import launched_ranks
 from optforge.techniques.blocks import Blocks
 from optforge.techniques.graphs import check_capturable
 from optforge.tracing.traced_step import TracedStep
 from optforge.training.model_options import LossFn, ModelOptions, TensorPlan
-from optforge.verify.verdict import verify
 
-_CLOSE = 1.3
 _OBJECTS_BETWEEN_COLLECTIONS = 200_000
 
 
 def plan(
     make_model: Callable[[], nn.Module],
-    make_batch: Callable[[], tuple[Any, Any]],
+    make_batch: Callable[[], Batch],
     recipe: Recipe | None = None,
     *,
     optimizer: Callable[..., torch.optim.Optimizer],
     loss_fn: LossFn | None = None,
-    hardware: Any = "local",
+    hardware: HardwareSource = "local",
     ranks: int = 1,
     steps: int = 1000,
     fixed: Collection[str] = (),
@@ -65,19 +62,68 @@ def plan(
     split_fn: SplitFn | None = None,
     tensor_plan: TensorPlan | None = None,
 ) -> Plan:
-    """Find the best recipes for a training. docs/plan.md describes the arguments."""
-    recipe = Recipe() if recipe is None else recipe
+    """Finds the best recipes for a training. It works from estimates, so it may be for GPUs that this machine lacks.
+
+    Args:
+        make_model: Builds the model. It may be called several times. Its weights are allocated only for `measure`.
+        make_batch: Returns the inputs and the target of one step, over all ranks.
+        recipe: What is decided already. Each key that it sets stays as it is, and the plan chooses the others.
+        optimizer: Builds the optimizer from a list of parameters, as `torch.optim.AdamW` does.
+        loss_fn: Takes the model's output and the target, and returns the loss. None if the model returns its own.
+        hardware: "local" for this machine, the name of a GPU such as "h100", or the path of a YAML file of its figures.
+            "all" compares the built-in GPUs, each on the fewest ranks that fit.
+        ranks: How many devices train together.
+        steps: How many steps the training has. The compile time is spread over them.
+        fixed: Further keys of the recipe to keep at their defaults, such as `["compile_mode"]`.
+        objective: "speed" for the fastest recipes that fit, or "memory" for those that need least.
+        memory_limit_gb: The GiB that each rank may use, if that is less than its device has.
+        allow_lossy: Also tries options that change the maths, such as fp8 and quantized weights.
+        measure: How many of the best recipes to run on this machine. They are then ranked by their measurements, and
+            the winner is verified.
+        top: How many recipes to list.
+        prices: For `hardware="all"`, the price of one GPU-hour by the GPU's name, such as `{"h100": 2.5}`.
+        mode: Where the operators' times come from: "learned", "roofline" or "measured", as in `optforge.estimate`.
+        device: Which of this machine's devices "local" means. None takes a GPU if there is one.
+        blocks: The repeated blocks, as classes or class names. None finds them.
+        count_fn: Takes the inputs and the target of a micro-batch, and returns how many items its loss averages.
+        split_fn: Takes the inputs, the target and a size, and yields micro-batches. None cuts the first dimension.
+        tensor_plan: How tensor parallelism shards each layer, such as `{"blocks.*.up": "colwise"}`.
+
+    Returns:
+        The ranked recipes. If none fits, `best` is None and `why` says what would help.
+
+    Raises:
+        RecipeError: An argument is invalid, or a run would refuse every recipe that is open.
+    """
+    if recipe is None:
+        recipe = Recipe()
     check_is_recipe(recipe)
-    keys, fixed = [field.name for field in fields(Recipe)], [fixed] if isinstance(fixed, str) else fixed
-    for name in set(fixed) - set(keys):
-        raise RecipeError(f"fixed has '{name}', which is no key of a recipe. {suggest(name, keys)}")
-    steps, ranks = checked(Count, steps, "steps"), checked(Count, ranks, "ranks")
-    values: dict[str, Any] = {"objective": objective, "memory_limit_gb": memory_limit_gb, "allow_lossy": allow_lossy}
-    values |= {"top": top, "measure": measure, "prices": prices or {}, "hardware": "all" if hardware == "all" else None}
-    settings = parse(PlanSettings, values)
+    if isinstance(fixed, str):
+        fixed = [fixed]
+    recipe_keys = [field.name for field in fields(Recipe)]
+    for name in fixed:
+        if name not in recipe_keys:
+            raise RecipeError(f"fixed has '{name}', which is no key of a recipe. {suggest(name, recipe_keys)}")
+    steps = checked(Count, steps, "steps")
+    ranks = checked(Count, ranks, "ranks")
+
+    compares_gpus = hardware == "all"
+    settings = parse(
+        PlanSettings,
+        {
+            "objective": objective,
+            "memory_limit_gb": memory_limit_gb,
+            "allow_lossy": allow_lossy,
+            "top": top,
+            "measure": measure,
+            "prices": prices or {},
+            "hardware": "all" if compares_gpus else None,
+        },
+    )
+    if compares_gpus:
+        hardware = "local"
     options = ModelOptions(loss_fn, blocks, count_fn, split_fn, tensor_plan)
     workload = Workload.of(make_model, make_batch, optimizer, options)
-    hardware = "local" if hardware == "all" else hardware
     return make_plan(workload, recipe, fixed, settings, hardware, ranks, steps, mode, device)
 
 
@@ -86,62 +132,84 @@ def make_plan(
     recipe: Recipe,
     fixed: Collection[str],
     settings: PlanSettings,
-    hardware: Any,
+    hardware: HardwareSource,
     ranks: int,
     steps: int,
     mode: str,
-    device: Any,
+    device: str | torch.device | None,
 ) -> Plan:
-    _check(settings, hardware)
-    with progress() as show, _collecting_rarely():
+    """Makes the plan for `optforge.plan` and for `task=plan`. The arguments are those of `plan`."""
+    _check_settings(settings, hardware)
+    with progress() as show, _collecting_garbage_rarely():
         show("Tracing the model", 0, 1)
-        space, notes = _space(workload, recipe, {*fixed, *keys_set_in(recipe)}, settings.allow_lossy)
+        coupling = None if recipe.allow_resplit else coupling_of(workload)
+        all_fixed = {*fixed, *keys_set_in(recipe)}
+        space = Space(recipe, all_fixed, workload.batch_size, settings.allow_lossy, keeps_split=bool(coupling))
+        space = _with_facts_of_model(space, workload)
+
         if settings.hardware == "all":
-            found = compare_gpus(workload, replace(space, is_survey=True), settings, mode, steps, show)
-            return replace(found, notes=(*notes, *found.notes))
-        estimator = Estimator(workload, hardware, mode, device, settings.memory_limit_gb)
-        search, count = Search(estimator, space, ranks, steps, show), max(settings.top, settings.measure)
-        ranked = search.fastest(count) if settings.objective == "speed" else search.smallest(count)
-        ranked = [each for each in ranked if each.estimate.verdict == "fits"]
-        search.check_any_runs()
-        if not ranked and (parking := with_offload(search, show)):
-            search, ranked = parking, parking.fastest(count)
-        failed: list[Candidate] = []
-        if ranked and settings.measure:
-            ranked, failed = _measured(ranked, search, settings, show)
-            notes += [f"{' '.join(f.overrides)} is left out: {f.measured.reason}" for f in failed if f.measured]
-        if ranked:
-            why = why_it_wins(search, ranked[0], settings.objective)
-            notes += [*when_compiling_pays(search, ranked[0]), *ranked[0].estimate.notes]
-            for lean in search.leanest(lambda other: _family(other) == _family(ranked[0].recipe)):
-                search.candidate(lean)  # the other end of the picture
+            result = compare_gpus(workload, replace(space, is_survey=True), settings, mode, steps, show)
         else:
-            why = "None of the recipes ran when it was measured." if failed else what_would_fit(search, show)
-        listed = {each.recipe for each in (*ranked, *failed)}
-        others = (*failed, *(each for each in search.estimated.values() if each.recipe not in listed))
-        found = Plan(tuple(ranked), why, tuple(notes), others)
-        if ranked and settings.measure:
-            show("Verifying the winner", 0, 1)
-            return _verified(found, search)
-        return found
+            estimator = Estimator(workload, hardware, mode, device, settings.memory_limit_gb)
+            result = _plan_for_one_device(Evaluator(estimator, space, ranks, steps, show), settings, show)
+
+    if not coupling:
+        return result
+    note = (
+        f"The model couples the samples of a batch ({coupling}), so its split is kept. "
+        "allow_resplit=true lets the plan change it."
+    )
+    return replace(result, notes=(note, *result.notes))
 
 
-@contextmanager
-def _collecting_rarely() -> Iterator[None]:
-    """A search makes millions of small objects and few cycles. Looking for those would take a third of its time."""
-    usual = gc.get_threshold()
-    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
-    try:
-        yield
-    finally:
-        gc.set_threshold(*usual)
+def _plan_for_one_device(evaluator: Evaluator, settings: PlanSettings, show: Show) -> Plan:
+    search = fastest if settings.objective == "speed" else smallest
+    wanted = max(settings.top, settings.measure)
+    ranked = [candidate for candidate in search(evaluator, wanted) if candidate.estimate.verdict == "fits"]
+    evaluator.check_any_runs()
+    if not ranked:
+        offloading = with_offloaded_activations(evaluator, show)
+        if offloading:
+            evaluator = offloading
+            ranked = fastest(evaluator, wanted)
+
+    notes = []
+    failed: list[Candidate] = []
+    if ranked and settings.measure:
+        ranked, failed = rank_by_measurement(ranked, evaluator, settings, show)
+        for candidate in failed:
+            assert candidate.measured
+            notes.append(f"{' '.join(candidate.overrides)} is left out: {candidate.measured.reason}")
+
+    if ranked:
+        best = ranked[0]
+        why = why_it_wins(evaluator, best, settings.objective)
+        notes += when_compiling_pays(evaluator, best)
+        notes += best.estimate.notes
+        # The winner's leanest relative gives the picture of speed against memory its other end.
+        for recipe in evaluator.leanest():
+            if _family_of(recipe) == _family_of(best.recipe):
+                evaluator.candidate(recipe)
+    elif failed:
+        why = "None of the recipes ran when it was measured."
+    else:
+        why = what_would_fit(evaluator, show)
+
+    listed = {candidate.recipe for candidate in (*ranked, *failed)}
+    unlisted = [candidate for candidate in evaluator.estimated.values() if candidate.recipe not in listed]
+    result = Plan(tuple(ranked), why, tuple(notes), others=(*failed, *unlisted))
+    if ranked and settings.measure:
+        show("Verifying the winner", 0, 1)
+        return with_verified_winner(result, evaluator)
+    return result
 
 
-def _check(settings: PlanSettings, hardware: Any) -> None:
+def _check_settings(settings: PlanSettings, hardware: HardwareSource) -> None:
     for name, price in settings.prices.items():
         if name not in hardware_table():
             raise RecipeError(f"plan.prices has no GPU '{name}'. {suggest(name, hardware_table())}")
-        if price is not None and (type(price) not in (int, float) or not price >= 0):
+        is_valid = price is None or (type(price) in (int, float) and price >= 0)
+        if not is_valid:
             raise RecipeError(f"plan.prices.{name} must be the price of a GPU-hour, as a number, not {price!r}.")
     if settings.measure and (settings.hardware or read_hardware(hardware)):
         raise RecipeError("plan.measure runs recipes on this machine. Use hardware=local, or drop plan.measure.")
@@ -149,84 +217,44 @@ def _check(settings: PlanSettings, hardware: Any) -> None:
         raise RecipeError("plan.measure starts ranks of its own. Call it from a single process.")
 
 
-def _space(workload: Workload, recipe: Recipe, fixed: set[str], allow_lossy: bool) -> tuple[Space, list[str]]:
-    coupling = None if recipe.allow_resplit else workload.coupling()
-    kept = f"The model couples the samples of a batch ({coupling}), so its split is kept."
-    notes = [f"{kept} allow_resplit=true lets the plan change it."] if coupling else []
-    size, can_capture = None, False
-    with suppress(Exception):  # a user's function may need the real weights; what else is wrong shows in the search
-        probe = workload.traced(Recipe(fusion=Fusion("none")), Machine(False), samples := min(2, workload.batch_size))
-        size = _size_of(probe, samples, workload)
-        check_capturable(workload.optimizer([nn.Parameter(torch.zeros(2, 2))]), bool(recipe.fusion.optimizer))
-        can_capture = not probe.tests_values
-    return Space(recipe, fixed, workload.batch_size, allow_lossy, bool(coupling), can_capture, size=size), notes
+def _with_facts_of_model(space: Space, workload: Workload) -> Space:
+    """Adds the model's size, and whether its step can be captured, as far as a plain trace shows them."""
+    size = None
+    can_capture = False
+    # A user's function may need the real weights. Whatever else is wrong will show in the search.
+    with suppress(Exception):
+        samples = min(2, workload.batch_size)
+        traced = traced_step(workload, Recipe(fusion=Fusion("none")), Machine(False), Shape(samples))
+        size = _model_size(traced, samples, workload)
+        optimizer = workload.optimizer([nn.Parameter(torch.zeros(2, 2))])
+        check_capturable(optimizer, bool(space.base.fusion.optimizer))
+        can_capture = not traced.tests_values
+    return replace(space, size=size, can_capture=can_capture)
 
 
-def _size_of(probe: TracedStep, samples: int, workload: Workload) -> ModelSize:
-    replay, weights = probe.replay, probe.replay.weights.values()
-    trained, frozen = (sum(each.numel for each in weights if each.trainable == trains) for trains in (True, False))
-    state = sum(replay.bytes_by_weight("optimizer_state").values()) / 4
-    real = float(workload.lengths.real.mean()) / workload.lengths.seq_len if workload.lengths else 1
-    return ModelSize(trained, frozen, state, real * replay.matmul_flops / samples, probe.tokens / samples)
+def _model_size(traced: TracedStep, samples: int, workload: Workload) -> ModelSize:
+    replay = traced.replay
+    lengths = workload.lengths
+    share_of_real_tokens = lengths.mean / lengths.seq_len if lengths else 1
+    return ModelSize(
+        trained=sum(weight.numel for weight in replay.weights.values() if weight.trainable),
+        frozen=sum(weight.numel for weight in replay.weights.values() if not weight.trainable),
+        state=sum(replay.bytes_by_weight("optimizer_state").values()) / torch.float32.itemsize,
+        flops=share_of_real_tokens * replay.matmul_flops / samples,
+        tokens=traced.tokens / samples,
+    )
 
 
-def _family(recipe: Recipe) -> Recipe:
+def _family_of(recipe: Recipe) -> Recipe:
     return replace(recipe, checkpointing=Checkpointing(), micro_batch=None, memory_limit_gb=None)
 
 
-def _measured(
-    ranked: list[Candidate], search: Search, settings: PlanSettings, show: Show
-) -> tuple[list[Candidate], list[Candidate]]:
-    """Those that ran come first, by their measurements. If none of the best runs, it goes on down the list."""
-    estimator, waiting = search.estimator, list(ranked)
-    assert estimator.device
-    ran: list[Candidate] = []
-    failed: list[Candidate] = []
-    while waiting and (len(ran) + len(failed) < settings.measure or not ran):
-        candidate = waiting.pop(0)
-        show(f"Running {' '.join(candidate.overrides)}", len(ran) + len(failed), settings.measure)
-        real = run_for_real(estimator.workload, candidate.recipe, search.ranks, estimator.device)
-        needed = real.peak_reserved_bytes + candidate.estimate.context_bytes
-        if real.status == "ok" and settings.memory_limit_gb and needed > candidate.estimate.capacity_bytes:
-            real = replace(real, status="out_of_memory", reason=f"it took {size(needed)}, which is past the limit.")
-        (ran if real.status == "ok" else failed).append(replace(candidate, measured=real))
-    if settings.objective == "speed":
-        ran = sorted(_timed_again(ran, search, show), key=lambda each: each.run_s(search.steps))
-    else:
-        ran.sort(key=lambda each: each.measured.peak_reserved_bytes if each.measured else 0)
-    return ran + waiting, failed
-
-
-def _timed_again(ran: list[Candidate], search: Search, show: Show) -> list[Candidate]:
-    """Those that are too close to call, if they fit on one device together."""
-    real, estimator = {each.recipe: each.measured for each in ran if each.measured}, search.estimator
-    close = [each for each in ran if each.run_s(search.steps) < _CLOSE * min(e.run_s(search.steps) for e in ran)]
-    needed = sum(real[each.recipe].peak_reserved_bytes for each in close)
-    if len(close) < 2 or search.ranks > 1 or needed > estimator.hardware.memory_gb * 2**30 / 2:
-        return ran
-    show("Timing the best in turn", 0, 1)
-    assert estimator.device
-    recipes = [each.recipe for each in close]
-    for recipe, ms in zip(recipes, time_in_turn(estimator.workload, recipes, estimator.device), strict=True):
-        real[recipe] = replace(real[recipe], step_time_ms=ms)
-    return [replace(each, measured=real[each.recipe]) for each in ran]
-
-
-def _verified(found: Plan, search: Search) -> Plan:
-    workload = search.estimator.workload
+@contextmanager
+def _collecting_garbage_rarely() -> Iterator[None]:
+    """A search makes millions of small objects and few cycles. Looking for those would take a third of its time."""
+    usual = gc.get_threshold()
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     try:
-        verdict = verify(
-            workload.make_model,
-            lambda: workload.take(workload.batch_size),
-            found.candidates[0].recipe,
-            optimizer=workload.optimizer,
-            ranks=search.ranks,
-            device=search.estimator.device,
-            **workload.options.as_keywords(),
-        )
-    except (RuntimeError, MemoryError) as error:
-        if not is_out_of_memory(error) and "OutOfMemoryError" not in str(error):
-            raise
-        note = "The winner is not verified: the plain loop does not fit. Run task=verify with a smaller batch."
-        return replace(found, notes=(*found.notes, note))
-    return replace(found, verdict=verdict)
+        yield
+    finally:
+        gc.set_threshold(*usual)

@@ -1,281 +1,239 @@
-"""Best first through the recipes, so that only those that could still win are traced."""
+"""Finds the best recipes of a space, and traces only those that could still win.
 
-import functools
+A space has thousands of recipes, and an exact estimate takes about a second. So `fastest` searches best first. It keeps
+a queue of *leads*, each with an optimistic score (milliseconds, so lower is better; see evaluator.py). It always works
+on the lead with the lowest score, and only until that lead has a better-founded one:
+
+1. A family is scored by its matmuls alone. A *family* is the recipes that differ in checkpointing and micro-batch.
+2. Each of its recipes gets a rough score, by arithmetic.
+3. A recipe gets a scaled score, from a trace that it shares with other micro-batch sizes.
+4. It gets its exact score, from a trace of its own.
+5. Its memory is played in full. If it fits, it is *found*.
+
+A recipe that proves too large at any stage becomes a lead for the same recipe with just enough blocks checkpointed.
+
+A lead is a generator. Each `yield` gives its new score and puts it back in the queue, and returning drops it. Say that
+recipe A is roughly 90 ms and B roughly 110 ms. A is scaled (95) and traced (100), is still first, fits, and is found.
+If only one recipe was asked for, B never gets a trace.
+
+A recipe is found only when its exact score is below the optimistic score of every other lead. So the result is that of
+trying all recipes, as far as the early scores really are optimistic. They are built to be, but they are heuristics with
+safety factors, and no proofs. A recipe that one of them overrates can lose to a slightly slower one. Tests compare the
+winner with brute force, on one GPU and on two.
+"""
+
 import heapq
 import itertools
 import math
-from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
 
-from optforge.batches.micro_batches import micro_batch_size
-from optforge.errors import RecipeError
-from optforge.estimate.estimator import Estimator
-from optforge.estimate.simulated_step import SimulatedStep
 from optforge.estimate.size_search import largest_fitting
 from optforge.plan.candidates import Candidate
-from optforge.plan.lower_bound import LowerBound
-from optforge.plan.space import Space, varied
-from optforge.recipe.layout import Layout
+from optforge.plan.evaluator import Evaluator
+from optforge.plan.space import varied
 from optforge.recipe.options.checkpointing import Checkpointing
-from optforge.recipe.recipe import Recipe, overrides_of
-from optforge.reporting.progress import Show
-from optforge.tracing.step_replay import StepReplay
+from optforge.recipe.recipe import Recipe
 
-_PLAINER_WINS = 0.002  # for each override, so that a tie goes to the plainer recipe
-_CACHE_GAIN = 0.9  # on a CPU a smaller micro-batch may be faster
-_CHECKPOINTING_COSTS = 1.02  # at least, for each level
-_TOKENS_FOR_FULL_SPEED = 16_384
-_LINEAR = 0.95  # how far a bound trusts that blocks are all alike
-_SAME_MEMORY = 1.005
-_COMPILE_START_S, _COMPILE_OPERATOR_S = 10.0, 0.05  # with a cold cache
+Lead = Iterator[float]
+
+_LEAST_SLOWDOWN_PER_LEVEL = 1.02  # from one level of checkpointing to the next
+# Checkpointing half of the blocks is taken to save half of the memory, for half of the time. The first blocks may be a
+# better bargain than that, so only this share of the time is counted.
+_UNEVEN_BLOCKS_DISCOUNT = 0.95
+_SAME_MEMORY = 1.005  # recipes within this factor count as needing equally much
 
 
-class Search:
-    """For one kind of device and one number of ranks."""
+def fastest(evaluator: Evaluator, top: int) -> list[Candidate]:
+    """Returns up to `top` recipes that fit, with the lowest scores first. The header says how sure that is."""
+    return _BestFirstSearch(evaluator, top).run()
 
-    def __init__(self, estimator: Estimator, space: Space, ranks: int, steps: int, show: Show) -> None:
-        self.estimator, self.space, self.ranks, self.steps, self._show = estimator, space, ranks, steps, show
-        self.families = space.families(estimator.hardware, ranks)
-        self.estimated: dict[Recipe, Candidate] = {}
-        self._refusals: list[RecipeError] = []
-        self._steps: dict[Recipe, SimulatedStep | None] = {}
-        self._scaled: dict[Recipe, SimulatedStep | None] = {}
-        self._queue: list[tuple[float, int, Callable[[], None]]] = []
-        self._numbers = itertools.count()
-        self._queued: set[Recipe] = set()
-        self._found: list[Candidate] = []
-        self._excesses: dict[tuple[Recipe, bool], float] = {}
-        self._gain = 1 if estimator.on_gpu else _CACHE_GAIN
-        self._top = 1
-        self._sketch = LowerBound(estimator, space, ranks, self._scaled_step)
-        self._like = -(-space.batch_size // ranks)  # the micro-batch whose traces are scaled
-        if estimator.on_gpu and space.size:
-            self._like = min(space.batch_size, math.ceil(_TOKENS_FOR_FULL_SPEED / space.size.tokens))
 
-    def fastest(self, top: int) -> list[Candidate]:
-        """Each entry of the queue has a time that none of its recipes can beat, and is refined when it comes first."""
-        self._top = top
-        for family in self.families:
-            self._push(self._sketch.arithmetic_ms(family), self._open, family, self.space.checkpointings())
-        while self._queue and len(self._found) < top:
-            heapq.heappop(self._queue)[2]()
-        return sorted(self._found, key=lambda each: self._score(each.recipe))
+def smallest(evaluator: Evaluator, top: int) -> list[Candidate]:
+    """Returns up to `top` recipes that need least memory, whether they fit or not, and at most one of each family."""
+    evaluator.progress = (0, top)
+    leanest = [candidate for candidate in map(evaluator.candidate, evaluator.leanest()) if candidate]
+    leanest.sort(key=lambda candidate: candidate.needed_bytes)
+    remaining: list[Candidate] = []
+    for candidate in leanest[:top]:
+        remaining.append(_fastest_in_same_memory(evaluator, candidate))
+        evaluator.progress = (len(remaining), top)
 
-    def smallest(self, top: int) -> list[Candidate]:
-        """Whether they fit or not. Each is the fastest of its family that needs no more than the family's least."""
-        self._top = top
-        leanest = sorted(filter(None, map(self.candidate, self.leanest())), key=lambda each: each.needed_bytes)
-        for first in leanest[:top]:
-            best = first
-            sizes = self.space.micro_batches(first.recipe, self.ranks)
-            for key, values in (("checkpointing", self.space.checkpointings()), ("micro_batch", sizes)):
-                for value in values[-2::-1]:
-                    other = self.candidate(varied(best.recipe, **{key: value}))
-                    if other is None or other.needed_bytes > _SAME_MEMORY * first.needed_bytes:
-                        break
-                    best = min(best, other, key=lambda each: self._score(each.recipe))
-            self._found.append(best)
-        ordered, rest = [], self._found
-        while rest:
-            least = _SAME_MEMORY * min(each.needed_bytes for each in rest)
-            ordered += sorted((e for e in rest if e.needed_bytes <= least), key=lambda e: self._score(e.recipe))
-            rest = [each for each in rest if each.needed_bytes > least]
-        return ordered
+    # Among those that need equally much, the faster comes first.
+    ranked = []
+    while remaining:
+        limit = _SAME_MEMORY * min(candidate.needed_bytes for candidate in remaining)
+        equals = [candidate for candidate in remaining if candidate.needed_bytes <= limit]
+        ranked += sorted(equals, key=lambda candidate: evaluator.score(candidate.recipe))
+        remaining = [candidate for candidate in remaining if candidate.needed_bytes > limit]
+    return ranked
 
-    def leanest(self, among: Callable[[Recipe], bool] = lambda _: True) -> list[Recipe]:
-        """Of each family, the recipe that needs least memory. No schedule needs less than 1f1b."""
-        families = [f for f in self.families if not f.pipeline.takes_chunks or "pipeline" in self.space.fixed]
-        space, least = self.space, self.space.checkpointings()[-1]
-        found = (varied(f, checkpointing=least, micro_batch=space.micro_batches(f, self.ranks)[-1]) for f in families)
-        return [recipe for recipe in found if recipe and among(recipe)]
 
-    def candidate(self, recipe: Recipe | None) -> Candidate | None:
-        if recipe is None or (step := self.step(recipe)) is None:
-            return None
-        if recipe not in self.estimated:
-            self.estimated[recipe] = Candidate(recipe, self.ranks, self.estimator.of_step(step), _compile_s(step))
-        return self.estimated[recipe]
+def _fastest_in_same_memory(evaluator: Evaluator, leanest: Candidate) -> Candidate:
+    """Relaxes the checkpointing and then the micro-batch of a family's leanest recipe, while that costs no memory."""
+    limit = _SAME_MEMORY * leanest.needed_bytes
+    values_by_key: dict[str, Sequence[object]] = {
+        "checkpointing": evaluator.space.checkpointings(),
+        "micro_batch": evaluator.space.micro_batches(leanest.recipe, evaluator.ranks),
+    }
+    best = leanest
+    for key, values in values_by_key.items():
+        for value in reversed(values[:-1]):  # the last one is the leanest recipe's own
+            relaxed = evaluator.candidate(varied(best.recipe, **{key: value}))
+            if relaxed is None or relaxed.needed_bytes > limit:
+                break
+            if evaluator.score(relaxed.recipe) < evaluator.score(best.recipe):
+                best = relaxed
+    return best
 
-    def step_ms(self, recipe: Recipe) -> float:
-        return self.estimator.time_of(self._known(recipe))[0]
 
-    def check_any_runs(self) -> None:
-        if not any([*self._steps.values(), *self._scaled.values()]) and not any(map(self.step, self.leanest())):
-            raise self._refusals[0]
+class _BestFirstSearch:
+    """One run of `fastest`. The methods that return a `Lead` are the stages that the header lists."""
 
-    def step(self, recipe: Recipe) -> SimulatedStep | None:
-        """None if a run would refuse it."""
-        if recipe not in self._steps:
-            self._steps[recipe] = self._step_unless_refused(recipe, None)
-        return self._steps[recipe]
+    def __init__(self, evaluator: Evaluator, top: int) -> None:
+        self.evaluator = evaluator
+        self.space = evaluator.space
+        self.top = top
+        self.found: list[Candidate] = []
+        self._queue: list[tuple[float, int, Lead]] = []
+        self._arrivals = itertools.count()  # of two leads with one score, the earlier goes first
+        self._offered: set[Recipe] = set()
 
-    def excess(self, recipe: Recipe, quick: bool = False) -> float:
-        if (recipe, quick) not in self._excesses:
-            step = self.step(recipe)
-            self._excesses[recipe, quick] = self.estimator.excess_bytes(step, quick) if step else float("inf")
-        return self._excesses[recipe, quick]
+    def run(self) -> list[Candidate]:
+        evaluator = self.evaluator
+        evaluator.progress = (0, self.top)
+        for family in evaluator.families:
+            self._push(evaluator.arithmetic_ms(family), self._open_family(family))
+        while self._queue and len(self.found) < self.top:
+            _, _, lead = heapq.heappop(self._queue)
+            self._push(next(lead, math.inf), lead)
+        return sorted(self.found, key=lambda candidate: evaluator.score(candidate.recipe))
 
-    def may_fit(self, recipe: Recipe) -> bool:
-        if self._sketch.arithmetic_ms(recipe) == math.inf:
-            return False
-        return self._least_excess(recipe) <= 0 and self.excess(recipe, quick=True) <= 0
+    def _push(self, score: float, lead: Lead) -> None:
+        if score < math.inf:
+            heapq.heappush(self._queue, (score, next(self._arrivals), lead))
 
-    def _push(self, bound: float, action: Callable[..., None], *arguments: Any) -> None:
-        later: Callable[[], None] = functools.partial(action, *arguments)
-        if bound < math.inf:
-            heapq.heappush(self._queue, (bound, next(self._numbers), later))
+    def _open_family(self, family: Recipe) -> Lead:
+        """Queues a family's recipes with their rough scores, one level of checkpointing at a time."""
+        evaluator = self.evaluator
+        for level in self.space.checkpointings():
+            scores = []
+            for size in self.space.micro_batches(family, evaluator.ranks):
+                recipe = varied(family, checkpointing=level, micro_batch=size)
+                if recipe is None:
+                    continue
+                score = evaluator.rough_score(recipe)
+                scores.append(score)
+                if evaluator.rough_excess(recipe) <= 0:
+                    self._push(score, self._scale(recipe))
+                else:
+                    self._push(score, self._checkpoint_some_blocks(recipe))
+            # The next level needs a trace of its own and is slower, so it waits until it could win.
+            yield min(scores, default=0) * _LEAST_SLOWDOWN_PER_LEVEL
 
-    def _open(self, family: Recipe, levels: list[Checkpointing]) -> None:
-        """Each micro-batch is bounded by the sketch, then by a scaled trace, and only then gets a trace of its own."""
-        bounds = []
-        for size in self.space.micro_batches(family, self.ranks):
-            if recipe := varied(family, checkpointing=levels[0], micro_batch=size):
-                bounds.append(bound := self._sketched(recipe))
-                fits = self._sketch.excess_bytes(recipe, self._samples(recipe)) <= 0
-                self._push(bound, self._scale if fits else self._checkpoint_some, recipe)
-        if levels[1:]:
-            self._push(min(bounds, default=0) * _CHECKPOINTING_COSTS, self._open, family, levels[1:])
-
-    def _scale(self, recipe: Recipe) -> None:
-        if self._scaled_step(recipe) and self._least_excess(recipe) <= 0:
-            self._offer(recipe, self._scaled_score(recipe))
+    def _scale(self, recipe: Recipe) -> Lead:
+        """Judges a recipe by a scaled trace."""
+        evaluator = self.evaluator
+        if evaluator.scaled_step(recipe) and evaluator.least_excess(recipe) <= 0:
+            self._offer(recipe, evaluator.scaled_score(recipe))
         else:
-            self._checkpoint_some(recipe)
+            yield from self._checkpoint_some_blocks(recipe)
 
-    def _offer(self, recipe: Recipe, bound: float) -> None:
-        if recipe not in self._queued:
-            self._queued.add(recipe)
-            self._push(
-                bound, lambda: self._push(self._score(recipe), self._judge, recipe) if self.step(recipe) else None
-            )
+    def _offer(self, recipe: Recipe, score: float) -> None:
+        """Queues a recipe for a trace of its own, unless that has been done."""
+        if recipe not in self._offered:
+            self._offered.add(recipe)
+            self._push(score, self._judge_exactly(recipe))
 
-    def _judge(self, recipe: Recipe) -> None:
-        candidate = self.candidate(recipe) if self.may_fit(recipe) else None
+    def _judge_exactly(self, recipe: Recipe) -> Lead:
+        """Traces a recipe for its score. If it still comes first with that, its memory is played."""
+        evaluator = self.evaluator
+        if evaluator.step(recipe) is None:
+            return
+        yield evaluator.score(recipe)
+
+        candidate = evaluator.candidate(recipe) if evaluator.may_fit(recipe) else None
         if candidate and candidate.estimate.verdict == "fits":
-            self._found.append(candidate)
+            self.found.append(candidate)
+            evaluator.progress = (len(self.found), self.top)
         else:
-            self._checkpoint_some(recipe)
+            yield from self._checkpoint_some_blocks(recipe)
 
-    def _checkpoint_some(self, recipe: Recipe, stage: int = 0) -> None:
-        """Bounds the time with the fewest blocks that make it fit: by the sketch, and then by scaled traces.
+    def _checkpoint_some_blocks(self, recipe: Recipe) -> Lead:
+        """Follows up a recipe that is too large, with `checkpointing.blocks` set to the fewest that make it fit.
 
-        Counting blocks takes long, so it is done only for a recipe that could come first.
+        Counting those takes several traces. So it is done only for first place, and ends once anything is found.
         """
+        if recipe.checkpointing.is_on or "checkpointing" in self.space.fixed or self.space.is_survey:
+            return
         full = varied(recipe, checkpointing=Checkpointing("full"))
-        if (
-            recipe.checkpointing.is_on
-            or "checkpointing" in self.space.fixed
-            or not full
-            or self._found
-            or self.space.is_survey
-        ):
+        if full is None:
             return
-        if stage == 0:
-            over, spare = (self._sketch.excess_bytes(each, self._samples(each)) for each in (recipe, full))
-            if spare <= 0:
-                bound = _between(self._sketched(recipe), self._sketched(full), max(0, over), -spare, recipe)
-                self._push(bound, self._checkpoint_some, recipe, 1)
-        elif self._scaled_step(recipe) and self._scaled_step(full) and (spare := -self._least_excess(full)) >= 0:
-            over = max(0, self._least_excess(recipe))
-            bound = _between(self._scaled_score(recipe), self._scaled_score(full), over, spare, recipe)
-            self._push(bound, self._weigh_blocks, recipe, full)
+        refinement = self._narrow_down_blocks(recipe, full)
+        while not self.found:
+            score = next(refinement, None)
+            if score is None:
+                return
+            yield score
 
-    def _weigh_blocks(self, recipe: Recipe, full: Recipe) -> None:
-        if not self._found and self.step(recipe) and self.may_fit(full):
-            over, spare = max(1, self.excess(recipe, quick=True)), -self.excess(full, quick=True)
-            bound = _between(self._score(recipe), self._score(full), over, spare, recipe)
-            self._push(bound, self._count_blocks, recipe, full)
+    def _narrow_down_blocks(self, plain: Recipe, full: Recipe) -> Lead:
+        """Scores the mix of `plain` and `full` that just fits, with ever better figures, and at last offers it.
 
-    def _count_blocks(self, recipe: Recipe, full: Recipe) -> None:
-        if self._found or (spare := -self.excess(full)) < 0:
+        Each round needs how far `plain` is `over` the memory, and what `full` has to `spare`. If even `full` is too
+        large, the lead ends.
+        """
+        evaluator = self.evaluator
+
+        # From the rough figures.
+        over = max(0, evaluator.rough_excess(plain))
+        spare = -evaluator.rough_excess(full)
+        if spare < 0:
             return
-        blocks, cached = len(self._known(full).simulation.traced.checkpointed), -spare - self.excess(full, quick=True)
+        yield _mixed_score(plain, evaluator.rough_score(plain), evaluator.rough_score(full), over, spare)
 
-        def keeping(count: int) -> Recipe:
+        # From scaled traces.
+        if not (evaluator.scaled_step(plain) and evaluator.scaled_step(full)):
+            return
+        spare = -evaluator.least_excess(full)
+        if spare < 0:
+            return
+        over = max(0, evaluator.least_excess(plain))
+        yield _mixed_score(plain, evaluator.scaled_score(plain), evaluator.scaled_score(full), over, spare)
+
+        # From their own traces, without the allocator.
+        if not (evaluator.step(plain) and evaluator.may_fit(full)):
+            return
+        over = max(1, evaluator.excess(plain, quick=True))
+        spare = -evaluator.excess(full, quick=True)
+        yield _mixed_score(plain, evaluator.score(plain), evaluator.score(full), over, spare)
+
+        # With the allocator, which is taken to cache as much for `plain` as it does for `full`.
+        spare = -evaluator.excess(full)
+        if spare < 0:
+            return
+        cached = evaluator.excess(full) - evaluator.excess(full, quick=True)
+        over = max(1, evaluator.excess(plain, quick=True) + cached)
+        yield _mixed_score(plain, evaluator.score(plain), evaluator.score(full), over, spare)
+
+        # Count the blocks that can do without checkpointing.
+        blocks = len(evaluator.accepted_step(full).simulation.traced.checkpointed)
+
+        def with_plain_blocks(count: int) -> Recipe:
             return replace(full, checkpointing=Checkpointing("full", blocks=blocks - count))
 
-        def count() -> None:
-            first = max(1, min(blocks - 1, int(blocks * spare / (over + spare))))
-            if not self._found and (kept := largest_fitting(lambda n: self.excess(keeping(n)), first, blocks - 1)):
-                self._offer(keeping(kept), 0)
-
-        over = max(1, self.excess(recipe, quick=True) + cached)
-        self._push(_between(self._score(recipe), self._score(full), over, spare, recipe), count)
-
-    def _known(self, recipe: Recipe) -> SimulatedStep:
-        step = self.step(recipe)
-        assert step
-        return step
-
-    def _samples(self, recipe: Recipe) -> int:
-        if recipe.micro_batch == "auto":
-            return self._known(recipe).samples
-        layout = Layout.of(recipe, self.ranks)
-        return micro_batch_size(recipe.micro_batch, self.space.batch_size // layout.data_ranks, layout.pipeline)
-
-    def _scaled_step(self, recipe: Recipe) -> SimulatedStep | None:
-        if recipe not in self._scaled:
-            self._scaled[recipe] = self._step_unless_refused(recipe, self._like)
-        return self._scaled[recipe]
-
-    def _step_unless_refused(self, recipe: Recipe, like: int | None) -> SimulatedStep | None:
-        self._show(" ".join(overrides_of(recipe)), len(self._found), self._top)
-        try:
-            return self.estimator.step(recipe, self.ranks, like)
-        except RecipeError as error:
-            self._refusals.append(error)
-            return None
-
-    def _least_excess(self, recipe: Recipe) -> float:
-        step = self._steps.get(recipe) or self._scaled_step(recipe)
-        return step.least_bytes() - self.estimator.room_bytes(step.layout) if step else math.inf
-
-    def _sketched(self, recipe: Recipe) -> float:
-        plain = self._sketch.plain_step(recipe, recipe.checkpointing)
-        return (
-            self._scored(recipe, plain, self._gain * self._sketch.busy_ms(recipe, self._samples(recipe)))
-            if plain
-            else 0
-        )
-
-    def _scaled_score(self, recipe: Recipe) -> float:
-        step = self._scaled_step(recipe)
-        assert step
-        return self._scored(
-            recipe, step, self.estimator.time_of(step)[0] * (1 if step.samples == self._like else self._gain)
-        )
-
-    def _scored(self, recipe: Recipe, step: SimulatedStep, ms: float) -> float:
-        """With its share of the compile time."""
-        return (ms + 1e3 * _compile_s(step) / self.steps) * (1 + _PLAINER_WINS * len(overrides_of(recipe)))
-
-    def _score(self, recipe: Recipe) -> float:
-        return self._scored(recipe, self._known(recipe), self.step_ms(recipe))
+        guess = max(1, min(blocks - 1, int(blocks * spare / (over + spare))))
+        plain_blocks = largest_fitting(lambda count: evaluator.excess(with_plain_blocks(count)), guess, blocks - 1)
+        if plain_blocks:
+            self._offer(with_plain_blocks(plain_blocks), score=0)
 
 
-def _between(plain: float, full: float, over: float, spare: float, recipe: Recipe) -> float:
-    """The score where a line from no checkpointing to full meets the limit. A pipeline may recompute while it waits."""
-    share = _LINEAR * over / (over + spare or 1) / (2 if recipe.pipeline.is_on else 1)
-    return plain + share * max(0, full - plain)
+def _mixed_score(recipe: Recipe, plain_score: float, full_score: float, over: float, spare: float) -> float:
+    """Returns the score where the line from no checkpointing to full checkpointing meets the memory limit.
 
-
-def _compile_s(step: SimulatedStep) -> float:
-    """Blocks that run the same operators are compiled once."""
-    if not step.simulation.recipe.compile_mode.is_on:
-        return 0.0
-    traced, by_block = step.simulation.traced, step.simulation.recipe.compile_mode.by_block
-    if (key := ("compile", by_block, traced.repeats)) not in traced.costs:
-        traced.costs[key] = _COMPILE_START_S + _COMPILE_OPERATOR_S * _operators_compiled(traced.replay, by_block)
-    return traced.costs[key]
-
-
-def _operators_compiled(replay: StepReplay, by_block: bool) -> int:
-    trace, operators = replay.trace, defaultdict(list)
-    by_block = by_block and bool(trace.blocks)
-    for event in trace.events:
-        if event.phase != "update" and not event.is_view and (not by_block or trace.calls[event.call] in trace.blocks):
-            operators[event.call].append(event.op.name)
-    kinds = {frozenset(names): len(names) for names in operators.values()}
-    return sum(kinds.values()) if by_block else sum(len(operators[call]) for call, _ in replay.order)
+    A recipe that is 1 GiB over, and has 3 GiB to spare when it is fully checkpointed, has to checkpoint a quarter of
+    its blocks. So it pays about a quarter of the difference between the two scores.
+    """
+    share = _UNEVEN_BLOCKS_DISCOUNT * over / (over + spare or 1)
+    if recipe.pipeline.is_on:  # a stage may recompute while it would otherwise wait
+        share /= 2
+    return plain_score + share * max(0, full_score - plain_score)

@@ -1,78 +1,142 @@
-"""CUDA's caching allocator, as torch configures it by default."""
+"""A model of CUDA's caching allocator, as torch configures it by default.
+
+Torch does not ask the driver for each tensor. It reserves large segments, cuts blocks out of them, and keeps freed
+blocks for later. So a GPU runs out when the *reserved* bytes reach its capacity, and they exceed the *active* bytes.
+
+For example, a tensor of 5 MiB reserves a segment of 20 MiB, and one of 6 MiB is then cut from the same segment. Once
+both are freed, the pieces merge, and 19 MiB fit again. A tensor of 21 MiB needs a new segment.
+"""
 
 import bisect
+import math
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 _MIB = 2**20
-_GRAIN = 512
+_BLOCK_MULTIPLE = 512
+_LARGEST_SMALL_BLOCK = _MIB
+_SEGMENT_FOR_SMALL_BLOCKS = 2 * _MIB
+_SEGMENT_FOR_MEDIUM_BLOCKS = 20 * _MIB
+_SMALLEST_BLOCK_WITH_OWN_SEGMENT = 10 * _MIB
+_SEGMENT_MULTIPLE = 2 * _MIB
+
+# Free blocks as (size, address, block), sorted, so that bisection finds the smallest one that is large enough.
+Pool = list[tuple[int, int, "Block"]]
 
 
 @dataclass(slots=True, eq=False)
 class Block:
+    """A piece of a segment, linked to its neighbours in that segment."""
+
     address: int
     size: int
-    pool: tuple[str, bool]
+    pool: Pool = field(repr=False)  # where it goes when it is freed
     before: "Block | None" = None
     after: "Block | None" = None
     in_use: bool = False
 
 
 class CachingAllocator:
-    def __init__(self, capacity: float = float("inf")) -> None:
+    """Counts the bytes that torch's allocator would hand out and reserve.
+
+    Attributes:
+        capacity: The bytes that it may reserve before it has to give its unused segments back to the driver.
+        active: The bytes of the blocks that are in use. `peak_active` is their maximum so far.
+        reserved: The bytes of all segments. `peak_reserved` is their maximum so far.
+        flushes: How often it gave its unused segments back in order to go on.
+    """
+
+    def __init__(self, capacity: float = math.inf) -> None:
         self.capacity = capacity
-        self.active = self.reserved = self.peak_active = self.peak_reserved = 0
-        self.flushes = 0  # times that it had to give its cache back to go on
-        self._free: dict[tuple[str, bool], list[tuple[int, int, Block]]] = defaultdict(list)
+        self.active = 0
+        self.reserved = 0
+        self.peak_active = 0
+        self.peak_reserved = 0
+        self.flushes = 0
+        # Small and large blocks never share a segment, and neither do those of two CUDA streams.
+        self._pools: dict[tuple[str, bool], Pool] = defaultdict(list)
         self._next_address = 0
 
     def take(self, nbytes: int, stream: str = "") -> Block:
-        """Past the capacity it carries on, so that the peaks say how much is missing."""
-        size = max(_GRAIN, _rounded(nbytes, _GRAIN))
-        pool = stream, size <= _MIB
-        free = self._free[pool]
-        place = bisect.bisect_left(free, (size,))
-        block = free.pop(place)[2] if place < len(free) else self._new_segment(size, pool)
+        """Allocates a block. It carries on past the capacity, so that the peaks say how much is missing."""
+        size = max(_BLOCK_MULTIPLE, _round_up(nbytes, _BLOCK_MULTIPLE))
+        is_small = size <= _LARGEST_SMALL_BLOCK
+        pool = self._pools[stream, is_small]
+        best_fit = bisect.bisect_left(pool, (size,))
+        if best_fit < len(pool):
+            _, _, block = pool.pop(best_fit)
+        else:
+            block = self._new_segment(size, pool)
+
         spare = block.size - size
-        if spare >= _GRAIN if pool[1] else spare > _MIB:
+        is_worth_splitting = spare >= _BLOCK_MULTIPLE if is_small else spare > _LARGEST_SMALL_BLOCK
+        if is_worth_splitting:
             rest = Block(block.address + size, spare, pool, block, block.after)
             if block.after:
                 block.after.before = rest
-            block.size, block.after = size, rest
-            bisect.insort(free, (rest.size, rest.address, rest))
+            block.size = size
+            block.after = rest
+            bisect.insort(pool, (rest.size, rest.address, rest))
+
         block.in_use = True
         self.active += block.size
         self.peak_active = max(self.peak_active, self.active)
         return block
 
     def give(self, block: Block) -> None:
+        """Frees a block, and merges it with its free neighbours."""
         self.active -= block.size
         block.in_use = False
-        free = self._free[block.pool]
-        for neighbour in (block.before, block.after):
-            if neighbour and not neighbour.in_use:
-                del free[bisect.bisect_left(free, (neighbour.size, neighbour.address))]
-                first, second = (neighbour, block) if neighbour is block.before else (block, neighbour)
-                block.address, block.size = first.address, first.size + second.size
-                block.before, block.after = first.before, second.after
+        pool = block.pool
+
+        before = block.before
+        if before and not before.in_use:
+            del pool[bisect.bisect_left(pool, (before.size, before.address))]
+            block.address = before.address
+            block.size += before.size
+            block.before = before.before
+        after = block.after
+        if after and not after.in_use:
+            del pool[bisect.bisect_left(pool, (after.size, after.address))]
+            block.size += after.size
+            block.after = after.after
+
         if block.before:
             block.before.after = block
         if block.after:
             block.after.before = block
-        bisect.insort(free, (block.size, block.address, block))
+        bisect.insort(pool, (block.size, block.address, block))
 
-    def _new_segment(self, size: int, pool: tuple[str, bool]) -> Block:
-        size = 2 * _MIB if pool[1] else 20 * _MIB if size < 10 * _MIB else _rounded(size, 2 * _MIB)
-        if self.reserved + size > self.capacity >= self.peak_reserved:
-            self.flushes += 1
-            for free in self._free.values():
-                self.reserved -= sum(block.size for *_, block in free if not (block.before or block.after))
-                free[:] = [entry for entry in free if entry[2].before or entry[2].after]
+    def _new_segment(self, block_size: int, pool: Pool) -> Block:
+        size = _segment_size(block_size)
+        has_run_out = self.peak_reserved > self.capacity
+        if self.reserved + size > self.capacity and not has_run_out:
+            self._release_unused_segments()
         self._next_address -= size  # the driver hands out addresses from the top down
         self.reserved += size
         self.peak_reserved = max(self.peak_reserved, self.reserved)
         return Block(self._next_address, size, pool)
 
+    def _release_unused_segments(self) -> None:
+        """Gives back each free block that has no neighbour, and so is an entire segment."""
+        self.flushes += 1
+        for pool in self._pools.values():
+            kept: Pool = []
+            for size, address, block in pool:
+                if block.before or block.after:
+                    kept.append((size, address, block))
+                else:
+                    self.reserved -= size
+            pool[:] = kept
 
-def _rounded(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple
+
+def _segment_size(block_size: int) -> int:
+    if block_size <= _LARGEST_SMALL_BLOCK:
+        return _SEGMENT_FOR_SMALL_BLOCKS
+    if block_size < _SMALLEST_BLOCK_WITH_OWN_SEGMENT:
+        return _SEGMENT_FOR_MEDIUM_BLOCKS
+    return _round_up(block_size, _SEGMENT_MULTIPLE)
+
+
+def _round_up(size: int, multiple: int) -> int:
+    return math.ceil(size / multiple) * multiple

@@ -1,4 +1,11 @@
-"""How long an operator or a collective takes on a GPU, from the GPU's ceilings."""
+"""How long an operator or a collective takes on a GPU, from the GPU's ceilings.
+
+This is the roofline model with corrections. A kernel needs time for its arithmetic and time for its memory traffic, and
+takes about the longer of the two. A `Curve` says which share of each ceiling one kind of kernel reaches. For example, a
+matmul of 1 TFLOP at 70% of 989 TFLOP/s takes 1.4 ms, and its 0.4 GB at 80% of 3,350 GB/s hide behind that.
+
+scripts/fit_operators fits the curves in curves.json to public timings of single operators.
+"""
 
 import functools
 import json
@@ -10,11 +17,11 @@ from optforge.recipe.hardware import Hardware
 from optforge.tracing.operator_costs import ARITHMETIC, Work
 
 # How much slower arithmetic kernels, and all others, run in a real step than in the timings, which are of the simplest
-# layouts. scripts/validate_estimates fits them to whole runs.
+# layouts. scripts/validate_estimates fits the pair to entire runs.
 SLOWDOWNS = (1.02, 1.38)
 
-# What stands in for a kind that has no timings of its own.
-_LIKE = {
+# A kind of operator that has no timings of its own takes the curve of a similar one.
+_SIMILAR_KIND = {
     "matmul_unaligned": "matmul_half",
     "matmul_tf32": "matmul_half",
     "matmul_fp8": "matmul_half",
@@ -34,75 +41,107 @@ _LIKE = {
 
 
 class Curve(NamedTuple):
-    """Shares of the two ceilings, and how small sizes fall short of them."""
+    """The speed of one kind of kernel. The fit passes tensors for these numbers, and for those of a `Work`.
+
+    Attributes:
+        compute: The share of the GPU's peak arithmetic that a large kernel reaches.
+        memory: The share of the GPU's memory bandwidth that it reaches.
+        launch_ms: The device's fixed time for each launch.
+        half_depth: The `Work.depth` at which the arithmetic runs at half its rate.
+        half_breadth: The `Work.breadth` at which it does.
+        sharpness: The p of the p-norm that joins the two times. 1 adds them, and a high value takes the longer.
+    """
 
     compute: float
     memory: float
     launch_ms: float = 0.0
-    half_depth: float = 0.0  # at which the arithmetic runs at half its rate
+    half_depth: float = 0.0
     half_breadth: float = 0.0
-    sharpness: float = 64.0  # high where arithmetic and memory traffic overlap fully
+    sharpness: float = 64.0
 
     def slowed(self, factor: float) -> "Curve":
-        compute, memory = self.compute / factor, self.memory / factor
-        return self._replace(compute=compute, memory=memory, launch_ms=self.launch_ms * factor)
+        """Returns a curve on which everything takes `factor` times as long."""
+        return self._replace(
+            compute=self.compute / factor, memory=self.memory / factor, launch_ms=self.launch_ms * factor
+        )
 
-    def parts_ms(self, work: Work, hardware: Hardware) -> tuple[Any, Any]:
-        """For the arithmetic and for the memory traffic. Works on tensors too, for the fit."""
+    def parts_ms(self, work: Work, hardware: Hardware) -> tuple[float, float]:
+        """Returns the time of the arithmetic alone, and that of the memory traffic alone."""
         slowdown = (1 + self.half_depth / work.depth) * (1 + self.half_breadth / work.breadth)
-        compute = 1e3 * work.flops * slowdown / (self.compute * hardware.flops(work.unit))
-        return compute, work.nbytes / (1e6 * self.memory * hardware.memory_gb_per_s)
+        arithmetic_ms = 1e3 * work.flops * slowdown / (self.compute * hardware.flops(work.unit))
+        traffic_ms = work.nbytes / (1e6 * self.memory * hardware.memory_gb_per_s)
+        return arithmetic_ms, traffic_ms
 
-    def total_ms(self, work: Work, hardware: Hardware) -> Any:
-        compute, memory = self.parts_ms(work, hardware)
-        both = compute + memory + 1e-12
-        blend = ((compute / both) ** self.sharpness + (memory / both) ** self.sharpness) ** (1 / self.sharpness)
-        return work.launches * self.launch_ms + both * blend
+    def total_ms(self, work: Work, hardware: Hardware) -> float:
+        """Returns the time of the kernel."""
+        arithmetic_ms, traffic_ms = self.parts_ms(work, hardware)
+        # The norm is taken of the two shares of the sum, since a high power of the times themselves would overflow.
+        sum_ms = arithmetic_ms + traffic_ms + 1e-12
+        powers = (arithmetic_ms / sum_ms) ** self.sharpness + (traffic_ms / sum_ms) ** self.sharpness
+        return work.launches * self.launch_ms + sum_ms * powers ** (1 / self.sharpness)
 
 
 @functools.cache
-def fitted() -> dict[str, Any]:
-    """Written by scripts/fit_operators."""
+def _fitted() -> dict[str, Any]:
     return json.loads((files("optforge.tracing") / "curves.json").read_text())
 
 
 def source_of_curves(hardware: Hardware) -> str:
-    """The GPU with timings that is most like this one."""
-    return (
-        hardware.name if hardware.name in fitted()["gpus"] else "h100" if hardware.capability[0] in (9, 10) else "a100"
-    )
+    """Returns the name of the GPU with timings that is most like this one."""
+    if hardware.name in _fitted()["gpus"]:
+        return hardware.name
+    generation, _ = hardware.capability
+    return "h100" if generation in (9, 10) else "a100"
 
 
 @functools.cache
 def learned_curve(kind: str, hardware: Hardware, slowdowns: tuple[float, float] = SLOWDOWNS) -> Curve:
-    curve = _curve_alone(kind, hardware)
+    """Returns the curve of one kind of operator as it runs within a training step."""
+    arithmetic_slowdown, other_slowdown = slowdowns
+    curve = _curve_in_isolation(kind, hardware)
+    if kind == "foreach":  # its tensors are flat, as in the timings
+        return curve
     if not kind.startswith(ARITHMETIC):
-        return curve if kind == "foreach" else curve.slowed(slowdowns[1])  # its tensors are flat, as in the timings
-    curve = curve.slowed(slowdowns[0])
-    return curve if "fp32" in kind else curve._replace(compute=curve.compute * hardware.arithmetic_speed)
+        return curve.slowed(other_slowdown)
+    curve = curve.slowed(arithmetic_slowdown)
+    if "fp32" in kind:  # it does not use the tensor cores
+        return curve
+    return curve._replace(compute=curve.compute * hardware.arithmetic_speed)
 
 
-def _curve_alone(kind: str, hardware: Hardware) -> Curve:
-    gpus = fitted()["gpus"]
-    for name in (source_of_curves(hardware), *gpus):
-        if kind in gpus[name]:
-            return Curve(**gpus[name][kind])
-    return _curve_alone(_LIKE.get(kind, "pointwise"), hardware)
+def _curve_in_isolation(kind: str, hardware: Hardware) -> Curve:
+    """Returns the fitted curve of the nearest GPU, or else of any GPU, or else of a similar kind of operator."""
+    curves_by_gpu = _fitted()["gpus"]
+    for name in (source_of_curves(hardware), *curves_by_gpu):
+        if kind in curves_by_gpu[name]:
+            return Curve(**curves_by_gpu[name][kind])
+    return _curve_in_isolation(_SIMILAR_KIND.get(kind, "pointwise"), hardware)
 
 
 def roofline_curve(kind: str, hardware: Hardware) -> Curve:
-    """The same two shares for every operator and GPU: those that the median large operator reaches."""
-    return Curve(**fitted()["roofline"])
+    """Returns the same curve for every operator and GPU, with the shares that the median large operator reaches."""
+    return Curve(**_fitted()["roofline"])
 
 
 def collective_ms(kind: str, nbytes: float, ranks: int, hardware: Hardware, stride: int = 1) -> float:
-    """A ring over `ranks` GPUs that are `stride` apart. `nbytes` is the size of the whole tensor."""
+    """Returns the time of a collective, as a ring that runs at the rate of its slowest link.
+
+    Args:
+        kind: "all_reduce", "all_gather", "reduce_scatter", "all_to_all" or "send".
+        nbytes: The size of the full tensor, not of one rank's shard.
+        ranks: How many GPUs take part.
+        hardware: Their kind, with its links.
+        stride: How far apart their rank numbers are, which decides whether the ring leaves a node.
+    """
     if ranks == 1:
         return 0.0
-    ring = fitted()["rings"]["h100" if hardware.capability >= (9, 0) else "a100"]
-    rate = hardware.link_gb_per_s
-    if ranks * stride > hardware.gpus_per_node:  # each of the ring's GPUs in a node brings its own network link
-        rate = min(rate, hardware.network_gb_per_s * math.ceil(hardware.gpus_per_node / stride))
-    rounds = 2 if kind == "all_reduce" else 1
-    share = 1 if kind == "send" else (ranks - 1) / ranks
-    return ring["start_ms"] + rounds * ((ranks - 1) * ring["hop_ms"] + nbytes * share / (1e6 * rate * ring["share"]))
+    ring = _fitted()["rings"]["h100" if hardware.capability >= (9, 0) else "a100"]
+    gb_per_s = hardware.link_gb_per_s
+    if ranks * stride > hardware.gpus_per_node:
+        network_links = math.ceil(hardware.gpus_per_node / stride)  # each of the ring's GPUs in a node brings one
+        gb_per_s = min(gb_per_s, hardware.network_gb_per_s * network_links)
+    rounds = 2 if kind == "all_reduce" else 1  # a reduce-scatter and an all-gather
+    share_sent = 1 if kind == "send" else (ranks - 1) / ranks
+    latency_ms = (ranks - 1) * ring["hop_ms"]
+    transfer_ms = nbytes * share_sent / (1e6 * gb_per_s * ring["share"])
+    return ring["start_ms"] + rounds * (latency_ms + transfer_ms)

@@ -1,6 +1,18 @@
-"""The memory that one rank takes and gives back, in order."""
+"""A log of the memory that one simulated rank allocates and frees, in order.
+
+The simulation calls `take` and `give` with keys of its own choice. Every memory figure of an estimate is read from the
+log afterwards, so the simulation needs to know nothing of peaks or of the allocator:
+
+    ledger.take("x", 100, "activations")    # entries: +100
+    ledger.borrow(30)                       #          +100 +30 -30
+    ledger.give("x")                        #          +100 +30 -30 -100
+
+Here `peak()` is 130 bytes at position 2, and `bytes_by_role(2)` is {"activations": 100, "temporaries": 30}. A
+*position* is a number of entries, and so a moment between two of them.
+"""
 
 import itertools
+import math
 from collections import Counter
 from collections.abc import Hashable
 from typing import NamedTuple
@@ -10,56 +22,92 @@ from optforge.tracing.trace import Role
 
 
 class Entry(NamedTuple):
-    number: int
-    nbytes: int  # negative when it is given back
+    """One allocation, or the freeing of one."""
+
+    number: int  # the position of the allocation, which its freeing repeats
+    nbytes: int  # negative when it is freed
     role: Role
-    owner: str  # a layer or a weight
-    stream: str
+    owner: str  # the name of a layer or a weight
+    stream: str  # the CUDA stream whose pool it comes from
 
 
-_new = tuple.__new__  # a plan makes millions of entries, and this takes half as long
+class Peak(NamedTuple):
+    """The most bytes that were held at once, and the last position at which they were."""
+
+    nbytes: int
+    position: int
+
+
+# A plan makes millions of entries, and this takes half as long as calling `Entry`.
+_new_tuple = tuple.__new__
 
 
 class MemoryLedger:
+    """The allocations of one device, or of its host.
+
+    Attributes:
+        entries: Every allocation and freeing so far.
+        marks: Pairs of a position and the device's time there, in milliseconds. The rank adds them as it works.
+        live: The allocations that are not yet freed, by their keys.
+    """
+
     def __init__(self) -> None:
         self.entries: list[Entry] = []
-        self.marks: list[tuple[int, float]] = []  # a place in the entries, and the time there
+        self.marks: list[tuple[int, float]] = []
         self.live: dict[Hashable, Entry] = {}
 
     def take(self, key: Hashable, nbytes: int, role: Role, owner: str = "", stream: str = "") -> None:
+        """Allocates `nbytes` under `key`. Does nothing if that key is live already."""
         if nbytes and key not in self.live:
-            self.live[key] = entry = _new(Entry, (len(self.entries), nbytes, role, owner, stream))
+            entry = _new_tuple(Entry, (len(self.entries), nbytes, role, owner, stream))
+            self.live[key] = entry
             self.entries.append(entry)
 
     def give(self, key: Hashable) -> None:
-        if entry := self.live.pop(key, None):
-            self.entries.append(_new(Entry, (entry[0], -entry[1], entry[2], entry[3], entry[4])))
+        """Frees what is live under `key`, if anything is."""
+        entry = self.live.pop(key, None)
+        if entry is not None:
+            number, nbytes, role, owner, stream = entry
+            self.entries.append(_new_tuple(Entry, (number, -nbytes, role, owner, stream)))
 
     def borrow(self, nbytes: int, role: Role = "temporaries", owner: str = "") -> None:
-        """For the length of one operator."""
-        self.take(self, nbytes, role, owner)
+        """Allocates memory and frees it at once, as an operator does with its workspace."""
+        self.take(self, nbytes, role, owner)  # no caller uses the ledger itself as a key
         self.give(self)
 
     def rename(self, key: Hashable, new: Hashable) -> None:
-        """If `new` is there already, this one is added to it and goes."""
+        """Moves an allocation to the key `new`.
+
+        If `new` is live already, the allocation is freed instead, as a gradient is that was added to an earlier one.
+        """
         if new in self.live:
             self.give(key)
         elif key in self.live:
             self.live[new] = self.live.pop(key)
 
-    def peak(self) -> tuple[int, int]:
-        """The most bytes, and the place after the last entry that reaches them."""
+    def peak(self) -> Peak:
+        """Returns the most bytes that were live at once, without the allocator's rounding and caching."""
         totals = list(itertools.accumulate((entry.nbytes for entry in self.entries), initial=0))
-        return (most := max(totals)), len(self.entries) - totals[::-1].index(most)
+        most = max(totals)
+        entries_after_peak = totals[::-1].index(most)
+        return Peak(most, len(self.entries) - entries_after_peak)
 
-    def held_at(self, place: int, field: str) -> dict[str, int]:
-        """By role or by owner, the largest first."""
+    def bytes_by_role(self, position: int) -> dict[str, int]:
+        """Returns the bytes that are live at `position` for each role, the largest first."""
         totals: Counter[str] = Counter()
-        for entry in self.entries[:place]:
-            totals[getattr(entry, field)] += entry.nbytes
-        return {name: nbytes for name, nbytes in totals.most_common() if nbytes}
+        for entry in self.entries[:position]:
+            totals[entry.role] += entry.nbytes
+        return _largest_first(totals)
 
-    def replayed(self, capacity: float = float("inf")) -> CachingAllocator:
+    def bytes_by_owner(self, position: int) -> dict[str, int]:
+        """Returns the bytes that are live at `position` for each owner, the largest first."""
+        totals: Counter[str] = Counter()
+        for entry in self.entries[:position]:
+            totals[entry.owner] += entry.nbytes
+        return _largest_first(totals)
+
+    def through_allocator(self, capacity: float = math.inf) -> CachingAllocator:
+        """Plays the log through a model of CUDA's allocator, and returns that allocator with its peaks."""
         allocator = CachingAllocator(capacity)
         blocks: dict[int, Block] = {}
         for number, nbytes, _, _, stream in self.entries:
@@ -68,3 +116,7 @@ class MemoryLedger:
             else:
                 allocator.give(blocks.pop(number))
         return allocator
+
+
+def _largest_first(totals: Counter[str]) -> dict[str, int]:
+    return {name: nbytes for name, nbytes in totals.most_common() if nbytes}

@@ -1,79 +1,105 @@
-"""One call of a torch operator, with the layout of its tensors in place of their values."""
+"""One call of a torch operator, with the layout of its tensors in place of their values.
+
+An `Op` is hashable and holds no memory. So equal calls share one entry in every cache of costs, and a call can be sent
+to another process and timed there.
+"""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from optforge.tracing.private import Operator
+
 
 class Spec(NamedTuple):
+    """The layout of a tensor."""
+
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     dtype: torch.dtype
 
     @property
     def numel(self) -> int:
+        """The number of elements."""
         return math.prod(self.shape)
 
     @property
     def nbytes(self) -> int:
-        """Of the distinct elements: a broadcast dimension counts once."""
-        sizes = (n for n, step in zip(self.shape, self.strides, strict=True) if step or not n)
+        """The bytes of the distinct elements. A broadcast dimension, whose stride is 0, counts once."""
+        sizes = (size for size, stride in zip(self.shape, self.strides, strict=True) if stride != 0 or size == 0)
         return self.dtype.itemsize * math.prod(sizes)
 
     @property
     def span(self) -> int:
-        """Elements from the first to the last."""
-        return self.numel and 1 + sum((n - 1) * step for n, step in zip(self.shape, self.strides, strict=True))
+        """How many elements a storage needs to hold this layout, gaps included."""
+        if self.numel == 0:
+            return 0
+        return 1 + sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
 
 
 class Op(NamedTuple):
-    name: str  # as in "aten.mm.default"
+    """An operator with its arguments and its result, all `frozen`."""
+
+    name: str  # such as "aten.mm.default"
     args: tuple[Any, ...]
     kwargs: tuple[tuple[str, Any], ...]
     result: Any
 
     @classmethod
-    def of(cls, operator: Any, args: Any, kwargs: dict[str, Any], result: Any) -> "Op":
+    def of(cls, operator: Operator, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> "Op":
+        """Describes a call that was made with real tensors."""
         return cls(str(operator), frozen(args), frozen(tuple(kwargs.items())), frozen(result))
 
     @property
     def base(self) -> str:
-        return self.name.split(".")[1]
+        """The name without its namespace and overload, such as "mm"."""
+        _, base, _ = self.name.split(".")
+        return base
 
     @property
-    def operator(self) -> Any:
+    def operator(self) -> Operator:
+        """The operator itself, which can be called."""
         namespace, base, overload = self.name.split(".")
-        return getattr(getattr(getattr(torch.ops, namespace), base), overload)
+        overloads = getattr(getattr(torch.ops, namespace), base)
+        return getattr(overloads, overload)
 
     @property
     def inputs(self) -> list[Spec]:
+        """The tensors among the arguments, in order."""
         return list(specs_in((self.args, self.kwargs)))
 
     @property
     def outputs(self) -> list[Spec]:
+        """The tensors in the result, in order."""
         return list(specs_in(self.result))
 
 
 def frozen(value: Any) -> Any:
-    """A hashable form of an operator's arguments or result."""
+    """Returns a hashable form of an operator's arguments or result: tensors become `Spec`s, and lists become tuples."""
     if isinstance(value, Tensor):
         strides = value.stride() if value.layout == torch.strided else (0,) * value.ndim
         return Spec(tuple(value.shape), strides, value.dtype)
     if isinstance(value, list | tuple):
         return tuple([frozen(item) for item in value])
-    return None if isinstance(value, torch.Generator) else value
+    if isinstance(value, torch.Generator):
+        return None
+    return value
 
 
 def thawed(value: Any, make: Callable[[Spec], Tensor]) -> Any:
+    """Undoes `frozen`, with a tensor from `make` for each `Spec`."""
     if isinstance(value, Spec):
         return make(value)
-    return [thawed(item, make) for item in value] if isinstance(value, tuple) else value
+    if isinstance(value, tuple):
+        return [thawed(item, make) for item in value]
+    return value
 
 
 def specs_in(value: Any) -> Iterator[Spec]:
+    """Yields each `Spec` in a frozen value."""
     if isinstance(value, Spec):
         yield value
     elif isinstance(value, tuple):

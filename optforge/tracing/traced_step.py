@@ -1,33 +1,54 @@
-"""A trace, and what the techniques' `cost` has added that a trace cannot see."""
+"""A trace, together with what its operators alone do not show."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
-from optforge.tracing.operator_costs import scratch_on_gpu
 from optforge.tracing.operators import Op
 from optforge.tracing.repeats import WHOLE, Repeats
 from optforge.tracing.step_replay import StepReplay
 from optforge.tracing.trace import StepTrace
+from optforge.tracing.workspace import scratch_on_gpu
 
 
 @dataclass
 class TracedStep:
+    """All that a simulated rank needs to know of one micro-batch. A technique's `cost` returns a changed copy.
+
+    Attributes:
+        trace: The operators and their buffers.
+        tokens: The tokens in the micro-batch.
+        notes: Sentences for the user on what was assumed, or is not known.
+        checkpointed: For each checkpointed layer of the full model, whether it keeps the results of its matmuls.
+        widening: For each weight of the full model, how much wider its shards are than the half-precision copy that
+            the trace has. It is empty unless the back end gathers such copies.
+        fusions: The fusions that were applied, as in `run.applied`.
+        repeats: The blocks that the trace left out.
+        tests_values: Whether the model branched on a value that a trace lacks, so that an outcome was assumed.
+        scratch: Gives the bytes that an operator holds only while it runs.
+        launches_compiled: Whether the host launches each compiled kernel, rather than one CUDA graph of them.
+        uses_host: False if the entire step is one CUDA graph.
+        gathered_share: The share of the blocks' bytes that FSDP2's all-gathers send. It is under 1 for float8.
+        costs: A cache of what has been worked out from `trace`, such as the time of each segment under each cost
+            model. A copy with another `trace` needs an empty one.
+    """
+
     trace: StepTrace
     tokens: int
-    notes: list[str]  # on what was assumed, or is not known
-    checkpointed: dict[str, bool]  # this and the next name the whole model's parts
-    widening: dict[str, float]  # of each weight's shards, over the half copy that the trace has
+    notes: list[str]
+    checkpointed: dict[str, bool]
+    widening: dict[str, float]
     fusions: list[str]
     repeats: Repeats = WHOLE
     tests_values: bool = False
-    scratch: Callable[[Op], int] = scratch_on_gpu  # the bytes that an operator takes only while it runs
-    launches_compiled: bool = True  # whether the host launches each compiled kernel, rather than a graph of them
-    uses_host: bool = True  # false if the whole step is one graph
-    gathered_share: float = 1  # of the blocks' bytes, that FSDP2 sends
-    costs: dict[Any, Any] = field(default_factory=dict)  # of its segments, for each cost model
+    scratch: Callable[[Op], int] = scratch_on_gpu
+    launches_compiled: bool = True
+    uses_host: bool = True
+    gathered_share: float = 1
+    costs: dict[Hashable, Any] = field(default_factory=dict)
 
     @functools.cached_property
     def replay(self) -> StepReplay:
+        """The step of the full model, with the blocks that the trace left out."""
         return StepReplay(self.trace, self.repeats, self.scratch)

@@ -1,16 +1,21 @@
 """Runs torch code on tensors that have a shape and no memory.
 
-Each distinct operator call runs once on torch's fake tensors, and its result is then handed out as an ordinary,
-weightless tensor. That is many times faster than faking every call, and code that checks for fake tensors or subclasses
-takes its usual path. What is small and depends on no weight, such as a mask, is computed.
+`Tracer` is a dispatch mode, so it sees every operator. It does one of two things with each:
+
+- If the operator depends on no weight and its result is small, as for a mask or for positions, it is computed. Models
+  branch on such values.
+- Otherwise it is skipped, and its result is a new weightless tensor of the right layout (see weightless.py).
+
+The layout comes from running the call on torch's fake tensors, once for each distinct call. For example, the first
+`mm` of [4096, 1024] by [1024, 1024] is faked, and the same product in every other block is looked up. That is many
+times faster than faking every call, and code that checks for fake tensors or subclasses takes its usual path.
 """
 
-import math
 import sys
 import traceback
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -22,34 +27,44 @@ from optforge.errors import RecipeError, first_line
 from optforge.runtime import private
 from optforge.runtime.quiet import no_logging
 from optforge.tracing.operators import Op, Spec, frozen, specs_in, thawed
+from optforge.tracing.private import Operator
 from optforge.tracing.weightless import forget_values, lacks_values, weightless
 
-_COMPUTED_ELEMENTS, _COMPUTED_INDICES = 2**16, 2**22  # models test positions and masks more often than floats
-_MOST_READS = 10_000  # on one line; more is a loop that waits for a value to change
+# The most elements of a result that is computed. Models test positions and masks more often than floats.
+_MOST_COMPUTED_FLOATS = 2**16
+_MOST_COMPUTED_INDICES = 2**22
+_MOST_READS_ON_ONE_LINE = 10_000  # more is a loop that waits for a value to change
+
 _aten = torch.ops.aten
+_READS_A_VALUE = (_aten._local_scalar_dense.default, _aten.equal.default)
 
 
 class NeedsValuesError(RecipeError):
-    pass
+    """The model needs a value that comes from its weights, and a trace has none."""
 
 
 class OperatorCall(NamedTuple):
+    """What a tracer reports of one operator."""
+
     op: Op
     inputs: list[Tensor]
     outputs: list[Tensor]
     written: list[Tensor]  # the inputs that it changes in place
 
 
-class _Known(NamedTuple):
+class _FakedCall(NamedTuple):
+    """What a call gave on fake tensors."""
+
     op: Op
     is_view: bool
 
 
-_known: dict[Any, _Known] = {}  # by operator and arguments; shared, since a search traces the same calls many times
+# All tracers share this, since a search traces the same calls many times.
+_faked_calls: dict[tuple[object, ...], _FakedCall] = {}
 
 
 class _GuardedReads(TorchFunctionMode):
-    """These read memory without calling an operator. Like the tracer, a mode holds for its own thread alone."""
+    """Refuses the methods that read a tensor's memory without calling an operator, and so would pass the tracer by."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in (Tensor.tolist, Tensor.numpy, Tensor.__array__) and lacks_values(args[0]):
@@ -58,24 +73,29 @@ class _GuardedReads(TorchFunctionMode):
 
 
 class Tracer(private.TorchDispatchMode):
-    """Owns the running of operators without values. What is recorded of them is up to `on_call`."""
+    """Runs operators without values inside `active()`, for the calling thread alone.
+
+    Attributes:
+        assumed: The outcome of every test of a value that is not there, such as `if x.sum() > 0`. With None such a
+            test is an error, and all that depends on no weight is computed, however large it is.
+        branches: How often such a test was made, by file and line.
+        on_call: Is called after each operator, to record it.
+    """
 
     def __init__(self, assumed: bool | None = False) -> None:
-        """`assumed` is the outcome of every test of a value that is not there.
-
-        With None such a test is an error, and all that depends on no weight is computed, however large.
-        """
         super().__init__()
         self.assumed = assumed
-        self.branches: Counter[str] = Counter()  # where such a test was made
+        self.branches: Counter[str] = Counter()
         self.on_call: Callable[[OperatorCall], None] | None = None
-        self._born: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+        self._made_storages: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
     def made_here(self, tensor: Tensor) -> bool:
-        return tensor.untyped_storage() in self._born
+        """Tells whether a tensor was allocated under this tracer, and so is none that the user still needs."""
+        return tensor.untyped_storage() in self._made_storages
 
     @contextmanager
     def active(self) -> Iterator[None]:
+        """Traces the code in the `with` block, and restores the random state afterwards."""
         with torch.random.fork_rng([]), _GuardedReads(), self:
             yield
 
@@ -85,115 +105,166 @@ class Tracer(private.TorchDispatchMode):
             return operator(*args, **kwargs)
         if getattr(kwargs.get("device"), "type", None) == "cuda":
             kwargs["device"] = torch.device("cpu")
-        inputs = _tensors((*args, *kwargs.values()))
-        written = _tensors(private.written_arguments(operator, args, kwargs))
+        inputs = _tensors_in((*args, *kwargs.values()))
+        written = _tensors_in(private.written_arguments(operator, args, kwargs))
         if operator.is_view or torch.Tag.inplace_view in operator.tags:
-            op, result = Op(str(operator), (), (), None), operator(*args, **kwargs)
+            op = Op(str(operator), (), (), None)
+            result = operator(*args, **kwargs)  # a view touches no memory
         else:
-            op, result = self._compute(operator, args, kwargs, inputs, written)
+            op, result = self._compute_or_skip(operator, args, kwargs, inputs, written)
         if self.on_call:
-            self.on_call(OperatorCall(op, inputs, _tensors([result]), written))
+            self.on_call(OperatorCall(op, inputs, _tensors_in([result]), written))
         return result
 
-    def _compute(self, operator: Any, args: Any, kwargs: Any, inputs: list[Tensor], written: list[Tensor]) -> Any:
+    def _compute_or_skip(
+        self,
+        operator: Operator,
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        inputs: list[Tensor],
+        written: list[Tensor],
+    ) -> tuple[Op, Any]:
+        """Returns the description of a call, and the result to hand to its caller."""
         if any(tensor.layout != torch.strided for tensor in inputs) or "sparse" in operator.name():
             raise _needs_values(f"{operator}, on a sparse tensor,")
         has_values = not any(map(lacks_values, inputs))
-        if not has_values and operator in (_aten._local_scalar_dense.default, _aten.equal.default):
-            return Op.of(operator, args, kwargs, None), self._read(operator, args[0])
+        if not has_values and operator in _READS_A_VALUE:
+            return Op.of(operator, args, kwargs, None), self._assume_value(operator, args[0])
         if operator is _aten.index.Tensor:
-            args = args[0], [part for index in args[1] for part in self._as_positions(index)]
-        known = _on_fake_tensors(operator, args, kwargs, may_fail=has_values)
-        largest = math.inf if self.assumed is None else max([_COMPUTED_ELEMENTS, *map(Tensor.numel, inputs)])
+            indexed, indices = args
+            args = (indexed, _masks_as_positions(indices))
+
+        faked = _call_on_fake_tensors(operator, args, kwargs, may_fail=has_values)
+        if faked is not None and faked.is_view:
+            return faked.op, operator(*args, **kwargs)
         on_meta = kwargs.get("device") == torch.device("meta") or any(tensor.is_meta for tensor in inputs)
-        if known is None or known.is_view or on_meta or (has_values and _are_small(known.op.outputs, largest)):
+        if faked is None or on_meta or (has_values and self._is_cheap(faked.op, inputs)):
             result = operator(*args, **kwargs)
-            if not (known and known.is_view):
-                self._born.update(t.untyped_storage() for t in _tensors([result]) if not written)
-            return known.op if known else Op.of(operator, args, kwargs, result), result
+            if not written:
+                self._made_storages.update(tensor.untyped_storage() for tensor in _tensors_in([result]))
+            op = Op.of(operator, args, kwargs, result) if faked is None else faked.op
+            return op, result
+
         forget_values(written)
         if not private.returns_its_arguments(operator):
-            result = thawed(known.op.result, self._new)
-            return known.op, tuple(result) if private.returns_several(operator) else result
+            result = thawed(faked.op.result, self._new_tensor)
+            return faked.op, tuple(result) if private.returns_several(operator) else result
         if not private.returns_anything(operator):
-            return known.op, None
-        return known.op, tuple(written) if private.returns_several(operator) else written[0]
+            return faked.op, None
+        return faked.op, tuple(written) if private.returns_several(operator) else written[0]
 
-    def _as_positions(self, index: Tensor | None) -> Iterable[Tensor | None]:
-        is_mask = index is not None and index.dtype == torch.bool and not lacks_values(index)
-        return index.nonzero().unbind(1) if index is not None and is_mask else [index]
+    def _is_cheap(self, op: Op, inputs: list[Tensor]) -> bool:
+        """Tells whether the results are small enough to compute. One that is no larger than an input always is."""
+        if self.assumed is None:
+            return True
+        largest_input = max(map(Tensor.numel, inputs), default=0)
+        for spec in op.outputs:
+            most = _MOST_COMPUTED_FLOATS if spec.dtype.is_floating_point else _MOST_COMPUTED_INDICES
+            if spec.numel > max(most, largest_input):
+                return False
+        return True
 
-    def _read(self, operator: Any, tensor: Tensor) -> bool | float:
+    def _assume_value(self, operator: Operator, tensor: Tensor) -> bool | float:
+        """Makes up the result of `item`, `bool` or `equal` on a tensor that has no values."""
         is_test = operator is _aten.equal.default or tensor.dtype == torch.bool
-        if self.assumed is None or not (is_test or tensor.is_floating_point()):  # a whole number may well be a size
+        may_be_a_size = not is_test and not tensor.is_floating_point()
+        if self.assumed is None or may_be_a_size:
             raise _needs_values("Tensor.item")
-        self.branches[where := _caller()] += 1
-        if self.branches[where] > _MOST_READS:
+        line = _calling_line()
+        self.branches[line] += 1
+        if self.branches[line] > _MOST_READS_ON_ONE_LINE:
             raise _needs_values("a loop")
         return self.assumed if is_test else float(self.assumed)
 
-    def _new(self, spec: Spec) -> Tensor:
+    def _new_tensor(self, spec: Spec) -> Tensor:
         tensor = weightless(spec)
-        self._born.add(tensor.untyped_storage())
+        self._made_storages.add(tensor.untyped_storage())
         return tensor
 
 
-def _are_small(outputs: Iterable[Spec], largest: float) -> bool:
-    return all(s.numel <= max(largest, 0 if s.dtype.is_floating_point else _COMPUTED_INDICES) for s in outputs)
+def _masks_as_positions(indices: Iterable[Tensor | None]) -> list[Tensor | None]:
+    """Replaces each boolean index that has values by the positions that it selects, whose shape fixes the result's."""
+    replaced: list[Tensor | None] = []
+    for index in indices:
+        if index is not None and index.dtype == torch.bool and not lacks_values(index):
+            replaced += index.nonzero().unbind(1)
+        else:
+            replaced.append(index)
+    return replaced
 
 
-def _on_fake_tensors(operator: Any, args: Any, kwargs: dict[str, Any], may_fail: bool) -> _Known | None:
-    types = tuple(type(value) for value in args)  # 1 and 1.0 are equal keys, and promote differently
-    key = operator, frozen(args), frozen(tuple(kwargs.items())), torch.get_default_dtype(), types
-    if (known := _known.get(key)) is not None:
-        return known
-    op = Op(str(operator), key[1], key[2], None)
+def _call_on_fake_tensors(
+    operator: Operator, args: Sequence[Any], kwargs: dict[str, Any], may_fail: bool
+) -> _FakedCall | None:
+    """Learns the layout of a call's result, and remembers it.
+
+    With `may_fail`, which is for inputs that have values, it returns None where only running the call can tell.
+    """
+    frozen_args = frozen(args)
+    frozen_kwargs = frozen(tuple(kwargs.items()))
+    types = tuple(type(value) for value in args)  # 1 and 1.0 are equal as keys, and promote differently
+    key = (operator, frozen_args, frozen_kwargs, torch.get_default_dtype(), types)
+    faked = _faked_calls.get(key)
+    if faked is not None:
+        return faked
+
+    name = str(operator)
     if private.returns_its_arguments(operator):
-        _known[key] = _Known(op._replace(result=frozen(private.written_arguments(operator, args, kwargs))), False)
-        return _known[key]
-
-    def fake(spec: Spec) -> Tensor:
-        return torch.empty_strided(spec.shape, spec.strides, dtype=spec.dtype, device="cpu")
+        written = private.written_arguments(operator, args, kwargs)
+        _faked_calls[key] = _FakedCall(Op(name, frozen_args, frozen_kwargs, frozen(written)), is_view=False)
+        return _faked_calls[key]
 
     try:
         with no_logging(), private.fake_tensor_mode():
-            fake_args = thawed(op.args, fake)
-            result = operator(*fake_args, **{name: thawed(value, fake) for name, value in op.kwargs})
+            fake_args = thawed(frozen_args, _empty)
+            fake_kwargs = {keyword: thawed(value, _empty) for keyword, value in frozen_kwargs}
+            result = operator(*fake_args, **fake_kwargs)
     except Exception as error:
         if may_fail:
             return None
         if isinstance(error, private.value_dependent_errors()):
-            raise _needs_values(str(operator)) from None
-        raise RecipeError(f"{operator} at {_caller()} fails on tensors without values: {first_line(error)}") from error
-    storages = {tensor.untyped_storage() for tensor in _tensors(fake_args)}
-    outputs = _tensors([result])
-    is_view = bool(outputs) and all(tensor.untyped_storage() in storages for tensor in outputs)
-    if not any(specs_in(frozen(result))):  # a value, which holds for these inputs only
-        return None if may_fail else _Known(op._replace(result=frozen(result)), False)
-    _known[key] = _Known(op._replace(args=(), kwargs=()) if is_view else op._replace(result=frozen(result)), is_view)
-    return _known[key]
+            raise _needs_values(name) from None
+        raise RecipeError(
+            f"{name} at {_calling_line()} fails on tensors without values: {first_line(error)}"
+        ) from error
+
+    op = Op(name, frozen_args, frozen_kwargs, frozen(result))
+    if not any(specs_in(op.result)):  # the result is a plain value, which holds for these inputs only
+        return None if may_fail else _FakedCall(op, is_view=False)
+    input_storages = {tensor.untyped_storage() for tensor in _tensors_in(fake_args)}
+    is_view = all(tensor.untyped_storage() in input_storages for tensor in _tensors_in([result]))
+    if is_view:
+        op = Op(name, (), (), None)
+    _faked_calls[key] = _FakedCall(op, is_view)
+    return _faked_calls[key]
 
 
-def _tensors(values: Iterable[Any]) -> list[Tensor]:
+def _empty(spec: Spec) -> Tensor:
+    return torch.empty_strided(spec.shape, spec.strides, dtype=spec.dtype, device="cpu")
+
+
+def _tensors_in(values: Iterable[Any]) -> list[Tensor]:
+    """Finds the tensors in an operator's arguments. They nest only in lists and tuples, which makes this quick."""
     found = []
     for value in values:
         if isinstance(value, Tensor):
             found.append(value)
         elif isinstance(value, list | tuple):
-            found += _tensors(value)
+            found += _tensors_in(value)
     return found
 
 
-def _caller() -> str:
-    """For messages: the innermost line that is neither torch's nor the tracer's."""
-    inner = ("torch.", "optforge.tracing.")
-    frames = traceback.walk_stack(sys._getframe())
-    lines = ((frame, n) for frame, n in frames if not frame.f_globals.get("__name__", "").startswith(inner))
-    return next(f"{frame.f_code.co_filename}:{number}" for frame, number in lines)
+def _calling_line() -> str:
+    """Returns the innermost file and line on the stack that is neither torch's nor the tracer's, for a message."""
+    for frame, line in traceback.walk_stack(sys._getframe()):
+        module = frame.f_globals.get("__name__", "")
+        if not module.startswith(("torch.", "optforge.tracing.")):
+            return f"{frame.f_code.co_filename}:{line}"
+    return "an unknown line"
 
 
 def _needs_values(operation: str) -> NeedsValuesError:
     return NeedsValuesError(
-        f"{operation} at {_caller()} needs values that come from the weights, and a trace has none.\n"
+        f"{operation} at {_calling_line()} needs values that come from the weights, and a trace has none.\n"
         "Give that code fixed shapes, or measure the step with task=bench."
     )

@@ -48,7 +48,7 @@ class _PublishedCostModel(CostModel):
 def _time(step: SimulatedStep, curve_of: Any, with_host: bool = True) -> float:
     cost_model = _PublishedCostModel(step.simulation.cost_model.hardware, curve_of, False)
     cost_model.host_ms *= with_host
-    return replace(step, simulation=replace(step.simulation, cost_model=cost_model)).time()[0]
+    return replace(step, simulation=replace(step.simulation, cost_model=cost_model)).time().total_ms
 
 
 def _curves(slowdowns: Slowdowns, triton: bool = False) -> Any:

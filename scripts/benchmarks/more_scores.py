@@ -72,7 +72,7 @@ def _score(runs: list[Run]) -> list[Scored]:
                 "does not fit" if peak > room else "fits" if peak < 0.8 * room else estimator.of_step(step).verdict
             )
             is_timed = verdict == "fits" or run["status"] == "ok"
-            found.append(Scored(run, verdict, estimator.time_of(step)[0] if is_timed else 0))
+            found.append(Scored(run, verdict, estimator.time_of(step).total_ms if is_timed else 0))
             continue
         own = estimator.of_step(step)
         figures = own.step_time_ms, own.time_breakdown_ms["compute"], own.peak_active_bytes, own.peak_reserved_bytes

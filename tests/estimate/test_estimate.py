@@ -19,7 +19,7 @@ from optforge.estimate.size_search import largest_fitting
 from optforge.estimate.workload import Workload
 from optforge.plan.measure import measure
 from optforge.recipe.hardware import hardware_table
-from optforge.tracing import as_cuda
+from optforge.tracing import cuda_autocast
 from optforge.tracing.allocator import CachingAllocator
 from optforge.training.model_options import ModelOptions
 from tests.helpers import ROOT, SMALL, job, main, recipe_of, small_gpt, token_loss
@@ -186,10 +186,10 @@ NOT_IMITATED = r"^_|^convolution$|[dD]imname|(frobenius|nuclear|matrix)_norm|cha
 def test_the_autocast_lists_are_those_of_torch():
     header = (Path(torch.__file__).parent / "include/ATen/autocast_mode.h").read_text()
     for macro, ours in {
-        "LOWER_PRECISION_FP": as_cuda.TO_HALF,
-        "FP32": as_cuda.TO_FP32,
-        "FP32_SET_OPT_DTYPE": as_cuda.SUMMED_IN_FP32,
-        "PROMOTE": as_cuda.TO_WIDEST,
+        "LOWER_PRECISION_FP": cuda_autocast.TO_HALF,
+        "FP32": cuda_autocast.TO_FP32,
+        "FP32_SET_OPT_DTYPE": cuda_autocast.SUMMED_IN_FP32,
+        "PROMOTE": cuda_autocast.TO_WIDEST,
     }.items():
         body = re.search(rf"#define AT_FORALL_{macro}\(_\)(.*?)\n\n", header, re.DOTALL)[1]
         theirs = {name.replace(", ", ".") for name in re.findall(r"_\((.*?)\)", body)}

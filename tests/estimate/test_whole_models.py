@@ -1,6 +1,7 @@
 """Traces that leave out repeated blocks, and the estimates of layouts, techniques and real data."""
 
 import json
+from collections import OrderedDict
 from dataclasses import replace
 
 import pytest
@@ -12,10 +13,12 @@ from torch import nn
 import optforge
 from optforge import RecipeError
 from optforge.estimate.estimator import Estimator
-from optforge.estimate.workload import Workload
+from optforge.estimate.trace_cache import traced_step
+from optforge.estimate.workload import Shape, Workload
 from optforge.plan.measure import measure
 from optforge.recipe.hardware import hardware_table
 from optforge.recipe.options.option import Machine
+from optforge.tracing.step_replay import StepReplay
 from optforge.training.model_options import ModelOptions
 from tests.estimate.test_estimate import LARGE_GPT, on_gpu, workload
 from tests.helpers import good_job, recipe_of, token_loss
@@ -58,10 +61,10 @@ def thorough(*values):
 )
 def test_leaving_out_blocks_changes_nothing(model, overrides, ranks):
     recipe, work = recipe_of(*overrides.split()), of_transformers(**model)
-    assert work.traced(recipe, Machine(True, (9, 0)), 2).repeats.left_out > 0
+    assert traced_step(work, recipe, Machine(True, (9, 0)), Shape(2)).repeats.left_out > 0
     short, whole = (
         Estimator(each, "h100", "learned").estimate(recipe, ranks)
-        for each in (work, replace(work, may_shorten=False, _traces={}))
+        for each in (work, replace(work, may_shorten=False).without_traces())
     )
     for ours, theirs in zip(short.ranks, whole.ranks, strict=True):
         assert ours.peak_active_bytes == pytest.approx(theirs.peak_active_bytes, rel=0.002)
@@ -82,7 +85,64 @@ class Tapped(nn.Module):
 
 def test_a_model_that_may_count_its_blocks_is_traced_whole():
     work = Workload.of(Tapped, lambda: (torch.ones(4, 64), None), torch.optim.SGD, ModelOptions())
-    assert work.traced(recipe_of(), Machine(False), 4).replay.flops > 3 * 200 * 64 * 64 * 6
+    assert traced_step(work, recipe_of(), Machine(False), Shape(4)).replay.flops > 3 * 200 * 64 * 64 * 6
+
+
+def stack_of_mlps():
+    return nn.Sequential(
+        *(nn.Sequential(OrderedDict(up=nn.Linear(64, 256), down=nn.Linear(256, 64))) for _ in range(8))
+    )
+
+
+def estimate_mlps(*overrides, optimizer=torch.optim.SGD, **options):
+    batch = torch.ones(4, 16, 64), torch.ones(4, 16, 64)
+    options |= {"optimizer": optimizer, "loss_fn": nn.functional.mse_loss, "hardware": "h100"}
+    return optforge.estimate(stack_of_mlps, lambda: batch, recipe_of(*overrides), **options)
+
+
+def test_an_optimizer_that_needs_every_block_gets_them_and_a_note():
+    def by_place(weights):
+        return torch.optim.SGD([weights[place] for place in range(32)])
+
+    plain, counting = estimate_mlps(), estimate_mlps(optimizer=by_place)
+    assert counting.peak_active_bytes == plain.peak_active_bytes
+    assert [note for note in counting.notes if note not in plain.notes] == [
+        "Every block was traced, which is slower, since the step fails with some left out "
+        "(IndexError: list index out of range)."
+    ]
+
+
+def test_a_fault_in_leaving_out_blocks_is_not_hidden(monkeypatch):
+    monkeypatch.setattr(StepReplay, "blocks_run_alike", lambda _: {}["fault"])
+    with pytest.raises(KeyError, match="fault"):
+        estimate_mlps()
+
+
+MLP_PLAN = {"*.up": "colwise", "*.down": "rowwise"}
+
+
+def test_a_tensor_plan_shards_the_layers_that_it_names():
+    with pytest.raises(RecipeError, match="needs a plan"):
+        estimate_mlps("tensor_parallel=2", ranks=2)
+    by_number = {pattern.replace("*", str(n)): style for n in range(8) for pattern, style in MLP_PLAN.items()}
+    full = estimate_mlps().breakdown["parameters"]
+    for tensor_plan in (MLP_PLAN, by_number):
+        found = estimate_mlps("tensor_parallel=2", ranks=2, tensor_plan=tensor_plan)
+        assert found.breakdown["parameters"] == pytest.approx(full / 2, rel=0.01)
+
+
+def test_what_a_layers_hook_runs_belongs_to_that_layer():
+    def make_model():
+        model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8))
+        model[0].register_forward_hook(lambda _, __, output: output.tanh())
+        return model
+
+    work = Workload.of(
+        make_model, lambda: [torch.ones(4, 8)] * 2, torch.optim.SGD, ModelOptions(nn.functional.mse_loss)
+    )
+    trace = traced_step(work, recipe_of(), Machine(False), Shape(4)).trace
+    hooked = [(each.phase, trace.calls[each.call], each.in_layer) for each in trace.events if "tanh" in each.op.base]
+    assert hooked == [("forward", "0", False), ("backward", "0", False)]
 
 
 @pytest.mark.parametrize("key", ["tensor_parallel", thorough("context_parallel")])

@@ -12,14 +12,17 @@ from torch.nn import functional as F
 import optforge
 from optforge import RecipeError
 from optforge.estimate.estimator import Estimator
+from optforge.estimate.trace_cache import coupling_of
 from optforge.estimate.workload import Workload
-from optforge.plan import planner
-from optforge.plan.measure import Measurement
+from optforge.plan import measured_ranking, planner
+from optforge.plan.measure import Measurement, time_in_turn
+from optforge.plan.space import Space, varied
 from optforge.recipe.hardware import hardware_table
 from optforge.recipe.job import PlanSettings
 from optforge.recipe.recipe import overrides_of
 from optforge.training.model_options import ModelOptions
 from tests.estimate.test_estimate import on_gpu, workload
+from tests.estimate.test_whole_models import MLP_PLAN, stack_of_mlps
 from tests.helpers import SMALL, OnRanks, Training, command, job, main, recipe_of, small_gpt, token_batches, token_loss
 from tests.techniques.fused_models import decoder, logits_loss
 
@@ -41,6 +44,52 @@ def test_the_search_finds_what_brute_force_does(limit):
     estimates = [estimator.estimate(recipe_of("precision=bf16", *each), 1) for each in lines]
     assert found.estimate.verdict == "fits" and found.needed_bytes <= 0.95 * (limit or 80) * 2**30
     assert found.estimate.step_time_ms <= 1.01 * min(each.step_time_ms for each in estimates if each.verdict == "fits")
+
+
+@pytest.mark.parametrize(("link_gb_per_s", "limit"), [(450, None), (2, None), (450, 7)])
+@pytest.mark.thorough
+def test_the_search_finds_what_brute_force_does_on_two_gpus(link_gb_per_s, limit):
+    gpu = replace(hardware_table()["h100"], link_gb_per_s=link_gb_per_s)
+    fixed = ("precision=bf16", "compile_mode=none", "cuda_graphs=none")
+    found = plan_of(*fixed, ranks=2, gpu=gpu, memory_limit_gb=limit, top=1).best
+    estimator = Estimator(GPT, gpu, "learned", limit_gb=limit)
+    space = Space(recipe_of(*fixed), ("precision", "compile_mode", "cuda_graphs"), GPT.batch_size)
+    families = space.families(gpu, 2)
+    assert any(each.pipeline.is_on for each in families) and any(each.tensor_parallel > 1 for each in families)
+    for family, level in itertools.product(families, space.checkpointings()):
+        for size in space.micro_batches(family, 2):
+            step = estimator.step(varied(family, checkpointing=level, micro_batch=size), 2)
+            if 1.01 * estimator.time_of(step).total_ms < found.estimate.step_time_ms:
+                assert estimator.of_step(step).verdict != "fits", overrides_of(step.simulation.recipe)
+
+
+def plan_mlps(*overrides, **options):
+    batch = torch.ones(4, 16, 64), torch.ones(4, 16, 64)
+    recipe = recipe_of("precision=fp32", "compile_mode=none", "cuda_graphs=none", "checkpointing=none", *overrides)
+    return optforge.plan(stack_of_mlps, lambda: batch, recipe, optimizer=torch.optim.SGD, loss_fn=F.mse_loss, **options)
+
+
+def test_a_plan_follows_the_tensor_plan():
+    with pytest.raises(RecipeError, match="needs a plan"):
+        plan_mlps("tensor_parallel=2", hardware="h100", ranks=2)
+    sharded = plan_mlps("tensor_parallel=2", hardware="h100", ranks=2, top=1, tensor_plan=MLP_PLAN).best
+    full = plan_mlps(hardware="h100", top=1).best
+    assert sharded.estimate.breakdown["parameters"] == pytest.approx(
+        full.estimate.breakdown["parameters"] / 2, rel=0.01
+    )
+
+
+def test_recipes_that_measure_alike_are_timed_again_in_turn(monkeypatch):
+    """The first timing is made up, and favours the smallest micro-batch. The second is real, in this process."""
+    first_ms = {1: 10_000, None: 11_000, 2: 20_000}
+    monkeypatch.setattr(measured_ranking, "measure", lambda _, r, *__: Measurement("ok", None, first_ms[r.micro_batch]))
+    monkeypatch.setattr(measured_ranking, "verify", lambda *_, **__: None)
+    monkeypatch.setitem(time_in_turn.__globals__, "launch", lambda _, function, *arguments: [function(*arguments)])
+    monkeypatch.setitem(time_in_turn.__globals__, "_TIMED_MS", 0)
+    found = plan_mlps(measure=3, top=3, mode="roofline", device="cpu")
+    assert [each.recipe.micro_batch for each in found.candidates] == [None, 1, 2]
+    unsplit, split, far_behind = (each.measured.step_time_ms for each in found.candidates)
+    assert unsplit < split < 10_000 and far_behind == 20_000
 
 
 def test_a_mixture_of_experts_is_planned_with_no_graph_where_it_would_wait():
@@ -135,7 +184,7 @@ def with_metric(output, target):
 )
 def test_a_coupled_model_keeps_its_split(layer, loss_fn, coupled):
     parts = lambda: nn.Sequential(nn.Linear(6, 6), layer(6)), lambda: (torch.ones(8, 6), torch.ones(8, 6))
-    assert bool(Workload.of(*parts, torch.optim.SGD, ModelOptions(loss_fn)).coupling()) == coupled
+    assert bool(coupling_of(Workload.of(*parts, torch.optim.SGD, ModelOptions(loss_fn)))) == coupled
     found = optforge.plan(
         *parts,
         optimizer=torch.optim.SGD,
@@ -163,13 +212,13 @@ def test_overrides_give_the_recipe_back():
 
 @pytest.mark.thorough
 def test_the_command_measures_verifies_and_hands_over(tmp_path, monkeypatch):
-    real, tried = planner.run_for_real, []
+    real, tried = measured_ranking.measure, []
 
     def first_runs_out(*arguments):
         tried.append(arguments[1])
         return real(*arguments) if len(tried) > 1 else Measurement("out_of_memory", "no memory")
 
-    monkeypatch.setattr(planner, "run_for_real", first_runs_out)
+    monkeypatch.setattr(measured_ranking, "measure", first_runs_out)
     folders = [tmp_path / name for name in ("plan", "command", "yaml")]
     for folder in folders:
         folder.mkdir()

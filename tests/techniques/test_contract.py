@@ -53,7 +53,7 @@ def test_it_is_refused_with_a_fix_or_estimated(group, name):
     check_hardware(recipe, HOPPER)
     check_hardware(as_traced(recipe, HOPPER), CPU)
     found = Estimator(
-        replace(SMALL_GPT, make_model=partly_frozen, optimizer=sgd, _traces={}), "h100", "learned"
+        replace(SMALL_GPT, make_model=partly_frozen, optimizer=sgd).without_traces(), "h100", "learned"
     ).estimate(recipe, recipe.pipeline.depth)
     assert found.step_time_ms > 0 and not any("No cost" in note for note in found.notes)
 
