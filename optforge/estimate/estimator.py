@@ -2,9 +2,9 @@
 
 import copy
 import math
-import os
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -34,7 +34,7 @@ from optforge.tracing.curves import learned_curve, roofline_curve, source_of_cur
 from optforge.training.model_options import LossFn, ModelOptions, TensorPlan
 
 # "local", the name of a built-in GPU, the path of a YAML file, or the figures themselves.
-HardwareSource = str | os.PathLike[str] | Mapping[str, Any] | Hardware
+HardwareSource = str | Path | Mapping[str, Any] | Hardware
 
 MODES = ("learned", "roofline", "measured")
 

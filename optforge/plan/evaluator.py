@@ -80,7 +80,8 @@ class Evaluator:
 
     def check_any_runs(self) -> None:
         """Raises the first refusal if every recipe is refused, since memory is then not the problem."""
-        if any(self._steps.values()) or any(self._scaled_steps.values()):
+        # A scaled step proves nothing, since it may be that of a plain rank which only serves for a lower bound.
+        if any(self._steps.values()):
             return
         if not any(self.step(recipe) for recipe in self.leanest()):
             raise self._refusals[0]

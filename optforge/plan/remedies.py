@@ -50,6 +50,8 @@ def with_offloaded_activations(evaluator: Evaluator, show: Show) -> Evaluator | 
 def what_would_fit(evaluator: Evaluator, show: Show) -> str:
     """Says how much memory the leanest recipe is short of, and lists each change that would make something fit."""
     candidates = [candidate for candidate in map(evaluator.candidate, _likely_leanest(evaluator)) if candidate]
+    if not candidates:  # a run would refuse those few
+        candidates = [candidate for candidate in map(evaluator.candidate, evaluator.leanest()) if candidate]
     leanest = min(candidates, key=lambda candidate: candidate.needed_bytes)
     capacity = leanest.estimate.capacity_bytes
     missing = max(0, leanest.needed_bytes - (1 - MARGIN) * capacity)
