@@ -264,6 +264,38 @@ def a_users_model_shares_its_sequences():
     Training(Own, odd_batches).check(CONTEXT)
 
 
+class CountingAttention(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.qkv, self.out = nn.Linear(16, 48), nn.Linear(16, 16)
+
+    def forward(self, x):
+        x = x + torch.arange(x.shape[1]).sin()[:, None]
+        q, k, v = self.qkv(x).unflatten(-1, (3, 4, 4)).permute(2, 0, 3, 1, 4)
+        return self.out(F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2))
+
+
+class CountingLayer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.attention = nn.LayerNorm(16), CountingAttention()
+
+    def forward(self, x):
+        return x + self.attention(self.norm(x))
+
+
+@two.case(["checkpointing=none", "checkpointing=full"])
+def attention_that_numbers_its_positions_gets_the_full_sequence(checkpointing):
+    def model():
+        own = Own()
+        own.layers = nn.ModuleList(CountingLayer() for _ in range(2))
+        return own
+
+    with pytest.warns(UserWarning, match="attention in each block has to see every position"):
+        applied = Training(model, odd_batches).check(CONTEXT, checkpointing).applied
+    assert applied["context_parallel"] == {"modules_on_whole_sequences": ["attention"]}
+
+
 def mamba():
     return transformers.MambaForCausalLM(transformers.MambaConfig(vocab_size=67, hidden_size=16, num_hidden_layers=2))
 

@@ -21,7 +21,7 @@ import torch
 from torch import Tensor, nn
 
 from optforge.errors import RecipeError
-from optforge.kernels.linear_cross_entropy import LossShards
+from optforge.kernels.vocab_parallel_loss import LossShards
 from optforge.parallel.context.full_sequence import attach_full_sequence_hooks
 from optforge.parallel.context.ulysses import UlyssesAttention
 from optforge.parallel.mesh import Mesh
