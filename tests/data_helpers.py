@@ -7,6 +7,7 @@ import numpy as np
 from optforge.data.preview import preview
 from optforge.data.splits import build_data
 from optforge.interface import Interface
+from optforge.methods.sft import Supervised
 from optforge.models.tokenizer import load_tokenizer
 from optforge.recipe.data import DataSettings
 
@@ -19,7 +20,7 @@ def splits(path, kind="text", objective="causal", tokenizer=None, seq_len=8, cla
         objective, loaded.vocab_size, classes=classes, tokenizer=lambda: loaded, image_size=8, **dict(model)
     )
     settings = {"val_fraction": 0, **settings}
-    return build_data(DataSettings(kind, path=path and str(path), **settings), interface, seq_len, 0)
+    return build_data(DataSettings(kind, path=path and str(path), **settings), interface, seq_len, 0, Supervised())
 
 
 def dataset(path, *arguments, **options):
@@ -40,7 +41,7 @@ def everything(samples):
 
 def shown(samples):
     """Each sample's text as task=inspect gives it, with what is learned between « and »."""
-    interface = getattr(samples, "tokenizing", samples).interface
+    interface = samples.collator.interface
     return [text.partition("\n")[2] for text in preview(samples, len(samples), interface, interface.tokenizer())]
 
 
@@ -52,3 +53,7 @@ def written(path, content):
 
 def json_lines(records):
     return "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records)
+
+
+def as_lists(sample):
+    return sample.ids.tolist(), sample.labels.tolist()

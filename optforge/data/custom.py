@@ -1,4 +1,4 @@
-"""data=custom: the user's own torch Dataset."""
+"""`data=custom`: the user's own torch Dataset."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -12,32 +12,38 @@ from optforge.recipe.targets import call_target
 
 
 def load_custom(settings: DataSettings, seq_len: int) -> tuple[Samples, Samples | None]:
+    """Calls `data._target_`, which returns a dataset, or a pair of datasets for training and validation."""
     made = call_target(str(settings._target_), "data", settings.arguments, seq_len=seq_len)
     if isinstance(made, tuple) and len(made) == 2:
-        return _Custom(made[0]), None if made[1] is None else _Custom(made[1])
-    return hold_out(_Custom(made), settings.val_fraction, shuffle=True)
+        train, validation = made
+        return _UserDataset(train), None if validation is None else _UserDataset(validation)
+    return hold_out(_UserDataset(made), settings.val_fraction, shuffle=True)
 
 
-class _Custom(Samples):
+class _UserDataset(Samples):
     def __init__(self, dataset: Any) -> None:
-        if isinstance(dataset, IterableDataset) or not all(
-            hasattr(dataset, name) for name in ("__len__", "__getitem__")
-        ):
+        can_be_indexed = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
+        if isinstance(dataset, IterableDataset) or not can_be_indexed:
             raise RecipeError(
                 f"data._target_ gave a {type(dataset).__name__}. It needs __len__ and __getitem__, "
                 "so that the batches do not depend on the ranks. For a stream, call apply_recipe in your own loop."
             )
         if not len(dataset):
             raise RecipeError("data._target_ gave an empty dataset. Check its arguments.")
-        self.dataset = dataset
+        self._dataset = dataset
 
     def __len__(self) -> int:
-        return len(self.dataset)
+        return len(self._dataset)
 
     def batch(self, indices: Sequence[int]) -> Batch:
-        batch = getattr(self.dataset, "collate_fn", default_collate)([self.dataset[index] for index in indices])
+        """Where a sample has several parts, the last is the target and the others are the model's arguments."""
+        collate = getattr(self._dataset, "collate_fn", default_collate)
+        batch = collate([self._dataset[index] for index in indices])
         if not isinstance(batch, tuple | list):
             return batch, None
         if len(batch) == 1:
             return batch[0], None
-        return (batch[0] if len(batch) == 2 else tuple(batch[:-1])), batch[-1]
+        *inputs, target = batch
+        if len(inputs) == 1:
+            return inputs[0], target
+        return tuple(inputs), target

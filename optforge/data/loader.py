@@ -1,5 +1,6 @@
 """Global batches that follow from the seed alone, and each rank's share of them."""
 
+import math
 import multiprocessing
 import os
 import signal
@@ -17,12 +18,17 @@ from optforge.data.samples import Batch, Samples
 
 
 def training_order(size: int, batch_size: int, total: int, seed: int, start: int = 0) -> Iterator[list[int]]:
-    """Samples `start` to `total`, shuffled for each epoch. Batches run on across epochs, so only the last is short."""
+    """Yields the indices of each global batch, for the samples from `start` to `total` of a training.
+
+    The `size` samples of the dataset are shuffled anew for each epoch. A batch runs on into the next epoch, so only the
+    very last one is short.
+    """
     batch: list[int] = []
-    for epoch in range(start // size, -(-total // size)):
+    for epoch in range(start // size, math.ceil(total / size)):
         order = np.arange(size, dtype=np.min_scalar_type(size))
         np.random.default_rng([seed, epoch]).shuffle(order)
-        for index in order[max(0, start - epoch * size) : total - epoch * size]:
+        before_epoch = epoch * size
+        for index in order[max(0, start - before_epoch) : total - before_epoch]:
             batch.append(int(index))
             if len(batch) == batch_size:
                 yield batch
@@ -32,6 +38,7 @@ def training_order(size: int, batch_size: int, total: int, seed: int, start: int
 
 
 def validation_order(size: int, batch_size: int, batches: int | None) -> list[range]:
+    """Returns the indices of the first `batches` global batches of a dataset, or of all of them for None."""
     return [range(start, min(start + batch_size, size)) for start in range(0, size, batch_size)][:batches]
 
 
@@ -44,37 +51,54 @@ def load(
     workers: int = 0,
     pin: bool = False,
 ) -> Iterator[Batch]:
-    """A rank with no share of a short batch gets (None, None). No sample is dropped or repeated."""
-    shares = (list(batch[-(-len(batch) * rank // ranks) : -(-len(batch) * (rank + 1) // ranks)]) for batch in order)
+    """Yields one rank's share of each global batch. No sample is dropped or repeated.
+
+    A rank that has no share of a short batch gets (None, None).
+
+    Args:
+        samples: The dataset.
+        order: The indices of each global batch.
+        rank: This rank's number among those that split the batches.
+        ranks: The number of those ranks.
+        workers: The number of processes that prefetch. With 0, each batch is made when it is asked for.
+        pin: Whether to put the batches in pinned memory.
+    """
     options: dict[str, Any] = {
         "batch_size": None,
-        "sampler": shares,
+        "sampler": (_share_of(batch, rank, ranks) for batch in order),
         "collate_fn": _unchanged,
         "pin_memory": pin,
-        "generator": torch.Generator(),  # or it would draw from the generator that dropout uses
+        "generator": torch.Generator(),  # The loader would otherwise draw from the generator that dropout uses.
     }
     batches = _Batches(samples)
     return _from_workers(batches, workers, options) if workers else iter(DataLoader(batches, **options))
 
 
-def _from_workers(batches: Dataset[Batch], workers: int, options: dict[str, Any]) -> Iterator[Batch]:
-    """torchrun, SLURM and Ctrl-C signal the workers too, and the job still needs batches to reach the step it saves.
+def _share_of(batch: Sequence[int], rank: int, ranks: int) -> list[int]:
+    start = math.ceil(len(batch) * rank / ranks)
+    stop = math.ceil(len(batch) * (rank + 1) / ranks)
+    return list(batch[start:stop])
 
-    So they never take these signals. torch would end them with SIGTERM, and a pipe does that instead.
+
+def _from_workers(batches: Dataset[Batch], workers: int, options: dict[str, Any]) -> Iterator[Batch]:
+    """Starts workers that do not take SIGINT or SIGTERM.
+
+    torchrun, SLURM and Ctrl-C signal the workers too, but the job still needs batches to reach the step that it saves.
+    Since torch would end the workers with SIGTERM, a pipe tells them to exit instead.
     """
     reader, writer = multiprocessing.Pipe(duplex=False)
     loader = DataLoader(
         batches,
         num_workers=workers,
-        multiprocessing_context="fork",  # a user's dataset need not be picklable
+        multiprocessing_context="fork",  # A user's dataset need not be picklable.
         worker_init_fn=lambda _: _exit_when_told(reader, writer),
         **options,
     )
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM})  # a fork inherits it
+    mask_before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM})  # A fork inherits it.
     try:
         iterator = iter(loader)
     finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask_before)
     # Unlike atexit, this runs in a forked rank too, and before multiprocessing waits for its children.
     Finalize(iterator, _tell_to_exit, (reader, writer), exitpriority=0)
     return iterator
@@ -85,7 +109,7 @@ def _exit_when_told(reader: Connection, writer: Connection) -> None:
         reader.poll(None)
         os._exit(0)
 
-    writer.close()  # so that the death of the rank tells them too
+    writer.close()  # Then the rank's own death closes the pipe, which tells the workers too.
     threading.Thread(target=wait, daemon=True).start()
 
 
@@ -95,6 +119,8 @@ def _tell_to_exit(reader: Connection, writer: Connection) -> None:
 
 
 class _Batches(Dataset[Batch]):
+    """A torch dataset whose items are whole batches, each under a list of indices."""
+
     def __init__(self, samples: Samples) -> None:
         self.samples = samples
 

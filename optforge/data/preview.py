@@ -1,67 +1,87 @@
-"""The first samples as the model gets them, in text."""
+"""The first samples as the model gets them, in text. `task=inspect` prints them."""
 
 import itertools
 import re
 from collections.abc import Iterator, Sequence
-from typing import Any
 
-from optforge.data.samples import Samples
-from optforge.data.streaming import Rows
-from optforge.data.tokens.cached_records import Records
+from optforge.data.cache import CachedSamples
+from optforge.data.samples import Sample, Samples
 from optforge.interface import IGNORE, Interface, Tokenizer
 from optforge.runtime.trees import tensors_in
 
-OPEN, CLOSE = "«", "»"
-_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+OPEN = "«"  # What is learned stands between these two.
+CLOSE = "»"
+_CONTROL_CHARACTER = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def preview(samples: Samples, count: int, interface: Interface, tokenizer: Tokenizer | None) -> Iterator[str]:
-    """With no tokenizer, or for images, it gives the shapes."""
+    """Yields a title and the text of each of the first `count` samples. With no tokenizer, it gives their shapes."""
     count = min(count, len(samples))
-    places = samples.places(count) if isinstance(samples, Records) else []
+    origins = samples.origins(count) if isinstance(samples, CachedSamples) else []
     for index in range(count):
-        inputs, target = samples.batch([index])
-        title = places[index][0] if places else f"Sample {index + 1}"
+        title = origins[index].where if origins else f"Sample {index + 1}"
         if tokenizer is None:
-            shapes = (" x ".join(map(str, tensor.shape[1:])) or "scalar" for tensor in tensors_in(inputs))
-            named = f", class {_class(samples, target)}" if interface.objective in ("image", "classification") else ""
-            yield f"--- {title}: inputs of {', '.join(shapes)}{named}"
+            yield f"--- {title}: {_shapes(samples, index, interface)}"
             continue
-        named_inputs: Any = inputs if isinstance(inputs, dict) else {"input_ids": inputs}
-        ids, labels = named_inputs["input_ids"][0].tolist(), named_inputs.get("labels", target)[0].tolist()
-        ids = ids[: len(samples.row(index)[0])] if isinstance(samples, Records) else ids
-        ids = ids[: samples.whole_row(index).real] if isinstance(samples, Rows) else ids
-        uncut = f" of {places[index][1]:,}" if places and places[index][1] > len(ids) else ""
-        title += f": {len(ids):,} tokens{uncut}"
-        if interface.objective == "classification":
-            text = f"{tokenizer.decode(ids, special=True)}\n-> {OPEN}{_class(samples, target)}{CLOSE}"
-        else:
-            learned = [label for label in labels if label != IGNORE]
-            title += f", {len(learned):,} learned"
-            if interface.objective == "seq2seq":
-                given, wanted = (tokenizer.decode(each, special=True) for each in (ids, learned))
-                text = f"{given}\n-> {OPEN}{wanted}{CLOSE}"
-            elif interface.objective == "masked":
-                hidden = [label != IGNORE for label in labels]
-                text = f"{_marked(ids, hidden, tokenizer)}\n-> {tokenizer.decode(learned, special=True)}"
-            else:  # the last label is a token that is predicted, though not an input
-                labels = labels[: len(ids)]
-                last = [label for label in labels[-1:] if label != IGNORE]
-                text = _marked(ids + last, [False, *(label != IGNORE for label in labels)], tokenizer)
-        yield _CONTROL.sub(lambda found: repr(found[0])[1:-1], f"--- {title}\n{text}")
+
+        sample = samples.sample(index)
+        length = len(sample.ids) - sample.padding
+        title += f": {length:,} tokens"
+        if origins and origins[index].uncut_length > length:
+            title += f" of {origins[index].uncut_length:,}"
+        if interface.objective != "classification":
+            title += f", {sample.learned_tokens:,} learned"
+        lines = [f"--- {title}", _text(sample, samples, interface, tokenizer)]
+        for name, ids in sample.extra_ids.items():
+            lines.append(f"{name}: {tokenizer.decode(ids.tolist(), special=True)}")
+        # A control character in the data must not act on the user's terminal.
+        yield _CONTROL_CHARACTER.sub(lambda found: repr(found[0])[1:-1], "\n".join(lines))
 
 
-def _marked(ids: list[int], learned: Sequence[bool], tokenizer: Tokenizer) -> str:
-    """Cuts the whole text, since a token decoded alone may lose its leading space."""
-    whole, parts, count, start = tokenizer.decode(ids, special=True), [], 0, 0
-    for is_learned, run in itertools.groupby(learned[: len(ids)]):
-        count += len(list(run))
-        stop = len(tokenizer.decode(ids[:count], special=True))
-        parts.append(f"{OPEN}{whole[start:stop]}{CLOSE}" if is_learned else whole[start:stop])
+def _shapes(samples: Samples, index: int, interface: Interface) -> str:
+    inputs, target = samples.batch([index])
+    shapes = [" x ".join(map(str, tensor.shape[1:])) or "scalar" for tensor in tensors_in(inputs)]
+    described = f"inputs of {', '.join(shapes)}"
+    if interface.objective in ("image", "classification"):
+        described += f", class {_class_name(int(target[0]), samples)}"
+    return described
+
+
+def _text(sample: Sample, samples: Samples, interface: Interface, tokenizer: Tokenizer) -> str:
+    ids = sample.ids[: len(sample.ids) - sample.padding].tolist()
+    labels = sample.labels.tolist()
+    if interface.objective == "classification":
+        return f"{tokenizer.decode(ids, special=True)}\n-> {OPEN}{_class_name(labels[0], samples)}{CLOSE}"
+
+    learned = [label for label in labels if label != IGNORE]
+    if interface.objective == "seq2seq":
+        return f"{tokenizer.decode(ids, special=True)}\n-> {OPEN}{tokenizer.decode(learned, special=True)}{CLOSE}"
+    if interface.objective == "masked":
+        is_masked = [label != IGNORE for label in labels]
+        return f"{_with_learned_marked(ids, is_masked, tokenizer)}\n-> {tokenizer.decode(learned, special=True)}"
+
+    # A causal model's labels are shifted. The last is a token that is predicted, though it is no input.
+    labels = labels[: len(ids)]
+    is_learned = [False] + [label != IGNORE for label in labels]
+    if labels[-1] != IGNORE:
+        ids.append(labels[-1])
+    return _with_learned_marked(ids, is_learned[: len(ids)], tokenizer)
+
+
+def _with_learned_marked(ids: list[int], is_learned: Sequence[bool], tokenizer: Tokenizer) -> str:
+    """Cuts the decoded text of all tokens, since a token that is decoded alone may lose its leading space."""
+    text = tokenizer.decode(ids, special=True)
+    parts = []
+    tokens_so_far = 0
+    start = 0
+    for run_is_learned, run in itertools.groupby(is_learned):
+        tokens_so_far += len(list(run))
+        stop = len(tokenizer.decode(ids[:tokens_so_far], special=True))
+        parts.append(f"{OPEN}{text[start:stop]}{CLOSE}" if run_is_learned else text[start:stop])
         start = stop
     return "".join(parts)
 
 
-def _class(samples: Samples, target: Any) -> str:
-    number, names = int(target[0]), samples.facts.classes
+def _class_name(number: int, samples: Samples) -> str:
+    names = samples.facts.classes
     return f"{names[number]} ({number})" if number < len(names) else str(number)

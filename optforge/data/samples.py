@@ -1,184 +1,215 @@
-"""What every dataset here offers, and the batch layout of each objective."""
+"""The sample of text, and what every dataset here offers."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 
-from optforge.data.notes import Notes
+from optforge.data.stats import Counts
 from optforge.errors import RecipeError
 from optforge.interface import IGNORE, Interface
 
-Batch = tuple[Any, Any]
+Batch = tuple[Any, Any]  # the model's inputs and the loss's target, as `run.step` takes them
+
 _SHORTEST_PADDING = 16
+
+
+@dataclass(frozen=True, eq=False)
+class Sample:
+    """One sample of text. Its arrays hold int64, and have one dimension.
+
+    Attributes:
+        ids: The tokens that the model reads.
+        labels: What it is to predict. For a causal model they are shifted already, so `labels[i]` is the token after
+            `ids[i]`, or IGNORE. For a classifier they are one class number.
+        extra: Any further arrays that the method needs, by name. Those whose name ends in `_ids` count as tokens
+            that the model reads, such as the `rejected_ids` of a preference pair.
+        uncut_length: The `seq_len` that would have held all of its record. It is None if that is the length of `ids`.
+        positions: For a packed row, the position of each token within its own record.
+        padding: For a packed row, the number of tokens at its end that belong to no record.
+    """
+
+    ids: np.ndarray
+    labels: np.ndarray
+    extra: Mapping[str, np.ndarray] = field(default_factory=dict)
+    uncut_length: int | None = None
+    positions: np.ndarray | None = None
+    padding: int = 0
+
+    @property
+    def extra_ids(self) -> dict[str, np.ndarray]:
+        """Those of the `extra` arrays that hold tokens."""
+        return {name: values for name, values in self.extra.items() if name.endswith("_ids")}
+
+    @property
+    def real_tokens(self) -> int:
+        """The number of tokens that the model reads, without padding."""
+        return len(self.ids) - self.padding + sum(map(len, self.extra_ids.values()))
+
+    @property
+    def learned_tokens(self) -> int:
+        """The number of labels that have a loss."""
+        return int(np.count_nonzero(self.labels != IGNORE))
 
 
 @dataclass(frozen=True)
 class Facts:
-    """What a checkpoint, an export or a later job has to know of the data."""
+    """What a checkpoint, an export or a later job has to know of the data. Checkpoints store these fields by name.
 
-    content: str | None = None  # a hash that changes when the samples do; None for data that is not read from files
-    classes: tuple[str, ...] = ()  # by number; empty where the labels are numbers
-    template: str | None = None  # the Jinja text that the records went through
-    answers: bool = False  # whether it learns to answer prompts, with a template or without
+    Attributes:
+        content: A hash that changes when the samples do, or None for data that is not read from files.
+        classes: The name of each class, by its number. It is empty where the labels are numbers.
+        template: The Jinja text that the records went through.
+        answers: Whether the model learns to answer prompts, with a template or without.
+    """
+
+    content: str | None = None
+    classes: tuple[str, ...] = ()
+    template: str | None = None
+    answers: bool = False
 
 
 @dataclass(frozen=True)
-class Counts:
-    """Of a whole file or split, before any of it is held out."""
+class Collator:
+    """Turns samples into a batch for one model, with the `collate` of the job's method."""
 
-    name: str
-    records: int | None  # read; None for running text that is not made of records
-    samples: int
-    tokens: int  # that the model gets, without padding
-    learned_tokens: int | None  # None for a classifier
-    lengths: dict[str, int] = field(default_factory=dict)  # of the samples, before they are cut or left out
-    cut: int = 0
-    cut_tokens: int = 0  # past seq_len, or for running text past the last whole window
-    too_long: int = 0  # samples left out because nothing to learn is within seq_len
-    notes: Notes = field(default_factory=Notes)
-    first_cut: str | None = None  # where the first record is that is longer than seq_len
+    collate: Callable[[Sequence[Sample], Interface, int], Batch]
+    interface: Interface
 
-
-class Row(NamedTuple):
-    """One sample of text."""
-
-    ids: Any
-    labels: Any
-    real: int  # tokens
-    positions: Any = None  # if it is packed
+    def __call__(self, samples: Sequence[Sample], seq_len: int, packed: bool = False) -> Batch:
+        """Beside a packed row, or with `packed`, a window of running text becomes a row of one record."""
+        if packed or any(sample.positions is not None for sample in samples):
+            pad_id = self.interface.pad_id
+            samples = [pack([sample], seq_len, pad_id) if sample.positions is None else sample for sample in samples]
+        return self.collate(samples, self.interface, seq_len)
 
 
 class Samples:
+    """A dataset in which each sample follows from its index alone.
+
+    A dataset of text sets `collator` and implements `sample`. Any other implements `batch` itself.
+
+    Attributes:
+        facts: What a checkpoint keeps of it.
+        collator: What makes its batches, if it is text.
+        seq_len: The most tokens that a sample of text has.
+        counts: The figures of its whole source, if it was read from one.
+        classes_from_data: Whether the data's own label names decided the class numbers.
+        record_of: The number of each sample's record, where a record may give several samples.
+    """
+
     facts = Facts()
-    seq_len = 0  # no sample of text is longer
+    collator: Collator | None = None
+    seq_len = 0
     counts: Counts | None = None
-    classes_from_data = False  # whether the data's own label names decided the numbers
-    record_of: Any = None  # for each sample its record's number, where a record gives several
+    classes_from_data = False
+    record_of: np.ndarray | None = None
 
     def __len__(self) -> int:
         raise NotImplementedError
 
-    def batch(self, indices: Sequence[int]) -> Batch:
-        """(inputs, target). A sample depends on its index alone."""
+    def sample(self, index: int) -> Sample:
+        """Returns one sample of text."""
         raise NotImplementedError
+
+    def batch(self, indices: Sequence[int]) -> Batch:
+        """Returns the samples at these indices as one batch."""
+        assert self.collator is not None
+        return self.collator([self.sample(index) for index in indices], self.seq_len)
 
     def real_tokens(self, indices: Sequence[int]) -> np.ndarray | None:
-        """The length of each without padding, for samples that are records."""
+        """Returns the length of each sample without its padding, or None if the samples are not records."""
         return None
 
-    def row(self, index: int) -> tuple[Any, Any]:
-        """A record's token ids and labels."""
-        raise NotImplementedError
 
-    def whole_row(self, index: int) -> Row:
-        """For a batch together with samples of other sources."""
-        ids, labels = self.row(index)
-        return Row(ids, labels, len(ids))
+class Subset(Samples):
+    """Some samples of another dataset."""
 
-
-class Part(Samples):
-    def __init__(self, whole: Samples, indices: Sequence[int]) -> None:
-        self.whole, self.indices, self.counts = whole, indices, whole.counts
-        self.seq_len = whole.seq_len
-        self.classes_from_data = whole.classes_from_data
-        content = whole.facts.content and f"{whole.facts.content}:{indices[0]}:{len(indices)}"
-        self.facts = replace(whole.facts, content=content)
+    def __init__(self, parent: Samples, indices: Sequence[int] | np.ndarray) -> None:
+        self.parent = parent
+        self.indices = indices
+        self.collator = parent.collator
+        self.seq_len = parent.seq_len
+        self.counts = parent.counts
+        self.classes_from_data = parent.classes_from_data
+        self.facts = parent.facts
+        if parent.facts.content:
+            self.facts = replace(parent.facts, content=f"{parent.facts.content}:{indices[0]}:{len(indices)}")
 
     def __len__(self) -> int:
         return len(self.indices)
 
+    def sample(self, index: int) -> Sample:
+        return self.parent.sample(int(self.indices[index]))
+
     def batch(self, indices: Sequence[int]) -> Batch:
-        return self.whole.batch([int(self.indices[index]) for index in indices])
+        return self.parent.batch([int(self.indices[index]) for index in indices])
 
     def real_tokens(self, indices: Sequence[int]) -> np.ndarray | None:
-        return self.whole.real_tokens([self.indices[index] for index in indices])
-
-    def row(self, index: int) -> tuple[Any, Any]:
-        return self.whole.row(self.indices[index])
-
-    def whole_row(self, index: int) -> Row:
-        return self.whole.whole_row(int(self.indices[index]))
+        return self.parent.real_tokens([int(self.indices[index]) for index in indices])
 
 
 def hold_out(samples: Samples, fraction: float, shuffle: bool) -> tuple[Samples, Samples | None]:
-    """Running text keeps its end for validation. Records are often sorted, so theirs is a fixed random choice."""
-    size = len(samples) if samples.record_of is None else int(samples.record_of[-1]) + 1
+    """Splits a dataset into a part for training and a `fraction` for validation.
+
+    Running text keeps its end for validation. Records are often sorted, so they are split with `shuffle`, by a choice
+    that is random but the same in every job.
+    """
+    record_of = samples.record_of
+    size = len(samples) if record_of is None else int(record_of[-1]) + 1
     held = min(max(round(size * fraction), 1), size - 1) if fraction else 0
     if not held:
         return samples, None
-    order: Any = np.random.default_rng(0).permutation(size) if shuffle else range(size)
-    parts: Any = order[:-held], order[-held:]
-    if samples.record_of is not None:  # the samples of one chat share their text, so they stay together
-        parts = [np.flatnonzero(np.isin(samples.record_of, part)) for part in parts]
-    return Part(samples, parts[0]), Part(samples, parts[1])
+    order = np.random.default_rng(0).permutation(size) if shuffle else range(size)
+    train = order[:-held]
+    validation = order[-held:]
+    if record_of is not None:  # The samples of one chat share their text, so they stay together.
+        train = np.flatnonzero(np.isin(record_of, train))
+        validation = np.flatnonzero(np.isin(record_of, validation))
+    return Subset(samples, train), Subset(samples, validation)
 
 
-def rows_batch(rows: Sequence[Row], interface: Interface, seq_len: int, positions: bool = False) -> Batch:
-    """Among packed rows, or with `positions`, a window of running text is one record."""
-    if not positions and all(row.positions is None for row in rows):
-        return text_batch([(row.ids, row.labels) for row in rows], interface, seq_len)
-    full = [row if row.positions is not None else packed_row([row[:2]], seq_len, interface.pad_id) for row in rows]
-    ids, labels, real, places = (torch.from_numpy(np.stack(column)) for column in zip(*full, strict=True))
-    inputs = {"input_ids": ids, "position_ids": places}
-    if interface.needs_mask:
-        inputs["attention_mask"] = (torch.arange(ids.shape[1]) < real[:, None]).long()
-    return inputs, labels
+def pack(samples: Sequence[Sample], seq_len: int, pad_id: int) -> Sample:
+    """Puts samples side by side in one row of `seq_len`. The padding counts as one more record, with no label.
 
-
-def packed_row(records: Sequence[tuple[Any, Any]], seq_len: int, pad_id: int) -> Row:
-    """What is left of it is one more record, with no label."""
-    ids, labels, positions = (np.full(seq_len, fill) for fill in (pad_id, IGNORE, 0))
+    ids          a  a  a  b  b  _  _
+    positions    0  1  2  0  1  0  1
+    """
+    ids = np.full(seq_len, pad_id)
+    labels = np.full(seq_len, IGNORE)
+    positions = np.full(seq_len, 0)
     start = 0
-    for own_ids, own_labels in records:
-        place = slice(start, start := start + len(own_ids))
-        ids[place], labels[place], positions[place] = own_ids, own_labels, np.arange(len(own_ids))
+    for sample in samples:
+        stop = start + len(sample.ids)
+        ids[start:stop] = sample.ids
+        labels[start:stop] = sample.labels
+        positions[start:stop] = np.arange(stop - start)
+        start = stop
     positions[start:] = np.arange(seq_len - start)
-    return Row(ids, labels, start, positions)
+    return Sample(ids, labels, positions=positions, padding=seq_len - start)
 
 
-def text_batch(rows: Sequence[tuple[Any, Any]], interface: Interface, seq_len: int) -> Batch:
-    """Each row holds token ids and their labels, which for a causal model are already shifted."""
-    ids, labels = zip(*rows, strict=True)
-    input_ids = _padded(ids, interface.pad_id, seq_len)
-    if interface.objective == "causal" and not interface.needs_mask:  # padding on the right is never attended to
-        return input_ids, _padded(labels, IGNORE, seq_len)
-    inputs = {"input_ids": input_ids, "attention_mask": _padded([np.ones(len(row)) for row in ids], 0, seq_len)}
-    if interface.objective == "seq2seq":
-        return {**inputs, "labels": _padded(labels, IGNORE, seq_len)}, None
-    if interface.objective == "classification":
-        if interface.token_types and any(len(label) > 1 and label[1] < len(row) for row, label in rows):
-            inputs["token_type_ids"] = _padded([np.arange(len(row)) >= label[1] for row, label in rows], 0, seq_len)
-        return inputs, torch.tensor([int(label[0]) for label in labels])
-    return inputs, _padded(labels, IGNORE, seq_len)
+def padded(rows: Sequence[np.ndarray], value: int, seq_len: int) -> torch.Tensor:
+    """Stacks rows into one int64 tensor, and fills each on the right with `value`, up to their `padded_length`."""
+    longest = max(map(len, rows))
+    table = np.full((len(rows), padded_length(longest, seq_len)), value, dtype=np.int64)
+    for target, row in zip(table, rows, strict=True):
+        target[: len(row)] = row
+    return torch.from_numpy(table)
+
+
+def padded_length(longest: int, seq_len: int) -> int:
+    """Returns the width of a batch: a power of two up to `seq_len`, so that a compiled model meets few lengths."""
+    next_power_of_two = 2 ** (max(_SHORTEST_PADDING, longest) - 1).bit_length()
+    return min(seq_len, next_power_of_two)
 
 
 def check_vocabulary(largest: int, interface: Interface, source: str) -> None:
+    """Refuses data whose `largest` token has no row in the model's embedding."""
     if interface.vocab_size is not None and largest >= interface.vocab_size:
         raise RecipeError(
             f"{source} has the token id {largest}, and the model's vocabulary ends at {interface.vocab_size - 1}. "
             f"Use the model's own tokenizer, or with one of our models set model.vocab_size={largest + 1} or more."
         )
-
-
-def length_advice(longest: int, seq_len: int, interface: Interface) -> str:
-    """For records that are cut. It offers no seq_len that the model would refuse."""
-    context = interface.context or longest
-    if longest <= context:
-        return f"seq_len={longest} holds them all."
-    past = f"The longest has {longest:,} tokens, past the model's context of {context:,}."
-    return past if seq_len >= context else f"{past} seq_len={context} holds the most."
-
-
-def padded_length(longest: int, seq_len: int) -> int:
-    """A power of two, so that a compiled model meets only a few lengths."""
-    return min(seq_len, 1 << (max(_SHORTEST_PADDING, longest) - 1).bit_length())
-
-
-def _padded(rows: Sequence[Any], value: int, seq_len: int) -> torch.Tensor:
-    table = np.full((len(rows), padded_length(max(map(len, rows)), seq_len)), value, dtype=np.int64)
-    for target, row in zip(table, rows, strict=True):
-        target[: len(row)] = row
-    return torch.from_numpy(table)

@@ -100,9 +100,9 @@ def _squares_of_packed_rows(samples: Samples) -> np.ndarray:
     """Returns, for an even selection of rows, the sum of the squared lengths of each row's records."""
     squares = []
     for index in range(0, len(samples), math.ceil(len(samples) / _PACKED_ROWS_READ)):
-        row = samples.whole_row(index)
+        row = samples.sample(index)
         if row.positions is None:
-            squares.append(row.real**2)
+            squares.append(row.real_tokens**2)
         else:  # the positions start again with each record, and 1 + 3 + ... + (2n - 1) is the square of n
             squares.append((2 * row.positions + 1).sum())
     return np.array(squares)

@@ -335,6 +335,6 @@ def _first_tokens(samples: Samples) -> str:
     """Returns a hash of a stream's first rows, which shows the fields, template and tokenizer that it is read with."""
     digest = hashlib.sha256()
     for index in range(len(samples)):
-        row = samples.whole_row(index)
+        row = samples.sample(index)
         digest.update(row.ids.tobytes() + row.labels.tobytes())
     return digest.hexdigest()

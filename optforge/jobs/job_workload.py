@@ -16,6 +16,7 @@ from optforge.estimate.lengths import Lengths
 from optforge.estimate.workload import Workload
 from optforge.interface import Interface
 from optforge.jobs.context import build_with_random_weights, check_has_loss, make_optimizer, read_data, weightless_model
+from optforge.methods.method import load_method
 from optforge.recipe.data import DataSettings
 from optforge.recipe.defaults import steps_for
 from optforge.recipe.hardware import read_hardware
@@ -77,7 +78,7 @@ def workload_of(job: Job) -> tuple[Workload, Interface]:
 
 def samples_of(job: Job, interface: Interface) -> Samples:
     """Returns the job's training samples."""
-    samples, _ = build_data(job.data, interface, job.seq_len, job.seed)
+    samples = build_data(job.data, interface, job.seq_len, job.seed, load_method(job.method)).train
     assert samples is not None
     return samples
 

@@ -1,58 +1,107 @@
-"""The two tokenizers: bytes, and one from the hub or a folder."""
+"""The two tokenizers: one of bytes, and one from the hub or a folder. `interface.Tokenizer` documents their methods."""
 
+import bisect
 import copy
 import functools
 import hashlib
 import itertools
 import json
-import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, Self
 
 import tokenizers
 
 from optforge.errors import RecipeError
-from optforge.interface import Tokenizer
+from optforge.interface import FramedText, TextPiece, Tokenizer
 from optforge.models import hub
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+_SAMPLE_TEXT = "The caf\u00e9's 1234 unremarkable Things, and then more."
+_OTHER_TOKENIZER_FILES = ("vocab.json", "vocab.txt", "tokenizer.model", "spiece.model")
+_TEMPLATE_SUFFIXES = (".jinja", ".jinja2", ".j2", ".txt")
+# The special tokens of a tokenizer whose settings do not name them.
+_USUAL_TOKENS = {
+    "eos": ["<|endoftext|>", "</s>", "[SEP]"],
+    "mask": ["[MASK]", "<mask>"],
+    "pad": ["[PAD]", "<pad>"],
+    "unk": ["[UNK]", "<unk>"],
+}
+# Every version of transformers loads tokenizer.json as it is under this name, whatever the model beside it.
+_PLAIN_CLASS = "PreTrainedTokenizerFast"
 
 
 @functools.cache
 def load_tokenizer(name: str | None, revision: str | None = None) -> Tokenizer:
-    return ByteTokenizer() if name is None else HubTokenizer(hub.location(name, "model.tokenizer"), revision)
+    """Returns the tokenizer of a hub id or a folder, or the tokenizer of bytes if `name` is None."""
+    if name is None:
+        return ByteTokenizer()
+    return HubTokenizer(hub.location(name, "model.tokenizer"), revision)
 
 
-class _Chatting:
-    """What both have: a chat template, rendered by transformers."""
+class _WithChatTemplate:
+    """What both tokenizers leave to transformers: rendering a chat, and saving."""
 
     _template: str | None = None
+    _core: tokenizers.Tokenizer
 
     def chat_template(self) -> str | None:
         return self._template
 
-    def with_template(self, source: str | None) -> Any:
+    def with_template(self, source: str | None) -> Self:
         if not source:
             return self
+        is_jinja_text = "{{" in source or "{%" in source
         changed = copy.copy(self)
-        changed._template = source if "{{" in source or "{%" in source else _template_from(source)
+        changed._template = source if is_jinja_text else _read_template(source)
         return changed
 
     def render_chat(
         self, messages: Sequence[Mapping[str, Any]], open_reply: bool, tools: list[Any] | None = None
     ) -> str:
-        options = {"chat_template": self.chat_template(), "add_generation_prompt": open_reply, "tokenize": False}
-        return self._renderer().apply_chat_template(list(messages), tools=tools, **options)
+        return self._of_transformers().apply_chat_template(
+            list(messages),
+            tools=tools,
+            chat_template=self.chat_template(),
+            add_generation_prompt=open_reply,
+            tokenize=False,
+        )
 
-    def _renderer(self) -> Any:
+    def save(self, folder: Path) -> None:
+        template = self.chat_template()
+        saved = copy.deepcopy(self._of_transformers())
+        saved.chat_template = template
+        added_tokens = saved.get_added_vocab()
+        for role, names in _USUAL_TOKENS.items():
+            usual = [name for name in names if name in added_tokens]
+            if usual and getattr(saved, f"{role}_token") is None:
+                setattr(saved, f"{role}_token", usual[-1])
+        saved.save_pretrained(folder)
+
+        # transformers rebuilds some tokenizers as it loads them. The export keeps the one that was trained with.
+        self._core.save(str(folder / "tokenizer.json"))
+        file = folder / "tokenizer_config.json"
+        settings = json.loads(file.read_bytes())
+        if settings["tokenizer_class"] == "TokenizersBackend":
+            settings["tokenizer_class"] = _PLAIN_CLASS
+        if template:
+            settings["chat_template"] = template  # Some servers do not read chat_template.jinja.
+        file.write_text(json.dumps(settings, indent=2), encoding="utf-8")
+
+    def _of_transformers(self) -> "PreTrainedTokenizerBase":
         raise NotImplementedError
 
 
-class ByteTokenizer(_Chatting):
+class ByteTokenizer(_WithChatTemplate):
+    """Each byte of a text's UTF-8 is a token. It is the tokenizer of the built-in models, and needs no download."""
+
     vocab_size = 256
     fingerprint = "bytes"
 
-    def hash_of_first(self, count: int) -> str:
-        return self.fingerprint
+    def __init__(self) -> None:
+        self._core = _byte_core()
 
     def special_id(self, role: str) -> None:
         return None
@@ -63,79 +112,97 @@ class ByteTokenizer(_Chatting):
     def encode(self, texts: Sequence[str], special: bool = False) -> list[Sequence[int]]:
         return [memoryview(text.encode()) for text in texts]
 
-    def encode_framed(self, first: str, second: str | None, limit: int) -> tuple[list[int], list[int], int]:
-        one, two = first.encode(), b"" if second is None else b"\n" + second.encode()
-        keep_one, keep_two = _shares(len(one), len(two), limit)
-        return list(one[:keep_one] + two[:keep_two]), [0] * keep_one + [1] * keep_two, len(one) + len(two)
+    def encode_pieces(self, pieces: Sequence[TextPiece]) -> list[Sequence[int]]:
+        return self.encode([piece.text for piece in pieces])
+
+    def encode_framed(self, first: str, second: str | None, limit: int) -> FramedText:
+        first_bytes = first.encode()
+        second_bytes = b"" if second is None else b"\n" + second.encode()
+        keep_first, keep_second = _lengths_kept(len(first_bytes), len(second_bytes), limit)
+        ids = list(first_bytes[:keep_first] + second_bytes[:keep_second])
+        return FramedText(ids, [0] * keep_first + [1] * keep_second, len(first_bytes) + len(second_bytes))
 
     def encode_with_ends(self, text: str) -> tuple[Sequence[int], Sequence[int]]:
-        ends = (itertools.repeat(end, len(character.encode())) for end, character in enumerate(text, 1))
-        return text.encode(), list(itertools.chain.from_iterable(ends))
+        ends = []
+        for end, character in enumerate(text, 1):
+            ends += [end] * len(character.encode())
+        return text.encode(), ends
 
     def decode(self, ids: Sequence[int], special: bool = False) -> str:
         return bytes(token if token < 256 else ord("?") for token in ids).decode(errors="replace")
 
-    def save(self, folder: Path) -> None:
-        _save(_byte_core(), {}, self.chat_template(), folder)
+    def hash_of_first(self, count: int) -> str:
+        return self.fingerprint
 
-    def _renderer(self) -> Any:
-        return _byte_renderer()
+    def _of_transformers(self) -> "PreTrainedTokenizerBase":
+        return _byte_tokenizer_of_transformers()
 
 
-class HubTokenizer(_Chatting):
-    """Reads tokenizer.json itself, so that plain text does not wait for the import of transformers."""
+class HubTokenizer(_WithChatTemplate):
+    """The tokenizer of a model on the hub or in a folder.
+
+    Text is tokenized by tokenizer.json as it is published, and checkpoints keep a hash of those tokens. `AutoTokenizer`
+    is loaded only for a chat template and for saving, so a job on plain text does not wait for transformers.
+    """
 
     def __init__(self, name: str, revision: str | None) -> None:
-        self._name, self._revision = name, revision
-        self._loaded: list[Any] = []  # shared with the copies that have another template
+        self._name = name
+        self._revision = revision
         with hub.loading(name, "model.tokenizer"):
             file = hub.fetch(name, "tokenizer.json", revision)
-            if not file and not any(hub.fetch(name, other, revision) for other in _OTHER_TOKENIZER_FILES):
+            if file:
+                self._core = tokenizers.Tokenizer.from_file(str(file))
+            elif any(hub.fetch(name, other, revision) for other in _OTHER_TOKENIZER_FILES):
+                self._core = self._of_transformers().backend_tokenizer
+            else:
                 raise RecipeError(
                     f"{name} has no tokenizer files. Set model.tokenizer to a hub id or a folder that has."
                 )
-            self._core = tokenizers.Tokenizer.from_file(str(file)) if file else self._renderer().backend_tokenizer
-            self._settings = _json_of(name, "tokenizer_config.json", revision)
+            self._settings = _read_json(hub.fetch(name, "tokenizer_config.json", revision))
         self._core.no_truncation()
         self._core.no_padding()
         self.vocab_size = max(self._core.get_vocab().values()) + 1
         described = self._core.to_str() + repr((self.special_id("eos"), self._settings.get("bos_token")))
         self.fingerprint = hashlib.sha256(described.encode()).hexdigest()
 
-    def _renderer(self) -> Any:
-        if not self._loaded:
-            import transformers
-
-            with hub.loading(self._name, "model.tokenizer"):
-                self._loaded.append(transformers.AutoTokenizer.from_pretrained(self._name, revision=self._revision))
-        return self._loaded[0]
-
-    def hash_of_first(self, count: int) -> str:
-        tokens = [self._core.id_to_token(number) for number in range(count)]
-        sample = self._core.encode(_SAMPLE_TEXT, add_special_tokens=False).ids  # it shows how a text is cut up
-        return hashlib.sha256(json.dumps([tokens, sample]).encode()).hexdigest()
-
     def special_id(self, role: str) -> int | None:
         named = self._settings.get(f"{role}_token")
-        names = [named["content"] if isinstance(named, dict) else named] if named else _USUAL_NAMES[role]
-        return next((found for name in names if (found := self._core.token_to_id(name)) is not None), None)
+        if isinstance(named, dict):
+            named = named["content"]
+        candidates = [named] if named else _USUAL_TOKENS[role]
+        ids = [self._core.token_to_id(name) for name in candidates]
+        return next((token for token in ids if token is not None), None)
 
     def opening(self) -> list[int]:
         framed = self._core.encode("a")
-        added = itertools.takewhile(lambda pair: pair[1], zip(framed.ids, framed.special_tokens_mask, strict=True))
-        return [token for token, _ in added if self._core.id_to_token(token) != "[CLS]"]
+        added = len(list(itertools.takewhile(bool, framed.special_tokens_mask)))
+        return [token for token in framed.ids[:added] if self._core.id_to_token(token) != "[CLS]"]
 
     def encode(self, texts: Sequence[str], special: bool = False) -> list[Sequence[int]]:
         return [encoding.ids for encoding in self._core.encode_batch_fast(list(texts), add_special_tokens=special)]
 
-    def encode_framed(self, first: str, second: str | None, limit: int) -> tuple[list[int], list[int], int]:
-        parts: Any = [self._core.encode(text, add_special_tokens=False) for text in (first, second) if text is not None]
-        frame, lengths = self._core.num_special_tokens_to_add(second is not None), [*map(len, parts), 0]
-        for part, keep in zip(parts, _shares(lengths[0], lengths[1], max(0, limit - frame)), strict=False):
-            part.truncate(keep)
-            part.truncate(keep)  # the first call keeps the rest as overflow, which post_process would pair up
-        framed = self._core.post_process(*parts)
-        return framed.ids[:limit], framed.type_ids[:limit], sum(lengths) + frame
+    def encode_pieces(self, pieces: Sequence[TextPiece]) -> list[Sequence[int]]:
+        if all(piece.starts_document and piece.ends_document for piece in pieces):
+            return self.encode([piece.text for piece in pieces])  # This is faster, since it tracks no offsets.
+        texts = [piece.before + piece.text + piece.after for piece in pieces]
+        tokens: list[Sequence[int]] = []
+        for piece, encoding in zip(pieces, self._core.encode_batch(texts, add_special_tokens=False), strict=True):
+            start = len(piece.before)
+            first = 0 if piece.starts_document else _tokens_ending_by(start, encoding)
+            stop = len(encoding) if piece.ends_document else _tokens_ending_by(start + len(piece.text), encoding)
+            tokens.append(encoding.ids[first:stop])
+        return tokens
+
+    def encode_framed(self, first: str, second: str | None, limit: int) -> FramedText:
+        first_tokens = self._core.encode(first, add_special_tokens=False)
+        second_tokens = self._core.encode(second or "", add_special_tokens=False)
+        frame_length = self._core.num_special_tokens_to_add(is_pair=second is not None)
+        uncut_length = len(first_tokens) + len(second_tokens) + frame_length
+        keep_first, keep_second = _lengths_kept(len(first_tokens), len(second_tokens), max(0, limit - frame_length))
+        _truncate(first_tokens, keep_first)
+        _truncate(second_tokens, keep_second)
+        framed = self._core.post_process(first_tokens, None if second is None else second_tokens)
+        return FramedText(framed.ids[:limit], framed.type_ids[:limit], uncut_length)
 
     def encode_with_ends(self, text: str) -> tuple[Sequence[int], Sequence[int]]:
         encoding = self._core.encode(text, add_special_tokens=False)
@@ -144,24 +211,93 @@ class HubTokenizer(_Chatting):
     def decode(self, ids: Sequence[int], special: bool = False) -> str:
         return self._core.decode(list(ids), skip_special_tokens=not special)
 
+    def hash_of_first(self, count: int) -> str:
+        tokens = [self._core.id_to_token(number) for number in range(count)]
+        sample = self._core.encode(_SAMPLE_TEXT, add_special_tokens=False).ids  # This shows how a text is cut up.
+        return hashlib.sha256(json.dumps([tokens, sample]).encode()).hexdigest()
+
     def chat_template(self) -> str | None:
         if self._template is None:
-            with hub.loading(self._name, "model.tokenizer"):
-                self._template = _template_of(self._name, self._revision)
+            self._template = _template_of_model(self._name, self._revision, "model.tokenizer")
         return self._template or None
 
-    def save(self, folder: Path) -> None:
-        for name in (*_OTHER_TOKENIZER_FILES, "merges.txt", "special_tokens_map.json"):
-            if file := hub.fetch(self._name, name, self._revision):
-                shutil.copyfile(file, folder / name)
-        added = {token.content for token in self._core.get_added_tokens_decoder().values()}
-        named = {f"{role}_token": name for role, names in _USUAL_TOKENS.items() for name in names if name in added}
-        _save(self._core, named | self._settings, self.chat_template(), folder)
+    def _of_transformers(self) -> "PreTrainedTokenizerBase":
+        return _auto_tokenizer(self._name, self._revision, "model.tokenizer")
 
 
-def _shares(first: int, second: int, room: int) -> tuple[int, int]:
-    """How many tokens each of two texts keeps."""
-    keep_first = min(first, max(room - second, (room + (first > second)) // 2))
+@functools.cache
+def _auto_tokenizer(name: str, revision: str | None, key: str) -> "PreTrainedTokenizerBase":
+    """`key` is the setting that an error names."""
+    import transformers
+
+    with hub.loading(name, key):
+        return transformers.AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
+
+
+def _template_of_model(name: str, revision: str | None, key: str) -> str:
+    """Returns a model's chat template, which is empty if it has none."""
+    stored = _auto_tokenizer(name, revision, key).chat_template
+    if not stored:  # A multimodal model may keep it with its processor, where AutoTokenizer does not look.
+        with hub.loading(name, key):
+            stored = _read_json(hub.fetch(name, "chat_template.json", revision)).get("chat_template")
+    return _as_one_template(stored).removeprefix("\ufeff")
+
+
+def _read_template(source: str) -> str:
+    """Returns the template that `data.template` names: that of a Jinja file, a JSON file of settings, or a model."""
+    path = Path(source).expanduser()
+    if path.is_file():
+        with hub.loading(str(path.parent), "data.template"):
+            if path.suffix.lower() == ".json":
+                template = _as_one_template(_read_json(path).get("chat_template"))
+            else:
+                template = path.read_text(encoding="utf-8-sig")
+    elif path.suffix.lower() in _TEMPLATE_SUFFIXES:
+        raise RecipeError(f"data.template={source} does not exist (looked from {Path.cwd()}).")
+    else:
+        template = _template_of_model(hub.location(source, "data.template"), None, "data.template")
+    if "{{" not in template:
+        raise RecipeError(f"data.template={source} holds no chat template. Give a Jinja file or a chat model's name.")
+    return template
+
+
+def _as_one_template(stored: str | dict[str, str] | list[dict[str, str]] | None) -> str:
+    """Some models have one template for chats with tools and one for the rest. The result chooses between them."""
+    if isinstance(stored, list):
+        stored = {entry["name"]: entry["template"] for entry in stored}
+    if not isinstance(stored, dict):
+        return str(stored or "")
+    if "default" not in stored or "tool_use" not in stored:
+        return stored.get("default") or next(iter(stored.values()), "")
+    # Jinja drops the last newline of a template, and the first after a tag.
+    with_tools = stored["tool_use"].removesuffix("\n")
+    default = stored["default"].removesuffix("\n")
+    return "{% if tools %}\n" + with_tools + "{% else %}\n" + default + "{% endif %}"
+
+
+def _read_json(file: Path | None) -> dict[str, Any]:
+    return json.loads(file.read_bytes()) if file else {}
+
+
+def _tokens_ending_by(position: int, encoding: tokenizers.Encoding) -> int:
+    """Returns how many tokens end at or before a position in their text."""
+
+    def end_of(token_index: int) -> int:
+        _, end = encoding.token_to_chars(token_index) or (0, 0)
+        return end
+
+    return bisect.bisect_right(range(len(encoding)), position, key=end_of)
+
+
+def _truncate(encoding: tokenizers.Encoding, length: int) -> None:
+    encoding.truncate(length)
+    encoding.truncate(length)  # The first call keeps the rest as overflow, which `post_process` would pair up.
+
+
+def _lengths_kept(first: int, second: int, room: int) -> tuple[int, int]:
+    """Returns how many tokens each of two texts keeps, as under the `longest_first` truncation of transformers."""
+    half = (room + 1) // 2 if first > second else room // 2
+    keep_first = min(first, max(room - second, half))
     return keep_first, min(second, room - keep_first)
 
 
@@ -169,7 +305,10 @@ def _byte_core() -> tokenizers.Tokenizer:
     # A byte-level vocabulary spells the printable bytes as themselves, and the rest in order from U+0100.
     alphabet = set(tokenizers.pre_tokenizers.ByteLevel.alphabet())
     stand_ins = map(chr, itertools.count(256))
-    vocabulary = {chr(byte) if chr(byte) in alphabet else next(stand_ins): byte for byte in range(256)}
+    vocabulary = {}
+    for byte in range(256):
+        spelling = chr(byte) if chr(byte) in alphabet else next(stand_ins)
+        vocabulary[spelling] = byte
     core = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
     core.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     core.decoder = tokenizers.decoders.ByteLevel()
@@ -177,67 +316,7 @@ def _byte_core() -> tokenizers.Tokenizer:
 
 
 @functools.cache
-def _byte_renderer() -> Any:
+def _byte_tokenizer_of_transformers() -> "PreTrainedTokenizerBase":
     import transformers
 
     return transformers.PreTrainedTokenizerFast(tokenizer_object=_byte_core())
-
-
-def _json_of(name: str, file: str, revision: str | None) -> dict[str, Any]:
-    path = hub.fetch(name, file, revision)
-    return json.loads(path.read_text(encoding="utf-8-sig")) if path else {}
-
-
-def _template_from(source: str) -> str:
-    path = Path(source).expanduser()
-    if not path.is_file() and path.suffix.lower() in (".jinja", ".jinja2", ".j2", ".txt"):
-        raise RecipeError(f"data.template={source} does not exist (looked from {Path.cwd()}).")
-    name = str(path.parent) if path.is_file() else hub.location(source, "data.template")
-    with hub.loading(name, "data.template"):
-        if not path.is_file():
-            template = _template_of(name, None)
-        elif path.suffix.lower() == ".json":
-            template = _joined(_json_of(name, path.name, None).get("chat_template"))
-        else:
-            template = path.read_text(encoding="utf-8-sig")
-    if "{{" not in template:
-        raise RecipeError(f"data.template={source} holds no chat template. Give a Jinja file or a chat model's name.")
-    return template
-
-
-def _template_of(name: str, revision: str | None) -> str:
-    """From the places that transformers looks in, in its order. Empty if there is none."""
-    if file := hub.fetch(name, "chat_template.jinja", revision):
-        paths = {"default": file, "tool_use": hub.fetch(name, "additional_chat_templates/tool_use.jinja", revision)}
-        return _joined({key: path.read_text(encoding="utf-8-sig") for key, path in paths.items() if path})
-    stored = (_json_of(name, file, revision) for file in ("tokenizer_config.json", "chat_template.json"))
-    return _joined(next((settings["chat_template"] for settings in stored if settings.get("chat_template")), ""))
-
-
-def _joined(stored: Any) -> str:
-    """Some models have one template for chats with tools and one for the rest."""
-    named = {entry["name"]: entry["template"] for entry in stored} if isinstance(stored, list) else stored
-    if not isinstance(named, dict):
-        return str(named or "")
-    if "default" not in named or "tool_use" not in named:
-        return str(named.get("default") or next(iter(named.values()), ""))
-    with_tools, default = (named[key].removesuffix("\n") for key in ("tool_use", "default"))  # as Jinja reads them
-    return f"{{% if tools %}}\n{with_tools}{{% else %}}\n{default}{{% endif %}}"
-
-
-def _save(core: tokenizers.Tokenizer, settings: dict[str, Any], template: str | None, folder: Path) -> None:
-    if template:
-        (folder / "chat_template.jinja").write_text(template, encoding="utf-8")
-        # The published settings may hold another template, and some servers read only this one.
-        settings = settings | {"chat_template": template}
-    core.save(str(folder / "tokenizer.json"))
-    # The class that reads tokenizer.json as it is, whatever the model beside it.
-    settings = {key: value for key, value in settings.items() if key != "name_or_path"}  # it may be a local folder
-    settings = {"tokenizer_class": "PreTrainedTokenizerFast", **settings}
-    (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2), encoding="utf-8")
-
-
-_SAMPLE_TEXT = "The caf\u00e9's 1234 unremarkable Things, and then more."
-_OTHER_TOKENIZER_FILES = ("vocab.json", "vocab.txt", "tokenizer.model", "spiece.model")
-_USUAL_NAMES = {"eos": ["<|endoftext|>", "</s>", "[SEP]"], "mask": ["[MASK]", "<mask>"]}
-_USUAL_TOKENS = {**_USUAL_NAMES, "pad": ["[PAD]", "<pad>"], "unk": ["[UNK]", "<unk>"]}

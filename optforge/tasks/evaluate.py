@@ -1,12 +1,12 @@
 """`task=evaluate`: computes the loss and the metrics of a model on validation data, without training."""
 
+from optforge.data.mixing import parts_of
 from optforge.data.records.labels import known_names
 from optforge.data.samples import Batch, Samples
 from optforge.data.summary import short_form
 from optforge.errors import RecipeError
 from optforge.interface import Interface
 from optforge.jobs.context import Context
-from optforge.jobs.feeds import parts_of
 from optforge.training.step_log import labels_in
 
 

@@ -9,11 +9,12 @@ from typing import Any
 import torch
 
 import optforge
-from optforge.data.samples import Part, Samples
+from optforge.data.samples import Samples, Subset
 from optforge.data.splits import build_data
 from optforge.data.tokens.packing import PackedRows
 from optforge.integrations import with_recipe
 from optforge.interface import IGNORE
+from optforge.methods.sft import Supervised
 from optforge.models.build import build_model
 from optforge.models.bundle import ModelBundle
 from optforge.models.partial import add_lora
@@ -52,8 +53,9 @@ class _Meter:
 
 
 def first_records(work: Any, bundle: ModelBundle) -> Samples:
-    whole = build_data(DataSettings("text", path=work.records, val_fraction=0), bundle.interface, work.length, 0)[0]
-    return Part(whole, range(work.batch * (work.steps + _UNTIMED)))
+    settings = DataSettings("text", path=work.records, val_fraction=0)
+    records = build_data(settings, bundle.interface, work.length, 0, Supervised()).train
+    return Subset(records, range(work.batch * (work.steps + _UNTIMED)))
 
 
 def _rows_an_update(work: Any, records: Samples) -> int:
@@ -94,7 +96,7 @@ def with_trl(
     import trl
 
     records = first_records(work, build_model(ModelSettings("hf", work.model), half=True))
-    rows = [(ids.tolist(), labels.tolist()) for ids, labels in map(records.row, range(len(records)))]
+    rows = [(row.ids.tolist(), row.labels.tolist()) for row in map(records.sample, range(len(records)))]
     columns = {"input_ids": [[*ids, max(0, labels[-1])] for ids, labels in rows]}
     columns["labels"] = [[IGNORE, *labels] for _, labels in rows]
     settings: dict[str, Any] = {"per_device_train_batch_size": work.batch, "bf16": bool(work.half)}

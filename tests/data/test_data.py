@@ -9,9 +9,10 @@ import torch
 
 from optforge import RecipeError
 from optforge.data.loader import load, training_order, validation_order
+from optforge.data.read import plain_text
 from optforge.data.splits import build_data
-from optforge.data.tokens import windows as stream
 from optforge.interface import IGNORE, Interface
+from optforge.methods.sft import Supervised
 from optforge.models.tokenizer import load_tokenizer
 from optforge.recipe.data import DataSettings
 from tests.data_helpers import GPT2, SMOL, dataset, everything, json_lines, tokens, written
@@ -22,7 +23,7 @@ TEXT = "A café “quoted” line.\n\nAnd another one, naïvely.\n" * 4
 
 @pytest.mark.parametrize("ranks", [2, 3, 5])
 def test_global_batches_do_not_depend_on_the_ranks(ranks):
-    samples = build_data(DataSettings("synthetic", samples=10), Interface("causal", 50), 16, 0)[0]
+    samples = build_data(DataSettings("synthetic", samples=10), Interface("causal", 50), 16, 0, Supervised()).train
 
     def batches(rank, count):
         return [inputs for inputs, _ in load(samples, training_order(10, 6, 20, seed=3), rank, count)]
@@ -99,7 +100,7 @@ def test_a_folder_is_read_in_order(tmp_path):
 @needs_wikitext
 @pytest.mark.parametrize("name", [GPT2, SMOL, "google-t5/t5-small", "distilbert/distilbert-base-uncased"])
 def test_tokenizing_in_pieces_equals_tokenizing_the_whole(tmp_path, monkeypatch, name):
-    monkeypatch.setattr(stream, "_PIECE", 200)
+    monkeypatch.setattr(plain_text, "PIECE_LENGTH", 400)
     text = (WIKITEXT / "test.txt").read_text()[:150_000]
     assert tokens(written(tmp_path / "a.txt", text), tokenizer=name) == list(load_tokenizer(name).encode([text])[0])
 

@@ -17,8 +17,8 @@ import zstandard
 from optforge import RecipeError
 from optforge.data.notes import Notes
 from optforge.data.read import files
+from optforge.data.read.csv_records import read_csv
 from optforge.data.read.json_records import read_json
-from optforge.data.read.tables import read_csv
 from tests.data_helpers import SMOL, dataset, json_lines, shown, splits, stream_of, tokens, written
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -61,6 +61,10 @@ STORED = {
     "a.parquet": lambda: parquet(RECORDS),
     "a.parquet.gz": lambda: gzip.compress(parquet(RECORDS)),
     "train.jsonl.gz": gzip.compress(LINES),
+    "compressed.jsonl": gzip.compress(LINES),
+    "A.JSONL.GZIP": gzip.compress(LINES),
+    "a.jsonl.lzma": lzma.compress(LINES, lzma.FORMAT_ALONE),
+    "a.parquet.zst": lambda: zstandard.compress(parquet(RECORDS)),
     "a.csv.bz2": bz2.compress(table(",").encode()),
     "a.txt.xz": lzma.compress(JOINED.decode().encode("utf-16")),
     "a.jsonl.zst": zstandard.compress(LINES[:20]) + zstandard.compress(LINES[20:]),
@@ -183,19 +187,21 @@ def test_doubtful_files_are_read_with_a_warning(tmp_path, name, content, message
         ("a.jsonl", '{"text": "a", "text": "b"}', "line 1: two fields are named 'text'"),
         ("a.csv", "Reviews\n\nbody,stars\na,b\n", "line 3: 2 values under 1 .*give the column with data.field"),
         ("a.csv", 'text\n"open\nmore\n', "line 2: not valid CSV"),
-        ("a.jsonl", gzip.compress(LINES), "compressed with gzip. End its name in .gz"),
+        ("a.jsonl", zipped(a=LINES), "line 1: a NUL byte.*end its name in .parquet or .zip"),
         ("a.jsonl.gz", LINES, "not what its name says"),
         ("a.jsonl.gz", gzip.compress(LINES)[:-12], "cut short"),
         ("a.jsonl.zst", zstandard.compress(LINES)[:-3], "cut short"),
         ("a.parquet", LINES, "cannot be read as a table"),
         ("a.zip", LINES, "cannot be opened"),
         ("a.tar.gz", b"", "Unpack it"),
+        ("a.jsonl.lz4", b"", "LZ4. Unpack it"),
+        ("a.jsonl.gz", gzip.compress(LINES)[:12] + bytes(range(200, 256)), "cut short, damaged"),
         ("a.json", json.dumps(RECORDS, indent=1)[:-2], "line 13: .*cut short"),
         ("a.json", '[\n{"text": "a"},\n{"text":\n\'b\'}]', "line 3: not valid JSON .* on line 4"),
         ("a.json", '{"text": {"0": "a", "1": "b"}}', 'orient="records"'),
         ("folder/README.md", "All about it, at length.", "holds no data"),
     ],
-    ids=range(15),
+    ids=range(17),
 )
 def test_messages_name_the_cause(tmp_path, name, content, message):
     written(tmp_path / name, content)

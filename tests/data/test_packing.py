@@ -8,7 +8,7 @@ import transformers
 from optforge import RecipeError
 from optforge.data.tokens.packing import best_fit
 from optforge.models.tokenizer import load_tokenizer
-from tests.data_helpers import dataset, json_lines, written
+from tests.data_helpers import as_lists, dataset, json_lines, written
 from tests.helpers import ROOT, SMALL, final_weights, good_job, job, main
 
 ALPACA = ROOT.parent / "shared/data/sft/alpaca_en_demo.json"
@@ -34,7 +34,7 @@ def test_every_record_is_in_one_row_whole(file):
     pieces = zip(*(each.flatten().tensor_split(cuts) for each in (inputs["input_ids"], labels)), strict=True)
     found = sorted((ids.tolist(), own.tolist()) for ids, own in pieces if (own != -100).any())
     records = dataset(file, seq_len=32)
-    assert found == sorted(tuple(part.tolist() for part in records.row(n)) for n in range(len(records)))
+    assert found == sorted(as_lists(records.sample(n)) for n in range(len(records)))
     assert labels.shape == (len(rows), 32) and rows.fullness > 0.9
 
 
@@ -65,6 +65,14 @@ def test_a_packed_job_resumes_at_another_number_of_ranks(tmp_path, file):
     torch.testing.assert_close(final_weights(rest), final_weights(whole))
     assert rest["metrics"]["learned_tokens"] == whole["metrics"]["learned_tokens"] > first["metrics"]["learned_tokens"]
     assert "unpad" in whole["applied"]["fusions"]
+
+
+def test_a_bench_reports_real_tokens(tmp_path, file):
+    settings = "data=text", f"data.path={file}", "data.val_fraction=0", "bench.train_batches=[40]", "bench.repeats=1"
+    metrics = good_job(tmp_path, "task=bench", *SMALL, *settings, "bench.decode_batches=[]")["metrics"]
+    assert metrics["real_tokens_per_s"] == metrics["train_real_tokens_per_s"]["40"]
+    real_share = dataset(file, seq_len=16).counts.tokens / (40 * 16)
+    assert metrics["real_tokens_per_s"] / metrics["tokens_per_s"] == pytest.approx(real_share)
 
 
 def test_a_job_counts_real_and_learned_tokens(tmp_path, file):

@@ -259,7 +259,7 @@ def test_the_samples_of_one_chat_are_held_out_together(tmp_path):
     parts = splits(
         written(tmp_path / "a.jsonl", json_lines(records)), tokenizer=SMOL, seq_len=99, turns="each", val_fraction=0.25
     )
-    texts = shown(parts[0].whole)
+    texts = shown(parts[0].parent)
     train, validation = ({re.search(r"Chat\d", texts[index])[0] for index in part.indices} for part in parts)
     assert (len(parts[0]), len(parts[1]), len(train), len(validation), train & validation) == (12, 4, 6, 2, set())
 

@@ -9,14 +9,18 @@ from collections import Counter
 
 import datasets
 import pytest
+import tokenizers
 import torch
 import zstandard
 
 from optforge import RecipeError
 from optforge.data.read import files
-from optforge.data.streaming import StreamStats, earliest_place
-from tests.data_helpers import json_lines, splits, written
-from tests.helpers import SMALL, final_weights, good_job, job, main
+from optforge.data.stats import Stats
+from optforge.data.stream.position import StreamPosition, earliest_position
+from optforge.models.tokenizer import load_tokenizer
+from tests.data.test_records import FORMS as RECORD_FORMS
+from tests.data_helpers import GPT2, SMOL, as_lists, json_lines, splits, tokens, written
+from tests.helpers import ROOT, SMALL, final_weights, good_job, job, main
 from tests.offline_wandb import read_run
 
 RECORDS = [{"prompt": f"é{n}?", "completion": f"{n}\n" + "x" * (n % 9)} for n in range(300)]
@@ -33,6 +37,7 @@ FORMS = {
     "a.jsonl": lambda: json_lines(RECORDS).replace("\n", "\r\n"),
     "list.json": lambda: json.dumps(RECORDS, indent=1).encode("utf-16"),
     "wrapped.json": lambda: json.dumps({"data": RECORDS}),
+    "big-endian.jsonl": lambda: ("\ufeff" + json_lines(RECORDS).replace("\n", "\r\n")).encode("utf-16-be"),
     "a.csv": lambda: "\ufeff" + as_csv(RECORDS),
     "a.jsonl.gz": lambda: gzip.compress(json_lines(RECORDS).encode()),
     "a.jsonl.zst": lambda: zstandard.compress(json_lines(RECORDS).encode()),
@@ -59,8 +64,10 @@ def streamed(path, **settings):
 
 
 def taken(samples, count, rank=0, ranks=1, place=None):
-    rows = itertools.islice(samples.stream(rank, ranks, place).rows(StreamStats()), count)
-    return [(tuple(row.ids.tolist()), json.loads(json.dumps(place))) for row, place in rows]
+    """The tokens of each sample, and the position after it as a checkpoint would give it back."""
+    start = StreamPosition.from_stored(place) if place else StreamPosition()
+    rows = itertools.islice(samples.stream(rank, ranks, start, Stats()), count)
+    return [(tuple(row.ids.tolist()), json.loads(json.dumps(position.to_stored()))) for row, position in rows]
 
 
 @pytest.fixture(autouse=True)
@@ -73,8 +80,8 @@ def test_an_epoch_has_each_record_once_over_the_ranks(tmp_path, form):
     path = source(tmp_path, form)
     whole, (train, held) = splits(path, seq_len=24)[0], streamed(path, val_fraction=0.15)
     rows = [ids for rank in range(3) for ids, _ in taken(train, 98, rank, 3)]
-    expected = [tuple(whole.row(index)[0].tolist()) for index in range(300)]
-    assert Counter(rows + [tuple(row.ids.tolist()) for row in held.rows]) == Counter(expected)
+    expected = [tuple(whole.sample(index).ids.tolist()) for index in range(300)]
+    assert Counter(rows + [tuple(held.sample(index).ids.tolist()) for index in range(len(held))]) == Counter(expected)
     assert len(held) == 6 and [ids for ids, _ in taken(train, 30)] != expected[:30]
 
 
@@ -98,10 +105,86 @@ def test_it_goes_on_without_reading_from_the_start(tmp_path, form):
         taken(train, 240)
 
 
+def assert_stream_gives_the_cached_samples(path, **settings):
+    """With blocks of one unit, a stream keeps the order of its source."""
+    cached = splits(path, **{"seq_len": 24, **settings}).train
+    stream = streamed(path, shuffle_buffer=1, **settings).train.stream(0, 1, StreamPosition(), Stats())
+    samples = [as_lists(sample) for sample, _ in itertools.islice(stream, len(cached))]
+    assert samples == [as_lists(cached.sample(index)) for index in range(len(cached))]
+
+
+@pytest.mark.parametrize("form", [*FORMS, "a.parquet", "saved", "folder", "a.txt"])
+def test_a_stream_gives_the_tokens_and_labels_of_the_cache(tmp_path, form):
+    assert_stream_gives_the_cached_samples(source(tmp_path, form), tokenizer=GPT2)
+
+
+@pytest.mark.filterwarnings("ignore:.*chat template")
+@pytest.mark.parametrize("form", [form for form in RECORD_FORMS if form != "published squad"])
+def test_a_stream_encodes_each_form_of_record_as_the_cache_does(tmp_path, form):
+    path = written(tmp_path / "a.jsonl", json_lines([RECORD_FORMS[form][0]] * 2))
+    assert_stream_gives_the_cached_samples(path, tokenizer=SMOL, seq_len=200)
+
+
+def joining_tokenizer(folder):
+    """Like Llama 3's, it adds a BOS, and has one token for a full stop with the newlines after it."""
+    core = tokenizers.Tokenizer(tokenizers.models.BPE())
+    core.pre_tokenizer = tokenizers.pre_tokenizers.Split(tokenizers.Regex(r" ?\w+|[^\w\s]+\n*|\s+"), "isolated")
+    core.train_from_iterator([PARAGRAPHS], tokenizers.trainers.BpeTrainer(special_tokens=["<s>", "</s>"]))
+    core.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
+    assert core.token_to_id(".\n\n") is not None
+    core.save(str(written(folder / "tokenizer.json", "")))
+    return str(folder)
+
+
+PARAGRAPHS = "".join(f"Paragraph {n} is café number {n * n}.\n\n" for n in range(200))
+
+
+@pytest.mark.parametrize("tokenizer", [None, GPT2, "google-t5/t5-small", "joining"])
+def test_running_text_has_the_tokens_of_its_uncut_documents(tmp_path, tokenizer):
+    name = joining_tokenizer(tmp_path / "tokenizer") if tokenizer == "joining" else tokenizer
+    documents = [PARAGRAPHS, "A short one.", "One from a record."]
+    written(tmp_path / "data/a.txt", documents[0])
+    written(tmp_path / "data/b.md", documents[1])
+    written(tmp_path / "data/c.jsonl", json_lines([{"text": documents[2]}]))
+    assert_stream_gives_the_cached_samples(tmp_path / "data", tokenizer=name, seq_len=4)
+
+    loaded = load_tokenizer(name)
+    separator = [10, 10] if name is None else [loaded.special_id("eos")]
+    expected = [token for ids in loaded.encode(documents) for token in (*separator, *loaded.opening(), *ids)]
+    assert tokens(tmp_path / "data", tokenizer=name) == expected[len(separator) :]
+
+
+RELEASED = json.loads((ROOT / "tests/fixtures/stream_positions.json").read_text())
+
+
+@pytest.mark.parametrize("form", RELEASED)
+def test_a_stream_goes_on_from_a_position_of_the_first_release(tmp_path, form):
+    """That release wrote the fixture: its fingerprint of the data, a position of rank 1, and the next samples."""
+    stored = RELEASED[form]
+    train = streamed(source(tmp_path, form), shuffle_buffer=7).train
+    assert train.facts.content == stored["content"]
+    resumed = [bytes(ids).decode(errors="replace") for ids, _ in taken(train, 10, 1, 2, stored["position"])]
+    if form == "a.txt":  # It put two newlines after each piece of a text, which the cached reader never did.
+        assert "".join(resumed)[100:200] in "".join(stored["next"]).replace("\n\n\n", "\n")
+    else:
+        assert resumed == stored["next"]
+
+
+def test_a_stored_position_holds_only_numbers(tmp_path):
+    def leaves(value):
+        if isinstance(value, dict | list):
+            return [leaf for item in (value.values() if isinstance(value, dict) else value) for leaf in leaves(item)]
+        return [value]
+
+    stream = streamed(source(tmp_path, "a.txt"), shuffle_buffer=7).train.stream(0, 1, StreamPosition(), Stats())
+    stored = next(itertools.islice(stream, 1000, None)).position_after.to_stored()
+    assert {type(leaf) for leaf in leaves(stored)} == {int, type(None)} and stored["block_start"]["anchor"]["byte"] > 0
+
+
 def test_other_ranks_go_on_with_no_record_lost(tmp_path):
     train = streamed(source(tmp_path, "a.jsonl"))[0]
     before = [taken(train, 50, rank, 2) for rank in range(2)]
-    place = earliest_place(rows[-1][1] for rows in before)
+    place = earliest_position(StreamPosition.from_stored(rows[-1][1]) for rows in before).to_stored()
     after = [taken(train, 79, rank, 3, place) for rank in range(3)]
     assert len({ids for rows in (*before, *after) for ids, _ in rows}) == 300
 

@@ -16,7 +16,7 @@ from optforge.data.chat.turns import Turns
 from optforge.data.records.conversation import Conversation
 from optforge.data.records.messages import read_messages, read_tools
 from optforge.models.tokenizer import load_tokenizer
-from tests.data_helpers import GPT2, SMOL, dataset, json_lines, shown, tokens, written
+from tests.data_helpers import GPT2, SMOL, as_lists, dataset, json_lines, shown, tokens, written
 
 FOLDER = Path(importlib.util.find_spec("trl").origin).with_name("chat_templates")
 NAMES = sorted(path.stem for path in FOLDER.glob("*.jinja") if not path.stem.endswith("_training"))
@@ -240,6 +240,7 @@ def test_a_template_for_a_base_model(tmp_path):
 def test_a_model_with_a_second_template_for_tools(tmp_path, folder):
     named = [{"name": "default", "template": CHATML}, {"name": "tool_use", "template": "{{ tools | length }}" + CHATML}]
     written(tmp_path / "tokenizer_config.json", json.dumps({"chat_template": named}))
+    written(tmp_path / "tokenizer.json", Path(folder, "tokenizer.json").read_bytes())
     tokenizer = load_tokenizer(folder).with_template(str(tmp_path))
     assert tokenizer.render_chat(TWO_TURNS, False, TOOLS) == "1" + tokenizer.render_chat(TWO_TURNS, False)
     assert tokenizer.render_chat(TWO_TURNS, False).startswith("<|im_start|>user\nQuery one")
@@ -297,7 +298,7 @@ def test_renderings_do_not_multiply_with_the_turns(folder, monkeypatch):
     conversation = Conversation(
         read_messages(TWO_TURNS * 100, "", ""), frozenset(range(1, 400, 2)), read_tools(None, "")
     )
-    assert len(turns(conversation)[1]) == 200 and len(calls) < 10
+    assert len(turns.render(conversation).learned) == 200 and len(calls) < 10
 
 
 @pytest.mark.filterwarnings("ignore:.*chat template")
@@ -334,7 +335,7 @@ def test_the_tokens_before_an_answer_are_those_that_generation_gets(tmp_path, an
     samples = chat(tmp_path, SMOL, OPENS_A_THOUGHT, [user("Sky?"), answer])
     tokenizer = load_tokenizer(SMOL).with_template(OPENS_A_THOUGHT)
     prompt = question_ids(tokenizer, "Sky?")
-    ids, labels = (each.tolist() for each in samples.row(0))
+    ids, labels = as_lists(samples.sample(0))
     assert ids[: len(prompt)] == prompt and set(labels[: len(prompt) - 1]) == {-100}
     assert tokenizer.decode(labels[len(prompt) - 1 :], special=True) == expected + "<|im_end|>\n"
 
@@ -343,4 +344,26 @@ def test_a_prompt_that_has_its_bos_gets_no_second(tmp_path, folder):
     tokenizer = load_tokenizer(folder)
     assert text_ids(tokenizer, "<s>Hi") == text_ids(tokenizer, "Hi") == [256, *b"Hi"]
     path = written(tmp_path / "a.jsonl", json_lines([{"prompt": "<s>Hi", "answer": "Ho"}]))
-    assert dataset(path, tokenizer=folder, seq_len=16).row(0)[0].tolist() == [256, *b"Hi\nHo"]
+    assert dataset(path, tokenizer=folder, seq_len=16).sample(0).ids.tolist() == [256, *b"Hi\nHo"]
+
+
+def test_a_template_that_lies_with_a_models_processor(tmp_path, folder):
+    load_tokenizer(folder).save(tmp_path)
+    written(tmp_path / "chat_template.json", json.dumps({"chat_template": CHATML}))
+    assert load_tokenizer(str(tmp_path)).chat_template() == CHATML
+
+
+@pytest.mark.parametrize("name", [None, GPT2, SMOL, "google-t5/t5-small", "distilbert/distilbert-base-uncased"])
+def test_a_saved_tokenizer_has_the_same_tokens_and_the_template_in_both_places(tmp_path, name):
+    tokenizer = load_tokenizer(name)
+    tokenizer.with_template(CHATML).save(tmp_path)
+    assert tokenizer.chat_template() != CHATML
+    settings = json.loads((tmp_path / "tokenizer_config.json").read_text())
+    assert settings["chat_template"] == (tmp_path / "chat_template.jinja").read_text() == CHATML
+    assert settings["tokenizer_class"] != "TokenizersBackend"
+    text = "The café's 1234 things."
+    loaded = AutoTokenizer.from_pretrained(tmp_path)
+    assert loaded.encode(text, add_special_tokens=False) == list(tokenizer.encode([text])[0])
+    again = load_tokenizer(str(tmp_path))
+    assert again.special_id("eos") == tokenizer.special_id("eos")
+    assert name is None or again.hash_of_first(again.vocab_size) == tokenizer.hash_of_first(tokenizer.vocab_size)

@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from optforge.data.splits import build_data
 from optforge.jobs.context import Context
+from optforge.methods.sft import Supervised
 from optforge.models.tokenizer import load_tokenizer
 from optforge.recipe.job import parse_job
 from optforge.runtime.world import World
@@ -74,7 +75,7 @@ def loss_of(model, trained, folder):
     """On the job's validation batch."""
     settings = parse_job(trained["config"])
     interface = Context(settings, folder, World(torch.device("cpu"), alone=True), print).build_model().interface
-    inputs, target = build_data(settings.data, interface, settings.seq_len, 0)[1].batch(range(4))
+    inputs, target = build_data(settings.data, interface, settings.seq_len, 0, Supervised()).validation.batch(range(4))
     model = model.float().eval()
     if target is None:
         return model(**inputs).loss.item()

@@ -4,7 +4,7 @@ import hashlib
 import importlib.util
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +15,12 @@ from optforge.runtime.cache import cached
 
 
 def is_saved(path: Path) -> bool:
+    """Whether a folder was written by `save_to_disk`."""
     return (path / "dataset_dict.json").exists() or ((path / "state.json").exists() and any(path.glob("*.arrow")))
 
 
 def load(location: str, settings: DataSettings) -> dict[str, Any]:
-    """The tables, by split."""
+    """Returns the tables at a path or a hub id, by split."""
     path = Path(location).expanduser()
     with _library(location) as datasets:
         if path.is_file():
@@ -27,31 +28,38 @@ def load(location: str, settings: DataSettings) -> dict[str, Any]:
                 raise RecipeError(
                     "An image model needs an image folder, with a subfolder for each class, or a parquet file."
                 )
-            return datasets.load_dataset("parquet", data_files=_literal(path))
+            return datasets.load_dataset("parquet", data_files=_without_glob_characters(path))
         if is_saved(path):
             saved = datasets.load_from_disk(str(path))
             return saved if isinstance(saved, dict) else {"train": saved}
-        return datasets.load_dataset(
-            _literal(path) if path.is_dir() else location, settings.name, streaming=settings.streaming
-        )
+        name = _without_glob_characters(path) if path.is_dir() else location
+        return datasets.load_dataset(name, settings.name, streaming=settings.streaming)
 
 
 def declared_splits(folder: Path, settings: DataSettings) -> dict[str, list[File]]:
-    """The files of each split, where the folder's dataset card lists them and they are of formats read here."""
+    """Returns the files of each split, if the folder's dataset card lists them and all are of formats read here."""
     card = folder / "README.md"
     if not card.is_file() or not re.search(rb"^configs:", card.read_bytes(), re.MULTILINE):
         return {}
-    if settings.kind == "text" and not importlib.util.find_spec("datasets"):
+    # data=text works without the datasets library, so there a card that cannot be read is passed over.
+    is_optional = settings.kind == "text"
+    if is_optional and not importlib.util.find_spec("datasets"):
         return {}
-    with suppress(RecipeError) if settings.kind == "text" else nullcontext(), _library(str(folder)) as datasets:
-        listed = datasets.load_dataset_builder(_literal(folder), settings.name).config.data_files
-        splits: dict[str, list[File]] = {str(split): [*map(Path, names)] for split, names in listed.items()}
-        if all(format_of(file) for part in splits.values() for file in part):
-            return splits
-    return {}
+    try:
+        with _library(str(folder)) as datasets:
+            builder = datasets.load_dataset_builder(_without_glob_characters(folder), settings.name)
+            listed = builder.config.data_files
+            splits: dict[str, list[File]] = {str(split): [*map(Path, names)] for split, names in listed.items()}
+    except RecipeError:
+        if is_optional:
+            return {}
+        raise
+    can_be_read = all(format_of(file) for files in splits.values() for file in files)
+    return splits if can_be_read else {}
 
 
 def content_hash(table: Any) -> str:
+    """Returns a hash of a table's columns and rows."""
     digest = hashlib.sha256(repr(table.column_names).encode())
     for rows in table.with_format("arrow").iter(1000):
         digest.update(rows.combine_chunks().to_batches()[0].serialize())
@@ -60,29 +68,32 @@ def content_hash(table: Any) -> str:
 
 @contextmanager
 def _library(location: str) -> Iterator[Any]:
+    """Yields the datasets module, and turns its errors into refusals."""
     datasets = import_extra("datasets", "datasets", f"data.path={location}")
     datasets.disable_progress_bars()
     try:
         yield datasets
     except RecipeError:
         raise
-    except Exception as error:  # the hub client, pyarrow and pandas each raise their own kinds
+    except Exception as error:  # The hub client, pyarrow and pandas each raise their own kinds.
         raise RecipeError(
             f"data.path={location} cannot be loaded: {first_line(error.__cause__ or error)}\nCheck the path or hub id."
         ) from None
 
 
-def _literal(path: Path) -> str:
-    """datasets reads a path as a glob pattern, so one with brackets is reached through a link."""
+def _without_glob_characters(path: Path) -> str:
+    """datasets reads a path as a glob pattern, so one with brackets is reached through links in the cache."""
     path = path.resolve()
     if not set("[]*?") & set(str(path)):
         return str(path)
-    name = f"data{path.suffix if path.is_file() else ''}"
+    name = f"data{path.suffix}" if path.is_file() else "data"
+    entries = sorted(path.rglob("*"))
+    files = [path] if path.is_file() else [entry for entry in entries if entry.is_file()]
 
-    def link(folder: Path) -> None:
-        for file in [path] if path.is_file() else [file for file in path.rglob("*") if file.is_file()]:
-            place = folder / name / file.relative_to(path)
-            place.parent.mkdir(parents=True, exist_ok=True)
-            place.symlink_to(file)
+    def make_links(folder: Path) -> None:
+        for file in files:
+            link = folder / name / file.relative_to(path)
+            link.parent.mkdir(parents=True, exist_ok=True)
+            link.symlink_to(file)
 
-    return str(cached(("link", path, sorted(path.rglob("*"))), link) / name)
+    return str(cached(("link", path, entries), make_links) / name)

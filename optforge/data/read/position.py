@@ -1,35 +1,75 @@
-"""Where a reader is in a file, so that a later job can go on from there."""
+"""Where a reader is in a source, in plain numbers, so that a later job can go on from there.
+
+A reader cannot start just anywhere, but only at a restart point such as the beginning of a record or of a parquet row
+group. A position is the last restart point, and the number of records that were read since. For a text file it also
+has an anchor, which ties a character to a byte, so that the reader can seek there:
+
+    ReadPosition(file=0, offset=70_210, line=812, skip=1, anchor=Anchor(character=65_101, byte=65_536, line=754))
+
+This reader seeks to byte 65,536, decodes and drops the 5,109 characters up to the record on line 812, reads that record
+again, and gives the one after it.
+"""
 
 from collections import deque
-from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
+
+from optforge.interface import PIECE_MARGIN
 
 
-@dataclass
-class ReadPosition:
-    """A reader notes each place at which it could start. Records since the last such place are read again."""
+class Anchor(NamedTuple):
+    """A place in a text file at which decoding can start."""
 
-    position: int = 0  # in characters, or a parquet file's row group
+    character: int = 0  # after newlines have been translated
+    byte: int = 0  # after decompression
     line: int = 1
-    number: int = 0  # of the records in a JSON list so far
-    since: int = 0  # records
-    delivered: int = 0  # characters
-    # The starts of the chunks from that of `position` on, each with what `seek` takes.
-    anchors: deque[tuple[int, int]] = field(default_factory=lambda: deque([(0, 0)]))
+    decoder_state: int = 0  # the number from the codec's `getstate`, which holds the byte order of UTF-16
 
-    def passed(self, position: int, line: int, number: int = 0) -> None:
-        self.position, self.line, self.number, self.since = position, line, number, 0
-        while len(self.anchors) > 1 and self.anchors[1][0] <= position:
+
+class ReadPosition(NamedTuple):
+    """A place in a source. The default is its start.
+
+    Attributes:
+        file: The index of the file among those of the source.
+        offset: The restart point. It counts characters of a text file, row groups of parquet, or rows of a table.
+        line: The number of the line or row at the restart point.
+        list_items: The number of records before the restart point, if the file is one JSON list.
+        skip: The number of records after the restart point that have been read.
+        anchor: An anchor at or before the restart point.
+        table_state: The `state_dict` of a streamed hub set, with which the datasets library skips whole shards.
+    """
+
+    file: int = 0
+    offset: int = 0
+    line: int = 1
+    list_items: int = 0
+    skip: int = 0
+    anchor: Anchor = Anchor()
+    table_state: dict[str, Any] | None = None
+
+
+START = ReadPosition()
+
+
+class Cursor:
+    """The position in one file while it is read. files.py adds the anchors, and the format's reader advances it."""
+
+    def __init__(self, start: ReadPosition = START) -> None:
+        self.offset = start.offset
+        self.line = start.line
+        self.list_items = start.list_items
+        self.records_since = 0  # Those that `start` skips are read again, and so are counted again.
+        self.anchors = deque([start.anchor])
+
+    def advance(self, offset: int, line: int, list_items: int = 0) -> None:
+        """Notes a restart point."""
+        self.offset = offset
+        self.line = line
+        self.list_items = list_items
+        self.records_since = 0
+        # A piece of plain text is read with a margin of the text before it, which the first anchor has to reach.
+        while len(self.anchors) > 1 and self.anchors[1].character <= offset - PIECE_MARGIN:
             self.anchors.popleft()
 
-    def mark(self) -> dict[str, Any]:
-        start, cookie = self.anchors[0]
-        return {key: getattr(self, key) for key in ("position", "line", "number", "since")} | {
-            "at": [start, str(cookie)]
-        }
-
-    @classmethod
-    def at(cls, mark: dict[str, Any]) -> "ReadPosition":
-        """With nothing counted `since`, as those records come again."""
-        start, cookie = mark["at"]
-        return cls(mark["position"], mark["line"], mark["number"], anchors=deque([(start, int(cookie))]))
+    def position(self, file: int) -> ReadPosition:
+        """Returns the position of the next record, given the index of this file in its source."""
+        return ReadPosition(file, self.offset, self.line, self.list_items, self.records_since, self.anchors[0])

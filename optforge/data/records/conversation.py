@@ -1,243 +1,315 @@
-"""One record, of any common form, becomes one conversation."""
+"""From a record of any common form to one conversation.
+
+A chat, a prompt with its answer, an Alpaca record and the chosen side of a preference pair all become the same thing:
+
+    {"system": "Be brief.", "instruction": "Translate.", "input": "Hi", "output": "Salut"}
+
+    messages    system "Be brief.", user "Translate.\\n\\nHi", assistant "Salut"
+    learned     {2}
+"""
 
 import itertools
 import re
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from optforge.data.field_names import ANSWERS, CHATS, CHOSEN, PROMPTS, REJECTED, SEGMENTS
 from optforge.data.notes import Notes
-from optforge.data.records.columns import (
-    ANSWERS,
-    CHATS,
-    CHOSEN,
-    PROMPTS,
-    REJECTED,
-    SEGMENTS,
-    Columns,
-    Fields,
-    as_text,
-    is_chat,
-)
-from optforge.data.records.marks import Piece, mark_against_record
+from optforge.data.read.record import Record
+from optforge.data.records.columns import Columns, is_chat, is_message, is_preference_pair
+from optforge.data.records.fields import Fields, as_text, folded
+from optforge.data.records.loss_flags import MessagePart, is_to_be_learned
 from optforge.data.records.messages import (
     REASONING,
     Message,
+    Tools,
     ends_in_answer,
+    parsed_if_text,
     read_messages,
     read_tools,
-    unpacked,
     with_reasoning,
 )
 from optforge.errors import RecipeError
 from optforge.recipe.data import DataSettings
 
 _TRANSCRIPT_TURN = re.compile(r"(?:^\s*|\n\n)(Human|Assistant): ?")
-_SYSTEM = ("system", "system_prompt", "system_message")
-_VERDICTS = {"true": True, "false": False}
-_VERDICTS_ON_ANSWERS = _VERDICTS | {"1": True, "1.0": True, "0": False, "0.0": False, "-1": False}
+_TRANSCRIPT_ROLES = {"Human": "user", "Assistant": "assistant"}
+_SYSTEM_PROMPTS = ("system", "system_prompt", "system_message")
 
 
 @dataclass(frozen=True)
 class Conversation:
+    """Messages in the form that chat templates take, and which of them are learned.
+
+    Attributes:
+        messages: Each has a `role`, and text for its `content`.
+        learned: The indices of the answers that have a loss.
+        tools: The functions that the assistant may call.
+        is_chat: Whether the record holds a list of messages, and not a prompt with its answer.
+        parts: The parts of each message that is learned only in part, by its index.
+        is_written_out: Whether the messages hold their own role tags, and so are joined with no template.
+    """
+
     messages: list[Message]
-    learned: frozenset[int] = frozenset()  # the answers with a loss, by their place among the messages
-    tools: list[dict[str, Any]] | None = None
-    is_chat: bool = False  # stored as messages, and not as a prompt with its answer
-    pieces: dict[int, list[Piece]] = field(default_factory=dict)  # of the answers that are learned only in part
-    is_written_out: bool = False  # its messages have their own marks of turns, and need no template
+    learned: frozenset[int] = frozenset()
+    tools: Tools = None
+    is_chat: bool = False
+    parts: dict[int, list[MessagePart]] = field(default_factory=dict)
+    is_written_out: bool = False
+
+    @property
+    def ends_in_learned_answer(self) -> bool:
+        """Whether the last message is learned."""
+        return len(self.messages) - 1 in self.learned
+
+    @property
+    def needs_template(self) -> bool:
+        """Whether it holds more than plain lines of text can show."""
+        return self.is_chat or bool(self.tools) or any("tool_calls" in message for message in self.messages)
 
 
 def read_conversation(fields: Fields, columns: Columns, settings: DataSettings, notes: Notes) -> Conversation | None:
-    """None for a record that is left out; `notes` has the reason."""
-    where = fields.where
+    """Returns the record's conversation, or None for a record that is left out. `notes` then has the reason."""
+    # One file may mix the forms, so this record's own fields count before those of the first record.
     source = fields.find(settings.field) if settings.field else fields.find(*CHATS, *PROMPTS, columns.source)
     source = source or columns.source
-    if source.strip().lower() == SEGMENTS:
-        return _segments(fields, source, notes)
-    if fields.find(*CHOSEN) and fields.find(*REJECTED) and not _names_an_answer(settings):
-        messages = _preferred(fields, source, settings)
+    if folded(source) == SEGMENTS:
+        return _from_segments(fields, source, notes)
+
+    if is_preference_pair(fields) and not _names_an_answer(settings):
+        messages = _chosen_chat(fields, source, settings)
     else:
-        messages = _prompt(fields, source, settings)
-        target = settings.target_field or fields.find(*ANSWERS, columns.target) or columns.target
-        chat = is_chat(source, fields.values.get(source))
-        # Beside a finished chat, a field such as `answer` is no further turn.
-        if not chat or settings.target_field or (fields.find(target) and not ends_in_answer(messages)):
-            messages = _as_context(messages) if chat else messages
-            messages += _answer(fields, target or "answer", notes)
-    if not is_good(fields, settings, notes, on_answer=True):
+        messages = _prompt_and_answer(fields, source, columns, settings, notes)
+    if not is_to_be_learned(fields, settings, notes, has_answer=True):
         return None
-    messages = _with_context(_history(fields) + messages, fields, settings)
-    tools = read_tools(fields.take("tools", "functions"), where)
+
+    messages = _history(fields) + messages
+    _add_context_fields(messages, fields, settings)
+    messages = _with_system_prompt(messages, fields)
+    tools = read_tools(fields.take("tools", "functions"), fields.where)
     if set(REASONING) & set(settings.ignore_fields):
-        messages = [{key: value for key, value in m.items() if key not in REASONING} for m in messages]
+        messages = [_without_reasoning(message) for message in messages]
     fields.note_unused(notes, [message["content"] for message in messages])
-    wanted = [message.pop("learn", True) and message["role"] == "assistant" for message in messages]
-    pieces = {index: message.pop("pieces") for index, message in enumerate(messages) if "pieces" in message}
-    opening = sum(1 for _ in itertools.takewhile(lambda message: message["role"] == "assistant", messages))
-    answers = [index for index in range(opening, len(messages)) if wanted[index]]
-    learned = frozenset(index for index in answers if _says_something(messages[index]))
+
+    learned = _learned_answers(messages, fields.where, notes)
     if not learned:
-        roles = ", ".join(dict.fromkeys(message["role"] for message in messages)) or "none"
-        reason = f"it has no reply from the role 'assistant' to learn (its roles: {roles:.60})"
-        if answers:
-            reason = "its answer is empty"
-        elif any(message["role"] == "assistant" for message in messages[opening:]):
-            reason = "its answers are marked as not to be learned"
-        notes.leave_out(reason, where)
         return None
-    return Conversation(messages, learned, tools, is_chat(source, fields.values.get(source)), pieces)
+    # These two keys are ours, and a template must not see them.
+    parts = {index: message.pop("pieces") for index, message in enumerate(messages) if "pieces" in message}
+    for message in messages:
+        message.pop("learn", None)
+    return Conversation(messages, learned, tools, is_chat(source, fields.values.get(source)), parts)
 
 
 def split_turns(conversation: Conversation, turns: str) -> list[Conversation]:
-    """What data.turns makes of it. An answer reaches from one message of the user to the next, over any tool calls."""
+    """Applies `data.turns`: `all` keeps the chat, `last` learns its last answer, and `each` gives a chat for each.
+
+    One answer reaches from a message of the user to the next, over any tool calls between them.
+    """
     if turns == "all" or conversation.is_written_out:
         return [conversation]
     messages = conversation.messages
-    asked = list(itertools.accumulate(message["role"] == "user" for message in messages))
-    answers = [list(group) for _, group in itertools.groupby(sorted(conversation.learned), key=asked.__getitem__)]
-    kept = answers if turns == "each" else answers[-1:]
-    return [replace(conversation, messages=messages[: each[-1] + 1], learned=frozenset(each)) for each in kept]
+    questions_so_far = list(itertools.accumulate(message["role"] == "user" for message in messages))
+    groups = itertools.groupby(sorted(conversation.learned), key=lambda index: questions_so_far[index])
+    answers = [list(indices) for _, indices in groups]
+    if turns == "last":
+        answers = answers[-1:]
+    return [
+        replace(conversation, messages=messages[: indices[-1] + 1], learned=frozenset(indices)) for indices in answers
+    ]
 
 
-def is_good(fields: Fields, settings: DataSettings, notes: Notes, on_answer: bool) -> bool:
-    """Whether no label marks the record as bad. Beside plain text, 0 and 1 are more often classes."""
-    if mark := mark_against_record(fields):
-        notes.leave_out(f"'{mark}' marks it as not to be learned", fields.where)
-        return False
-    name = fields.find("label", "kto_tag")
-    if name is None or name == fields.find(settings.target_field):
-        return True
-    value = fields.values[name]
-    verdict = (_VERDICTS_ON_ANSWERS if on_answer or settings.preferred else _VERDICTS).get(str(value).strip().lower())
-    if verdict is None:
-        if settings.preferred and not fields.find(*CHOSEN):
-            raise RecipeError(f"{fields.where}: data.preferred needs a true or false '{name}', not {value!r:.40}.")
-        return True
-    fields.take(name)
-    if not verdict and not settings.preferred:
-        raise RecipeError(
-            f"{fields.where}: '{name}' is {str(value).lower()}, which in preference data marks a bad answer. Set "
-            "data.preferred=true to train on the good answers alone. (If the label means something else, list it in "
-            "data.ignore_fields.)"
-        )
-    if not verdict:
-        notes.leave_out("it is labelled as bad", fields.where)
-    return verdict
+def _learned_answers(messages: list[Message], where: str, notes: Notes) -> frozenset[int]:
+    """Returns the indices of the answers to learn. If there is none, it notes why the record is left out."""
+    # A greeting with which the assistant opens a chat answers nothing.
+    greetings = len(list(itertools.takewhile(lambda message: message["role"] == "assistant", messages)))
+    answers = [index for index in range(greetings, len(messages)) if messages[index]["role"] == "assistant"]
+    wanted = [index for index in answers if messages[index].get("learn", True)]
+    learned = frozenset(index for index in wanted if _says_something(messages[index]))
+    if learned:
+        return learned
+
+    if wanted:
+        reason = "its answer is empty"
+    elif answers:
+        reason = "its answers are marked as not to be learned"
+    else:
+        roles = ", ".join(dict.fromkeys(message["role"] for message in messages)) or "none"
+        reason = f"it has no reply from the role 'assistant' to learn (its roles: {roles:.60})"
+    notes.leave_out(reason, where)
+    return learned
 
 
-def _segments(fields: Fields, source: str, notes: Notes) -> Conversation | None:
-    """Axolotl's form for a text with no template, in which a true label marks what is learned."""
-    segments = unpacked(fields.value(source), source, fields.where)
+def _from_segments(fields: Fields, source: str, notes: Notes) -> Conversation | None:
+    """Reads Axolotl's form for a text with no template, in which a true label marks what is learned."""
+    segments = parsed_if_text(fields.value(source), source, fields.where)
     is_list = isinstance(segments, list) and all(isinstance(segment, dict) for segment in segments)
     if not is_list or not all(isinstance(segment.get("label"), bool) for segment in segments):
         raise RecipeError(f'{fields.where}: \'{source}\' has to be a list such as [{{"label": true, "text": "..."}}].')
-    texts = [Fields((fields.where, segment)).text("text") for segment in segments]
+    messages = []
+    for segment in segments:
+        role = "assistant" if segment["label"] else "user"
+        messages.append({"role": role, "content": Fields(Record(fields.where, segment)).text("text")})
     fields.note_unused(notes)
     learned = frozenset(index for index, segment in enumerate(segments) if segment["label"])
     if not learned:
         notes.leave_out("no segment of it has a true label", fields.where)
         return None
-    messages = [
-        {"role": "assistant" if index in learned else "user", "content": text} for index, text in enumerate(texts)
-    ]
     return Conversation(messages, learned, is_written_out=True)
 
 
 def _names_an_answer(settings: DataSettings) -> bool:
-    return bool(settings.target_field) or (str(settings.field).lower() in CHOSEN + REJECTED and not settings.preferred)
+    """Whether the user has said which side of a preference pair to read."""
+    names_a_side = str(settings.field).lower() in CHOSEN + REJECTED
+    return bool(settings.target_field) or (names_a_side and not settings.preferred)
+
+
+def _prompt_and_answer(
+    fields: Fields, source: str, columns: Columns, settings: DataSettings, notes: Notes
+) -> list[Message]:
+    prompt = _prompt(fields, source, settings)
+    target = settings.target_field or fields.find(*ANSWERS, columns.target) or columns.target
+    if not is_chat(source, fields.values.get(source)):
+        return prompt + _answer(fields, target or "answer", notes)
+    # Beside a finished chat, a field such as `answer` is no further turn.
+    if settings.target_field or (fields.find(target) and not ends_in_answer(prompt)):
+        return _as_context(prompt) + _answer(fields, target, notes)
+    return prompt
 
 
 def _prompt(fields: Fields, source: str, settings: DataSettings) -> list[Message]:
+    """Returns the chat in the field `source`, or one question made of it and of the fields that go with it."""
     if is_chat(source, fields.values.get(source)):
         return read_messages(fields.value(source), source, fields.where)
-    asked = fields.text(source)
-    taken = {source, fields.find(settings.target_field), *map(fields.find, settings.context_fields)}
-    sides = ("instruction", "context", "passage"), ("input",)
-    before, after = (fields.texts(*(name for name in names if fields.find(name) not in taken)) for names in sides)
-    if source.strip().lower() == "instruction":  # the task leads, and what it is about follows
-        before, after = [], before + after
-    parts = dict.fromkeys(part for part in (*before, asked, *after) if part)
-    return [{"role": "user", "content": "\n\n".join(parts)}]
+    question = fields.text(source)
+    used_elsewhere = {source, fields.find(settings.target_field), *map(fields.find, settings.context_fields)}
+
+    def texts_of(*names: str) -> list[str]:
+        return fields.texts(*[name for name in names if fields.find(name) not in used_elsewhere])
+
+    context = texts_of("instruction", "context", "passage")
+    given_input = texts_of("input")
+    if folded(source) == "instruction":  # The task leads, and what it is about follows.
+        paragraphs = [question, *context, *given_input]
+    else:
+        paragraphs = [*context, question, *given_input]
+    return [{"role": "user", "content": _joined(paragraphs)}]
 
 
 def _answer(fields: Fields, target: str, notes: Notes) -> list[Message]:
+    """Reads the field `target`, which holds a text, a list of equally good texts, or messages."""
     value = fields.value(target)
-    if isinstance(value, dict) and not {"role", "from"} & set(value) and "text" in value:  # SQuAD
+    if isinstance(value, dict) and not is_message(value) and "text" in value:  # SQuAD
         value = value["text"]
-    if isinstance(value, list) and not any(isinstance(item, dict) and {"role", "from"} & set(item) for item in value):
-        texts = [as_text(item.get("text") if isinstance(item, dict) else item, target, fields.where) for item in value]
+    if isinstance(value, list) and not any(map(is_message, value)):
+        items = [item.get("text") if isinstance(item, dict) else item for item in value]
+        texts = [as_text(item, target, fields.where) for item in items]
         if len(set(texts)) > 1:
             notes.remark(f"'{target}' lists several answers, and only the first is learned.", fields.where)
         value = texts[0] if texts else ""
-    if isinstance(value, dict | list) and (isinstance(value, list) or {"role", "from"} & set(value)):
+    if isinstance(value, list) or is_message(value):
         return read_messages(value, target, fields.where)
+
     answer = {"role": "assistant", "content": as_text(value, target, fields.where)}
-    thoughts = [name for name in map(fields.find, REASONING) if isinstance(fields.rest().get(name or ""), str)]
-    return [with_reasoning(answer, "\n".join(fields.texts(*thoughts)))]
+    unread = fields.rest()
+    thought_fields = [name for name in map(fields.find, REASONING) if name and isinstance(unread.get(name), str)]
+    return [with_reasoning(answer, "\n".join(fields.texts(*thought_fields)))]
 
 
-def _preferred(fields: Fields, source: str, settings: DataSettings) -> list[Message]:
-    names = str(fields.find(*CHOSEN)), str(fields.find(*REJECTED))
+def _chosen_chat(fields: Fields, source: str, settings: DataSettings) -> list[Message]:
+    """Returns the prompt and the chosen answer of a preference pair."""
+    chosen_field = str(fields.find(*CHOSEN))
+    rejected_field = str(fields.find(*REJECTED))
     if not settings.preferred:
         raise RecipeError(
-            f"{fields.where}: '{names[0]}' and '{names[1]}' are preference data, which has a bad answer beside each "
-            "good one. Set data.preferred=true to train on the good answers alone."
+            f"{fields.where}: '{chosen_field}' and '{rejected_field}' are preference data, which has a bad answer "
+            "beside each good one. Set data.preferred=true to train on the good answers alone."
         )
-    prompt = _prompt(fields, source, settings) if source not in names and fields.find(source) else []
-    chosen, rejected = ((not prompt and _transcript(fields.value(n))) or _answer(fields, n, Notes()) for n in names)
+    has_prompt = source not in (chosen_field, rejected_field) and fields.find(source)
+    prompt = _prompt(fields, source, settings) if has_prompt else []
+
+    def side(name: str) -> list[Message]:
+        transcript = [] if prompt else _transcript(fields.value(name))
+        return transcript or _answer(fields, name, Notes())
+
+    chosen = side(chosen_field)
+    rejected = side(rejected_field)
     if chosen and chosen[0]["role"] == "assistant":
         if not prompt:
-            raise RecipeError(f"{fields.where}: '{names[0]}' has no prompt beside it. Name that with data.field.")
+            raise RecipeError(f"{fields.where}: '{chosen_field}' has no prompt beside it. Name that with data.field.")
         return _as_context(prompt) + chosen
-    # Both hold the whole chat, and the prompt is what they share.
-    shared = sum(
-        1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], zip(chosen[:-1], rejected, strict=False))
-    )
-    return _as_context(chosen[:shared]) + chosen[shared:]
+
+    # Both sides hold the whole chat, and the prompt is what they have in common.
+    prompt_length = 0
+    for one, other in zip(chosen[:-1], rejected, strict=False):
+        if one != other:
+            break
+        prompt_length += 1
+    return _as_context(chosen[:prompt_length]) + chosen[prompt_length:]
 
 
 def _transcript(value: Any) -> list[Message]:
-    """The turns of a text such as "Human: ... Assistant: ..."."""
+    """Returns the turns of a text such as "Human: ... Assistant: ...", and none for any other value."""
     if not isinstance(value, str) or not _TRANSCRIPT_TURN.match(value):
         return []
-    _, *parts = _TRANSCRIPT_TURN.split(value)
-    roles = {"Human": "user", "Assistant": "assistant"}
-    return [{"role": roles[role], "content": text} for role, text in zip(parts[::2], parts[1::2], strict=True)]
+    _, *speakers_and_texts = _TRANSCRIPT_TURN.split(value)
+    turns = zip(speakers_and_texts[::2], speakers_and_texts[1::2], strict=True)
+    return [{"role": _TRANSCRIPT_ROLES[speaker], "content": text} for speaker, text in turns]
 
 
 def _history(fields: Fields) -> list[Message]:
+    """Reads Alpaca's `history`, which holds earlier turns as messages or as pairs of a question and an answer."""
     name = fields.find("history")
     history = fields.values[name] if name else None
     if isinstance(history, str) and history.lstrip().startswith("["):
-        history = unpacked(history, "history", fields.where)
+        history = parsed_if_text(history, "history", fields.where)
     if not isinstance(history, list) or not all(isinstance(turn, dict | list) for turn in history):
-        return []  # it is then named as a field that is not used
+        return []  # The field is then named among those that are not used.
     fields.take(name)
-    turns: list[Any] = []
+    turns = []
     for turn in history:
-        if isinstance(turn, list) and len(turn) != 2:
+        if isinstance(turn, dict):
+            turns.append(turn)
+            continue
+        if len(turn) != 2:
             raise RecipeError(f"{fields.where}: each entry of 'history' has to be a pair, [question, answer].")
-        pair = zip(("user", "assistant"), turn, strict=True)
-        turns += [turn] if isinstance(turn, dict) else [{"role": role, "content": text} for role, text in pair]
+        question, answer = turn
+        turns += [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
     return read_messages(turns, "history", fields.where)
 
 
-def _with_context(messages: list[Message], fields: Fields, settings: DataSettings) -> list[Message]:
-    """Adds data.context_fields to the first question, and a system prompt that has a field of its own."""
-    asking = next((message for message in messages if message["role"] == "user"), None)
-    if asking and (context := fields.texts(*settings.context_fields)):
-        asking["content"] = "\n\n".join([*context, asking["content"]])
+def _add_context_fields(messages: list[Message], fields: Fields, settings: DataSettings) -> None:
+    """Puts the texts of `data.context_fields` before the first question."""
+    for message in messages:
+        if message["role"] == "user":
+            message["content"] = "\n\n".join([*fields.texts(*settings.context_fields), message["content"]])
+            return
+
+
+def _with_system_prompt(messages: list[Message], fields: Fields) -> list[Message]:
+    """Puts a system prompt that has a field of its own first, joined to any that the chat has."""
     unread = fields.rest()
-    system = fields.texts(*(name for name in map(fields.find, _SYSTEM) if name in unread))
-    if not system:
+    texts = fields.texts(*[name for name in map(fields.find, _SYSTEM_PROMPTS) if name in unread])
+    if not texts:
         return messages
-    own = [messages.pop(0)["content"]] if messages and messages[0]["role"] == "system" else []
-    return [{"role": "system", "content": "\n\n".join(dict.fromkeys(filter(None, system + own)))}, *messages]
+    if messages and messages[0]["role"] == "system":
+        texts.append(messages[0]["content"])
+        messages = messages[1:]
+    return [{"role": "system", "content": _joined(texts)}, *messages]
+
+
+def _joined(paragraphs: list[str]) -> str:
+    """Joins paragraphs, without those that are empty or repeat an earlier one."""
+    return "\n\n".join(dict.fromkeys(filter(None, paragraphs)))
 
 
 def _as_context(messages: list[Message]) -> list[Message]:
     return [message | {"learn": False} for message in messages]
 
 
+def _without_reasoning(message: Message) -> Message:
+    return {key: value for key, value in message.items() if key not in REASONING}
+
+
 def _says_something(message: Message) -> bool:
-    return bool(message["content"].strip() or "tool_calls" in message or "reasoning_content" in message)
+    return bool(message["content"].strip()) or "tool_calls" in message or "reasoning_content" in message

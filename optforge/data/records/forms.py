@@ -13,19 +13,20 @@ Each rewrite applies only to a record with that tool's structure, and keeps the 
 import math
 from typing import Any, TypeGuard
 
+from optforge.data.field_names import ANSWERS, CHATS, CHOSEN, REJECTED
 from optforge.data.notes import Notes
-from optforge.data.read.files import Record
-from optforge.data.records.columns import ANSWERS, CHATS, CHOSEN, REJECTED, Fields
+from optforge.data.read.record import Record
+from optforge.data.records.fields import Fields
 from optforge.errors import RecipeError
 from optforge.recipe.data import DataSettings
 
 Values = dict[str, Any]
-_OF_A_TREE = ("message_tree_id", "tree_state", "origin")
+_TREE_METADATA = ("message_tree_id", "tree_state", "origin")
 
 
 def in_usual_form(record: Record, settings: DataSettings, notes: Notes) -> Record:
-    """A field that the user names is read as it is, so its record keeps its form."""
-    where, values = record
+    """Applies each rewrite that fits. Where the user has named a field, the record keeps its form."""
+    where = record.where
     if settings.field or settings.target_field:
         return record
     values = Fields(record, settings.ignore_fields).values
@@ -36,7 +37,7 @@ def in_usual_form(record: Record, settings: DataSettings, notes: Notes) -> Recor
     values = _with_chosen_named(values, where)
     if "message_1" in values and "message_2" in values:
         values = _renamed(values, {"message_1": "prompt", "message_2": "completion"})
-    return where, values
+    return Record(where, values)
 
 
 def _from_vertex(values: Values) -> Values:
@@ -60,7 +61,7 @@ def _from_openai_input(values: Values) -> Values:
 
 
 def _from_message_tree(values: Values, where: str, notes: Notes) -> Values:
-    """The thread that takes the best reply at each turn. The other replies are worse answers, or other questions."""
+    """Follows the best reply at each turn. The other replies are worse answers, or other questions."""
     node = values.get("prompt")
     if not isinstance(node, dict) or "replies" not in node:
         return values
@@ -76,14 +77,17 @@ def _from_message_tree(values: Values, where: str, notes: Notes) -> Values:
         node = min(approved, key=_order_of_replies, default=None)
     if len(thread) > 1 and thread[-1]["role"] != "assistant":
         thread.pop()
-    others = {name: value for name, value in values.items() if name not in ("prompt", *_OF_A_TREE)}
+    others = {name: value for name, value in values.items() if name not in ("prompt", *_TREE_METADATA)}
     return others | {"messages": thread}
 
 
 def _order_of_replies(reply: Values) -> tuple[float, bool]:
-    """Questions have no rank, so one that was answered goes first."""
+    """Sorts by rank. Questions have none, so among them one that was answered goes first."""
     rank = reply.get("rank")
-    return rank if isinstance(rank, int | float) else math.inf, not reply.get("replies")
+    if not isinstance(rank, int | float):
+        rank = math.inf
+    is_unanswered = not reply.get("replies")
+    return rank, is_unanswered
 
 
 def _with_system_as_text(values: Values) -> Values:
@@ -96,11 +100,13 @@ def _with_system_as_text(values: Values) -> Values:
 
 
 def _with_chosen_named(values: Values, where: str) -> Values:
-    fields = Fields((where, values))
+    """Beside a rejected answer, the record's ordinary answer or the last message of its chat is the chosen one."""
+    fields = Fields(Record(where, values))
     rejected = fields.find(*REJECTED)
     if rejected is None or fields.find(*CHOSEN, filled=False):
         return values
-    if answer := fields.find(*ANSWERS):
+    answer = fields.find(*ANSWERS)
+    if answer:
         return _renamed(values, {answer: "chosen"})
     chat = fields.find(*CHATS)
     if chat is None or not _is_list_of_objects(values[chat]):

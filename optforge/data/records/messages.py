@@ -1,126 +1,162 @@
-"""Messages and tools, from the forms that they are stored in to the one that chat templates take."""
+"""Messages and tools, from the forms in which they are stored to the one that chat templates take.
+
+That form is OpenAI's, with plain text for the content and an object for the arguments of a call:
+
+    stored    {"from": "function_call", "value": "{\\"name\\": \\"add\\", \\"arguments\\": {\\"a\\": 2}}"}
+    read      {"role": "assistant", "content": "",
+               "tool_calls": [{"type": "function", "function": {"name": "add", "arguments": {"a": 2}}}]}
+"""
 
 import json
 import re
 from dataclasses import dataclass, field
 from typing import Any
 
+from optforge.data.field_names import ANSWERS, PROMPTS
 from optforge.data.read.json_records import parse_json
-from optforge.data.records.columns import ANSWERS, PROMPTS, Fields, as_text, holds_media
-from optforge.data.records.marks import Piece, take_details, take_mark
+from optforge.data.read.record import Record
+from optforge.data.records.fields import Fields, as_list, as_text, holds_media
+from optforge.data.records.loss_flags import MessagePart, take_flag, take_ranges
 from optforge.errors import RecipeError
 
 Message = dict[str, Any]
+Tools = list[dict[str, Any]] | None
 
 REASONING = ("reasoning_content", "reasoning", "thinking")
+_CALLING_ROLES = ("function_call", "tool_call")
 _ROLES = {
     **dict.fromkeys(("human", "prompter"), "user"),
-    **dict.fromkeys(
-        ("gpt", "chatgpt", "model", "bot", "ai", "bard", "bing", "function_call", "tool_call"), "assistant"
-    ),
+    **dict.fromkeys(("gpt", "chatgpt", "model", "bot", "ai", "bard", "bing", *_CALLING_ROLES), "assistant"),
     **dict.fromkeys(("observation", "function", "function_response", "tool_response", "ipython"), "tool"),
     "developer": "system",
 }
 _ROLE_KEYS = ("role", "from", "speaker")
-_CALLING_ROLES = ("function_call", "tool_call")
 _THOUGHT = re.compile(r"\s*<think>(.*?)</think>", re.DOTALL)
 
 
 @dataclass
 class _Content:
-    """What a message's parts hold."""
+    """What a stored message holds, sorted by kind."""
 
-    pieces: list[Piece] = field(default_factory=list)  # of text and of reasoning
+    parts: list[MessagePart] = field(default_factory=list)  # of text and of reasoning
     calls: list[Any] = field(default_factory=list)
-    results: list[Message] = field(default_factory=list)  # of tools; they become messages of their own
+    results: list[Message] = field(default_factory=list)  # of tools, which become messages of their own
     has_unlearned_call: bool = False
 
 
 def read_messages(value: Any, name: str, where: str) -> list[Message]:
-    """Each has a role and text for content, and keeps its other keys.
+    """Reads the messages that the field `name` holds. Each gets a `role` and a `content`, and keeps its other keys.
 
-    `learn` is False where the data says so, and a message that is learned only in part has its `pieces`.
+    Two keys are added for conversation.py, which removes them again. `learn` is False on a message that the data flags
+    as not to be learned, and `pieces` has the parts of one that is learned only in part.
     """
-    turns = unpacked(value, name, where)
-    turns = [turns] if isinstance(turns, dict) else turns
-    if not isinstance(turns, list) or not all(isinstance(turn, dict) for turn in turns):
+    stored = parsed_if_text(value, name, where)
+    if isinstance(stored, dict):
+        stored = [stored]
+    if not isinstance(stored, list) or not all(isinstance(turn, dict) for turn in stored):
         raise RecipeError(f'{where}: \'{name}\' has to be a list of messages such as {{"role": ..., "content": ...}}.')
+
     messages: list[Message] = []
-    for turn in (each for stored in turns for each in _one_for_each_role(stored, where)):
-        *results, message = _read_turn(turn, where)
-        messages += results
-        # ShareGPT and ms-swift give each call a turn of its own.
-        is_lone_call = ("from" in turn or turn.get("role") in _CALLING_ROLES) and "tool_calls" in message
-        if is_lone_call and not message["content"] and ends_in_answer(messages):
-            calls = messages[-1].get("tool_calls", []) + message["tool_calls"]
-            messages[-1] = message | messages[-1] | {"tool_calls": calls}
-        elif message["content"] or not results:
-            messages.append(message)
+    for stored_turn in stored:
+        for turn in _one_for_each_role(stored_turn, where):
+            *results, message = _read_turn(turn, where)
+            messages += results
+            # ShareGPT and ms-swift give each call a turn of its own, which belongs to the answer before it.
+            may_be_lone_call = "from" in turn or turn.get("role") in _CALLING_ROLES
+            is_lone_call = may_be_lone_call and "tool_calls" in message and not message["content"]
+            if is_lone_call and ends_in_answer(messages):
+                calls = messages[-1].get("tool_calls", []) + message["tool_calls"]
+                messages[-1] = message | messages[-1] | {"tool_calls": calls}
+            elif message["content"] or not results:
+                messages.append(message)
     _name_results(messages)
     return messages
 
 
-def read_tools(value: Any, where: str) -> list[dict[str, Any]] | None:
-    tools = unpacked(value, "tools", where) if value and str(value).strip() else None
-    tools = [unpacked(tool, "tools", where) for tool in (tools if isinstance(tools, list) else [tools]) if tool]
-    if not all(isinstance(tool, dict) for tool in tools):
+def read_tools(value: Any, where: str) -> Tools:
+    """Reads one tool or a list of them, each as an object or as JSON text. Returns None if there is none."""
+    if not value or not str(value).strip():
+        return None
+    listed = as_list(parsed_if_text(value, "tools", where))
+    stored = [parsed_if_text(tool, "tools", where) for tool in listed if tool]
+    if not all(isinstance(tool, dict) for tool in stored):
         raise RecipeError(
             f'{where}: \'tools\' has to be a list of functions such as {{"name": ..., "parameters": ...}}.'
         )
-    # Vertex AI declares several functions in one tool.
-    tools = [
-        each for tool in tools for each in tool.get("functionDeclarations", tool.get("function_declarations", [tool]))
-    ]
-    return [tool if "function" in tool or "name" not in tool else _as_function(tool) for tool in tools] or None
+    tools = []
+    for entry in stored:
+        # Vertex AI declares several functions in one tool.
+        for tool in entry.get("functionDeclarations", entry.get("function_declarations", [entry])):
+            is_bare_function = "name" in tool and "function" not in tool
+            tools.append(_as_function(tool) if is_bare_function else tool)
+    return tools or None
 
 
 def with_reasoning(message: Message, reasoning: str) -> Message:
-    """Under both of the names that templates look for."""
-    return message | {"reasoning_content": reasoning, "thinking": reasoning} if reasoning.strip() else message
+    """Returns the message with its reasoning, if there is any, under both of the names that templates look for."""
+    if not reasoning.strip():
+        return message
+    return message | {"reasoning_content": reasoning, "thinking": reasoning}
 
 
 def ends_in_answer(messages: list[Message]) -> bool:
+    """Whether the last message is the assistant's."""
     return bool(messages) and messages[-1]["role"] == "assistant"
+
+
+def parsed_if_text(value: Any, name: str, where: str) -> Any:
+    """Parses a field that holds JSON as text, as the cell of a table does. Any other value is returned as it is."""
+    if not isinstance(value, str):
+        return value
+    try:
+        return parse_json(value, where)
+    except json.JSONDecodeError as error:
+        raise RecipeError(
+            f"{where}: '{name}' is text, but not valid JSON ({error.msg}: {value[error.pos :][:20]!r}). Write it with "
+            "json.dumps, or remove the record."
+        ) from None
 
 
 def _one_for_each_role(turn: dict[str, Any], where: str) -> list[dict[str, Any]]:
     """ms-swift and XTuner put a question and its answer into one turn, as in {"human": ..., "assistant": ...}."""
-    fields = Fields((where, turn))
+    fields = Fields(Record(where, turn))
     question = fields.find("human", "user", *PROMPTS)
     answer = fields.find("assistant", "gpt", "bot", *ANSWERS)
     if fields.find(*_ROLE_KEYS) or not (question and answer):
         return [turn]
     turns = [{"role": "system", "content": text} for text in fields.texts("system")]
     turns.append({"role": "user", "content": fields.take(question)})
-    return [*turns, {"role": "assistant", "content": fields.take(answer), **fields.rest()}]
+    turns.append({"role": "assistant", "content": fields.take(answer), **fields.rest()})
+    return turns
 
 
 def _read_turn(turn: dict[str, Any], where: str) -> list[Message]:
-    """The message, after any tool results that were parts of it."""
-    fields = Fields((where, turn))
+    """Returns the turn's message, after any tool results that were parts of it."""
+    fields = Fields(Record(where, turn))
     stored_role = fields.text(fields.find(*_ROLE_KEYS) or "role").strip().lower()
     role = _ROLES.get(stored_role, stored_role)
     content = _take_content(fields, role, is_call=stored_role in _CALLING_ROLES)
 
-    text = "".join(piece.text for piece in content.pieces if not piece.is_reasoning)
-    thoughts = [piece for piece in content.pieces if piece.is_reasoning]
-    message: Message = {"role": role, "content": text}
-    message = with_reasoning(message, "\n".join(dict.fromkeys(piece.text for piece in thoughts)))
+    said = [part for part in content.parts if not part.is_reasoning]
+    thoughts = [part for part in content.parts if part.is_reasoning]
+    text = "".join(part.text for part in said)
+    reasoning = "\n".join(dict.fromkeys(part.text for part in thoughts))
+    message = with_reasoning({"role": role, "content": text}, reasoning)
     if content.calls:
         message["tool_calls"] = [_read_call(call, where) for call in content.calls]
 
-    is_learned = take_mark(fields) is not False
-    said = take_details(fields, text) or [piece for piece in content.pieces if not piece.is_reasoning]
-    pieces = [
-        piece._replace(is_learned=is_learned) if piece.is_learned is None else piece
-        for piece in (*thoughts, *said)
-        if piece.text.strip()
-    ]
-    has_learned_part = any(piece.is_learned for piece in pieces) or (is_learned and (content.calls or not pieces))
-    if content.has_unlearned_call or not has_learned_part:
+    # A part with no flag of its own follows the flag of its message.
+    is_learned = take_flag(fields) is not False
+    parts = []
+    for part in thoughts + (take_ranges(fields, text) or said):
+        if part.text.strip():
+            parts.append(part._replace(is_learned=is_learned) if part.is_learned is None else part)
+    learns_text = any(part.is_learned for part in parts)
+    learns_more_than_text = is_learned and (bool(content.calls) or not parts)
+    if content.has_unlearned_call or not (learns_text or learns_more_than_text):
         message["learn"] = False
-    elif not all(piece.is_learned for piece in pieces):
-        message["pieces"] = pieces
+    elif not all(part.is_learned for part in parts):
+        message["pieces"] = parts
 
     others = {key: value for key, value in fields.rest().items() if key not in message}
     for key, value in others.items():
@@ -133,41 +169,50 @@ def _take_content(fields: Fields, role: str, is_call: bool) -> _Content:
     where = fields.where
     content = _Content()
     for name in dict.fromkeys(filter(None, map(fields.find, REASONING))):
-        for part in _as_list(fields.take(name)):
-            _take_part(part, content, where, is_reasoning=True)
-    content.calls += _as_list(unpacked(fields.take("tool_calls", "function_call") or [], "tool_calls", where))
+        for part in as_list(fields.take(name)):
+            _add_part(part, content, where, is_reasoning=True)
+    calls = fields.take("tool_calls", "function_call") or []
+    content.calls += as_list(parsed_if_text(calls, "tool_calls", where))
 
     key = fields.find("content", "value", "text", "parts", "message", filled=False)
     value = fields.take(key)
     if value is None:
-        may_be_empty = role in ("assistant", "system", "tool") and (key or content.calls or content.pieces)
+        may_be_empty = role in ("assistant", "system", "tool") and (key or content.calls or content.parts)
         if not may_be_empty:
-            fields.value(key or "content")  # it raises, and names the field
-    elif role == "tool" and isinstance(value, dict | list) and not _are_parts(value):
-        content.pieces.append(Piece(json.dumps(value, ensure_ascii=False), None))
+            fields.value(key or "content")  # This raises the error for a missing field.
+    elif role == "tool" and isinstance(value, dict | list) and not _are_typed_parts(value):
+        content.parts.append(MessagePart(json.dumps(value, ensure_ascii=False), is_learned=None))
     elif is_call:
-        _take_calls(value, content, where)
+        _add_calls(value, content, where)
     elif isinstance(value, dict | list):
-        for part in _as_list(value):
-            _take_part(part, content, where)
+        for part in as_list(value):
+            _add_part(part, content, where)
     else:
-        content.pieces.append(Piece(as_text(value, "content", where), None))
+        content.parts.append(MessagePart(as_text(value, "content", where), is_learned=None))
     return content
 
 
-def _take_part(part: Any, content: _Content, where: str, is_reasoning: bool = False) -> None:
-    part = part if isinstance(part, dict) else {"text": part}
-    fields = Fields((where, part))
-    is_learned = take_mark(fields)
-    kind = str(part.get("type") or ("text" if fields.find("text", "value") else next(iter(fields.rest()), "text")))
+def _add_part(part: Any, content: _Content, where: str, is_reasoning: bool = False) -> None:
+    """Adds one typed part of a message to `content`."""
+    if not isinstance(part, dict):
+        part = {"text": part}
+    fields = Fields(Record(where, part))
+    is_learned = take_flag(fields)
+    if part.get("type"):
+        kind = str(part["type"])
+    elif fields.find("text", "value"):
+        kind = "text"
+    else:  # Vertex AI names a part's type by its only key.
+        kind = str(next(iter(fields.rest()), "text"))
+
     if kind in REASONING or is_reasoning or part.get("thought") is True:
-        texts = fields.texts(kind, "text", "value", "content")
-        content.pieces += [Piece(text, is_learned, is_reasoning=True) for text in texts]
+        for text in fields.texts(kind, "text", "value", "content"):
+            content.parts.append(MessagePart(text, is_learned, is_reasoning=True))
     elif kind in ("text", "input_text", "output_text", "refusal"):
         text = fields.text(fields.find("text", "value", "content", "refusal") or "text")
-        content.pieces.append(Piece(text, is_learned))
+        content.parts.append(MessagePart(text, is_learned))
     elif kind in ("tool_call", "tool_use", "function_call", "functionCall"):
-        content.calls += _as_list(unpacked(fields.take("value", kind) or part, kind, where))
+        content.calls += as_list(parsed_if_text(fields.take("value", kind) or part, kind, where))
         content.has_unlearned_call |= is_learned is False
     elif kind == "tool_result":
         result = {"role": "tool", "content": part.get("content"), "tool_call_id": part.get("tool_use_id")}
@@ -179,75 +224,64 @@ def _take_part(part: Any, content: _Content, where: str, is_reasoning: bool = Fa
         raise _only_text(f"a part of the type '{kind:.40}'", where)
 
 
-def _only_text(found: str, where: str) -> RecipeError:
-    return RecipeError(
-        f"{where}: a message has {found}, and only text, reasoning and tool calls can be learned. Remove the record, "
-        "or bring the data with data=custom."
-    )
-
-
-def _take_calls(value: Any, content: _Content, where: str) -> None:
-    """A ShareGPT turn that is a call. One that is not JSON is learned as it is written."""
+def _add_calls(value: Any, content: _Content, where: str) -> None:
+    """Adds a ShareGPT turn that is a call, after any thought. One that is not JSON is learned as it is written."""
     if isinstance(value, str):
         thought = _THOUGHT.match(value)
+        call_text = value[thought.end() :] if thought else value
         try:
-            value = parse_json(value[thought.end() if thought else 0 :], where)
+            value = parse_json(call_text, where)
         except json.JSONDecodeError:
-            content.pieces.append(Piece(as_text(value, "content", where), None))
+            content.parts.append(MessagePart(as_text(value, "content", where), is_learned=None))
             return
         if thought and thought[1].strip():
-            content.pieces.append(Piece(thought[1].strip(), None, is_reasoning=True))
-    content.calls += _as_list(value)
+            content.parts.append(MessagePart(thought[1].strip(), is_learned=None, is_reasoning=True))
+    content.calls += as_list(value)
 
 
 def _read_call(call: Any, where: str) -> dict[str, Any]:
-    call = unpacked(call, "tool_calls", where)
-    function = call.get("function") or call if isinstance(call, dict) else None
+    call = parsed_if_text(call, "tool_calls", where)
+    function = (call.get("function") or call) if isinstance(call, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise RecipeError(f'{where}: a tool call has to be an object such as {{"name": ..., "arguments": {{...}}}}.')
-    given = Fields((where, function)).take("arguments", "parameters", "input", "args")
-    arguments = unpacked(given or {}, "arguments", where)
+    stored_arguments = Fields(Record(where, function)).take("arguments", "parameters", "input", "args")
+    arguments = parsed_if_text(stored_arguments or {}, "arguments", where)
     identity = {"id": call["id"]} if call.get("id") else {}
     return identity | _as_function({"name": function["name"], "arguments": arguments})
 
 
 def _name_results(messages: list[Message]) -> None:
-    """Some templates print the name of the function with its result."""
-    waiting: list[dict[str, Any]] = []
+    """Gives each tool result the name and the id of its call, since some templates print them."""
+    unanswered: list[dict[str, Any]] = []
     for message in messages:
-        waiting = list(message.get("tool_calls", waiting))
-        if message["role"] == "tool" and waiting:
-            call = next((call for call in waiting if call.get("id") == message.get("tool_call_id")), waiting[0])
-            waiting.remove(call)
-            message.setdefault("name", call["function"]["name"])
-            if "id" in call:
-                message.setdefault("tool_call_id", call["id"])
+        if "tool_calls" in message:
+            unanswered = list(message["tool_calls"])
+        if message["role"] != "tool" or not unanswered:
+            continue
+        same_id = [call for call in unanswered if call.get("id") == message.get("tool_call_id")]
+        call = (same_id or unanswered)[0]
+        unanswered.remove(call)
+        message.setdefault("name", call["function"]["name"])
+        if "id" in call:
+            message.setdefault("tool_call_id", call["id"])
 
 
-def unpacked(value: Any, name: str, where: str) -> Any:
-    if not isinstance(value, str):
-        return value
-    try:
-        return parse_json(value, where)
-    except json.JSONDecodeError as error:
-        raise RecipeError(
-            f"{where}: '{name}' is text, but not valid JSON ({error.msg}: {value[error.pos :][:20]!r}). Write it with "
-            "json.dumps, or remove the record."
-        ) from None
-
-
-def _are_parts(content: Any) -> bool:
-    kinds = (isinstance(part, dict) and part.get("type") for part in content)
-    if not isinstance(content, list) or not content:
+def _are_typed_parts(content: Any) -> bool:
+    """Whether a tool's result is a list of typed parts, and not data that is to be shown as JSON."""
+    if not isinstance(content, list) or not content or not all(isinstance(part, dict) for part in content):
         return False
-    are_responses = all(isinstance(part, dict) and "functionResponse" in part for part in content)
-    return are_responses or all(kind in ("text", "image", "image_url") for kind in kinds)
+    are_responses = all("functionResponse" in part for part in content)
+    return are_responses or all(part.get("type") in ("text", "image", "image_url") for part in content)
 
 
 def _as_function(function: dict[str, Any]) -> dict[str, Any]:
-    names = {"input_schema": "parameters"}
-    return {"type": "function", "function": {names.get(k, k): v for k, v in function.items() if k != "type"}}
+    renamed = {"input_schema": "parameters"}  # Anthropic's name
+    described = {renamed.get(key, key): value for key, value in function.items() if key != "type"}
+    return {"type": "function", "function": described}
 
 
-def _as_list(value: Any) -> list[Any]:
-    return list(value) if isinstance(value, list) else [value]
+def _only_text(found: str, where: str) -> RecipeError:
+    return RecipeError(
+        f"{where}: a message has {found}, and only text, reasoning and tool calls can be learned. Remove the record, "
+        "or bring the data with data=custom."
+    )

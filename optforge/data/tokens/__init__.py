@@ -1,1 +1,1 @@
-"""From text to tokens and labels."""
+"""From text to tokens and labels. Nothing here touches a file or the cache."""

@@ -1,0 +1,119 @@
+"""The base class of every method, and how a job loads the method that its config names."""
+
+import importlib
+import inspect
+import pkgutil
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from optforge.data.notes import Notes
+from optforge.data.read.record import Record
+from optforge.data.records.columns import Columns, find_columns
+from optforge.data.samples import Batch, Sample
+from optforge.data.tokens.encoder import Encoder
+from optforge.errors import RecipeError, suggest
+from optforge.interface import Interface
+from optforge.models.bundle import ModelBundle
+from optforge.recipe.data import DataSettings
+from optforge.recipe.schema import parse
+from optforge.recipe.settings import MethodSettings, ModelSettings
+from optforge.recipe.targets import import_target
+
+LossFn = Callable[[Any, Any], Any]
+
+
+@dataclass(frozen=True)
+class Method(ABC):
+    """What is learned from a record. One batch passes through a method like this:
+
+        record --encode--> samples --collate--> inputs, target --model--> output --loss--> a mean over its count
+
+    A subclass is a frozen dataclass. Its fields are the keys of its YAML file, and are checked against their types.
+    Images and `data=custom` bring their own batches, so for them only the loss is the method's.
+
+    Attributes:
+        reads_running_text: Whether `collate` also takes windows of running text, which do not pass through `encode`.
+        can_pack: Whether `collate` also takes packed rows, which have `positions` and no `extra` arrays.
+    """
+
+    reads_running_text = False
+    can_pack = False
+
+    @abstractmethod
+    def encode(self, record: Record, encoder: Encoder, notes: Notes) -> list[Sample]:
+        """Returns the samples of one record, each with the same `extra` arrays. The cache stores them.
+
+        A sample in which no token has a label is left out.
+
+        Args:
+            record: The record as it was read.
+            encoder: The steps from a record to a conversation, and from that to tokens and labels.
+            notes: Where to say why a record is left out, or what else the user should know of it.
+        """
+
+    @abstractmethod
+    def collate(self, samples: Sequence[Sample], interface: Interface, seq_len: int) -> Batch:
+        """Returns the model's inputs and the loss's target for these samples.
+
+        Every tensor has the samples along its first dimension, so that the batch can be split into micro-batches.
+        """
+
+    @abstractmethod
+    def make_loss(self, bundle: ModelBundle, extra_models: Mapping[str, nn.Module]) -> LossFn | None:
+        """Returns `loss_fn(output, target)`, which gives a mean, or a mean and a dict of metrics.
+
+        The loss states what it is a mean over, with `optforge.batches.counts.states_count`. That count is what makes
+        micro-batches and ranks add up to the update of one big batch.
+
+        Args:
+            bundle: The model that trains. Its `loss_fn` is still that of its head.
+            extra_models: Those that `extra_models` has named. They are frozen, in eval mode, and on the rank's device.
+        """
+
+    def extra_models(self, trained: ModelSettings) -> dict[str, ModelSettings]:
+        """Names the other models that the loss needs, such as a teacher. `trained` is the model that trains."""
+        return {}
+
+    def find_columns(self, first: Record, settings: DataSettings, objective: str) -> Columns:
+        """Says from a source's first record what its records hold. Those of the kind `text` are running text."""
+        return find_columns(first, settings, objective)
+
+    def from_random_tokens(self, sample: Sample) -> Sample:
+        """Adds the method's `extra` arrays to a sample of `data=synthetic`, on which estimates and plans run."""
+        return sample
+
+    def cache_key(self) -> str:
+        """Returns a text that changes when `encode` may: the method's settings, and the source of its file."""
+        file = getattr(inspect.getmodule(type(self)), "__file__", None)
+        source = Path(file).read_bytes() if file else b""
+        return f"{self!r} {source!r}"
+
+
+def load_method(settings: MethodSettings) -> Method:
+    """Imports the method's class, and builds it from the keys of `method.*`."""
+    if settings.kind == "custom":
+        method_class = import_target(str(settings._target_), "method._target_")
+        if not (isinstance(method_class, type) and issubclass(method_class, Method)):
+            raise RecipeError(
+                f"method._target_={settings._target_} is no method. Name a subclass of optforge.methods.method.Method."
+            )
+    else:
+        method_class = _built_in_class(settings.kind)
+    if inspect.isabstract(method_class):
+        missing = ", ".join(sorted(method_class.__abstractmethods__))
+        raise RecipeError(f"The method {method_class.__name__} lacks {missing}. Add them to its class.")
+    return parse(method_class, settings.arguments, "method.")
+
+
+def _built_in_class(kind: str) -> type[Method]:
+    """Only a file of this folder is imported, since `kind` may come from a checkpoint."""
+    package = importlib.import_module("optforge.methods")
+    kinds = [module.name for module in pkgutil.iter_modules(package.__path__) if module.name != "method"]
+    if kind not in kinds:
+        raise RecipeError(f"Unknown option method.kind={kind}. {suggest(kind, [*kinds, 'custom'])}")
+    return importlib.import_module(f"optforge.methods.{kind}").METHOD
