@@ -102,8 +102,7 @@ class _Bench:
         indices = next(training_order(len(self.samples), batch_size, batch_size, job.seed))
         batch = next(context.batches(self.samples, [indices], prefetch=False))
         inputs, target = batch
-        _, local_tokens = tokens_in(inputs)
-        tokens = local_tokens * data_ranks
+        tokens = tokens_in(inputs).tokens * data_ranks
         real_tokens = self._real_tokens(indices, batch) or tokens
 
         scheduled_steps = WARM_UP_STEPS + job.bench.repeats + 2
@@ -148,7 +147,7 @@ class _Bench:
         with Inference(bundle.model, self.job.recipe, self.device) as inference, inference.running():
             storage_dtype = inference.dtypes.storage
             cast_to = None if storage_dtype == torch.float32 else storage_dtype
-            inputs = MicroBatch(inputs, None, 0, 0).to(self.device, cast_to).inputs
+            inputs = MicroBatch(inputs, None).to(self.device, cast_to).inputs
             args, kwargs = as_arguments(inputs)
             started = time.perf_counter()  # Capturing a graph counts as warm-up.
             model = graphed(bundle.model, inputs) if inference.captures else bundle.model

@@ -100,7 +100,7 @@ def read_chunks(file: File, encoding: str | None, cursor: Cursor | None = None, 
 
         bytes_read = anchor.byte
         while True:
-            block = stream.read(_CHUNK)
+            block = stream.read(_CHUNK - bytes_read % _CHUNK)  # The anchors do not depend on where reading began.
             try:
                 chunk = decoder.decode(block, final=not block)
             except UnicodeError as error:

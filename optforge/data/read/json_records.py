@@ -240,7 +240,7 @@ def _depth_of(value: Any) -> int:
     containers = [value] if isinstance(value, dict | list) else []
     while containers:
         depth += 1
-        children = []
+        children: list[Any] = []
         for container in containers:
             children += container.values() if isinstance(container, dict) else container
         containers = [child for child in children if isinstance(child, dict | list)]
