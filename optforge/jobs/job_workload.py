@@ -25,7 +25,7 @@ from optforge.recipe.layout import Layout
 from optforge.recipe.options.precision import Precision
 from optforge.runtime.devices import pick_device
 from optforge.runtime.launcher import default_ranks
-from optforge.techniques.unpad.parity import decoder_of
+from optforge.techniques.unpad.decoder import decoder_of
 from optforge.training.model_options import ModelOptions
 from optforge.training.token_split import gpu_bytes_of, tokens_that_fit
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from optforge.batches.micro_batches import MicroBatch, Splitter, rows_of, samples_in
 from optforge.checkpoint.weight_files import Source
 from optforge.errors import RecipeError
-from optforge.parallel.model_parallel.dropout_seeds import dropout_rates
+from optforge.parallel.sequence.dropout_seeds import dropout_rates
 from optforge.recipe.options.option import Tolerance
 from optforge.runtime.trees import tensors_in
 from optforge.runtime.world import World
