@@ -1,4 +1,8 @@
-"""Collects what gpu_check needs beyond torch and transformers: wheels, in the versions installed here, and text."""
+"""scripts/gpu_bundle: collects what scripts/gpu_check needs on a GPU machine that has no network.
+
+That machine is taken to have torch and transformers. The bundle has wheels of everything else, in the versions that are
+installed here, and text to train on. It stays under 50 MiB, and is unpacked there without pip.
+"""
 
 import argparse
 import gzip
@@ -8,6 +12,7 @@ import json
 import os
 import platform
 import shutil
+import stat
 import subprocess
 import sys
 import tempfile
@@ -22,7 +27,8 @@ DEFAULT_FOLDER = ROOT / "dist/gpu-bundle"
 _WIKITEXT = ROOT.parent / "shared/data/wikitext2"
 _MOST_BYTES = 50 * 2**20
 _FOR_THE_CHECK = ("pytest", "pytest-xdist")
-_ALREADY_THERE = {  # torch, transformers and what they install
+# The GPU machine has torch, transformers and what those install.
+_ALREADY_THERE = {
     *("torch", "triton", "filelock", "jinja2", "setuptools"),
     *("transformers", "huggingface-hub", "tokenizers", "safetensors"),
     *("numpy", "pyyaml", "tqdm", "packaging", "rich", "pygments", "certifi", "idna"),
@@ -31,15 +37,18 @@ _SMALLER_AS_PYTHON = {"fonttools", "torchao"}
 
 
 def needed(requirements: Iterable[str], python: str) -> dict[str, metadata.Distribution]:
+    """Returns the installed packages that `requirements` need, directly or not, and the GPU machine lacks."""
     from packaging.requirements import Requirement
     from packaging.utils import canonicalize_name
 
     there = {"python_version": python, "python_full_version": f"{python}.0", "sys_platform": "linux", "extra": ""}
-    found, pending = {}, list(requirements)
+    found = {}
+    pending = list(requirements)
     while pending:
         requirement = Requirement(pending.pop())
         name = canonicalize_name(requirement.name)
-        if name not in {*found, *_ALREADY_THERE} and (not requirement.marker or requirement.marker.evaluate(there)):
+        applies = not requirement.marker or requirement.marker.evaluate(there)
+        if applies and name not in found and name not in _ALREADY_THERE:
             found[name] = metadata.distribution(name)
             pending += found[name].requires or []
     return found
@@ -54,7 +63,7 @@ def _fetch_wheels(folder: Path, python: str, machine: str) -> None:
         if name in _SMALLER_AS_PYTHON:
             command = (*download, "--platform=any")
         elif "-none-any" in (package.read_text("WHEEL") or ""):
-            command = ("wheel", f"--wheel-dir={folder}")  # DeepSpeed is published as source only
+            command = ("wheel", f"--wheel-dir={folder}")  # DeepSpeed is published as source only.
         else:
             command = (*download, *platforms)
         commands.setdefault(command, []).append(f"{name}=={package.version}")
@@ -67,14 +76,14 @@ def _fetch_wheels(folder: Path, python: str, machine: str) -> None:
 
 
 def _compress_harder(wheel: Path) -> None:
-    """With LZMA, which saves a quarter and which pip reads too."""
+    """Compresses a wheel again with LZMA, which saves a quarter and which pip reads too."""
     with zipfile.ZipFile(io.BytesIO(wheel.read_bytes())) as source, zipfile.ZipFile(wheel, "w") as target:
         for member in source.infolist():
             target.writestr(member, source.read(member), zipfile.ZIP_LZMA)
 
 
 def make(folder: Path, python: str, machine: str, texts: dict[str, Path]) -> int:
-    """Returns its bytes. An earlier bundle stays until the new one is whole."""
+    """Makes a bundle in `folder`, and returns its size. An earlier bundle stays until the new one is complete."""
     if folder.exists() and not (folder / "bundle.json").exists() and (folder.is_file() or any(folder.iterdir())):
         raise SystemExit(f"{folder} holds something other than a bundle. Choose another --out.")
     folder.parent.mkdir(parents=True, exist_ok=True)
@@ -98,20 +107,24 @@ def make(folder: Path, python: str, machine: str, texts: dict[str, Path]) -> int
 
 
 def unpacked(folder: Path) -> Path:
-    """The folder with its packages and texts. This needs no pip, and leaves the machine's own packages as they are."""
+    """Unpacks a bundle into the cache, once, and returns the folder with its packages and texts.
+
+    This needs no pip, and leaves the machine's own packages as they are.
+    """
     if not (folder / "bundle.json").is_file():
         raise SystemExit(f"There is no bundle in {folder}. Make one with scripts/gpu_bundle.")
     manifest = (folder / "bundle.json").read_bytes()
-    made, python, machine = json.loads(manifest), "{}.{}".format(*sys.version_info), platform.machine()
+    made = json.loads(manifest)
+    python = "{}.{}".format(*sys.version_info)
+    machine = platform.machine()
     if (made["python"], made["machine"]) != (python, machine):
         raise SystemExit(
             f"The bundle in {folder} is for Python {made['python']} on {made['machine']}. For this one, make it with "
             f"scripts/gpu_bundle --python {python} --machine {machine}"
         )
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "optforge")
-    site = (
-        Path(os.environ.get("OPTFORGE_CACHE") or cache).absolute() / f"gpu-{hashlib.sha256(manifest).hexdigest()[:16]}"
-    )
+    cache = Path(os.environ.get("OPTFORGE_CACHE") or cache).absolute()
+    site = cache / f"gpu-{hashlib.sha256(manifest).hexdigest()[:16]}"
     if site.exists():
         return site
     site.parent.mkdir(parents=True, exist_ok=True)
@@ -133,7 +146,8 @@ def _unpack(file: Path, site: Path) -> None:
     with zipfile.ZipFile(file) as wheel:
         for member in wheel.infolist():
             path = wheel.extract(member, site)
-            if member.external_attr >> 16 & 0o100:  # W&B's service is a program
+            mode = member.external_attr >> 16
+            if mode & stat.S_IXUSR:  # W&B's service is a program, and has to stay executable.
                 os.chmod(path, 0o755)
 
 

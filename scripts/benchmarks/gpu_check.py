@@ -1,4 +1,8 @@
-"""Runs the CUDA tests and GPU benchmarks part by part, each in a process of its own and in limited time."""
+"""scripts/gpu_check: runs the CUDA tests and the GPU benchmarks, part by part, and writes one table of results.
+
+Each part (gpu_parts.py) has a process of its own and a time limit, and appends each row to results.md as soon as it has
+it. So a crash or a hang costs only the rest of that part.
+"""
 
 import argparse
 import math
@@ -14,18 +18,8 @@ from pathlib import Path
 
 from .gpu_bundle import DEFAULT_FOLDER, ROOT, unpacked
 
-PARTS = (
-    "text",
-    "correctness",
-    "nccl",
-    "train",
-    "lora",
-    "fine_tune",
-    "large",
-    "decode",
-    "graphs",
-    "plan",
-)  # the most valuable first
+# The most valuable parts come first, since the time may run out.
+PARTS = ("text", "correctness", "nccl", "train", "lora", "fine_tune", "large", "decode", "graphs", "plan")
 _PART_SECONDS = 480
 _GOOD = ("met", "passed", "skipped")
 _PROBE = """
@@ -35,7 +29,7 @@ print(torch.cuda.get_device_name() if torch.cuda.is_available() else "", torch._
 
 
 def write_row(table: Path, *cells: str) -> None:
-    """Straight to the file, so that it outlasts a crash or a kill."""
+    """Appends a row straight to the table's file, so that it outlasts a crash or a kill."""
     with table.open("a") as file:
         print("|", " | ".join(" ".join(cell.split()).replace("|", "/") for cell in cells), "|", file=file)
 
@@ -45,11 +39,12 @@ def last_line(text: str) -> str:
 
 
 class Table:
-    """The parts add rows to its file, and it shows them as they come."""
+    """The table of results. The parts append rows to its file, and it prints them as they come."""
 
     def __init__(self, file: Path, title: str) -> None:
-        self.file, self.rows = file, []
-        with file.open("a") as text:  # several commands may share a folder
+        self.file = file
+        self.rows = []
+        with file.open("a") as text:  # Several commands may share a folder.
             self._position = text.tell()
             text.write(f"\n{title}\n\n| part | what | measured | must be | result |\n|---|---|---|---|---|\n")
         self.show_new()
@@ -60,9 +55,9 @@ class Table:
         self.show_new()
 
     def show_new(self) -> None:
-        whole, end, _ = self.file.read_bytes()[self._position :].rpartition(b"\n")
-        self._position += len(whole + end)
-        for row in whole.decode().splitlines():
+        complete_lines, end, _ = self.file.read_bytes()[self._position :].rpartition(b"\n")
+        self._position += len(complete_lines + end)
+        for row in complete_lines.decode().splitlines():
             print(row, flush=True)
             self.rows.append(row)
 
@@ -71,20 +66,24 @@ class Table:
 
 
 def run_part(name: str, command: Sequence[str], seconds: float, table: Table) -> None:
+    """Runs one part for `seconds` at most, and adds a row if it crashed, hung or wrote nothing."""
     if seconds <= 0:
         table.add(name, "no time was left", "", "", "NOT RUN")
         return
-    log, deadline, before = table.file.with_name(f"{name}.log"), time.monotonic() + seconds, len(table.rows)
+    log = table.file.with_name(f"{name}.log")
+    deadline = time.monotonic() + seconds
+    before = len(table.rows)
     with log.open("w") as output:
         process = subprocess.Popen(
             command, cwd=ROOT, stdin=subprocess.DEVNULL, stdout=output, stderr=output, start_new_session=True
         )
     try:
-        while (code := process.poll()) is None and time.monotonic() < deadline:
+        while process.poll() is None and time.monotonic() < deadline:
             time.sleep(0.05)
             table.show_new()
+        code = process.returncode
     finally:
-        with suppress(ProcessLookupError):  # also whatever it left running, which would hold the GPU
+        with suppress(ProcessLookupError):  # This also ends what it left running, which would hold the GPU.
             os.killpg(process.pid, signal.SIGKILL)
         process.wait()
     table.show_new()
@@ -106,15 +105,16 @@ def _options() -> argparse.Namespace:
     parser.add_argument("--seconds", type=float, default=math.inf, help="for all parts but plan; each has 480 at most")
     parser.add_argument("--plan-seconds", type=float, default=_PART_SECONDS, help="then for plan; 0 leaves it out")
     options = parser.parse_args()
-    if unknown := [name for name in options.parts if name not in PARTS]:
-        parser.error(f"there is no part '{unknown[0]}'; choose from {', '.join(PARTS)}")
+    for name in options.parts:
+        if name not in PARTS:
+            parser.error(f"there is no part '{name}'; choose from {', '.join(PARTS)}")
     if options.rounds < 1:
         parser.error("--rounds has to be 1 or more")
     return options
 
 
 def _python(*arguments: str) -> tuple[bool, str]:
-    """Whether it succeeded, and its last line."""
+    """Runs Python, and returns whether it succeeded and its last line."""
     done = subprocess.run([sys.executable, *arguments], cwd=ROOT, capture_output=True, text=True)
     return not done.returncode, last_line(done.stderr if done.returncode else done.stdout)
 
@@ -134,9 +134,10 @@ def _find_gpu() -> str:
 
 
 def main() -> None:
-    options, started = _options(), time.monotonic()
+    options = _options()
+    started = time.monotonic()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each process would compile the bundle's packages again
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Otherwise each process would compile the bundle again.
     texts = []
     if options.bundle or DEFAULT_FOLDER.exists():
         site = unpacked(options.bundle or DEFAULT_FOLDER)
@@ -147,15 +148,18 @@ def main() -> None:
     logs.mkdir(parents=True, exist_ok=True)
     table = Table(logs / "results.md", title)
     for name in options.parts:
-        if name != "plan" or options.plan_seconds:
-            left = min(_PART_SECONDS, options.seconds - (time.monotonic() - started))
-            command = [sys.executable, "-u", "-m", "benchmarks.gpu_parts", name, f"--table={table.file}"]
-            command += [f"--rounds={options.rounds}", *texts]
-            run_part(name, command, options.plan_seconds if name == "plan" else left, table)
+        if name == "plan":
+            seconds = options.plan_seconds
+            if not seconds:
+                continue
+        else:
+            seconds = min(_PART_SECONDS, options.seconds - (time.monotonic() - started))
+        command = [sys.executable, "-u", "-m", "benchmarks.gpu_parts", name, f"--table={table.file}"]
+        command += [f"--rounds={options.rounds}", *texts]
+        run_part(name, command, seconds, table)
     bad = table.bad_rows()
-    print(
-        f"\n{len(bad)} of {len(table.rows)} rows are not good, after {time.monotonic() - started:.0f} s. Logs: {logs}"
-    )
+    elapsed = time.monotonic() - started
+    print(f"\n{len(bad)} of {len(table.rows)} rows are not good, after {elapsed:.0f} s. Logs: {logs}")
     print(*bad, sep="\n")
     raise SystemExit(bool(bad))
 

@@ -1,4 +1,7 @@
-"""The rows of gpu_check for float8 matmuls and for experts."""
+"""The rows of scripts/gpu_check for float8 matmuls and for experts.
+
+float8 is timed against bf16 on four compiled blocks of Llama 3 8B. The experts are timed as in layouts.py.
+"""
 
 from collections.abc import Iterator
 
@@ -8,7 +11,8 @@ from benchmarks.race import Target
 
 
 def rows(bench: Bench, compile_mode: str = "default", width: int = 2048) -> Iterator[Target]:
-    blocks = (1024, *bench.large[1:3], min(4, bench.large[3]), bench.large[4])  # so that the head takes no time
+    _vocabulary, hidden, intermediate, layers, heads = bench.large
+    blocks = (1024, hidden, intermediate, min(4, layers), heads)  # With a small vocabulary the head takes no time.
 
     def speed(precision: str) -> float:
         return bench.measure(blocks, f"{precision} compile_mode={compile_mode}", rows=8).real_tokens_per_s

@@ -1,4 +1,7 @@
-"""The parts of gpu_check. Each runs in a process of its own, and writes each row as soon as it has it."""
+"""The parts of scripts/gpu_check: real jobs on text, the CUDA tests, and the GPU suites of suites.py and plans.py.
+
+gpu_check.py runs each part in a process of its own. A part writes each row of the table as soon as it has it.
+"""
 
 import argparse
 import functools
@@ -29,13 +32,16 @@ TEXT_JOBS = (
 
 
 def train_on_text(write: Write, texts: Path | None, jobs: Iterable[str] = TEXT_JOBS) -> None:
-    """The command line as a user runs it."""
+    """Runs each job from the command line, as a user does, and checks that its loss falls."""
     files = {"data.path": texts / "train.txt", "data.val_path": texts / "validation.txt"} if texts else {}
     data = [f"{key}={json.dumps(str(file), ensure_ascii=False)}" for key, file in files.items() if file.exists()]
+    if data:
+        data.insert(0, "data=text")
     for job in jobs:
         with tempfile.TemporaryDirectory() as temporary:
-            folder, what = Path(temporary), f"{job}, on {'the bundled' if data else 'the built-in'} text"
-            arguments = [*job.split(), *["data=text"] * bool(data), *data, f"hydra.run.dir={folder}"]
+            folder = Path(temporary)
+            what = f"{job}, on {'the bundled' if data else 'the built-in'} text"
+            arguments = [*job.split(), *data, f"hydra.run.dir={folder}"]
             done = subprocess.run([sys.executable, "-m", "optforge", *arguments], stderr=subprocess.PIPE, text=True)
             print(done.stderr)
             file = folder / "results.json"
@@ -44,17 +50,19 @@ def train_on_text(write: Write, texts: Path | None, jobs: Iterable[str] = TEXT_J
                 print(*(log.read_text() for log in sorted(folder.glob("rank*.log"))), sep="\n")
                 write(what, (results.get("reason") or last_line(done.stderr))[:200], "", "FAILED")
                 continue
-            losses, runs = results["metrics"]["losses"], len(list(folder.glob("wandb/offline-run-*")))
-            first, last = losses[0], statistics.mean(losses[-3:])
-            found = (
-                f"loss {first:.2f} to {last:.2f}, {runs} W&B run, {results['metrics']['tokens_per_s']:,.0f} tokens/s"
-            )
-            good = last < first - 1 and runs == 1 and ("cuda_graphs" not in job or results["applied"]["replays"] > 0)
+            losses = results["metrics"]["losses"]
+            runs = len(list(folder.glob("wandb/offline-run-*")))
+            first = losses[0]
+            last = statistics.mean(losses[-3:])
+            speed = results["metrics"]["tokens_per_s"]
+            found = f"loss {first:.2f} to {last:.2f}, {runs} W&B run, {speed:,.0f} tokens/s"
+            replayed_if_asked = "cuda_graphs" not in job or results["applied"]["replays"] > 0
+            good = last < first - 1 and runs == 1 and replayed_if_asked
             write(what, found, "falls by 1, 1 run", "met" if good else "MISSED")
 
 
 class _Rows:
-    """A pytest plugin."""
+    """A pytest plugin that writes a row for each test."""
 
     def __init__(self, write: Write) -> None:
         self.write = write
@@ -69,16 +77,15 @@ class _Rows:
 
     def _add(self, report: Any, measured: str) -> None:
         if report.failed:
-            print(
-                f"\n{report.nodeid}\n{report.longreprtext}"
-            )  # pytest's own comes at the end, which may not be reached
+            # pytest prints failures only at its end, which may never be reached.
+            print(f"\n{report.nodeid}\n{report.longreprtext}")
             crash = getattr(report.longrepr, "reprcrash", None)
             measured = (crash.message if crash else last_line(report.longreprtext))[:160]
         self.write(report.nodeid.removeprefix("tests/"), measured, "", "FAILED" if report.failed else report.outcome)
 
 
 def run_tests(write: Write, files: Sequence[Path], *options: str) -> None:
-    """Side by side, since nothing is timed. A test that crashes or hangs its worker fails, and the others go on."""
+    """Runs the CUDA tests in `files` side by side. One that crashes or hangs fails, and the others go on."""
     import pytest
 
     os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
@@ -87,18 +94,19 @@ def run_tests(write: Write, files: Sequence[Path], *options: str) -> None:
         hangs = f"-ofaulthandler_timeout={_TEST_SECONDS}", "-ofaulthandler_exit_on_timeout=true"
         options = "-p", "xdist.plugin", f"-n{workers}", "--maxschedchunk=1", *hangs, *options
     usual = "-m", "cuda", "-p", "no:cacheprovider", "--tb=short", "--continue-on-collection-errors"
-    if (code := pytest.main([*usual, *options, *map(str, files)], [_Rows(write)])) > pytest.ExitCode.TESTS_FAILED:
+    code = pytest.main([*usual, *options, *map(str, files)], [_Rows(write)])
+    if code > pytest.ExitCode.TESTS_FAILED:
         raise SystemExit(f"pytest ended with {pytest.ExitCode(code).name}")
 
 
 def cuda_test_files() -> list[Path]:
-    """The others may import packages that a bundle lacks."""
+    """Returns the files that have CUDA tests. The other files may import packages that a bundle lacks."""
     marked = re.compile(r"mark\.cuda|test_graphs import .*\bdevice\b")
     return [file for file in sorted(ROOT.glob("tests/**/test_*.py")) if marked.search(file.read_text())]
 
 
 def check_ready() -> None:
-    """All that needs no GPU: what the parts import, and the collection of their tests."""
+    """Checks all that needs no GPU: that the parts' imports work, and that their tests can be collected."""
     for module in (
         "optforge.cli",
         "optforge.tasks.train",
@@ -110,7 +118,7 @@ def check_ready() -> None:
     for module in ("wandb", "deepspeed", "accelerate", "peft", "torchao", "transformers.models.gpt2.modeling_gpt2"):
         import_module(module)
     rows: list[tuple[str, ...]] = []
-    run_tests(lambda *row: rows.append(row), cuda_test_files())  # each is skipped
+    run_tests(lambda *row: rows.append(row), cuda_test_files())  # Without a GPU each test is skipped.
     for name, cause, _, outcome in rows:
         if outcome == "FAILED":
             raise SystemExit(f"{name}: {cause}")

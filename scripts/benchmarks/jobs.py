@@ -13,6 +13,7 @@ from unittest import mock
 
 
 def run_job(*overrides: str) -> dict[str, Any]:
+    """Runs one job in a new process and a temporary folder, and returns the content of its results.json."""
     with tempfile.TemporaryDirectory() as folder:
         arguments = [sys.executable, "-m", "optforge", "logger=none", f"hydra.run.dir={folder}", *overrides]
         done = subprocess.run(arguments, capture_output=True, text=True)
@@ -24,7 +25,7 @@ def run_job(*overrides: str) -> dict[str, Any]:
 
 @contextmanager
 def cold_caches() -> Iterator[None]:
-    """Nothing gains from what was compiled or timed before."""
+    """Gives the block empty caches, so that nothing gains from what was compiled or timed before."""
     with (
         tempfile.TemporaryDirectory() as folder,
         mock.patch.dict(os.environ, TORCHINDUCTOR_CACHE_DIR=f"{folder}/inductor", OPTFORGE_CACHE=f"{folder}/own"),

@@ -1,4 +1,8 @@
-"""Tensor and context parallelism written with torch's own API, for a small decoder that is built to suit it."""
+"""Tensor and context parallelism written with torch's own API, for a small decoder that is built to suit it.
+
+It is the baseline against which layouts.py counts optforge's collectives. Context parallelism is Ulysses attention: an
+all-to-all gives each rank all positions of some heads, and a second one gives it back all heads of its own positions.
+"""
 
 from contextlib import nullcontext
 from typing import Any
@@ -15,13 +19,15 @@ from torch.nn import functional as F
 
 from .by_hand import Step
 
-VOCABULARY, WIDTH, _HEAD = 512, 64, 8
+VOCABULARY = 512
+WIDTH = 64
+_HEAD = 8
 PLAN = {"[qkv]": "colwise", "up": "colwise", "out": "rowwise", "down": "rowwise", "embed": "rowwise"}
 PLAN["head"] = "colwise_gather_output"
 
 
 class Attention(nn.Module):
-    group: Any = None  # of the context ranks
+    group: Any = None  # This is the process group of the context-parallel ranks.
 
     def __init__(self) -> None:
         super().__init__()
@@ -29,20 +35,24 @@ class Attention(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         heads = (layer(x).unflatten(-1, (-1, _HEAD)).transpose(1, 2) for layer in (self.q, self.k, self.v))
-        mixed = F.scaled_dot_product_attention(*(self.trade(each, 1, 2) for each in heads), is_causal=True)
-        return self.out(self.trade(mixed, 2, 1).transpose(1, 2).flatten(2))
+        mixed = F.scaled_dot_product_attention(
+            *(self.all_to_all(each, scatter_dim=1, gather_dim=2) for each in heads), is_causal=True
+        )
+        mixed = self.all_to_all(mixed, scatter_dim=2, gather_dim=1)
+        return self.out(mixed.transpose(1, 2).flatten(2))
 
-    def trade(self, x: Tensor, cut: int, join: int) -> Tensor:
+    def all_to_all(self, x: Tensor, scatter_dim: int, gather_dim: int) -> Tensor:
         if self.group is None:
             return x
-        parts = torch.stack(x.chunk(self.group.size(), cut)).contiguous()
-        return torch.cat(all_to_all_single_autograd(parts, None, None, self.group).unbind(), join)
+        parts = torch.stack(x.chunk(self.group.size(), scatter_dim)).contiguous()
+        return torch.cat(all_to_all_single_autograd(parts, None, None, self.group).unbind(), gather_dim)
 
 
 class Mlp(nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        self.up, self.down = nn.Linear(WIDTH, 4 * WIDTH, bias=False), nn.Linear(4 * WIDTH, WIDTH, bias=False)
+        self.up = nn.Linear(WIDTH, 4 * WIDTH, bias=False)
+        self.down = nn.Linear(4 * WIDTH, WIDTH, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.down(F.gelu(self.up(x)))
@@ -51,7 +61,10 @@ class Mlp(nn.Module):
 class Block(nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        self.first, self.attention, self.second, self.mlp = nn.RMSNorm(WIDTH), Attention(), nn.RMSNorm(WIDTH), Mlp()
+        self.first = nn.RMSNorm(WIDTH)
+        self.attention = Attention()
+        self.second = nn.RMSNorm(WIDTH)
+        self.mlp = Mlp()
 
     def forward(self, x: Tensor) -> Tensor:
         x = x + self.attention(self.first(x))
@@ -61,8 +74,10 @@ class Block(nn.Module):
 class Decoder(nn.Module):
     def __init__(self, blocks: int = 4) -> None:
         super().__init__()
-        self.embed, self.blocks = nn.Embedding(VOCABULARY, WIDTH), nn.ModuleList(Block() for _ in range(blocks))
-        self.norm, self.head = nn.RMSNorm(WIDTH), nn.Linear(WIDTH, VOCABULARY, bias=False)
+        self.embed = nn.Embedding(VOCABULARY, WIDTH)
+        self.blocks = nn.ModuleList(Block() for _ in range(blocks))
+        self.norm = nn.RMSNorm(WIDTH)
+        self.head = nn.Linear(WIDTH, VOCABULARY, bias=False)
 
     def forward(self, tokens: Tensor) -> Tensor:
         x = self.embed(tokens)
@@ -72,7 +87,10 @@ class Decoder(nn.Module):
 
 
 def layout_by_hand(model: Decoder, tensor: int, context: int) -> Step:
-    """Clipped AdamW, with sequence and loss parallelism as torchtitan has them. FSDP2 shards over the other ranks."""
+    """Returns a step of AdamW with clipping, with sequence and loss parallelism as torchtitan has them.
+
+    FSDP2 shards the weights over all ranks that are not tensor-parallel.
+    """
     shards = dist.get_world_size() // tensor
     mesh = init_device_mesh("cpu", (shards, tensor), mesh_dim_names=("shard", "tensor"))
     group = init_device_mesh("cpu", (shards // context, context, tensor)).get_group(1)
@@ -87,10 +105,12 @@ def layout_by_hand(model: Decoder, tensor: int, context: int) -> Step:
         plan["embed"] = tp.RowwiseParallel(input_layouts=Replicate(), output_layouts=Shard(1))
         plan["head"] = tp.ColwiseParallel(input_layouts=Shard(1), use_local_output=False)
         tp.parallelize_module(model, mesh["tensor"], plan)
-    for block in model.blocks if context > 1 else ():
-        block.attention.group = group
-    for module in (*model.blocks, model) if shards > 1 else ():
-        fully_shard(module, mesh=mesh["shard"])
+    if context > 1:
+        for block in model.blocks:
+            block.attention.group = group
+    if shards > 1:
+        for module in (*model.blocks, model):
+            fully_shard(module, mesh=mesh["shard"])
     optimizer = torch.optim.AdamW(model.parameters())
 
     def step(inputs: Tensor, target: Tensor) -> None:

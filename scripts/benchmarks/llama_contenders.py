@@ -1,4 +1,7 @@
-"""A step of Llama 3 8B with optforge, with transformers and PEFT, or with those and Liger. It is counted, or timed."""
+"""A step of Llama 3 8B with optforge, with transformers and PEFT, or with those and Liger's kernels.
+
+The weights are random. step_counter.py counts the step on the simulated GPU, and `time_lora` times it on a real one.
+"""
 
 import contextlib
 import statistics
@@ -29,10 +32,11 @@ LLAMA_3_8B = {
 WARM_UP_STEPS = 2
 _RATE = 1e-5
 
-Step = Callable[[dict[str, Tensor]], Tensor]  # gives the loss
+Step = Callable[[dict[str, Tensor]], Tensor]  # It returns the loss.
 
 
 def build_llama(contender: str, device: str) -> nn.Module:
+    """Returns the model in bf16. For Liger it first patches transformers, for the whole process."""
     import transformers
 
     if contender == LIGER:
@@ -46,18 +50,20 @@ def build_llama(contender: str, device: str) -> nn.Module:
 
 
 def make_optimizer(model: nn.Module, name: str = "adamw") -> torch.optim.Optimizer:
+    """Returns fused AdamW, or 8-bit AdamW, for the weights that train."""
     trained = [weight for weight in model.parameters() if weight.requires_grad]
     return optforge.AdamW8bit(trained, _RATE) if name == "adamw_8bit" else torch.optim.AdamW(trained, _RATE, fused=True)
 
 
 def one_row(length: int) -> dict[str, Tensor]:
+    """Returns a batch of one sequence of random tokens."""
     tokens = torch.randint(LLAMA_3_8B["vocab_size"], (1, length), generator=torch.Generator().manual_seed(0))
     return {"input_ids": tokens, "labels": tokens}
 
 
 @contextlib.contextmanager
 def training(contender: str, model: nn.Module, optimizer: Any, overrides: Sequence[str]) -> Iterator[Step]:
-    """The peers run what the transformers Trainer runs for bf16, with no clipping."""
+    """Yields the contender's step. The peers run what the transformers Trainer runs for bf16, with no clipping."""
 
     def plain_step(batch: dict[str, Tensor]) -> Tensor:
         on_gpu = {key: value.pin_memory().cuda(non_blocking=True) for key, value in batch.items()}
@@ -75,11 +81,13 @@ def training(contender: str, model: nn.Module, optimizer: Any, overrides: Sequen
     recipe = optforge.load_recipe("precision=bf16", *overrides)
     with optforge.apply_recipe(model, optimizer, recipe, device="cuda") as run:
         yield lambda batch: run.step(batch).loss
-        if not_fused := run.applied.get("not_fused"):
+        not_fused = run.applied.get("not_fused")
+        if not_fused:
             raise SystemExit(f"This is not the fused step: {not_fused}")
 
 
 def time_lora(work: Any, contender: str, overrides: list[str]) -> dict[str, Any]:
+    """Returns a race's figures for LoRA of rank 16, on a GPU."""
     model = add_lora(build_llama(contender, "cuda"), 16, "causal")
     batch = one_row(work.length)
     with training(contender, model, make_optimizer(model), overrides) as step:

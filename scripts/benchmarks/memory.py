@@ -1,4 +1,9 @@
-"""Peak process memory as a corpus grows, and while a model is loaded block by block."""
+"""scripts/measure_memory: the peak resident memory of a process, where it should not grow with the input.
+
+`corpus` tokenizes text files of 50 and 500 MB, and `streaming` trains on streams of 50 MB and 5 GB. `loading` sets a
+large model up on four ranks, once built in full on each rank and once built on the meta device and loaded block by
+block.
+"""
 
 import argparse
 import itertools
@@ -27,6 +32,7 @@ _RANKS = 4
 
 
 def corpus(folder: Path) -> None:
+    """Prints the peak and the time of a short job on a growing text file."""
     text = "\n".join(topics.values()).encode()
     rows = [("corpus (half of it one line)", "tokenizer", "process peak", "time")]
     for megabytes in (50, 500):
@@ -39,38 +45,32 @@ def corpus(folder: Path) -> None:
             started = time.perf_counter()
             data = ("data=text", f"data.path={file}", f"model.tokenizer={tokenizer}")
             peak = run_job(*data, "steps=3", "batch_size=2", "eval_batches=1")["metrics"]["peak_rss_bytes"]
-            rows.append(
-                (
-                    f"{megabytes} MB",
-                    tokenizer.replace("null", "bytes"),
-                    _mib(peak),
-                    f"{time.perf_counter() - started:.0f} s",
-                )
-            )
+            seconds = time.perf_counter() - started
+            rows.append((f"{megabytes} MB", tokenizer.replace("null", "bytes"), _mib(peak), f"{seconds:.0f} s"))
     print(markdown(rows), flush=True)
 
 
 def streaming(folder: Path) -> None:
-    """One file grows, of records that are prompts with answers."""
+    """Prints the start-up time and the peak of a job that streams a growing file of prompts with answers."""
     paragraphs = [part for text in topics.values() for part in text.split("\n\n")]
     lines = "".join(
         json.dumps({"prompt": a[:80], "completion": b}) + "\n"
         for a, b in itertools.pairwise(paragraphs)
         if a.strip() and b.strip()
     )
-    rows, file = (
-        [("JSON Lines", "from the command to its first step", "process peak", "loader's share of a step")],
-        folder / "a.jsonl",
-    )
+    rows = [("JSON Lines", "from the command to its first step", "process peak", "loader's share of a step")]
+    file = folder / "a.jsonl"
     for megabytes in (50, 5000):
         with file.open("w") as out:
             out.writelines(itertools.repeat(lines, megabytes * 10**6 // len(lines)))
         data = "data=text", f"data.path={file}", "data.streaming=true", "model.tokenizer=openai-community/gpt2"
         command = [sys.executable, "-m", "optforge", *data, "logger=none", f"hydra.run.dir={folder / str(megabytes)}"]
-        started, first = time.perf_counter(), None
+        started = time.perf_counter()
+        first = None
         with subprocess.Popen([*command, "steps=200", "save.final=false"], stdout=subprocess.PIPE, text=True) as job:
             for line in job.stdout:
-                first = first or (line.startswith("step") and time.perf_counter() - started)
+                if first is None and line.startswith("step"):
+                    first = time.perf_counter() - started
         metrics = json.loads((folder / str(megabytes) / "results.json").read_text())["metrics"]
         figures = f"{first:.1f} s", _mib(metrics["peak_rss_bytes"]), f"{metrics['data_wait_share']:.3%}"
         rows.append((f"{megabytes:,} MB", *figures))
@@ -78,9 +78,10 @@ def streaming(folder: Path) -> None:
 
 
 def _set_up(sharding: str, weights: str | None) -> int:
-    """The growth of this rank's peak memory from before the model is built until it is ready to train."""
+    """Returns the growth of this rank's peak memory from before the model is built until it is ready to train."""
     recipe = optforge.load_recipe(f"sharding={sharding}")
-    optforge.apply_recipe(Gpt(GptConfig()), torch.optim.AdamW, recipe, device="cpu").close()  # loads the libraries
+    # A small run first loads the libraries, so that they do not count.
+    optforge.apply_recipe(Gpt(GptConfig()), torch.optim.AdamW, recipe, device="cpu").close()
     before = psutil.Process().memory_info().rss
     with torch.device("meta" if weights else "cpu"):
         model = Gpt(_LARGE)
@@ -89,6 +90,7 @@ def _set_up(sharding: str, weights: str | None) -> int:
 
 
 def loading(folder: Path) -> None:
+    """Prints the peak of the fullest rank while a model is set up, also as a multiple of the model's size."""
     state = {name: weight.detach() for name, weight in Gpt(_LARGE).named_parameters()}
     size = sum(weight.nbytes for weight in state.values())
     save_file(state, folder / "model.safetensors")

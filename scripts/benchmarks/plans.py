@@ -1,4 +1,9 @@
-"""Compares the pick of task=plan with an exhaustive measured sweep, with and without a memory limit."""
+"""scripts/check_plans: compares the pick of task=plan with an exhaustive measured sweep.
+
+For each small model, every recipe of a grid is run. The plan is made twice: with no memory limit, and with one of 60%
+of what plain fp32 needs. The sweep's best recipes and the plan's picks are then timed again in turn, to say how far
+each pick is behind. `speed` times the plan command itself on large models.
+"""
 
 import argparse
 import functools
@@ -10,7 +15,7 @@ from omegaconf import OmegaConf
 
 import optforge
 from benchmarks.jobs import cold_caches, run_job
-from benchmarks.race import Target, markdown
+from benchmarks.race import Target, markdown, target_table
 from optforge.estimate.estimator import Estimator
 from optforge.jobs.job_workload import workload_of
 from optforge.plan.measure import Measurement, measure, time_in_turn
@@ -20,7 +25,7 @@ from optforge.recipe.recipe import overrides_of
 from optforge.runtime.devices import pick_device
 
 Overrides = tuple[str, ...]
-STEPS = 100_000  # so that the speed of a step is all that counts
+STEPS = 100_000  # With this many, only the speed of a step counts, and not the time to compile.
 _LLAMA = {"hidden_size": 256, "intermediate_size": 768, "num_hidden_layers": 4, "num_attention_heads": 4}
 _LLAMA |= {"num_key_value_heads": 2, "vocab_size": 4096}
 MODELS = {
@@ -29,7 +34,8 @@ MODELS = {
     "llama": ["model=llama32_1b", "batch_size=16", *(f"+model.config.{key}={value}" for key, value in _LLAMA.items())],
 }
 _FINALISTS = 6
-_TIMED = {  # and the seconds that each may take
+# These plans are timed, and each may take this many seconds.
+_TIMED = {
     "model=llama31_8b batch_size=64 seq_len=4096 hardware=h100 ranks=8": 10,
     "model=llama31_70b batch_size=256 seq_len=8192 hardware=h100 ranks=64": 20,
     "model=llama32_1b batch_size=64 seq_len=2048 plan.hardware=all": 30,
@@ -37,18 +43,23 @@ _TIMED = {  # and the seconds that each may take
 
 
 def _recipes(batch_size: int, on_gpu: bool) -> list[Overrides]:
-    options = {"precision": ("fp32", "bf16"), "compile_mode": ("none", "default")}
-    options |= {"cuda_graphs": ("none", "step")} if on_gpu else {}
-    options |= {"checkpointing": ("none", "selective", "full")[:: 1 + on_gpu]}
-    options |= {"micro_batch": ("null", batch_size // 4) if on_gpu else ("null", batch_size // 2, batch_size // 4)}
+    options: dict[str, tuple[Any, ...]] = {"precision": ("fp32", "bf16"), "compile_mode": ("none", "default")}
+    if on_gpu:
+        options["cuda_graphs"] = ("none", "step")
+        options["checkpointing"] = ("none", "full")
+        options["micro_batch"] = ("null", batch_size // 4)
+    else:
+        options["checkpointing"] = ("none", "selective", "full")
+        options["micro_batch"] = ("null", batch_size // 2, batch_size // 4)
     lists = itertools.product(*([f"{key}={value}" for value in values] for key, values in options.items()))
     return [tuple(overrides_of(optforge.load_recipe(*each))) for each in lists]
 
 
 def _plan(arguments: list[str], limit: float | None) -> tuple[dict[str, Any], float]:
-    """And the seconds that it took."""
+    """Runs task=plan under a limit in bytes, and returns the plan and the seconds that it took."""
     with cold_caches():
-        started, limit_gb = time.monotonic(), limit / 2**30 if limit else "null"
+        started = time.monotonic()
+        limit_gb = limit / 2**30 if limit else "null"
         results = run_job("task=plan", "plan.measure=3", f"plan.memory_limit_gb={limit_gb}", *arguments)
         if results["status"] != "ok":
             raise SystemExit(f"{' '.join(arguments)}: {results['reason']}")
@@ -56,13 +67,15 @@ def _plan(arguments: list[str], limit: float | None) -> tuple[dict[str, Any], fl
 
 
 def _picks(plan: dict[str, Any]) -> list[Overrides]:
-    """With measurement, and without."""
+    """Returns the plan's pick, and what it would have picked without measuring."""
     predicted = min(plan["candidates"], key=lambda each: each["step_time_ms"] + 1e3 * each["compile_s"] / STEPS)
     return [tuple(each["overrides"]) for each in (plan["candidates"][0], predicted)]
 
 
 def check_model(name: str) -> list[Target]:
-    arguments, device = [*MODELS[name], f"steps={STEPS}"], pick_device(None)
+    """Sweeps and plans one of `MODELS`, prints the recipes that won, and returns the targets."""
+    arguments = [*MODELS[name], f"steps={STEPS}"]
+    device = pick_device(None)
     config: Any = OmegaConf.to_container(compose_config("config", arguments), resolve=True)
     workload = workload_of(parse_job(config))[0]
 
@@ -76,48 +89,58 @@ def check_model(name: str) -> list[Target]:
     with cold_caches():
         started = time.monotonic()
         swept = sorted(_recipes(workload.batch_size, device.type == "cuda"), key=lambda each: run(each).step_time_ms)
-        sweep_s, estimator = time.monotonic() - started, Estimator(workload, "local", "roofline")
+        sweep_s = time.monotonic() - started
+        estimator = Estimator(workload, "local", "roofline")
         context = estimator.estimate(optforge.Recipe(), 1).context_bytes
         limit = context + 0.6 * run(("precision=fp32",)).peak_reserved_bytes
         within = {None: swept, limit: [each for each in swept if context + run(each).peak_reserved_bytes <= limit]}
-        plans = {key: _plan(arguments, key) for key in within}
-        finalists = list(dict.fromkeys(o for key in within for o in within[key][:_FINALISTS] + _picks(plans[key][0])))
-        times = dict(
-            zip(
-                finalists,
-                time_in_turn(workload, [optforge.load_recipe(*each) for each in finalists], device),
-                strict=True,
-            )
-        )
+        plans = {}
+        plan_seconds = {}
+        contenders = []
+        for key, allowed in within.items():
+            plans[key], plan_seconds[key] = _plan(arguments, key)
+            contenders += allowed[:_FINALISTS] + _picks(plans[key])
+        finalists = list(dict.fromkeys(contenders))
+        recipes = [optforge.load_recipe(*overrides) for overrides in finalists]
+        times = dict(zip(finalists, time_in_turn(workload, recipes, device), strict=True))
 
-        estimator.limit_gb, listed = limit / 2**30, plans[limit][0]
+        # Whatever the estimator or the plan says will fit has to stay under the limit when it runs.
+        estimator.limit_gb = limit / 2**30
         said = {each for each in swept if estimator.estimate(optforge.load_recipe(*each), 1).verdict == "fits"}
-        said |= {tuple(e["overrides"]) for e in listed["candidates"] + listed["others"] if e["verdict"] == "fits"}
+        for candidate in plans[limit]["candidates"] + plans[limit]["others"]:
+            if candidate["verdict"] == "fits":
+                said.add(tuple(candidate["overrides"]))
         highest = context + max(run(each).peak_reserved_bytes for each in said)
 
-    targets, rows = [], [(name, "recipe")]
-    for key, (plan, plan_s) in plans.items():
-        label = f"{name}, {'no limit' if key is None else f'{key / 2**20:.0f} MiB'}"
+    targets = []
+    rows = [(name, "recipe")]
+    for key, plan in plans.items():
+        plan_s = plan_seconds[key]
+        label = f"{name}, no limit" if key is None else f"{name}, {key / 2**20:.0f} MiB"
         best = min((each for each in within[key] if each in times), key=times.__getitem__)
         rows.append((f"{label}: the sweep's best", " ".join(best)))
         for what, pick, bound in zip(("plan.measure=3", "unmeasured"), _picks(plan), (3, 15), strict=True):
             behind = 100 * (1 - times[best] / times[pick])
-            targets.append(Target(f"{label}: {what} behind the best, %", behind, bound, True))
+            targets.append(Target(f"{label}: {what} behind the best, %", behind, bound, at_most=True))
             rows.append((f"{label}: {what}", " ".join(pick)))
         took = f"{plan_s:.0f} s over {sweep_s:.0f} s for {len(swept)} recipes"
-        targets.append(Target(f"{label}: {took}", plan_s / sweep_s, 0.25, True))
+        targets.append(Target(f"{label}: {took}", plan_s / sweep_s, 0.25, at_most=True))
     print(markdown(rows), flush=True)
-    return [*targets, Target(f"{label}: highest peak of {len(said)} said to fit, over it", highest / limit, 1, True)]
+    return [
+        *targets,
+        Target(f"{label}: highest peak of {len(said)} said to fit, over it", highest / limit, 1, at_most=True),
+    ]
 
 
 def time_plans() -> list[Target]:
-    """The whole command, from a new process."""
+    """Times the plan command from the start of a new process to its end."""
     targets = []
     for arguments, most in _TIMED.items():
         started = time.monotonic()
-        if (results := run_job("task=plan", "steps=10000", *arguments.split()))["status"] != "ok":
+        results = run_job("task=plan", "steps=10000", *arguments.split())
+        if results["status"] != "ok":
             raise SystemExit(f"{arguments}: {results['reason']}")
-        targets.append(Target(f"{arguments}: seconds", time.monotonic() - started, most, True))
+        targets.append(Target(f"{arguments}: seconds", time.monotonic() - started, most, at_most=True))
     return targets
 
 
@@ -127,11 +150,11 @@ def main() -> None:
     names = parser.parse_args().models
     if not set(names) <= {*MODELS, "speed"}:
         parser.error(f"choose from {', '.join(MODELS)}, speed")
-    rows = []
+    targets = []
     for name in names:
-        rows += [target.row() for target in (time_plans() if name == "speed" else check_model(name))]
-    print(markdown([("target", "measured", "must be", "result"), *rows]))
-    raise SystemExit(any(row[-1] != "met" for row in rows))
+        targets += time_plans() if name == "speed" else check_model(name)
+    print(target_table(targets))
+    raise SystemExit(not all(target.is_met for target in targets))
 
 
 if __name__ == "__main__":

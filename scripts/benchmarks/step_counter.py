@@ -32,7 +32,7 @@ _LOOK_UP = ("gather", "index", "index_select")
 
 
 def bytes_of(tensors: Any) -> int:
-    """A broadcast dimension counts once."""
+    """Returns the bytes of the CUDA tensors in `tensors`. A broadcast dimension counts once."""
     total = 0
     for tensor in tensors_in(tensors):
         if tensor.is_cuda:
@@ -42,6 +42,7 @@ def bytes_of(tensors: Any) -> int:
 
 
 def bytes_moved(call: Call) -> int:
+    """Returns the bytes that one call of an operator or a Triton kernel reads and writes."""
     if call.op is None:
         return 0
     arguments = call.arguments
@@ -63,7 +64,7 @@ def bytes_moved(call: Call) -> int:
 
 
 class Counts:
-    """Give it every call of one step."""
+    """The launches, waits and bytes of a step, by operator. The simulated GPU calls it with each call."""
 
     def __init__(self) -> None:
         self.by_operator: dict[str, Counter[str]] = defaultdict(Counter)
@@ -80,6 +81,7 @@ class Counts:
         )
 
     def watch(self, optimizer: torch.optim.Optimizer) -> None:
+        """Makes the bytes of the optimizer's step count under "optimizer_bytes" too."""
         step = optimizer.step
 
         def counted_step() -> None:
@@ -96,6 +98,7 @@ class Counts:
 def count_case(
     contender: str, overrides: tuple[str, ...], optimizer_name: str, lora: bool, verbose: bool
 ) -> dict[str, float]:
+    """Returns the counts of one step after the warm-up. With `verbose` it prints those of each operator."""
     counts = Counts()
     batch = one_row(_TOKENS)
     with values_only_for_kernel_checks():

@@ -1,7 +1,7 @@
-"""Counts one steady step of Llama 3 8B on the simulated H100, for optforge and for its peers.
+"""scripts/count_step: counts one steady step of Llama 3 8B on the simulated H100, for optforge and for its peers.
 
 The step has 2,048 tokens in bf16, and LoRA has rank 16 on every linear layer. Counts do not vary, so each case runs
-once, in a process of its own. They are no timings, and no result from a GPU.
+once, in a process of its own. They are not timings, and do not come from a real GPU.
 """
 
 import argparse
@@ -44,6 +44,7 @@ CASES = {
 
 
 def count_in_own_process(name: str, verbose: bool) -> dict[str, Any]:
+    """Returns the counts of one of `CASES`. The simulated GPU has to be installed before torch is used."""
     command = [sys.executable, "-c", _ON_SIMULATED_H100, json.dumps(CASES[name]._asdict() | {"verbose": verbose})]
     *details, figures = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout.splitlines()
     print(f"Counted {name}.", *details, sep="\n", file=sys.stderr, flush=True)
@@ -51,11 +52,14 @@ def count_in_own_process(name: str, verbose: bool) -> dict[str, Any]:
 
 
 def targets(found: dict[str, dict[str, Any]]) -> list[Target]:
+    """Returns the targets of those cases that were counted."""
     listed = []
 
     def at_most(name: str, figure: str, unit: float, limit: float) -> None:
         if name in found:
-            listed.append(Target(f"{name}: {figure.replace('_', ' ')}", found[name][figure] / unit, limit, True))
+            listed.append(
+                Target(f"{name}: {figure.replace('_', ' ')}", found[name][figure] / unit, limit, at_most=True)
+            )
 
     at_most("lora", "launches", 1, 2400)
     at_most("lora", "bytes_moved", 1e9, 135)
@@ -68,11 +72,12 @@ def targets(found: dict[str, dict[str, Any]]) -> list[Target]:
     if "lora" in found and "liger" in found:
         for figure in ("launches", "bytes_moved", "peak_allocated"):
             ratio = found["lora"][figure] / found["liger"][figure]
-            listed.append(Target(f"lora over liger: {figure.replace('_', ' ')}", ratio, 1, True))
+            listed.append(Target(f"lora over liger: {figure.replace('_', ' ')}", ratio, 1, at_most=True))
     return listed
 
 
 def table(found: dict[str, dict[str, Any]]) -> str:
+    """Returns the counts of each case as a Markdown table."""
     rows = [["case", "launches", "GB moved", "waits", "peak GiB", "reserved GiB", "optimizer's bytes a weight"]]
     for name, figures in found.items():
         rows.append(
@@ -94,11 +99,13 @@ def main() -> None:
     parser.add_argument("cases", nargs="*", metavar="case", help=f"some of {', '.join(CASES)}; all by default")
     parser.add_argument("--verbose", action="store_true", help="also list the operators that move the most")
     arguments = parser.parse_args()
-    if unknown := set(arguments.cases) - set(CASES):
+    unknown = set(arguments.cases) - set(CASES)
+    if unknown:
         parser.error(f"There is no case {unknown.pop()}. Choose from: {', '.join(CASES)}.")
     found = {name: count_in_own_process(name, arguments.verbose) for name in arguments.cases or CASES}
     print(table(found))
-    if listed := targets(found):
+    listed = targets(found)
+    if listed:
         print(markdown([("target", "counted", "bound", ""), *(target.row() for target in listed)]))
 
 

@@ -1,9 +1,14 @@
-"""task=verify on pretrained models, each under three back ends, with a precision and checkpointing among them."""
+"""scripts/verify_models: runs task=verify on six pretrained models, and prints the errors that it finds.
+
+Each model runs under DDP, FSDP2 and ZeRO-3, with a half precision and two kinds of checkpointing among them. The models
+come from the hub.
+"""
 
 import argparse
 import json
 import tempfile
 from pathlib import Path
+from typing import Any
 
 from benchmarks.jobs import run_job
 from benchmarks.race import markdown
@@ -21,19 +26,31 @@ MODELS = {
 
 
 def write_chats(text: Path, file: Path) -> None:
-    """Each chat asks how a paragraph of the text goes on, so the prompts and the answers are of uneven length."""
+    """Writes chats that each ask how a paragraph of the text goes on, with turns of uneven length."""
     paragraphs = [line.split() for line in text.read_text(encoding="utf-8").splitlines() if len(line.split()) > 60]
     with file.open("w") as out:
         for number, words in enumerate(paragraphs[:200]):
-            cut = 4 + number % 9
-            turns = {
-                "user": f"Go on: {' '.join(words[:cut])}",
-                "assistant": " ".join(words[cut : cut + 2 + number * 7 % 40]),
-            }
-            print(
-                json.dumps({"messages": [{"role": role, "content": content} for role, content in turns.items()]}),
-                file=out,
-            )
+            prompt_end = 4 + number % 9
+            answer_end = prompt_end + 2 + number * 7 % 40
+            messages = [
+                {"role": "user", "content": f"Go on: {' '.join(words[:prompt_end])}"},
+                {"role": "assistant", "content": " ".join(words[prompt_end:answer_end])},
+            ]
+            print(json.dumps({"messages": messages}), file=out)
+
+
+def _cells(results: dict[str, Any]) -> list[str]:
+    """Returns the three errors, what they are measured against, and the verdict."""
+    cells = []
+    for quantity in ("loss", "grad_norm", "update"):
+        error = results["metrics"].get(f"{quantity}_error")
+        cells.append("" if error is None else f"{error:.0e}")
+    cells.append(results.get("verify", {}).get("reference", ""))
+    if results.get("reason"):
+        cells.append(results["reason"])
+    else:
+        cells.append("pass (coupled)" if results["verify"]["coupled"] else "pass")
+    return cells
 
 
 def main() -> None:
@@ -49,15 +66,12 @@ def main() -> None:
         }
         write_chats(options.text, Path(folder, "chats.jsonl"))
         for name, model in MODELS.items():
-            for recipe in RECIPES if options.only in name else ():
+            if options.only not in name:
+                continue
+            for recipe in RECIPES:
                 overrides = [paths.get(word, word) for word in f"seq_len=32 batch_size=4 {model} {recipe}".split()]
                 results = run_job("task=verify", *overrides)
-                errors = [results["metrics"].get(f"{key}_error") for key in ("loss", "grad_norm", "update")]
-                verdict = results.get("reason") or "pass" + " (coupled)" * results["verify"]["coupled"]
-                against = results.get("verify", {}).get("reference", "")
-                rows.append(
-                    (name, recipe, *("" if error is None else f"{error:.0e}" for error in errors), against, verdict)
-                )
+                rows.append((name, recipe, *_cells(results)))
                 print(*rows[-1], sep="  ", flush=True)
     print("\n" + markdown(rows))
     raise SystemExit(not all(row[-1].startswith("pass") for row in rows[1:]))
