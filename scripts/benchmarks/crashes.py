@@ -110,11 +110,13 @@ def _wait_for_moment(process: Any, folder: Path, kill: Kill, earlier: list[psuti
     saved = folder / "checkpoints"
 
     def until(ready: Any) -> Any:
-        while not (found := ready()):
+        while True:
+            found = ready()
+            if found:
+                return found
             if process.poll() is not None:
                 raise RuntimeError(f"The job ended before {kill}:\n{(folder / 'output.txt').read_text()}")
             time.sleep(0.005)
-        return found
 
     def new_ranks() -> list[psutil.Process]:
         time.sleep(0.05)

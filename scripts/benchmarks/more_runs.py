@@ -1,4 +1,8 @@
-"""Rebuilds the published runs of the folder more_runs as simulated steps. Its README says what each suite ran."""
+"""Rebuilds the published runs of the folder more_runs as simulated steps, for more_scores.py.
+
+The runs come from five frameworks, and that folder's README says what each ran. For each framework, one function builds
+the workload and one turns a run's settings into a recipe. published_parts.py stands in for the frameworks' own layers.
+"""
 
 import functools
 import os
@@ -35,10 +39,11 @@ _TARGETS = {"output_proj": "o_proj", "mlp": "gate_proj up_proj down_proj"}
 
 
 def why_left_out(run: Run) -> str | None:
-    note, quant = (
-        run.get("note", ""),
-        run.get("matmul_quant") or (run.get("quant", "") if run["suite"] == "torchao" else ""),
-    )
+    """Returns why a run cannot be rebuilt or trusted, or None if it can."""
+    note = run.get("note", "")
+    quant = run.get("matmul_quant", "")
+    if not quant and run["suite"] == "torchao":
+        quant = run.get("quant", "")
     for doubt in ("not_rebuildable", "settings_unknown", "known_slow", "compile_unknown", "gpu_not_named"):
         if doubt in note:
             return doubt.replace("_", " ")
@@ -50,6 +55,7 @@ def why_left_out(run: Run) -> str | None:
 
 
 def step_of(run: Run) -> tuple[Estimator, SimulatedStep]:
+    """Returns the estimator for a run's GPU, and the run's simulated step."""
     build = {"fms": _fms, "titan": _titan, "torchao": _titan, "torchtune": _torchtune, "nanotron": _nanotron}
     with _as_published():
         return build[run["suite"]](run)
@@ -57,6 +63,7 @@ def step_of(run: Run) -> tuple[Estimator, SimulatedStep]:
 
 @contextmanager
 def _as_published() -> Iterator[None]:
+    """Makes optforge choose as those frameworks did: flash attention, their checkpointing, and no chunked loss."""
     with (
         mock.patch.dict(os.environ, TORCH_CUDNN_SDPA_DEPRIORITIZED="1"),
         mock.patch("optforge.techniques.checkpointing.recompute.KeptResults", parts.EveryOtherMatmul),
@@ -89,9 +96,11 @@ def _llama(run: Run, vocabulary_parts: int = 1) -> Any:
         return transformers.GPTBigCodeForCausalLM(transformers.GPTBigCodeConfig(**sizes, n_positions=2048))
     config = transformers.LlamaConfig(**sizes, num_key_value_heads=kv_heads, intermediate_size=ffn)
     model = transformers.LlamaForCausalLM(config)
-    for block in model.model.layers if (count := int(run.get("experts") or 0)) else ():
-        experts = [type(block.mlp)(config) for _ in range(count)]
-        block.mlp = parts.LoopOverExperts(experts, hidden, int(run["experts_per_token"]))
+    expert_count = int(run.get("experts") or 0)
+    if expert_count:
+        for block in model.model.layers:
+            experts = [type(block.mlp)(config) for _ in range(expert_count)]
+            block.mlp = parts.LoopOverExperts(experts, hidden, int(run["experts_per_token"]))
     return model
 
 
@@ -102,9 +111,10 @@ def _tuned(run: Run, adapters_in_fp32: bool) -> Any:
     targets = " ".join(_TARGETS.get(name, name) for name in run["lora_targets"].split()).split()
     settings = int(run["lora_rank"]), float(run.get("lora_dropout", 0)), adapters_in_fp32
     for module in list(model.requires_grad_(False).bfloat16().modules()):
-        for name in (name for name in targets if hasattr(module, name)):
-            setattr(module, name, parts.Lora(getattr(module, name), *settings))
-    if run.get("kbit_prep") == "trl" and run["n_gpus"] == "1":  # the blocks' inputs are fp32
+        for name in targets:
+            if hasattr(module, name):
+                setattr(module, name, parts.Lora(getattr(module, name), *settings))
+    if run.get("kbit_prep") == "trl" and run["n_gpus"] == "1":  # The blocks' inputs are fp32.
         model.get_input_embeddings().register_forward_hook(lambda _, __, output: output.float())
     return model
 
@@ -118,7 +128,7 @@ def _plain_loss(output: Any, target: Tensor) -> Tensor:
 
 
 def _shifted_loss(output: Any, target: Tensor, widens: bool) -> Tensor:
-    """As in transformers 4.48."""
+    """Returns the causal loss as transformers 4.48 computes it."""
     logits = output.logits.float() if widens else output.logits
     return F.cross_entropy(logits[:, :-1].contiguous().flatten(0, 1), target[:, 1:].flatten())
 
@@ -127,14 +137,17 @@ def _fused_loss(output: Any, _: Tensor) -> Tensor:
     return parts.FusedLoss.apply(output.logits)
 
 
-def _by(*keys: str) -> Any:
-    """Runs that agree in these share a workload, and so its traces."""
+def _cached_by(*keys: str) -> Any:
+    """Makes runs that agree in their sizes and in these `keys` share a workload, and so its traces."""
 
     def decorate(make: Any) -> Any:
         cached = functools.lru_cache(2)(lambda values: make(dict(values)))
-        return lambda run: cached(
-            tuple((key, run[key]) for key in (*_SIZES, "tied_embeddings", "seq_len", *keys) if key in run)
-        )
+
+        def workload_of(run: Run) -> Workload:
+            relevant = (*_SIZES, "tied_embeddings", "seq_len", *keys)
+            return cached(tuple((key, run[key]) for key in relevant if key in run))
+
+        return workload_of
 
     return decorate
 
@@ -142,7 +155,7 @@ def _by(*keys: str) -> Any:
 _TUNING = ("arch", "method", "lora_targets", "lora_rank", "lora_dropout")
 
 
-@_by(*_TUNING, "experts", "experts_per_token", "bf16_flag", "kbit_prep", "n_gpus")
+@_cached_by(*_TUNING, "experts", "experts_per_token", "bf16_flag", "kbit_prep", "n_gpus")
 def _fms_workload(run: Run) -> Workload:
     no_autocast = run["bf16_flag"] == "false"
     loss_fn = functools.partial(_shifted_loss, widens=not (no_autocast and run["arch"] == "gpt_bigcode"))
@@ -152,11 +165,14 @@ def _fms_workload(run: Run) -> Workload:
 
 def _fms(run: Run) -> tuple[Estimator, SimulatedStep]:
     overrides = f"checkpointing=full precision={'bf16_true' if run['method'] == 'full' else 'bf16'}"
-    overrides += " quantization=nf4" * (run["method"] == "qlora") + " sharding=full" * (run["n_gpus"] != "1")
+    if run["method"] == "qlora":
+        overrides += " quantization=nf4"
+    if run["n_gpus"] != "1":
+        overrides += " sharding=full"
     return _step(run, _fms_workload(run), overrides)
 
 
-@_by("arch", "loss", "tp", "cp")
+@_cached_by("arch", "loss", "tp", "cp")
 def _titan_workload(run: Run) -> Workload:
     """Their loss runs on each rank's part of the logits, for which a smaller vocabulary stands."""
     make_model = functools.partial(_llama, run, int(run["tp"]) * int(run["cp"]))
@@ -166,19 +182,21 @@ def _titan_workload(run: Run) -> Workload:
 
 
 def _titan(run: Run) -> tuple[Estimator, SimulatedStep]:
-    if run["suite"] == "torchao":  # its H100s are taken to be those of torchtitan's reports
+    if run["suite"] == "torchao":  # Its H100s are taken to be those of torchtitan's reports.
         run = run | {"loss": "compiled" if run["gpu"] == "B200" else "eager", "matmul_quant": run["quant"]}
     run = {"tp": "1", "cp": "1", "pp": "1"} | run
     overrides = f"{_PRECISIONS[run['matmul_quant']]} sharding=full checkpointing={_CHECKPOINTING[run['ac']]}"
     overrides += f" tensor_parallel={run['tp']} context_parallel={run['cp']}"
-    overrides += " compile_mode=default" * (run["compile"] == "true")
-    if (stages := int(run["pp"])) > 1:
+    if run["compile"] == "true":
+        overrides += " compile_mode=default"
+    stages = int(run["pp"])
+    if stages > 1:
         schedule = "interleaved" if "interleaved" in run["pp_schedule"].lower() else "1f1b"
         overrides += f" pipeline={schedule} pipeline.stages={stages} micro_batch={int(run['micro_batch']) // stages}"
     return _step(run, _titan_workload(run), overrides)
 
 
-@_by(*_TUNING, "loss", "compile", "optimizer")
+@_cached_by(*_TUNING, "loss", "compile", "optimizer")
 def _torchtune_workload(run: Run) -> Workload:
     optimizers = {"adamw_bnb_8bit": AdamW8bit, "adamw_fused": functools.partial(torch.optim.AdamW, fused=True)}
     loss_fn = _without_autocast(_fused_loss if run["loss"] == "chunked" else _plain_loss)
@@ -188,9 +206,17 @@ def _torchtune_workload(run: Run) -> Workload:
 
 def _torchtune(run: Run) -> tuple[Estimator, SimulatedStep]:
     checkpointing = "offload" if run["offload"] == "activations" else _CHECKPOINTING[run["ac"]]
-    sharding = "offload" if run["offload"] == "fsdp_cpu" else "none" if run["n_gpus"] == "1" else "full"
+    if run["offload"] == "fsdp_cpu":
+        sharding = "offload"
+    elif run["n_gpus"] == "1":
+        sharding = "none"
+    else:
+        sharding = "full"
     overrides = f"precision=bf16_true checkpointing={checkpointing} sharding={sharding} clip_norm=null"
-    overrides += " compile_mode=default" * (run["compile"] == "true") + " quantization=nf4" * bool(run["quant"])
+    if run["compile"] == "true":
+        overrides += " compile_mode=default"
+    if run["quant"]:
+        overrides += " quantization=nf4"
     return _step(run, _torchtune_workload(run), overrides)
 
 
@@ -213,7 +239,8 @@ class _NanotronRank(SimulatedRank):
         return 2 * super().accumulated_bytes(held)
 
     def update(self) -> None:
-        nbytes, layout = sum(weight.nbytes for weight in self.weights.values()), self.layout
+        nbytes = sum(weight.nbytes for weight in self.weights.values())
+        layout = self.layout
         self.clock.send(self.cost_model.collective_ms("all_reduce", 2 * nbytes, layout.data_ranks, layout.tensor))
         super().update()
         self.clock.wait(
@@ -221,7 +248,7 @@ class _NanotronRank(SimulatedRank):
         )
 
 
-@_by("tp")
+@_cached_by("tp")
 def _nanotron_workload(run: Run) -> Workload:
     sizes = *(int(run[key]) for key in _SIZES), run["tied_embeddings"] == "true", int(run["tp"])
     optimizer = functools.partial(torch.optim.AdamW, fused=True)
@@ -232,8 +259,10 @@ def _nanotron_workload(run: Run) -> Workload:
 def _nanotron(run: Run) -> tuple[Estimator, SimulatedStep]:
     dp, tp, pp = (int(run[key]) for key in ("dp", "tp", "pp"))
     overrides = f"precision=bf16_true sharding=ddp micro_batch={run['micro_batch']}"
-    overrides += f" pipeline=1f1b pipeline.stages={pp}" * (pp > 1)
+    if pp > 1:
+        overrides += f" pipeline=1f1b pipeline.stages={pp}"
     estimator, step = _step(run, _nanotron_workload(run), overrides, dp * pp)
-    step.simulation.layout, step.simulation.shard_widening = step.layout._replace(tensor=tp), 2
+    step.simulation.layout = step.layout._replace(tensor=tp)
+    step.simulation.shard_widening = 2
     step.rank_class = type("Rank", (_NanotronRank,), {"shards": dp if run["zero_stage"] == "1" else 1})
     return estimator, step

@@ -1,4 +1,9 @@
-"""Scores the estimator on the runs of the folder more_runs."""
+"""Scores the estimator on the published runs in the folder more_runs, for estimates.py.
+
+more_runs.py rebuilds each run. Its estimate is compared with the reported step time and peak memory, and, where a
+source also lists runs that ran out of memory, with whether it fitted. Runs that a GPU's `arithmetic_speed` was fitted
+to are marked.
+"""
 
 import gc
 import itertools
@@ -12,19 +17,26 @@ from typing import Any, NamedTuple
 
 import torch
 
-from benchmarks.published_runs import GPUS, Row, Run, error_row, read_runs, share_row
+from benchmarks.published_runs import GPUS, Row, Run, RunError, error_row, read_runs, share_row
 from optforge.errors import RecipeError
 from optforge.runtime.devices import usable_cores
 from optforge.runtime.quiet import no_logging
 
-FILES = {"fms": "fms_acceleration", "titan": "torchtitan"} | {
-    name: name for name in ("torchao", "torchtune", "nanotron")
+# The name of each suite's CSV file.
+FILES = {
+    "fms": "fms_acceleration",
+    "titan": "torchtitan",
+    "torchao": "torchao",
+    "torchtune": "torchtune",
+    "nanotron": "nanotron",
 }
 _GIB = 2**30
 _FEWEST_TO_RANK = 2
 
 
 class Scored(NamedTuple):
+    """A run with its estimate: the verdict, the step's time and its compute part, and the peaks in bytes."""
+
     run: Run
     verdict: str
     ms: float = 0
@@ -36,7 +48,8 @@ class Scored(NamedTuple):
     def fits(self) -> bool:
         return self.verdict != "does not fit"
 
-    def error(self, of: str) -> tuple[float, str] | None:
+    def error(self, of: str) -> RunError | None:
+        """Returns the error of "ms", "active" or "reserved", or None if the run does not report that figure."""
         run = self.run
         real = {
             "ms": float(run["step_time_ms"] or 0),
@@ -45,11 +58,13 @@ class Scored(NamedTuple):
         }[of]
         shape = f"{run['micro_batch']} x {run['seq_len']} on {run['n_gpus']} {run['gpu'].split('-')[0]}"
         name = f"{run.get('model') or run['hidden']}, {shape}"
-        return (getattr(self, of) / real - 1, name) if real and self.ms else None
+        if not (real and self.ms):
+            return None
+        return RunError(getattr(self, of) / real - 1, name)
 
 
 def _score(runs: list[Run]) -> list[Scored]:
-    from benchmarks.more_runs import step_of  # with the transformers of this process
+    from benchmarks.more_runs import step_of  # It has to import this worker's transformers.
 
     gc.set_threshold(1_000_000)
     found = []
@@ -60,17 +75,20 @@ def _score(runs: list[Run]) -> list[Scored]:
         except RecipeError:
             if run["suite"] != "nanotron":
                 raise
-            found.append(Scored(run, "does not fit"))  # more stages than layers
+            found.append(Scored(run, "does not fit"))  # It has more stages than layers.
             continue
         room = estimator.capacity_bytes(step.layout) - estimator.context_bytes(step.layout)
-        if run["suite"] == "nanotron":  # of thousands, most are clear without the allocator
-            least = step.least_bytes()
-            peak = (
-                least if least > room else estimator.excess_bytes(step, quick=True) + estimator.room_bytes(step.layout)
-            )
-            verdict = (
-                "does not fit" if peak > room else "fits" if peak < 0.8 * room else estimator.of_step(step).verdict
-            )
+        if run["suite"] == "nanotron":
+            # It has thousands of runs, and for most the verdict is clear without a replay of the allocator.
+            peak = step.least_bytes()
+            if peak <= room:
+                peak = estimator.excess_bytes(step, quick=True) + estimator.room_bytes(step.layout)
+            if peak > room:
+                verdict = "does not fit"
+            elif peak < 0.8 * room:
+                verdict = "fits"
+            else:
+                verdict = estimator.of_step(step).verdict
             is_timed = verdict == "fits" or run["status"] == "ok"
             found.append(Scored(run, verdict, estimator.time_of(step).total_ms if is_timed else 0))
             continue
@@ -81,15 +99,17 @@ def _score(runs: list[Run]) -> list[Scored]:
 
 
 def score(folder: Path, suite: str, first_titan_runs: list[Run]) -> list[Scored]:
+    """Estimates the runs of one suite, in several processes. Runs that can share a trace go to the same one."""
     from benchmarks.more_runs import why_left_out
 
     runs = [{"suite": suite, "status": "ok"} | run for run in read_runs(folder / f"{FILES[suite]}.csv")]
-    if suite == "titan":  # those of runs.csv differ from this file's first in a few columns
+    if suite == "titan":  # Its runs in runs.csv differ from this file's first one in only a few columns.
         for run in first_titan_runs:
             own = {key: run[key] for key in ("n_gpus", "global_batch", "compile", "step_time_ms")}
             own["peak_reserved_gib"] = str(int(run["peak_reserved_bytes"]) / _GIB)
             runs.append(runs[0] | own | {"matmul_quant": "", "source": "runs.csv"})
-    if left_out := Counter(filter(None, map(why_left_out, runs))):
+    left_out = Counter(filter(None, map(why_left_out, runs)))
+    if left_out:
         print(f"{suite}, left out: {', '.join(f'{count} ({why})' for why, count in left_out.items())}", flush=True)
 
     def alike(run: Run) -> list[str]:
@@ -103,7 +123,7 @@ def score(folder: Path, suite: str, first_titan_runs: list[Run]) -> list[Scored]
 
 
 def is_fitted_to(run: Run) -> bool:
-    """The runs that the GPUs' `arithmetic_speed` comes from."""
+    """Returns whether this is one of the runs that the GPUs' `arithmetic_speed` comes from."""
     if run["gpu"].startswith("A100"):
         return run["suite"] in ("fms", "torchtune") and run["method"] == "full" and run["n_gpus"] == "1"
     if run["gpu"] == "MI300X":
@@ -112,24 +132,31 @@ def is_fitted_to(run: Run) -> bool:
 
 
 def best_speeds(scored: list[Scored]) -> Iterator[str]:
+    """Yields, for each GPU, the `arithmetic_speed` that would fit its runs best, beside the one in use."""
     by_gpu = defaultdict(list)
     for each in scored:
         if each.run["suite"] != "nanotron" and is_fitted_to(each.run) and each.error("ms"):
             by_gpu[GPUS[each.run["gpu"]]].append(each)
     for gpu, own in by_gpu.items():
-        needed = statistics.median(e.compute_ms / (float(e.run["step_time_ms"]) - e.ms + e.compute_ms) for e in own)
-        best, used = needed * gpu.arithmetic_speed, gpu.arithmetic_speed
+        corrections = []
+        for each in own:
+            real_compute_ms = float(each.run["step_time_ms"]) - each.ms + each.compute_ms
+            corrections.append(each.compute_ms / real_compute_ms)
+        used = gpu.arithmetic_speed
+        best = statistics.median(corrections) * used
         yield f"{own[0].run['gpu']}: {best:.2f} by {len(own)} run(s), and {used} is in use"
 
 
 def rows_of(suite: str, scored: list[Scored]) -> Iterator[Row]:
+    """Yields the rows of one suite for the table of errors."""
+
     def rows(label: str, among: Callable[[Run], Any], **bounds: float | None) -> Iterator[Row]:
         names = {"ms": "step time", "active": "peak allocated", "reserved": "peak reserved"}
         for of, bound in bounds.items():
-            errors = [error for each in scored if among(each.run) and (error := each.error(of))]
-            yield error_row(f"{label}: {names[of]}", errors, bound)
+            errors = [each.error(of) for each in scored if among(each.run)]
+            yield error_row(f"{label}: {names[of]}", [error for error in errors if error], bound)
 
-    def is_flat(run: Run) -> bool:
+    def is_fsdp_alone(run: Run) -> bool:
         return run["tp"] == run["pp"] == run["cp"] == "1"
 
     if suite == "fms":
@@ -138,8 +165,10 @@ def rows_of(suite: str, scored: list[Scored]) -> Iterator[Row]:
         yield from rows("fms, full", lambda run: run["method"] == "full", active=None, ms=None)
     if suite == "titan":
         yield from rows("titan, not fitted to", lambda run: not is_fitted_to(run), ms=10, reserved=10)
-        yield from rows("  FSDP alone", lambda run: is_flat(run) and not is_fitted_to(run), ms=None, reserved=None)
-        yield from rows("  other layouts", lambda run: not is_flat(run), ms=None, reserved=None)
+        yield from rows(
+            "  FSDP alone", lambda run: is_fsdp_alone(run) and not is_fitted_to(run), ms=None, reserved=None
+        )
+        yield from rows("  other layouts", lambda run: not is_fsdp_alone(run), ms=None, reserved=None)
         yield from rows("titan, the first four", is_fitted_to, ms=10, reserved=10)
     if suite == "torchao":
         for gpu in ("H100", "MI300X", "B200"):
@@ -159,21 +188,32 @@ def rows_of(suite: str, scored: list[Scored]) -> Iterator[Row]:
 
 
 def _first_choices(scored: list[Scored]) -> Row:
-    """As in a plan, a tight one is not chosen. One that ran out of memory has no speed."""
-    groups, behind = defaultdict(list), []
+    """Scores how far the estimator's choice for each model and number of GPUs is behind the fastest real run.
+
+    As in a plan, a layout that is tight is not chosen. One that ran out of memory has no speed.
+    """
+    groups = defaultdict(list)
+    behind = []
     for each in scored:
         groups[each.run["hidden"], each.run["kv_heads"], each.run["n_gpus"]].append(each)
     for own in groups.values():
         real = [float(each.run["tokens_per_s_per_gpu"] or 0) for each in own]
         if sum(map(bool, real)) >= _FEWEST_TO_RANK:
-            ours = [e.verdict == "fits" and int(e.run["global_batch"]) * int(e.run["seq_len"]) / e.ms for e in own]
-            behind.append(1 - real[ours.index(max(ours))] / max(real))
-    median, label = statistics.median(behind), "nanotron: first choice behind the best, median"
-    return (
-        label,
-        str(len(behind)),
-        f"{median:.2%}",
-        "10%",
-        "met" if median <= 0.1 else "MISSED",
-        f"{behind.count(1)} did not fit",
+            predicted = [_predicted_speed(each) for each in own]
+            choice = predicted.index(max(predicted))
+            behind.append(1 - real[choice] / max(real))
+    median = statistics.median(behind)
+    return Row(
+        figure="nanotron: first choice behind the best, median",
+        runs=str(len(behind)),
+        value=f"{median:.2%}",
+        bound="10%",
+        result="met" if median <= 0.1 else "MISSED",
+        remark=f"{behind.count(1)} did not fit",
     )
+
+
+def _predicted_speed(scored: Scored) -> float:
+    if scored.verdict != "fits":
+        return 0
+    return int(scored.run["global_batch"]) * int(scored.run["seq_len"]) / scored.ms

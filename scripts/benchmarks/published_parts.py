@@ -1,5 +1,9 @@
-"""Stand-ins for the kernels and layers of other frameworks. They move and keep what those do, and compute nothing."""
+"""Stand-ins for the kernels and layers of other frameworks, with which more_runs.py rebuilds their runs.
 
+The estimator only traces them. So they move and keep the same tensors as the originals, but their values mean nothing.
+"""
+
+import math
 from typing import Any
 
 import torch
@@ -40,19 +44,19 @@ class EveryOtherMatmul(kept_results.KeptResults):
         if operator.name() == "aten::mm":
             self.matmuls += 1
             return self.matmuls % 2 == 1
-        return (
-            args[1] == "reduce_scatter"
-            if operator.name() == "optforge::collective"
-            else super().is_kept(operator, args)
-        )
+        if operator.name() == "optforge::collective":
+            return args[1] == "reduce_scatter"
+        return super().is_kept(operator, args)
 
 
 class Lora(nn.Module):
-    """As PEFT's. Without autocast its fp32 adapters compute in fp32."""
+    """A LoRA layer as PEFT has it. With `in_fp32` there is no autocast, and its fp32 adapters compute in fp32."""
 
     def __init__(self, base: nn.Linear, rank: int, dropout: float, in_fp32: bool) -> None:
         super().__init__()
-        self.base_layer, self.dropout, self.in_fp32 = base, dropout, in_fp32
+        self.base_layer = base
+        self.dropout = dropout
+        self.in_fp32 = in_fp32
         self.lora_A = nn.Linear(base.in_features, rank, bias=False)
         self.lora_B = nn.Linear(rank, base.out_features, bias=False)
 
@@ -66,16 +70,18 @@ class Lora(nn.Module):
 
 
 class LoopOverExperts(nn.Module):
-    """transformers 4's, with the tokens routed evenly."""
+    """A mixture of experts as transformers 4 runs it, with the tokens routed evenly."""
 
     def __init__(self, experts: list[nn.Module], width: int, each_token: int) -> None:
         super().__init__()
-        self.experts, self.each_token = nn.ModuleList(experts), each_token
+        self.experts = nn.ModuleList(experts)
+        self.each_token = each_token
         self.gate = nn.Parameter(torch.empty(len(experts), width))
 
     def forward(self, hidden: Tensor) -> Tensor:
         tokens = hidden.flatten(0, 1)
-        weights, result = F.linear(tokens, self.gate).softmax(-1).to(hidden.dtype), torch.zeros_like(tokens)
+        weights = F.linear(tokens, self.gate).softmax(-1).to(hidden.dtype)
+        result = torch.zeros_like(tokens)
         own = tokens.new_empty(len(tokens) * self.each_token // len(self.experts), dtype=torch.int64)
         for expert in self.experts:
             result.index_add_(0, own, (expert(tokens[own]) * weights[own, :1]).to(result.dtype))
@@ -83,7 +89,7 @@ class LoopOverExperts(nn.Module):
 
 
 class _ColumnProduct(torch.autograd.Function):
-    """It keeps this rank's positions, and gathers them again in the backward pass."""
+    """A column-parallel linear layer that keeps only this rank's positions, and gathers again for backward."""
 
     @staticmethod
     def forward(ctx: Any, own: Tensor, weight: Tensor, ranks: Ranks) -> Tensor:
@@ -102,7 +108,8 @@ class _ShardedLoss(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, logits: Tensor) -> Tensor:
         shares = (logits - logits.amax(-1, keepdim=True)).exp_()
-        ctx.save_for_backward(shares.div_(total := shares.sum(-1, keepdim=True)))
+        total = shares.sum(-1, keepdim=True)
+        ctx.save_for_backward(shares.div_(total))
         return total.mean()
 
     @staticmethod
@@ -113,7 +120,8 @@ class _ShardedLoss(torch.autograd.Function):
 class _Column(nn.Module):
     def __init__(self, width: int, outputs: int, ranks: Ranks) -> None:
         super().__init__()
-        self.ranks, self.norm = ranks, nn.LayerNorm(width, bias=False)  # one kernel, as their RMSNorm is
+        self.ranks = ranks
+        self.norm = nn.LayerNorm(width, bias=False)  # It is one kernel, as their RMSNorm is.
         self.weight = nn.Parameter(torch.empty(outputs, width))
 
     def forward(self, own: Tensor) -> Tensor:
@@ -123,18 +131,18 @@ class _Column(nn.Module):
 class _NanotronBlock(nn.Module):
     def __init__(self, width: int, heads: int, kv_heads: int, ffn: int, ranks: Ranks) -> None:
         super().__init__()
-        self.ranks, self.size = ranks, width // heads
-        self.heads = [heads // ranks.size, *[-(-kv_heads // ranks.size)] * 2]
-        self.qkv, self.gate_up = (
-            _Column(width, sum(self.heads) * self.size, ranks),
-            _Column(width, 2 * ffn // ranks.size, ranks),
-        )
+        self.ranks = ranks
+        self.size = width // heads
+        own_kv_heads = math.ceil(kv_heads / ranks.size)
+        self.heads = [heads // ranks.size, own_kv_heads, own_kv_heads]
+        self.qkv = _Column(width, sum(self.heads) * self.size, ranks)
+        self.gate_up = _Column(width, 2 * ffn // ranks.size, ranks)
         self.out, self.down = (nn.Linear(inputs // ranks.size, width, bias=False) for inputs in (width, ffn))
 
     def forward(self, own: Tensor) -> Tensor:
-        """On (positions, batch, width)."""
+        """`own` has this rank's positions, as (positions, batch, width)."""
         parts = self.qkv(own).unflatten(-1, (-1, self.size)).split(self.heads, 2)
-        query, key, value = (part.permute(1, 2, 0, 3).clone() for part in parts)  # the rotation's copies
+        query, key, value = (part.permute(1, 2, 0, 3).clone() for part in parts)  # The rotation makes copies.
         mixed = F.scaled_dot_product_attention(query, key, value, is_causal=True, enable_gqa=True)
         own = own + self.ranks.reduce_scatter(self.out(mixed.permute(2, 0, 1, 3).flatten(2).contiguous()), 0)
         gate, up = self.gate_up(own).chunk(2, -1)
@@ -149,10 +157,13 @@ class _NanotronEmbedding(nn.Embedding):
 
 
 def nanotron_rank(width: int, layers: int, heads: int, kv_heads: int, ffn: int, vocab: int, tied: bool, tp: int) -> Any:
-    """One tensor rank's part of nanotron's Llama."""
+    """Returns one tensor-parallel rank's part of nanotron's Llama."""
     ranks = Ranks(tp)
-    embedding, head = _NanotronEmbedding(vocab // tp, width), _Column(width, vocab // tp, ranks)
-    embedding.ranks, head.weight = ranks, embedding.weight if tied else head.weight
+    embedding = _NanotronEmbedding(vocab // tp, width)
+    head = _Column(width, vocab // tp, ranks)
+    embedding.ranks = ranks
+    if tied:
+        head.weight = embedding.weight
     blocks = nn.Sequential(*(_NanotronBlock(width, heads, kv_heads, ffn, ranks) for _ in range(layers)))
     return nn.Sequential(embedding, blocks, head)
 

@@ -1,11 +1,15 @@
-"""Rebuilds the published training runs of runs.csv as workloads."""
+"""Rebuilds the published training runs of runs.csv as workloads, for estimates.py.
+
+A run is a row of that file. It becomes the model, batch, optimizer and recipe that run the same operators as its source
+did. The rows of the table of errors are made here too.
+"""
 
 import csv
 import os
 import statistics
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
@@ -22,7 +26,26 @@ from optforge.recipe.job import ModelSettings
 from optforge.training.model_options import ModelOptions
 
 Run = dict[str, str]
-Row = tuple[str, ...]
+
+
+class RunError(NamedTuple):
+    """The relative error of one estimate, and the name of its run."""
+
+    error: float
+    run: str
+
+
+class Row(NamedTuple):
+    """A row of the table of errors. `bound` and `result` are empty for a figure that has no target."""
+
+    figure: str
+    runs: str
+    value: str
+    bound: str
+    result: str
+    remark: str
+
+
 GPUS = {
     "H100-SXM-80GB": hardware_table()["h100"],
     "A100-SXM-80GB": hardware_table()["a100"],
@@ -31,15 +54,18 @@ GPUS = {
 }
 GPUS |= {"A100": GPUS["A100-SXM-80GB"], "A100-80GB": GPUS["A100-SXM-80GB"], "H100": GPUS["H100-96GB-HBM2e-500W"]}
 GPUS |= {name: hardware_table()[name.lower().replace("-", "")] for name in ("H200", "B200", "MI300X", "RTX-4090")}
-_PRESETS = {  # and the classes that the source checkpoints
+# Each model has its preset, and the classes that its source checkpoints.
+_PRESETS = {
     "llama-3.2-1b": ("llama32_1b", "LlamaMLP,LlamaRMSNorm"),
     "gpt2-large": ("gpt2_large", ""),
     "t5-large": ("t5_large", "T5LayerFF,T5LayerNorm"),
     "vit-h14-224": ("vit_h14", "Block"),
     "convnextv2-huge": ("convnextv2_huge", "GlobalResponseNormMlp"),
 }
+_CHECKPOINTING = {"none": "none", "block": "full"}
 _PRECISIONS = {"fp32": "fp32", "amp_fp16": "fp16", "fp16": "fp16_true"}
-_MPT = {  # layers, width and heads
+# Each size of MPT has its layers, its width and its heads.
+_MPT = {
     "125m": (12, 768, 12),
     "350m": (24, 1024, 16),
     "760m": (24, 1536, 12),
@@ -53,38 +79,51 @@ _MPT = {  # layers, width and heads
 
 
 def read_runs(file: Path) -> list[Run]:
+    """Returns the rows of a CSV file of runs."""
     with file.open() as lines:
         return list(csv.DictReader(lines))
 
 
-def error_row(figure: str, errors: list[tuple[float, str]], bound: float | None = None) -> Row:
-    mean, (worst, name) = statistics.mean(abs(error) for error, _ in errors), max(errors, key=lambda e: abs(e[0]))
-    verdict = ("", "") if bound is None else (f"{bound:g}%", "met" if 100 * mean <= bound else "MISSED")
-    return figure, str(len(errors)), f"{mean:.2%}", *verdict, f"{worst:+.1%} {name}"
+def error_row(figure: str, errors: list[RunError], bound: float | None = None) -> Row:
+    """Returns the row with the mean absolute error, which may be `bound` percent at most, and the worst run."""
+    mean = statistics.mean(abs(each.error) for each in errors)
+    worst = max(errors, key=lambda each: abs(each.error))
+    row = Row(figure, str(len(errors)), f"{mean:.2%}", "", "", f"{worst.error:+.1%} {worst.run}")
+    if bound is None:
+        return row
+    return row._replace(bound=f"{bound:g}%", result="met" if 100 * mean <= bound else "MISSED")
 
 
 def share_row(figure: str, right: list[bool], least: float | None, remark: str) -> Row:
+    """Returns the row with the share of runs that were judged `right`, which has to be `least` percent or more."""
     share = statistics.mean(right)
-    verdict = ("", "") if least is None else (f">= {least:g}%", "met" if 100 * share >= least else "MISSED")
-    return figure, str(len(right)), f"{share:.1%}", *verdict, remark
+    row = Row(figure, str(len(right)), f"{share:.1%}", "", "", remark)
+    if least is None:
+        return row
+    return row._replace(bound=f">= {least:g}%", result="met" if 100 * share >= least else "MISSED")
 
 
 def rebuilt(run: Run) -> tuple[Workload, optforge.Recipe]:
+    """Returns the workload and the recipe that stand for a run."""
     return _on_one_gpu(run) if run["suite"].startswith("mre") else _sharded(run)
 
 
 def step_of(run: Run, estimator: Estimator, recipe: optforge.Recipe) -> SimulatedStep:
-    with mock.patch.dict(os.environ, TORCH_CUDNN_SDPA_DEPRIORITIZED="1"):  # their torch tried flash attention first
+    """Returns the run's simulated step, adjusted where its framework differs from optforge."""
+    with mock.patch.dict(os.environ, TORCH_CUDNN_SDPA_DEPRIORITIZED="1"):  # Their torch tried flash attention first.
         step = estimator.step(recipe, int(run["n_gpus"]))
-    if not run["suite"].startswith("mre"):  # they gather in bf16 from fp32 shards
-        step.simulation.shard_widening, step.simulation.reduce_widening = 2, 1 if "PURE" in run["variant"] else 2
+    if not run["suite"].startswith("mre"):  # They gather in bf16 from fp32 shards.
+        step.simulation.shard_widening = 2
+        step.simulation.reduce_widening = 1 if "PURE" in run["variant"] else 2
     return step
 
 
 def _on_one_gpu(run: Run) -> tuple[Workload, optforge.Recipe]:
-    (preset, classes), size = _PRESETS[run["model"]], int(run["global_batch"])
+    (preset, classes) = _PRESETS[run["model"]]
+    size = int(run["global_batch"])
     overrides = ["fusion=none", f"precision={_PRECISIONS[run['precision']]}"]
-    overrides += ["checkpointing=full", f"checkpointing.modules=[{classes}]"] * (run["ac"] != "none")
+    if run["ac"] != "none":
+        overrides += ["checkpointing=full", f"checkpointing.modules=[{classes}]"]
 
     def make_model() -> Any:
         model = build_preset(ModelSettings("preset", preset)).model
@@ -116,7 +155,7 @@ def _sharded(run: Run) -> tuple[Workload, optforge.Recipe]:
         "clip_norm=1",
         f"micro_batch={run['micro_batch']}",
     ]
-    overrides += [f"checkpointing={ {'none': 'none', 'block': 'full'}[run['ac']] }"]
+    overrides.append(f"checkpointing={_CHECKPOINTING[run['ac']]}")
 
     def make_model() -> Any:
         return Gpt(GptConfig(50368, length, *_MPT[run["model"].removeprefix("mpt-")]))
@@ -131,6 +170,5 @@ def _sharded(run: Run) -> tuple[Workload, optforge.Recipe]:
     def adamw(weights: Any) -> torch.optim.AdamW:
         return torch.optim.AdamW(weights, foreach=False)
 
-    return Workload(make_model, take, int(run["global_batch"]), adamw, ModelOptions(loss_fn)), optforge.load_recipe(
-        *overrides
-    )
+    workload = Workload(make_model, take, int(run["global_batch"]), adamw, ModelOptions(loss_fn))
+    return workload, optforge.load_recipe(*overrides)

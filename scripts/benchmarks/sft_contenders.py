@@ -1,4 +1,7 @@
-"""Fine-tunes on records in this process, with optforge or with TRL's SFTTrainer, and gives the figures."""
+"""Fine-tunes on a file of records in this process, with optforge or with TRL's SFTTrainer, for a race.
+
+Both get the same tokens and labels, from optforge's reader. The speed counts real tokens, which leave out the padding.
+"""
 
 import tempfile
 import time
@@ -22,7 +25,8 @@ from optforge.recipe.data import DataSettings
 from optforge.recipe.job import ModelSettings
 from optforge.runtime.memory import peak_rss_bytes
 
-_RATE, _UNTIMED = 1e-4, 2
+_RATE = 1e-4
+_UNTIMED = 2
 LORA = {"r": 16, "lora_alpha": 32, "target_modules": "all-linear"}
 
 
@@ -63,10 +67,14 @@ def _rows_an_update(work: Any, records: Samples) -> int:
 
 
 def with_optforge(work: Any, packs: bool, overrides: list[str]) -> dict[str, Any]:
+    """Returns optforge's figures, on padded batches or on rows that it `packs`."""
     bundle = build_model(ModelSettings("hf", work.model), half=bool(work.half))
-    samples, size, meter = first_records(work, bundle), work.batch, _Meter()
+    samples = first_records(work, bundle)
+    size = work.batch
+    meter = _Meter()
     if packs:
-        samples, size = PackedRows(samples, bundle.interface, work.length), _rows_an_update(work, samples)
+        size = _rows_an_update(work, samples)
+        samples = PackedRows(samples, bundle.interface, work.length)
     torch.manual_seed(0)
     model = add_lora(bundle.model, LORA, "causal") if work.lora else bundle.model
     optimizer = torch.optim.AdamW([w for w in model.parameters() if w.requires_grad], _RATE, weight_decay=0)
@@ -78,14 +86,15 @@ def with_optforge(work: Any, packs: bool, overrides: list[str]) -> dict[str, Any
             with meter.update():
                 inputs, target = samples.batch(indices)
                 meter.losses.append(run.step(inputs, target).loss.item())
-            meter.tokens[-1], learned = int(samples.real_tokens(indices).sum()), learned + int((target != IGNORE).sum())
+            meter.tokens[-1] = int(samples.real_tokens(indices).sum())
+            learned = learned + int((target != IGNORE).sum())
     return meter.figures([learned] if packs else meter.losses, work.steps)
 
 
 def with_trl(
     work: Any, fastest: bool, packs: bool = False, recipe: Any = None, checkpoints: bool = True
 ) -> dict[str, Any]:
-    """It gets the same tokens and labels.
+    """Returns the figures of TRL's trainer, with its defaults or with its `fastest` settings.
 
     At its fastest it takes one row at a time: a record, which then needs no padding, or a packed row, whose whole
     square it masks.
@@ -100,13 +109,16 @@ def with_trl(
     columns = {"input_ids": [[*ids, max(0, labels[-1])] for ids, labels in rows]}
     columns["labels"] = [[IGNORE, *labels] for _, labels in rows]
     settings: dict[str, Any] = {"per_device_train_batch_size": work.batch, "bf16": bool(work.half)}
-    settings |= {} if checkpoints else {"gradient_checkpointing": False}
+    if not checkpoints:
+        settings["gradient_checkpointing"] = False
     if fastest:
         rows_an_update = _rows_an_update(work, records) if packs else work.batch
         settings |= {"packing": packs, "gradient_checkpointing": False, "loss_type": "chunked_nll"}
         settings |= {"per_device_train_batch_size": 1, "gradient_accumulation_steps": rows_an_update}
         settings["model_init_kwargs"] = {"dtype": work.half if work.half and work.lora else torch.float32}
-    meter, update, learned = _Meter(), ExitStack(), []
+    meter = _Meter()
+    update = ExitStack()
+    learned = []
 
     class Timing(transformers.TrainerCallback):
         def on_step_begin(self, *_: Any, **__: Any) -> None:
@@ -120,20 +132,23 @@ def with_trl(
             mask = inputs.get("attention_mask")
             meter.tokens[-1] += inputs["input_ids"].numel() if mask is None else int(mask.sum())
             learned.append(int((inputs["labels"][:, 1:] != IGNORE).sum()))
-            meter.losses.append((loss := super().training_step(model, inputs, *args, **kwargs)).item())
+            loss = super().training_step(model, inputs, *args, **kwargs)
+            meter.losses.append(loss.item())
             return loss
 
     with tempfile.TemporaryDirectory() as folder:
         same = {"learning_rate": _RATE, "lr_scheduler_type": "constant", "train_sampling_strategy": "sequential"}
         same |= {"num_train_epochs": 1, "max_length": work.length, "use_cpu": True}
         config = trl.SFTConfig(folder, **settings, **same, save_strategy="no", report_to="none", disable_tqdm=True)
-        adapters, data = peft.LoraConfig(**LORA) if work.lora else None, datasets.Dataset.from_dict(columns)
+        adapters = peft.LoraConfig(**LORA) if work.lora else None
+        data = datasets.Dataset.from_dict(columns)
         trainer = with_recipe(Counting, recipe) if recipe else Counting
         trainer(work.model, config, train_dataset=data, peft_config=adapters, callbacks=[Timing()]).train()
     return meter.figures([sum(learned)] if fastest else meter.losses, work.steps)
 
 
 def fine_tune(work: Any, name: str, overrides: list[str]) -> dict[str, Any]:
+    """Returns the figures of the contender of this name in fine_tuning.py."""
     packs = name.endswith("packed")
     if name.startswith("SFTTrainer"):
         recipe = optforge.load_recipe(f"precision={work.precision}", *overrides) if "recipe" in name else None
