@@ -1,8 +1,13 @@
 """One step of AdamW with both moments of an element in 16 bits, as one kernel that works in place.
 
-Nine bits hold the logarithm of the second moment's root, and seven the first moment over that root. The moments are
-kept with their bias corrected. The point at which a code rounds up moves from step to step, so that a moment which
-changes by less than one code still follows.
+Nine bits hold the logarithm of the second moment's root, and seven hold the first moment over that root:
+
+    code  = 128 * root_code + ratio_code + 64
+    root  = 2 ** (root_code / 12 - 9)                        for a root_code from -256 to 255
+    first = root * 4 * ratio_code * |ratio_code| / 63 ** 2   for a ratio_code from -63 to 63
+
+The moments are kept with their bias corrected. The point at which a code rounds up moves from step to step, so that a
+moment which changes by less than one code still follows.
 """
 
 import math
@@ -19,24 +24,27 @@ from optforge.kernels.formats import LARGEST_RATIO, MIDDLE_OCTAVE, RATIO_LEVELS,
 # The multiples of these two spread evenly over 0 to 1.
 _GOLDEN = (math.sqrt(5) - 1) / 2
 _SILVER = math.sqrt(2) - 1
-_AT_ONCE = 2**23  # elements that the reference widens to fp32
+_AT_ONCE = 2**23  # The reference widens this many elements to fp32 at a time.
 
 
 class StepNumbers(NamedTuple):
-    first_share: float  # of the new gradient in the first moment
+    """The numbers that change from step to step."""
+
+    first_share: float  # The share of the new gradient in the first moment, with the bias correction.
     second_share: float
     eps: float
-    root_offset: float  # is added to a code before it is rounded down
+    root_offset: float  # It lies between 0 and 1, and is added to a root's code before that is rounded down.
     ratio_offset: float
 
     @classmethod
     def at(cls, step: int, betas: Sequence[float], eps: float) -> "StepNumbers":
+        """Returns the numbers of a step, counted from 1."""
         first_share, second_share = ((1 - float(beta)) / (1 - float(beta) ** step) for beta in betas)
         return cls(first_share, second_share, eps, step * _GOLDEN % 1, step * _SILVER % 1)
 
 
-def advance_moments(gradient: Tensor, codes: Tensor, numbers: Any) -> tuple[Tensor, Tensor]:
-    """Adam's direction, from the moments before they are rounded, and their new codes.
+def advance_moments(gradient: Tensor, codes: Tensor, numbers: Sequence[Any] | Tensor) -> tuple[Tensor, Tensor]:
+    """Returns Adam's direction, from the moments before they are rounded, and their new codes.
 
     `numbers` are the `StepNumbers`, or a tensor of them.
     """
@@ -44,15 +52,20 @@ def advance_moments(gradient: Tensor, codes: Tensor, numbers: Any) -> tuple[Tens
     first, root = decode_moments(codes)
     first.lerp_(gradient, first_share)
     root.square_().lerp_(gradient.square(), second_share).sqrt_()
-    root_code = root.log2().sub_(MIDDLE_OCTAVE).mul_(ROOTS_AN_OCTAVE).add_(root_offset).floor_().clamp_(-256, 255)
+
+    # Each code is the inverse of its formula in the header, rounded. The ratio is taken to the rounded root.
+    root_code = root.log2().sub_(MIDDLE_OCTAVE).mul_(ROOTS_AN_OCTAVE)
+    root_code.add_(root_offset).floor_().clamp_(-256, 255)
     ratio_code = first.abs().div_(_root_of(root_code)).sqrt_().mul_(RATIO_LEVELS / LARGEST_RATIO**0.5)
     ratio_code.add_(ratio_offset).floor_().clamp_(max=RATIO_LEVELS).copysign_(first)
+
     direction = first.div_(root.add_(eps))
-    return direction, root_code.mul_(128).add_(ratio_code).add_(64).to(torch.int16)
+    new_codes = root_code.mul_(128).add_(ratio_code).add_(64).to(torch.int16)
+    return direction, new_codes
 
 
 def decode_moments(codes: Tensor) -> tuple[Tensor, Tensor]:
-    """The first moment, and the root of the second."""
+    """Returns the first moment and the root of the second, in fp32."""
     root = _root_of((codes >> 7).float())
     ratio_code = (codes & 127).float().sub_(64)
     first = ratio_code.abs().mul_(ratio_code).mul_(root).mul_(LARGEST_RATIO / RATIO_LEVELS**2)
@@ -72,7 +85,7 @@ def _reference(
     rate: float,
     decay: float,
 ) -> None:
-    """On flat tensors. The gradient is divided by its scale, and the weight multiplied by `decay`."""
+    """Steps flat tensors in place. The gradient is divided by its scale, and the weight multiplied by `decay`."""
     for start in range(0, len(weight), _AT_ONCE):
         part = slice(start, start + _AT_ONCE)
         wide = gradient[part].float()
@@ -88,7 +101,7 @@ def _on_gpu(*arguments: Any) -> None:
     launch_8bit(*arguments)
 
 
-def _variant(weight: Tensor, gradient: Tensor, _: Tensor, gradient_scale: Tensor | None, *__: Any) -> Variant:
+def _variant(weight: Tensor, gradient: Tensor, codes: Tensor, gradient_scale: Tensor | None, *_: Any) -> Variant:
     return example_size(weight), weight.dtype, gradient.dtype, gradient_scale is not None
 
 
@@ -97,7 +110,11 @@ def _example(size: int, dtype: torch.dtype, gradient_dtype: torch.dtype, has_sca
     _, codes = advance_moments(torch.randn(size), torch.zeros(size, dtype=torch.int16), StepNumbers.at(1, betas, 0.1))
     scale = torch.tensor(2.0) if has_scale else None
     numbers = list(StepNumbers.at(2, betas, 0.1))
-    return torch.randn(size).to(dtype), torch.randn(size).to(gradient_dtype), codes, scale, numbers, 0.5, 0.75
+    weight = torch.randn(size).to(dtype)
+    gradient = torch.randn(size).to(gradient_dtype)
+    rate = 0.5
+    decay = 0.75
+    return weight, gradient, codes, scale, numbers, rate, decay
 
 
 ADAMW_8BIT = Kernel(

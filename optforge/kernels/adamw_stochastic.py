@@ -16,16 +16,18 @@ from optforge.kernels.checked import Kernel, Variant
 from optforge.kernels.flat import example_size
 from optforge.kernels.formats import FIRST_MULTIPLIER, SECOND_MULTIPLIER
 
-_AT_ONCE = {"cpu": 2**17, "cuda": 2**23}  # elements; on a CPU, what stays in the cache
+_AT_ONCE = {"cpu": 2**17, "cuda": 2**23}  # In elements. On a CPU, that many stay in the cache.
 
 
 def round_stochastically(values: Tensor, noise: Tensor) -> Tensor:
-    """From fp32 values, and int32 noise of which the lower 16 bits count. The result is exact in bf16."""
-    rounded = (noise & 0xFFFF).add_(values.view(torch.int32)).bitwise_and_(-(2**16)).view(torch.float32)
+    """Rounds fp32 `values` by the lower 16 bits of int32 `noise`. The result is fp32, and is exact in bf16."""
+    bits = (noise & 0xFFFF).add_(values.view(torch.int32))
+    rounded = bits.bitwise_and_(-(2**16)).view(torch.float32)  # This clears the lower 16 bits.
     return rounded.where(values.isfinite(), values)
 
 
 def _hashed(numbers: Tensor) -> Tensor:
+    """Mixes the bits of each int32. The mask undoes the sign that a shift of a negative number brings in."""
     for multiplier in (FIRST_MULTIPLIER, SECOND_MULTIPLIER):
         numbers = (numbers >> 16).bitwise_and_(0xFFFF).bitwise_xor_(numbers).mul_(multiplier)
     return (numbers >> 16).bitwise_and_(0xFFFF).bitwise_xor_(numbers)
@@ -44,7 +46,7 @@ def _reference(
     eps: float,
     key: int,
 ) -> None:
-    """On flat tensors. `step` counts this step too, and the weight is multiplied by `decay`."""
+    """Steps flat tensors in place. `step` counts this step too, and the weight is multiplied by `decay`."""
     first_correction = 1 - first_beta**step
     second_correction = 1 - second_beta**step
     at_once = _AT_ONCE[weight.device.type]
@@ -70,13 +72,15 @@ def _on_gpu(*arguments: Any) -> None:
     launch_stochastic(*arguments)
 
 
-def _variant(_: Tensor, gradient: Tensor, *__: Any) -> Variant:
+def _variant(weight: Tensor, gradient: Tensor, *_: Any) -> Variant:
     return example_size(gradient), gradient.dtype
 
 
 def _example(size: int, gradient_dtype: torch.dtype) -> Any:
     weight, gradient, first, second = (torch.randn(size).bfloat16() for _ in range(4))
-    return weight, gradient.to(gradient_dtype), first, second.abs(), torch.tensor(3.0), 0.5, 0.75, 0.8, 0.9, 0.1, 12345
+    step = torch.tensor(3.0)
+    settings = {"rate": 0.5, "decay": 0.75, "first_beta": 0.8, "second_beta": 0.9, "eps": 0.1, "key": 12345}
+    return weight, gradient.to(gradient_dtype), first, second.abs(), step, *settings.values()
 
 
 ADAMW_STOCHASTIC = Kernel(

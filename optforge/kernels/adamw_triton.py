@@ -29,6 +29,7 @@ def launch_8bit(
     rate: float,
     decay: float,
 ) -> None:
+    """Takes one step in place. The arguments are those of the reference in adamw_8bit.py."""
     _adamw_8bit_kernel[(triton.cdiv(len(weight), _ELEMENTS_A_PROGRAM),)](
         weight,
         gradient,
@@ -80,7 +81,7 @@ def _root_of(code):
 
 @triton.jit
 def _lerp(start, end, share):
-    """Exactly `end` at a share of 1, however much larger `start` is. The first step has that share."""
+    """Gives exactly `end` at a share of 1, however much larger `start` is. The first step has that share."""
     return start * (1 - share) + end * share
 
 
@@ -97,6 +98,7 @@ def launch_stochastic(
     eps: float,
     key: int,
 ) -> None:
+    """Takes one step in place. The arguments are those of the reference in adamw_stochastic.py."""
     # fp32 would round a beta of 0.999 by 1e-5 of its distance from 1, so the host works out what needs that distance.
     logarithms = [math.log2(beta) if beta else -math.inf for beta in (first_beta, second_beta)]
     _adamw_stochastic_kernel[(triton.cdiv(len(weight), _ELEMENTS_A_PROGRAM),)](

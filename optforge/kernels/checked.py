@@ -23,7 +23,7 @@ from optforge.runtime.devices import runs_as_gpu
 from optforge.runtime.trees import map_tensors, tensors_in
 
 NAMESPACE = "optforge_fused"
-_SHARE_OF_EQUAL_INTEGERS = 0.98  # a GPU's logarithm may round a rare code the other way
+_SHARE_OF_EQUAL_INTEGERS = 0.98  # A GPU's logarithm may round a rare code the other way.
 
 Variant = tuple[Hashable, ...]
 
@@ -31,12 +31,19 @@ _failures: dict[torch.device, dict[str, str]] = {}
 
 
 def failed_kernels(device: torch.device) -> dict[str, str]:
-    """Why each kernel that has failed its check on this device is not used."""
+    """Returns the name of each kernel that has failed its check on this device, with what went wrong."""
     return dict(_failures.get(device, {}))
 
 
 class FirstUseCheck:
-    """`example(*variant)` makes small arguments on the CPU, from torch's random state."""
+    """Compares a fast function with its reference, once for each device and variant.
+
+    Args:
+        name: The kernel's name in messages.
+        fast: The function that runs on a GPU.
+        reference: The plain function, which takes the same arguments and runs on any device.
+        example: `example(*variant)` returns small arguments on the CPU, drawn from torch's random state.
+    """
 
     def __init__(
         self, name: str, fast: Callable[..., Any], reference: Callable[..., Any], example: Callable[..., Sequence[Any]]
@@ -48,10 +55,11 @@ class FirstUseCheck:
         self._passed: dict[tuple[torch.device, Variant], bool] = {}
 
     def passes(self, device: torch.device, variant: Variant) -> bool:
+        """Whether `fast` may be used. The first call runs the check, and warns if it fails."""
         known = self._passed.get((device, variant))
         if known is not None:
             return known
-        if torch.cuda.is_current_stream_capturing():  # the check has to wait for the GPU, which a capture forbids
+        if torch.cuda.is_current_stream_capturing():  # The check has to wait for the GPU, which a capture forbids.
             return False
         failure = self.failure_on(device, variant)
         self._passed[device, variant] = failure is None
@@ -61,7 +69,10 @@ class FirstUseCheck:
         return failure is None
 
     def failure_on(self, device: torch.device, variant: Variant) -> str | None:
-        """The arguments are compared too, since a kernel may work in place, and must leave the others alone."""
+        """Runs the check, and returns what went wrong, if anything did.
+
+        The arguments are compared too, since a kernel may work in place, and must leave the others alone.
+        """
         with outside_the_step():
             torch.default_generator.manual_seed(0)
             on_host = tuple(self.example(*variant))
@@ -71,7 +82,7 @@ class FirstUseCheck:
                 found = self.fast(*on_device)
             except torch.OutOfMemoryError:
                 raise
-            except Exception as error:  # Triton, its compilers and the driver each have errors of their own
+            except Exception as error:  # Triton, its compilers and the driver each have errors of their own.
                 return f"does not build or run on {device} ({type(error).__name__}: {first_line(error)[:160]})"
             if _all_agree(tensors_in((expected, on_host)), tensors_in((found, on_device))):
                 return None
@@ -79,10 +90,16 @@ class FirstUseCheck:
 
 
 class Kernel(FirstUseCheck):
-    """Call it as its reference. The reference's annotations give the operator's schema.
+    """A checked kernel and its reference as one torch operator, which is called as the reference is.
 
-    `variant` takes the same arguments. `like` gives empty results, for a kernel that returns any. `writes` names the
-    arguments that it changes in place.
+    Args:
+        name: The name of the operator, and of the kernel in messages.
+        fast: The function that runs on a GPU.
+        reference: The plain function. Its annotations give the operator's schema.
+        variant: It takes the same arguments, and returns the variant that they need.
+        example: `example(*variant)` returns small arguments on the CPU.
+        like: It takes the same arguments, and returns empty results. Only a kernel that returns any needs it.
+        writes: The names of the arguments that the kernel changes in place.
     """
 
     def __init__(
@@ -112,16 +129,18 @@ class Kernel(FirstUseCheck):
         device = _first_tensor(args).device
         if not self.passes(device, self.variant(*args)):
             return self.reference(*args)
-        with torch.cuda.device(device):  # Triton launches on the current device
+        with torch.cuda.device(device):  # Triton launches on the current device.
             return self.fast(*args)
 
 
 def _first_tensor(args: tuple[Any, ...]) -> Tensor:
-    return args[0] if isinstance(args[0], Tensor) else args[0][0]
+    """Returns a kernel's first argument, or the first of that if it is a list."""
+    first = args[0]
+    return first if isinstance(first, Tensor) else first[0]
 
 
 def _all_agree(expected: list[Tensor], found: list[Tensor]) -> bool:
-    """The narrowest float among them sets the tolerance, since wider results may be computed from it."""
+    """Whether all agree within the tolerance of the narrowest float, from which wider results may be computed."""
     if [(each.shape, each.dtype) for each in expected] != [(each.shape, each.dtype) for each in found]:
         return False
     tolerance = max(_tolerance(each.dtype) for each in expected)
@@ -130,7 +149,7 @@ def _all_agree(expected: list[Tensor], found: list[Tensor]) -> bool:
 
 @functools.cache
 def _tolerance(dtype: torch.dtype) -> float:
-    """A few roundings of a half dtype. A GPU's exponential and root are less exact than fp32's own rounding."""
+    """Allows a few roundings, and at least 1e-4, since a GPU's exponential and root are less exact than fp32."""
     if not dtype.is_floating_point:
         return 0
     return max(4 * torch.finfo(dtype).eps, 1e-4)

@@ -12,12 +12,19 @@ from torch import Tensor
 from optforge.kernels.checked import Kernel, Variant
 
 _LOGITS_AT_ONCE = 4096
-_LOGITS_A_WARP = 256  # with more, some variants spill registers
-_NO_LABEL = -1  # for Liger's `ignore_index`
+_LOGITS_A_WARP = 256  # With more, some variants spill registers.
+_NO_LABEL = -1  # This is passed as Liger's `ignore_index`. No row has it.
 
 
 def cross_entropy_(logits: Tensor, labels: Tensor, softcap: float | None, with_gradient: bool) -> Tensor:
-    """Of `softcap * tanh(logits / softcap)` if there is a cap. The losses are in fp32."""
+    """Returns each row's loss, in fp32.
+
+    Args:
+        logits: They are (rows, vocabulary).
+        labels: Each row's label, which has to be inside the vocabulary.
+        softcap: If it is given, the loss is that of `softcap * tanh(logits / softcap)`.
+        with_gradient: Whether to overwrite `logits` with the gradient of each row's loss.
+    """
     losses = torch.empty(len(logits), dtype=torch.float32, device=logits.device)
     CROSS_ENTROPY(logits, labels.contiguous(), losses, softcap, with_gradient)
     return losses
@@ -85,13 +92,16 @@ _UNUSED_FEATURES = {
 }
 
 
-def _variant(logits: Tensor, _: Tensor, __: Tensor, softcap: float | None, with_gradient: bool) -> Variant:
+def _variant(logits: Tensor, labels: Tensor, losses: Tensor, softcap: float | None, with_gradient: bool) -> Variant:
     return logits.shape[1], logits.dtype, softcap is not None, with_gradient
 
 
 def _example(vocabulary: int, dtype: torch.dtype, has_cap: bool, with_gradient: bool) -> Any:
     logits = (3 * torch.randn(2, vocabulary)).to(dtype)
-    return logits, torch.tensor([0, vocabulary - 1]), torch.zeros(2), 5.0 if has_cap else None, with_gradient
+    labels = torch.tensor([0, vocabulary - 1])
+    losses = torch.zeros(2)
+    softcap = 5.0 if has_cap else None
+    return logits, labels, losses, softcap, with_gradient
 
 
 CROSS_ENTROPY = Kernel(

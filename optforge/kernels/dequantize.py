@@ -16,15 +16,17 @@ from optforge.kernels.formats import BLOCK, NF4_LEVELS, blocks_in
 
 
 def dequantize(quantized: Tensor, bits: int, columns: int, dtype: torch.dtype) -> Tensor:
-    if not len(quantized):  # a rank may hold no row of a small weight
+    """Returns the matrix of (rows, `columns`) in `dtype`. `bits` is 4 for nf4, and 8 for int8."""
+    if not len(quantized):  # A rank may hold no row of a small weight.
         return quantized.new_empty(0, columns, dtype=dtype)
     return DEQUANTIZE(quantized, bits, columns, dtype)
 
 
 def _reference(quantized: Tensor, bits: int, columns: int, dtype: torch.dtype) -> Tensor:
     blocks = blocks_in(columns)
-    codes = quantized[:, : -2 * blocks]
-    scales = quantized[:, -2 * blocks :].view(torch.bfloat16)
+    bytes_of_scales = 2 * blocks
+    codes = quantized[:, :-bytes_of_scales]
+    scales = quantized[:, -bytes_of_scales:].view(torch.bfloat16)
     if bits == 4:
         pairs = _pairs_of_levels(quantized.device).index_select(0, codes.view(torch.uint8).int().flatten())
         levels = pairs.view(torch.bfloat16)
@@ -36,7 +38,7 @@ def _reference(quantized: Tensor, bits: int, columns: int, dtype: torch.dtype) -
 
 @functools.cache
 def _pairs_of_levels(device: torch.device) -> Tensor:
-    """The two values of each byte, as one integer."""
+    """Returns the two bf16 levels of each possible byte as one int32, so that one look-up decodes both."""
     pairs = [(high, low) for high in NF4_LEVELS for low in NF4_LEVELS]
     return torch.tensor(pairs, dtype=torch.bfloat16, device=device).view(torch.int32).flatten()
 
@@ -49,11 +51,11 @@ def _on_gpu(quantized: Tensor, bits: int, columns: int, dtype: torch.dtype) -> T
     return values
 
 
-def _like(quantized: Tensor, _: int, columns: int, dtype: torch.dtype) -> Tensor:
+def _like(quantized: Tensor, bits: int, columns: int, dtype: torch.dtype) -> Tensor:
     return quantized.new_empty(quantized.shape[0], columns, dtype=dtype)
 
 
-def _variant(_: Tensor, bits: int, columns: int, dtype: torch.dtype) -> Variant:
+def _variant(quantized: Tensor, bits: int, columns: int, dtype: torch.dtype) -> Variant:
     return bits, columns, dtype
 
 

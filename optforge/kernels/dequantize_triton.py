@@ -19,6 +19,7 @@ _WORD_0, _WORD_1, _WORD_2, _WORD_3, _WORD_4, _WORD_5, _WORD_6, _WORD_7 = map(tl.
 
 
 def launch(quantized: Tensor, values: Tensor, bits: int) -> None:
+    """Decodes `quantized` into `values`. Both have to be contiguous."""
     rows, columns = values.shape
     blocks_a_row = formats.blocks_in(columns)
     programs = triton.cdiv(rows * blocks_a_row, _BLOCKS_A_PROGRAM)
@@ -52,7 +53,7 @@ def _dequantize_kernel(
 
 @triton.jit
 def _nf4_level(code):
-    """From the lowest four bits of `code`. The upper three choose the word, and the lowest the half of it."""
+    """Returns the level of the lowest four bits of `code`. Three of them choose the word, and the last its half."""
     has_2 = (code & 2) != 0
     has_4 = (code & 4) != 0
     negative = tl.where(has_4, tl.where(has_2, _WORD_3, _WORD_2), tl.where(has_2, _WORD_1, _WORD_0))

@@ -22,19 +22,26 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
     "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),
 }
-_WIDEST_PIECE = 4096  # of a row; Liger holds a whole row in one block's registers
-_WIDEST_JOINED = 16384  # such a row cannot be cut into pieces
+_WIDEST_PIECE = 4096  # Liger holds a full row in one block's registers, so a wider row is split into pieces.
+_WIDEST_JOINED = 16384  # A row that has both the gate and the others cannot be split.
 _ALIGNMENT = 16
 
 
 def gated_activation(projections: list[Tensor], activation: str, may_overwrite: bool) -> Tensor:
-    """`may_overwrite` promises that nothing reads the projections once the backward pass has come to them."""
+    """Returns `activation(gate) * up`.
+
+    Args:
+        projections: `[gate, up]`, or one tensor with both halves.
+        activation: A key of `ACTIVATIONS`.
+        may_overwrite: A promise that nothing reads the projections once the backward pass has come to them.
+    """
     if len(projections) == 1 and not _has_joined_kernel(projections[0], activation):
         projections = list(projections[0].chunk(2, -1))
     return _Gated.apply(activation, may_overwrite, *(each.contiguous() for each in projections))
 
 
 def plain_gated_activation(projections: list[Tensor], activation: str) -> Tensor:
+    """Computes the same as `gated_activation`, with torch's operators and their autograd."""
     gate, up = _gate_and_up(projections)
     return ACTIVATIONS[activation](gate) * up
 
@@ -92,7 +99,7 @@ def _backward_reference(projections: list[Tensor], upstream: Tensor, activation:
 
 @functools.cache
 def _piece_width(width: int) -> int:
-    """The widest aligned piece that divides a row. Each element stands alone, so a piece serves as a row."""
+    """Returns the widest aligned piece that divides a row. Each element stands alone, so a piece serves as a row."""
     for piece in range(_WIDEST_PIECE, _WIDEST_PIECE // 16, -_ALIGNMENT):
         if width % piece == 0:
             return piece
@@ -106,6 +113,7 @@ def _in_pieces(*tensors: Tensor) -> list[Tensor]:
 def _forward_on_gpu(projections: list[Tensor], activation: str) -> Tensor:
     from liger_kernel.ops import geglu, swiglu
 
+    # Liger's functions return their inputs first, and the result last.
     if len(projections) == 1:
         return swiglu.swiglu_fused_gate_up_forward(projections[0])[-1]
     kernel = swiglu.swiglu_forward if activation == "silu" else geglu.geglu_forward
@@ -122,8 +130,8 @@ def _backward_on_gpu(projections: list[Tensor], upstream: Tensor, activation: st
     kernel(*_in_pieces(*projections, upstream))
 
 
-def _forward_like(projections: list[Tensor], _: str) -> Tensor:
-    gate, _up = _gate_and_up(projections)
+def _forward_like(projections: list[Tensor], activation: str) -> Tensor:
+    gate, _ = _gate_and_up(projections)
     return gate.new_empty(gate.shape)
 
 

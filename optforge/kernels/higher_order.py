@@ -10,7 +10,10 @@ from torch import Tensor
 def differentiable_gradients(
     plain: Callable[..., Any], operands: Sequence[Tensor | None], upstream: Any
 ) -> list[Tensor | None]:
-    """For a backward pass with `create_graph`: runs `plain(*operands)` again, and lets autograd differentiate it."""
+    """Returns the gradient of each operand, or None, for a backward pass with `create_graph`.
+
+    It runs `plain(*operands)` again, and lets autograd differentiate that. `upstream` is the gradient of its result.
+    """
     # A view stands for this one use of an operand, should the function get the same tensor twice.
     views = [None if operand is None else operand.view_as(operand) for operand in operands]
     wanted = [view for view in views if view is not None and view.requires_grad]

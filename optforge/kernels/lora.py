@@ -1,5 +1,7 @@
 """LoRA, `y = x W' + scale * (x A') B'`, with the adapter's part added into the base's product by the matmul itself.
 
+A prime marks a transpose. `x A'` has only `rank` columns, and is called *low* here.
+
 PEFT widens `x` to fp32 for the adapter, autocast narrows it again, and the scaling and the sum each take another pass
 over the output. Here there are matmuls only, in the dtype of the base's own, and one kernel that casts the small
 matrices.
@@ -34,17 +36,18 @@ from optforge.runtime import private
 class BaseFormat(NamedTuple):
     """How a frozen weight is stored."""
 
-    is_transposed: bool = False  # it is (inputs, outputs), as in GPT-2
-    bits: int = 0  # of a quantized one
-    columns: int = 0  # of a quantized one, once it is decoded
+    is_transposed: bool = False  # Whether it is (inputs, outputs), as in GPT-2.
+    bits: int = 0  # The bits of its codes, or 0 if it is not quantized.
+    columns: int = 0  # The columns that a quantized one has once it is decoded.
 
     def matrix(self, weight: Tensor, dtype: torch.dtype) -> Tensor:
-        """As (outputs, inputs)."""
+        """Returns the stored `weight` as (outputs, inputs) in `dtype`, decoded if it is quantized."""
         values = dequantize(weight, self.bits, self.columns, dtype) if self.bits else weight.to(dtype)
         return values.t() if self.is_transposed else values
 
 
 class LoraLayer(NamedTuple):
+    """The weights of one adapted layer."""
     weight: Tensor  # W, which is frozen
     down: Tensor  # A, of (rank, inputs)
     up: Tensor  # B, of (outputs, rank)
@@ -60,15 +63,23 @@ class Prepared(NamedTuple):
 
 
 def plain_lora(rows: Tensor, dropped: Tensor | None, layer: LoraLayer, scale: float) -> Tensor:
-    """The reference. `dropped` is the adapter's input, if dropout has made that differ from the base's."""
+    """Computes one layer plainly. `dropped` is the adapter's input, if dropout has made that differ from `rows`."""
     low = (rows if dropped is None else dropped) @ layer.down.to(rows.dtype).t()
     return rows @ layer.format.matrix(layer.weight, rows.dtype).t() + scale * low @ layer.up.to(rows.dtype).t()
 
 
 def prepare_group(rows: Tensor, dropped: Tensor | None, layers: Sequence[LoraLayer], scale: float) -> list[Prepared]:
-    """`rows` are (tokens, inputs), in the dtype of the arithmetic."""
+    """Computes `low` for all the layers in one matmul, and returns what each needs for its `lora_output`.
+
+    Args:
+        rows: The layers' input, as (tokens, inputs), in the dtype of the arithmetic.
+        dropped: The adapters' input, if dropout has made that differ from `rows`.
+        layers: The layers that read this input.
+        scale: LoRA's `alpha / rank`, which they all have to share.
+    """
     formats = [layer.format for layer in layers]
     tensors = [tensor for layer in layers for tensor in (layer.weight, layer.down, layer.up)]
+    # Autograd sees only tensors that are passed one by one.
     *placeholders, (lows, ups) = _Group.apply(formats, scale, rows, dropped, *tensors)
     return [Prepared(*parts) for parts in zip(placeholders, lows, ups, strict=True)]
 
@@ -76,13 +87,16 @@ def prepare_group(rows: Tensor, dropped: Tensor | None, layers: Sequence[LoraLay
 def lora_output(
     rows: Tensor, layer: LoraLayer, bias: Tensor | None, prepared: Prepared, compute: Callable[..., Tensor]
 ) -> Tensor:
-    """`compute(function)` returns `function()`. Selective checkpointing may give the result that it has kept."""
+    """Returns the output of one layer of a group.
+
+    `compute(function)` has to return `function()`. It lets selective checkpointing give a result that it has kept.
+    """
     product = functools.partial(adapted_product, rows, layer, bias, prepared.low, prepared.up)
     return _Output.apply(prepared.placeholder, bias, functools.partial(compute, product))
 
 
 def project_down(source: Tensor, layers: Sequence[LoraLayer], scale: float) -> tuple[Tensor, Tensor, list[Tensor]]:
-    """`scale * source A'` for all the layers side by side, the stacked A, and each B. All are in `source`'s dtype."""
+    """Returns `scale * source A'` for all the layers side by side, the stacked A, and each B, in `source`'s dtype."""
     ranks = [len(layer.down) for layer in layers]
     downs = source.new_empty(sum(ranks), source.shape[1])
     ups = [source.new_empty(layer.up.shape) for layer in layers]
@@ -93,13 +107,14 @@ def project_down(source: Tensor, layers: Sequence[LoraLayer], scale: float) -> t
 
 
 def adapted_product(rows: Tensor, layer: LoraLayer, bias: Tensor | None, low: Tensor, up: Tensor) -> Tensor:
+    """Returns `rows W' + bias + low B'`. The second matmul adds into the first one's result."""
     matrix = layer.format.matrix(layer.weight, rows.dtype)
     output = torch.mm(rows, matrix.t()) if bias is None else torch.addmm(bias, rows, matrix.t())
     return output.addmm_(low, up.t())
 
 
 class Called(NamedTuple):
-    """A layer of a group in the backward pass."""
+    """A layer of a group in the backward pass, with the gradient `upstream` of its output."""
 
     layer: LoraLayer
     upstream: Tensor
@@ -108,6 +123,7 @@ class Called(NamedTuple):
 
 
 class Gradients(NamedTuple):
+    """The gradients of a group's one or two inputs, and of the A and the B of each layer that was called."""
     rows: Tensor | None
     dropped: Tensor | None
     downs: Sequence[Tensor]
@@ -117,7 +133,16 @@ class Gradients(NamedTuple):
 def group_gradients(
     called: Sequence[Called], source: Tensor, downs: Tensor, scale: float, has_dropout: bool, wants_input: bool
 ) -> Gradients:
-    """`source` is the adapters' input, and `downs` are the stacked A of the layers in `called`."""
+    """Takes a group backward.
+
+    Args:
+        called: The layers whose outputs have a gradient.
+        source: The adapters' input.
+        downs: The stacked A of the layers in `called`.
+        scale: LoRA's `alpha / rank`.
+        has_dropout: Whether `source` differs from the bases' input, and so gets a gradient of its own.
+        wants_input: Whether the inputs need gradients at all.
+    """
     ranks = [len(each.layer.down) for each in called]
     d_low = source.new_empty(len(source), sum(ranks))
     d_ups = []
@@ -138,6 +163,7 @@ def group_gradients(
 
 
 class _Group(torch.autograd.Function):
+    """The node from a group's input and weights to its placeholders. `tensors` are W, A and B of each layer."""
     @staticmethod
     def forward(
         ctx: Any, formats: list[BaseFormat], scale: float, rows: Tensor, dropped: Tensor | None, *tensors: Tensor
@@ -164,6 +190,7 @@ class _Group(torch.autograd.Function):
         lows = low.split(ranks, 1)
         used = {number: each for number, each in enumerate(upstream[:count]) if each is not None}
         called = [Called(layers[n], each.contiguous(), lows[n], ups[n]) for n, each in used.items()]
+        # Each layer has three inputs: W, which gets no gradient, A and B.
         of_layers: list[Tensor | None] = [None] * (3 * count)
         if not called:
             return None, None, None, None, *of_layers
@@ -172,7 +199,8 @@ class _Group(torch.autograd.Function):
             found = _differentiable_gradients(called, source, ctx.scale, ctx.has_dropout)
         else:
             used_downs = _rows_of(downs, ranks, list(used))
-            wants_input = any(ctx.needs_input_grad[2:4])
+            _, _, needs_rows, needs_dropped = ctx.needs_input_grad[:4]
+            wants_input = needs_rows or needs_dropped
             found = group_gradients(called, source, used_downs, ctx.scale, ctx.has_dropout, wants_input)
         for number, d_down, d_up in zip(used, found.downs, found.ups, strict=True):
             of_layers[3 * number + 1] = d_down
@@ -181,6 +209,7 @@ class _Group(torch.autograd.Function):
 
 
 class _Output(torch.autograd.Function):
+    """The node from one placeholder to its layer's output."""
     @staticmethod
     def forward(ctx: Any, _placeholder: Tensor, _bias: Tensor | None, compute: Callable[[], Tensor]) -> Tensor:
         return compute()
@@ -191,12 +220,14 @@ class _Output(torch.autograd.Function):
 
 
 def _as_layers(formats: list[BaseFormat], tensors: Sequence[Tensor]) -> list[LoraLayer]:
-    weights, downs, ups = tensors[0::3], tensors[1::3], tensors[2::3]
+    weights = tensors[0::3]
+    downs = tensors[1::3]
+    ups = tensors[2::3]
     return [LoraLayer(*parts) for parts in zip(weights, downs, ups, formats, strict=True)]
 
 
 def _rows_of(downs: Tensor, ranks: list[int], used: list[int]) -> Tensor:
-    """The stacked A of some layers. Those that are called are usually the first, and then no copy is needed."""
+    """Returns the stacked A of the `used` layers. Those are usually the first ones, and then no copy is needed."""
     if used == list(range(len(used))):
         return downs[: sum(ranks[: len(used)])]
     parts = downs.split(ranks)
@@ -204,7 +235,7 @@ def _rows_of(downs: Tensor, ranks: list[int], used: list[int]) -> Tensor:
 
 
 def _differentiable_gradients(called: Sequence[Called], source: Tensor, scale: float, has_dropout: bool) -> Gradients:
-    """For a backward pass with `create_graph`. The base's part is linear in `x`, so it needs no `x`."""
+    """Serves a backward pass with `create_graph`. The base's part is linear in `x`, so it needs no `x`."""
 
     def adapters(source: Tensor, *matrices: Tensor) -> list[Tensor]:
         pairs = zip(matrices[0::2], matrices[1::2], strict=True)
@@ -214,13 +245,17 @@ def _differentiable_gradients(called: Sequence[Called], source: Tensor, scale: f
         source = source.detach().requires_grad_()
     matrices = [matrix for each in called for matrix in (each.layer.down, each.layer.up)]
     found: Any = differentiable_gradients(adapters, [source, *matrices], [each.upstream for each in called])
+    d_source = found[0]
+    d_downs = found[1::2]
+    d_ups = found[2::2]
     d_rows: Any = sum(each.upstream @ each.layer.format.matrix(each.layer.weight, source.dtype) for each in called)
     if has_dropout:
-        return Gradients(d_rows, found[0], found[1::2], found[2::2])
-    return Gradients(d_rows + found[0], None, found[1::2], found[2::2])
+        return Gradients(d_rows, d_source, d_downs, d_ups)
+    return Gradients(d_rows + d_source, None, d_downs, d_ups)
 
 
 def _both_passes(rows: Tensor, layers: list[LoraLayer], upstream: list[Tensor], scale: float) -> Any:
+    """Runs a group forward and backward, for the check at first use."""
     low, downs, ups = project_down(rows, layers, scale)
     lows = low.split([len(layer.down) for layer in layers], 1)
     called = [Called(*parts) for parts in zip(layers, upstream, lows, ups, strict=True)]
@@ -230,10 +265,12 @@ def _both_passes(rows: Tensor, layers: list[LoraLayer], upstream: list[Tensor], 
 
 
 def _both_passes_reference(rows: Tensor, layers: list[LoraLayer], upstream: list[Tensor], scale: float) -> Any:
-    """In fp32, with the gradients written out."""
+    """Computes the same in fp32, with the gradients written out."""
     x = rows.float()
     d_x = torch.zeros_like(x)
-    outputs, d_downs, d_ups = [], [], []
+    outputs = []
+    d_downs = []
+    d_ups = []
     for layer, d_y in zip(layers, (each.float() for each in upstream), strict=True):
         outputs.append(plain_lora(x, None, layer, scale).to(rows.dtype))
         d_x += d_y @ (layer.weight.float() + scale * layer.up @ layer.down)
@@ -243,13 +280,16 @@ def _both_passes_reference(rows: Tensor, layers: list[LoraLayer], upstream: list
 
 
 def _example(dtype: torch.dtype) -> Any:
-    """Small whole numbers, which every dtype holds exactly, and TF32 too."""
+    """Returns small integers, which every dtype holds exactly, and TF32 too."""
 
     def numbers(*shape: int) -> Tensor:
         return torch.randint(-1, 2, shape).float()
 
     layers = [LoraLayer(numbers(size, 16).to(dtype), numbers(8, 16), numbers(size, 8)) for size in (16, 8)]
-    return numbers(8, 16).to(dtype), layers, [numbers(8, size).to(dtype) for size in (16, 8)], 0.5
+    rows = numbers(8, 16).to(dtype)
+    upstream = [numbers(8, size).to(dtype) for size in (16, 8)]
+    scale = 0.5
+    return rows, layers, upstream, scale
 
 
 CHECK = FirstUseCheck("lora", _both_passes, _both_passes_reference, _example)

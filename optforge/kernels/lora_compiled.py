@@ -14,7 +14,9 @@ from optforge.kernels.lora import BaseFormat, Called, LoraLayer, adapted_product
 
 
 def compiled_lora(rows: Tensor, dropped: Tensor | None, layer: LoraLayer, bias: Tensor | None, scale: float) -> Tensor:
-    return _forward(rows, dropped, layer.weight, layer.down, layer.up, bias, scale, *layer.format)[0]
+    """Returns one layer's output. `dropped` is the adapter's input, if dropout has made that differ from `rows`."""
+    output, *_ = _forward(rows, dropped, layer.weight, layer.down, layer.up, bias, scale, *layer.format)
+    return output
 
 
 @torch.library.custom_op("optforge::lora", mutates_args=())
@@ -30,7 +32,7 @@ def _forward(
     bits: int,
     columns: int,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The output, and what the backward pass takes: `scale * x A'`, and A and B in the dtype of `x`."""
+    """Returns the output, and what the backward pass takes: `scale * x A'`, and A and B in the dtype of `x`."""
     layer = LoraLayer(weight, down, up, BaseFormat(is_transposed, bits, columns))
     low, cast_down, (cast_up,) = project_down(rows if dropped is None else dropped, [layer], scale)
     return adapted_product(rows, layer, bias, low, cast_up), low, cast_down, cast_up
@@ -53,7 +55,7 @@ def _backward(
     bits: int,
     columns: int,
 ) -> list[Tensor]:
-    """The gradients of A and B, and then those of the one or two inputs, if they are wanted."""
+    """Returns the gradients of A and B, and then those of the one or two inputs, if they are wanted."""
     source, weight, down, up, low, cast_down, cast_up = saved
     layer = LoraLayer(weight, down, up, BaseFormat(is_transposed, bits, columns))
     called = [Called(layer, upstream.contiguous(), low, cast_up)]
@@ -67,24 +69,31 @@ def _backward_like(
     _upstream: Tensor, saved: list[Tensor], _: float, has_dropout: bool, wants_input: bool, *__: Any
 ) -> Any:
     source, _weight, down, up = saved[:4]
-    inputs = [source] * (1 + has_dropout) if wants_input else []
-    return [each.new_empty(each.shape) for each in (down, up, *inputs)]
+    operands = [down, up]
+    if wants_input:
+        operands += [source, source] if has_dropout else [source]
+    return [each.new_empty(each.shape) for each in operands]
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    rows, dropped, weight, down, up, _bias, ctx.scale, *ctx.format = inputs
+    rows, dropped, weight, down, up, _bias, scale, *base_format = inputs
+    _, low, cast_down, cast_up = output
+    ctx.scale = scale
+    ctx.format = base_format
     ctx.has_dropout = dropped is not None
-    ctx.save_for_backward(dropped if ctx.has_dropout else rows, weight, down, up, *output[1:])
-    ctx.mark_non_differentiable(*output[1:])
+    source = rows if dropped is None else dropped
+    ctx.save_for_backward(source, weight, down, up, low, cast_down, cast_up)
+    ctx.mark_non_differentiable(low, cast_down, cast_up)
 
 
 def _gradients(ctx: Any, upstream: Tensor, *_: Any) -> tuple[Tensor | None, ...]:
-    wants_input = any(ctx.needs_input_grad[:2])
+    needs_rows, needs_dropped, _weight, _down, _up, needs_bias = ctx.needs_input_grad[:6]
+    wants_input = needs_rows or needs_dropped
     found = _backward(upstream, list(ctx.saved_tensors), ctx.scale, ctx.has_dropout, wants_input, *ctx.format)
-    d_down, d_up = found[:2]
-    d_rows = found[2] if wants_input else None
-    d_dropped = found[3] if wants_input and ctx.has_dropout else None
-    d_bias = upstream.sum(0) if ctx.needs_input_grad[5] else None
+    d_down, d_up, *of_inputs = found
+    d_rows = of_inputs.pop(0) if of_inputs else None
+    d_dropped = of_inputs.pop(0) if of_inputs else None
+    d_bias = upstream.sum(0) if needs_bias else None
     return d_rows, d_dropped, None, d_down, d_up, d_bias, None, None, None, None
 
 

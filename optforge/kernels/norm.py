@@ -16,15 +16,16 @@ from optforge.kernels import private
 from optforge.kernels.checked import Kernel, Variant
 from optforge.kernels.higher_order import differentiable_gradients
 
-_IN_FP32 = "gemma"  # Liger's name for multiplying by the weight before rounding
+_IN_FP32 = "gemma"  # This is Liger's name for multiplying by the weight before rounding.
 
 
 def rms_norm(inputs: Tensor, weight: Tensor | None, eps: float, offset: float = 0.0) -> Tensor:
-    """Over the last dimension. It computes in fp32, and gives the input's dtype."""
+    """Normalizes the last dimension. It computes in fp32, and returns the input's dtype."""
     return _RmsNorm.apply(inputs.contiguous(), weight, eps, offset)
 
 
 def plain_rms_norm(inputs: Tensor, weight: Tensor | None, eps: float, offset: float = 0.0) -> Tensor:
+    """Computes the same as `rms_norm`, with torch's operators and their autograd."""
     wide = inputs.float()
     normed = wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)
     if weight is not None:
@@ -52,11 +53,13 @@ class _RmsNorm(torch.autograd.Function):
             return *differentiable_gradients(plain, [inputs, weight], upstream), None, None
         trains_weight = ctx.needs_input_grad[1]
         gradients = BACKWARD(upstream.contiguous(), inputs, weight, inverse_roots, ctx.offset, trains_weight)
-        return gradients[0], gradients[1] if trains_weight else None, None, None
+        d_weight = gradients.pop() if trains_weight else None
+        (d_inputs,) = gradients
+        return d_inputs, d_weight, None, None
 
 
 def _without_base(result: Tensor) -> Tensor:
-    """Liger returns a view, and autograd forbids changing in place a view that a Function has made."""
+    """Makes Liger's view a tensor of its own, since autograd forbids changing a Function's view in place."""
     return result.detach()
 
 
@@ -66,6 +69,7 @@ def _scale(weight: Tensor, offset: float, dtype: torch.dtype) -> Tensor:
 
 
 def _forward_reference(inputs: Tensor, weight: Tensor | None, eps: float, offset: float) -> tuple[Tensor, Tensor]:
+    """Returns the result, and each row's `1 / sqrt(mean(x^2) + eps)`."""
     lengths = torch.linalg.vector_norm(inputs, dim=-1, keepdim=True, dtype=torch.float32)
     inverse_roots = lengths.square_().div_(inputs.shape[-1]).add_(eps).rsqrt_()
     normed = inputs * inverse_roots
@@ -77,7 +81,7 @@ def _forward_reference(inputs: Tensor, weight: Tensor | None, eps: float, offset
 def _backward_reference(
     upstream: Tensor, inputs: Tensor, weight: Tensor | None, inverse_roots: Tensor, offset: float, trains_weight: bool
 ) -> list[Tensor]:
-    """The input's gradient, and then the weight's if it is trained."""
+    """Returns the input's gradient, and then the weight's if it is trained."""
     normed = inputs * inverse_roots
     of_weight = []
     if weight is None:
@@ -135,23 +139,30 @@ def _forward_like(inputs: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
     return torch.empty_like(inputs), inputs.new_empty(*inputs.shape[:-1], 1, dtype=torch.float32)
 
 
-def _backward_like(_: Tensor, inputs: Tensor, weight: Any, __: Tensor, ___: float, trains_weight: bool) -> list[Tensor]:
-    return [torch.empty_like(inputs), torch.empty_like(weight)] if trains_weight else [torch.empty_like(inputs)]
+def _backward_like(
+    upstream: Tensor, inputs: Tensor, weight: Tensor | None, inverse_roots: Tensor, offset: float, trains_weight: bool
+) -> list[Tensor]:
+    gradients = [torch.empty_like(inputs)]
+    if trains_weight and weight is not None:
+        gradients.append(torch.empty_like(weight))
+    return gradients
 
 
-def _forward_variant(inputs: Tensor, weight: Tensor | None, _: float, offset: float) -> Variant:
-    return inputs.shape[-1], inputs.dtype, None if weight is None else weight.dtype, offset
+def _forward_variant(inputs: Tensor, weight: Tensor | None, eps: float, offset: float) -> Variant:
+    weight_dtype = None if weight is None else weight.dtype
+    return inputs.shape[-1], inputs.dtype, weight_dtype, offset
 
 
 def _backward_variant(
-    _: Tensor, inputs: Tensor, weight: Tensor | None, __: Tensor, offset: float, trains_weight: bool
+    upstream: Tensor, inputs: Tensor, weight: Tensor | None, inverse_roots: Tensor, offset: float, trains_weight: bool
 ) -> Variant:
     return *_forward_variant(inputs, weight, 0.0, offset), trains_weight
 
 
 def _forward_example(width: int, dtype: torch.dtype, weight_dtype: torch.dtype | None, offset: float) -> Any:
     weight = None if weight_dtype is None else torch.randn(width).to(weight_dtype)
-    return torch.randn(1, 3, width).to(dtype), weight, 0.5, offset
+    eps = 0.5  # It is so large that a kernel which ignored it would fail.
+    return torch.randn(1, 3, width).to(dtype), weight, eps, offset
 
 
 def _backward_example(

@@ -15,7 +15,7 @@ from optforge.runtime import private
 
 @contextmanager
 def outside_the_step() -> Iterator[None]:
-    """For a check on tensors of its own. No mode, autocast or tracer sees it, and the random state stays as it is."""
+    """Hides a check on tensors of its own from every mode, autocast and tracer, and keeps the random state."""
     with (
         _disable_current_modes(),
         torch._C.DisableTorchFunction(),
@@ -33,12 +33,12 @@ def in_function_transform() -> bool:
 
 
 def keeps_graph() -> bool:
-    """In a backward pass: whether it has `retain_graph`, so that the saved tensors may be read again."""
+    """Whether the running backward pass has `retain_graph`, so that the saved tensors may be read again."""
     return torch._C._autograd._get_current_graph_task_keep_graph()
 
 
 def saved_tensor_hooks() -> Any:
-    """The innermost pair of them. Each checkpointed region has a pair of its own."""
+    """Returns the innermost pair of saved-tensor hooks. Each checkpointed region has a pair of its own."""
     return torch._C._autograd._top_saved_tensors_default_hooks(False)
 
 
@@ -49,7 +49,7 @@ def has_hooks(module: nn.Module) -> bool:
 
 
 def copy_with(module: nn.Module, parts: dict[str, Any]) -> nn.Module:
-    """A shallow copy with no forward hooks, in which the named children and parameters are replaced."""
+    """Returns a shallow copy with no forward hooks, in which `parts` replace the children and weights they name."""
     clone = copy.copy(module)
     clone._forward_hooks = {}
     clone._forward_pre_hooks = {}
@@ -59,17 +59,18 @@ def copy_with(module: nn.Module, parts: dict[str, Any]) -> nn.Module:
 
 
 def fused_rms_norm(rows: Tensor, weight: Tensor | None, eps: float) -> tuple[Tensor, Tensor]:
-    """What F.rms_norm runs on a GPU. It also gives each row's inverse root, which its backward pass takes."""
+    """Runs F.rms_norm's GPU kernel. It also returns each row's inverse root, which the backward pass takes."""
     return torch.ops.aten._fused_rms_norm(rows, rows.shape[-1:], weight, eps)
 
 
 def fused_rms_norm_backward(
     upstream: Tensor, rows: Tensor, inverse_roots: Tensor, weight: Tensor | None, trains_weight: bool
 ) -> tuple[Tensor, Tensor | None]:
+    """Returns the gradient of the rows, and that of the weight if `trains_weight`."""
     wanted = [True, trains_weight]
     return torch.ops.aten._fused_rms_norm_backward(upstream, rows, rows.shape[-1:], inverse_roots, weight, wanted)
 
 
 def increment_each_(counters: list[Tensor]) -> None:
-    """In a few launches, however many there are."""
+    """Adds 1 to each counter, in a few launches however many there are."""
     torch._foreach_add_(counters, 1)

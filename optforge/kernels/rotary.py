@@ -22,20 +22,36 @@ from optforge.kernels.formats import ADJACENT, HALVES
 
 
 class RotaryForm(NamedTuple):
+    """Which features a family pairs. The layouts are `HALVES`, `ADJACENT` and `SHARED` of formats.py.
+
+    Llama with heads of 128 is `RotaryForm(64, HALVES, HALVES, HALVES)`: feature j is paired with feature 64 + j.
+
+    Attributes:
+        pairs: How many pairs of each head are turned.
+        read: The layout of the input's features.
+        written: The layout of the output's features.
+        table: The layout of the tables' entries.
+        sign: -1 turns the other way.
+        transposed: Whether sin_a and sin_b are swapped, as they are in the backward pass.
+    """
+
     pairs: int
-    read: int  # the layout of the input's features
+    read: int
     written: int
     table: int
-    sign: int = 1  # -1 turns the other way
-    transposed: bool = False  # swaps sin_a and sin_b
+    sign: int = 1
+    transposed: bool = False
 
     def adjoint(self) -> "RotaryForm":
-        """The form that takes the output's gradient to the input's."""
+        """Returns the form that takes the output's gradient to the input's."""
         return RotaryForm(self.pairs, self.written, self.read, self.table, -self.sign, not self.transposed)
 
 
 def rotate(heads: list[Tensor], cos: Tensor, sin: Tensor, form: RotaryForm, dtype: torch.dtype) -> list[Tensor]:
-    """Turns one or two tensors of (batch, heads, length, size), by tables of (batch or 1, length, width)."""
+    """Turns one or two tensors of (batch, heads, length, size) by tables of (batch or 1, length, width).
+
+    The results are new tensors in `dtype`.
+    """
     return list(_Rotation.apply(cos, sin, form, dtype, *heads))
 
 
@@ -55,7 +71,7 @@ class _Rotation(torch.autograd.Function):
 
 
 def _members(features: Tensor, layout: int, pairs: int) -> tuple[Tensor, Tensor]:
-    """Views of the first and of the second member of every pair."""
+    """Returns views of the first and of the second member of every pair."""
     if layout == HALVES:
         return features[..., :pairs], features[..., pairs : 2 * pairs]
     if layout == ADJACENT:
@@ -75,6 +91,7 @@ def plain_rotation(
     sign: int,
     transposed: bool,
 ) -> list[Tensor]:
+    """Computes `rotate` with torch's operators. The arguments after `dtype` are the fields of a `RotaryForm`."""
     cos_a, cos_b = _members(cos[:, None], table, pairs)
     sin_a, sin_b = _members(sin[:, None], table, pairs)
     if transposed:
@@ -111,7 +128,7 @@ def _variant(heads: list[Tensor], cos: Tensor, _: Tensor, dtype: torch.dtype, *f
 def _example(
     count: int, size: int, input_dtype: torch.dtype, table_dtype: torch.dtype, dtype: torch.dtype, form: RotaryForm
 ) -> Any:
-    """Laid out as a projection leaves them, with fewer heads of keys than of queries."""
+    """Returns heads that are laid out as a projection leaves them, with fewer for the keys than for the queries."""
     heads = [torch.randn(2, 3, number, size).to(input_dtype).transpose(1, 2) for number in (4, 2)[:count]]
     cos, sin = torch.randn(2, 2, 3, 2 * form.pairs).to(table_dtype)
     return heads, cos, sin, dtype, *form

@@ -28,6 +28,7 @@ def launch(
     sign: int,
     transposed: bool,
 ) -> None:
+    """Turns `heads` into `results`. The arguments after `sin` are the fields of a `RotaryForm`."""
     batch, _, length, size = heads[0].shape
     columns = triton.next_power_of_2(pairs)
     passed_columns = triton.next_power_of_2(size - 2 * pairs) if size > 2 * pairs else 0
@@ -36,7 +37,7 @@ def launch(
     operands = []
     for source, target in zip(heads, results, strict=True):
         operands += [source, target, source.shape[1], *source.stride()[:3], *target.stride()[:3]]
-    if len(heads) == 1:
+    if len(heads) == 1:  # There are no keys.
         operands += [None] * len(operands)
     _rotary_kernel[(sum(programs),)](
         *operands,

@@ -14,14 +14,14 @@ from optforge.runtime.devices import runs_as_gpu
 
 
 def product_as(dtype: torch.dtype, left: Tensor, right: Tensor) -> Tensor:
-    """`left @ right`, in the dtype of the weight whose gradient it is."""
+    """Returns `left @ right` in `dtype`, which is that of the weight whose gradient it is."""
     if dtype == torch.float32 and _has_kernel(left):
         return torch.mm(left, right, out_dtype=dtype)
     return torch.mm(left, right).to(dtype)
 
 
 def add_product_(total: Tensor, left: Tensor, right: Tensor) -> None:
-    """`total += left @ right`, for a `total` in fp32."""
+    """Adds `left @ right` to `total`, which is in fp32."""
     if _has_kernel(left):
         torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
     else:
@@ -31,7 +31,9 @@ def add_product_(total: Tensor, left: Tensor, right: Tensor) -> None:
 def _has_kernel(operand: Tensor) -> bool:
     if operand.dtype.itemsize != 2 or not runs_as_gpu(operand):
         return False
-    return not operand.is_cuda or CHECK.passes(operand.device, (operand.dtype,))  # a trace stands in for a GPU
+    if not operand.is_cuda:  # It is an estimate's trace of a GPU, which has nothing to check.
+        return True
+    return CHECK.passes(operand.device, (operand.dtype,))
 
 
 def _both_on_gpu(total: Tensor, left: Tensor, right: Tensor) -> Tensor:

@@ -1,4 +1,10 @@
-"""Finds the repeated blocks of any module: the units that are checkpointed, compiled and sharded."""
+"""Finds the repeated blocks of any model. They are the units that are checkpointed, compiled and sharded.
+
+A block is found by its place in the model and not by its name. Blocks are siblings of one class, usually in a list,
+that have weights in their own children. In Llama they are the 32 `model.layers.N`. In a model with several stages, or
+with an encoder and a decoder, they are the layers inside each. Only a model with no such blocks gets its repeated plain
+layers, such as the `nn.Linear` layers of an `nn.Sequential`.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -7,77 +13,104 @@ from fnmatch import fnmatchcase
 from torch import nn
 
 from optforge.errors import RecipeError, suggest
+from optforge.techniques.huggingface import is_marked_as_block
 
-_LISTS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
+CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 
 Blocks = Iterable[nn.Module | type[nn.Module] | str]
+"""How a user names blocks: by the modules themselves, by their classes, or by the names of their classes."""
 
 
 def find_blocks(model: nn.Module, wanted: Blocks | None = None) -> list[nn.Module]:
-    """In the model's own order. `wanted` holds modules, classes or class names."""
+    """Returns the model's blocks in its own order: those that `wanted` names, or else the repeated ones."""
     if wanted is not None:
         return select_modules(model, wanted, "blocks")
-    found = _repeats(model, plain_layers=False) or _repeats(model, plain_layers=True)
+    found = _repeated_blocks(model, allow_plain_layers=False)
+    if not found:
+        found = _repeated_blocks(model, allow_plain_layers=True)
     return _outermost(model, set(found))
 
 
 def names_part(pattern: str, name: str) -> bool:
-    """Whole parts of a dotted name at a time. The pattern may have wildcards."""
+    """Whether `pattern`, which may have wildcards, matches one or more complete parts of a dotted name.
+
+    "mlp" and "layers.*.mlp" both match "model.layers.0.mlp.weight". "ml" does not.
+    """
     return fnmatchcase(f".{name}.", f"*.{pattern}.*")
 
 
 def select_modules(model: nn.Module, wanted: Blocks, key: str) -> list[nn.Module]:
-    modules = list(model.modules())[1:]
+    """Returns the outermost modules that `wanted` names, in the model's order. A named list stands for its members.
+
+    Raises:
+        RecipeError: If an entry names nothing inside the model. `key` is the setting that the message blames.
+    """
+    modules = [module for module in model.modules() if module is not model]
+    entries = [wanted] if isinstance(wanted, str | type) else wanted
     chosen: set[nn.Module] = set()
-    for item in [wanted] if isinstance(wanted, str | type) else wanted:
-        matches = [module for module in modules if item in (module, type(module), type(module).__name__)]
+    for entry in entries:
+        matches = [module for module in modules if entry in (module, type(module), type(module).__name__)]
         if not matches:
-            name = item if isinstance(item, str) else getattr(item, "__name__", type(item).__name__)
-            classes = sorted({type(module).__name__ for module in modules})
-            raise RecipeError(f"{key} names {name}, which is not inside the model. {suggest(name, classes)}")
-        chosen.update(member for module in matches for member in _callable_parts(module))
+            name = entry if isinstance(entry, str) else getattr(entry, "__name__", type(entry).__name__)
+            class_names = sorted({type(module).__name__ for module in modules})
+            raise RecipeError(f"{key} names {name}, which is not inside the model. {suggest(name, class_names)}")
+        for module in matches:
+            chosen.update(_callable_parts(module))
     return _outermost(model, chosen)
 
 
-def _repeats(parent: nn.Module, plain_layers: bool) -> list[nn.Module]:
-    listed = isinstance(parent, _LISTS)
-    children = [part for child in parent.children() for part in (_callable_parts(child) if listed else [child])]
+def _repeated_blocks(parent: nn.Module, allow_plain_layers: bool) -> list[nn.Module]:
+    """Returns the blocks anywhere under `parent`. A plain layer is one whose children have no weights."""
+    in_list = isinstance(parent, CONTAINERS)
+    children = list(parent.children())
+    if in_list:
+        children = [part for child in children for part in _callable_parts(child)]
+
     by_class = defaultdict(list)
     for child in children:
-        if _shapes(child):
+        if _weight_shapes(child):
             by_class[type(child)].append(child)
+
     found = []
-    for members in by_class.values():
-        composite = any(_shapes(part) for part in members[0].children())
-        eligible = _has_forward(members[0]) and (composite or (plain_layers and listed))
-        alike = len({_shapes(member) for member in members}) < len(members)
-        for member in members:
-            inner = _repeats(member, plain_layers)
-            # Stages, or an encoder beside a decoder, share a class too, but the blocks are inside them.
-            is_block = eligible and len(members) > 1 and ((listed and alike) or not inner)
-            is_only_block = eligible and listed and len(children) == 1 and not inner
-            # transformers marks its layers so. In a hybrid model, a kind of layer may occur only once.
-            is_marked = eligible and listed and not inner and hasattr(member, "gradient_checkpointing")
-            found += [member] if is_block or is_only_block or is_marked else inner
+    for siblings in by_class.values():
+        is_composite = any(_weight_shapes(part) for part in siblings[0].children())
+        is_eligible = _has_forward(siblings[0]) and (is_composite or (allow_plain_layers and in_list))
+        some_are_alike = len({_weight_shapes(sibling) for sibling in siblings}) < len(siblings)
+        for module in siblings:
+            inner_blocks = _repeated_blocks(module, allow_plain_layers)
+            if not is_eligible:
+                is_block = False
+            elif inner_blocks:
+                # Stages, or an encoder beside a decoder, share a class too. They differ in their shapes or are in no
+                # list, and the blocks are inside them.
+                is_block = in_list and some_are_alike
+            elif len(siblings) > 1:
+                is_block = True
+            else:
+                # A model may have only one block, and a hybrid model may have only one layer of some kind.
+                is_block = in_list and (len(children) == 1 or is_marked_as_block(module))
+            found += [module] if is_block else inner_blocks
     return found
 
 
 def _callable_parts(module: nn.Module) -> Iterator[nn.Module]:
-    if _has_forward(module) or not isinstance(module, _LISTS):
+    """Yields the module itself, or the members of a list that cannot be called."""
+    if _has_forward(module) or not isinstance(module, CONTAINERS):
         yield module
-    else:
-        for child in module.children():
-            yield from _callable_parts(child)
+        return
+    for child in module.children():
+        yield from _callable_parts(child)
 
 
 def _has_forward(module: nn.Module) -> bool:
     return type(module).forward is not nn.Module.forward
 
 
-def _shapes(module: nn.Module) -> tuple[tuple[int, ...], ...]:
+def _weight_shapes(module: nn.Module) -> tuple[tuple[int, ...], ...]:
     return tuple(() if nn.parameter.is_lazy(weight) else tuple(weight.shape) for weight in module.parameters())
 
 
 def _outermost(model: nn.Module, chosen: set[nn.Module]) -> list[nn.Module]:
+    """Returns those of `chosen` that are inside no other, in the model's order."""
     nested = {inner for module in chosen for inner in module.modules() if inner is not module}
     return [module for module in model.modules() if module in chosen and module not in nested]

@@ -1,59 +1,69 @@
-"""fusion.experts: the experts of a transformers model as two grouped matmuls over the tokens, sorted by expert.
+"""fusion.experts: the experts of a transformers model run as two grouped matmuls over tokens sorted by expert.
 
-Each token is copied once for each expert that it chose, and the copies are sorted by expert. `ends` holds the row at
-which each expert's group ends. No shape depends on the routing, so a block compiles as one graph.
+A loop over the experts has to find each one's tokens, which waits for the GPU and gives shapes that change at every
+step. Here each token is copied once for each expert that it chose, and the copies are sorted by expert. With three
+tokens that each choose two of three experts:
 
-torch has a grouped kernel, which reads `ends` on the device, only for bf16 on Hopper and B200. Anywhere else the groups
-are multiplied in turn, for which the host has to know `ends`. It reads them once a layer, and that copy serves both
-matmuls and their backward passes. torch's own fallback would wait for the GPU in each of the six.
+    choices             [[2, 0], [0, 1], [2, 1]]
+    token of each row   [0, 1, 1, 2, 0, 2]
+    expert_of_row       [0, 0, 1, 1, 2, 2]
+    ends                [2, 4, 6]
+
+No shape depends on the routing, so a block compiles as one graph. kernels/grouped_matmul.py has the matmuls.
 """
 
-from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from optforge.errors import RecipeError
-from optforge.runtime.devices import device_name, machine_of
+from optforge.kernels.grouped_matmul import ALIGNMENT, ends_to_host, grouped_product, has_grouped_kernel
+from optforge.runtime.devices import device_name
+from optforge.techniques import huggingface
+from optforge.techniques.autocast import matmul_dtype
+from optforge.techniques.huggingface import ExpertsProjection, experts_down, experts_up, is_experts
 from optforge.techniques.patches import Patches
 from optforge.techniques.technique import Technique, Transformed
-
-_TRAITS = ("has_bias", "is_transposed", "down_proj", "_apply_gate")  # that transformers gives every such module
-_ALIGNMENT = 8  # of the rows, for CUDA's kernel
-_READS_ON_HOST = (torch.Tag.cudagraph_unsafe,)  # so that Inductor leaves such an operator out of its CUDA graphs
-
-
-def is_experts(module: nn.Module) -> bool:
-    return all(hasattr(module, trait) for trait in _TRAITS) and not getattr(module, "_is_expert_parallel", False)
-
-
-def group_experts(module: nn.Module, patches: Patches) -> None:
-    patches.set_forward(module, lambda own, *args, **kwargs: _forward(own, *args, *kwargs.values()))
 
 
 def _apply(target: Transformed) -> None:
     if not target.recipe.fusion.experts:
         return
-    # Tensor parallelism has grouped its experts already. A second time would undo its sum over the ranks.
-    cut_weights = {target.model.get_parameter(name) for name in target.cuts}
-    for module in filter(is_experts, target.model.modules()):
+    sharded_weights = {target.model.get_parameter(name) for name in target.cuts}
+    for module in target.model.modules():
+        if not is_experts(module):
+            continue
         if target.recipe.cuda_graphs.is_on and target.device.type == "cuda":
             _check_capturable(module, target)
-        if cut_weights.isdisjoint(module.parameters()):
+        # Tensor parallelism has grouped the experts that it shards. A second time would undo its sum over the ranks.
+        if sharded_weights.isdisjoint(module.parameters()):
             group_experts(module, target.patches)
         target.note_fusion("experts")
 
 
+EXPERTS = Technique("fusion", _apply)
+
+
+def group_experts(module: nn.Module, patches: Patches) -> None:
+    """Makes one module of experts run as grouped matmuls."""
+
+    def forward(experts: nn.Module, *args: Tensor, **kwargs: Tensor) -> Tensor:
+        # Families give the three arguments different names, so they are taken by their order.
+        return _grouped_forward(experts, *args, *kwargs.values())
+
+    patches.set_forward(module, forward)
+
+
 def _check_capturable(experts: nn.Module, target: Transformed) -> None:
+    """Refuses experts that cannot use torch's grouped kernel, since any other way waits for the GPU."""
     precision = target.recipe.precision
     fix = "Use cuda_graphs=none"
-    if not _has_grouped_kernel(target.device):
+    if not has_grouped_kernel(target.device):
         cause = f"torch has a grouped matmul only for Hopper and B200 GPUs, and this is a {device_name(target.device)}"
-    elif not _is_aligned(experts):
-        cause = f"torch's grouped matmul needs sizes that {_ALIGNMENT} divides"
+    elif not _is_aligned(experts_up(experts), experts_down(experts)):
+        cause = f"torch's grouped matmul needs sizes that {ALIGNMENT} divides"
     elif not precision.in_bf16:
         cause = f"torch's grouped matmul takes only bf16, and not precision={precision.name}"
         fix = "Use precision=bf16 or cuda_graphs=none"
@@ -65,73 +75,84 @@ def _check_capturable(experts: nn.Module, target: Transformed) -> None:
     )
 
 
-EXPERTS = Technique("fusion", _apply)
+def _is_aligned(up: ExpertsProjection, down: ExpertsProjection) -> bool:
+    sizes = (*up.weight.shape[1:], *down.weight.shape[1:])
+    return all(size % ALIGNMENT == 0 for size in sizes)
 
 
-def hidden_features(module: Any, name: str) -> list[tuple[Tensor, int, int]]:
-    """Each weight that has the experts' hidden features, their dimension, and how often it has them in a row."""
+class HiddenFeatures(NamedTuple):
+    """Where one weight of the experts has their hidden features, which tensor parallelism shards."""
+
+    weight: Tensor
+    dim: int
+    parts: int  # It is 2 if the gate's features come first along `dim` and the others follow, and otherwise 1.
+
+
+def hidden_features(module: nn.Module, name: str) -> list[HiddenFeatures]:
+    """Returns each weight of the experts that has their hidden features. `name` is the module's, for the refusal."""
     if not is_experts(module):
         raise RecipeError(f"tensor_plan: {name} is not the experts of a transformers model. Give it another style.")
-    first, gated = _first_name(module), getattr(module, "has_gate", True)
-    parts = 2 if gated and getattr(module, "is_concatenated", not module.is_transposed) else 1
-    found = [(getattr(module, first), 1 + module.is_transposed, parts), (module.down_proj, 2 - module.is_transposed, 1)]
-    return found + ([(getattr(module, f"{first}_bias"), 1, parts)] if module.has_bias else [])
+    up = experts_up(module)
+    down = experts_down(module)
+    parts = 2 if huggingface.has_concatenated_gate(module) else 1
+    outputs_dim, inputs_dim = (2, 1) if up.is_transposed else (1, 2)
+    found = [HiddenFeatures(up.weight, outputs_dim, parts), HiddenFeatures(down.weight, inputs_dim, 1)]
+    if up.bias is not None:
+        found.append(HiddenFeatures(up.bias, 1, parts))
+    return found
 
 
-def _first_name(experts: Any) -> str:
-    return "gate_up_proj" if getattr(experts, "has_gate", True) else "up_proj"
+def _grouped_forward(experts: nn.Module, hidden: Tensor, choices: Tensor, router_weights: Tensor) -> Tensor:
+    """Returns the weighted sum of each token's experts.
 
-
-def _is_aligned(experts: Any) -> bool:
-    sizes = (*getattr(experts, _first_name(experts)).shape[1:], *experts.down_proj.shape[1:])
-    return all(size % _ALIGNMENT == 0 for size in sizes)
-
-
-@torch.compiler.assume_constant_result
-def _has_grouped_kernel(device: torch.device) -> bool:
-    """Whether torch multiplies groups in bf16 there without reading their sizes on the host."""
-    is_nvidia = torch.version.hip is None  # AMD's GPUs have capabilities with the same numbers
-    return is_nvidia and machine_of(device).capability[0] in (9, 10)
-
-
-def _forward(experts: Any, hidden: Tensor, choices: Tensor, shares: Tensor) -> Tensor:
-    """From (tokens, width), and each token's experts and their shares."""
+    Args:
+        experts: The module that holds them.
+        hidden: The tokens, as (tokens, width).
+        choices: The experts that each token chose, as (tokens, experts per token).
+        router_weights: The share of each of those in the sum, in the same shape.
+    """
     device = hidden.device
-    dtype = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else experts.down_proj.dtype
+    up = experts_up(experts)
+    down = experts_down(experts)
+    dtype = matmul_dtype(device.type, down.weight.dtype)
     experts_per_token = choices.shape[-1]
 
-    chosen, order = choices.flatten().sort(stable=True)
-    sorted_places = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=device))
-    ends = torch.searchsorted(chosen, torch.arange(len(experts.down_proj), device=device), right=True, out_int32=True)
-    uses_kernel = dtype == torch.bfloat16 and _is_aligned(experts) and _has_grouped_kernel(device)
+    # Sort the tokens' copies by expert.
+    expert_of_row, order = choices.flatten().sort(stable=True)
+    inverse_order = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=device))
+    ends = torch.searchsorted(expert_of_row, torch.arange(len(down.weight), device=device), right=True, out_int32=True)
+    uses_kernel = dtype == torch.bfloat16 and _is_aligned(up, down) and has_grouped_kernel(device)
     if hidden.is_cuda and not uses_kernel:
-        ends = _to_host(ends)
+        ends = ends_to_host(ends)
 
-    def project(rows: Tensor, name: str, bias_share: float) -> Tensor:
-        weights = getattr(experts, name).to(dtype)
+    def project(rows: Tensor, projection: ExpertsProjection, bias_share: float) -> Tensor:
+        weights = projection.weight.to(dtype)
         if uses_kernel:
-            result = F.grouped_mm(rows.to(dtype), weights if experts.is_transposed else weights.mT, offs=ends)
+            result = F.grouped_mm(rows.to(dtype), weights if projection.is_transposed else weights.mT, offs=ends)
         else:
-            result = _in_turn(rows.to(dtype), weights, ends, experts.is_transposed)
-        if not experts.has_bias:
+            result = grouped_product(rows.to(dtype), weights, ends, projection.is_transposed)
+        if projection.bias is None:
             return result
-        return result.add(_bias_of_each_row(getattr(experts, f"{name}_bias"), chosen).to(dtype), alpha=bias_share)
+        return result.add(_bias_of_each_row(projection.bias, expert_of_row).to(dtype), alpha=bias_share)
 
-    first = _first_name(experts)
-    inner = project(_Reorder.apply(hidden.to(dtype), order, sorted_places, experts_per_token), first, 1)
-    inner = experts._apply_gate(inner) if first == "gate_up_proj" else experts.act_fn(inner)
-    results = project(inner, "down_proj", getattr(experts, "bias_share", 1))
-    if getattr(experts, "has_post_expert_norm", False):
-        results = experts._apply_post_expert_norm(results, chosen)
-    by_token = _Reorder.apply(results, sorted_places, order, 1).unflatten(0, (-1, experts_per_token))
-    return (by_token * shares[..., None]).sum(1).to(hidden.dtype)
+    # Run each expert's MLP on its rows.
+    inner = _Reorder.apply(hidden.to(dtype), order, inverse_order, experts_per_token)
+    inner = project(inner, up, bias_share=1)
+    inner = huggingface.experts_activation(experts, inner)
+    # Tensor-parallel ranks sum their results, so each adds only its share of the last bias.
+    results = project(inner, down, bias_share=getattr(experts, "bias_share", 1))
+    results = huggingface.experts_output_norm(experts, results, expert_of_row)
+
+    # Put the rows back in the tokens' order, and sum each token's.
+    by_token = _Reorder.apply(results, inverse_order, order, 1).unflatten(0, (-1, experts_per_token))
+    return (by_token * router_weights[..., None]).sum(1).to(hidden.dtype)
 
 
-def _bias_of_each_row(biases: Tensor, chosen: Tensor) -> Tensor:
-    """The backward pass adds up thousands of rows one by one, in the dtype of the gather. That has to be fp32."""
+def _bias_of_each_row(biases: Tensor, expert_of_row: Tensor) -> Tensor:
+    # The backward pass of this gather adds up thousands of rows one by one in the gather's dtype, so that must be fp32.
     if biases.requires_grad and biases.dtype.itemsize < 4:
         biases = biases.float()
-    return biases.index_select(0, chosen)
+    return biases.index_select(0, expert_of_row)
 
 
 class _Reorder(torch.autograd.Function):
@@ -145,7 +166,8 @@ class _Reorder(torch.autograd.Function):
     def forward(ctx: Any, rows: Tensor, order: Tensor, inverse: Tensor, copies: int) -> Tensor:
         ctx.save_for_backward(inverse)
         ctx.copies = copies
-        return rows.index_select(0, order if copies == 1 else order // copies)
+        source_rows = order if copies == 1 else order // copies
+        return rows.index_select(0, source_rows)
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
@@ -154,63 +176,3 @@ class _Reorder(torch.autograd.Function):
         if ctx.copies > 1:
             gradient = gradient.unflatten(0, (-1, ctx.copies)).sum(1, dtype=upstream.dtype)
         return gradient, None, None, None
-
-
-@torch.library.custom_op("optforge::group_ends_to_host", mutates_args=(), tags=_READS_ON_HOST)
-def _to_host(ends: Tensor) -> Tensor:
-    """The one wait. As an operator of optforge's, its result is kept by selective checkpointing."""
-    return ends.cpu()
-
-
-def _groups(ends: Tensor) -> list[slice]:
-    return [slice(start, end) for start, end in pairwise([0, *np.from_dlpack(ends).tolist()])]
-
-
-def _multiply_into(result: Tensor, left: Tensor, right: Tensor) -> None:
-    if result.is_cuda or result.dtype == torch.float32:
-        torch.mm(left, right, out=result)
-    else:  # fusion.cpu_matmul widens only the plain operator
-        result.copy_(left @ right)
-
-
-@torch.library.custom_op("optforge::grouped_product", mutates_args=(), tags=_READS_ON_HOST)
-def _in_turn(rows: Tensor, weights: Tensor, ends: Tensor, is_transposed: bool) -> Tensor:
-    """Multiplies each group of rows by its expert's weight. `ends` is on the host."""
-    result = _product_like(rows, weights, ends, is_transposed)
-    for group, weight in zip(_groups(ends), weights if is_transposed else weights.transpose(1, 2), strict=True):
-        _multiply_into(result[group], rows[group], weight)
-    return result
-
-
-@torch.library.custom_op("optforge::grouped_outer_product", mutates_args=(), tags=_READS_ON_HOST)
-def _weight_gradients(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
-    result = _gradients_like(left, right, ends)
-    for group, part in zip(_groups(ends), result, strict=True):
-        _multiply_into(part, left[group].t(), right[group])
-    return result
-
-
-def _product_like(rows: Tensor, weights: Tensor, ends: Tensor, is_transposed: bool) -> Tensor:
-    return rows.new_empty(rows.shape[0], weights.shape[2 if is_transposed else 1])
-
-
-def _gradients_like(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
-    return left.new_empty(ends.shape[0], left.shape[1], right.shape[1])
-
-
-def _keep(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    rows, weights, ends, ctx.is_transposed = inputs
-    ctx.save_for_backward(rows if weights.requires_grad else None, weights, ends)
-
-
-def _gradients(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-    rows, weights, ends = ctx.saved_tensors
-    d_rows = _in_turn(upstream, weights, ends, not ctx.is_transposed) if ctx.needs_input_grad[0] else None
-    operands = (rows, upstream) if ctx.is_transposed else (upstream, rows)
-    return d_rows, None if rows is None else _weight_gradients(*operands, ends), None, None
-
-
-_to_host.register_fake(lambda ends: torch.empty_like(ends, device="cpu"))
-_in_turn.register_fake(_product_like)
-_weight_gradients.register_fake(_gradients_like)
-_in_turn.register_autograd(_gradients, setup_context=_keep)

@@ -2,24 +2,22 @@
 
 import inspect
 from collections.abc import Iterable
-from typing import Any
 
 from torch import nn
 
 from optforge.runtime import private
+from optforge.techniques.huggingface import LIBRARY_HOOK_MODULES
 
-# Their hooks gather weights, or hand tensors on, whatever their shape. NEFTune's is not among them.
-_LIBRARIES = (
-    *("optforge.", "torch.", "deepspeed.", "peft.", "accelerate."),
-    *("transformers.utils.", "transformers.modeling_utils"),
-)
+# The hooks of these packages gather weights or hand tensors on, and do not care about the tensors' shapes.
+_LIBRARIES = ("optforge.", "torch.", "deepspeed.", *LIBRARY_HOOK_MODULES)
 
 
 def users_hook(modules: Iterable[nn.Module]) -> str | None:
-    """The name of the first one on these modules."""
+    """Returns the name of the first forward or backward hook on these modules that is not a library's, if any."""
     for hook in private.hooks_that_see_tensors(modules):
-        function: Any = inspect.unwrap(hook)
-        function = getattr(function, "func", function)  # of a partial
-        if not str(getattr(function, "__module__", "")).startswith(_LIBRARIES):
+        function = inspect.unwrap(hook)
+        function = getattr(function, "func", function)  # A `functools.partial` keeps its function there.
+        defined_in = str(getattr(function, "__module__", ""))
+        if not defined_in.startswith(_LIBRARIES):
             return getattr(function, "__name__", type(function).__name__)
     return None

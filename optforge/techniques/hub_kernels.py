@@ -6,22 +6,20 @@ validation. On a GPU it also downloads kernels from the hub, in the middle of a 
 for training, and keeps that choice until the run ends.
 """
 
-from optforge.runtime import private
-from optforge.techniques.huggingface import pretrained_parts
+from optforge.techniques.huggingface import pretrained_parts, stop_choosing_hub_kernels, uses_hub_kernels
+from optforge.techniques.patches import keeping_training_modes
 from optforge.techniques.technique import Technique, Transformed
 
 
 def _apply(target: Transformed) -> None:
     for part in pretrained_parts(target.model):
-        if not getattr(part, "use_kernels", False):
+        if not uses_hub_kernels(part):
             continue
         if target.optimizer is not None:
-            # The kernels for `eval()` may have no backward pass.
-            modes = {module: module.training for module in part.modules()}
-            part.train()
-            for module, is_training in modes.items():
-                module.training = is_training
-        target.patches.set_attribute(part, private.CHOOSES_HUB_KERNELS, False)
+            # This makes the model choose its kernels for training. Those for `eval()` may have no backward pass.
+            with keeping_training_modes(part):
+                part.train()
+        stop_choosing_hub_kernels(part, target.patches)
 
 
 HUB_KERNELS = Technique("fusion", _apply)

@@ -1,37 +1,55 @@
-"""Recognises transformers models without importing transformers."""
+"""Where transformers and PEFT keep things: the modules, attributes and names of weights that the techniques rely on.
+
+When a release of either library moves something, this is the file to mend. Two others know more of one part each:
+attention/private_masking.py replaces the functions that build masks, and fusions/layers/peft_layers.py reads PEFT's
+LoRA layers.
+
+Neither library is imported here. A process that has one of their models has imported it already, so their modules are
+looked up in `sys.modules`. Their classes cannot be named for the same reason, and are typed as `Any`.
+"""
 
 import re
 import sys
-from typing import Any
+from typing import Any, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
+from optforge.runtime import private
 from optforge.techniques.patches import Patches
 
-PEFT_PREFIX = "base_model.model."
-_PEFT_WRAPPERS = re.compile(r"^base_model\.model\.|\.(base_layer|original_module|modules_to_save\.default)(?=\.)")
+# Models.
+
+
+def pretrained_model_class() -> Any:
+    """Returns transformers' `PreTrainedModel`, or None if this process has no transformers model."""
+    modeling = sys.modules.get("transformers.modeling_utils")
+    return None if modeling is None else modeling.PreTrainedModel
 
 
 def pretrained_parts(model: nn.Module) -> list[Any]:
-    """The transformers models in `model`, outermost first."""
-    modeling = sys.modules.get("transformers.modeling_utils")
-    return [module for module in model.modules() if modeling and isinstance(module, modeling.PreTrainedModel)]
+    """Returns the transformers models in `model`, outermost first: say a `LlamaForCausalLM` and its `LlamaModel`."""
+    base_class = pretrained_model_class()
+    if base_class is None:
+        return []
+    return [module for module in model.modules() if isinstance(module, base_class)]
 
 
 def causal_part(model: nn.Module) -> Any:
-    """The transformers model in `model` that predicts each next token, if there is one."""
-    for part in pretrained_parts(model)[:1]:
-        named = any(cls.__name__.endswith(("ForCausalLM", "LMHeadModel")) for cls in type(part).__mro__)
-        if named and not getattr(part.config, "is_encoder_decoder", False):
-            return part
-    return None
+    """Returns the outermost transformers model in `model` if it predicts each next token, and otherwise None."""
+    parts = pretrained_parts(model)
+    if not parts:
+        return None
+    outermost = parts[0]
+    has_causal_head = any(cls.__name__.endswith(("ForCausalLM", "LMHeadModel")) for cls in type(outermost).__mro__)
+    if not has_causal_head or getattr(outermost.config, "is_encoder_decoder", False):
+        return None
+    return outermost
 
 
-def drop_generation_cache(model: nn.Module, patches: Patches) -> None:
-    """A recomputed block would add its keys to the cache twice, and a compiled one recompile for each layer."""
-    for part in pretrained_parts(model):
-        if getattr(part.config, "use_cache", False):
-            patches.set_attribute(part.config, "use_cache", False)
+def output_head(model: nn.Module | None) -> nn.Module | None:
+    """Returns the vocabulary head of a model that names one in transformers' way, as optforge's own models do too."""
+    get_head = getattr(model, "get_output_embeddings", None)
+    return None if get_head is None else get_head()
 
 
 def initialise(model: Any, module: nn.Module) -> None:
@@ -39,11 +57,158 @@ def initialise(model: Any, module: nn.Module) -> None:
     model._init_weights(module)
 
 
+def drop_generation_cache(model: nn.Module, patches: Patches) -> None:
+    """Turns `use_cache` off.
+
+    A recomputed block would add its keys to the cache twice, and a compiled one would be recompiled for each layer.
+    """
+    for part in pretrained_parts(model):
+        if getattr(part.config, "use_cache", False):
+            patches.set_attribute(part.config, "use_cache", False)
+
+
+def attention_implementation(model: Any) -> str:
+    """Returns the attention that a transformers model is set to: "eager", "sdpa" or the name of another kernel."""
+    return model.config._attn_implementation
+
+
+def uses_hub_kernels(model: Any) -> bool:
+    """Whether a transformers model chooses its layers' code from the hub at each `train()` and `eval()`."""
+    return bool(getattr(model, "use_kernels", False))
+
+
+def stop_choosing_hub_kernels(model: Any, patches: Patches) -> None:
+    """Makes a transformers model keep the code that its layers have now."""
+    patches.set_attribute(model, private.CHOOSES_HUB_KERNELS, False)
+
+
+# Layers.
+
+LIBRARY_HOOK_MODULES = ("peft.", "accelerate.", "transformers.utils.", "transformers.modeling_utils")
+"""The prefixes of the modules whose hooks only move or hand on tensors. NEFTune's hook is defined in none of them."""
+
+
 def is_transposed_linear(module: nn.Module) -> bool:
-    """transformers' linear layer in GPT-2."""
-    return (type(module).__module__, type(module).__name__) == ("transformers.pytorch_utils", "Conv1D")
+    """Whether this is GPT-2's linear layer, `Conv1D`, whose weight is (inputs, outputs)."""
+    return _is_exactly(module, "transformers.pytorch_utils", "Conv1D")
+
+
+def is_spelled_out_gelu(module: nn.Module) -> bool:
+    """Whether this is GPT-2's activation, which writes the tanh GELU out in eight operators."""
+    return _is_exactly(module, "transformers.activations", "NewGELUActivation")
+
+
+def _is_exactly(module: nn.Module, module_name: str, class_name: str) -> bool:
+    return type(module).__module__ == module_name and type(module).__name__ == class_name
+
+
+def is_marked_as_block(module: nn.Module) -> bool:
+    """Whether transformers marks this module as a layer that can be checkpointed."""
+    return hasattr(module, "gradient_checkpointing")
+
+
+def longest_unscaled_input(module: Any) -> int | None:
+    """For a rotary embedding that rescales itself for long inputs, returns the longest input that it leaves alone.
+
+    For any other module it returns None. The rescaling is done by a decorator on the class's forward method.
+    """
+    rope_type = getattr(module, "rope_type", None)
+    if not isinstance(rope_type, str) or not hasattr(type(module).forward, "__wrapped__"):
+        return None
+    if rope_type == "longrope":
+        return getattr(module.config, "rope_parameters", {}).get("original_max_position_embeddings")
+    if "dynamic" in rope_type:
+        return module.original_max_seq_len - 1
+    return None
+
+
+# The experts of a mixture. One module holds all of a layer's experts, with their weights stacked along dimension 0.
+
+_EXPERTS_ATTRIBUTES = ("has_bias", "is_transposed", "down_proj", "_apply_gate")
+
+
+class ExpertsProjection(NamedTuple):
+    """One of the two linear maps that every expert has."""
+
+    weight: Tensor  # It is (experts, outputs, inputs), or (experts, inputs, outputs) if it is transposed.
+    bias: Tensor | None  # It is (experts, outputs).
+    is_transposed: bool
+
+
+def is_experts(module: nn.Module) -> bool:
+    """Whether this module holds the experts of one layer, and transformers has not spread them over ranks itself."""
+    has_attributes = all(hasattr(module, name) for name in _EXPERTS_ATTRIBUTES)
+    return has_attributes and not getattr(module, "_is_expert_parallel", False)
+
+
+def experts_up(experts: Any) -> ExpertsProjection:
+    """Returns the projection to the hidden features. In gated experts it gives the gate's features too."""
+    return _experts_projection(experts, "gate_up_proj" if _has_gate(experts) else "up_proj")
+
+
+def experts_down(experts: Any) -> ExpertsProjection:
+    """Returns the projection from the hidden features back to the model's width."""
+    return _experts_projection(experts, "down_proj")
+
+
+def _experts_projection(experts: Any, name: str) -> ExpertsProjection:
+    bias = getattr(experts, f"{name}_bias") if experts.has_bias else None
+    return ExpertsProjection(getattr(experts, name), bias, experts.is_transposed)
+
+
+def _has_gate(experts: Any) -> bool:
+    return getattr(experts, "has_gate", True)
+
+
+def has_concatenated_gate(experts: Any) -> bool:
+    """Whether the up projection gives all the gate's features and then all the others. gpt-oss interleaves them."""
+    return _has_gate(experts) and getattr(experts, "is_concatenated", not experts.is_transposed)
+
+
+def experts_activation(experts: Any, projected: Tensor) -> Tensor:
+    """Returns the hidden features, from the output of the up projection."""
+    if _has_gate(experts):
+        return experts._apply_gate(projected)
+    return experts.act_fn(projected)
+
+
+def experts_output_norm(experts: Any, rows: Tensor, expert_of_row: Tensor) -> Tensor:
+    """Applies the norm that some families have after each expert. Otherwise it returns `rows`."""
+    if getattr(experts, "has_post_expert_norm", False):
+        return experts._apply_post_expert_norm(rows, expert_of_row)
+    return rows
+
+
+# The names of weights under PEFT. It wraps the model, and each layer that it adapts:
+#
+#     model.q_proj.weight  ->  base_model.model.model.q_proj.base_layer.weight
+#                              base_model.model.model.q_proj.lora_A.default.weight
+
+PEFT_PREFIX = "base_model.model."
+_PEFT_WRAPPERS = re.compile(r"^base_model\.model\.|\.(base_layer|original_module|modules_to_save\.default)(?=\.)")
+_PEFT_ADDITIONS = re.compile(r"(^|\.)(lora_\w+|modules_to_save)\.")
 
 
 def without_peft_wrappers(name: str) -> str:
     """Returns the name that a weight has in the model before PEFT wraps it."""
     return _PEFT_WRAPPERS.sub("", name)
+
+
+def base_weight_name(layer_name: str) -> str:
+    """Returns the name of the frozen weight inside the adapted layer `layer_name`."""
+    return f"{layer_name}.base_layer.weight".lstrip(".")
+
+
+def is_added_by_peft(weight_name: str) -> bool:
+    """Whether this weight belongs to an adapter, or to a trained copy of a layer under `modules_to_save`."""
+    return _PEFT_ADDITIONS.search(weight_name) is not None
+
+
+def is_in_lora_adapter(name: str) -> bool:
+    """Whether this module or weight is part of a LoRA adapter."""
+    return ".lora_" in name
+
+
+def has_dora(model: nn.Module) -> bool:
+    """Whether any of the model's adapters is DoRA."""
+    return any("lora_magnitude_vector" in name for name, _ in model.named_parameters())

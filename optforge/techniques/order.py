@@ -1,4 +1,8 @@
-"""The order of the techniques, written once for training, inference and estimates."""
+"""The order of the techniques, written once for training, inference and estimates.
+
+A later technique's patch lies around an earlier one's. So on one block the compiled code calls the checkpoint, which
+calls the block, whose layers cast their inputs and then run a fused or quantized kernel.
+"""
 
 from optforge.techniques.attention.kernels import ATTENTION
 from optforge.techniques.checkpointing.recompute import CHECKPOINTING
@@ -16,18 +20,23 @@ from optforge.techniques.splitting import SPLITTING
 from optforge.techniques.unpad.unpadding import UNPAD
 
 TECHNIQUES = (
-    HUB_KERNELS,  # may set a layer's `forward`, so it comes before every patch
-    UNPAD,  # copies the model as the user made it
-    QUANTIZATION,  # inside the casts of a layer's inputs
-    FLOAT8,  # likewise
-    EXPERTS,  # likewise
-    LAYER_FUSIONS,  # likewise, and once it is known which layers are quantized or in float8
+    # This may set a layer's `forward`, so it comes before every patch.
+    HUB_KERNELS,
+    # This copies the model, which has to be as the user made it.
+    UNPAD,
+    # These four replace what a layer computes, so they lie inside the casts that PRECISION puts on a layer's inputs.
+    QUANTIZATION,
+    FLOAT8,
+    EXPERTS,
+    LAYER_FUSIONS,  # It has to know which layers are quantized or in float8.
     PRECISION,
     ATTENTION,
-    SPLITTING,  # copies the model while it still runs its own code
+    # This copies the model, which must not be checkpointed or compiled yet.
+    SPLITTING,
     ROTARY_SCALING,
     FUSION,
     CHECKPOINTING,
-    COMPILE,  # around the checkpoints, so that it sees the recomputation
+    # This lies around the checkpoints, so that the compiler sees the recomputation.
+    COMPILE,
     CUDA_GRAPHS,
 )

@@ -1,4 +1,4 @@
-"""Readies a model for a pipeline, which learns from a weightless copy where it can be cut."""
+"""Readies a model for a pipeline, which traces a weightless copy of it to learn where it can be split into stages."""
 
 from optforge.runtime.devices import machine_of
 from optforge.techniques.huggingface import drop_generation_cache
@@ -7,7 +7,7 @@ from optforge.tracing.layers import Skeleton
 
 
 def _keep_skeleton(target: Transformed) -> None:
-    if target.recipe.pipeline.is_on and target.optimizer:
+    if target.recipe.pipeline.is_on and target.optimizer is not None:
         drop_generation_cache(target.model, target.patches)
         target.skeleton = Skeleton(target.model, target.dtypes.casts, machine_of(target.device))
 

@@ -73,7 +73,7 @@ def test_the_state_is_a_quarter_and_survives_a_state_dict():
 
 def test_the_size_of_its_pieces_changes_nothing(monkeypatch):
     whole = KINDS["8bit"].plain()
-    monkeypatch.setitem(adamw_8bit._AT_ONCE, False, 100)
+    monkeypatch.setitem(adamw_8bit._BUCKET_ELEMENTS, "cpu", 100)
     KINDS["8bit"].plain().assert_equals(whole, 1e-6)
 
 

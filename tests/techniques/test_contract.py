@@ -1,5 +1,7 @@
 """What every technique owes, run over all their options."""
 
+import itertools
+import re
 from dataclasses import replace
 from typing import get_args, get_type_hints
 
@@ -8,7 +10,7 @@ import torch
 
 import optforge
 from optforge.estimate.estimator import Estimator
-from optforge.recipe.loading import group_options
+from optforge.recipe.loading import compose_config, group_options
 from optforge.recipe.options.option import Fact, Machine, PlanScope
 from optforge.recipe.recipe import GROUPS, as_traced, check_hardware, options_of, tolerance_of
 from optforge.techniques.order import TECHNIQUES
@@ -16,7 +18,7 @@ from optforge.techniques.technique import Transformed
 from tests.estimate.test_estimate import SMALL_GPT
 from tests.helpers import recipe_of, sgd, small_gpt, token_batches, token_loss
 
-CPU, HOPPER = Machine(False), Machine(True, (9, 0))
+CPU, VOLTA, HOPPER = Machine(False), Machine(True, (7, 0)), Machine(True, (9, 0))
 KINDS = {group: type(option) for group, option in options_of(optforge.Recipe()).items()}
 NAMES = {group: get_args(get_type_hints(kind)["name"]) for group, kind in KINDS.items()}
 every_option = pytest.mark.parametrize(
@@ -43,13 +45,87 @@ def test_facts_yaml_files_and_plan_options_name_the_same_options(group):
     assert not offered or offered[0] == KINDS[group]()
 
 
+def refusal_of(overrides, machine):
+    """The first refusal that a user with these overrides would get on this machine."""
+    try:
+        check_hardware(recipe_of(*overrides), machine)
+    except optforge.RecipeError as error:
+        return str(error)
+    return None
+
+
+def fixes_in(refusal):
+    """The alternatives that the last sentence offers, each as its overrides.
+
+    "Use a=1 with b=2, or c=3 or 4." gives [a=1, b=2], [c=3] and [c=4].
+    """
+    advice = re.search(r"\b(?:[Uu]se|Add) (.*)", refusal.rpartition(". ")[2])
+    fixes = []
+    for alternative in re.split(r",? or |, ", advice[1].removesuffix(".")) if advice else []:
+        if overrides := re.findall(r"[\w.]+=[\w-]+", alternative):
+            fixes.append(overrides)
+        elif fixes and " " not in alternative:
+            fixes.append([f"{fixes[-1][0].partition('=')[0]}={alternative}"])
+    return fixes
+
+
+def assert_it_names_a_fix(refusal, overrides, machine):
+    """Each fix that it names is a valid override, and takes this refusal away."""
+    fixes = fixes_in(refusal)
+    assert fixes, f"It names no override: {refusal}"
+    for fix in fixes:
+        fixed = {each.partition("=")[0]: each for each in (*overrides, *fix)}
+        for override in fix:
+            compose_config("recipe", [override])
+        assert refusal_of(fixed.values(), machine) != refusal, f"{fix} does not help: {refusal}"
+
+
+def refused_recipes(machine):
+    """For each refusal of one option or of a pair of them, the first overrides that get it."""
+    options = [(group, name) for group in GROUPS for name in NAMES[group]]
+    found = {}
+    for chosen in itertools.chain(itertools.combinations(options, 1), itertools.combinations(options, 2)):
+        by_group = dict(chosen)
+        try:
+            check_hardware(optforge.Recipe(**{group: KINDS[group](name) for group, name in by_group.items()}), machine)
+        except optforge.RecipeError as error:
+            found.setdefault(str(error), [f"{group}={name}" for group, name in by_group.items()])
+    return found
+
+
+def test_every_refusal_of_one_or_two_options_names_a_fix_that_works():
+    checked = set()
+    for machine in (CPU, VOLTA, HOPPER):
+        for refusal, overrides in refused_recipes(machine).items():
+            if refusal not in checked:
+                assert refusal_of(overrides, machine) == refusal
+                assert_it_names_a_fix(refusal, overrides, machine)
+                checked.add(refusal)
+    assert len(checked) > 20
+
+
+@pytest.mark.parametrize(
+    ("advice", "failure"),
+    [
+        ("Please use another GPU.", "names no override"),
+        ("Use fusion=none.", "does not help"),
+        ("Use cuda_graphs=none or step.", "does not help"),
+    ],
+)
+def test_a_refusal_without_a_fix_fails_that_test(monkeypatch, advice, failure):
+    refusal = f"cuda_graphs=step needs a GPU. {advice}"
+    monkeypatch.setattr(KINDS["cuda_graphs"], "refusals_on", lambda own, *_: [refusal] if own.is_on else [])
+    with pytest.raises(AssertionError, match=failure):
+        assert_it_names_a_fix(refusal, ["cuda_graphs=step"], CPU)
+
+
 @every_option
-def test_it_is_refused_with_a_fix_or_estimated(group, name):
+def test_its_refusals_name_it_and_it_is_estimated(group, name):
     recipe = recipe_of(f"{group}={name}", *(["precision=bf16"] if group == "attention" else []))
     recipe = recipe_of("precision=fp8", "precision.min_width=16") if name == "fp8" else recipe
-    for machine in (CPU, Machine(True, (7, 0))):
+    for machine in (CPU, VOLTA):
         for refusal in getattr(recipe, group).refusals_on(recipe, machine):
-            assert f"{group}={name}" in refusal and "se " in refusal.rpartition(". ")[2]
+            assert f"{group}={name}" in refusal and fixes_in(refusal)
     check_hardware(recipe, HOPPER)
     check_hardware(as_traced(recipe, HOPPER), CPU)
     found = Estimator(

@@ -56,7 +56,7 @@ def test_other_calls_are_left_to_torch():
 
 
 def replaced_operators():
-    return {name for name in OPERATORS if name in matmul._Kernels._libraries}
+    return {name for name in OPERATORS if name in matmul._libraries}
 
 
 @pytest.mark.parametrize("closes", [True, False])

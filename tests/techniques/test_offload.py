@@ -7,7 +7,7 @@ import torch
 
 import optforge
 from optforge import RecipeError
-from optforge.techniques.checkpointing import host_stash
+from optforge.techniques.checkpointing import offload
 from tests.helpers import OnRanks, Training, recipe_of, small_gpt, token_batches
 from tests.kernel_checks import values_only_for_kernel_checks
 from tests.techniques.test_unpad import padded
@@ -42,8 +42,8 @@ def test_the_blocks_inputs_are_freed(option, alive):
 
 
 def test_an_input_is_fetched_a_block_ahead(monkeypatch):
-    events, copy = [], host_stash._Parked._copy
-    monkeypatch.setattr(host_stash._Parked, "_copy", lambda *args: (events.append("copy"), copy(*args)))
+    events, copy = [], offload._OffloadedTensor._copy
+    monkeypatch.setattr(offload._OffloadedTensor, "_copy", lambda *args: (events.append("copy"), copy(*args)))
     with Training().start("checkpointing=offload") as run:
         for number, block in enumerate(run.model.h):
             block.ln_1.register_forward_hook(lambda *_, number=number: events.append(number))

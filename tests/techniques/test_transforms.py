@@ -16,6 +16,7 @@ from optforge.models.lstm import LstmLanguageModel
 from optforge.runtime import private
 from optforge.techniques.blocks import find_blocks
 from optforge.techniques.cpu import matmul as cpu_matmul
+from optforge.techniques.cpu import onednn
 from tests.helpers import Training, adamw, command, small_gpt, token_batches, vector_batches
 from tests.training.test_any_model import Block, Experts, Stack, regression
 
@@ -198,17 +199,17 @@ def test_half_matmuls_are_widened_where_the_cpu_lacks_them(monkeypatch, precisio
 def test_the_replaced_kernels_go_when_the_run_closes(monkeypatch):
     monkeypatch.setattr(private, "cpu_has_native", lambda dtype: False)
     gc.collect()  # a run that an earlier test left open gives up its kernels when it is collected
-    before = cpu_matmul._Kernels._users.copy()
+    before = cpu_matmul._users.copy()
     with Training().start("precision=bf16"):
-        assert cpu_matmul._Kernels._users > before
-        assert cpu_matmul._Kernels.widened is None  # outside a step they act as the originals
-    assert cpu_matmul._Kernels._users == before
+        assert cpu_matmul._users > before
+        assert cpu_matmul._paths.widened is None  # outside a step they act as the originals
+    assert cpu_matmul._users == before
 
 
 def test_onednn_matmuls_match(monkeypatch):
-    monkeypatch.setattr(cpu_matmul, "onednn_is_faster", lambda: True)
-    monkeypatch.setattr(cpu_matmul, "_has_avx512", lambda: True)
-    monkeypatch.setattr(cpu_matmul, "_SMALLEST_FOR_ONEDNN", 1)
+    monkeypatch.setattr(onednn, "is_faster", lambda: True)
+    monkeypatch.setattr(onednn, "has_avx512", lambda: True)
+    monkeypatch.setattr(onednn, "_FEWEST_MULTIPLY_ADDS", 1)
     Training().check("micro_batch=3")
     with Training().start() as run:
         assert "mkldnn::_linear_pointwise" in {event.name for event in operators(run, token_batches()[0])}

@@ -1,4 +1,4 @@
-// Decoding one fp32 sequence on a CPU, where the time goes to reading each weight once. cpu_decoding.py builds this.
+// Decoding one fp32 sequence on a CPU, where the time goes to reading each weight once. decoding.py builds this.
 
 #include <omp.h>
 

@@ -1,4 +1,4 @@
-// Causal attention and the tanh GELU in fp32, forward and backward. training_kernels.py builds this and says why.
+// Causal attention and the tanh GELU in fp32, forward and backward. training.py builds this and says why.
 
 #include <algorithm>
 #include <cmath>

@@ -1,1 +1,1 @@
-"""The attention group."""
+"""The attention group: which attention kernel runs, and which mask it gets."""

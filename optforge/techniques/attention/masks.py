@@ -1,208 +1,191 @@
 """Keeps a transformers model from waiting for the GPU to find out which attention mask it needs.
 
-transformers reads the padding mask and the positions on the host at every call, to see whether the kernel's own causal
-mask will do. Here that is known beforehand: the model numbers the positions itself, or the batch was looked at while it
-was still on the host. What is not known gets the dense mask, which is right for any values.
+At every call, transformers reads the padding mask and the positions on the host, to see whether the kernel's own causal
+mask will do. That read waits for the GPU. Here the answer is known beforehand: either the model numbers the positions
+itself, or the batch was looked at while it was still on the host. Whatever is not known gets the dense mask, which is
+right for any values.
 
-A tensor is *plain* if it asks for no mask: an attention_mask of ones, or position_ids that count up by one.
-The names that are replaced are transformers' internals; tests/techniques/test_masks.py covers each.
+An input is *plain* if it asks for no mask:
+
+    attention_mask  [[1, 1, 1, 1]] is plain, and [[1, 1, 1, 0]] is not, since it has padding.
+    position_ids    [[0, 1, 2, 3]] is plain, and [[0, 1, 0, 1]] is not, since it packs two sequences.
+
+This file keeps track of which inputs are plain. private_masking.py makes transformers ask it.
 """
 
+import enum
 import functools
 import inspect
-import sys
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from optforge.runtime import private
-from optforge.runtime.devices import runs_as_gpu
-from optforge.techniques.huggingface import pretrained_parts
-from optforge.techniques.patches import Patches, forward_of
+from optforge.techniques.attention.private_masking import MaskingPatches, has_masking_utils
+from optforge.techniques.huggingface import longest_unscaled_input, pretrained_parts
+from optforge.techniques.patches import Forward, Patches, forward_of
 
-_PLAIN_PLACES: dict[str, Callable[[Tensor], Tensor]] = {
+# An input is plain if its test is true for every element.
+_TESTS_OF_PLAIN: dict[str, Callable[[Tensor], Tensor]] = {
     "attention_mask": lambda mask: mask != 0,
     "position_ids": lambda positions: positions.diff() == 1,
 }
 
-# Process-wide, like the functions that they inform.
-_models: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
-_assumed: list[frozenset[str]] = []
-_plain: list[tuple[Tensor, int]] = []  # of the running micro-batch, with their versions
-_positions: list[str] = []  # of each transformers model that is running: "own", "plain" or "unknown"
+
+class _Positions(enum.Enum):
+    """What the host knows of the positions in one call of a transformers model."""
+
+    FROM_ZERO = enum.auto()  # The model numbers them itself, and has no cache.
+    PLAIN = enum.auto()  # They count up by one, from a start that the host does not know.
+    UNKNOWN = enum.auto()
+
+
+class _PlainInput(NamedTuple):
+    tensor: Tensor
+    version: int  # The tensor is known to be plain only until it is changed in place.
+
+
+# This state is process-wide, like the functions of transformers that it informs.
+_patched_models: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
+_assumed_names: list[frozenset[str]] = []  # A stack, with one entry for each open `assuming_plain`.
+_plain_inputs: list[_PlainInput] = []  # Those of the running micro-batch.
+_running_positions: list[_Positions] = []  # A stack, with one entry for each transformers model that is running.
 
 
 def avoid_mask_reads(model: nn.Module, needs_no_mask: bool, patches: Patches) -> None:
+    """Patches the transformers models in `model`, if it has any.
+
+    `needs_no_mask` says that the attention kernel takes no mask on a GPU, so that the dense mask is no way out.
+    """
     parts = pretrained_parts(model)
-    if not parts or "transformers.masking_utils" not in sys.modules:
+    if not parts or not has_masking_utils():
         return
-    _models.add(model)
-    patches.callback(_models.discard, model)
+    _patched_models.add(model)
+    patches.callback(_patched_models.discard, model)
+
     for part in parts:
-        names = list(inspect.signature(part.forward).parameters)
-        entering = functools.partial(_enter_part, names)
-        patches.enter_context(part.register_forward_pre_hook(entering, with_kwargs=True))
+        parameter_names = list(inspect.signature(part.forward).parameters)
+        enter_part = functools.partial(_enter_part, parameter_names)
+        patches.enter_context(part.register_forward_pre_hook(enter_part, with_kwargs=True))
         patches.enter_context(part.register_forward_hook(_leave_part, always_call=True))
     for module in model.modules():
-        if limit := _fixed_rotary_length(module):
-            patches.set_forward(module, _without_rotary_check(module, limit))
-    patches.scopes.append(_Replacements(needs_no_mask).in_place)
+        longest = longest_unscaled_input(module)
+        if longest:
+            patches.set_forward(module, _without_length_check(module, longest))
+
+    masking = MaskingPatches(needs_no_mask, _is_plain, _positions_are_plain)
+    patches.scopes.append(_leaving_interrupted_parts)
+    patches.scopes.append(masking.in_place)
 
 
 def plain_names(model: nn.Module, inputs: Any) -> frozenset[str]:
-    """Which of a batch's entries are plain. Only tensors on the host are read."""
-    if model not in _models or not isinstance(inputs, Mapping):
+    """Returns the names of a batch's plain entries. It reads only tensors that are on the host."""
+    if model not in _patched_models or not isinstance(inputs, Mapping):
         return frozenset()
-    if _assumed:
-        return _assumed[-1]
-    return frozenset(
-        name
-        for name, places in _PLAIN_PLACES.items()
-        if type(tensor := inputs.get(name)) is Tensor and tensor.is_cpu and tensor.ndim == 2
-        if np.from_dlpack(places(tensor)).all()  # it can only view host memory, so it can never wait for a GPU
-    )
+    if _assumed_names:
+        return _assumed_names[-1]
+    names = set()
+    for name, test in _TESTS_OF_PLAIN.items():
+        tensor = inputs.get(name)
+        if type(tensor) is not Tensor or not tensor.is_cpu or tensor.ndim != 2:
+            continue
+        # NumPy can only view host memory, so this can never wait for a GPU.
+        if np.from_dlpack(test(tensor)).all():
+            names.add(name)
+    return frozenset(names)
 
 
 @contextmanager
 def assuming_plain(names: frozenset[str]) -> Iterator[None]:
-    """For a batch that is moved to the device whole, before it is cut into micro-batches."""
-    _assumed.append(names)
+    """Makes `plain_names` return `names`, for a batch that goes to the device before it is split into micro-batches."""
+    _assumed_names.append(names)
     try:
         yield
     finally:
-        _assumed.pop()
+        _assumed_names.pop()
 
 
 @contextmanager
 def known_masks(model: nn.Module, inputs: Any, placed: Any) -> Iterator[None]:
-    """While `model` runs on `placed`, which is `inputs` on the device."""
-    before = len(_plain)
-    tensors = [placed[name] for name in plain_names(model, inputs)]
-    _plain.extend((tensor, private.version(tensor)) for tensor in tensors if not tensor.is_inference())
+    """Marks the plain entries of a micro-batch while `model` runs on it. `placed` is `inputs` on the device."""
+    count_before = len(_plain_inputs)
+    for name in plain_names(model, inputs):
+        tensor = placed[name]
+        if not tensor.is_inference():  # An inference tensor has no version.
+            _plain_inputs.append(_PlainInput(tensor, private.version(tensor)))
     try:
         yield
     finally:
-        del _plain[before:]
-
-
-@contextmanager
-def as_if_capturing() -> Iterator[None]:
-    """transformers takes other paths inside a capture, so a warm-up has to take them too."""
-    module = sys.modules.get("transformers.utils.import_utils")
-    with Patches() as patches:
-        if module is not None:
-            patches.set_attribute(module, "is_cuda_stream_capturing", lambda: True)
-        yield
+        del _plain_inputs[count_before:]
 
 
 def _is_plain(tensor: Any) -> bool:
+    """Whether this is one of the running micro-batch's plain inputs, unchanged."""
     if torch.compiler.is_compiling() or type(tensor) is not Tensor:
         return False
-    return any(_place(known) == _place(tensor) and private.version(known) == version for known, version in _plain)
+    for known in _plain_inputs:
+        if _is_same_view(known.tensor, tensor) and private.version(known.tensor) == known.version:
+            return True
+    return False
 
 
-def _place(tensor: Tensor) -> tuple[Any, ...]:
-    return tensor.data_ptr(), tensor.shape, tensor.stride()  # a model may pass on a view
+def _is_same_view(one: Tensor, other: Tensor) -> bool:
+    """A model may pass on a view of its input, so two tensors are compared by the memory that they show."""
+    return one.data_ptr() == other.data_ptr() and one.shape == other.shape and one.stride() == other.stride()
 
 
-def _enter_part(names: list[str], _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    given = {**dict(zip(names, args, strict=False)), **kwargs}
+def _positions_are_plain() -> bool:
+    return bool(_running_positions) and _running_positions[-1] is not _Positions.UNKNOWN
+
+
+def _enter_part(parameter_names: list[str], _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """The hook before a transformers model runs. It notes what is known of the positions that it gets."""
+    given = {**dict(zip(parameter_names, args, strict=False)), **kwargs}
     positions = given.get("position_ids")
-    if positions is None and len(args) <= max(1, len(names) - 1):  # further ones may have gone to a *args
-        _positions.append("own" if given.get("past_key_values") is None else "plain")
+    # The last parameter may be a `*args`, which could hold the positions under no name.
+    all_have_names = len(args) <= max(1, len(parameter_names) - 1)
+    if positions is None and all_have_names:
+        known = _Positions.FROM_ZERO if given.get("past_key_values") is None else _Positions.PLAIN
     else:
-        _positions.append("plain" if _is_plain(positions) else "unknown")
+        known = _Positions.PLAIN if _is_plain(positions) else _Positions.UNKNOWN
+    _running_positions.append(known)
 
 
 def _leave_part(*_: Any) -> None:
-    del _positions[-1:]
+    del _running_positions[-1:]
 
 
-class _Replacements:
-    def __init__(self, needs_no_mask: bool) -> None:
-        self.masking: Any = sys.modules["transformers.masking_utils"]
-        self.pretrained = sys.modules["transformers.modeling_utils"].PreTrainedModel
-        self.warn = _first_time_only(self.pretrained.warn_if_padding_and_no_attention_mask)
-        self.needs_no_mask = needs_no_mask
-        wrappers: dict[str, Callable[..., Any]] = {
-            "is_tracing": self._is_tracing,
-            "find_packed_sequence_indices": _find_packed,
-            "_preprocess_mask_arguments": _preprocess,
-        }
-        originals = {name: getattr(self.masking, name) for name in wrappers}
-        self.functions = {name: functools.partial(wrappers[name], original) for name, original in originals.items()}
-
-    @contextmanager
-    def in_place(self) -> Iterator[None]:
-        makers = self.masking.ALL_MASK_ATTENTION_FUNCTIONS
-        with Patches() as patches:
-            patches.callback(_positions.__delitem__, slice(len(_positions), None))  # an interrupt skips the hooks
-            for name, function in self.functions.items():
-                patches.set_attribute(self.masking, name, function)
-            if makers["eager"] is self.masking.eager_mask:
-                makers["eager"] = _eager_mask
-                patches.callback(makers.__delitem__, "eager")
-            patches.set_attribute(self.pretrained, "warn_if_padding_and_no_attention_mask", self.warn)
-            yield
-
-    def _is_tracing(self, original: Callable[..., bool], tensor: Tensor | None = None) -> bool:
-        """transformers asks this before it reads `tensor`, and builds the dense mask if told yes."""
-        if tensor is None:
-            return False
-        # CUDA's flash kernel takes no mask, so there a wait is better than a refusal.
-        return original(tensor) if self.needs_no_mask and runs_as_gpu(tensor) else True
+@contextmanager
+def _leaving_interrupted_parts() -> Iterator[None]:
+    """Drops what `_enter_part` has noted, since torch does not call `_leave_part` after a KeyboardInterrupt."""
+    depth = len(_running_positions)
+    try:
+        yield
+    finally:
+        del _running_positions[depth:]
 
 
-def _find_packed(original: Callable[..., Any], position_ids: Tensor) -> Tensor | None:
-    return None if _positions and _positions[-1] != "unknown" else original(position_ids)
+def _without_length_check(module: nn.Module, longest: int) -> Forward:
+    """Returns a forward method for a rotary embedding that rescales itself for inputs longer than `longest`.
 
-
-def _preprocess(original: Callable[..., Any], config: Any, embeds: Tensor, mask: Any, *args: Any, **kwargs: Any) -> Any:
-    """The mask is dropped only afterwards, since passing one also turns off the search for packed sequences."""
-    is_final, prepared, *rest = original(config, embeds, mask, *args, **kwargs)
-    return is_final, None if not is_final and _is_plain(mask) else prepared, *rest
-
-
-def _eager_mask(dtype: torch.dtype = torch.float32, **settings: Any) -> Tensor | None:
-    """As transformers' own, whose zero is copied from the host: that waits, and cannot be captured."""
-    allowed = sys.modules["transformers.masking_utils"].sdpa_mask(**{**settings, "allow_is_causal_skip": False})
-    return None if allowed is None else torch.where(allowed, allowed.new_zeros((), dtype=dtype), torch.finfo(dtype).min)
-
-
-def _first_time_only(check: Callable[..., None]) -> Callable[..., None]:
-    pending = [check]
-
-    def once(*args: Any, **kwargs: Any) -> None:
-        if not torch.compiler.is_compiling() and pending:
-            pending.pop()(*args, **kwargs)
-
-    return once
-
-
-def _fixed_rotary_length(module: Any) -> int | None:
-    """For a rotary embedding that rescales itself for long inputs: the longest input that it leaves alone."""
-    kind = getattr(module, "rope_type", None)
-    if not isinstance(kind, str) or not hasattr(type(module).forward, "__wrapped__"):
-        return None
-    if kind == "longrope":
-        return getattr(module.config, "rope_parameters", {}).get("original_max_position_embeddings")
-    return module.original_max_seq_len - 1 if "dynamic" in kind else None
-
-
-def _without_rotary_check(module: nn.Module, limit: int) -> Callable[..., Any]:
-    """Such an embedding reads the last position at every call. One short call after another changes nothing."""
-    checked, unchecked = forward_of(module), torch.no_grad()(inspect.unwrap(type(module).forward))
+    Such an embedding reads the last position on the host at every call. That changes nothing in a short call that
+    follows another short one, so there the read is skipped.
+    """
+    checked = forward_of(module)
+    unchecked = torch.no_grad()(inspect.unwrap(type(module).forward))
     was_short = False
 
     def forward(module: nn.Module, x: Tensor, position_ids: Tensor, *args: Any, **kwargs: Any) -> Any:
         nonlocal was_short
-        is_short = _positions[-1:] == ["own"] and position_ids.shape[-1] <= limit
-        chosen, was_short = unchecked if is_short and was_short else checked, is_short
+        starts_at_zero = bool(_running_positions) and _running_positions[-1] is _Positions.FROM_ZERO
+        is_short = starts_at_zero and position_ids.shape[-1] <= longest
+        chosen = unchecked if is_short and was_short else checked
+        was_short = is_short
         return chosen(module, x, position_ids, *args, **kwargs)
 
     return forward

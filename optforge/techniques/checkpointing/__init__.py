@@ -1,1 +1,1 @@
-"""The checkpointing group."""
+"""The checkpointing group: blocks that recompute their activations in the backward pass."""

@@ -1,146 +1,201 @@
-"""Activation checkpointing whose recomputation leaves no trace."""
+"""Activation checkpointing: a block saves only its inputs, and runs again when the backward pass reaches it.
 
-import itertools
+This is `torch.utils.checkpoint` around each block's forward method, with one addition: the second run leaves no trace.
+torch rewinds its own random state for it. Here the block's buffers and Python's `random` are rewound too, so that
+BatchNorm does not count a batch twice and a layer that is dropped at random is dropped both times.
+
+kept_results.py has checkpointing=selective, and offload.py has checkpointing=offload.
+"""
+
+import functools
 import random
 import warnings
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 from optforge.errors import RecipeError
 from optforge.runtime import private
 from optforge.techniques.blocks import select_modules
-from optforge.techniques.checkpointing.host_stash import HostStash
 from optforge.techniques.checkpointing.kept_results import KeptResults, is_costly, is_random
+from optforge.techniques.checkpointing.offload import InputOffloader
 from optforge.techniques.huggingface import drop_generation_cache
 from optforge.techniques.patches import Forward, forward_of
 from optforge.techniques.technique import Technique, Transformed
 
 
+def _apply(target: Transformed) -> None:
+    settings = target.recipe.checkpointing
+    if not settings.is_on or target.optimizer is None:
+        return
+    drop_generation_cache(target.model, target.patches)
+    blocks = _blocks_to_checkpoint(target)
+
+    offloader = None
+    if settings.offloads:
+        offloader = InputOffloader(target.device)
+        if target.device.type == "cpu":
+            warnings.warn("On a CPU, checkpointing=offload saves nothing over checkpointing=full.", stacklevel=2)
+
+    for block in blocks:
+        checkpointed = Checkpointed(
+            plain=forward_of(block),
+            selective=settings.keeps_matmuls,
+            captured=target.recipe.cuda_graphs.is_on,
+            offloader=offloader,
+        )
+        target.checkpointed[block] = checkpointed
+        target.patches.set_forward(block, checkpointed.around(checkpointed.plain))
+
+
+CHECKPOINTING = Technique("checkpointing", _apply)
+
+
+def _blocks_to_checkpoint(target: Transformed) -> list[nn.Module]:
+    settings = target.recipe.checkpointing
+    blocks = target.blocks
+    if settings.modules:
+        blocks = select_modules(target.model, settings.modules, "checkpointing.modules")
+    if not blocks:
+        raise RecipeError(
+            f"checkpointing={settings.name} found no repeated blocks in {type(target.model).__name__}. "
+            "Name what to wrap with checkpointing.modules=[ClassName], or use checkpointing=none."
+        )
+    if settings.blocks is not None:
+        if settings.blocks > len(blocks):
+            raise RecipeError(
+                f"checkpointing.blocks={settings.blocks}, but there are {len(blocks)}. Use that, or fewer."
+            )
+        blocks = blocks[: settings.blocks]
+    if settings.skips_every_other:
+        blocks = blocks[::2]
+    return blocks
+
+
 @dataclass(frozen=True)
 class Checkpointed:
+    """How one block is checkpointed.
+
+    Attributes:
+        plain: The block's forward method without the checkpoint.
+        selective: Whether the results of matmuls and attention are kept.
+        captured: Whether the step is a CUDA graph. A graph cannot rewind the random state, so random results are kept.
+        offloader: What moves the block's inputs to the host, under checkpointing=offload.
+    """
+
     plain: Forward
     selective: bool
-    captured: bool  # a CUDA graph cannot save and restore the random state, so the random results are kept instead
-    stash: HostStash | None = None
+    captured: bool
+    offloader: InputOffloader | None = None
 
     @property
     def offloads(self) -> bool:
-        return self.stash is not None
+        """Whether the block's inputs wait in host memory."""
+        return self.offloader is not None
 
     def around(self, inner: Forward) -> Forward:
-        keep_costly, keep_random = self.selective, self.captured
-        traced_options: dict[str, Any] = {}
-        if keep_costly or keep_random:
-            traced_options["context_fn"] = _TRACED_CONTEXTS[keep_costly, keep_random]
+        """Returns a forward method that runs `inner`, which is `plain` or a compiled form of it, under a checkpoint."""
+        compiled_options: dict[str, Any] = {}
+        if self.selective or self.captured:
+            compiled_options["context_fn"] = _compiled_context_fn(self.selective, self.captured)
 
         def forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
             if not torch.is_grad_enabled():
                 return inner(module, *args, **kwargs)
 
             if torch.compiler.is_compiling():
+                # The compiler recomputes from its own graph, which has no side effects to rewind.
                 return checkpoint(
-                    lambda *given: inner(module, *given, **kwargs), *args, use_reentrant=False, **traced_options
+                    lambda *given: inner(module, *given, **kwargs), *args, use_reentrant=False, **compiled_options
                 )
-            # Keyword tensors are passed too: they tell checkpoint which device's random state to keep.
-            values, count, names = (*args, *kwargs.values()), len(args), list(kwargs)
+
+            # The keyword arguments go to `checkpoint` by position too, since their tensors tell it which device's
+            # random state to keep. `run` must hold neither `args` nor `kwargs`, or offloading would free nothing.
+            values = (*args, *kwargs.values())
+            positional_count = len(args)
+            keywords = list(kwargs)
 
             def run(*given: Any) -> Any:
-                return inner(module, *given[:count], **dict(zip(names, given[count:], strict=True)))
+                by_keyword = dict(zip(keywords, given[positional_count:], strict=True))
+                return inner(module, *given[:positional_count], **by_keyword)
 
-            with self.stash.parking(values) if self.stash else nullcontext():
+            offloading = nullcontext() if self.offloader is None else self.offloader.offloading(values)
+            with offloading:
                 return checkpoint(
                     run,
                     *values,
                     use_reentrant=False,
-                    preserve_rng_state=not keep_random,
-                    context_fn=lambda: _eager_contexts(module, keep_costly, keep_random),
+                    preserve_rng_state=not self.captured,
+                    context_fn=lambda: _eager_contexts(module, self.selective, self.captured),
                 )
 
         return forward
 
 
-def _apply(target: Transformed) -> None:
-    model, blocks, settings = target.model, target.blocks, target.recipe.checkpointing
-    if not (settings.is_on and target.optimizer):
-        return
-    drop_generation_cache(model, target.patches)
-    if settings.modules:
-        blocks = select_modules(model, settings.modules, "checkpointing.modules")
-    if not blocks:
-        raise RecipeError(
-            f"checkpointing={settings.name} found no repeated blocks in {type(model).__name__}. "
-            "Name what to wrap with checkpointing.modules=[ClassName], or use checkpointing=none."
-        )
-    if settings.blocks and settings.blocks > len(blocks):
-        raise RecipeError(f"checkpointing.blocks={settings.blocks}, but there are {len(blocks)}. Use that, or fewer.")
-    stash = HostStash(target.device) if settings.offloads else None
-    if stash and target.device.type == "cpu":
-        warnings.warn("On a CPU, checkpointing=offload saves nothing over checkpointing=full.", stacklevel=2)
-    for block in blocks[: settings.blocks : 2 if settings.skips_every_other else 1]:
-        how = Checkpointed(forward_of(block), settings.keeps_matmuls, target.recipe.cuda_graphs.is_on, stash)
-        target.checkpointed[block] = how
-        target.patches.set_forward(block, how.around(how.plain))
+@functools.cache
+def _compiled_context_fn(keeps_costly: bool, keeps_random: bool) -> Callable[[], Any]:
+    """Returns torch's own selective checkpointing. It is cached, so that all blocks share their compiled code."""
 
-
-CHECKPOINTING = Technique("checkpointing", _apply)
-
-
-def _contexts_keeping(costly: bool, random_results: bool) -> Any:
     def policy(_: Any, operator: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
-        known = hasattr(operator, "tags")  # not a higher-order operator
-        keep = known and ((costly and is_costly(operator)) or (random_results and is_random(operator, args, kwargs)))
-        return CheckpointPolicy.MUST_SAVE if keep else CheckpointPolicy.PREFER_RECOMPUTE
+        if not hasattr(operator, "tags"):  # It is a higher-order operator.
+            return CheckpointPolicy.PREFER_RECOMPUTE
+        if keeps_costly and is_costly(operator):
+            return CheckpointPolicy.MUST_SAVE
+        if keeps_random and is_random(operator, args, kwargs):
+            return CheckpointPolicy.MUST_SAVE
+        return CheckpointPolicy.PREFER_RECOMPUTE
 
-    def contexts() -> Any:
+    def context_fn() -> Any:
         return create_selective_checkpoint_contexts(policy)
 
-    return contexts
+    return context_fn
 
 
-_TRACED_CONTEXTS = {keeps: _contexts_keeping(*keeps) for keeps in itertools.product((False, True), repeat=2)}
-
-
-class _Stack(ExitStack):
-    """Can be entered again, as a second backward pass needs."""
+class _ReusableContext(ExitStack):
+    """Enters new contexts from its `makers` each time. A second backward pass enters the recomputation's again."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.parts: list[Any] = []
+        self.makers: list[Callable[[], AbstractContextManager[Any]]] = []
 
-    def __enter__(self) -> "_Stack":
-        for make in self.parts:
+    def __enter__(self) -> "_ReusableContext":
+        for make in self.makers:
             self.enter_context(make())
         return self
 
 
-def _eager_contexts(module: nn.Module, keep_costly: bool, keep_random: bool) -> tuple[_Stack, _Stack]:
-    first, again = _Stack(), _Stack()
-    buffers = {slot: getattr(*slot).clone() for slot in private.stored_buffers(module)}
-    python_random = random.getstate()
-    again.parts.append(lambda: _rewound(buffers, python_random))
-    if keep_costly or keep_random:
-        results = KeptResults(keep_costly, keep_random)
-        first.parts.append(results.keeping)
-        again.parts.append(results.reusing)
-    return first, again
+def _eager_contexts(
+    module: nn.Module, keeps_costly: bool, keeps_random: bool
+) -> tuple[_ReusableContext, _ReusableContext]:
+    """Returns the contexts for one call's forward pass and for its recomputation. It runs just before the first."""
+    in_forward = _ReusableContext()
+    in_recomputation = _ReusableContext()
+
+    buffers = {(owner, name): getattr(owner, name).clone() for owner, name in private.stored_buffers(module)}
+    in_recomputation.makers.append(functools.partial(_rewound, buffers, random.getstate()))
+    if keeps_costly or keeps_random:
+        results = KeptResults(keeps_costly, keeps_random)
+        in_forward.makers.append(results.keeping)
+        in_recomputation.makers.append(results.reusing)
+    return in_forward, in_recomputation
 
 
 @contextmanager
-def _rewound(buffers: dict[tuple[nn.Module, str], torch.Tensor], python_random: Any) -> Iterator[None]:
-    """Recompute on copies of the buffers as they were, or BatchNorm would count each batch twice."""
-    now, random_now = {slot: getattr(*slot) for slot in buffers}, random.getstate()
-    random.setstate(python_random)
-    for slot, value in buffers.items():
-        setattr(*slot, value.clone())
+def _rewound(buffers: dict[tuple[nn.Module, str], Tensor], python_random_state: tuple[Any, ...]) -> Iterator[None]:
+    """Runs its body on copies of the buffers as they were, and with Python's random state as it was."""
+    present_buffers = {(owner, name): getattr(owner, name) for owner, name in buffers}
+    present_random_state = random.getstate()
+    random.setstate(python_random_state)
+    for (owner, name), value in buffers.items():
+        setattr(owner, name, value.clone())
     try:
         yield
     finally:
-        random.setstate(random_now)
-        for slot, value in now.items():
-            setattr(*slot, value)
+        random.setstate(present_random_state)
+        for (owner, name), value in present_buffers.items():
+            setattr(owner, name, value)

@@ -1,1 +1,1 @@
-"""The compile_mode group."""
+"""The compile_mode group: torch.compile, and what it does to an estimate."""

@@ -1,8 +1,16 @@
-"""torch.compile, block by block or for the whole model, with a record of what really got compiled."""
+"""torch.compile, block by block or for the whole model, with a record of what really got compiled.
+
+All the blocks of one class share one compiled function, which takes the block as its first argument. So a model of 32
+layers compiles one layer's code once. The model keeps its class and its keys, since only `forward` is replaced.
+
+A block is first compiled as one full graph. If that fails, the run warns and compiles it in pieces, so a graph break is
+never silent. fused_kernels.py has what compiling does to an estimate.
+"""
 
 import itertools
 import types
 import warnings
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -15,87 +23,129 @@ from optforge.techniques.huggingface import drop_generation_cache
 from optforge.techniques.patches import Forward, forward_of
 from optforge.techniques.technique import BlockCheckpoint, Compiled, Technique, Transformed
 
-_RECOMPILE_LIMIT = 64  # blocks of one class share an entry, and each differs in training, evaluation and shapes
-_numbers = itertools.count()
+# The blocks of one class share one entry in Dynamo's cache, and they differ in training, evaluation and shapes.
+_RECOMPILE_LIMIT = 64
+_function_numbers = itertools.count()
 
 
 def _apply(target: Transformed) -> None:
-    model, settings, record, patches = target.model, target.recipe.compile_mode, target.compiled, target.patches
+    settings = target.recipe.compile_mode
     if not settings.is_on:
         return
     if target.device.type == "cpu" and not private.cpp_compiler_found():
         raise RecipeError(f"On a CPU, compile_mode={settings.name} needs g++. Install it, or use compile_mode=none.")
-    if target.optimizer:
-        drop_generation_cache(model, patches)
+    if target.optimizer is not None:
+        drop_generation_cache(target.model, target.patches)
+
+    record = target.compiled
     record.inductor_cuda_graphs = settings.makes_graphs and target.device.type == "cuda"
-    backend = private.inductor_backend(settings.name, lambda: setattr(record, "graphs", record.graphs + 1))
-    blocks = target.blocks
-    if not blocks and target.recipe.pipeline.is_on:
-        blocks = [module for module in model.children() if list(module.parameters())]
-    by_class: dict[tuple[Any, ...], _BlockCompiler] = {}
-    # A model with no repeats is its own only block.
-    for block in blocks if settings.by_block and blocks else [model]:
+
+    def count_graph() -> None:
+        record.graphs += 1
+
+    backend = private.inductor_backend(settings.name, count_graph)
+    compilers: dict[tuple[type, Forward, bool], _BlockCompiler] = {}
+    for block in _blocks_to_compile(target):
         checkpoint = target.checkpointed.get(block)
-        key = type(block), checkpoint.plain if checkpoint else forward_of(block), checkpoint is None
-        if key not in by_class:
-            by_class[key] = _BlockCompiler(forward_of(block), checkpoint, backend, record, whole=block is not model)
-        patches.set_forward(block, by_class[key].as_forward())
-    patches.scopes.append(lambda: private.dynamo_settings(_RECOMPILE_LIMIT))
+        plain = forward_of(block) if checkpoint is None else checkpoint.plain
+        # Blocks share a compiler if they run the same code.
+        key = (type(block), plain, checkpoint is None)
+        if key not in compilers:
+            fullgraph = block is not target.model
+            compilers[key] = _BlockCompiler(forward_of(block), checkpoint, backend, record, fullgraph)
+        target.patches.set_forward(block, compilers[key].as_forward())
+    target.patches.scopes.append(lambda: private.dynamo_settings(_RECOMPILE_LIMIT))
 
 
 COMPILE = Technique("compile_mode", _apply, compiled_step)
 
 
+def _blocks_to_compile(target: Transformed) -> list[nn.Module]:
+    if not target.recipe.compile_mode.by_block:
+        return [target.model]
+    blocks = target.blocks
+    if not blocks and target.recipe.pipeline.is_on:  # A stage runs only some of the model's children.
+        blocks = [module for module in target.model.children() if list(module.parameters())]
+    return blocks or [target.model]  # A model with no repeated blocks is its own only block.
+
+
 class _BlockCompiler:
-    """Serves all blocks of one class. Tries for one graph first, so that a graph break is known and not silent."""
+    """Runs the compiled code of all the blocks of one class.
+
+    Args:
+        forward: The blocks' forward method, with its checkpoint if it has one.
+        checkpoint: How the blocks are checkpointed, if they are.
+        backend: The back end for torch.compile.
+        record: Where it notes what got compiled.
+        fullgraph: Whether to try for one graph first.
+    """
 
     def __init__(
-        self, forward: Forward, checkpoint: BlockCheckpoint | None, backend: Any, record: Compiled, whole: bool
+        self,
+        forward: Forward,
+        checkpoint: BlockCheckpoint | None,
+        backend: Callable[..., Any],
+        record: Compiled,
+        fullgraph: bool,
     ) -> None:
-        self.forward, self.checkpoint, self.backend = forward, checkpoint, backend
-        self.record, self.whole = record, whole
-        if checkpoint and checkpoint.offloads:  # which has to see the block's inputs being saved
-            self.compiled = checkpoint.around(self._compile(checkpoint.plain, fullgraph=whole))
+        self._forward = forward
+        self._checkpoint = checkpoint
+        self._backend = backend
+        self._record = record
+        self._fullgraph = fullgraph
+        self._has_graphs = False
+        if checkpoint is not None and checkpoint.offloads:
+            # Offloading has to see the block's inputs being saved, so the checkpoint stays outside the compiled code.
+            self._compiled = checkpoint.around(self._compile(checkpoint.plain))
         else:
-            self.compiled = self._compile(forward, fullgraph=whole)
-        self.has_graphs = False
+            self._compiled = self._compile(forward)
 
     def as_forward(self) -> Forward:
-        return lambda module, *args, **kwargs: self.run(module, args, kwargs)
+        """Returns a forward method for one of the blocks."""
 
-    def run(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        graphs_before = self.record.graphs
+        def forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+            return self._run(module, args, kwargs)
+
+        return forward
+
+    def _run(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        graphs_before = self._record.graphs
         try:
-            output = self.compiled(module, *args, **kwargs)
+            output = self._compiled(module, *args, **kwargs)
         except private.untraceable_errors() as error:
-            if not self.whole:
+            if not self._fullgraph:
                 raise
-            self._allow_breaks(type(module).__name__, first_line(error))
-            output = self.compiled(module, *args, **kwargs)
-        self.has_graphs |= self.whole or self.record.graphs > graphs_before
-        if self.has_graphs:
-            self.record.blocks.add(module)
+            self._allow_graph_breaks(type(module).__name__, first_line(error))
+            output = self._compiled(module, *args, **kwargs)
+
+        # Without `fullgraph`, Dynamo may have compiled nothing at all.
+        if self._fullgraph or self._record.graphs > graphs_before:
+            self._has_graphs = True
+        if self._has_graphs:
+            self._record.blocks.add(module)
         return output
 
-    def _allow_breaks(self, name: str, cause: str) -> None:
-        self.whole = False
+    def _allow_graph_breaks(self, class_name: str, cause: str) -> None:
+        self._fullgraph = False
         outcome = "is compiled in pieces"
-        if self.checkpoint is None:
-            self.compiled = self._compile(self.forward, fullgraph=False)
-        elif self.checkpoint.selective or self.checkpoint.captured:
-            self.compiled, self.has_graphs = self.forward, False
+        if self._checkpoint is None:
+            self._compiled = self._compile(self._forward)
+        elif self._checkpoint.selective or self._checkpoint.captured:
+            self._compiled = self._forward
+            self._has_graphs = False
             outcome = "is not compiled, since this checkpointing has to see its operators"
-        else:  # a break inside a compiled checkpoint would send the whole block back to eager
-            self.compiled = self.checkpoint.around(self._compile(self.checkpoint.plain, fullgraph=False))
-        self.record.graph_breaks[name] = f"{outcome}: {cause}"
-        warnings.warn(f"{name} has a graph break and {outcome}: {cause}", stacklevel=2)
+        else:
+            # A break inside a compiled checkpoint would send the whole block back to eager mode.
+            self._compiled = self._checkpoint.around(self._compile(self._checkpoint.plain))
+        self._record.graph_breaks[class_name] = f"{outcome}: {cause}"
+        warnings.warn(f"{class_name} has a graph break and {outcome}: {cause}", stacklevel=2)
 
-    def _compile(self, forward: Forward, fullgraph: bool) -> Forward:
+    def _compile(self, forward: Forward) -> Forward:
         def entry(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
             return forward(module, *args, **kwargs)
 
-        # Dynamo caches by code object, and remembers shapes by its name. With its own, no other class or run counts
-        # against this one's limit or makes its kernels dynamic.
-        code = entry.__code__.replace(co_name=f"block_{next(_numbers)}")
-        fresh = types.FunctionType(code, entry.__globals__, closure=entry.__closure__)
-        return torch.compile(fresh, backend=self.backend, fullgraph=fullgraph)
+        # Dynamo caches by code object, and remembers shapes by that object's name. With a code object of its own, no
+        # other class or run counts against this one's limit of recompilations, or makes its kernels dynamic.
+        own_code = entry.__code__.replace(co_name=f"block_{next(_function_numbers)}")
+        own_entry = types.FunctionType(own_code, entry.__globals__, closure=entry.__closure__)
+        return torch.compile(own_entry, backend=self._backend, fullgraph=self._fullgraph)

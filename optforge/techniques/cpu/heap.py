@@ -12,42 +12,55 @@ from contextlib import contextmanager
 
 from optforge.techniques.patches import Patches
 
-_TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4  # mallopt's names for its settings
-_LARGEST_HEAP_BLOCK = 2**25  # as far as glibc raises this by itself, and then it trims at twice that
-_AFTERWARDS = {_MMAP_THRESHOLD: _LARGEST_HEAP_BLOCK, _TRIM_THRESHOLD: 2 * _LARGEST_HEAP_BLOCK, _MMAP_MAX: 65536}
-_NEVER = -1
-_MADV_COLLAPSE = 25
+# The numbers of mallopt's settings, from glibc's malloc.h.
+_TRIM_THRESHOLD = -1  # How much free memory at the top of the heap is kept.
+_MMAP_THRESHOLD = -3  # The size from which a block gets a mapping of its own, which is given back when it is freed.
+_MMAP_MAX = -4  # How many such mappings there may be.
+_NEVER_TRIM = -1
+
+# mallopt cannot read a setting, so these are restored after a run. They are where glibc's own tuning ends up.
+_LARGEST_HEAP_BLOCK = 2**25
+_USUAL_SETTINGS = {_MMAP_THRESHOLD: _LARGEST_HEAP_BLOCK, _TRIM_THRESHOLD: 2 * _LARGEST_HEAP_BLOCK, _MMAP_MAX: 65536}
+
+_MADV_COLLAPSE = 25  # madvise's request to move a range to huge pages at once.
 
 
 def keep_freed_memory(patches: Patches) -> bool:
+    """Makes glibc keep freed memory until `patches` is closed. Returns False if the C library is another one.
+
+    It takes effect with the first step, so that loading a model still gives its memory back.
+    """
     if not _has_glibc():
         return False
     libc = ctypes.CDLL(None)
 
     @contextmanager
-    def keeping() -> Iterator[None]:  # from the first step on, so that loading still gives its memory back
+    def keeping() -> Iterator[None]:
         libc.mallopt(_MMAP_MAX, 0)
-        libc.mallopt(_TRIM_THRESHOLD, _NEVER)
-        yield
+        libc.mallopt(_TRIM_THRESHOLD, _NEVER_TRIM)
+        yield  # The settings stay on between steps, since that is when the memory has to be kept.
 
     patches.scopes.append(keeping)
-    for setting, value in _AFTERWARDS.items():
+    for setting, value in _USUAL_SETTINGS.items():
         patches.callback(libc.mallopt, setting, value)
     return True
 
 
 def return_freed_memory() -> None:
-    """Also the holes between live blocks, which glibc does not give back by itself."""
+    """Gives freed memory back to the system, also the holes between live blocks, which glibc keeps by itself."""
     if _has_glibc():
         ctypes.CDLL(None).malloc_trim(0)
 
 
 def use_huge_pages(address: int, size: int) -> None:
-    """A hint, for memory that is read from end to end again and again. A kernel without huge pages ignores it."""
-    if _has_glibc():
-        skipped = -address % mmap.PAGESIZE
-        whole_pages = max(0, size - skipped) // mmap.PAGESIZE * mmap.PAGESIZE
-        ctypes.CDLL(None).madvise(ctypes.c_void_p(address + skipped), ctypes.c_size_t(whole_pages), _MADV_COLLAPSE)
+    """Asks for huge pages for memory that is read from end to end again and again. The system may ignore it."""
+    if not _has_glibc():
+        return
+    # madvise takes only complete pages.
+    bytes_before_a_page = -address % mmap.PAGESIZE
+    pages = max(0, size - bytes_before_a_page) // mmap.PAGESIZE
+    start = ctypes.c_void_p(address + bytes_before_a_page)
+    ctypes.CDLL(None).madvise(start, ctypes.c_size_t(pages * mmap.PAGESIZE), _MADV_COLLAPSE)
 
 
 def _has_glibc() -> bool:

@@ -12,33 +12,44 @@ from optforge.techniques.patches import Patches, forward_of
 
 
 def stream_weights(model: nn.Module, patches: Patches) -> bool:
-    """Returns whether the model's linear layers now use the kernel when they get a single row."""
-    if any(weight.dtype != torch.float32 for weight in model.parameters()) or not (kernels := decoding_kernels()):
+    """Patches the linear layers of an fp32 model, if the kernel can be built. Returns whether they use it."""
+    if any(weight.dtype != torch.float32 for weight in model.parameters()):
+        return False
+    kernels = decoding_kernels()
+    if kernels is None:
         return False
     layers = [module for module in model.modules() if type(module) is nn.Linear or is_transposed_linear(module)]
     for layer in layers:
-        _stream(layer, kernels, patches)
+        # A layer that is patched already, or whose weight is a special tensor, may compute anything.
+        if "forward" not in vars(layer) and type(layer.weight) is nn.Parameter:
+            _stream(layer, kernels, patches)
     return bool(layers)
 
 
 def is_streamed(module: nn.Module) -> bool:
+    """Whether `stream_weights` has patched this layer, which shows that it is a plain fp32 linear layer."""
     return getattr(forward_of(module), "streams_weight", False)
 
 
 def _stream(layer: nn.Module, kernels: ctypes.CDLL, patches: Patches) -> None:
-    if "forward" in vars(layer) or type(layer.weight) is not nn.Parameter:  # it may compute anything
-        return
-    plain, weight = forward_of(layer), cast(Tensor, layer.weight).detach()
-    weight = (weight.t() if is_transposed_linear(layer) else weight).contiguous()
+    plain = forward_of(layer)
+    weight = cast(Tensor, layer.weight).detach()
+    if is_transposed_linear(layer):
+        weight = weight.t()
+    weight = weight.contiguous()
     bias = None if layer.bias is None else cast(Tensor, layer.bias).contiguous()
     outputs, width = weight.shape
 
     def forward(self: nn.Module, inputs: Tensor) -> Tensor:
-        if not (inputs.numel() == width == inputs.shape[-1] and inputs.dtype == torch.float32):
+        is_one_row = inputs.numel() == width == inputs.shape[-1]
+        if not is_one_row or inputs.dtype != torch.float32:
             return plain(self, inputs)
-        inputs, result = inputs.contiguous(), inputs.new_empty((*inputs.shape[:-1], outputs))
-        addresses = weight.data_ptr(), None if bias is None else bias.data_ptr(), inputs.data_ptr(), result.data_ptr()
-        kernels.linear_of_row(*addresses, outputs, width, torch.get_num_threads())
+        row = inputs.contiguous()
+        result = row.new_empty((*row.shape[:-1], outputs))
+        bias_address = None if bias is None else bias.data_ptr()
+        kernels.linear_of_row(
+            weight.data_ptr(), bias_address, row.data_ptr(), result.data_ptr(), outputs, width, torch.get_num_threads()
+        )
         return result
 
     vars(forward)["streams_weight"] = True

@@ -1,1 +1,1 @@
-"""The fusion group."""
+"""The fusion group: speed-ups that keep the maths."""

@@ -1,12 +1,19 @@
-"""A vocabulary head whose logits are computed only if something other than a cross-entropy reads them.
+"""fusion.vocab_loss: a vocabulary head whose logits are computed only if more than a cross-entropy reads them.
 
-The head returns a stand-in. Reshaping it, slicing its rows, widening, scaling or capping it gives another stand-in,
-and a plain cross-entropy of it is the chunked loss. Any other use computes the real logits and carries on with them. So
-the loss is fused exactly where it is the same loss, whoever wrote it, and no output is taken away.
+The loss is the user's code, or the model's, and we do not replace it. Instead the head returns `LazyLogits`, a tensor
+with the logits' shape and no memory, which watches what is done to it:
+
+    logits = head(hidden)                    # Lazy, (8, 1024, 128000). It holds the hidden states, (8, 1024, 4096).
+    logits = logits[:, :-1].float()          # Still lazy. The hidden states are sliced in the same way.
+    logits = logits.reshape(-1, 128000)      # Still lazy, (8184, 128000).
+    loss = F.cross_entropy(logits, labels)   # The chunked loss of kernels/linear_cross_entropy.py.
+
+Reshaping it, slicing its rows, widening it to fp32, scaling it and capping it with tanh keep it lazy. Any other use,
+such as `logits.argmax(-1)`, computes the real logits and carries on with them. So the loss is fused exactly where it is
+the same loss, whoever wrote it, and no output is taken away.
 """
 
 import functools
-import inspect
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -18,116 +25,158 @@ from torch.nn import functional as F
 
 from optforge.errors import RecipeError
 from optforge.interface import IGNORE
-from optforge.kernels.linear_cross_entropy import LogitTransform, LossOptions, LossShards, chunked_cross_entropy
+from optforge.kernels.linear_cross_entropy import LossOptions, chunked_cross_entropy
+from optforge.kernels.logit_transform import LogitTransform
+from optforge.kernels.vocab_parallel_loss import LossShards
 from optforge.runtime import private
 from optforge.runtime.scattered import METADATA, RESHAPES, gathered
 from optforge.runtime.trees import map_tensors
 from optforge.runtime.world import tracing_alone
+from optforge.techniques.autocast import matmul_dtype
 from optforge.techniques.cpu.matmul import addmm_needs_scratch
-from optforge.techniques.huggingface import causal_part, pretrained_parts
+from optforge.techniques.huggingface import causal_part, output_head, pretrained_parts
 from optforge.techniques.patches import forward_of
-from optforge.techniques.precision import mixed_dtypes
+from optforge.techniques.precision.mixed_dtypes import without_dtype_casts
 from optforge.techniques.technique import Transformed
 
-_SCALINGS = {Tensor.mul: 1, Tensor.__mul__: 1, torch.mul: 1, Tensor.div: -1, Tensor.__truediv__: -1, torch.div: -1}
+_MULTIPLICATIONS = (Tensor.mul, Tensor.__mul__, torch.mul)
+_DIVISIONS = (Tensor.div, Tensor.__truediv__, torch.div)
+_TANHS = (torch.tanh, Tensor.tanh)
+
+
+def find_vocabulary_head(model: nn.Module) -> nn.Linear | None:
+    """Returns the head that predicts the model's tokens, if it is a plain linear layer that nothing else patches."""
+    owner = causal_part(model) if pretrained_parts(model) else model
+    head = output_head(owner)
+    if type(head) is not nn.Linear:
+        return None
+    # Among weights of several dtypes, a layer is made to cast its input first. The chunked loss does that too.
+    is_plain = without_dtype_casts(forward_of(head)) is nn.Linear.forward
+    return head if is_plain else None
 
 
 class VocabularyLoss:
+    """Patches one head, so that it returns `LazyLogits` inside `deferring`.
+
+    Args:
+        head: The vocabulary head.
+        target: The model that it belongs to.
+        shards: How the logits are spread over model-parallel ranks, if they are.
+    """
+
     def __init__(self, head: nn.Linear, target: Transformed, shards: LossShards | None = None) -> None:
+        recipe = target.recipe
         self.shards = shards
-        patches, self.unpadding, self.compiled = target.patches, target.unpadding, target.recipe.compile_mode.is_on
+        self.unpadding = target.unpadding
+        self.compiled = recipe.compile_mode.is_on
+        self.saves_memory = recipe.checkpointing.is_on
+        # A CUDA graph has fixed shapes, and an estimate is of a batch in which every row has a label.
+        self.skips_unlabelled = not (recipe.cuda_graphs.is_on or tracing_alone.get())
         self.on_fused = functools.partial(target.note_fusion, "vocab_loss")
-        # A graph has fixed shapes, and an estimate is of a batch that is all labels.
-        self.skips_unlabelled = not (target.recipe.cuda_graphs.is_on or tracing_alone.get())
-        self.saves_memory = target.recipe.checkpointing.is_on
-        self.stand_ins: list[weakref.ref[LazyLogits]] | None = None
+        self.lazy_logits: list[weakref.ref[LazyLogits]] | None = None  # It is None outside `deferring`.
         plain = forward_of(head)
 
         @torch.compiler.disable
         def forward(module: nn.Linear, hidden: Tensor) -> Tensor:
-            if self.stand_ins is None or not hidden.numel() or module.weight.dtype == torch.float64:
+            if self.lazy_logits is None or not hidden.numel() or module.weight.dtype == torch.float64:
                 return plain(module, hidden)
-            return _Projection(self, module, hidden).stand_in(hidden, None, None)
+            return _Projection(self, module, hidden).output()
 
-        patches.set_forward(head, forward)
+        target.patches.set_forward(head, forward)
         if self.compiled:
             private.never_trace(LazyLogits)
 
     @contextmanager
     def deferring(self) -> Iterator[None]:
-        """Stand-ins are made only in here. One that is still held at the end is computed, before the weights change."""
-        self.stand_ins = []
+        """Makes the head lazy. Logits that anyone still holds at the end are computed, before the weights change."""
+        self.lazy_logits = []
         try:
             yield
-            for reference in self.stand_ins:
-                if (kept := reference()) is None:
+            for reference in self.lazy_logits:
+                lazy = reference()
+                if lazy is None:
                     continue
-                if self.shards:  # the ranks may not all hold it still, and gathering it takes all
-                    kept.derive = _refuse_late_read
-                else:
-                    kept.computed()
+                if self.shards is None:
+                    lazy.computed()
+                else:  # Gathering the logits takes all the ranks, and the others may have dropped theirs.
+                    lazy.derive = _refuse_late_read
         finally:
-            self.stand_ins = None
+            self.lazy_logits = None
 
 
 def _refuse_late_read() -> Tensor:
     raise RecipeError("Ranks that share a sample keep no logits past loss_fn. Read them there, as by .detach().")
 
 
-def find_vocabulary_head(model: nn.Module) -> nn.Linear | None:
-    owner = causal_part(model) if pretrained_parts(model) else model
-    head = getattr(owner, "get_output_embeddings", lambda: None)()
-    if type(head) is not nn.Linear:
-        return None
-    # Among weights of several dtypes, a layer is made to cast its input first. The chunked loss does that too.
-    forward = inspect.unwrap(forward_of(head), stop=lambda wrapper: wrapper.__globals__ is not vars(mixed_dtypes))
-    return head if forward is nn.Linear.forward else None
-
-
 class _Projection:
-    """One call of the head."""
+    """One call of the head. All the lazy logits that come from that call share it.
+
+    Attributes:
+        dtype: The dtype in which the head would have multiplied.
+        grad_enabled: Whether gradients were on at the call. The real logits are computed in the same mode.
+        was_computed: Whether the real logits have been computed, after which nothing stays lazy.
+    """
 
     def __init__(self, owner: VocabularyLoss, head: nn.Linear, hidden: Tensor) -> None:
-        self.owner, self.hidden, self.weight, self.bias = owner, hidden, head.weight, head.bias
-        kind = hidden.device.type
-        self.dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else head.weight.dtype
+        self.owner = owner
+        self.hidden = hidden
+        self.weight = head.weight
+        self.bias = head.bias
+        self.dtype = matmul_dtype(hidden.device.type, head.weight.dtype)
         self.grad_enabled = torch.is_grad_enabled()
-        self.hidden_version = private.version(hidden)
         self.was_computed = False
+        self._hidden_version = private.version(hidden)
 
-    def stand_in(
-        self,
-        hidden: Tensor,
-        dtype: torch.dtype | None,
-        derive: Callable[[], Tensor] | None,
-        logit_transform: LogitTransform | None = None,
+    @property
+    def input_has_changed(self) -> bool:
+        """Whether the hidden states were changed in place after the call."""
+        return private.version(self.hidden) != self._hidden_version
+
+    def output(self) -> "LazyLogits":
+        """Returns what the head returns."""
+        return self.make_lazy(self.hidden, self.dtype, None, self._logits)
+
+    def make_lazy(
+        self, hidden: Tensor, dtype: torch.dtype, logit_transform: LogitTransform | None, derive: Callable[[], Tensor]
     ) -> "LazyLogits":
-        shards, rows = self.owner.shards, getattr(hidden, "blank", hidden)
-        vocabulary = shards.vocabulary if shards else len(self.weight)
-        blank = _Placeholder.apply(rows, self.weight, self.bias, dtype or self.dtype, vocabulary)
-        lazy = blank.as_subclass(LazyLogits)
+        """Returns new lazy logits. `LazyLogits` explains the arguments."""
+        shards = self.owner.shards
+        vocabulary = len(self.weight) if shards is None else shards.vocabulary
+        # Hidden states that are spread over ranks are lazy too. Passing their own placeholder does not gather them.
+        rows = getattr(hidden, "blank", hidden)
+        lazy = _Placeholder.apply(rows, self.weight, self.bias, dtype, vocabulary).as_subclass(LazyLogits)
+        lazy.projection = self
+        lazy.hidden = hidden
         lazy.logit_transform = logit_transform
-        lazy.projection, lazy.hidden, lazy.derive, lazy.value = self, hidden, derive or self._logits, None
-        if self.owner.stand_ins is not None:
-            self.owner.stand_ins.append(weakref.ref(lazy))
+        lazy.derive = derive
+        lazy.value = None
+        if self.owner.lazy_logits is not None:
+            self.owner.lazy_logits.append(weakref.ref(lazy))
         return lazy
 
-    def _logits(self) -> Tensor:
-        if private.version(self.hidden) != self.hidden_version:
-            raise RuntimeError("The input of the vocabulary head was changed in place. Use fusion.vocab_loss=false.")
-        self.was_computed = True
-        return self.logits_of(self.hidden)
-
     def logits_of(self, hidden: Tensor) -> Tensor:
+        """Returns the head's real output over the full vocabulary, for some of the hidden states."""
         with torch.autocast(self.hidden.device.type, enabled=False):
             bias = None if self.bias is None else self.bias.to(self.dtype)
             logits = F.linear(gathered(hidden).to(self.dtype), self.weight.to(self.dtype), bias)
         shards = self.owner.shards
-        return shards.tensor.gather_features(logits, shards.vocabulary) if shards else logits
+        if shards is None:
+            return logits
+        return shards.tensor.gather_features(logits, shards.vocabulary)
+
+    def _logits(self) -> Tensor:
+        if self.input_has_changed:
+            raise RuntimeError("The input of the vocabulary head was changed in place. Use fusion.vocab_loss=false.")
+        self.was_computed = True
+        return self.logits_of(self.hidden)
 
 
 class _Placeholder(torch.autograd.Function):
-    """Has the logits' shape and no memory. Its backward serves custom autograd functions, which take it as it is."""
+    """Gives a tensor with the logits' shape and no memory: one NaN, expanded.
+
+    A user's `torch.autograd.Function` takes the lazy tensor as it is, and sends its gradient to this node. So the
+    backward pass is that of the head.
+    """
 
     @staticmethod
     def forward(
@@ -141,19 +190,33 @@ class _Placeholder(torch.autograd.Function):
         hidden, weight = (tensor.to(upstream.dtype) for tensor in ctx.saved_tensors)
         if upstream.shape[-1] != len(weight):
             raise RecipeError("Each tensor rank has some of the logits. Pass a .clone() to a torch.autograd.Function.")
-        rows = upstream.reshape(-1, len(weight))
-        d_weight = rows.t() @ hidden.reshape(len(rows), -1) if ctx.needs_input_grad[1] else None
-        return upstream @ weight, d_weight, rows.sum(0) if ctx.needs_input_grad[2] else None, None, None
+        _, needs_weight, needs_bias = ctx.needs_input_grad[:3]
+        d_logits = upstream.reshape(-1, len(weight))
+        d_weight = d_logits.t() @ hidden.reshape(len(d_logits), -1) if needs_weight else None
+        d_hidden = upstream @ weight
+        d_bias = d_logits.sum(0) if needs_bias else None
+        return d_hidden, d_weight, d_bias, None, None
 
 
 class LazyLogits(Tensor):
+    """Stands for `logit_transform.of(head(hidden))`.
+
+    Attributes:
+        projection: The call of the head that it comes from.
+        hidden: The hidden states of its rows, reshaped and sliced as it has been.
+        logit_transform: The scale and the softcap that have been applied to it, if any.
+        derive: Computes its real value, by repeating on the real logits what was done to the lazy ones.
+        value: That value, once it has been computed.
+    """
+
     projection: _Projection
     hidden: Tensor
+    logit_transform: LogitTransform | None
     derive: Callable[[], Tensor]
     value: Tensor | None
-    logit_transform: LogitTransform | None
 
     def computed(self) -> Tensor:
+        """Returns the real logits, as a plain tensor."""
         if self.value is None:
             with torch.set_grad_enabled(self.projection.grad_enabled):
                 self.value = self.derive()
@@ -163,75 +226,126 @@ class LazyLogits(Tensor):
     @torch.compiler.disable
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        first = args[0] if args else None
-        # Once the logits exist they may have been changed in place, so only they can be trusted.
-        if isinstance(first, LazyLogits) and not first.projection.was_computed:
+        lazy = args[0] if args else None
+        # Once the real logits exist they may have been changed in place, so only they can be trusted.
+        if isinstance(lazy, LazyLogits) and not lazy.projection.was_computed:
             if func in METADATA:
                 with private.plain_tensor_functions():
                     return func(*args, **kwargs)
-            if torch.is_grad_enabled() == first.projection.grad_enabled:
-                shortcut = _fused_loss if func is F.cross_entropy else _derived
-                if (result := shortcut(func, first, args[1:], kwargs)) is not None:
+            if torch.is_grad_enabled() == lazy.projection.grad_enabled:
+                if func is F.cross_entropy:
+                    result = _chunked_loss(lazy, args[1:], kwargs)
+                else:
+                    result = _lazy_result(func, lazy, args[1:], kwargs)
+                if result is not None:
                     return result
-        args, kwargs = map_tensors(lambda t: t.computed() if isinstance(t, LazyLogits) else t, (args, kwargs))
+        args, kwargs = map_tensors(_real, (args, kwargs))
         return func(*args, **kwargs)
 
 
-def _derived(func: Any, lazy: LazyLogits, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
-    """The stand-in for `func(lazy, ...)`, if that keeps each row of logits whole."""
-    hidden, dtype, logit_transform = lazy.hidden, lazy.dtype, lazy.logit_transform
-    shape_only = torch.empty(lazy.shape, dtype=dtype, device="meta")
-    vocabulary, width = lazy.shape[-1], hidden.shape[-1]
+def _real(tensor: Tensor) -> Tensor:
+    return tensor.computed() if isinstance(tensor, LazyLogits) else tensor
+
+
+def _lazy_result(func: Any, lazy: LazyLogits, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
+    """Returns `func(lazy, *args, **kwargs)` as lazy logits, or None if it cannot stay lazy."""
+    hidden: Tensor | None = lazy.hidden
+    dtype = lazy.dtype
+    logit_transform = lazy.logit_transform
+
     if func in RESHAPES:
-        result = func(shape_only, *args, **kwargs)
-        if result.shape[-1] != vocabulary or result.dtype != dtype:
-            return None
-        hidden = hidden.reshape(*result.shape[:-1], width)
+        hidden = _reshaped_hidden(lazy, func, args, kwargs)
     elif func is Tensor.__getitem__:
-        index = args[0] if isinstance(args[0], tuple) else (args[0],)
-        if vocabulary == width or not all(isinstance(item, slice | int) or item is ... for item in index):
-            return None
-        if shape_only[index].shape[-1:] != (vocabulary,) or hidden[index].shape[-1:] != (width,):
-            return None
-        hidden = hidden[index]
+        hidden = _sliced_hidden(lazy, args[0])
     elif func is Tensor.float or (func is Tensor.to and (*args, *kwargs.values()) == (torch.float32,)):
         dtype = torch.float32
-    elif func in _SCALINGS and not kwargs and len(args) == 1 and type(args[0]) in (int, float) and args[0]:
-        before, after = logit_transform or LogitTransform()
-        factor = args[0] ** _SCALINGS[func]
-        logit_transform = LogitTransform(before * factor) if after is None else LogitTransform(before, after * factor)
-    elif (
-        func in (torch.tanh, Tensor.tanh) and not kwargs and (logit_transform is None or logit_transform.after is None)
-    ):
-        logit_transform = LogitTransform((logit_transform or LogitTransform()).before, 1.0)
     else:
+        logit_transform = _extended_transform(logit_transform or LogitTransform(), func, args, kwargs)
+        if logit_transform is None:
+            return None
+    if hidden is None:
         return None
-    return lazy.projection.stand_in(hidden, dtype, lambda: func(lazy.computed(), *args, **kwargs), logit_transform)
+
+    def derive() -> Tensor:
+        return func(lazy.computed(), *args, **kwargs)
+
+    return lazy.projection.make_lazy(hidden, dtype, logit_transform, derive)
 
 
-def _fused_loss(_: Any, lazy: LazyLogits, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
-    unusual = any(kwargs.get(key) is not None for key in ("weight", "size_average", "reduce"))
-    reduction, target = kwargs.get("reduction", "mean"), args[0]
-    if unusual or len(args) != 1 or kwargs.get("label_smoothing") or reduction not in ("mean", "sum"):
+def _shape_only(lazy: LazyLogits) -> Tensor:
+    return torch.empty(lazy.shape, dtype=lazy.dtype, device="meta")
+
+
+def _reshaped_hidden(lazy: LazyLogits, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
+    """Returns the hidden states of the reshaped logits, or None unless each row of logits stays a row."""
+    result = func(_shape_only(lazy), *args, **kwargs)
+    if result.shape[-1] != lazy.shape[-1] or result.dtype != lazy.dtype:
         return None
-    if lazy.ndim != 2 or target.dtype != torch.int64 or target.shape != lazy.shape[:1] or not len(target):
+    return lazy.hidden.reshape(*result.shape[:-1], lazy.hidden.shape[-1])
+
+
+def _sliced_hidden(lazy: LazyLogits, index: Any) -> Tensor | None:
+    """Returns the hidden states of `lazy[index]`, or None unless the index takes complete rows."""
+    if not isinstance(index, tuple):
+        index = (index,)
+    if not all(isinstance(item, slice | int) or item is ... for item in index):
         return None
-    source = lazy.projection
-    if private.version(source.hidden) != source.hidden_version:
+    # The index leaves the last dimension alone if it keeps two different sizes of it.
+    vocabulary = lazy.shape[-1]
+    width = lazy.hidden.shape[-1]
+    if vocabulary == width or _shape_only(lazy)[index].shape[-1:] != (vocabulary,):
         return None
-    owner, ignored = source.owner, kwargs.get("ignore_index", IGNORE)
+    hidden = lazy.hidden[index]
+    return hidden if hidden.shape[-1:] == (width,) else None
+
+
+def _extended_transform(
+    transform: LogitTransform, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> LogitTransform | None:
+    """Returns `transform` followed by `func`, or None unless that is a scaling by a number or a first tanh."""
+    if kwargs:
+        return None
+    if func in _TANHS:
+        return transform._replace(after=1.0) if transform.after is None else None
+
+    is_scaling = func in _MULTIPLICATIONS or func in _DIVISIONS
+    if not is_scaling or len(args) != 1 or type(args[0]) not in (int, float) or args[0] == 0:
+        return None
+    factor = args[0] if func in _MULTIPLICATIONS else args[0] ** -1
+    if transform.after is None:
+        return transform._replace(before=transform.before * factor)
+    return transform._replace(after=transform.after * factor)
+
+
+def _chunked_loss(lazy: LazyLogits, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
+    """Returns `F.cross_entropy(lazy, *args, **kwargs)`, or None unless that is a plain one of class labels."""
+    reduction = kwargs.get("reduction", "mean")
+    has_other_options = any(kwargs.get(key) is not None for key in ("weight", "size_average", "reduce"))
+    if has_other_options or kwargs.get("label_smoothing") or reduction not in ("mean", "sum") or len(args) != 1:
+        return None
+    (labels,) = args
+    if lazy.ndim != 2 or labels.dtype != torch.int64 or labels.shape != lazy.shape[:1] or not len(labels):
+        return None
+    projection = lazy.projection
+    if projection.input_has_changed:
+        return None
+
+    owner = projection.owner
     owner.on_fused()
-    most = owner.unpadding.most_labels(len(target)) if owner.unpadding and ignored == IGNORE else None
+    ignore_index = kwargs.get("ignore_index", IGNORE)
+    most_labels = None
+    if owner.unpadding is not None and ignore_index == IGNORE:
+        most_labels = owner.unpadding.most_labels(len(labels))
     options = LossOptions(
-        source.dtype,
-        ignored,
-        reduction == "mean",
-        owner.compiled,
-        owner.skips_unlabelled,
-        most,
-        lazy.logit_transform,
-        owner.shards,
-        owner.saves_memory,
-        addmm_needs_scratch(),
+        dtype=projection.dtype,
+        ignore_index=ignore_index,
+        mean=reduction == "mean",
+        compiled=owner.compiled,
+        skips_unlabelled=owner.skips_unlabelled,
+        most_labels=most_labels,
+        logit_transform=lazy.logit_transform,
+        shards=owner.shards,
+        saves_memory=owner.saves_memory,
+        cpu_addmm_needs_scratch=addmm_needs_scratch(),
     )
-    return chunked_cross_entropy(lazy.hidden, source.weight, source.bias, target, options)
+    return chunked_cross_entropy(lazy.hidden, projection.weight, projection.bias, labels, options)

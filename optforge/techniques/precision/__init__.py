@@ -1,1 +1,1 @@
-"""The precision group."""
+"""The precision group: the dtypes of the weights and of the arithmetic."""

@@ -1,4 +1,9 @@
-"""Frozen linear layers whose weight is packed, and is decoded for each product, forward and backward."""
+"""quantization=nf4 and int8: frozen linear layers store their weights quantized, as in QLoRA (Dettmers et al., 2023).
+
+A layer keeps its class and its `weight`, whose data becomes the int8 tensor of kernels/quantize.py. For training, this
+technique only chooses the weights and patches their layers. Each weight is quantized later, as it is placed on its
+device, so the full model never has to fit there.
+"""
 
 import functools
 import re
@@ -8,135 +13,130 @@ from contextlib import contextmanager
 from types import MethodType
 from typing import Any
 
-import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from optforge.errors import RecipeError, first_line
-from optforge.kernels.dequantize import dequantize
+from optforge.kernels.quantize import QuantizedLayout, torchao_quantization
+from optforge.kernels.quantized_matmul import quantized_linear
+from optforge.recipe.options.quantization import Quantization
 from optforge.runtime.world import tracing_alone
+from optforge.techniques.autocast import matmul_dtype
 from optforge.techniques.blocks import names_part
-from optforge.techniques.huggingface import is_transposed_linear
+from optforge.techniques.huggingface import has_dora, is_added_by_peft, is_transposed_linear, output_head
 from optforge.techniques.patches import Forward, forward_of
-from optforge.techniques.quantization.quantized_weights import QuantizedLayout, torchao_quantization
 from optforge.techniques.technique import Technique, Transformed
 
-_ADAPTERS = re.compile(r"(^|\.)(lora_\w+|modules_to_save)\.")
-_READS_PACKED = re.compile(r"\bChar\b|signed char|int8")
-
-
-def quantized_layouts(model: nn.Module, settings: Any) -> dict[str, QuantizedLayout]:
-    """By the name of each weight that `settings` quantizes. The vocabulary head and tied weights stay as they are."""
-    if not settings.is_on:
-        return {}
-    uses = Counter(weight for module in model.modules() for weight in module.parameters(recurse=False))
-    head = getattr(model, "get_output_embeddings", lambda: None)()
-    layers: dict[str, Any] = {
-        f"{name}.weight".lstrip("."): module
-        for name, module in model.named_modules()
-        if (type(module) is nn.Linear or is_transposed_linear(module)) and module is not head
-    }
-    for pattern in settings.skip:
-        if not any(names_part(pattern, name) for name in layers):
-            raise RecipeError(f"quantization.skip: '{pattern}' is part of no linear layer's name. Drop it.")
-    found = {
-        name: QuantizedLayout(4 if settings.in_4_bits else 8, layer.weight.shape[1], layer.weight.dtype)
-        for name, layer in layers.items()
-        if uses[layer.weight] == 1 and not layer.weight.requires_grad and layer.weight.is_floating_point()
-        if not _ADAPTERS.search(name) and not any(names_part(pattern, name) for pattern in settings.skip)
-    }
-    if not found:
-        raise RecipeError(
-            f"quantization={settings.name} stores frozen linear weights, and this model has none. "
-            "Add model.lora=16, freeze some layers, or use quantization=none."
-        )
-    if any("lora_magnitude_vector" in name for name, _ in model.named_parameters()):
-        raise RecipeError(f"DoRA reads the weights that quantization={settings.name} packs. Drop use_dora.")
-    return found
+# What torch says when code multiplies by the int8 tensor as if it were the weight.
+_ERRORS_OF_A_DIRECT_READ = re.compile(r"\bChar\b|signed char|int8|shapes cannot be multiplied")
 
 
 def _apply(target: Transformed) -> None:
-    target.quantized = quantized_layouts(target.model, target.recipe.quantization)
+    settings = target.recipe.quantization
+    target.quantized = quantized_layouts(target.model, settings)
     if not target.quantized:
         return
     if not tracing_alone.get():
-        torchao_quantization()
-    for name, packing in target.quantized.items():
-        layer: Any = target.model.get_submodule(name.rpartition(".")[0])
-        if (
-            name in target.cuts
-            and "forward" in vars(layer)
-            and not any(layer in set(b.modules()) for b in target.blocks)
-        ):
-            raise RecipeError(
-                f"{name} lies outside the model's blocks, where a quantized layer cannot be summed over tensor ranks. "
-                f"Add it to quantization.skip."
-            )
-        forward = _forward_for(packing, forward_of(layer), is_transposed_linear(layer))
-        target.patches.callback(_stay_packed, layer, forward)
+        torchao_quantization()  # If the import fails, it should do so before any weight has changed.
+
+    for name, layout in target.quantized.items():
+        layer_name = name.rpartition(".")[0]
+        layer: Any = target.model.get_submodule(layer_name)
+        if name in target.cuts:
+            _check_tensor_parallel_layer(name, layer, target.blocks)
+        forward = _quantized_forward(layout, forward_of(layer), is_transposed_linear(layer))
+        target.patches.callback(_stay_quantized, layer, forward)
         target.patches.set_forward(layer, forward)
-        if not target.optimizer:  # or else it is packed as it is placed
-            layer.weight.data = packing.encode(layer.weight, target.device)
-    target.patches.scopes.append(functools.partial(_explaining, target.recipe.quantization.name))
+        if target.optimizer is None:
+            layer.weight.data = layout.encode(layer.weight, target.device)
+    target.patches.scopes.append(functools.partial(_explaining_direct_reads, settings.name))
 
 
 QUANTIZATION = Technique("quantization", _apply)
 
 
-def _stay_packed(layer: Any, forward: Forward) -> None:
-    """After the run, when the whole weights may well not fit."""
-    if not layer.weight.is_floating_point():
-        layer.forward = MethodType(forward, layer)
+def quantized_layouts(model: nn.Module, settings: Quantization) -> dict[str, QuantizedLayout]:
+    """Returns the layout of each weight that `settings` quantizes, by the weight's name.
+
+    Those are the frozen weights of plain linear layers. The vocabulary head, tied weights, adapters and whatever
+    `quantization.skip` names stay as they are.
+    """
+    if not settings.is_on:
+        return {}
+    layers = _linear_layers(model)
+    for pattern in settings.skip:
+        if not any(names_part(pattern, name) for name in layers):
+            raise RecipeError(f"quantization.skip: '{pattern}' is part of no linear layer's name. Drop it.")
+
+    bits = 4 if settings.in_4_bits else 8
+    uses = Counter(weight for module in model.modules() for weight in module.parameters(recurse=False))
+    layouts = {}
+    for name, layer in layers.items():
+        weight = layer.weight
+        is_tied = uses[weight] != 1
+        if is_tied or weight.requires_grad or not weight.is_floating_point():
+            continue
+        if is_added_by_peft(name) or any(names_part(pattern, name) for pattern in settings.skip):
+            continue
+        layouts[name] = QuantizedLayout(bits, weight.shape[1], weight.dtype)
+
+    if not layouts:
+        raise RecipeError(
+            f"quantization={settings.name} stores frozen linear weights, and this model has none. "
+            "Add model.lora=16, freeze some layers, or use quantization=none."
+        )
+    if has_dora(model):
+        raise RecipeError(f"DoRA reads the weights that quantization={settings.name} quantizes. Drop use_dora.")
+    return layouts
 
 
-def _forward_for(packing: QuantizedLayout, plain: Forward, is_transposed: bool) -> Forward:
+def _linear_layers(model: nn.Module) -> dict[str, Any]:
+    """Returns the plain linear layers other than the vocabulary head, by the names of their weights."""
+    head = output_head(model)
+    layers = {}
+    for name, module in model.named_modules():
+        if module is not head and (type(module) is nn.Linear or is_transposed_linear(module)):
+            layers[f"{name}.weight".lstrip(".")] = module
+    return layers
+
+
+def _check_tensor_parallel_layer(name: str, layer: nn.Module, blocks: list[nn.Module]) -> None:
+    """Outside the blocks, tensor parallelism puts its collectives in the layer's forward method, which is replaced."""
+    if "forward" not in vars(layer):
+        return
+    if not any(layer in set(block.modules()) for block in blocks):
+        raise RecipeError(
+            f"{name} lies outside the model's blocks, where a quantized layer cannot be summed over tensor ranks. "
+            "Add it to quantization.skip."
+        )
+
+
+def _quantized_forward(layout: QuantizedLayout, plain: Forward, is_transposed: bool) -> Forward:
     def forward(layer: Any, input: Tensor) -> Tensor:
-        if layer.weight.is_floating_point():
+        if layer.weight.is_floating_point():  # The weight has not been placed yet.
             return plain(layer, input)
-        kind = input.device.type
-        input = input.to(torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else input
-        output = _Product.apply(input, layer.weight, packing.bits, packing.columns, not is_transposed)
-        return output if layer.bias is None else output + layer.bias.to(output.dtype)
+        input = input.to(matmul_dtype(input.device.type, input.dtype))
+        output = quantized_linear(input, layer.weight, layout, is_transposed)
+        if layer.bias is None:
+            return output
+        return output + layer.bias.to(output.dtype)
 
     return forward
 
 
-def _product(inputs: Tensor, packed: Tensor, bits: int, columns: int, over_columns: bool) -> Tensor:
-    weight = dequantize(packed, bits, columns, inputs.dtype)
-    return F.linear(inputs, weight if over_columns else weight.t())
-
-
-# One operator to the compiler, which would otherwise keep the decoded weight for the backward pass.
-_opaque_product = torch.library.custom_op("optforge::packed_product", _product, mutates_args=())
-
-
-@_opaque_product.register_fake
-def _product_like(inputs: Tensor, packed: Tensor, bits: int, columns: int, over_columns: bool) -> Tensor:
-    return inputs.new_empty(*inputs.shape[:-1], packed.shape[0] if over_columns else columns)
-
-
-class _Product(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, inputs: Tensor, packed: Tensor, bits: int, columns: int, over_columns: bool) -> Tensor:
-        ctx.save_for_backward(packed)
-        ctx.settings = bits, columns, not over_columns
-        product = _opaque_product if torch.compiler.is_compiling() else _product
-        return product(inputs, packed, bits, columns, over_columns)
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        product = _opaque_product if torch.compiler.is_compiling() else _product
-        return product(upstream, ctx.saved_tensors[0], *ctx.settings), None, None, None, None
+def _stay_quantized(layer: Any, forward: Forward) -> None:
+    """Keeps the layer working after the run has closed. Its weight is not decoded then, since that may not fit."""
+    if not layer.weight.is_floating_point():
+        layer.forward = MethodType(forward, layer)
 
 
 @contextmanager
-def _explaining(option: str) -> Iterator[None]:
+def _explaining_direct_reads(option_name: str) -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        if not _READS_PACKED.search(str(error)) and "shapes cannot be multiplied" not in str(error):
+        if not _ERRORS_OF_A_DIRECT_READ.search(str(error)):
             raise
         raise RecipeError(
             f"{first_line(error)[:160]}\nIf the model reads a layer's weight without calling the layer, "
-            f"quantization={option} cannot pack that one. Name it in quantization.skip=[...]."
+            f"quantization={option_name} cannot quantize that one. Name it in quantization.skip=[...]."
         ) from error

@@ -5,6 +5,8 @@ numbers. The layer is a gated MLP if the first stand-ins got `x`, the last got t
 the layer returns what the last returned. The projections are still called as modules, so their hooks and adapters work.
 """
 
+from optforge.techniques.blocks import CONTAINERS
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -13,17 +15,18 @@ from torch import Tensor, nn
 from optforge.kernels import private
 from optforge.kernels.gated import ACTIVATIONS, gated_activation, plain_gated_activation
 from optforge.techniques.fusions.layers import parity
-from optforge.techniques.fusions.layers.peft_layers import is_lora_linear
+from optforge.techniques.fusions.layers.peft_layers import base_layer_of, is_lora_linear
 from optforge.techniques.patches import Forward
 from optforge.techniques.technique import Transformed
 
-_FEWEST_VALUES = 512
+_FEWEST_VALUES = 512  # Each stand-in returns at least this many random numbers.
+_ITSELF = ""  # The key of the layer's own settings, beside those of its children.
 
 
 class _GatedMlp(NamedTuple):
     """What a layer was found to compute."""
 
-    first: tuple[str, ...]  # the names of the one or two projections of `x`, in the order in which it calls them
+    first: tuple[str, ...]  # The names of the one or two projections of `x`, in the order in which it calls them.
     gate_is_first: bool
     activation: str
     down: str
@@ -33,12 +36,18 @@ class _Observed(NamedTuple):
     """One call of a layer whose projections are stand-ins."""
 
     inputs: Tensor
-    got: dict[str, Tensor]  # by each projection, in the order of their calls
-    gave: dict[str, Tensor]
+    got: dict[str, Tensor]  # The input of each projection, in the order of their calls.
+    gave: dict[str, Tensor]  # What each one returned.
     result: Tensor
 
 
+class _Sizes(NamedTuple):
+    inputs: int
+    outputs: int
+
+
 class _StandIn(nn.Module):
+    """Takes a projection's place in the parity check. It notes its input in `calls`, and returns `output`."""
     def __init__(self, name: str, output: Tensor, calls: list[tuple[str, Tensor]]) -> None:
         super().__init__()
         self.name = name
@@ -51,22 +60,23 @@ class _StandIn(nn.Module):
 
 
 def fuse_gated_mlps(target: Transformed) -> None:
-    forwards: dict[Any, Forward | None] = {}  # layers that are alike share one check
+    """Patches each layer that passes the parity check, and notes why others that look like a gated MLP do not."""
+    forwards: dict[tuple[Any, ...], Forward | None] = {}  # Layers of one kind share one check.
     for module in filter(_looks_gated, target.model.modules()):
         name = type(module).__name__
-        skipped = _skipped_children(module)
-        reasons = [parity.cannot_be_replaced(each) for each in (module, *skipped.values())]
-        if reason := next(filter(None, reasons), None):
-            target.note_not_fused("gated_mlp", f"{name} {reason}")
+        replaced = {_ITSELF: module, **_skipped_children(module)}
+        reasons = [reason for reason in map(parity.cannot_be_replaced, replaced.values()) if reason]
+        if reasons:
+            target.note_not_fused("gated_mlp", f"{name} {reasons[0]}")
             continue
-        settings = {key: parity.settings_of(each) for key, each in {"": module, **skipped}.items()}
-        sizes = [(key, _sizes(child)) for key, child in _projections(module).items()]
-        functions = [value for value in vars(module).values() if callable(value)]
-        kind = type(module), *map(type, skipped.values()), *settings.items(), *sizes, *map(id, functions)
+
+        settings = {key: parity.settings_of(each) for key, each in replaced.items()}
+        kind = _kind_of(module, settings)
         if kind not in forwards:
             with private.outside_the_step():
                 found = _parity_check(module)
-            forwards[kind] = found and _fused_forward(module, found, settings, target)
+            forwards[kind] = None if found is None else _fused_forward(module, found, settings, target)
+
         forward = forwards[kind]
         if forward is None:
             target.note_not_fused("gated_mlp", f"{name} computes something other than SwiGLU or GeGLU with tanh")
@@ -75,8 +85,16 @@ def fuse_gated_mlps(target: Transformed) -> None:
         target.note_fusion("gated_mlp")
 
 
-def _sizes(projection: Any) -> tuple[int, int]:
-    return projection.in_features, projection.out_features
+def _kind_of(module: nn.Module, settings: dict[str, parity.Settings]) -> tuple[Any, ...]:
+    """Returns a key that is equal for layers that compute the same, given the same weights."""
+    child_types = tuple(type(child) for child in _skipped_children(module).values())
+    sizes = tuple((name, _sizes(child)) for name, child in _projections(module).items())
+    functions = tuple(id(value) for value in vars(module).values() if callable(value))  # Such as `F.silu`.
+    return type(module), child_types, tuple(settings.items()), sizes, functions
+
+
+def _sizes(projection: Any) -> _Sizes:
+    return _Sizes(projection.in_features, projection.out_features)
 
 
 def _projections(module: nn.Module) -> dict[str, nn.Module]:
@@ -85,26 +103,27 @@ def _projections(module: nn.Module) -> dict[str, nn.Module]:
 
 
 def _skipped_children(module: nn.Module) -> dict[str, nn.Module]:
-    """The activation and any dropout, which a fused layer does not call."""
+    """Returns the children that a fused layer does not call: the activation and any dropout."""
     projections = _projections(module)
     return {name: child for name, child in module.named_children() if name not in projections}
 
 
 def _looks_gated(module: nn.Module) -> bool:
-    """Its only weights are projections, and one of them takes half as many features as the others give."""
+    """Whether its only weights are projections, and one of them takes half as many features as the others give."""
     sizes = [_sizes(child) for child in _projections(module).values()]
-    if len(sizes) not in (2, 3) or isinstance(module, nn.ModuleList | nn.ModuleDict | nn.Sequential):
+    if len(sizes) not in (2, 3) or isinstance(module, CONTAINERS):
         return False
     others: list[object] = [*module.parameters(recurse=False), *module.buffers(recurse=False)]
     for child in _skipped_children(module).values():
         others += [*child.parameters(), *child.buffers(), *child.children()]
     if others or not parity.takes_one_input(module):
         return False
-    outputs = sum(size[1] for size in sizes)
-    return any(2 * inner == outputs - own_outputs for inner, own_outputs in sizes)
+    all_outputs = sum(each.outputs for each in sizes)
+    return any(2 * down.inputs == all_outputs - down.outputs for down in sizes)
 
 
 def _parity_check(module: nn.Module) -> _GatedMlp | None:
+    """Returns what the layer computes, if that is one gated MLP in both modes and it keeps a half-precision dtype."""
     found = {_form_of(_observe(module, training, torch.float32)) for training in (True, False)}
     if len(found) > 1:
         return None
@@ -116,19 +135,22 @@ def _parity_check(module: nn.Module) -> _GatedMlp | None:
 
 
 def _observe(module: nn.Module, training: bool, dtype: torch.dtype) -> _Observed | None:
-    """None unless the layer calls each projection once, and returns a tensor."""
+    """Runs a copy of the layer with stand-ins. Returns None unless it calls each one once and returns a tensor."""
     sizes = {name: _sizes(child) for name, child in _projections(module).items()}
-    tokens = -(-_FEWEST_VALUES // min(outputs for _, outputs in sizes.values()))
+    tokens = math.ceil(_FEWEST_VALUES / min(each.outputs for each in sizes.values()))
     gave = {}
-    for number, (name, (_, width)) in enumerate(sizes.items()):
-        values = parity.random_values(len(sizes), 2, tokens, width)[number]
-        values[1] *= 1000  # so that a clamp shows
+    for number, name in enumerate(sizes):
+        values = parity.random_values(len(sizes), 2, tokens, sizes[name].outputs)[number]
+        values[1] *= 1000  # The second sample is so large that a clamp would show.
         gave[name] = values.to(dtype)
+
     calls: list[tuple[str, Tensor]] = []
     parts: dict[str, nn.Module] = {name: _StandIn(name, output, calls) for name, output in gave.items()}
     parts |= {name: private.copy_with(child, {}) for name, child in _skipped_children(module).items()}
     copy = private.copy_with(module, parts).train(training)
-    inputs = parity.random_values(2, tokens, min(inner for inner, _ in sizes.values())).to(dtype)
+
+    width = min(each.inputs for each in sizes.values())
+    inputs = parity.random_values(2, tokens, width).to(dtype)
     result = parity.outcome_of(copy.forward, inputs.clone())
     if not isinstance(result, Tensor) or sorted(name for name, _ in calls) != sorted(sizes):
         return None
@@ -136,6 +158,7 @@ def _observe(module: nn.Module, training: bool, dtype: torch.dtype) -> _Observed
 
 
 def _form_of(seen: _Observed | None) -> _GatedMlp | None:
+    """Returns the gated MLP that explains what was seen, if one does."""
     if seen is None:
         return None
     *first, down = seen.got
@@ -155,13 +178,15 @@ def _form_of(seen: _Observed | None) -> _GatedMlp | None:
 
 
 def _gate_and_up(outputs: list[Tensor], gate_is_first: bool) -> list[Tensor]:
-    both = list(outputs[0].chunk(2, -1)) if len(outputs) == 1 else outputs
-    return both if gate_is_first else both[::-1]
+    """Takes the outputs of two projections, or of one that gives both halves."""
+    first, second = outputs[0].chunk(2, -1) if len(outputs) == 1 else outputs
+    return [first, second] if gate_is_first else [second, first]
 
 
 def _fused_forward(
     example: nn.Module, mlp: _GatedMlp, settings: dict[str, parity.Settings], target: Transformed
 ) -> Forward:
+    """Returns the forward method for layers like `example`. A call that differs from the check runs their own."""
     plain = type(example).forward
     skipped_types = {name: type(child) for name, child in _skipped_children(example).items()}
     note_not_fused = target.note_not_fused
@@ -174,7 +199,7 @@ def _fused_forward(
                 return False
             if type(child) is not kind or not parity.has_settings(child, settings[name]):
                 return False
-        return parity.has_settings(module, settings[""])
+        return parity.has_settings(module, settings[_ITSELF])
 
     def forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
         if kwargs or len(args) != 1 or not parity.takes_kernels(args[0]) or not is_as_checked(module):
@@ -184,7 +209,8 @@ def _fused_forward(
         if not mlp.gate_is_first:
             outputs = _gate_and_up(outputs, gate_is_first=False)
         if parity.takes_kernels(*outputs) and len({(each.shape, each.dtype) for each in outputs}) == 1:
-            middle = gated_activation(outputs, mlp.activation, all(map(_keeps_no_output, layers)))
+            may_overwrite = all(_keeps_no_output(layer) for layer in layers)
+            middle = gated_activation(outputs, mlp.activation, may_overwrite)
         else:
             middle = plain_gated_activation(outputs, mlp.activation)
         return getattr(module, mlp.down)(middle)
@@ -192,8 +218,8 @@ def _fused_forward(
     return forward
 
 
-def _keeps_no_output(layer: Any) -> bool:
+def _keeps_no_output(layer: nn.Module) -> bool:
     """Whether nobody else has what this projection returned, so that its gradient may be written over it."""
     if is_lora_linear(layer):
-        return not private.has_hooks(layer) and _keeps_no_output(layer.base_layer)
+        return not private.has_hooks(layer) and _keeps_no_output(base_layer_of(layer))
     return type(layer) is nn.Linear and not private.has_hooks(layer)

@@ -9,6 +9,8 @@ In Llama's attention, `q_proj` prepares for `k_proj`, `v_proj` and `o_proj`. The
 a resumed run do exactly the same.
 """
 
+from optforge.techniques.autocast import matmul_dtype
+from optforge.techniques.blocks import CONTAINERS
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -23,8 +25,8 @@ from optforge.kernels.lora_compiled import compiled_lora
 from optforge.runtime.private import version
 from optforge.techniques.checkpointing.kept_results import as_one_result
 from optforge.techniques.fusions.layers import parity
-from optforge.techniques.fusions.layers.peft_layers import Adapter, active_names, is_lora_linear, plain_adapter
-from optforge.techniques.huggingface import is_transposed_linear
+from optforge.techniques.fusions.layers.peft_layers import Adapter, active_names, base_layer_of, is_lora_linear, plain_adapter
+from optforge.techniques.huggingface import base_weight_name, is_transposed_linear
 from optforge.techniques.patches import Forward, forward_of
 from optforge.techniques.technique import Transformed
 
@@ -35,7 +37,7 @@ class _Offer(NamedTuple):
     """What a group holds ready for a sibling, should it get the same input."""
 
     inputs: Tensor
-    version: int
+    version: int  # The offer holds only until `inputs` is changed in place.
     rows: Tensor
     prepared: Prepared
 
@@ -44,8 +46,8 @@ class _Offer(NamedTuple):
 class _ParentCall:
     """One call of a module that has several LoRA layers."""
 
-    waiting: list[nn.Module]  # those that have not been called yet
-    saved_tensor_hooks: Any
+    waiting: list[nn.Module]  # These are the LoRA layers that have not been called yet.
+    saved_tensor_hooks: Any  # They differ inside a checkpoint that begins after the parent's call.
     offers: dict[nn.Module, _Offer] = field(default_factory=dict)
 
 
@@ -53,6 +55,7 @@ _parent_call: ContextVar[_ParentCall | None] = ContextVar("parent_call", default
 
 
 def fuse_lora(target: Transformed) -> None:
+    """Patches each LoRA layer that can be fused, and notes why the others cannot."""
     layers = {name: module for name, module in target.model.named_modules() if is_lora_linear(module)}
     if not layers:
         return
@@ -62,13 +65,13 @@ def fuse_lora(target: Transformed) -> None:
     fused = set()
     forwards: dict[BaseFormat, Forward] = {}
     for name, layer in layers.items():
-        packing = target.quantized.get(f"{name}.base_layer.weight".lstrip("."))
-        if reason := _cannot_be_fused(layer, packing is not None, target):
+        layout = target.quantized.get(base_weight_name(name))
+        if reason := _cannot_be_fused(layer, layout is not None, target):
             target.note_not_fused("lora", reason)
             continue
-        stored = BaseFormat(is_transposed_linear(layer.base_layer))  # type: ignore[arg-type]
-        if packing:
-            stored = stored._replace(bits=packing.bits, columns=packing.columns)
+        stored = BaseFormat(is_transposed_linear(base_layer_of(layer)))
+        if layout is not None:
+            stored = stored._replace(bits=layout.bits, columns=layout.columns)
         if stored not in forwards:
             forwards[stored] = _fused_forward(type(layer).forward, stored, target.note_not_fused)
         target.patches.set_forward(layer, forwards[stored])
@@ -77,8 +80,10 @@ def fuse_lora(target: Transformed) -> None:
     _watch_parents(fused, target)
 
 
-def _cannot_be_fused(layer: Any, is_quantized: bool, target: Transformed) -> str | None:
-    base, precision = layer.base_layer, target.recipe.precision
+def _cannot_be_fused(layer: nn.Module, is_quantized: bool, target: Transformed) -> str | None:
+    """Returns why this layer has to run PEFT's code for the whole run, if it has to."""
+    base = base_layer_of(layer)
+    precision = target.recipe.precision
     if target.recipe.pipeline.splits_backward:
         return "this pipeline schedule takes the gradients of the inputs and of the weights apart"
     if type(base) is not nn.Linear and not is_transposed_linear(base):
@@ -95,27 +100,34 @@ def _cannot_be_fused(layer: Any, is_quantized: bool, target: Transformed) -> str
 
 
 def _watch_parents(fused: set[nn.Module], target: Transformed) -> None:
-    """A group reads its layers' weights before they are called. So it never spans blocks or pipeline stages."""
+    """Patches each module that has several fused layers, so that they can form groups during its calls.
+
+    A group reads its layers' weights before they are called. So it never spans blocks or pipeline stages, whose weights
+    may not be on this rank yet.
+    """
     in_blocks = {module for block in target.blocks for module in block.modules()}
-    forwards: dict[Any, Forward] = {}  # compiled blocks share their code only if they share a function
+    # Compiled blocks share their code only if they share a function.
+    forwards: dict[tuple[Forward, tuple[str, ...]], Forward] = {}
     for parent in target.model.modules():
-        if isinstance(parent, nn.ModuleList | nn.ModuleDict | nn.Sequential):
+        if isinstance(parent, CONTAINERS):
             continue
         if target.recipe.pipeline.is_on and parent not in in_blocks:
             continue
         names = tuple(name for name, child in parent.named_children() if child in fused and child not in target.blocks)
-        if len(names) > 1:
-            key = forward_of(parent), names
-            if key not in forwards:
-                forwards[key] = _as_parent(*key)
-            target.patches.set_forward(parent, forwards[key])
+        if len(names) < 2:
+            continue
+        plain = forward_of(parent)
+        if (plain, names) not in forwards:
+            forwards[plain, names] = _as_parent(plain, names)
+        target.patches.set_forward(parent, forwards[plain, names])
 
 
 def _as_parent(plain: Forward, names: tuple[str, ...]) -> Forward:
     def forward(parent: nn.Module, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
             return plain(parent, *args, **kwargs)
-        token = _parent_call.set(_ParentCall([getattr(parent, name) for name in names], private.saved_tensor_hooks()))
+        layers = [getattr(parent, name) for name in names]
+        token = _parent_call.set(_ParentCall(layers, private.saved_tensor_hooks()))
         try:
             return plain(parent, *args, **kwargs)
         finally:
@@ -136,7 +148,7 @@ def _fused_forward(plain: Forward, stored: BaseFormat, note_not_fused: Callable[
                 note_not_fused("lora", reason)
             return plain(layer, x)
 
-        dtype = _compute_dtype(x)
+        dtype = matmul_dtype(x.device.type, x.dtype)
         weights = _weights_of(adapter, stored)
         bias = _bias_of(adapter, dtype)
         dropped = _as_rows(adapter.dropout(x), dtype) if adapter.drops else None
@@ -147,12 +159,13 @@ def _fused_forward(plain: Forward, stored: BaseFormat, note_not_fused: Callable[
             output = lora.lora_output(rows, weights, bias, prepared, as_one_result)
         return output.view(*x.shape[:-1], output.shape[-1])
 
-    forward.base_format = stored  # type: ignore[attr-defined]  # by which a sibling knows that nothing wraps this
+    # A later patch would hide this mark. So a sibling that finds it knows that this very function runs.
+    vars(forward)["base_format"] = stored
     return forward
 
 
 def _cannot_run(adapter: Adapter, x: Tensor) -> str | None:
-    """What may have changed since the recipe was applied."""
+    """Returns why this one call cannot be fused, if it cannot. All this may change after the recipe is applied."""
     base = adapter.base.weight
     if adapter.has_hooks:
         return "a part of an adapted layer has hooks, so it has to be called"
@@ -160,7 +173,7 @@ def _cannot_run(adapter: Adapter, x: Tensor) -> str | None:
         return "the base layer's weight is trained too"
     if not isinstance(adapter.scale, int | float):
         return "an adapter's scale is a tensor"
-    floats = [adapter.down.weight, adapter.up.weight]
+    floats: list[Tensor] = [adapter.down.weight, adapter.up.weight]
     if base.is_floating_point():
         floats.append(base)
     if not all(parity.is_plain_float(weight) for weight in floats):
@@ -170,18 +183,13 @@ def _cannot_run(adapter: Adapter, x: Tensor) -> str | None:
     return None
 
 
-def _compute_dtype(x: Tensor) -> torch.dtype:
-    kind = x.device.type
-    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype
-
-
 def _as_rows(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x.to(dtype).reshape(-1, x.shape[-1])
 
 
 def _weights_of(adapter: Adapter, stored: BaseFormat) -> LoraLayer:
     base = adapter.base.weight
-    if base.is_floating_point():  # a weight is quantized only as it is placed
+    if base.is_floating_point():  # A weight is quantized only as it is placed.
         stored = BaseFormat(stored.is_transposed)
     return LoraLayer(base, adapter.down.weight, adapter.up.weight, stored)
 
@@ -197,8 +205,8 @@ def _bias_of(adapter: Adapter, dtype: torch.dtype) -> Tensor | None:
 def _prepare(
     layer: nn.Module, x: Tensor, dropped: Tensor | None, weights: LoraLayer, scale: float
 ) -> tuple[Tensor, Prepared]:
-    """Takes what a sibling has prepared for this input, or else starts a group."""
-    dtype = _compute_dtype(x)
+    """Returns `x` as rows, and this layer's part of a group: one that a sibling has prepared, or else a new one."""
+    dtype = matmul_dtype(x.device.type, x.dtype)
     call = _parent_call.get()
     siblings = {}
     if call is not None and layer in call.waiting:
@@ -218,11 +226,15 @@ def _prepare(
 
 
 def _may_share(call: _ParentCall, x: Tensor) -> bool:
-    """A layer that is checkpointed by itself is recomputed without its parent, so it has to stand alone both times."""
+    """Whether this call may be part of a group.
+
+    A layer that is checkpointed by itself is recomputed without its parent, so it has to stand alone both times.
+    """
     return torch.is_grad_enabled() and not x.is_inference() and private.saved_tensor_hooks() == call.saved_tensor_hooks
 
 
 def _siblings_for(x: Tensor, scale: float, call: _ParentCall) -> dict[nn.Module, LoraLayer]:
+    """Returns the weights of the layers that are still to be called, and that could take `x` as their input."""
     found = {}
     for sibling in call.waiting:
         stored = getattr(forward_of(sibling), "base_format", None)

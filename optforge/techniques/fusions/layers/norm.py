@@ -1,4 +1,9 @@
-"""fusion.norm: every layer that computes an RMSNorm over the last dimension runs as kernels/norm.py."""
+"""fusion.norm: every layer that computes an RMSNorm over the last dimension runs as kernels/norm.py.
+
+Each model family has a class of its own for this norm, and names its epsilon and its weight in its own way. So the
+parity check runs the layer's code on random rows, and looks for an epsilon among its attributes and an offset with
+which `x / sqrt(mean(x^2) + eps) * (offset + weight)` gives the same. For Llama it finds the offset 0, and for Gemma 1.
+"""
 
 import itertools
 from typing import Any, NamedTuple
@@ -15,7 +20,7 @@ from optforge.techniques.technique import Transformed
 _LARGEST_EPS = 1e-2
 _WIDTH_WITHOUT_WEIGHT = 24
 _OFFSETS = (0.0, 1.0)
-# Rows so small that the epsilon decides their result, up to rows so large that a clamp would show.
+# The check's rows run from so small that the epsilon decides their result to so large that a clamp would show.
 _ROW_SIZES = (1e-7, 1e-5, 1e-3, 1e-1, 1e1, 1e4)
 
 
@@ -26,22 +31,25 @@ class _Norm(NamedTuple):
     eps: float
     offset: float
     # Families differ in whether they round before or after the weight, and so in the dtype of their result.
-    result_dtypes: dict[tuple[torch.dtype, torch.dtype | None], torch.dtype]  # by those of the input and the weight
+    # The key is the dtype of the input and that of the weight.
+    result_dtypes: dict[tuple[torch.dtype, torch.dtype | None], torch.dtype]
 
 
 def fuse_norms(target: Transformed) -> None:
-    forwards: dict[Any, Forward | None] = {}  # layers that are alike share one check
+    """Patches each layer that passes the parity check, and notes why others that look like a norm do not."""
+    forwards: dict[tuple[Any, ...], Forward | None] = {}  # Layers of one kind share one check.
     for module in filter(_looks_like_norm, target.model.modules()):
         name = type(module).__name__
         if reason := parity.cannot_be_replaced(module):
             target.note_not_fused("norm", f"{name} {reason}")
             continue
         settings = parity.settings_of(module)
-        kind = type(module), settings, *(weight.shape for weight in module.parameters())
+        shapes = tuple(weight.shape for weight in module.parameters())
+        kind = (type(module), settings, shapes)
         if kind not in forwards:
             with private.outside_the_step():
                 found = _parity_check(module)
-            forwards[kind] = found and _fused_forward(type(module).forward, found, settings)
+            forwards[kind] = None if found is None else _fused_forward(type(module).forward, found, settings)
         forward = forwards[kind]
         if forward is None:
             target.note_not_fused("norm", f"{name} computes something other than RMSNorm")
@@ -51,7 +59,7 @@ def fuse_norms(target: Transformed) -> None:
 
 
 def _looks_like_norm(module: nn.Module) -> bool:
-    """It has an epsilon, and at most one vector. torch's own norms have their kernels already."""
+    """Whether it has an epsilon and at most one vector. torch's own norms are left out, since they have kernels."""
     has_other_parts = bool([*module.children(), *module.buffers()])
     if has_other_parts or type(module).forward.__module__.startswith("torch."):
         return False
@@ -62,10 +70,12 @@ def _looks_like_norm(module: nn.Module) -> bool:
 
 
 def _epsilons(module: nn.Module) -> list[float]:
+    """Returns the layer's attributes that could be its epsilon."""
     return [value for _, value in parity.settings_of(module) if isinstance(value, float) and 0 < value <= _LARGEST_EPS]
 
 
 def _parity_check(module: nn.Module) -> _Norm | None:
+    """Returns the RMSNorm that the layer computes in both training and evaluation, if it computes one."""
     weight_name, own_weight = next(module.named_parameters(), (None, None))
     width = _WIDTH_WITHOUT_WEIGHT if own_weight is None else len(own_weight)
     weight = None if own_weight is None else parity.random_values(width)
@@ -84,6 +94,7 @@ def _parity_check(module: nn.Module) -> _Norm | None:
     else:
         return None
 
+    # A pair of dtypes for which the layer raises, or gives an unusual dtype, is left to its own code.
     result_dtypes = {}
     weights = [None] if weight is None else [weight.to(dtype) for dtype in parity.FLOATS]
     for input_dtype, cast in itertools.product(parity.FLOATS, weights):
@@ -94,6 +105,7 @@ def _parity_check(module: nn.Module) -> _Norm | None:
 
 
 def _fused_forward(plain: Forward, norm: _Norm, settings: parity.Settings) -> Forward:
+    """Returns the layers' new forward method. A call that differs from the check runs `plain`."""
     def forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
         if kwargs or len(args) != 1 or not parity.takes_kernels(args[0]) or not parity.has_settings(module, settings):
             return plain(module, *args, **kwargs)

@@ -25,20 +25,23 @@ from optforge.techniques.fusions.layers import parity
 from optforge.techniques.patches import Forward, forward_of
 from optforge.techniques.technique import Transformed
 
+# The sizes of the parity check's tensors. All four differ, so that no wrong layout broadcasts by chance.
 _BATCH = 2
 _LENGTH = 5
-_HEADS = (3, 7)  # all four sizes differ, so that no wrong layout broadcasts by chance
+_HEADS = (3, 7)  # Of the queries, and of the keys.
 
 
 class _Signature(NamedTuple):
-    count: int  # type: ignore[assignment]  # of the tensors that are turned
+    """What a call of a rotary function is checked for."""
+
+    tensors: int  # It is 2 for the queries and the keys together, and 1 for either alone.
     ndim: int
-    size: int
+    head_size: int
     dtype: torch.dtype
     table_ndim: int
     table_width: int
     table_dtype: torch.dtype
-    is_complex: bool  # whether it gets the two tables as one
+    is_complex: bool  # Whether it gets the two tables as one complex table.
     args: tuple[Any, ...] = ()
     kwargs: tuple[tuple[str, Any], ...] = ()
 
@@ -47,12 +50,13 @@ class _Rotation(NamedTuple):
     """What a function was found to compute."""
 
     form: RotaryForm
-    heads_first: bool  # (batch, heads, length, size), and not (batch, length, heads, size)
-    dtype: torch.dtype  # of its results
+    heads_first: bool  # Whether it takes (batch, heads, length, size), and not (batch, length, heads, size).
+    dtype: torch.dtype  # The dtype of its results.
 
 
 def fuse_rotary(target: Transformed) -> None:
-    forwards: dict[Forward, Forward] = {}  # compiled blocks share their code only if they share a function
+    """Patches each module whose forward method calls a rotary function of a known form."""
+    forwards: dict[Forward, Forward] = {}  # Compiled blocks share their code only if they share a function.
     for module in target.model.modules():
         namespace, functions = _rotary_functions(type(module))
         fused = {}
@@ -75,7 +79,7 @@ def _unknown_form(name: str) -> str:
 
 
 def _rotary_functions(kind: type[nn.Module]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The globals of a class's forward method, and those among them that it names and that take tables."""
+    """Returns the globals of a class's forward method, and those among them that it names and that take tables."""
     forward = inspect.unwrap(kind.forward)
     if not inspect.isfunction(forward):
         return {}, {}
@@ -95,6 +99,7 @@ def _rotary_functions(kind: type[nn.Module]) -> tuple[dict[str, Any], dict[str, 
 
 
 def _with_replaced_globals(plain: Forward, namespace: dict[str, Any], fused: dict[str, "_FusedRotary"]) -> Forward:
+    """Returns a forward method that runs `plain` with the entries of `fused` put into its `namespace`."""
     def forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
             return plain(module, *args, **kwargs)
@@ -110,6 +115,7 @@ def _with_replaced_globals(plain: Forward, namespace: dict[str, Any], fused: dic
 
 
 class _FusedRotary:
+    """Stands in for a family's rotary function. A call that the kernel cannot serve goes to the `original`."""
     def __init__(self, original: Callable[..., Any], name: str, note_not_fused: Callable[[str, str], None]) -> None:
         self.original = original
         self.name = name
@@ -117,16 +123,18 @@ class _FusedRotary:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         tensors = list(itertools.takewhile(torch.is_tensor, args))
-        further = args[len(tensors) :]
+        further_args = args[len(tensors) :]
         is_complex = bool(tensors) and tensors[-1].is_complex()
         if is_complex:
-            tensors[-1:] = tensors[-1].real, tensors[-1].imag
+            table = tensors.pop()
+            tensors += [table.real, table.imag]
         if len(tensors) not in (3, 4) or not parity.takes_kernels(*tensors):
             return self.original(*args, **kwargs)
+
         *heads, cos, sin = tensors
-        signature = _signature_of(heads, cos, sin, is_complex, further, kwargs)
-        rotation = signature and _parity_check(self.original, signature)
-        turned = rotation and _turn(heads, cos, sin, rotation, rotate)
+        signature = _signature_of(heads, cos, sin, is_complex, further_args, kwargs)
+        rotation = None if signature is None else _parity_check(self.original, signature)
+        turned = None if rotation is None else _turn(heads, cos, sin, rotation, rotate)
         if turned is None:
             self.note_not_fused("rotary", _unknown_form(self.name))
             return self.original(*args, **kwargs)
@@ -136,7 +144,7 @@ class _FusedRotary:
 def _signature_of(
     heads: list[Tensor], cos: Tensor, sin: Tensor, is_complex: bool, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> _Signature | None:
-    """None for a call that no form of the kernel could serve."""
+    """Returns None for a call that no form of the kernel could serve."""
     first = heads[0]
     if len({(each.ndim, each.shape[-1:], each.dtype) for each in heads}) > 1 or first.ndim not in (3, 4):
         return None
@@ -146,14 +154,27 @@ def _signature_of(
         return None
     if not all(value is None or isinstance(value, int) for value in (*args, *kwargs.values())):
         return None
-    of_heads = len(heads), first.ndim, first.shape[-1], first.dtype
-    return _Signature(*of_heads, cos.ndim, cos.shape[-1], cos.dtype, is_complex, args, tuple(kwargs.items()))
+    return _Signature(
+        tensors=len(heads),
+        ndim=first.ndim,
+        head_size=first.shape[-1],
+        dtype=first.dtype,
+        table_ndim=cos.ndim,
+        table_width=cos.shape[-1],
+        table_dtype=cos.dtype,
+        is_complex=is_complex,
+        args=args,
+        kwargs=tuple(kwargs.items()),
+    )
 
 
 def _turn(
     heads: list[Tensor], cos: Tensor, sin: Tensor, rotation: _Rotation, kernel: Callable[..., list[Tensor]]
 ) -> list[Tensor] | None:
-    """Views the tensors as the kernel takes them, and the results as the model does. None if the shapes do not fit."""
+    """Runs `kernel` on views of the tensors as it takes them, and returns its results as the model expects them.
+
+    It returns None if the tables or the keys do not fit the queries' shape.
+    """
     has_batch = heads[0].ndim == 4
     if not has_batch:
         heads = [each[None] for each in heads]
@@ -163,7 +184,8 @@ def _turn(
         cos = cos[None]
         sin = sin[None]
     batch, _, length, _ = heads[0].shape
-    if len(cos) not in (1, batch) or cos.shape[1] != length or heads[-1].shape[::2] != (batch, length):
+    key_batch, _, key_length, _ = heads[-1].shape
+    if len(cos) not in (1, batch) or cos.shape[1] != length or key_batch != batch or key_length != length:
         return None
     turned = kernel(heads, cos, sin, rotation.form, rotation.dtype)
     if not rotation.heads_first:
@@ -173,8 +195,17 @@ def _turn(
 
 def _has_known_form(function: Callable[..., Any]) -> bool:
     """Whether some usual call of it passes the parity check."""
-    for is_complex, count, ndim, width in itertools.product((False, True), (2, 1), (4, 3), (8, 4)):
-        signature = _Signature(count, ndim, 8, torch.float32, ndim - 1, width, torch.float32, is_complex)
+    for is_complex, tensors, ndim, table_width in itertools.product((False, True), (2, 1), (4, 3), (8, 4)):
+        signature = _Signature(
+            tensors=tensors,
+            ndim=ndim,
+            head_size=8,
+            dtype=torch.float32,
+            table_ndim=ndim - 1,
+            table_width=table_width,
+            table_dtype=torch.float32,
+            is_complex=is_complex,
+        )
         if _parity_check(function, signature):
             return True
     return False
@@ -182,6 +213,7 @@ def _has_known_form(function: Callable[..., Any]) -> bool:
 
 @functools.cache
 def _parity_check(function: Callable[..., Any], signature: _Signature) -> _Rotation | None:
+    """Returns the rotation that `function` computes in calls of this signature, if the kernel knows it."""
     with private.outside_the_step():
         for heads_first in (True, False):
             if rotation := _try_layout(function, signature, heads_first):
@@ -190,11 +222,15 @@ def _parity_check(function: Callable[..., Any], signature: _Signature) -> _Rotat
 
 
 def _try_layout(function: Callable[..., Any], signature: _Signature, heads_first: bool) -> _Rotation | None:
+    """Runs the parity check with the heads before the positions, or after them."""
+    # A call with fewer dimensions has no batch.
     heads = []
-    for number in _HEADS[: signature.count]:
+    for number in _HEADS[: signature.tensors]:
         middle = (number, _LENGTH) if heads_first else (_LENGTH, number)
-        heads.append(parity.random_values(*(_BATCH, *middle, signature.size)[-signature.ndim :]))
-    cos, sin = parity.random_values(2, *(_BATCH, _LENGTH, signature.table_width)[-signature.table_ndim :])
+        shape = (_BATCH, *middle, signature.head_size)
+        heads.append(parity.random_values(*shape[-signature.ndim :]))
+    table_shape = (_BATCH, _LENGTH, signature.table_width)
+    cos, sin = parity.random_values(2, *table_shape[-signature.table_ndim :])
 
     def own_results(dtype: torch.dtype, table_dtype: torch.dtype) -> list[Any]:
         tensors = [each.to(dtype, copy=True) for each in heads]
@@ -208,21 +244,27 @@ def _try_layout(function: Callable[..., Any], signature: _Signature, heads_first
     def reference(heads: list[Tensor], cos: Tensor, sin: Tensor, form: RotaryForm, dtype: torch.dtype) -> list[Tensor]:
         return plain_rotation(heads, cos, sin, dtype, *form)
 
+    # The values are compared in fp32. The call's own dtypes only show which dtype the results have.
     found = own_results(torch.float32, torch.float32)
     dtypes = {getattr(result, "dtype", None) for result in own_results(signature.dtype, signature.table_dtype)}
-    dtype = dtypes.pop()
-    if len(found) != len(heads) or dtypes or dtype not in parity.FLOATS:
+    if len(found) != len(heads) or len(dtypes) != 1:
         return None
-    for form in _forms(signature.size, signature.table_width):
+    dtype = dtypes.pop()
+    if dtype not in parity.FLOATS:
+        return None
+    for form in _forms(signature.head_size, signature.table_width):
         expected = _turn(heads, cos, sin, _Rotation(form, heads_first, torch.float32), reference)
         if expected and all(map(parity.agree, found, expected)):
             return _Rotation(form, heads_first, dtype)
     return None
 
 
-def _forms(size: int, table_width: int) -> Iterator[RotaryForm]:
-    tables = [(table_width // 2, layout) for layout in (HALVES, ADJACENT, SHARED)] + [(table_width, SHARED)]
-    layouts = (HALVES, HALVES), (ADJACENT, ADJACENT), (ADJACENT, HALVES)
+def _forms(head_size: int, table_width: int) -> Iterator[RotaryForm]:
+    """Yields every form that the kernel knows and that fits these sizes."""
+    # A table usually has two entries for each pair, but it may have just one.
+    tables = [(table_width // 2, layout) for layout in (HALVES, ADJACENT, SHARED)]
+    tables.append((table_width, SHARED))
+    layouts = [(HALVES, HALVES), (ADJACENT, ADJACENT), (ADJACENT, HALVES)]
     for (pairs, table), (read, written), sign in itertools.product(tables, layouts, (1, -1)):
-        if 0 < 2 * pairs <= size:
+        if 0 < 2 * pairs <= head_size:
             yield RotaryForm(pairs, read, written, table, sign)

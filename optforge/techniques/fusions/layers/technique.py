@@ -8,7 +8,7 @@ from optforge.techniques.technique import Technique, Transformed
 
 
 def _apply(target: Transformed) -> None:
-    if not target.optimizer:  # decoding has kernels of its own, which read the model's layers as they are
+    if target.optimizer is None:  # Decoding has kernels of its own, which read the model's layers as they are.
         return
     switches = target.recipe.fusion
     if switches.norm:
@@ -18,7 +18,7 @@ def _apply(target: Transformed) -> None:
     if switches.gated_mlp:
         fuse_gated_mlps(target)
     if switches.lora:
-        fuse_lora(target)  # last, since it wraps the MLP's forward method that the one before has replaced
+        fuse_lora(target)  # It comes last, since it wraps the MLP's forward method that the one before replaces.
 
 
 LAYER_FUSIONS = Technique("fusion", _apply)
