@@ -48,6 +48,7 @@ class BaseFormat(NamedTuple):
 
 class LoraLayer(NamedTuple):
     """The weights of one adapted layer."""
+
     weight: Tensor  # W, which is frozen
     down: Tensor  # A, of (rank, inputs)
     up: Tensor  # B, of (outputs, rank)
@@ -124,6 +125,7 @@ class Called(NamedTuple):
 
 class Gradients(NamedTuple):
     """The gradients of a group's one or two inputs, and of the A and the B of each layer that was called."""
+
     rows: Tensor | None
     dropped: Tensor | None
     downs: Sequence[Tensor]
@@ -164,6 +166,7 @@ def group_gradients(
 
 class _Group(torch.autograd.Function):
     """The node from a group's input and weights to its placeholders. `tensors` are W, A and B of each layer."""
+
     @staticmethod
     def forward(
         ctx: Any, formats: list[BaseFormat], scale: float, rows: Tensor, dropped: Tensor | None, *tensors: Tensor
@@ -210,6 +213,7 @@ class _Group(torch.autograd.Function):
 
 class _Output(torch.autograd.Function):
     """The node from one placeholder to its layer's output."""
+
     @staticmethod
     def forward(ctx: Any, _placeholder: Tensor, _bias: Tensor | None, compute: Callable[[], Tensor]) -> Tensor:
         return compute()

@@ -7,10 +7,11 @@ from typing import get_args, get_type_hints
 
 import pytest
 import torch
+import yaml
 
 import optforge
 from optforge.estimate.estimator import Estimator
-from optforge.recipe.loading import compose_config, group_options
+from optforge.recipe.loading import group_options
 from optforge.recipe.options.option import Fact, Machine, PlanScope
 from optforge.recipe.recipe import GROUPS, as_traced, check_hardware, options_of, tolerance_of
 from optforge.techniques.order import TECHNIQUES
@@ -45,10 +46,27 @@ def test_facts_yaml_files_and_plan_options_name_the_same_options(group):
     assert not offered or offered[0] == KINDS[group]()
 
 
+def recipe_from(overrides):
+    """Does what load_recipe does for these simple overrides, without Hydra, which is slow. An unknown one raises."""
+    options = options_of(optforge.Recipe())
+    settings = {}
+    for override in overrides:
+        key, _, value = override.partition("=")
+        group, _, field = key.partition(".")
+        if group not in GROUPS:
+            settings[key] = yaml.safe_load(value)
+        elif field:
+            options[group] = replace(options[group], **{field: yaml.safe_load(value)})
+        else:
+            assert value in NAMES[group], f"{override} is no option"
+            options[group] = KINDS[group](value)
+    return optforge.Recipe(**options, **settings)
+
+
 def refusal_of(overrides, machine):
     """The first refusal that a user with these overrides would get on this machine."""
     try:
-        check_hardware(recipe_of(*overrides), machine)
+        check_hardware(recipe_from(overrides), machine)
     except optforge.RecipeError as error:
         return str(error)
     return None
@@ -75,32 +93,18 @@ def assert_it_names_a_fix(refusal, overrides, machine):
     assert fixes, f"It names no override: {refusal}"
     for fix in fixes:
         fixed = {each.partition("=")[0]: each for each in (*overrides, *fix)}
-        for override in fix:
-            compose_config("recipe", [override])
         assert refusal_of(fixed.values(), machine) != refusal, f"{fix} does not help: {refusal}"
 
 
-def refused_recipes(machine):
-    """For each refusal of one option or of a pair of them, the first overrides that get it."""
-    options = [(group, name) for group in GROUPS for name in NAMES[group]]
-    found = {}
-    for chosen in itertools.chain(itertools.combinations(options, 1), itertools.combinations(options, 2)):
-        by_group = dict(chosen)
-        try:
-            check_hardware(optforge.Recipe(**{group: KINDS[group](name) for group, name in by_group.items()}), machine)
-        except optforge.RecipeError as error:
-            found.setdefault(str(error), [f"{group}={name}" for group, name in by_group.items()])
-    return found
-
-
-def test_every_refusal_of_one_or_two_options_names_a_fix_that_works():
+@pytest.mark.parametrize("machine", [CPU, VOLTA, HOPPER], ids=["cpu", "volta", "hopper"])
+def test_every_refusal_of_two_options_names_a_fix_that_works(machine):
+    options = [f"{group}={name}" for group in GROUPS for name in NAMES[group]]
     checked = set()
-    for machine in (CPU, VOLTA, HOPPER):
-        for refusal, overrides in refused_recipes(machine).items():
-            if refusal not in checked:
-                assert refusal_of(overrides, machine) == refusal
-                assert_it_names_a_fix(refusal, overrides, machine)
-                checked.add(refusal)
+    for overrides in itertools.combinations(options, 2):
+        refusal = refusal_of(overrides, machine)
+        if refusal is not None:
+            assert_it_names_a_fix(refusal, overrides, machine)
+            checked.add(refusal)
     assert len(checked) > 20
 
 

@@ -15,10 +15,10 @@ from optforge import RecipeError
 from optforge.checkpoint.reader import MODEL, open_checkpoint
 from optforge.checkpoint.weight_files import list_weights
 from optforge.kernels.formats import NF4_LEVELS
+from optforge.kernels.quantize import QuantizedLayout, torchao_quantization
 from optforge.recipe.job import parse_job
 from optforge.recipe.options.quantization import Quantization
 from optforge.techniques.quantization.quantized_linear import quantized_layouts
-from optforge.kernels.quantize import QuantizedLayout, torchao_quantization
 from tests.helpers import ROOT, OnRanks, Training, final_weights, good_job, job, recipe_of, sgd, share, shared_folder
 from tests.models.test_exported_models import TRAINING, loss_of, records_for, save_base, save_records
 from tests.models.test_pretrained import TINY

@@ -10,7 +10,7 @@ never silent. fused_kernels.py has what compiling does to an estimate.
 import itertools
 import types
 import warnings
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
 import torch

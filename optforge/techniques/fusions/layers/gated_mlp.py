@@ -5,7 +5,6 @@ numbers. The layer is a gated MLP if the first stand-ins got `x`, the last got t
 the layer returns what the last returned. The projections are still called as modules, so their hooks and adapters work.
 """
 
-from optforge.techniques.blocks import CONTAINERS
 import math
 from typing import Any, NamedTuple
 
@@ -14,6 +13,7 @@ from torch import Tensor, nn
 
 from optforge.kernels import private
 from optforge.kernels.gated import ACTIVATIONS, gated_activation, plain_gated_activation
+from optforge.techniques.blocks import CONTAINERS
 from optforge.techniques.fusions.layers import parity
 from optforge.techniques.fusions.layers.peft_layers import base_layer_of, is_lora_linear
 from optforge.techniques.patches import Forward
@@ -48,6 +48,7 @@ class _Sizes(NamedTuple):
 
 class _StandIn(nn.Module):
     """Takes a projection's place in the parity check. It notes its input in `calls`, and returns `output`."""
+
     def __init__(self, name: str, output: Tensor, calls: list[tuple[str, Tensor]]) -> None:
         super().__init__()
         self.name = name

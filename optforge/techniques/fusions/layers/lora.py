@@ -9,8 +9,6 @@ In Llama's attention, `q_proj` prepares for `k_proj`, `v_proj` and `o_proj`. The
 a resumed run do exactly the same.
 """
 
-from optforge.techniques.autocast import matmul_dtype
-from optforge.techniques.blocks import CONTAINERS
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -23,9 +21,17 @@ from optforge.kernels import lora, private
 from optforge.kernels.lora import BaseFormat, LoraLayer, Prepared
 from optforge.kernels.lora_compiled import compiled_lora
 from optforge.runtime.private import version
+from optforge.techniques.autocast import matmul_dtype
+from optforge.techniques.blocks import CONTAINERS
 from optforge.techniques.checkpointing.kept_results import as_one_result
 from optforge.techniques.fusions.layers import parity
-from optforge.techniques.fusions.layers.peft_layers import Adapter, active_names, base_layer_of, is_lora_linear, plain_adapter
+from optforge.techniques.fusions.layers.peft_layers import (
+    Adapter,
+    active_names,
+    base_layer_of,
+    is_lora_linear,
+    plain_adapter,
+)
 from optforge.techniques.huggingface import base_weight_name, is_transposed_linear
 from optforge.techniques.patches import Forward, forward_of
 from optforge.techniques.technique import Transformed

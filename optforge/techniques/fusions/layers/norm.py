@@ -106,6 +106,7 @@ def _parity_check(module: nn.Module) -> _Norm | None:
 
 def _fused_forward(plain: Forward, norm: _Norm, settings: parity.Settings) -> Forward:
     """Returns the layers' new forward method. A call that differs from the check runs `plain`."""
+
     def forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
         if kwargs or len(args) != 1 or not parity.takes_kernels(args[0]) or not parity.has_settings(module, settings):
             return plain(module, *args, **kwargs)

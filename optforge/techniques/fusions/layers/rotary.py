@@ -100,6 +100,7 @@ def _rotary_functions(kind: type[nn.Module]) -> tuple[dict[str, Any], dict[str, 
 
 def _with_replaced_globals(plain: Forward, namespace: dict[str, Any], fused: dict[str, "_FusedRotary"]) -> Forward:
     """Returns a forward method that runs `plain` with the entries of `fused` put into its `namespace`."""
+
     def forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
             return plain(module, *args, **kwargs)
@@ -116,6 +117,7 @@ def _with_replaced_globals(plain: Forward, namespace: dict[str, Any], fused: dic
 
 class _FusedRotary:
     """Stands in for a family's rotary function. A call that the kernel cannot serve goes to the `original`."""
+
     def __init__(self, original: Callable[..., Any], name: str, note_not_fused: Callable[[str, str], None]) -> None:
         self.original = original
         self.name = name
