@@ -105,8 +105,8 @@ def chunked_cross_entropy(
         # Every context-parallel rank has all the rows, so each takes an equal part of them.
         context = options.shards.context
         padding = -len(target) % context.size
-        hidden = context.own(padded(gathered(hidden), 0, padding), 0)
-        own_target = context.own(padded(target, 0, padding, options.ignore_index), 0)
+        hidden = context.local_chunk(padded(gathered(hidden), 0, padding), 0)
+        own_target = context.local_chunk(padded(target, 0, padding, options.ignore_index), 0)
     with torch.autocast(hidden.device.type, enabled=False):
         return _ChunkedLoss.apply(hidden, weight, bias, own_target, target, options, torch.is_grad_enabled())
 
@@ -131,7 +131,7 @@ class _ChunkedLoss(torch.autograd.Function):
         wanted = _Wanted(*(grad_enabled and needed for needed in ctx.needs_input_grad[:3]))
         total, ctx.gradients = _sum_over_labelled(hidden, weight, bias, own_target, options, wanted)
         if options.shards is not None:
-            total = options.shards.context.sum(total)
+            total = options.shards.context.all_reduce(total)
 
         ctx.options = options
         ctx.save_for_backward(hidden, weight, bias, target)

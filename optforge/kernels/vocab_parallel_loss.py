@@ -62,7 +62,7 @@ def vocab_parallel_cross_entropy_(
     columns = torch.where(is_valid, (labels - shards.start) * is_own, logits.shape[1])[:, None]
     own_numbers = torch.stack([logits.logsumexp(1), logits.gather(1, columns)[:, 0] * is_own])
 
-    log_sums, label_logits = shards.tensor.gather(own_numbers[None], 0).unbind(1)  # Each is (ranks, rows).
+    log_sums, label_logits = shards.tensor.all_gather(own_numbers[None], 0).unbind(1)  # Each is (ranks, rows).
     log_sum = log_sums.logsumexp(0)
 
     if with_gradient:

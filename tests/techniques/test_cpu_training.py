@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from optforge.kernels.cpu.training import ATTENTION, OPERATORS
+from optforge.runtime import private
 from optforge.techniques.cpu import matmul
 from optforge.techniques.fusions import switches as fusion
 from tests.helpers import Training, small_gpt, token_batches
@@ -61,6 +62,7 @@ def replaced_operators():
 
 @pytest.mark.parametrize("closes", [True, False])
 def test_a_run_gives_torchs_operators_back_while_another_stays_open(monkeypatch, closes):
+    monkeypatch.setattr(private, "cpu_has_native", lambda dtype: False)  # so that the open run replaces operators too
     gc.collect()
     with Training().start("precision=bf16"):
         before = replaced_operators()

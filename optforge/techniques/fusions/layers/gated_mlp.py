@@ -18,6 +18,7 @@ from optforge.techniques.fusions.layers import parity
 from optforge.techniques.fusions.layers.peft_layers import base_layer_of, is_lora_linear
 from optforge.techniques.patches import Forward
 from optforge.techniques.technique import Transformed
+from optforge.tracing.parity import agrees_elementwise, outcome_of, random_values
 
 _FEWEST_VALUES = 512  # Each stand-in returns at least this many random numbers.
 _ITSELF = ""  # The key of the layer's own settings, beside those of its children.
@@ -141,7 +142,7 @@ def _observe(module: nn.Module, training: bool, dtype: torch.dtype) -> _Observed
     tokens = math.ceil(_FEWEST_VALUES / min(each.outputs for each in sizes.values()))
     gave = {}
     for number, name in enumerate(sizes):
-        values = parity.random_values(len(sizes), 2, tokens, sizes[name].outputs)[number]
+        values = random_values(len(sizes), 2, tokens, sizes[name].outputs)[number]
         values[1] *= 1000  # The second sample is so large that a clamp would show.
         gave[name] = values.to(dtype)
 
@@ -151,8 +152,8 @@ def _observe(module: nn.Module, training: bool, dtype: torch.dtype) -> _Observed
     copy = private.copy_with(module, parts).train(training)
 
     width = min(each.inputs for each in sizes.values())
-    inputs = parity.random_values(2, tokens, width).to(dtype)
-    result = parity.outcome_of(copy.forward, inputs.clone())
+    inputs = random_values(2, tokens, width).to(dtype)
+    result = outcome_of(copy.forward, inputs.clone())
     if not isinstance(result, Tensor) or sorted(name for name, _ in calls) != sorted(sizes):
         return None
     return _Observed(inputs, dict(calls), gave, result)
@@ -163,9 +164,9 @@ def _form_of(seen: _Observed | None) -> _GatedMlp | None:
     if seen is None:
         return None
     *first, down = seen.got
-    if not parity.agree(seen.result, seen.gave[down]):
+    if not agrees_elementwise(seen.result, seen.gave[down]):
         return None
-    if not all(parity.agree(seen.got[name], seen.inputs) for name in first):
+    if not all(agrees_elementwise(seen.got[name], seen.inputs) for name in first):
         return None
     middle = seen.got[down]
     for gate_is_first in (True, False):
@@ -173,7 +174,7 @@ def _form_of(seen: _Observed | None) -> _GatedMlp | None:
         if not gate.shape == up.shape == middle.shape:
             return None
         for activation, function in ACTIVATIONS.items():
-            if parity.agree(middle / up, function(gate)):
+            if agrees_elementwise(middle / up, function(gate)):
                 return _GatedMlp(tuple(first), gate_is_first, activation, down)
     return None
 

@@ -16,6 +16,7 @@ from optforge.kernels.norm import plain_rms_norm, rms_norm
 from optforge.techniques.fusions.layers import parity
 from optforge.techniques.patches import Forward
 from optforge.techniques.technique import Transformed
+from optforge.tracing.parity import agrees_elementwise, outcome_of, random_values
 
 _LARGEST_EPS = 1e-2
 _WIDTH_WITHOUT_WEIGHT = 24
@@ -78,18 +79,18 @@ def _parity_check(module: nn.Module) -> _Norm | None:
     """Returns the RMSNorm that the layer computes in both training and evaluation, if it computes one."""
     weight_name, own_weight = next(module.named_parameters(), (None, None))
     width = _WIDTH_WITHOUT_WEIGHT if own_weight is None else len(own_weight)
-    weight = None if own_weight is None else parity.random_values(width)
-    inputs = parity.random_values(2, len(_ROW_SIZES), width) * torch.tensor(_ROW_SIZES, device="cpu")[:, None]
+    weight = None if own_weight is None else random_values(width)
+    inputs = random_values(2, len(_ROW_SIZES), width) * torch.tensor(_ROW_SIZES, device="cpu")[:, None]
 
     def own_result(inputs: Tensor, weight: Tensor | None, training: bool = True) -> Any:
         copy = private.copy_with(module, {weight_name: weight} if weight_name else {})
         copy.training = training
-        return parity.outcome_of(copy.forward, inputs.clone())
+        return outcome_of(copy.forward, inputs.clone())
 
     results = [own_result(inputs, weight, training) for training in (True, False)]
     for eps, offset in itertools.product(_epsilons(module), _OFFSETS):
         expected = plain_rms_norm(inputs, weight, eps, offset)
-        if all(parity.agree(result, expected) for result in results):
+        if all(agrees_elementwise(result, expected) for result in results):
             break
     else:
         return None

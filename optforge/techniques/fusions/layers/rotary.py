@@ -24,6 +24,7 @@ from optforge.kernels.rotary import RotaryForm, plain_rotation, rotate
 from optforge.techniques.fusions.layers import parity
 from optforge.techniques.patches import Forward, forward_of
 from optforge.techniques.technique import Transformed
+from optforge.tracing.parity import agrees_elementwise, outcome_of, random_values
 
 # The sizes of the parity check's tensors. All four differ, so that no wrong layout broadcasts by chance.
 _BATCH = 2
@@ -230,9 +231,9 @@ def _try_layout(function: Callable[..., Any], signature: _Signature, heads_first
     for number in _HEADS[: signature.tensors]:
         middle = (number, _LENGTH) if heads_first else (_LENGTH, number)
         shape = (_BATCH, *middle, signature.head_size)
-        heads.append(parity.random_values(*shape[-signature.ndim :]))
+        heads.append(random_values(*shape[-signature.ndim :]))
     table_shape = (_BATCH, _LENGTH, signature.table_width)
-    cos, sin = parity.random_values(2, *table_shape[-signature.table_ndim :])
+    cos, sin = random_values(2, *table_shape[-signature.table_ndim :])
 
     def own_results(dtype: torch.dtype, table_dtype: torch.dtype) -> list[Any]:
         tensors = [each.to(dtype, copy=True) for each in heads]
@@ -240,7 +241,7 @@ def _try_layout(function: Callable[..., Any], signature: _Signature, heads_first
             tensors.append(torch.complex(cos, sin))
         else:
             tensors += [table.to(table_dtype, copy=True) for table in (cos, sin)]
-        results = parity.outcome_of(function, *tensors, *signature.args, **dict(signature.kwargs))
+        results = outcome_of(function, *tensors, *signature.args, **dict(signature.kwargs))
         return list(results) if isinstance(results, tuple) and len(heads) > 1 else [results]
 
     def reference(heads: list[Tensor], cos: Tensor, sin: Tensor, form: RotaryForm, dtype: torch.dtype) -> list[Tensor]:
@@ -256,7 +257,7 @@ def _try_layout(function: Callable[..., Any], signature: _Signature, heads_first
         return None
     for form in _forms(signature.head_size, signature.table_width):
         expected = _turn(heads, cos, sin, _Rotation(form, heads_first, torch.float32), reference)
-        if expected and all(map(parity.agree, found, expected)):
+        if expected and all(map(agrees_elementwise, found, expected)):
             return _Rotation(form, heads_first, dtype)
     return None
 
