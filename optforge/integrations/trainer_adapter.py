@@ -111,7 +111,7 @@ class TrainerAdapter(JointOptimizer):
         if stays_applied(recipe):
             # A trainer that resumes loads full weights into the model, which the run has to shard or quantize.
             vars(model)["load_state_dict"] = self._load_full_weights
-            self.run.backend.patches.callback(vars(model).pop, "load_state_dict")
+            self.run.backend.target.patches.callback(vars(model).pop, "load_state_dict")
             # Trainers and PEFT call `state_dict` for its keys and shapes, which is harmless on shards too.
             self.run.full_weights.guard.refuses_reading = False
 

@@ -223,7 +223,7 @@ class _UnderRecipe(_TrainerMixin):
             self.adapter.gather_state()
         model = self.model
         saves_base = not hasattr(model, "peft_config")  # Of a PEFT model, only the adapters are saved.
-        with self.adapter.run.full_weights.on_host(keep=self.args.should_save, packed_too=saves_base) as full_model:
+        with self.adapter.run.full_weights.on_host(keep=self.args.should_save, quantized_too=saves_base) as full_model:
             self.model = full_model
             try:
                 super().save_model(*args, **kwargs)

@@ -16,7 +16,7 @@ from optforge.checkpoint.weight_files import list_weights
 from optforge.errors import RecipeError
 from optforge.models import hub
 from optforge.models.bundle import ModelBundle
-from optforge.parallel.placement import HALVES, Stored
+from optforge.parallel.stored_weights import HALVES, Stored
 
 # An export has this file if its model was trained to answer prompts.
 EXPORT_NOTES = "optforge.json"

@@ -1,25 +1,31 @@
-"""Chooses the back end that runs a recipe."""
+"""Makes the back end that runs a recipe."""
 
 from optforge.parallel.backend import Backend, Setup
+from optforge.parallel.policy import BackendKind, backend_kind
 from optforge.recipe.recipe import Recipe
 
 
 def make_backend(recipe: Recipe, setup: Setup) -> Backend:
-    """Each back end is imported only when it is needed, since FSDP2 and DeepSpeed each take seconds to import."""
-    if recipe.pipeline.is_on:
-        from optforge.parallel.pipeline.stages import PipelineBackend
+    """Makes the back end, and so distributes the model's weights.
 
-        return PipelineBackend(setup)
-    if recipe.sharding.zero_stage:
-        from optforge.parallel.data.zero.backend import ZeroBackend
+    Each back end is imported only when it is needed, since FSDP2 and DeepSpeed each take seconds to import.
+    """
+    match backend_kind(recipe):
+        case BackendKind.PIPELINE:
+            from optforge.parallel.pipeline.stages import PipelineBackend
 
-        return ZeroBackend(setup)
-    if recipe.sharding.uses_fsdp:
-        from optforge.parallel.data.fsdp import FsdpBackend
+            return PipelineBackend(setup)
+        case BackendKind.ZERO:
+            from optforge.parallel.data.zero.backend import ZeroBackend
 
-        return FsdpBackend(setup)
-    if recipe.uses_ddp:
-        from optforge.parallel.data.ddp import DdpBackend
+            return ZeroBackend(setup)
+        case BackendKind.FSDP:
+            from optforge.parallel.data.fsdp import FsdpBackend
 
-        return DdpBackend(setup)
-    return Backend(setup)
+            return FsdpBackend(setup)
+        case BackendKind.DDP:
+            from optforge.parallel.data.ddp import DdpBackend
+
+            return DdpBackend(setup)
+        case BackendKind.SINGLE:
+            return Backend(setup)

@@ -1,19 +1,23 @@
-"""cuDNN wants the weights of an LSTM or GRU in one buffer, and torch moves them there whenever they are replaced."""
+"""Handles the flat weight buffer of an LSTM or a GRU.
+
+cuDNN wants all weights of such a module in one buffer, and torch moves them there whenever they are replaced. That is
+right for weights that stay put. It is wrong for weights that a back end gathers into buffers of its own.
+"""
 
 import warnings
 
 from torch import nn
 
 
-def flatten(model: nn.Module) -> None:
-    """For weights that stay whole. Placing them by their data does not tell the module that they have moved."""
+def flatten_rnn_weights(model: nn.Module) -> None:
+    """Moves the weights into cuDNN's buffer. A module does not notice by itself that their `data` was replaced."""
     for module in model.modules():
         if isinstance(module, nn.RNNBase):
             module.flatten_parameters()
 
 
-def keep_unflattened(model: nn.Module) -> None:
-    """For weights that a back end writes to. Once moved they would never change again; cuDNN copies them instead."""
+def keep_rnn_weights_in_place(model: nn.Module) -> None:
+    """Stops torch from moving the weights, which would then miss every update. cuDNN copies them at each call."""
     for module in model.modules():
         if isinstance(module, nn.RNNBase):
             vars(module)["flatten_parameters"] = _leave_in_place
@@ -21,4 +25,4 @@ def keep_unflattened(model: nn.Module) -> None:
 
 
 def _leave_in_place() -> None:
-    pass
+    """Stands in for `flatten_parameters`. Unlike a lambda, it can be pickled with the module."""

@@ -5,7 +5,7 @@ puts the weights where they belong. If any of that raises, the patches so far ar
 """
 
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
@@ -169,13 +169,6 @@ def _apply_model_parallel(target: Transformed, mesh: Mesh, tensor_plan: TensorPl
 
 def _make_backend(setup: Setup) -> Backend:
     target = setup.target
-    model = target.model
-    placement = setup.placement
-    placement.cuts = {id(model.get_parameter(name)): cast(Any, cut) for name, cut in target.cuts.items()}
-    placement.optimizer = target.optimizer
-    placement.casts = target.dtypes.casts
-    placement.quantized_layouts = {id(model.get_parameter(name)): each for name, each in target.quantized.items()}
-
     if tracing_alone.get() and target.recipe.gathers_in_half:
         return AsGathered(setup)
     return make_backend(_as_this_process_runs_it(target.recipe), setup)

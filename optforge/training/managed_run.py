@@ -22,7 +22,7 @@ class ManagedRun(Run):
     """A `Run` with the typed parts and the few extra calls that a task or an integration needs.
 
     Attributes:
-        backend: Where the weights and gradients lie. It also has the mesh and the recipe's patches.
+        backend: Where the weights and gradients lie. It also has the mesh and the transformed model.
         saver: Writes and reads checkpoints, with more options than `save` and `load` have.
         full_weights: Gathers and loads the unsharded weights.
     """

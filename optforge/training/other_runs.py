@@ -200,7 +200,10 @@ class OtherRuns:
                 handle.remove()
 
     def _report_bypass(self, call: str) -> None:
-        if not self.backend.serves_plain_loops:
+        backend = self.backend
+        # FSDP2 reduces in any backward pass. The other back ends do so only in their own.
+        plain_backward_averages = backend.mesh.weight_group.size == 1 or backend.has_dtensors
+        if not plain_backward_averages or backend.hides_gradients or backend.model_parallel is not None:
             raise RecipeError(f"{call} goes round the run, and these ranks would not train as one. {_USE_THE_RUN}")
         if not self._has_warned:
             self._has_warned = True

@@ -48,7 +48,7 @@ class Passes:
         self.device = target.device
         self.dtypes = target.dtypes
         self.in_scope = target.patches.in_scope
-        self.model_parallel = backend.sharing
+        self.model_parallel = backend.model_parallel
         assert isinstance(target.unpadding, Unpadding)
         self.unpadding = target.unpadding
         self.buffers = BufferSync(self.model, data_group, self.recipe.allow_resplit)

@@ -19,7 +19,7 @@ from optforge.errors import RecipeError
 from optforge.losses.counts import LossCounts
 from optforge.optim.joint import JointOptimizer, class_name, members_of
 from optforge.parallel.backend import Backend
-from optforge.parallel.gradients import scale_gradients
+from optforge.parallel.gradients import scale_gradients, sum_over_tensor_ranks
 from optforge.parallel.optimizers import needs_closure, parameters_of
 from optforge.runtime import private
 from optforge.runtime.devices import scalar
@@ -136,7 +136,9 @@ class Updater:
         return result
 
     def _reduce_clip_and_step(self, loss_counts: LossCounts, on_device: bool) -> None:
-        self.backend.sum_over_tensor_ranks(list(self._unstepped))
+        tensor_group = self.backend.mesh.tensor_group
+        if tensor_group.size > 1:
+            sum_over_tensor_ranks([*parameters_of(self.optimizer), *self._unstepped], tensor_group)
         self._add_foreign_gradients(loss_counts)
 
         # One all-reduce gives the gradient norm, the global count of valid tokens, and the loss to report.
@@ -282,7 +284,12 @@ class Updater:
         """Weights that another optimizer steps may have earlier gradients, which must not be corrected again."""
         lie_in_ddp_buckets = self.backend.mesh.weight_group.size > 1 and not self.backend.has_dtensors
         self._unstepped = {}
-        for weight in self.backend.unstepped_weights():
+        if not self.backend.leaves_gradients:
+            return
+        stepped = set(parameters_of(self.optimizer))
+        for weight in self.backend.model.parameters():
+            if not weight.requires_grad or weight in stepped:
+                continue
             earlier = weight.grad
             if earlier is not None and lie_in_ddp_buckets:  # The next backward pass overwrites those.
                 earlier = earlier.clone()

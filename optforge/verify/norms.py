@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from optforge.optim.adamw_8bit import AdamW8bit
 from optforge.optim.joint import members_of
+from optforge.parallel.full_tensors import shard_of
 from optforge.parallel.optimizers import parameters_of
 from optforge.runtime.trees import local
 from optforge.training.managed_run import ManagedRun
@@ -48,7 +49,7 @@ def sharded_state_norms(run: ManagedRun, names: list[str | None]) -> StateNorms:
     backend = run.backend
     weights = parameters_of(backend.optimizer)
     # A shard's boxes say which part of the full parameter it is.
-    boxes = {name: backend.shard_of(weight).boxes for name, weight in zip(names, weights, strict=True)}
+    boxes = {name: shard_of(backend, weight).boxes for name, weight in zip(names, weights, strict=True)}
     own_squares = {}
     for (name, key), square in _local_squares(backend.optimizer, names).items():
         own_squares[name, key, boxes[name]] = square

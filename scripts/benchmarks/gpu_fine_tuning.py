@@ -18,7 +18,7 @@ from benchmarks.race import Target
 from optforge.interface import IGNORE
 from optforge.losses.builtin import token_loss
 from optforge.models.partial import add_lora
-from optforge.parallel.placement import Stored
+from optforge.parallel.stored_weights import Stored
 from optforge.runtime.clock import time_ms
 
 SIZE_NAMES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")

@@ -1,4 +1,7 @@
-"""torch's Muon under FSDP2. On shards it would add up its bf16 products in another order, and round differently."""
+"""Steps torch's Muon on full matrices under FSDP2.
+
+On shards it would add up its bf16 products in another order, and so round differently from a plain run.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -11,24 +14,39 @@ from optforge.runtime import private
 
 
 def steps_full_weights(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether the optimizer needs `FullMuonStep` under FSDP2."""
     return type(optimizer) is torch.optim.Muon
 
 
 class FullMuonStep:
-    """A hook before `optimizer.step`, which gathers and steps one matrix at a time, and takes its gradient."""
+    """A hook before `optimizer.step`, which gathers and steps one matrix at a time.
 
-    def __init__(self, whole: Callable[[Tensor], Tensor], cut: Callable[[Tensor, Tensor], Tensor]) -> None:
-        self.whole, self.cut = whole, cut
+    It takes each gradient away, so that the optimizer's own step finds nothing left to do.
+
+    Args:
+        gather: Returns the full tensor of a shard.
+        shard_like: Is given a sharded weight and a full tensor, and shards the tensor like the weight.
+    """
+
+    def __init__(self, gather: Callable[[Tensor], Tensor], shard_like: Callable[[Tensor, Tensor], Tensor]) -> None:
+        self._gather = gather
+        self._shard_like = shard_like
 
     @torch.no_grad()
-    def __call__(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
-        inner = private.copy_without_hooks(optimizer)
+    def __call__(self, optimizer: torch.optim.Optimizer, *_step_arguments: Any) -> None:
+        on_one_matrix = private.copy_without_hooks(optimizer)
         for group in optimizer.param_groups:
-            for weight in (each for each in group["params"] if each.grad is not None):
-                matrix = self.whole(weight)
-                matrix.grad, weight.grad = self.whole(weight.grad), None
-                state = {key: self.whole(value) for key, value in optimizer.state[weight].items()}
-                inner.param_groups, inner.state = [group | {"params": [matrix]}], defaultdict(dict, {matrix: state})
-                inner.step()
-                weight.copy_(self.cut(weight, matrix))
-                optimizer.state[weight] = {key: self.cut(weight, value) for key, value in state.items()}
+            for weight in group["params"]:
+                if weight.grad is None:
+                    continue
+                matrix = self._gather(weight)
+                matrix.grad = self._gather(weight.grad)
+                weight.grad = None
+                state = {key: self._gather(value) for key, value in optimizer.state[weight].items()}
+
+                on_one_matrix.param_groups = [group | {"params": [matrix]}]
+                on_one_matrix.state = defaultdict(dict, {matrix: state})
+                on_one_matrix.step()
+
+                weight.copy_(self._shard_like(weight, matrix))
+                optimizer.state[weight] = {key: self._shard_like(weight, value) for key, value in state.items()}

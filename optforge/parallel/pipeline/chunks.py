@@ -1,6 +1,19 @@
-"""One chunk of the model, as a module from the flat tensor that it receives to the flat tensor that it sends."""
+"""Runs one chunk of the model as a module from the flat tensor that it receives to the flat tensor that it sends.
+
+Each chunk calls the model's own forward method from the top. A router in front of every layer decides what the layer
+does. For the middle one of the chunks [wte, wpe, h.0], [h.1, h.2] and [h.3, ln_f, lm_head]:
+
+    wte, wpe   do not run, and return NaN of the right shape, which nothing in this chunk depends on
+    h.0        does not run, and returns the tensor that was received
+    h.1, h.2   run
+    after h.2  an exception leaves the forward method, and the output of h.2 is sent on
+
+A message is the values that cross the cut, flattened and joined, then any padding, and last one element that links the
+output to the input in autograd's graph.
+"""
 
 import functools
+import itertools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -10,53 +23,70 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from optforge.errors import RecipeError
-from optforge.parallel.pipeline.split import Split, Value, crossing, like, weights_read
-from optforge.parallel.placement import nothing
+from optforge.parallel.pipeline.cuts import Value, traced_tensor, values_crossing, weights_read
+from optforge.parallel.pipeline.split import Split
+from optforge.parallel.placement import placeholder
 from optforge.runtime.trees import tensors_in, with_tensors
 from optforge.techniques.patches import Patches, forward_of
 from optforge.tracing.layers import LayerTrace
 
-_OTHER_PATH = "A pipeline needs the same layers to run for every batch, in training and in evaluation."
+_SAME_PATH_RULE = "A pipeline needs the same layers to run for every batch, in training and in evaluation."
 
 
 class Route:
-    """What crosses each cut, for micro-batches of one shape."""
+    """What crosses each cut, for micro-batches of one shape. Making one refuses a trace that does not fit the plan.
+
+    Attributes:
+        trace: The calls of such a micro-batch.
+        values: The values that go into each chunk. The first entry is empty, and so is an extra one at the end.
+    """
 
     def __init__(self, trace: LayerTrace, plan: Split) -> None:
-        if (names := tuple(call.name for call in trace.calls)) != plan.calls:
-            odd = next((new or old) for new, old in zip((*names, ""), (*plan.calls, ""), strict=False) if new != old)
-            raise RecipeError(f"This batch takes another path through the model, at {odd}. {_OTHER_PATH}")
+        for traced, planned in itertools.zip_longest((call.name for call in trace.calls), plan.calls):
+            if traced != planned:
+                raise _another_path(traced or planned)
         for chunk, held in enumerate(plan.weights):
-            if absent := weights_read(trace, *plan.bounds[chunk : chunk + 2]) - held:
-                raise RecipeError(f"This batch uses {min(absent)} on a stage that does not hold it. {_OTHER_PATH}")
+            calls = plan.call_range(chunk)
+            absent = weights_read(trace, calls.start, calls.stop) - held
+            if absent:
+                raise RecipeError(f"This batch uses {min(absent)} on a stage that does not hold it. {_SAME_PATH_RULE}")
+
         self.trace = trace
-        self.values = [[], *(crossing(trace, cut) for cut in plan.bounds[1:-1]), []]  # into each chunk
+        cuts = plan.edges[1:-1]
+        self.values: list[list[Value]] = [[], *(values_crossing(trace, cut) for cut in cuts), []]
 
     def elements(self, chunk: int) -> int:
-        return sum(like(self.trace, value).numel() for value in self.values[chunk])
+        """Returns the number of elements that go into the chunk."""
+        return sum(traced_tensor(self.trace, value).numel() for value in self.values[chunk])
 
     def dtype(self, chunk: int) -> torch.dtype:
-        dtypes = [like(self.trace, value).dtype for value in self.values[chunk]]
+        """Returns a dtype that holds all the values that go into the chunk exactly."""
+        dtypes = [traced_tensor(self.trace, value).dtype for value in self.values[chunk]]
         return functools.reduce(torch.promote_types, dtypes or [torch.float32])
 
 
+def _another_path(layer: str) -> RecipeError:
+    return RecipeError(f"This batch takes another path through the model, at {layer}. {_SAME_PATH_RULE}")
+
+
 class _ChunkDone(BaseException):
-    """Leaves the model's forward method. No `except Exception` of its own can catch this."""
+    """Leaves the model's forward method. No `except Exception` in the model can catch this."""
 
 
 @dataclass
 class _Pass:
+    """The state of one forward pass of a chunk."""
+
     route: Route
-    first: int
-    end: int
-    values: dict[Value, Tensor]  # those received, and then those to send
-    wanted: list[Value]
-    position: int = 0
+    own_calls: range
+    values: dict[Value, Tensor]  # It starts with the values that were received, and collects those to send.
+    to_send: list[Value]
+    next_call: int = 0
     in_layer: bool = False
 
 
-class Gathered(nn.Module):
-    """What FSDP wraps in place of a layer, so that its hooks run only when the layer really does."""
+class LayerUnit(nn.Module):
+    """What FSDP2 wraps in place of a layer, so that it gathers the layer only when that really runs."""
 
     def __init__(self, layer: nn.Module) -> None:
         super().__init__()
@@ -67,57 +97,76 @@ class Gathered(nn.Module):
 
 
 class Router:
-    """Stands in front of every layer, and decides whether it runs."""
+    """Stands in front of every layer, and decides whether it runs. `own` has the names of this stage's layers."""
 
     def __init__(self, model: nn.Module, plan: Split, own: set[str], device: torch.device, patches: Patches) -> None:
-        self.plan, self.own, self.device = plan, own, device
-        self.gathered: dict[nn.Module, Gathered] = {}
+        self.plan = plan
+        self.device = device
+        self.units: dict[nn.Module, LayerUnit] = {}  # It has the layers that FSDP2 gathers one by one.
         self.current: _Pass | None = None
+        self._own = own
         for name in set(plan.calls):
             self._intercept(name, model.get_submodule(name), patches)
 
     def _intercept(self, name: str, layer: nn.Module, patches: Patches) -> None:
         inner = forward_of(layer)
 
-        def run(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-            unit = self.gathered.get(module)
-            return inner(module, *args, **kwargs) if unit is None else unit(inner, *args, **kwargs)
+        def run_layer(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+            unit = self.units.get(module)
+            if unit is None:
+                return inner(module, *args, **kwargs)
+            return unit(inner, *args, **kwargs)
 
         def forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
             state = self.current
-            if state is None and name not in self.own:
+            if state is None and name not in self._own:
                 raise RecipeError(f"{name} is on another stage of the pipeline. Use run.step or run.evaluate.")
-            if state is None or state.in_layer:  # recomputed in the backward pass, or called by another layer
-                return run(module, *args, **kwargs)
-            index, state.position = state.position, state.position + 1
-            if self.plan.calls[index : index + 1] != (name,):
-                raise RecipeError(f"This batch takes another path through the model, at {name}. {_OTHER_PATH}")
-            if index < state.first:
-                return self._received(state, index)
+            if state is None or state.in_layer:  # It is recomputed in the backward pass, or called by another layer.
+                return run_layer(module, *args, **kwargs)
+
+            call = state.next_call
+            state.next_call += 1
+            if call >= len(self.plan.calls) or self.plan.calls[call] != name:
+                raise _another_path(name)
+            if call < state.own_calls.start:
+                return self._output_of_earlier_chunk(state, call)
+
             state.in_layer = True
-            output = run(module, *args, **kwargs)
+            output = run_layer(module, *args, **kwargs)
             state.in_layer = False
+
+            ends_chunk = state.next_call == state.own_calls.stop
             for place, tensor in enumerate(tensors_in(output)):
-                if (index, place) in state.wanted:  # a copy, if the code that follows could change it in place
-                    state.values[index, place] = tensor if state.position == state.end else tensor.clone()
-            if state.position == state.end < len(self.plan.calls):
+                value = Value(call, place)
+                if value in state.to_send:
+                    # It is copied if more of the model runs, which could change it in place.
+                    state.values[value] = tensor if ends_chunk else tensor.clone()
+            if ends_chunk and state.next_call < len(self.plan.calls):
                 raise _ChunkDone
             return output
 
         patches.set_forward(layer, forward)
 
-    def _received(self, state: _Pass, index: int) -> Any:
-        output = state.route.trace.calls[index].output
-        values = (
-            state.values.get((index, place), nothing(tensor.shape, tensor.dtype, self.device)).clone()
-            for place, tensor in enumerate(tensors_in(output))
-        )
-        return with_tensors(output, values)
+    def _output_of_earlier_chunk(self, state: _Pass, call: int) -> Any:
+        traced_output = state.route.trace.calls[call].output
+        tensors = []
+        for place, traced in enumerate(tensors_in(traced_output)):
+            tensor = state.values.get(Value(call, place))
+            if tensor is None:
+                tensor = placeholder(traced.shape, traced.dtype, self.device)
+            tensors.append(tensor.clone())  # The model may change it in place.
+        return with_tensors(traced_output, tensors)
 
 
 @dataclass
 class MicroBatchWork:
-    """What a chunk needs for one micro-batch."""
+    """What a chunk needs for one micro-batch.
+
+    Attributes:
+        route: What crosses the cuts.
+        forward: Calls the model on the micro-batch. All chunks but the last use this.
+        loss: Calls the model and the loss, and returns the weighted loss. The last chunk uses this.
+    """
 
     route: Route
     forward: Callable[[], Any]
@@ -125,36 +174,65 @@ class MicroBatchWork:
 
 
 class ModelChunk(nn.Module):
+    """The module of one of torch's pipeline stages.
+
+    It never calls its `layers` or reads its `weights` directly. They are its children so that the schedules and FSDP2
+    find what it trains. `weights` are those that it holds outside its layers.
+    """
+
     def __init__(self, index: int, router: Router, layers: Iterable[nn.Module], weights: Iterable[Tensor]) -> None:
-        """The schedules and FSDP find what the chunk trains through `layers`, and the rest through `weights`."""
         super().__init__()
-        self.index, self.router = index, router
-        self.layers, self.weights = nn.ModuleList(layers), nn.ParameterList(weights)
-        self.anchor = nn.Parameter(torch.zeros(1, device=router.device))  # gives even a frozen chunk a backward pass
-        self.work: Any = None
-        self.sends: Tensor = torch.empty(0)  # on meta: the size and dtype of what it sends
+        self.index = index
+        self.router = router
+        self.layers = nn.ModuleList(layers)
+        self.weights = nn.ParameterList(weights)
+        # It gives even a frozen chunk a backward pass.
+        self.anchor = nn.Parameter(torch.zeros(1, device=router.device))
+        # The runner sets these two: the current micro-batch, and a meta tensor like the message that is sent.
+        self.work: MicroBatchWork | None = None
+        self.message_like: Tensor = torch.empty(0)
         self.on_output: Callable[[Tensor], None] | None = None
 
     def forward(self, received: Tensor) -> Tensor:
-        route, bounds = self.work.route, self.router.plan.bounds
-        incoming, outgoing = route.values[self.index : self.index + 2]
-        likes = [like(route.trace, value) for value in incoming]
-        parts = received[: route.elements(self.index)].split([each.numel() for each in likes]) if likes else ()
-        values = {v: part.view(each.shape).to(each.dtype) for v, part, each in zip(incoming, parts, likes, strict=True)}
-        link = (received[-1:] + self.anchor) * 0  # so that the output always depends on the input
-        self.router.current = _Pass(route, bounds[self.index], bounds[self.index + 1], values, outgoing)
+        """Returns the message for the next chunk, or the loss if this is the last one."""
+        work = self.work
+        assert work is not None
+        plan = self.router.plan
+        own_calls = plan.call_range(self.index)
+        values = self._unpack(received, work.route)
+        link = (received[-1:] + self.anchor) * 0  # The schedules need an output that depends on the input.
+
+        self.router.current = _Pass(work.route, own_calls, values, to_send=work.route.values[self.index + 1])
         try:
-            if bounds[self.index + 1] == bounds[-1]:
-                output = self.work.loss().float() + link
+            if own_calls.stop == len(plan.calls):
+                output = work.loss().float() + link
             else:
-                self.work.forward()
-                raise RecipeError(f"The model returned before its last layer. {_OTHER_PATH}")
+                work.forward()
+                raise RecipeError(f"The model returned before its last layer. {_SAME_PATH_RULE}")
         except _ChunkDone:
-            flat = [values[value].flatten().to(self.sends.dtype) for value in outgoing]
-            padding = len(self.sends) - route.elements(self.index + 1) - 1  # micro-batches differ in size
-            output = torch.cat([*flat, F.pad(link.to(self.sends.dtype), (padding, 0))])
+            output = self._pack(values, link, work.route)
         finally:
             self.router.current = None
+
         if self.on_output:
             self.on_output(output)
         return output
+
+    def _unpack(self, message: Tensor, route: Route) -> dict[Value, Tensor]:
+        incoming = route.values[self.index]
+        if not incoming:
+            return {}
+        traced = [traced_tensor(route.trace, value) for value in incoming]
+        sizes = [tensor.numel() for tensor in traced]
+        parts = message[: sum(sizes)].split(sizes)
+        return {
+            value: part.view(like.shape).to(like.dtype)
+            for value, part, like in zip(incoming, parts, traced, strict=True)
+        }
+
+    def _pack(self, values: dict[Value, Tensor], link: Tensor, route: Route) -> Tensor:
+        dtype = self.message_like.dtype
+        parts = [values[value].flatten().to(dtype) for value in route.values[self.index + 1]]
+        # All messages of a step have the size of the largest micro-batch's.
+        padding = len(self.message_like) - route.elements(self.index + 1) - len(link)
+        return torch.cat([*parts, F.pad(link.to(dtype), (padding, 0))])

@@ -1,212 +1,256 @@
-"""Where a traced model can be cut, and where it is best cut."""
+"""Chooses the cuts of a pipeline, so that its slowest chunk is as fast as it can be within a limit on memory.
+
+Equal numbers of blocks would not do that. The head and the loss of a small language model cost as much as several
+blocks, so the last chunk gets fewer blocks than the others.
+"""
 
 import functools
 import itertools
 import math
-from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
-from optforge.errors import RecipeError, suggest
+from optforge.errors import RecipeError
+from optforge.parallel.pipeline.cuts import find_layers as find_layers  # SHIM
+from optforge.parallel.pipeline.cuts import values_crossing, weights_read
 from optforge.parallel.pipeline.partition import partition
 from optforge.recipe.options.pipeline import Pipeline
-from optforge.runtime import private
 from optforge.runtime.trees import tensors_in
 from optforge.tracing.layers import Call, LayerTrace
 from optforge.tracing.repeats import WHOLE, Repeats
 
-Value = tuple[int, int]  # a call, and a place among the tensors of its output
-
-# Arithmetic that a device could do in the time that it moves one byte. Rough, as only the layers' ratios matter.
+# The arithmetic that a device could do in the time that it moves one byte. It is rough, as only ratios matter here.
 _FLOPS_PER_BYTE = {"cpu": 8, "cuda": 150}
-_COPIES_OF_A_TRAINED_WEIGHT = 4  # itself, its gradient and Adam's two moments
+_PASSES = 3  # The backward pass costs twice as much as the forward pass.
+_MOVES_OF_A_GRADIENT = 4  # It is written, and then added to the sum with two reads and a write.
+_COPIES_OF_A_TRAINED_WEIGHT = 4  # They are itself, its gradient and Adam's two moments.
+_MIB = 2**20
 
 
 @dataclass(frozen=True)
 class Split:
+    """A model cut into chunks.
+
+    Attributes:
+        calls: The name of the layer of each call, in order.
+        edges: Chunk n makes the calls from edges[n] up to edges[n + 1].
+        weights: The names of the weights that each chunk holds. A tied weight may be in several.
+        shares: Each chunk's predicted share of the model's cost.
+        memory_bytes: Each chunk's predicted peak of memory.
+    """
+
     calls: tuple[str, ...]
-    bounds: tuple[int, ...]  # chunk n makes the calls from bounds[n] up to bounds[n + 1]
-    weights: tuple[frozenset[str], ...]  # that each chunk holds
-    shares: tuple[float, ...]  # of the whole cost
+    edges: tuple[int, ...]
+    weights: tuple[frozenset[str], ...]
+    shares: tuple[float, ...]
     memory_bytes: tuple[int, ...]
 
+    def call_range(self, chunk: int) -> range:
+        """Returns the numbers of the calls that the chunk makes."""
+        return range(self.edges[chunk], self.edges[chunk + 1])
+
     def calls_of(self, chunk: int) -> tuple[str, ...]:
-        return self.calls[self.bounds[chunk] : self.bounds[chunk + 1]]
+        """Returns the names of the layers that the chunk calls, in order."""
+        return self.calls[self.edges[chunk] : self.edges[chunk + 1]]
 
+    # SHIM-START
+    @property
+    def bounds(self) -> tuple[int, ...]:
+        """The same as `edges`."""
+        return self.edges
 
-def find_layers(model: nn.Module, blocks: Iterable[nn.Module], split_points: Iterable[str]) -> list[str]:
-    """The names of the blocks, and of the outermost modules beside them that have weights or state."""
-    modules = dict(model.named_modules())
-    for name in split_points:
-        if not name or name not in modules:
-            raise RecipeError(f"pipeline.split_points: the model has no module '{name}'. {suggest(name, modules)}")
-    whole, wanted = set(blocks), {*blocks, *(modules[name] for name in split_points)}
-    names = {module: name for name, module in modules.items()}
-
-    def inside(parent: nn.Module) -> Iterable[str]:
-        for child in parent.children():
-            holds_more = any(module in wanted for module in child.modules() if module is not child)
-            if child not in whole and (holds_more or type(child).forward is nn.Module.forward):
-                yield from inside(child)
-            elif child in wanted or list(child.parameters()) or private.stored_buffers(child):
-                yield names[child]
-
-    return list(dict.fromkeys(inside(model)))
-
-
-def crossing(trace: LayerTrace, cut: int) -> list[Value]:
-    """What the calls before `cut` have to send to those from it on. Refuses a cut that anything else crosses."""
-    before = {source for call in trace.calls[:cut] for source in call.needs}
-    after = {source for call in (*trace.calls[cut:], trace.result) for source in call.needs}
-    values = sorted(source.key for source in after if source.kind == "output" and source.key[0] < cut)
-    problems = [
-        f"a value from inside {trace.calls[source.key].name}, which it does not return, is used later"
-        for source in sorted(source for source in after if source.kind == "inside" and source.key < cut)
-    ]
-    problems += ["both sides use one random draw" for source in before & after if source.kind == "random"]
-    problems += [
-        f"{trace.calls[call].name} returns a tensor of {like(trace, (call, place)).dtype} that is used later"
-        for call, place in values
-        if not like(trace, (call, place)).is_floating_point()
-    ]
-    if problems:
-        raise RecipeError(f"The model cannot be cut before {trace.calls[cut].name}: {problems[0]}.")
-    return values
-
-
-def like(trace: LayerTrace, value: Value) -> Tensor:
-    return tensors_in(trace.calls[value[0]].output)[value[1]]
-
-
-def weights_read(trace: LayerTrace, first: int, end: int) -> set[str]:
-    calls = [*trace.calls[first:], trace.result] if end == len(trace.calls) else trace.calls[first:end]
-    return {source.key for call in calls for source in call.needs if source.kind == "weight"}
+    # SHIM-END
 
 
 @dataclass
 class SplitPlanner:
-    model: nn.Module  # with the dtypes that it will train in
-    trace: LayerTrace  # of one micro-batch
+    """Predicts the time and the memory of any run of calls, and chooses the cuts from that.
+
+    Attributes:
+        model: The model, with the dtypes that it will train in. It needs no values.
+        trace: The calls of one micro-batch.
+        settings: The recipe's pipeline group.
+        device: The kind of device that the stages run on.
+        micro_batches: The number of micro-batches in a step.
+        shards: The number of ranks over which a stage's weights are sharded.
+        checkpointed: The layers under activation checkpointing, and whether each keeps the results of its matmuls.
+        holds_logits: Whether the loss holds all the logits, as it does unless it is computed in pieces.
+        repeats: The blocks that `trace` has and `model` lacks, as in an estimate.
+    """
+
+    model: nn.Module
+    trace: LayerTrace
     settings: Pipeline
     device: torch.device
     micro_batches: int
-    shards: int  # ranks over which a stage's weights are spread
-    checkpointed: dict[str, bool]  # layers, and whether they keep their matmuls' results
+    shards: int
+    checkpointed: dict[str, bool]
     holds_logits: bool
-    repeats: Repeats = WHOLE  # if `model` lacks blocks that the trace has
+    repeats: Repeats = WHOLE
 
     def plan(self) -> Split:
-        calls, settings = self.trace.calls, self.settings
+        """Returns the best split, or refuses a model that has none."""
         if self.trace.changed_buffers:
             raise RecipeError(
                 f"The model changes its buffer {self.trace.changed_buffers[0]} outside any layer, so each stage would "
                 "have another value. Change it inside a submodule, or use pipeline=none."
             )
-        limit = (settings.memory_limit_mb or math.inf) * 2**20 / (settings.chunks or 1)
-        cuts = self._chosen_cuts() if settings.split_points else self._possible_cuts()
-        worst, bounds = partition(
-            len(calls),
-            settings.all_chunks,
-            cuts,
-            lambda *run: self._cost(*run) if limit == math.inf or self._memory(*run) <= limit else math.inf,
+        edges = self._best_edges()
+
+        weights = []
+        costs = []
+        memory = []
+        for chunk, (first, end) in enumerate(itertools.pairwise(edges)):
+            weights.append(self._weight_names(first, end))
+            costs.append(self._cost(first, end))
+            memory.append(self._memory(chunk, first, end))
+        unused_weights = self._weight_named.keys() - set().union(*weights)
+        weights[0] |= unused_weights
+
+        return Split(
+            calls=tuple(call.name for call in self.trace.calls),
+            edges=edges,
+            weights=tuple(frozenset(names) for names in weights),
+            shares=tuple(cost / sum(costs) for cost in costs),
+            memory_bytes=tuple(memory),
         )
-        if worst == math.inf:
-            least = partition(len(calls), settings.all_chunks, cuts, self._memory)[0] * (settings.chunks or 1) / 2**20
+
+    def _best_edges(self) -> tuple[int, ...]:
+        settings = self.settings
+        call_count = len(self.trace.calls)
+        chunks_a_stage = settings.chunks or 1
+        cuts = self._chosen_cuts() if settings.split_points else self._possible_cuts()
+
+        def cost_if_it_fits(chunk: int, first: int, end: int) -> float:
+            limit_mb = settings.memory_limit_mb
+            if limit_mb and self._memory(chunk, first, end) > limit_mb * _MIB / chunks_a_stage:
+                return math.inf
+            return self._cost(first, end)
+
+        fastest = partition(call_count, settings.all_chunks, cuts, cost_if_it_fits)
+        if fastest.largest == math.inf:
+            smallest = partition(call_count, settings.all_chunks, cuts, self._memory)
+            least_mb = smallest.largest * chunks_a_stage / _MIB
             raise RecipeError(
                 f"No split fits in pipeline.memory_limit_mb={settings.memory_limit_mb:g}. The smallest limit that "
-                f"would is {math.ceil(least * 100) / 100:g}. More stages or a smaller micro_batch lower it."
+                f"would is {math.ceil(least_mb * 100) / 100:g}. More stages or a smaller micro_batch lower it."
             )
-        runs = [(chunk, *bounds[chunk : chunk + 2]) for chunk in range(settings.all_chunks)]
-        weights = [self._weights(first, end) for _, first, end in runs]
-        weights[0] |= self._named.keys() - set().union(*weights)  # unused ones
-        costs = [self._cost(*run) for run in runs]
-        shares, memory = tuple(cost / sum(costs) for cost in costs), tuple(self._memory(*run) for run in runs)
-        return Split(tuple(call.name for call in calls), bounds, tuple(map(frozenset, weights)), shares, memory)
+        return fastest.edges
 
     def _possible_cuts(self) -> list[int]:
-        cuts, reasons = [], []
+        cuts = []
+        first_refusal = ""
         for cut in range(1, len(self.trace.calls)):
             try:
-                crossing(self.trace, cut)
-                cuts.append(cut)
+                values_crossing(self.trace, cut)
             except RecipeError as error:
-                reasons.append(f"{error} ")
-        if len(cuts) < self.settings.all_chunks - 1:
+                first_refusal = first_refusal or f"{error} "
+            else:
+                cuts.append(cut)
+        if len(cuts) + 1 < self.settings.all_chunks:
             raise RecipeError(
                 f"{type(self.model).__name__} can be cut into {len(cuts) + 1} piece(s), "
-                f"not {self.settings.all_chunks}. {''.join(reasons[:1])}Use fewer stages or chunks, or name "
+                f"not {self.settings.all_chunks}. {first_refusal}Use fewer stages or chunks, or name "
                 "inner modules in pipeline.split_points."
             )
         return cuts
 
     def _chosen_cuts(self) -> list[int]:
+        """Returns the cuts before the first call in each module of `pipeline.split_points`."""
+        names = [call.name for call in self.trace.calls]
         cuts: list[int] = []
         for point in self.settings.split_points:
-            calls = enumerate(self.trace.calls)
-            cut = next((index for index, call in calls if f"{call.name}.".startswith(f"{point}.")), 0)
-            if cut <= max(cuts, default=0):
+            calls_inside = [index for index, name in enumerate(names) if f"{name}.".startswith(f"{point}.")]
+            previous_cut = cuts[-1] if cuts else 0
+            if not calls_inside or calls_inside[0] <= previous_cut:
                 raise RecipeError(
                     f"pipeline.split_points: {point} cannot begin a piece. In the order in which they run, choose "
-                    f"from: {', '.join(call.name for call in self.trace.calls[1:])}."
+                    f"from: {', '.join(names[1:])}."
                 )
-            crossing(self.trace, cut)
-            cuts.append(cut)
+            values_crossing(self.trace, calls_inside[0])  # It refuses a cut that is not possible.
+            cuts.append(calls_inside[0])
         return cuts
 
+    # The weights of a run of calls.
+
     @functools.cached_property
-    def _named(self) -> dict[str, Tensor]:
+    def _weight_named(self) -> dict[str, Tensor]:
         return self.repeats.spread(dict(self.model.named_parameters()))
 
     @functools.cached_property
-    def _by_call(self) -> list[set[str]]:
-        names, repeats = {weight: name for name, weight in self.model.named_parameters()}, self.repeats
-        held = {
-            repeats.shifted(name, shift): {repeats.shifted(names[weight], shift) for weight in module.parameters()}
-            for name, module in self.model.named_modules(remove_duplicate=False)
-            for shift in repeats.shifts_of(name)
-            if repeats.shifted(name, shift) in self._called
-        }
-        return [weights_read(self.trace, n, n + 1) | held[call.name] for n, call in enumerate(self.trace.calls)]
+    def _weight_names_by_call(self) -> list[set[str]]:
+        """A call needs all the weights of its layer, and any others that it reads."""
+        repeats = self.repeats
+        called = {call.name for call in self.trace.calls}
+        names = {weight: name for name, weight in self.model.named_parameters()}
+        held_by_layer = {}
+        for module_name, module in self.model.named_modules(remove_duplicate=False):
+            for shift in repeats.shifts_of(module_name):
+                layer = repeats.shifted(module_name, shift)
+                if layer in called:
+                    held_by_layer[layer] = {repeats.shifted(names[weight], shift) for weight in module.parameters()}
+        return [
+            held_by_layer[call.name] | weights_read(self.trace, index, index + 1)
+            for index, call in enumerate(self.trace.calls)
+        ]
+
+    def _weight_names(self, first: int, end: int) -> set[str]:
+        return set().union(*self._weight_names_by_call[first:end])
+
+    # The time of a run of calls, in FLOPs.
+
+    def _cost(self, first: int, end: int) -> float:
+        return self._cost_before[end] - self._cost_before[first]
 
     @functools.cached_property
-    def _called(self) -> set[str]:
-        return {call.name for call in self.trace.calls}
+    def _cost_before(self) -> list[float]:
+        """Entry n is the cost of all calls before call n, forward and backward."""
+        flops_per_byte = _FLOPS_PER_BYTE[self.device.type]
+        costs = []
+        for call, names in zip(self.trace.calls, self._weight_names_by_call, strict=True):
+            recomputes_matmuls = call.name in self.checkpointed and not self.checkpointed[call.name]
+            passes = _PASSES + 1 if recomputes_matmuls else _PASSES
+            forward = call.flops + flops_per_byte * call.moved_bytes
+            weights = [self._weight_named[name] for name in names]
+            gradient_bytes = sum(weight.nbytes for weight in weights if weight.requires_grad)
+            costs.append(passes * forward + _MOVES_OF_A_GRADIENT * flops_per_byte * gradient_bytes)
 
-    def _weights(self, first: int, end: int) -> set[str]:
-        return set().union(*self._by_call[first:end])
+        # The last call also pays for the rest of the model, and for a loss that reads and writes the output.
+        result = self.trace.result
+        costs[-1] += _PASSES * (result.flops + flops_per_byte * (result.moved_bytes + 2 * self._output_bytes))
+        return list(itertools.accumulate(costs, initial=0.0))
 
-    def _cost(self, _: int, first: int, end: int) -> float:
-        return self._costs_so_far[end] - self._costs_so_far[first]
-
-    @functools.cached_property
-    def _costs_so_far(self) -> list[float]:
-        """In FLOPs. The backward pass is twice the forward, and makes and adds up a gradient of each weight."""
-        costs, per_byte, result = [0.0], _FLOPS_PER_BYTE[self.device.type], self.trace.result
-        for call, names in zip(self.trace.calls, self._by_call, strict=True):
-            passes = 3 + (self.checkpointed.get(call.name) is False)
-            gradient_bytes = sum(self._named[name].nbytes for name in names if self._named[name].requires_grad)
-            costs.append(passes * (call.flops + per_byte * call.moved_bytes) + 4 * per_byte * gradient_bytes)
-        # And the loss goes over the output a few times.
-        costs[-1] += 3 * (result.flops + per_byte * (result.moved_bytes + 2 * self._output_bytes))
-        return list(itertools.accumulate(costs))
+    # The peak of memory of a run of calls.
 
     def _memory(self, chunk: int, first: int, end: int) -> int:
-        weights = [self._named[name] for name in self._weights(first, end)]
-        held = sum(w.nbytes * (_COPIES_OF_A_TRAINED_WEIGHT if w.requires_grad else 1) for w in weights) // self.shards
-        gathered = 2 * sum(weight.nbytes for weight in weights) if self.shards > 1 else 0
-        kept = sum(map(self._kept_bytes, self.trace.calls[first:end]))
+        calls = self.trace.calls[first:end]
+        weights = [self._weight_named[name] for name in self._weight_names(first, end)]
+        trained_sizes = [weight.nbytes for weight in weights if weight.requires_grad]
+        frozen_sizes = [weight.nbytes for weight in weights if not weight.requires_grad]
+
+        state = (_COPIES_OF_A_TRAINED_WEIGHT * sum(trained_sizes) + sum(frozen_sizes)) // self.shards
+        if self.shards > 1:  # During a step, the full weights and their gradients lie beside the shards.
+            state += 2 * sum(weight.nbytes for weight in weights)
+        gradient_being_added = max(trained_sizes, default=0)
+        recomputed = max((call.saved_bytes for call in calls if call.name in self.checkpointed), default=0)
+
+        activations = sum(self._kept_bytes(call) for call in calls)
         if end == len(self.trace.calls):
-            kept += self.trace.result.saved_bytes + (2 * self._output_bytes if self.holds_logits else 0)
-        passing = max((w.nbytes for w in weights if w.requires_grad), default=0)  # a gradient being added
-        recomputed = max((c.saved_bytes for c in self.trace.calls[first:end] if c.name in self.checkpointed), default=0)
-        return held + gathered + passing + recomputed + kept * self.settings.in_flight(chunk, self.micro_batches)
+            activations += self.trace.result.saved_bytes
+            if self.holds_logits:
+                activations += 2 * self._output_bytes
+        in_flight = self.settings.in_flight(chunk, self.micro_batches)
+        return state + gradient_being_added + recomputed + in_flight * activations
 
     def _kept_bytes(self, call: Call) -> int:
+        """Returns what one micro-batch keeps of this call until its backward pass."""
         if call.name not in self.checkpointed:
             return call.saved_bytes
-        return call.input_bytes + (call.matmul_bytes if self.checkpointed[call.name] else 0)
+        if self.checkpointed[call.name]:
+            return call.input_bytes + call.matmul_bytes
+        return call.input_bytes
 
     @property
     def _output_bytes(self) -> int:

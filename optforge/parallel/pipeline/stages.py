@@ -1,7 +1,14 @@
-"""Which rank holds which weights under a pipeline, and how their gradients come together."""
+"""The back end of a pipeline: which rank holds which weights, and how their gradients come together.
+
+Every rank keeps the model's structure, with placeholders for the weights of other stages. If there are more ranks than
+stages, each stage is replicated with DDP or sharded with FSDP2 over its ranks.
+
+A tied weight may be on several stages, as GPT-2's embedding is on the first and, as its head, on the last. Those stages
+add up their gradients before each update, so that their copies stay equal.
+"""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable
 from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
@@ -9,257 +16,342 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
-from torch.distributed.tensor import DTensor
 
 from optforge.errors import RecipeError
 from optforge.parallel.data import dtensors
 from optforge.parallel.data.backend import DataParallelBackend
 from optforge.parallel.data.ddp import Replicas
-from optforge.parallel.model_parallel.sequence_parallel import SequenceSplit
-from optforge.parallel.optimizers import rebind
-from optforge.parallel.pipeline.chunks import Gathered, ModelChunk, Route, Router
+from optforge.parallel.optimizers import move_state_to_weights
+from optforge.parallel.pipeline.chunks import LayerUnit, ModelChunk, Route, Router
+from optforge.parallel.pipeline.cuts import find_layers, weights_read_outside_their_layer
 from optforge.parallel.pipeline.schedules import Runner
-from optforge.parallel.pipeline.split import Split, SplitPlanner, find_layers
-from optforge.parallel.recurrent import flatten, keep_unflattened
+from optforge.parallel.pipeline.split import Split, SplitPlanner
+from optforge.parallel.placement import ON_ANOTHER_STAGE
+from optforge.parallel.policy import ROOT_UNIT
+from optforge.parallel.recurrent import flatten_rnn_weights, keep_rnn_weights_in_place
+from optforge.parallel.sequence.split import SequenceSplit
 from optforge.parallel.shards import Shard
 from optforge.runtime import private
 from optforge.runtime.trees import signature_of
-from optforge.tracing.layers import LayerTrace, Source
+from optforge.runtime.world import World
+from optforge.tracing.layers import LayerTrace
 
 _ROUTES_KEPT = 256
 
+Stages = tuple[int, ...]
+
 
 class PipelineBackend(DataParallelBackend):
-    """Until it has seen a batch, and so can be split, the model stays whole where the user built it."""
+    """Splitting the model takes a batch. Until `split` is called with one, the model stays where the user built it.
+
+    Attributes:
+        plan: The split, or None before `split`.
+        runner: Runs micro-batches through this stage's chunks, after `split`.
+        replicas: The DDP over this stage's ranks, if there is one.
+    """
 
     name = "pipeline"
     hides_gradients = True
 
     def distribute(self) -> None:
-        self.pipeline_group, self.settings, layout = self.mesh.pipeline_group, self.recipe.pipeline, self.mesh.layout
-        blocks = [*self.target.blocks, *self.target.checkpointed]
-        self.layers = find_layers(self.model, blocks, self.settings.split_points)
-        self.has_dtensors = self.recipe.sharding.uses_fsdp
+        target = self.target
+        self.settings = target.recipe.pipeline
+        self.has_dtensors = target.recipe.sharding.uses_fsdp
         self.plan: Split | None = None
-        self.holders: dict[Tensor, tuple[int, ...]] = {}  # the stages that have each tensor, if not all do
         self.replicas: Replicas | None = None
-        self._buckets: dict[Tensor, Tensor] = {}  # where DDP keeps each gradient
-        self._routes: dict[Any, Route] = {}
-        hooked = [weight for weight in self.names if private.has_post_accumulate_hooks(weight)]
-        hooked += [weight for weight in self.names if self.has_dtensors and private.gradient_hooks(weight)]
-        for weights, what in ((self.sparse, "sparse gradients"), (hooked, "a gradient hook")):
-            for weight in weights:
-                raise RecipeError(f"{self.names[weight]} has {what}, which a pipeline cannot serve. Use pipeline=none.")
+        self._stage = self.mesh.pipeline_group.rank
+        self._layers = find_layers(self.model, [*target.blocks, *target.checkpointed], self.settings.split_points)
+        self._chunks: list[ModelChunk] = []
+        self._routes: dict[Hashable, Route] = {}
+        # The stages that hold each weight, and the stage that keeps each stored buffer up to date.
+        self._stages_of_weight: dict[Tensor, Stages] = {}
+        self._stage_of_buffer: dict[tuple[nn.Module, str], int] = {}
+        # The ranks that add up the gradients of the weights on these stages, if this rank is among them.
+        self._tied_groups: dict[Stages, World] = {}
+        # The view of DDP's buckets in which each gradient is kept.
+        self._bucket_views: dict[Tensor, Tensor] = {}
+
+        self._refuse_unsupported_gradients()
         if self.has_dtensors:
-            keep_unflattened(self.model)
-            self.sharder = dtensors.Sharder(
-                self, {w: name for w, name in self.names.items() if dtensors.can_be_sharded(w)}
-            )
+            keep_rnn_weights_in_place(self.model)
+            to_shard = {weight: name for weight, name in self.names.items() if dtensors.can_be_sharded(weight)}
+            self.sharder = dtensors.Sharder(self, to_shard)
         if self.settings.splits_backward:
-            if self.recipe.compile_mode.is_on and torch.__version__ < "2.13":
+            if target.recipe.compile_mode.is_on and torch.__version__ < "2.13":
                 raise RecipeError(
                     "pipeline=zero_bubble needs torch 2.13 or later to put off the backward pass of a compiled block. "
                     "Use compile_mode=none or pipeline=1f1b."
                 )
-            self.patches.scopes.append(private.repeatable_compiled_backward)
+            target.patches.scopes.append(private.repeatable_compiled_backward)
         self.placement.make_equal()
+        layout = self.mesh.layout
         self.details["mesh"] = {"stages": layout.pipeline, "replicate": layout.replicate, "shard": layout.shard}
 
+    def _refuse_unsupported_gradients(self) -> None:
+        for weight, name in self.names.items():
+            has_hook = private.has_post_accumulate_hooks(weight)
+            if self.has_dtensors and private.gradient_hooks(weight):
+                has_hook = True
+            if weight in self.sparse or has_hook:
+                what = "sparse gradients" if weight in self.sparse else "a gradient hook"
+                raise RecipeError(f"{name} has {what}, which a pipeline cannot serve. Use pipeline=none.")
+
+    # Splitting the model.
+
     def split(self, inputs: Any, micro_batches: int) -> None:
-        """`inputs` are those of one micro-batch. The first rank's decide."""
+        """Chooses the cuts and places this stage's weights. `inputs` are one micro-batch's, and rank 0's decide."""
+        plan, read_elsewhere = self.mesh.all_ranks.on_first(lambda: self._choose_split(inputs, micro_batches))
+        stage_count = self.settings.stages
+        all_chunks = range(self.settings.all_chunks)
+        own_chunks = all_chunks[self._stage :: stage_count]
+        own_layers = {name for chunk in own_chunks for name in plan.calls_of(chunk)}
+        self._router = Router(self.model, plan, own_layers, self.target.device, self.target.patches)
 
-        def decide() -> tuple[Split, set[str]]:
-            trace, target, names = self._trace(inputs), self.target, {m: n for n, m in self.model.named_modules()}
-            checkpointed = {names[module]: how.selective for module, how in target.checkpointed.items()}
-            shards = self.weight_group.size if self.has_dtensors else 1
-            facts = (self.device, micro_batches, shards, checkpointed, target.vocabulary_loss is None)
-            return SplitPlanner(target.skeleton.model, trace, self.settings, *facts).plan(), _read_from_afar(trace)
-
-        plan, read_from_afar = self.mesh.all_ranks.on_first(decide)
-        own = range(self.pipeline_group.rank, self.settings.all_chunks, self.pipeline_group.size)
-        names = {name for chunk in own for name in plan.calls_of(chunk)}
-        self.router = Router(self.model, plan, names, self.device, self.patches)
+        stages_by_name: dict[str, Stages] = {}
         self.placement.place([*self.model.buffers(), *self.placement.outside])
-        holders = {name: self._stages(plan.weights, name) for name, _ in self.model.named_parameters()}
         for name, weight in self.model.named_parameters():
-            if self.pipeline_group.rank not in holders[name]:
+            stages = {chunk % stage_count for chunk in all_chunks if name in plan.weights[chunk]}
+            stages_by_name[name] = tuple(sorted(stages))
+            if self._stage not in stages:
                 self.placement.leave_out(weight)
                 self.optimizer.state.pop(weight, None)
-        chunks = [self._make_chunk(plan, index, read_from_afar) for index in own]
-        for chunk in chunks:
-            flatten(chunk)
-        self.holders = {weight: holders[name] for name, weight in self.model.named_parameters()}
-        self.holders |= dict.fromkeys(self.placement.outside, (self.pipeline_group.size - 1,))
-        self._tied = {stages: self.mesh.across_stages(stages) for stages in sorted(set(holders.values())) if stages[1:]}
-        if self.weight_group.size > 1 and not self.has_dtensors and (trained := self.loose_parameters()):
-            self._replicate(trained)
-        self._buffer_slots = {
-            slot: chunk % self.pipeline_group.size
-            for chunk in range(self.settings.all_chunks)
-            for name in plan.calls_of(chunk)
-            for slot in private.stored_buffers(self.model.get_submodule(name))
-        }
-        self.plan, self.runner = plan, Runner(chunks, self.settings, self.pipeline_group)
+        self._chunks = [self._make_chunk(plan, index, read_elsewhere) for index in own_chunks]
+        for chunk in self._chunks:
+            flatten_rnn_weights(chunk)
+
+        self._note_owners(plan, stages_by_name)  # It comes after the chunks, for which FSDP2 makes new parameters.
+        if self.mesh.weight_group.size > 1 and not self.has_dtensors:
+            self._start_ddp()
+        self.plan = plan
+        self.runner = Runner(self._chunks, self.settings, self.mesh.pipeline_group)
         self.details["pipeline"] = {
             "schedule": self.settings.name,
-            "layers": [list(plan.calls_of(chunk)) for chunk in range(self.settings.all_chunks)],
+            "layers": [list(plan.calls_of(chunk)) for chunk in all_chunks],
             "predicted_cost_shares": list(plan.shares),
             "predicted_memory_bytes": list(plan.memory_bytes),
-            "tied_across_stages": [name for name, stages in holders.items() if len(stages) > 1],
+            "tied_across_stages": [name for name, stages in stages_by_name.items() if len(stages) > 1],
         }
 
+    def _choose_split(self, inputs: Any, micro_batches: int) -> tuple[Split, set[str]]:
+        """Returns the split, and the names of the weights that are read outside their layer."""
+        target = self.target
+        trace = self._trace(inputs)
+        module_names = {module: name for name, module in self.model.named_modules()}
+        planner = SplitPlanner(
+            target.skeleton.model,
+            trace,
+            self.settings,
+            target.device,
+            micro_batches,
+            shards=self.policy.shards,
+            checkpointed={module_names[module]: how.selective for module, how in target.checkpointed.items()},
+            holds_logits=target.vocabulary_loss is None,
+        )
+        return planner.plan(), weights_read_outside_their_layer(trace)
+
+    def _trace(self, inputs: Any) -> LayerTrace:
+        dtypes_on_cpu = replace(self.target.dtypes, device=torch.device("cpu"))
+        with self.model_parallel.tracing() if self.model_parallel else nullcontext():
+            return self.target.skeleton.trace(self._layers, inputs, dtypes_on_cpu.autocast())
+
+    def _make_chunk(self, plan: Split, index: int, read_elsewhere: set[str]) -> ModelChunk:
+        """Makes one of this stage's chunks, and places its weights."""
+        layers = [self.model.get_submodule(name) for name in dict.fromkeys(plan.calls_of(index))]
+        in_layers = {weight for layer in layers for weight in layer.parameters()}
+        weights: list[Tensor] = [
+            weight for name, weight in self.model.named_parameters() if name in plan.weights[index]
+        ]
+        if index == self.settings.all_chunks - 1:  # It computes the loss.
+            weights += self.placement.outside
+        outside_layers = [weight for weight in weights if weight not in in_layers and isinstance(weight, nn.Parameter)]
+        chunk = ModelChunk(index, self._router, layers, outside_layers)
+
+        # FSDP2 shards only the weights that one layer of one chunk has for itself.
+        to_shard: dict[Tensor, str] = {}
+        if self.has_dtensors:
+            paths = Counter(weight for _, weight in self.model.named_parameters(remove_duplicate=False))
+            needed_elsewhere = read_elsewhere.union(*plan.weights[:index], *plan.weights[index + 1 :])
+            for name, weight in self.model.named_parameters():
+                is_own = weight in in_layers and name not in needed_elsewhere and paths[weight] == 1
+                if is_own and dtensors.can_be_sharded(weight):
+                    to_shard[weight] = name
+
+        full_weights = [weight for weight in weights if weight not in to_shard]
+        self.placement.place(full_weights)
+        move_state_to_weights(self.optimizer, full_weights)
+        if self.has_dtensors:
+            self._shard_chunk(chunk, to_shard, ignored={*full_weights, chunk.anchor})
+        return chunk
+
+    def _shard_chunk(self, chunk: ModelChunk, names: dict[Tensor, str], ignored: set[Tensor]) -> None:
+        """Shards the weights in `names`. The chunk is the root unit."""
+        layer_names = {layer: name for name, layer in self.model.named_modules()}
+        blocks = {
+            layer_names[layer]: layer.parameters()
+            for layer in chunk.layers
+            if layer in self.target.blocks and not _may_read_weights_in_hooks(layer)
+        }
+        units = self.policy.units(names, blocks)
+
+        def shard(module: nn.Module, unit: str) -> None:
+            unit_names = {weight: names[weight] for weight in units[unit]}
+            self.sharder.shard(module, unit_names, ignored, self.policy.reshards_unit_after_forward(unit))
+
+        for place, layer in enumerate(list(chunk.layers)):
+            if layer_names[layer] in units:
+                wrapper = LayerUnit(layer)
+                chunk.layers[place] = wrapper
+                self._router.units[layer] = wrapper
+                shard(wrapper, layer_names[layer])
+        shard(chunk, ROOT_UNIT)
+
+    def _note_owners(self, plan: Split, stages_by_name: dict[str, Stages]) -> None:
+        """Notes which stages hold each tensor, and makes the groups for the tied weights."""
+        stage_count = self.settings.stages
+        for name, weight in self.model.named_parameters():
+            self._stages_of_weight[weight] = stages_by_name[name]
+        for tensor in self.placement.outside:
+            self._stages_of_weight[tensor] = (stage_count - 1,)
+        for chunk in range(self.settings.all_chunks):
+            for name in plan.calls_of(chunk):
+                for place in private.stored_buffers(self.model.get_submodule(name)):
+                    self._stage_of_buffer[place] = chunk % stage_count
+
+        for stages in sorted(set(stages_by_name.values())):
+            if len(stages) > 1:
+                group = self.mesh.across_stages(stages)
+                if group is not None:
+                    self._tied_groups[stages] = group
+
+    def _start_ddp(self) -> None:
+        weights = self.loose_parameters()  # So far those are all that this stage trains.
+        if not weights:
+            return
+        self.manage(reversed(weights))
+        self.replicas = Replicas(self, list(self.slots))
+        self.target.patches.callback(setattr, self, "replicas", None)
+        # A first reduction, of zeros, turns each gradient into a view of its bucket.
+        self.finish_gradients()
+        self._bucket_views = {weight: weight.grad for weight in weights if weight.grad is not None}
+        self.clear_gradients()
+        for weight, slot in self.slots.items():
+            self.watch(weight, slot)
+
+    # The passes. The schedule runs them, so `call` and `backward` have nothing to add.
+
     def route(self, inputs: Any) -> Route:
+        """Returns what crosses the cuts for a micro-batch with these inputs, which is traced once for each shape."""
         assert self.plan is not None
-        key = signature_of(inputs), bytes(module.training for module in self.model.modules())
+        training_flags = bytes(module.training for module in self.model.modules())
+        key = (signature_of(inputs), training_flags)
         if key not in self._routes:
             if len(self._routes) == _ROUTES_KEPT:
-                del self._routes[next(iter(self._routes))]
+                oldest = next(iter(self._routes))
+                del self._routes[oldest]
             self._routes[key] = Route(self._trace(inputs), self.plan)
         return self._routes[key]
 
     def foreign_weight_in(self, output: Tensor) -> str | None:
-        """The name of a weight of another stage that went into `output`, as through a penalty in the loss."""
-        used = {weight for _, weight in private.parameter_uses(output) if hasattr(weight, "on_another_stage")}
-        return next((name for name, weight in self.model.named_parameters() if weight in used), None)
+        """Returns the name of a weight of another stage that went into `output`, as through a penalty in the loss."""
+        foreign = {weight for _, weight in private.parameter_uses(output) if hasattr(weight, ON_ANOTHER_STAGE)}
+        return next((name for name, weight in self.model.named_parameters() if weight in foreign), None)
 
     def start_micro_batch(self) -> None:
-        """Gradients add up in DDP's buckets, or a stage would hold them twice."""
-        if self._buckets and next(iter(self._buckets)).grad is None:
-            for weight, bucket in self._buckets.items():
-                weight.grad = bucket.zero_()
-
-    def loose_parameters(self) -> list[Tensor]:
-        return [w for w in super().loose_parameters() if self.holds(w) and not isinstance(w, DTensor)]
-
-    def finish_gradients(self) -> None:
-        if self.replicas:
-            self.replicas.announce(torch.empty(0, device=self.device))
-            self.replicas.complete(self, list(self.slots))
-
-    def step(self, used: bytes, apply: Callable[[], None]) -> None:
-        self.release()
-        self.finish_gradients()
-        self.settle_gradients(used)
-        for stages, model_parallel_size in self._tied.items():
-            if model_parallel_size is None:
-                continue
-            weights = [weight for weight, held_by in self.holders.items() if held_by == stages]
-            rows = model_parallel_size.exchange(*(weight.grad is not None for weight in weights))
-            for weight, *has_gradient in zip(weights, *rows, strict=True):
-                if any(has_gradient):
-                    weight.grad = model_parallel_size.sum(
-                        torch.zeros_like(weight) if weight.grad is None else weight.grad
-                    )
-        dtensors.unfuse_mixed_groups(self.optimizer)
-        apply()
-
-    def norm_and_totals(self, weights: list[Tensor], totals: Tensor) -> tuple[Tensor, Tensor]:
-        """A tied weight counts on the first stage that has it."""
-        own = self.own_square([w for w in weights if self.holders[w][0] == self.pipeline_group.rank])
-        return self.mesh.all_ranks.sum(own).sqrt(), self.data_group.sum(totals)
-
-    def copies_of(self, weight: Tensor) -> int:
-        return 1 if isinstance(weight, DTensor) else self.weight_group.size
-
-    def clear_gradients(self) -> None:
-        super().clear_gradients()
-        for chunk in self.runner.chunks if self.plan else ():
-            chunk.anchor.grad = None
-
-    def release(self) -> None:
-        for chunk in self.runner.chunks if self.plan else ():
-            for module in (chunk, *chunk.layers):
-                if isinstance(module, FSDPModule):
-                    module.reshard()
-
-    def holds(self, weight: Tensor) -> bool:
-        return self.pipeline_group.rank in self._holders_of(weight) or not self._holders_of(weight)
-
-    def unsharded(self, tensor: Tensor) -> Tensor:
-        if not (stages := self._holders_of(tensor)):
-            return dtensors.whole(tensor)
-        value = dtensors.whole(tensor) if self.holds(tensor) else tensor.new_empty(tensor.shape)
-        self.pipeline_group.copy_from_first(value, stages[0])
-        return value
-
-    def own_shard(self, tensor: Tensor) -> Shard:
-        return dtensors.shard_of(tensor) if self.holds(tensor) else Shard(tensor.new_empty(0), tensor.shape)
-
-    def weights_loaded(self) -> None:
-        if self.has_dtensors:
-            self.sharder.weights_changed()
-
-    def state_like(self, weight: Tensor, value: Tensor) -> Tensor:
-        return self.sharder.state_like(weight, value) if self.has_dtensors else super().state_like(weight, value)
-
-    def _replicate(self, weights: list[Tensor]) -> None:
-        self.manage(reversed(weights))
-        self.replicas = Replicas(list(self.slots), self.weight_group, self.recipe.sharding)
-        self.patches.callback(setattr, self, "replicas", None)
-        self.finish_gradients()
-        self._buckets = {weight: weight.grad for weight in weights if weight.grad is not None}
-        self.clear_gradients()
-        for weight, slot in self.slots.items():
-            self.watch(weight, slot)
+        """Lets the gradients of an update add up in DDP's buckets, or a stage would hold them twice."""
+        first_weight = next(iter(self._bucket_views), None)
+        if first_weight is not None and first_weight.grad is None:
+            for weight, view in self._bucket_views.items():
+                weight.grad = view.zero_()
 
     def on_gradient(self, slot: int, gradient: Tensor) -> None:
         """Padding counts as use too, since a schedule runs its backward passes among those of real micro-batches."""
         self._used[slot] = 1
 
-    def _holders_of(self, tensor: Tensor) -> tuple[int, ...]:
-        if tensor in self.holders or self.plan is None:
-            return self.holders.get(tensor, ())
-        # A layer may replace its buffer, so those are known by their place.
-        return next(((stage,) for slot, stage in self._buffer_slots.items() if getattr(*slot) is tensor), ())
+    def release(self) -> None:
+        for chunk in self._chunks:
+            for module in (chunk, *chunk.layers):
+                if isinstance(module, FSDPModule):
+                    module.reshard()
 
-    def _stages(self, held: Sequence[frozenset[str]], name: str) -> tuple[int, ...]:
-        return tuple(sorted({chunk % self.pipeline_group.size for chunk, names in enumerate(held) if name in names}))
+    # The update.
 
-    def _trace(self, inputs: Any) -> LayerTrace:
-        on_cpu = replace(self.dtypes, device=torch.device("cpu"))
-        with self.sharing.tracing() if self.sharing else nullcontext():
-            return self.target.skeleton.trace(self.layers, inputs, on_cpu.autocast())
+    def loose_parameters(self) -> list[Tensor]:
+        return [weight for weight in super().loose_parameters() if self.holds(weight) and weight not in self.sharded]
 
-    def _make_chunk(self, plan: Split, index: int, read_from_afar: set[str]) -> ModelChunk:
-        """Places its weights, and under FSDP2 shards those that only one of its layers has."""
-        named: dict[str, Tensor] = dict(self.model.named_parameters())
-        layers = [self.model.get_submodule(name) for name in dict.fromkeys(plan.calls_of(index))]
-        in_layers = {weight for layer in layers for weight in layer.parameters()}
-        weights = [named[name] for name in named if name in plan.weights[index]]
-        weights += self.placement.outside if index == self.settings.all_chunks - 1 else []
-        loose = [weight for weight in weights if weight not in in_layers and isinstance(weight, nn.Parameter)]
-        chunk = ModelChunk(index, self.router, layers, loose)
-        if not self.has_dtensors:
-            self.placement.place(weights)
-            rebind(self.optimizer, {weight: weight for weight in weights})
-            return chunk
-        paths: Counter[Tensor] = Counter(weight for _, weight in self.model.named_parameters(remove_duplicate=False))
-        shared = read_from_afar.union(*plan.weights[:index], *plan.weights[index + 1 :])
-        own_alone = {w: name for name, w in named.items() if w in in_layers and name not in shared and paths[w] == 1}
-        sharded = {weight: name for weight, name in own_alone.items() if dtensors.can_be_sharded(weight)}
-        whole, sharding = {*weights, chunk.anchor} - set(sharded), self.recipe.sharding
-        self.placement.place(weight for weight in weights if weight in whole)
-        rebind(self.optimizer, {weight: weight for weight in whole})
-        # zero_bubble comes back for the weights' gradients, which are lost if the weights were freed in between.
-        frees = sharding.frees_after_forward and not self.settings.splits_backward
-        for place, layer in enumerate(layers):
-            is_unit = sharding.by_block and layer in self.target.blocks and not _reads_weights_in_hooks(layer)
-            if is_unit and (own := {w: sharded.pop(w) for w in layer.parameters() if w in sharded}):
-                chunk.layers[place] = self.router.gathered[layer] = Gathered(layer)
-                self.sharder.shard(chunk.layers[place], own, whole, frees)
-        self.sharder.shard(chunk, sharded, whole, False)
-        return chunk
+    def finish_gradients(self) -> None:
+        """Has DDP reduce all the gradients at once. Under FSDP2, the schedule has done that."""
+        if self.replicas:
+            self.replicas.reduce_next_backward(torch.empty(0, device=self.target.device))
+            self.replicas.add_zero_gradients(list(self.slots))
+
+    def step(self, used: bytes, apply: Callable[[], None]) -> None:
+        self.release()
+        self.finish_gradients()
+        self.settle_gradients(used)
+        self._sum_tied_gradients()
+        dtensors.unfuse_mixed_groups(self.optimizer)
+        apply()
+
+    def _sum_tied_gradients(self) -> None:
+        for stages, group in self._tied_groups.items():
+            weights = [weight for weight, held_by in self._stages_of_weight.items() if held_by == stages]
+            has_gradient_by_stage = group.exchange(*(weight.grad is not None for weight in weights))
+            for index, weight in enumerate(weights):
+                if any(has_gradient[index] for has_gradient in has_gradient_by_stage):
+                    own = torch.zeros_like(weight) if weight.grad is None else weight.grad
+                    weight.grad = group.sum(own)
+
+    def norm_and_totals(self, weights: list[Tensor], totals: Tensor) -> tuple[Tensor, Tensor]:
+        # A tied weight counts only on the first stage that has it.
+        counted_here = [weight for weight in weights if min(self._stages_of_weight[weight]) == self._stage]
+        norm = self.mesh.all_ranks.sum(self._own_squared_norm(counted_here)).sqrt()
+        return norm, self.mesh.data_group.sum(totals)
+
+    def clear_gradients(self) -> None:
+        super().clear_gradients()
+        for chunk in self._chunks:
+            chunk.anchor.grad = None
+
+    # Saving and loading.
+
+    def holds(self, weight: Tensor) -> bool:
+        stages = self._stages_of(weight)
+        return not stages or self._stage in stages
+
+    def unsharded(self, tensor: Tensor) -> Tensor:
+        stages = self._stages_of(tensor)
+        if not stages:
+            return dtensors.unsharded(tensor)
+        value = dtensors.unsharded(tensor) if self._stage in stages else tensor.new_empty(tensor.shape)
+        self.mesh.pipeline_group.copy_from_first(value, source=stages[0])
+        return value
+
+    def own_shard(self, tensor: Tensor) -> Shard:
+        if self.holds(tensor):
+            return dtensors.shard_of(tensor)
+        return Shard(tensor.new_empty(0), tensor.shape)
+
+    def state_like(self, weight: Tensor, value: Tensor) -> Tensor:
+        if self.has_dtensors:
+            return self.sharder.state_like(weight, value)
+        return super().state_like(weight, value)
+
+    def weights_loaded(self) -> None:
+        if self.has_dtensors:
+            self.sharder.weights_changed()
+
+    def _stages_of(self, tensor: Tensor) -> Stages:
+        """Returns the stages that have the tensor's current values. It is empty if the tensor belongs to no stage."""
+        if tensor in self._stages_of_weight:
+            return self._stages_of_weight[tensor]
+        # A layer may replace its buffer with another tensor, so a buffer is known by its place.
+        for (owner, attribute), stage in self._stage_of_buffer.items():
+            if getattr(owner, attribute) is tensor:
+                return (stage,)
+        return ()
 
 
-def _reads_weights_in_hooks(layer: nn.Module) -> bool:
-    """They run before the layer is gathered. Those of shared samples read no weight."""
-    return any(not isinstance(getattr(hook, "__self__", None), SequenceSplit) for hook in private.forward_hooks(layer))
-
-
-def _read_from_afar(trace: LayerTrace) -> set[str]:
-    """The weights that are read outside the layer that has them, where FSDP would not have gathered them."""
-
-    def is_afar(source: Source, layer: str) -> bool:
-        return source.kind == "weight" and not (layer and source.key.startswith(f"{layer}."))
-
-    return {s.key for call in (*trace.calls, trace.result) for s in call.needs if is_afar(s, call.name)}
+def _may_read_weights_in_hooks(layer: nn.Module) -> bool:
+    """A layer's hooks run before its `LayerUnit` gathers it. Only sequence parallelism's are known to be safe."""
+    owners = [getattr(hook, "__self__", None) for hook in private.forward_hooks(layer)]
+    return not all(isinstance(owner, SequenceSplit) for owner in owners)

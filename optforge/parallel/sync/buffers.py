@@ -1,81 +1,133 @@
-"""Keeps the buffers that a forward pass changes equal on all ranks."""
+"""Keeps the buffers that a forward pass changes equal on all ranks.
+
+BatchNorm's statistics are equal already, since batch_norm.py computes them over all ranks. Any other buffer that
+changes has to come out equal by itself, as a counter of steps does. One that depends on a rank's samples, as a running
+sum of the inputs does, is refused, because no rank has the value that one big batch would give.
+
+With `allow_resplit`, the user accepts that. BatchNorm's statistics are then merged after each update, and the other
+buffers follow rank 0.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from optforge.errors import RecipeError
 from optforge.parallel.sync.batch_norm import batch_norms
+from optforge.parallel.sync.running_statistics import merge_running_statistics, read_running_statistics
 from optforge.runtime import private
 from optforge.runtime.world import World
 
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
-_CHECKED_UPDATES = 3  # of those that change a buffer; a check waits for the device
+_CHECKED_UPDATES = 3  # Only the first updates that change a buffer are checked, since a check waits for the device.
+
+
+class _Buffer(NamedTuple):
+    """A buffer is known by its place, since its module may replace the tensor."""
+
+    owner: nn.Module
+    attribute: str
+
+    @property
+    def tensor(self) -> Tensor:
+        return getattr(self.owner, self.attribute)
+
+
+class _Report(NamedTuple):
+    """What a rank says about one buffer."""
+
+    had_data: bool
+    equals_first_rank: bool
 
 
 class BufferSync:
-    """BatchNorm's statistics are equal already, since they are over all ranks. Any other buffer has to come out equal.
+    """Watches the model's stored buffers over the data-parallel ranks in `world`.
 
-    Under `allow_resplit`, BatchNorm ends an update as if one process had run the pieces, rank by rank, and the other
-    buffers follow rank 0.
+    An update calls `start`, runs its micro-batches, merges the ranks' `changes`, and passes them to `finish`.
+
+    Attributes:
+        had_data: Whether this rank has run samples of its own in this update. The caller sets it.
     """
 
     def __init__(self, model: nn.Module, world: World, allow_resplit: bool) -> None:
         self.world = world
-        self.had_data = False  # whether this rank has run samples of its own in this update
-        several = world.size > 1
-        norms = [norm for norm in batch_norms(model).values() if norm.track_running_stats and several]
-        self._norms: list[Any] = norms if allow_resplit else []
-        self._stored = private.stored_buffers(model)
-        self._statistics = [(owner, name) for owner, name in self._stored if owner in norms and name in _STATISTICS]
-        paths = {module: name for name, module in model.named_modules()}
-        self._others = {
-            f"{paths[owner]}.{name}".lstrip("."): (owner, name)
-            for owner, name in self._stored
-            if several and (owner, name) not in self._statistics
-        }
+        self.had_data = False
+        self._stored = [_Buffer(owner, attribute) for owner, attribute in private.stored_buffers(model)]
+        # On one rank, these three stay empty.
+        self._norms_to_merge: list[nn.Module] = []
+        self._shared_statistics: set[_Buffer] = set()
+        self._others: dict[str, _Buffer] = {}
+
+        if world.size > 1:
+            norms: list[nn.Module] = [norm for norm in batch_norms(model).values() if norm.track_running_stats]
+            if allow_resplit:
+                self._norms_to_merge = norms
+            paths = {module: name for name, module in model.named_modules()}
+            for buffer in self._stored:
+                if buffer.owner not in norms or buffer.attribute not in _STATISTICS:
+                    name = f"{paths[buffer.owner]}.{buffer.attribute}".lstrip(".")
+                    self._others[name] = buffer
+                elif not allow_resplit:
+                    self._shared_statistics.add(buffer)
         self._checks_left = dict.fromkeys(self._others, 0 if allow_resplit else _CHECKED_UPDATES)
 
     def start(self) -> None:
+        """Notes the buffers as they are before an update's micro-batches."""
         self.had_data = False
-        self._seen = [(getattr(*slot), private.version(getattr(*slot))) for slot in self._others.values()]
-        if self._norms:
-            self._before = self._read_norms()
+        self._at_start = {
+            name: (buffer.tensor, private.version(buffer.tensor)) for name, buffer in self._others.items()
+        }
+        if self._norms_to_merge:
+            self._statistics_at_start = read_running_statistics(self._norms_to_merge)
 
     def changes(self) -> bytes:
-        """For each other buffer, whether this rank changed it."""
-        now = [getattr(*slot) for slot in self._others.values()]
-        return bytes(
-            new is not old or private.version(new) != version or name.endswith(_STATISTICS)
-            for name, new, (old, version) in zip(self._others, now, self._seen, strict=True)
-        )
+        """Returns one byte for each buffer other than BatchNorm's, which says whether this rank has changed it."""
+        changed = []
+        for name, buffer in self._others.items():
+            old_tensor, old_version = self._at_start[name]
+            was_replaced = buffer.tensor is not old_tensor
+            # The kernel of a normalization, such as InstanceNorm's, changes its statistics and not their version.
+            may_hide_changes = name.endswith(_STATISTICS)
+            changed.append(was_replaced or private.version(buffer.tensor) != old_version or may_hide_changes)
+        return bytes(changed)
 
     def finish(self, changed: bytes) -> None:
-        if self._norms:
-            self._chain_norms()
-        for (name, slot), was_changed in zip(self._others.items(), changed, strict=True):
-            if was_changed and self._checks_left[name]:
+        """Makes the buffers equal on all ranks. `changed` is the result of `changes`, merged over the ranks."""
+        if self._norms_to_merge:
+            merge_running_statistics(self._norms_to_merge, self._statistics_at_start, self.world)
+        for (name, buffer), was_changed in zip(self._others.items(), changed, strict=True):
+            if not was_changed:
+                continue
+            if self._checks_left[name]:
                 self._checks_left[name] -= 1
-                self._check_is_equal(name, getattr(*slot))
-            if was_changed:
-                self.world.copy_from_first(getattr(*slot))
+                self._check_is_equal(name, buffer.tensor)
+            self.world.copy_from_first(buffer.tensor)
 
     def snapshot(self, with_shared_statistics: bool = True) -> Callable[[], None]:
-        """Returns what puts the buffers back as they are now."""
-        skipped = () if with_shared_statistics or self._norms else self._statistics
-        saved = {slot: getattr(*slot).clone() for slot in self._stored if slot not in skipped}
+        """Returns a function that puts the buffers back as they are now.
+
+        Args:
+            with_shared_statistics: Whether that includes the statistics that BatchNorm computes over all ranks. A rank
+                that runs padding has to keep those, since the other ranks' samples have moved them.
+        """
+        saved = {
+            buffer: buffer.tensor.clone()
+            for buffer in self._stored
+            if with_shared_statistics or buffer not in self._shared_statistics
+        }
 
         def restore() -> None:
-            for slot, value in saved.items():
-                getattr(*slot).data.copy_(value)
+            for buffer, value in saved.items():
+                buffer.tensor.data.copy_(value)
 
         return restore
 
     @contextmanager
     def unchanged(self, with_shared_statistics: bool = True) -> Iterator[None]:
+        """Puts the buffers back after the block, as `snapshot` does."""
         restore = self.snapshot(with_shared_statistics)
         try:
             yield
@@ -83,41 +135,14 @@ class BufferSync:
             restore()
 
     def _check_is_equal(self, name: str, buffer: Tensor) -> None:
-        first = buffer.clone()
-        self.world.copy_from_first(first)
-        is_equal = torch.allclose(first.double(), buffer.double(), rtol=1e-4, equal_nan=True)
-        reports = self.world.gather((self.had_data, is_equal))
-        if reports[0][0] and any(had_data and not is_equal for had_data, is_equal in reports):
+        on_first_rank = buffer.clone()
+        self.world.copy_from_first(on_first_rank)
+        is_equal = torch.allclose(on_first_rank.double(), buffer.double(), rtol=1e-4, equal_nan=True)
+        reports: list[_Report] = self.world.gather(_Report(self.had_data, is_equal))
+        # A rank that had no data has left the buffer as it was, which shows nothing.
+        differs = any(report.had_data and not report.equals_first_rank for report in reports)
+        if reports[0].had_data and differs:
             raise RecipeError(
                 f"The buffer {name} depends on each rank's samples, so no rank has the value of one big batch. Use "
                 "one rank, or allow_resplit=true to give all of them rank 0's."
             )
-
-    def _read_norms(self) -> tuple[Tensor, Tensor]:
-        statistics = torch.cat([part for norm in self._norms for part in (norm.running_mean, norm.running_var)])
-        return statistics.double(), torch.stack([norm.num_batches_tracked for norm in self._norms]).double()
-
-    def _chain_norms(self) -> None:
-        """A rank's pieces turn x into kept * x + added. Composed in rank order, they give one process's result."""
-        (start, counted), (end, counted_now) = self._before, self._read_norms()
-        rank, sizes = self.world.rank, [2 * norm.num_features for norm in self._norms]
-        batches = counted.new_zeros(self.world.size, len(self._norms))
-        batches[rank] = counted_now - counted
-        self.world.sum(batches)
-        total = counted + batches.sum(0)
-        of_start, of_end = [], []
-        for index, norm in enumerate(self._norms):
-            mine, later, all_ranks = batches[rank, index], batches[rank + 1 :, index].sum(), batches[:, index].sum()
-            if norm.momentum is None:  # a cumulative average
-                share = (counted_now[index] / total[index]).nan_to_num(0.0)
-                replaced = (counted[index] / total[index]).nan_to_num(0.0)
-                common = (counted[index] / total[index]).nan_to_num(1.0)
-            else:
-                kept = 1 - norm.momentum
-                share, replaced, common = kept**later, kept ** (later + mine), kept**all_ranks
-            of_end.append(share.expand(sizes[index]))
-            of_start.append((common / self.world.size - replaced).expand(sizes[index]))
-        merged = self.world.sum(torch.cat(of_end) * end + torch.cat(of_start) * start)
-        for norm, values, count in zip(self._norms, merged.split(sizes), total, strict=True):
-            for name, value in zip(_STATISTICS, (*values.chunk(2), count), strict=True):
-                getattr(norm, name).data.copy_(value)

@@ -8,8 +8,6 @@ from optforge.recipe.options.option import Fact, Machine, Option, ParentRecipe, 
 from optforge.recipe.options.precision import BF16_ROUNDING
 from optforge.recipe.schema import Count
 
-LARGEST_ZERO_BUCKET = 50_000_000  # This is a number of elements.
-_SMALLEST_ZERO_BUCKET = 4096
 _ZERO_STAGES = {"zero1": 1, "zero2": 2, "zero2_offload": 2, "zero3": 3, "zero3_offload": 3}
 _PLANNED: Final = ("ddp", "grad_op", "full", "hybrid", "zero1", "zero2", "zero3")
 _SENT_SHARES = {"none": 1, "bf16": 0.5, "powersgd": 0.05}
@@ -155,13 +153,3 @@ class Sharding(Option):
             yield "DDP on GPUs"
         if self.sent_share < 1:
             yield "gradient compression"
-
-
-def zero_bucket_elements(trained_elements: int) -> int:
-    """Returns the size of ZeRO's communication buckets: an eighth of the model, within limits, in a multiple of 4.
-
-    DeepSpeed's own default would take 2 GB for any model.
-    """
-    elements = max(trained_elements // 8, _SMALLEST_ZERO_BUCKET)
-    elements = min(elements, LARGEST_ZERO_BUCKET)
-    return elements // 4 * 4

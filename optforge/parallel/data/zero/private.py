@@ -1,11 +1,16 @@
-"""Every use of a private DeepSpeed API. The tests in tests/parallel run each."""
+"""Every use of a private DeepSpeed API. The tests in tests/parallel run each.
+
+`zero` is always the engine's ZeRO optimizer, `engine.optimizer`. Stage 3 adds attributes to each weight: `ds_tensor` is
+this rank's shard, and `ds_shape` and `ds_numel` describe the full weight.
+"""
 
 import functools
+import math
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from itertools import accumulate
-from typing import Any
+from types import ModuleType
+from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
@@ -14,82 +19,118 @@ from torch import Tensor
 from optforge.parallel.shards import Shard
 from optforge.techniques.cpu.heap import return_freed_memory
 
-Span = tuple[int, int, int]
+
+class Span(NamedTuple):
+    """The elements of one weight that this rank updates, as a slice of the flattened weight and of the partition."""
+
+    in_weight: slice
+    in_partition: slice
+
+    @classmethod
+    def of(cls, start_in_weight: int, start_in_partition: int, elements: int) -> "Span":
+        """Makes the span of that many elements."""
+        in_weight = slice(start_in_weight, start_in_weight + elements)
+        in_partition = slice(start_in_partition, start_in_partition + elements)
+        return cls(in_weight, in_partition)
 
 
-def skip_shared_memory_operator(deepspeed: Any) -> None:
-    """Otherwise it spends minutes compiling an operator that gloo does not need."""
+def skip_shared_memory_operator(deepspeed: ModuleType) -> None:
+    """Keeps DeepSpeed from spending minutes on compiling an operator that gloo does not need."""
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
 
 
 def drop_gradients(zero: Any, stage: int) -> None:
-    """The engine keeps an update's gradients in partitions of its own, and adds to them until it steps."""
+    """Clears the partitions in which the engine adds up an update's gradients until it steps."""
     zero.zero_grad()
-    if stage < 3:
-        zero.micro_step_id = sys.modules[type(zero).__module__].INITIAL_MICRO_STEP_ID
-        zero.averaged_gradients.clear()
-        zero.all_grad_tensors.clear()
-    if stage < 3 and zero.cpu_offload:
+    if stage == 3:
+        return
+    zero.micro_step_id = sys.modules[type(zero).__module__].INITIAL_MICRO_STEP_ID
+    zero.averaged_gradients.clear()
+    zero.all_grad_tensors.clear()
+    if zero.cpu_offload:
         zero.reset_cpu_buffers()
         zero._offload_accumulated_param_ids = set()
         zero._offload_partition_only_param_ids = set()
 
 
+def is_stage_3_weight(tensor: Tensor) -> bool:
+    """Whether stage 3 has sharded this tensor."""
+    return hasattr(tensor, "ds_tensor")
+
+
+def full_shape(weight: Tensor) -> torch.Size:
+    """Returns the shape of a weight, even while stage 3 has released it."""
+    return getattr(weight, "ds_shape", weight.shape)
+
+
 def stage_3_shard(weight: Any, rank: int) -> Shard:
-    """Each rank has an equal slice of the weight, padded at its end."""
+    """Returns this rank's slice of the weight, without the padding that makes all ranks' slices equal."""
     start = rank * weight.partition_numel()
-    return Shard.flat(weight.ds_tensor.detach()[: max(0, weight.ds_numel - start)], weight.ds_shape, start)
+    elements_left = max(0, weight.ds_numel - start)
+    return Shard.flat(weight.ds_tensor.detach()[:elements_left], weight.ds_shape, start)
 
 
 def partition_layout(zero: Any, stage: int, weights: list[Any], rank: int) -> tuple[Tensor, dict[Tensor, Span]]:
-    """This rank's flat partition, and for each weight its first element here, its offset and their count."""
-    spans, offset = {}, 0
+    """Returns this rank's flat partition, which the engine steps, and the span of each weight in it."""
+    spans = {}
     if stage == 3:
+        offset = 0
         for weight in zero.fp16_groups[0]:
-            spans[weight] = rank * weight.partition_numel(), offset, len(stage_3_shard(weight, rank).values)
+            elements = len(stage_3_shard(weight, rank).values)
+            spans[weight] = Span.of(rank * weight.partition_numel(), offset, elements)
             offset += weight.partition_numel()
         return zero.fp32_partitioned_groups_flat[0], spans
+
     for weight in weights:
-        spans[weight] = 0, 0, 0
-        if (mapping := weight._hp_mapping) is not None:
-            within, placed = mapping.lp_fragment_address, mapping.hp_fragment_address
-            spans[weight] = within.start, placed.start, within.numel
+        mapping = weight._hp_mapping
+        if mapping is None:  # The weight lies in the partitions of other ranks.
+            spans[weight] = Span.of(0, 0, 0)
+        else:
+            in_weight = mapping.lp_fragment_address
+            spans[weight] = Span.of(in_weight.start, mapping.hp_fragment_address.start, in_weight.numel)
     return zero.single_partition_of_fp32_groups[0], spans
 
 
 class FlatPartition:
-    """Stage 3's partition, filled as the units are sharded. DeepSpeed would make it last, beside all the shards."""
+    """Lowers the peak of loading under stage 3, by making its flat buffer of shards first and filling it unit by unit.
+
+    DeepSpeed would make that buffer last, beside all the separate shards, and its gradient buffers right after.
+    """
 
     def __init__(self, trainable: list[Tensor], ranks: int, dtype: torch.dtype, device: torch.device) -> None:
-        sizes = [-(-weight.numel() // ranks) for weight in trainable]
-        self._offsets = dict(zip(trainable, accumulate(sizes, initial=0), strict=False))
-        self._values = torch.empty(sum(sizes), dtype=dtype, device=device)
+        self._offsets: dict[Tensor, int] = {}
+        elements = 0
+        for weight in trainable:
+            self._offsets[weight] = elements
+            elements += math.ceil(weight.numel() / ranks)
+        self._values = torch.empty(elements, dtype=dtype, device=device)
 
     def take_shards(self, weights: list[Any]) -> None:
+        """Moves the shards of these weights, which the engine has just made, into the buffer."""
         for weight in weights:
             if weight in self._offsets:
                 shard = weight.ds_tensor
                 shard.data = self._values.narrow(0, self._offsets[weight], len(shard)).copy_(shard)
 
     @contextmanager
-    def given_to_engine(self, deepspeed: Any) -> Iterator[None]:
-        """Around `deepspeed.initialize`. Call `allocate_gradients` before the first backward pass."""
+    def given_to_engine(self, deepspeed: ModuleType) -> Iterator[None]:
+        """Has `deepspeed.initialize` take this buffer. Call `allocate_gradients` before the first backward pass."""
         stage3 = deepspeed.runtime.zero.stage3
-        with (
-            mock.patch.object(stage3, "defragment", self._as_flat),
-            mock.patch.object(
-                stage3.DeepSpeedZeroOptimizer_Stage3,
-                "_setup_for_real_optimizer",
-                lambda zero: zero._create_fp32_partitions(),
-            ),
-            ExitStack() as patched,
-        ):
-            for weight in self._offsets:  # the engine gathers each once, and a CPU's heap would keep the holes
-                gather = functools.partial(_after_trimming, weight.all_gather)  # type: ignore[attr-defined]
-                patched.enter_context(mock.patch.object(weight, "all_gather", gather))
+
+        def set_up_without_gradients(zero: Any) -> None:
+            zero._create_fp32_partitions()
+
+        with ExitStack() as patches:
+            patches.enter_context(mock.patch.object(stage3, "defragment", self._as_flat))
+            zero_class = stage3.DeepSpeedZeroOptimizer_Stage3
+            patches.enter_context(mock.patch.object(zero_class, "_setup_for_real_optimizer", set_up_without_gradients))
+            for weight in self._offsets:  # The engine gathers each once, and a CPU's heap would keep the holes.
+                gather = functools.partial(_gather_after_trimming, weight.all_gather)  # type: ignore[attr-defined]
+                patches.enter_context(mock.patch.object(weight, "all_gather", gather))
             yield
 
     def allocate_gradients(self, zero: Any) -> None:
+        """Runs the part of the engine's setup that `given_to_engine` has put off."""
         with mock.patch.object(zero, "_create_fp32_partitions"):
             zero._setup_for_real_optimizer()
 
@@ -98,33 +139,42 @@ class FlatPartition:
         return self._values
 
 
-def _after_trimming(gather: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _gather_after_trimming(gather: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return_freed_memory()
     return gather(*args, **kwargs)
 
 
 def gather_in(dtype: torch.dtype, weight: Any) -> None:
-    """Stage 3 gathers in the dtype of the shards. Its own autocast would widen what it has gathered again."""
+    """Has stage 3 gather the weight in `dtype`, while its shard and its gradient keep their own.
+
+    It gathers in the dtype of the shards, and its own autocast would widen again what it has gathered.
+    """
     if weight.requires_grad:
         weight.grad_dtype = weight.ds_tensor.dtype
     weight.all_gather_coalesced = functools.partial(_CastGather, weight.all_gather_coalesced, dtype)
 
 
 class _CastGather:
+    """Starts an all-gather of casts of the shards, and stands for the handle that the engine waits on."""
+
     def __init__(self, gather: Callable[..., Any], dtype: torch.dtype, weights: list[Any], **options: Any) -> None:
-        self.weights, self.dtype, self.done = weights, dtype, False
-        with _shards_seen_as(weights, lambda shard: shard.to(dtype)):
-            self.handle = gather(weights, **options)
+        self._weights = weights
+        self._dtype = dtype
+        self._is_done = False
+        with _shards_replaced(weights, lambda shard: shard.to(dtype)):
+            self._handle = gather(weights, **options)
 
     def wait(self, **options: Any) -> None:
-        if not self.done:  # it is called once for each weight
-            self.done = True
-            with _shards_seen_as(self.weights, lambda shard: shard.new_empty(0, dtype=self.dtype)):
-                self.handle.wait(**options)
+        if self._is_done:  # The engine waits once for each weight.
+            return
+        self._is_done = True
+        # By now the engine reads only the dtype of a shard.
+        with _shards_replaced(self._weights, lambda shard: shard.new_empty(0, dtype=self._dtype)):
+            self._handle.wait(**options)
 
 
 @contextmanager
-def _shards_seen_as(weights: list[Any], stand_in: Callable[[Tensor], Tensor]) -> Iterator[None]:
+def _shards_replaced(weights: list[Any], stand_in: Callable[[Tensor], Tensor]) -> Iterator[None]:
     shards = [weight.ds_tensor for weight in weights]
     for weight, shard in zip(weights, shards, strict=True):
         weight.ds_tensor = stand_in(shard)
