@@ -14,7 +14,7 @@ from optforge.batches.micro_batches import CountFn, SplitFn, micro_batch_size
 from optforge.errors import RecipeError
 from optforge.estimate.likely_error import LikelyError, likely_error, not_in_published_runs
 from optforge.estimate.measured_costs import KernelSettings, MeasuredCostModel
-from optforge.estimate.ranks.rank import Simulation
+from optforge.estimate.ranks.simulation import Simulation
 from optforge.estimate.result import MARGIN, Bound, Estimate
 from optforge.estimate.simulated_step import SimulatedStep, StepTime
 from optforge.estimate.size_search import largest_fitting

@@ -25,7 +25,8 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from optforge.estimate.ranks.choice import simulated_rank_class
-from optforge.estimate.ranks.rank import SimulatedRank, Simulation, segment_cost
+from optforge.estimate.ranks.rank import SimulatedRank
+from optforge.estimate.ranks.simulation import Simulation, segment_cost
 from optforge.estimate.schedule import Action, ActionKind, actions_of, chunks_of, finish_times
 from optforge.estimate.stage_memory import StageMemory
 from optforge.parallel.pipeline.split import Split
@@ -118,8 +119,9 @@ class SimulatedStep:
 
         micro_batches = self._micro_batches_until_peak(stage)
         # The first half of a split backward pass frees nothing, so the second half is played as the entire pass.
-        actions = [action for action in actions_of(self.pipeline, stage, micro_batches) if action.kind != "inputs"]
-        may_hold_peak = _with_most_in_flight(actions) if self.split else set(actions)
+        actions = actions_of(self.pipeline, stage, micro_batches)
+        passes = [action for action in actions if action.kind != "inputs"]
+        may_hold_peak = _with_most_in_flight(passes) if self.split else set(passes)
         for _ in range(1 if quick else 2):
             rank.ledger.marks = [(len(rank.ledger.entries), rank.clock.device)]
             for action in actions:
@@ -279,8 +281,8 @@ class SimulatedStep:
         if not self.split:
             return range(all_calls)
         is_last = chunk == self.pipeline.all_chunks - 1
-        end = all_calls if is_last else self.split.bounds[chunk + 1]
-        return range(self.split.bounds[chunk], min(end, all_calls))
+        end = all_calls if is_last else self.split.edges[chunk + 1]
+        return range(self.split.edges[chunk], min(end, all_calls))
 
     def _play(self, rank: SimulatedRank, action: Action, micro_batches: int) -> None:
         """Lets a rank run one pass of a step that has that many micro-batches."""
@@ -292,6 +294,8 @@ class SimulatedStep:
             if self.split:
                 rank.ledger.take((tag, "input"), self.received_bytes[action.chunk], "activations", "the stage's input")
             rank.forward(tag, calls)
+        elif action.kind == "inputs":
+            rank.backward_to_inputs(tag, calls)
         else:
             weights = self.split.weights[action.chunk] if self.split else rank.weights
             rank.backward(tag, calls, weights)

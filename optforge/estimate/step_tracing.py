@@ -21,7 +21,8 @@ from optforge.estimate.workload import Shape, Template, Workload
 from optforge.optim.adamw_8bit import AdamW8bit
 from optforge.optim.joint import as_one_optimizer, members_of
 from optforge.parallel.data.saved_weights import saving_weights_themselves
-from optforge.parallel.pipeline.split import find_layers
+from optforge.parallel.pipeline.cuts import find_layers
+from optforge.parallel.policy import blocks_that_can_be_units
 from optforge.recipe.options.attention import Attention
 from optforge.recipe.options.option import Machine
 from optforge.recipe.options.precision import Precision
@@ -101,6 +102,7 @@ class _Recording(NamedTuple):
     tokens: int
     fusions: list[str]
     stored_itemsizes: dict[str, int]  # the bytes of one element in a shard of each weight
+    unit_blocks: set[str]  # the blocks that the sharding policy lets be gathered by themselves
 
 
 def template_of(workload: Workload) -> Template:
@@ -190,6 +192,7 @@ def _record(workload: Workload, settings: TraceSettings, tracer: Tracer) -> _Rec
         if settings.machine.cuda:
             _default_to_foreach(optimizer)
 
+        unit_blocks = set(blocks_that_can_be_units(model, blocks))
         recorder = Recorder(model, find_layers(model, blocks, settings.split_points))
         tracer.on_call = recorder.note
         saving = saving_weights_themselves() if settings.recasts_weights else nullcontext()
@@ -202,7 +205,7 @@ def _record(workload: Workload, settings: TraceSettings, tracer: Tracer) -> _Rec
         if all(isinstance(member, AdamW8bit) for member in members_of(optimizer)):
             fusions.append("compiled_optimizer")
     _, tokens = tokens_in(inputs)
-    return _Recording(trace, tokens, fusions, stored_itemsizes)
+    return _Recording(trace, tokens, fusions, stored_itemsizes, unit_blocks)
 
 
 def _traced_step(recording: _Recording, recipe: Recipe, tracer: Tracer) -> TracedStep:
@@ -228,8 +231,16 @@ def _traced_step(recording: _Recording, recipe: Recipe, tracer: Tracer) -> Trace
             if weight.numel:
                 widening[name] = recording.stored_itemsizes[name] * weight.numel / weight.nbytes
 
+    can_be_unit = {block: block in recording.unit_blocks for block in trace.blocks}
     return TracedStep(
-        trace, recording.tokens, notes, checkpointed, widening, recording.fusions, tests_values=bool(tracer.branches)
+        trace,
+        recording.tokens,
+        notes,
+        checkpointed,
+        widening,
+        recording.fusions,
+        tests_values=bool(tracer.branches),
+        can_be_unit=can_be_unit,
     )
 
 

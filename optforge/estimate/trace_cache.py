@@ -27,6 +27,7 @@ from optforge.estimate.step_tracing import (
 from optforge.estimate.workload import Shape, Workload
 from optforge.parallel.pipeline.chunks import Route
 from optforge.parallel.pipeline.split import Split, SplitPlanner
+from optforge.parallel.policy import recasts_weights_in_backward
 from optforge.recipe.layout import Layout
 from optforge.recipe.options.attention import Attention
 from optforge.recipe.options.checkpointing import Checkpointing
@@ -141,13 +142,12 @@ def _request(workload: Workload, recipe: Recipe, machine: Machine, shape: Shape,
         traced_blocks = repeats.traced_among_first(checkpointing.blocks)
         recipe = replace(recipe, checkpointing=replace(checkpointing, blocks=traced_blocks))
     compiles = recipe.compile_mode.is_on
-    frees_gathered_fp32 = recipe.sharding.frees_after_forward and not recipe.gathers_in_half
     settings = TraceSettings(
         recipe=as_traced(recipe, machine),
         machine=_oldest_alike(machine),
         attention=Attention(recipe.attention.name),
         shape=shape,
-        recasts_weights=frees_gathered_fp32 and recipe.precision.is_mixed and not compiles,
+        recasts_weights=recasts_weights_in_backward(recipe),
         drops_kv_cache=(compiles or recipe.pipeline.is_on) and template_of(workload).keeps_kv_cache,
         split_points=recipe.pipeline.split_points,
         left_out=repeats.left_out,
@@ -172,6 +172,7 @@ def _fulfil(workload: Workload, request: _Request) -> TracedStep:
             repeats=request.repeats,
             checkpointed=request.repeats.spread(traced.checkpointed),
             widening=request.repeats.spread(traced.widening),
+            can_be_unit=request.repeats.spread(traced.can_be_unit),
             notes=[*traced.notes, *request.notes],
         )
 

@@ -26,6 +26,7 @@ class TracedStep:
         fusions: The fusions that were applied, as in `run.applied`.
         repeats: The blocks that the trace left out.
         tests_values: Whether the model branched on a value that a trace lacks, so that an outcome was assumed.
+        can_be_unit: For each block of the full model, whether the sharding policy lets it be gathered by itself.
         scratch: Gives the bytes that an operator holds only while it runs.
         launches_compiled: Whether the host launches each compiled kernel, rather than one CUDA graph of them.
         uses_host: False if the entire step is one CUDA graph.
@@ -42,6 +43,7 @@ class TracedStep:
     fusions: list[str]
     repeats: Repeats = WHOLE
     tests_values: bool = False
+    can_be_unit: dict[str, bool] = field(default_factory=dict)
     scratch: Callable[[Op], int] = scratch_on_gpu
     launches_compiled: bool = True
     uses_host: bool = True

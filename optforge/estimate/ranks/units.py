@@ -8,7 +8,9 @@ class UnitRank(SimulatedRank):
 
     def make_units(self) -> None:
         """Sets `units`, which has the names of each unit's weights by the name of its block."""
-        self.units = self.policy.units(self.weights, self.replay.blocks)
+        can_be_unit = self.simulation.traced.can_be_unit
+        blocks = {block: names for block, names in self.replay.blocks.items() if can_be_unit[block]}
+        self.units = self.policy.units(self.weights, blocks)
 
     def unit_of(self, call: int) -> str | None:
         """Returns the name of the block that this call runs, if that is a unit."""

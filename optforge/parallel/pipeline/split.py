@@ -13,7 +13,6 @@ import torch
 from torch import Tensor, nn
 
 from optforge.errors import RecipeError
-from optforge.parallel.pipeline.cuts import find_layers as find_layers  # SHIM
 from optforge.parallel.pipeline.cuts import values_crossing, weights_read
 from optforge.parallel.pipeline.partition import partition
 from optforge.recipe.options.pipeline import Pipeline
@@ -54,14 +53,6 @@ class Split:
     def calls_of(self, chunk: int) -> tuple[str, ...]:
         """Returns the names of the layers that the chunk calls, in order."""
         return self.calls[self.edges[chunk] : self.edges[chunk + 1]]
-
-    # SHIM-START
-    @property
-    def bounds(self) -> tuple[int, ...]:
-        """The same as `edges`."""
-        return self.edges
-
-    # SHIM-END
 
 
 @dataclass
