@@ -25,7 +25,7 @@ from optforge.parallel.backend import Backend
 from optforge.parallel.full_tensors import full_tensor, shard_of
 from optforge.parallel.shards import Shard
 from optforge.runtime.trees import local, map_tensors
-from optforge.techniques.fusions.switches import move_step_counts
+from optforge.techniques.fusions.optimizer import move_step_counts
 
 # These keys of a group say how this run computes, and not what, so they are neither stored nor loaded.
 _KEYS_OF_THIS_RUN = ("params", "param_names", "fused", "foreach", "capturable", "differentiable")
