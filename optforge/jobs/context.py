@@ -22,7 +22,7 @@ from optforge.data.splits import build_data
 from optforge.errors import RecipeError
 from optforge.interface import Interface
 from optforge.jobs.optimization import make_optimizer, make_scheduler
-from optforge.losses.builtin import seq2seq_loss
+from optforge.losses.builtin import image_text_loss, seq2seq_loss
 from optforge.losses.counts import Evaluation
 from optforge.methods.method import Method, load_method
 from optforge.models.build import build_model, published_and_frozen
@@ -296,7 +296,7 @@ def weightless_model(job: Job) -> ModelBundle:
 
 def check_has_loss(bundle: ModelBundle, samples: Samples | None) -> None:
     """Refuses data with targets for a model whose loss takes none."""
-    if samples is None or bundle.loss_fn not in (None, seq2seq_loss):
+    if samples is None or bundle.loss_fn not in (None, seq2seq_loss, image_text_loss):
         return
     _, target = samples.batch([0])
     if target is not None:

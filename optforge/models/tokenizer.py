@@ -84,8 +84,11 @@ class _WithChatTemplate:
         self._core.save(str(folder / "tokenizer.json"))
         file = folder / "tokenizer_config.json"
         settings = json.loads(file.read_bytes())
+        # Servers and converters may still run transformers 4, which knows these two under their older names.
         if settings["tokenizer_class"] == "TokenizersBackend":
             settings["tokenizer_class"] = _PLAIN_CLASS
+        if isinstance(settings.get("extra_special_tokens"), list):
+            settings["additional_special_tokens"] = settings.pop("extra_special_tokens")
         if template:
             settings["chat_template"] = template  # Some servers do not read chat_template.jinja.
         file.write_text(json.dumps(settings, indent=2), encoding="utf-8")

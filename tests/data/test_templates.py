@@ -360,7 +360,7 @@ def test_a_saved_tokenizer_has_the_same_tokens_and_the_template_in_both_places(t
     assert tokenizer.chat_template() != CHATML
     settings = json.loads((tmp_path / "tokenizer_config.json").read_text())
     assert settings["chat_template"] == (tmp_path / "chat_template.jinja").read_text() == CHATML
-    assert settings["tokenizer_class"] != "TokenizersBackend"
+    assert settings["tokenizer_class"] != "TokenizersBackend" and "extra_special_tokens" not in settings
     text = "The café's 1234 things."
     loaded = AutoTokenizer.from_pretrained(tmp_path)
     assert loaded.encode(text, add_special_tokens=False) == list(tokenizer.encode([text])[0])

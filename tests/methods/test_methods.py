@@ -100,7 +100,7 @@ def test_a_method_has_its_extra_model_in_a_stream_and_when_it_resumes(tmp_path, 
 
 @pytest.mark.parametrize("task", ["inspect", "verify", "estimate"])
 def test_a_users_method_reaches_the_other_tasks(tmp_path, voted, task):
-    good_job(tmp_path / "job", *voted, "method=custom", "method._target_=voted.Voted", f"task={task}")
+    good_job(tmp_path / "job", *voted, "method=custom", "method._target_=voted.Voted", "+method.pull=1", f"task={task}")
 
 
 @pytest.mark.parametrize(
