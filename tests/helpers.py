@@ -297,25 +297,43 @@ class OnRanks:
                 launch(count, _run_cases, {name: self.cases[name] for name in pending}, done, self.device)
             except Exception as raised:
                 error = "".join(traceback.format_exception_only(raised))
-            passed = len(done.read_text())
-            self.failures |= dict.fromkeys(pending[:passed])
+            finished = [json.loads(line) for line in done.read_text().splitlines()]
+            for name, unexpected in zip(pending, finished, strict=False):
+                self.failures[name] = "\n".join(["Unexpected warnings:", *unexpected]) if unexpected else None
             if error:
-                self.failures[pending[min(passed, len(pending) - 1)]] = error
+                self.failures[pending[min(len(finished), len(pending) - 1)]] = error
+
+
+# Warnings that torch and other libraries give about their own code, whatever a case does.
+LIBRARY_NOISE = ()
+
+
+def _unexpected(caught):
+    """A case expects a warning with `pytest.warns`, which keeps it from being caught here."""
+    found = []
+    for each in caught:
+        if not any(re.search(pattern, str(each.message)) for pattern in LIBRARY_NOISE):
+            found.append(f"{each.category.__name__} at {each.filename}:{each.lineno}: {each.message}")
+    return found
 
 
 def _run_cases(cases, done, device):
+    """Adds a line to `done` for each case that ends, with the unexpected warnings of all ranks."""
     import faulthandler
 
     world = World(pick_device(device))
     for function, arguments in cases.values():
         faulthandler.dump_traceback_later(240, exit=True)  # a hang fails its case
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings(record=True, action="always") as caught:
             function(*arguments)
+        own = _unexpected(caught)
+        del caught
         gc.collect()
         gc.freeze()  # keeps what the case imported out of later collections
-        world.exchange(0)
+        of_all_ranks = {warning for of_rank in world.gather(own) for warning in of_rank}
         if world.rank == 0:
-            done.write_text(done.read_text() + ".")
+            with done.open("a") as file:
+                print(json.dumps(sorted(of_all_ranks)), file=file)
         world.exchange(0)
 
 
