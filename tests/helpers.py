@@ -304,21 +304,16 @@ class OnRanks:
                 self.failures[pending[min(len(finished), len(pending) - 1)]] = error
 
 
-# Warnings that torch and other libraries give about their own code, whatever a case does.
-LIBRARY_NOISE = ()
-
-
-def _unexpected(caught):
-    """A case expects a warning with `pytest.warns`, which keeps it from being caught here."""
-    found = []
-    for each in caught:
-        if not any(re.search(pattern, str(each.message)) for pattern in LIBRARY_NOISE):
-            found.append(f"{each.category.__name__} at {each.filename}:{each.lineno}: {each.message}")
-    return found
+def warns_if(condition, match):
+    """Expects a warning on the ranks, or in the variants of a case, for which `condition` holds."""
+    return pytest.warns(UserWarning, match=match) if condition else contextlib.nullcontext()
 
 
 def _run_cases(cases, done, device):
-    """Adds a line to `done` for each case that ends, with the unexpected warnings of all ranks."""
+    """Adds a line to `done` for each case that ends, with the warnings of all ranks that it did not expect.
+
+    A case expects a warning with `pytest.warns` or `warns_if`, which keep it from being caught here.
+    """
     import faulthandler
 
     world = World(pick_device(device))
@@ -326,7 +321,7 @@ def _run_cases(cases, done, device):
         faulthandler.dump_traceback_later(240, exit=True)  # a hang fails its case
         with warnings.catch_warnings(record=True, action="always") as caught:
             function(*arguments)
-        own = _unexpected(caught)
+        own = [f"{each.category.__name__} at {each.filename}:{each.lineno}: {each.message}" for each in caught]
         del caught
         gc.collect()
         gc.freeze()  # keeps what the case imported out of later collections

@@ -31,7 +31,7 @@ from tests.hand_losses import (
     sequences,
     tagging,
 )
-from tests.helpers import BACK_ENDS, OnRanks, rank, share, small_gpt
+from tests.helpers import BACK_ENDS, OnRanks, rank, share, small_gpt, warns_if
 from tests.parallel.test_steady_step import no_host_reads
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning:optforge")
@@ -450,7 +450,8 @@ def stated_terms(option):
 
 @two.case(["ddp", "full"])
 def a_count_while_a_rank_has_no_data(sharding):
-    check_backward_with_a_count(f"sharding={sharding}", "micro_batch=2")
+    with warns_if(rank() == 1, "Rank 1 is at run.evaluate while others still train"):
+        check_backward_with_a_count(f"sharding={sharding}", "micro_batch=2")
 
 
 @two.case()

@@ -26,6 +26,7 @@ from tests.helpers import (
     share,
     shared_folder,
     token_loss,
+    warns_if,
 )
 from tests.parallel.parallel_models import (
     OPTIMIZERS,
@@ -96,7 +97,8 @@ def three_dimensions(overrides):
     thorough=lambda _, option: option != "checkpointing=full",
 )
 def with_another_option(layout, option):
-    training("llama").check(layout, option)
+    with warns_if(option == "checkpointing=offload", "On a CPU, checkpointing=offload saves nothing"):
+        training("llama").check(layout, option)
 
 
 @two.case(BOTH, thorough=lambda _: True)

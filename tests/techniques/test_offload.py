@@ -28,7 +28,8 @@ def test_compiled():
 
 @two.case(["sharding=full", "sharding=zero3", "pipeline=1f1b"], thorough=lambda choice: choice != "sharding=full")
 def on_ranks(choice):
-    Training().check("checkpointing=offload", choice)
+    with pytest.warns(UserWarning, match="saves nothing"):
+        Training().check("checkpointing=offload", choice)
 
 
 @pytest.mark.parametrize(("option", "alive"), [("full", [True, True, True]), ("offload", [False, False, True])])

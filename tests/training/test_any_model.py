@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import optforge
 from optforge import RecipeError
-from tests.helpers import BACK_ENDS, OnRanks, Training, adamw, rank, sgd, share, vector_batches
+from tests.helpers import BACK_ENDS, OnRanks, Training, adamw, rank, sgd, share, vector_batches, warns_if
 
 two = OnRanks(2)
 GATHERING = ("full", "zero3")
@@ -443,7 +443,8 @@ def a_rank_that_runs_out_of_data(sharding, loop):
     with training.start(f"sharding={sharding}", "micro_batch=3") as run:
         for batch in [*map(share, batches[:2]), *([short] if rank() == 0 else [])]:
             run.step(*batch) if loop == "step" else training._own_loop(run, batch)
-        loss = run.evaluate([share(batches[0])]).loss
+        with warns_if(rank() == 1, "Rank 1 is at run.evaluate while others still train"):
+            loss = run.evaluate([share(batches[0])]).loss
         state = run.state_dict()
         assert run.applied["padded_micro_batches"] == 2
     torch.testing.assert_close(

@@ -8,7 +8,18 @@ from torch import nn
 from torch.nn import functional as F
 
 from optforge import RecipeError
-from tests.helpers import BACK_ENDS, SHARDINGS, OnRanks, Training, rank, share, small_gpt, token_batches, vector_batches
+from tests.helpers import (
+    BACK_ENDS,
+    SHARDINGS,
+    OnRanks,
+    Training,
+    rank,
+    share,
+    small_gpt,
+    token_batches,
+    vector_batches,
+    warns_if,
+)
 
 CACHED = "whole batch, by a gradient cache"
 
@@ -220,7 +231,8 @@ def a_rank_that_has_run_out_of_data_joins_a_redone_step():
     with case.start("sharding=ddp", "micro_batch=4") as run:
         if rank() == 0:
             run.step(*case.batches()[0])
-        torch.testing.assert_close(run.state_dict(), case.plain().weights)
+        with warns_if(rank() == 1, "Rank 1 is at run.state_dict while others still train"):
+            torch.testing.assert_close(run.state_dict(), case.plain().weights)
 
 
 @two.case(NORMS, BACK_ENDS, thorough=lambda norm, sharding: norm != "BatchNorm1d" and sharding != "ddp")
