@@ -76,3 +76,13 @@ def test_an_example_config_trains(tmp_path, name):
 
     assert len(results["metrics"]["losses"]) == 2
     assert Path(results["checkpoints"]["last"]).parent.name == name.removeprefix("finetune_")
+
+
+def test_the_files_that_the_architecture_page_names_exist():
+    text = (ROOT / "docs/architecture.md").read_text()
+    named = set(re.findall(r"`((?:\w+/)*\w+\.py)`", text)) - {"optforge/methods/NAME.py"}
+    existing = [
+        f"/{file.relative_to(ROOT)}" for folder in ("optforge", "tests") for file in (ROOT / folder).rglob("*.py")
+    ]
+    assert len(named) > 50
+    assert [name for name in named if not any(path.endswith(f"/{name}") for path in existing)] == []
