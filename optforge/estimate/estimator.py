@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from optforge.batches.micro_batches import CountFn, SplitFn, micro_batch_size
+from optforge.batches.counts import CountFn
+from optforge.batches.micro_batches import SplitFn, micro_batch_size
 from optforge.errors import RecipeError
 from optforge.estimate.likely_error import LikelyError, likely_error, not_in_published_runs
 from optforge.estimate.measured_costs import KernelSettings, MeasuredCostModel

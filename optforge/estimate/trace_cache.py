@@ -37,7 +37,7 @@ from optforge.recipe.recipe import Recipe, as_traced
 from optforge.techniques.order import TECHNIQUES
 from optforge.tracing.as_cuda import oldest_alike
 from optforge.tracing.coupling import coupling_in_operators
-from optforge.tracing.repeats import WHOLE, Repeats
+from optforge.tracing.repeats import NO_REPEATS, Repeats
 from optforge.tracing.step_replay import StepReplay
 from optforge.tracing.traced_step import TracedStep
 
@@ -71,7 +71,7 @@ def traced_step(workload: Workload, recipe: Recipe, machine: Machine, shape: Sha
                 return _fulfil(workload, shortened)
         except NeedsEveryBlockError as error:
             notes = (f"Every block was traced, which is slower, since the step fails with some left out ({error}).",)
-    full = _request(workload, recipe, machine, shape, WHOLE)
+    full = _request(workload, recipe, machine, shape, NO_REPEATS)
     return _fulfil(workload, full._replace(notes=notes))
 
 
@@ -100,7 +100,7 @@ def stage_split(
 ) -> StageSplit:
     """Returns the stages that the real pipeline would choose. `traced` is the step of a micro-batch of `shape`."""
     pipeline = recipe.pipeline
-    repeats = WHOLE
+    repeats = NO_REPEATS
     if traced.repeats.stretches:  # the layers are traced without checkpointing
         repeats = _repeats_for(workload, replace(recipe, checkpointing=Checkpointing()))
     precision = as_traced(recipe, machine).precision
@@ -196,9 +196,9 @@ def _repeats_for(workload: Workload, recipe: Recipe) -> Repeats:
     pattern = template_of(workload).pattern
     checkpointing = recipe.checkpointing
     if pattern is None or not workload.may_shorten or _picks_blocks_by_number(workload, recipe):
-        return WHOLE
+        return NO_REPEATS
     if checkpointing.blocks and checkpointing.blocks > pattern.blocks:  # the refusal has to see the real count
-        return WHOLE
+        return NO_REPEATS
     return pattern.repeats(boundary=checkpointing.blocks, every=2 if checkpointing.skips_every_other else 1)
 
 

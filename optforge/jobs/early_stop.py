@@ -9,7 +9,7 @@ from collections.abc import Mapping
 
 from optforge.errors import RecipeError, suggest
 from optforge.jobs.checkpointer import Progress
-from optforge.recipe.job import EarlyStopSettings
+from optforge.recipe.settings import EarlyStopSettings
 
 
 def note_if_best(settings: EarlyStopSettings, progress: Progress, validation: Mapping[str, float], step: int) -> bool:

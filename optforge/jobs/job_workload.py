@@ -15,7 +15,8 @@ from optforge.errors import RecipeError, first_line
 from optforge.estimate.lengths import Lengths
 from optforge.estimate.workload import Workload
 from optforge.interface import Interface
-from optforge.jobs.context import build_with_random_weights, check_has_loss, make_optimizer, read_data, weightless_model
+from optforge.jobs.context import build_with_random_weights, check_has_loss, read_data, weightless_model
+from optforge.jobs.optimization import make_optimizer
 from optforge.methods.method import load_method
 from optforge.recipe.data import DataSettings
 from optforge.recipe.defaults import steps_for

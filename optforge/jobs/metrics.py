@@ -16,7 +16,8 @@ from optforge.runtime.clock import median_and_spread
 from optforge.runtime.devices import synchronize, threads_of
 from optforge.runtime.memory import MemoryReading, peak_rss_bytes
 from optforge.runtime.quiet import no_logging
-from optforge.techniques.experts import group_experts, is_experts
+from optforge.techniques.experts import group_experts
+from optforge.techniques.huggingface import is_experts
 from optforge.techniques.patches import Patches
 from optforge.tracing.flops import training_flops
 from optforge.training.managed_run import ManagedRun

@@ -33,7 +33,6 @@ from optforge.reporting.secrets import MASK, redacted, redacted_by_name
 
 Config = dict[str, Any]
 
-_GROUPS = {*JOB_GROUPS, "method"}
 _LAYOUT_KEYS = ("sharding", "pipeline", "tensor_parallel", "context_parallel")
 # A checkpoint keeps these keys of the config.
 _STORED_KEYS = (
@@ -165,7 +164,7 @@ class _Command:
     def __init__(self, config: Config, given: Collection[str], stored_keys: Collection[str]) -> None:
         self._config = config
         self._given = given
-        groups = [key for key in stored_keys if key in _GROUPS and isinstance(config.get(key), dict)]
+        groups = [key for key in stored_keys if key in JOB_GROUPS and isinstance(config.get(key), dict)]
         self.options = {group: _option_of(group, config[group]) for group in groups}
         # An option from the user's own config folder cannot be composed here.
         self._choices = tuple(

@@ -47,7 +47,7 @@ def varlen_mask(cu_seqlens: Tensor, max_seqlen: int, attending: Tensor | None = 
     return mask
 
 
-def is_cu_seqlens(mask: Any) -> bool:
+def is_varlen_mask(mask: Any) -> bool:
     """Returns whether an attention mask is a varlen mask. An ordinary 4D mask holds booleans or floats."""
     return isinstance(mask, Tensor) and mask.dtype == torch.int32 and mask.ndim == 4
 

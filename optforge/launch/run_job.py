@@ -20,10 +20,11 @@ from typing import Any
 from optforge.errors import RecipeError, file_problem
 from optforge.jobs.settle import settled_job
 from optforge.launch.save_dir import claim_save_dir
-from optforge.recipe.job import Job, LoggerSettings, check_job_ranks
+from optforge.recipe.job import Job, check_job_ranks
 from optforge.recipe.limits import check_local_ranks
 from optforge.recipe.recipe import check_hardware
 from optforge.recipe.schema import parse
+from optforge.recipe.settings import LoggerSettings
 from optforge.reporting.events import Event, EventFile
 from optforge.reporting.report import Report
 from optforge.reporting.results import Origin

@@ -10,8 +10,8 @@ from typing import Any
 from omegaconf import DictConfig
 
 from optforge.errors import RecipeError
-from optforge.recipe.job import LoggerSettings
 from optforge.recipe.schema import parse
+from optforge.recipe.settings import LoggerSettings
 from optforge.reporting.comparison import Comparison
 from optforge.reporting.presentation import present
 from optforge.reporting.results import read_all_results

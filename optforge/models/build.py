@@ -32,7 +32,7 @@ from optforge.models.tokenizer import load_tokenizer
 from optforge.models.vision import build_timm
 from optforge.models.vocabulary import checkpoint_rows, grow_vocabulary, tokenizer_rows
 from optforge.optim.muon import mark_hidden_matrices
-from optforge.recipe.job import ModelSettings
+from optforge.recipe.settings import ModelSettings
 from optforge.recipe.targets import call_target, import_target
 from optforge.techniques.huggingface import without_peft_wrappers
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from optforge.kernels.varlen_attention import is_cu_seqlens, varlen_attention
+from optforge.kernels.varlen_attention import is_varlen_mask, varlen_attention
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,7 @@ class Attention(nn.Module):
             # Unbinding before the transpose lets the backward pass stack the three gradients in the layout of `qkv`.
             query, key, value = (part.transpose(1, 2) for part in qkv.unbind(2))
             dropout = self.dropout if self.training else 0.0
-            if mask is not None and is_cu_seqlens(mask):
+            if mask is not None and is_varlen_mask(mask):
                 return self.c_proj(varlen_attention(query, key, value, mask, dropout).flatten(2))
             attended = F.scaled_dot_product_attention(query, key, value, mask, dropout, is_causal=mask is None)
         else:
@@ -191,7 +191,7 @@ class Gpt(nn.Module):
         as `attention_mask`.
         """
         x = self._embed(input_ids, position_ids)
-        mask = attention_mask if is_cu_seqlens(attention_mask) else _causal_mask(attention_mask, position_ids)
+        mask = attention_mask if is_varlen_mask(attention_mask) else _causal_mask(attention_mask, position_ids)
         for block in self.h:
             x = block(x) if mask is None else block(x, mask=mask)
         return self.ln_f(x)

@@ -19,7 +19,7 @@ from optforge.models.bundle import ModelBundle
 from optforge.models.gpt import Gpt, GptConfig
 from optforge.models.source import main_dtype, note_dtypes, note_generation, read_json, stored_weights
 from optforge.models.tokenizer import load_tokenizer
-from optforge.recipe.job import ModelSettings
+from optforge.recipe.settings import ModelSettings
 
 _SHORT_NAMES = ("gpt2", "gpt2-medium", "gpt2-large", "gpt2-xl")
 # A config that has other values for these keys describes a model that our GPT does not compute.

@@ -27,7 +27,7 @@ from optforge.models.classes import set_labels
 from optforge.models.source import main_dtype, note_dtypes, note_generation, read_json, stored_weights
 from optforge.models.tokenizer import load_tokenizer
 from optforge.parallel.stored_weights import Stored, published_names
-from optforge.recipe.job import ModelSettings
+from optforge.recipe.settings import ModelSettings
 from optforge.techniques.blocks import find_blocks
 from optforge.techniques.huggingface import initialise
 

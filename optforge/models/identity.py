@@ -15,8 +15,8 @@ from optforge.checkpoint.reader import MODEL, Checkpoint
 from optforge.errors import RecipeError
 from optforge.models.bundle import ModelBundle
 from optforge.recipe.defaults import PEFT_ALPHA
-from optforge.recipe.job import ModelSettings
 from optforge.recipe.schema import unparse
+from optforge.recipe.settings import ModelSettings
 
 # The arguments of peft.LoraConfig that scale an adapter's output, with PEFT's defaults.
 _LORA_SCALING = {"lora_alpha": PEFT_ALPHA, "use_rslora": False, "alpha_pattern": {}}

@@ -15,7 +15,7 @@ from optforge.losses.builtin import image_text_loss
 from optforge.models.bundle import ModelBundle
 from optforge.models.hf import bundle_of, change_config, import_transformers
 from optforge.models.vision import build_timm
-from optforge.recipe.job import ModelSettings
+from optforge.recipe.settings import ModelSettings
 
 
 class _Preset(NamedTuple):

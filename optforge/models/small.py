@@ -7,7 +7,7 @@ from optforge.models.encoder import Encoder
 from optforge.models.gpt import Gpt, GptConfig
 from optforge.models.lstm import LstmLanguageModel
 from optforge.models.tokenizer import load_tokenizer
-from optforge.recipe.job import ModelSettings
+from optforge.recipe.settings import ModelSettings
 
 
 def build_small(settings: ModelSettings) -> ModelBundle:

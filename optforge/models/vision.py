@@ -8,7 +8,7 @@ from optforge.interface import Interface
 from optforge.losses.builtin import class_loss
 from optforge.models import hub
 from optforge.models.bundle import ModelBundle
-from optforge.recipe.job import ModelSettings
+from optforge.recipe.settings import ModelSettings
 
 
 def build_timm(settings: ModelSettings) -> ModelBundle:

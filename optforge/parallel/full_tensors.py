@@ -16,7 +16,7 @@ def full_tensor(backend: Backend, tensor: Tensor) -> Tensor:
     """Gathers an entry of the model's state dict. All ranks have to call it together."""
     unsharded = backend.unsharded(tensor)
     spec = shard_spec_of(tensor)
-    return spec.whole(unsharded, backend.mesh.tensor_group) if spec else unsharded
+    return spec.gather(unsharded, backend.mesh.tensor_group) if spec else unsharded
 
 
 def shard_of(backend: Backend, tensor: Tensor) -> Shard:

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from optforge.kernels.quantize import QuantizedLayout
 from optforge.parallel.fingerprints import checksum_of, fingerprint_of
 from optforge.parallel.stored_weights import HALVES, Stored, match_stored_weights
-from optforge.parallel.tensor.shard_spec import MARK, ShardSpec
+from optforge.parallel.tensor.shard_spec import SHARD_SPEC_ATTRIBUTE, ShardSpec
 from optforge.runtime import private
 from optforge.runtime.world import World, tracing_alone
 from optforge.techniques.cpu.heap import return_freed_memory
@@ -78,7 +78,7 @@ class Placement:
         weight_named = self.model.get_parameter
         self.casts = target.dtypes.casts
         self.quantized_layouts = {id(weight_named(name)): layout for name, layout in target.quantized.items()}
-        self.shard_specs = {id(weight_named(name)): cast(ShardSpec, spec) for name, spec in target.cuts.items()}
+        self.shard_specs = {id(weight_named(name)): cast(ShardSpec, spec) for name, spec in target.shard_specs.items()}
         self.optimizer = target.optimizer
 
     def make_equal(self) -> None:
@@ -104,13 +104,13 @@ class Placement:
     def leave_out(self, weight: Tensor) -> None:
         """Frees a weight that another pipeline stage holds. It keeps its shape, and reads as NaN."""
         spec = self.shard_specs.get(id(weight))
-        shape = spec.own_shape(weight.shape) if spec else weight.shape
+        shape = spec.local_shape(weight.shape) if spec else weight.shape
         value = placeholder(shape, self.casts.get(id(weight), weight.dtype), self.world.device)
         if weight.is_meta:
             _give_values(weight, value)
         weight.data = value
         weight.grad = None
-        vars(weight).update({ON_ANOTHER_STAGE: True, MARK: spec})
+        vars(weight).update({ON_ANOTHER_STAGE: True, SHARD_SPEC_ATTRIBUTE: spec})
 
     def _all_tensors(self) -> list[Tensor]:
         return [*self.model.parameters(), *self.model.buffers(), *self.outside]
@@ -156,7 +156,7 @@ class Placement:
             if isinstance(value, Tensor) and value.shape == weight.shape:
                 state[key] = own_part(value)
         weight.data = own_part(weight.data)
-        vars(weight)[MARK] = spec
+        vars(weight)[SHARD_SPEC_ATTRIBUTE] = spec
 
 
 def placeholder(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tensor:

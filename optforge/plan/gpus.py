@@ -15,9 +15,9 @@ from optforge.plan.remedies import MOST_RANKS, any_that_fits
 from optforge.plan.search import fastest, smallest
 from optforge.plan.space import Space
 from optforge.recipe.hardware import Hardware, hardware_table
-from optforge.recipe.job import PlanSettings
 from optforge.recipe.layout import Layout
 from optforge.recipe.recipe import check_hardware
+from optforge.recipe.settings import PlanSettings
 from optforge.reporting.progress import Show
 
 _LARGEST_MICRO_BATCH = 4096

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from optforge.plan.candidates import Candidate, Plan
 from optforge.plan.evaluator import Evaluator
 from optforge.plan.measure import Measurement, measure, time_in_turn
-from optforge.recipe.job import PlanSettings
+from optforge.recipe.settings import PlanSettings
 from optforge.reporting.console import size
 from optforge.reporting.progress import Show
 from optforge.runtime.memory import is_out_of_memory

@@ -8,7 +8,8 @@ from dataclasses import fields, replace
 import torch
 from torch import nn
 
-from optforge.batches.micro_batches import CountFn, SplitFn
+from optforge.batches.counts import CountFn
+from optforge.batches.micro_batches import SplitFn
 from optforge.errors import RecipeError, suggest
 from optforge.estimate.estimator import Estimator, HardwareSource
 from optforge.estimate.trace_cache import coupling_of, traced_step
@@ -22,12 +23,12 @@ from optforge.plan.remedies import what_would_fit, with_offloaded_activations
 from optforge.plan.search import fastest, smallest
 from optforge.plan.space import ModelSize, Space
 from optforge.recipe.hardware import hardware_table, read_hardware
-from optforge.recipe.job import PlanSettings
 from optforge.recipe.options.checkpointing import Checkpointing
 from optforge.recipe.options.fusion import Fusion
 from optforge.recipe.options.option import Machine
 from optforge.recipe.recipe import Recipe, check_is_recipe, keys_set_in
 from optforge.recipe.schema import Count, checked, parse
+from optforge.recipe.settings import PlanSettings
 from optforge.reporting.progress import Show, progress
 from optforge.runtime.world import launched_ranks
 from optforge.techniques.blocks import Blocks

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from optforge.recipe.job import LoggerSettings
+from optforge.recipe.settings import LoggerSettings
 from optforge.reporting.comparison import Comparison
 from optforge.reporting.comparison_text import print_comparison, table_of, winner_lines
 from optforge.reporting.csv_files import write_csv

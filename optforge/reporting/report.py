@@ -6,8 +6,8 @@ import time
 from pathlib import Path
 from typing import Any
 
-from optforge.recipe.job import LoggerSettings
 from optforge.recipe.recipe import DEFAULT_OPTIONS
+from optforge.recipe.settings import LoggerSettings
 from optforge.reporting.console import Display
 from optforge.reporting.events import Event
 from optforge.reporting.results import Origin, new_results, write_results

@@ -14,7 +14,7 @@ from typing import Any
 from urllib.parse import urlparse
 
 from optforge.errors import first_line
-from optforge.recipe.job import LoggerSettings
+from optforge.recipe.settings import LoggerSettings
 from optforge.reporting.secrets import redacted
 
 _LOCAL_MODES = ("offline", "dryrun", "disabled")

@@ -103,6 +103,6 @@ def measured_bandwidth(device: torch.device) -> float:
     times_ms = time_ms(matrix.sum, device, repeats=5)
     if device.type == "cpu" and torch.backends.mkldnn.is_available():
         # A product with two rows does little but read the matrix, as decoding does.
-        prepacked = private.onednn_pack(matrix, rows=2)
+        prepacked = private.onednn_prepack(matrix, rows=2)
         times_ms += time_ms(lambda: private.onednn_linear(matrix[:2], prepacked), device, repeats=5)
     return matrix.nbytes / (min(times_ms) / 1e3)

@@ -98,10 +98,6 @@ class Ranks:
         length = tensor.shape[dim] // self.size
         return tensor.narrow(dim, self.rank * length, length)
 
-    gather = all_gather
-    sum = all_reduce
-    own = local_chunk
-
     def _run(self, kind: str, tensor: Tensor) -> Tensor:
         if self.size == 1:
             return tensor

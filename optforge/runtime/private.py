@@ -47,7 +47,7 @@ def norms(tensors: Sequence[Tensor]) -> list[Tensor]:
     return list(torch._foreach_norm(list(tensors), 2, dtype=torch.float32 if all_are_half else None))
 
 
-def largest_sizes(tensors: Sequence[Tensor]) -> Tensor:
+def amax_of_each(tensors: Sequence[Tensor]) -> Tensor:
     """Returns the largest absolute value (amax) of each tensor, by `torch._foreach_norm` in place of a loop."""
     return torch.stack(torch._foreach_norm(list(tensors), float("inf")))
 
@@ -448,7 +448,7 @@ def onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) ->
     return torch.ops.mkldnn._linear_pointwise.default(inputs, weight, bias, "none", [], "")
 
 
-def onednn_pack(weight: Tensor, rows: int) -> Tensor:
+def onednn_prepack(weight: Tensor, rows: int) -> Tensor:
     """Returns a copy of `weight` in the layout that oneDNN reads fastest when it multiplies `rows` rows.
 
     It wraps `mkldnn._reorder_linear_weight`. The public `to_mkldnn` does not choose a layout for the product.
@@ -457,7 +457,7 @@ def onednn_pack(weight: Tensor, rows: int) -> Tensor:
 
 
 def onednn_extent(packed: Tensor) -> tuple[int, int]:
-    """Returns the address and the bytes of a result of `onednn_pack`.
+    """Returns the address and the bytes of a result of `onednn_prepack`.
 
     It wraps `mkldnn.data_ptr` and `mkldnn._nbytes`, because such a tensor has no storage that `Tensor.data_ptr` could
     read.

@@ -31,7 +31,7 @@ from optforge.techniques.technique import Technique, Transformed
 def _apply(target: Transformed) -> None:
     if not target.recipe.fusion.experts:
         return
-    sharded_weights = {target.model.get_parameter(name) for name in target.cuts}
+    sharded_weights = {target.model.get_parameter(name) for name in target.shard_specs}
     for module in target.model.modules():
         if not is_experts(module):
             continue

@@ -116,7 +116,7 @@ class Float8Layers:
 class WeightShard(Protocol):
     """The part of a weight that this rank holds under tensor parallelism. It is parallel/tensor's `ShardSpec`."""
 
-    def own_shape(self, shape: torch.Size, /) -> torch.Size:
+    def local_shape(self, shape: torch.Size, /) -> torch.Size:
         """Returns the shape of this rank's part of a full weight of `shape`."""
 
 
@@ -189,7 +189,7 @@ class Transformed:
 
     # What tensor and context parallelism set, before the first technique runs.
 
-    cuts: Mapping[str, WeightShard] = field(default_factory=dict)
+    shard_specs: Mapping[str, WeightShard] = field(default_factory=dict)
     """The shard spec of each weight that tensor parallelism shards, by the weight's name."""
     vocab_parallel_head: tuple[nn.Linear, LossShards] | None = None
     """The vocabulary head and how its loss is spread over the model-parallel ranks, if that loss can be chunked."""
@@ -222,11 +222,11 @@ class Transformed:
         """Records why the fusion `name` has left a layer alone. Only its first reason is kept."""
         self.not_fused.setdefault(name, reason)
 
-    def own_shape(self, name: str) -> torch.Size:
+    def local_shape(self, name: str) -> torch.Size:
         """Returns the shape with which this rank will compute, for a weight that is still at its full size."""
         full_shape = self.model.get_parameter(name.lstrip(".")).shape
-        if name in self.cuts:
-            return self.cuts[name].own_shape(full_shape)
+        if name in self.shard_specs:
+            return self.shard_specs[name].local_shape(full_shape)
         return full_shape
 
     def describe(self) -> dict[str, Any]:

@@ -136,7 +136,7 @@ class Repeats(NamedTuple):
         return sorted(full_calls, key=lambda call: call.traced_call + call.shift)
 
 
-WHOLE = Repeats()
+NO_REPEATS = Repeats()
 
 
 class Pattern(NamedTuple):

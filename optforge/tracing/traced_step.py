@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from optforge.tracing.operators import Op
-from optforge.tracing.repeats import WHOLE, Repeats
+from optforge.tracing.repeats import NO_REPEATS, Repeats
 from optforge.tracing.step_replay import StepReplay
 from optforge.tracing.trace import StepTrace
 from optforge.tracing.workspace import scratch_on_gpu
@@ -41,7 +41,7 @@ class TracedStep:
     checkpointed: dict[str, bool]
     widening: dict[str, float]
     fusions: list[str]
-    repeats: Repeats = WHOLE
+    repeats: Repeats = NO_REPEATS
     tests_values: bool = False
     can_be_unit: dict[str, bool] = field(default_factory=dict)
     scratch: Callable[[Op], int] = scratch_on_gpu

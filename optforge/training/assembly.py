@@ -30,7 +30,7 @@ from optforge.recipe.recipe import Recipe, check_hardware, runs_alone
 from optforge.runtime.devices import machine_of
 from optforge.runtime.world import World, launched_ranks, tracing_alone
 from optforge.techniques.blocks import find_blocks
-from optforge.techniques.fusions.switches import fuse_optimizer
+from optforge.techniques.fusions.optimizer import fuse_optimizer
 from optforge.techniques.huggingface import causal_part
 from optforge.techniques.order import TECHNIQUES
 from optforge.techniques.technique import Transformed

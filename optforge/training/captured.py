@@ -18,7 +18,7 @@ from optforge.errors import RecipeError
 from optforge.parallel.optimizers import parameters_of
 from optforge.runtime.devices import scalar
 from optforge.techniques.attention.masks import assuming_plain, plain_names
-from optforge.techniques.fusions.switches import move_step_counts
+from optforge.techniques.fusions.optimizer import move_step_counts
 from optforge.techniques.graphs import Graphs
 from optforge.training.trainer import Trainer
 from optforge.training.update import StepResult

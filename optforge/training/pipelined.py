@@ -21,7 +21,7 @@ from optforge.parallel.pipeline.chunks import MicroBatchWork
 from optforge.parallel.pipeline.stages import PipelineBackend
 from optforge.parallel.sync.lockstep import Action, Message
 from optforge.runtime.trees import as_arguments, signature_of
-from optforge.techniques.fusions.switches import move_step_counts
+from optforge.techniques.fusions.optimizer import move_step_counts
 from optforge.training.announcements import DIFFERENT_BATCHES
 from optforge.training.passes import Passes
 from optforge.training.update import Updater
@@ -61,7 +61,7 @@ class PipelineRunner:
             return
         inputs = self.passes.to_device(micro_batches[0]).inputs
         if self.passes.model_parallel:
-            self.passes.model_parallel.settle(as_arguments(inputs))
+            self.passes.model_parallel.choose_layout(as_arguments(inputs))
         self.backend.split(inputs, self.backend.settings.padded_count(len(micro_batches)))
         optimizer = self.updater.optimizer
         if any(group.get("fused") for group in optimizer.param_groups):

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from optforge.errors import RecipeError
-from optforge.recipe.job import LoggerSettings
 from optforge.recipe.schema import parse, unparse
+from optforge.recipe.settings import LoggerSettings
 from optforge.reporting.wandb_logger import WandbLogger, log_row
 from optforge.techniques.patches import Patches
 from optforge.training.step_log import StepLog

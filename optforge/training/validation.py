@@ -14,14 +14,14 @@ from optforge.optim.adamw_8bit import AdamW8bit
 from optforge.optim.joint import JointOptimizer, members_of
 from optforge.optim.muon import Muon
 from optforge.parallel.optimizers import needs_closure, parameters_of
-from optforge.parallel.tensor.shard_spec import MARK
+from optforge.parallel.tensor.shard_spec import SHARD_SPEC_ATTRIBUTE
 from optforge.recipe.recipe import Recipe, check_is_recipe
 from optforge.runtime.world import World
 
 models_in_use: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()  # The models of all open runs.
 
 # The attributes that DeepSpeed, FSDP2, a pipeline and tensor parallelism leave on a weight.
-_MARKS_OF_SHARDING = ("ds_id", "device_mesh", "on_another_stage", MARK)
+_MARKS_OF_SHARDING = ("ds_id", "device_mesh", "on_another_stage", SHARD_SPEC_ATTRIBUTE)
 _SMALLEST_FP16 = 2**-24
 
 

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from optforge.batches.micro_batches import CountFn, SplitFn
+from optforge.batches.counts import CountFn
+from optforge.batches.micro_batches import SplitFn
 from optforge.errors import RecipeError
 from optforge.recipe.layout import Layout
 from optforge.recipe.options.fusion import Fusion

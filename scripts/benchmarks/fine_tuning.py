@@ -22,7 +22,7 @@ from benchmarks.sft_contenders import first_records
 from optforge.checkpoint.reader import open_checkpoint
 from optforge.checkpoint.weight_files import list_weights
 from optforge.models.build import build_model
-from optforge.recipe.job import ModelSettings
+from optforge.recipe.settings import ModelSettings
 from optforge.runtime import private
 from optforge.techniques.blocks import find_blocks
 

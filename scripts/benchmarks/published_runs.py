@@ -22,7 +22,7 @@ from optforge.estimate.workload import Workload
 from optforge.models.gpt import Gpt, GptConfig
 from optforge.models.presets import build_preset
 from optforge.recipe.hardware import hardware_table
-from optforge.recipe.job import ModelSettings
+from optforge.recipe.settings import ModelSettings
 from optforge.training.model_options import ModelOptions
 
 Run = dict[str, str]

@@ -22,7 +22,7 @@ from optforge.models.build import build_model
 from optforge.models.bundle import ModelBundle
 from optforge.models.partial import add_lora
 from optforge.recipe.data import DataSettings
-from optforge.recipe.job import ModelSettings
+from optforge.recipe.settings import ModelSettings
 from optforge.runtime.memory import peak_rss_bytes
 
 _RATE = 1e-4

@@ -8,7 +8,8 @@ import optforge
 from optforge.jobs.context import Context
 from optforge.models.build import build_model
 from optforge.parallel.placement import Placement
-from optforge.recipe.job import ModelSettings, parse_job
+from optforge.recipe.job import parse_job
+from optforge.recipe.settings import ModelSettings
 from optforge.runtime.world import World
 from tests.helpers import (
     OnRanks,

@@ -17,8 +17,9 @@ from optforge.errors import import_extra
 from optforge.jobs.context import Context
 from optforge.models import hub
 from optforge.models.build import build_model
-from optforge.recipe.job import ModelSettings, parse_job
+from optforge.recipe.job import parse_job
 from optforge.recipe.loading import compose_config
+from optforge.recipe.settings import ModelSettings
 from optforge.runtime.world import World
 from optforge.tasks import verify
 from tests.helpers import OnRanks, Training, good_job, job, share, small_gpt, token_batches

@@ -10,7 +10,7 @@ from torch import nn
 import optforge
 from optforge import AdamW8bit, Muon, RecipeError
 from optforge.optim import adamw_8bit, muon, stochastic_rounding
-from optforge.recipe.job import ScheduleSettings
+from optforge.recipe.settings import ScheduleSettings
 from tests.helpers import (
     SMALL,
     OnRanks,

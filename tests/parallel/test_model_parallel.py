@@ -402,7 +402,7 @@ test_on_two_ranks, test_on_four_ranks, test_on_eight_ranks = two.as_test(), four
     [
         ((TENSOR, "sharding=zero3"), "DeepSpeed.*sharding=full"),
         ((CONTEXT, "sharding=zero1"), "DeepSpeed.*sharding=grad_op"),
-        ((TENSOR, "quantization=nf4"), "cannot cut packed weights"),
+        ((TENSOR, "quantization=nf4"), "cannot shard quantized weights"),
         (("tensor_parallel=0",), "tensor_parallel"),
     ],
 )

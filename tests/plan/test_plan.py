@@ -18,8 +18,8 @@ from optforge.plan import measured_ranking, planner
 from optforge.plan.measure import Measurement, time_in_turn
 from optforge.plan.space import Space, varied
 from optforge.recipe.hardware import hardware_table
-from optforge.recipe.job import PlanSettings
 from optforge.recipe.recipe import overrides_of
+from optforge.recipe.settings import PlanSettings
 from optforge.training.model_options import ModelOptions
 from tests.estimate.test_estimate import on_gpu, workload
 from tests.estimate.test_whole_models import MLP_PLAN, stack_of_mlps

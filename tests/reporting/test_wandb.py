@@ -7,7 +7,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 import wandb
 
-from optforge.recipe.job import LoggerSettings
+from optforge.recipe.settings import LoggerSettings
 from optforge.reporting import wandb_logger
 from tests.offline_wandb import read_run
 

@@ -105,7 +105,7 @@ def test_allocations_are_listed_with_their_addresses():
 
 def test_onednn():
     inputs, weight, bias = torch.randn(3, 8), torch.randn(5, 8), torch.randn(5)
-    for stored in (weight, private.onednn_pack(weight, 2)):
+    for stored in (weight, private.onednn_prepack(weight, 2)):
         torch.testing.assert_close(private.onednn_linear(inputs, stored, bias), F.linear(inputs, weight, bias))
     for dtype in (torch.bfloat16, torch.float16):
         if private.cpu_has_native(dtype):
@@ -142,7 +142,7 @@ def test_deepspeeds_partition_layout_and_shared_memory_switch():
 
 
 def test_the_extent_of_a_packed_weight():
-    address, nbytes = private.onednn_extent(private.onednn_pack(torch.ones(64, 64), 2))
+    address, nbytes = private.onednn_extent(private.onednn_prepack(torch.ones(64, 64), 2))
     assert address > 0 and nbytes >= 4 * 64 * 64
 
 

@@ -74,7 +74,7 @@ def parts_of_any_dtype_come_together_bit_for_bit():
     for dtype in (torch.int16, torch.uint16, torch.float8_e4m3fn, torch.bfloat16, torch.float32, torch.complex64):
         generator = torch.Generator().manual_seed(0)
         raw = torch.randint(256, (5, 8 * dtype.itemsize), dtype=torch.uint8, generator=generator)
-        whole = cut.whole(cut.take(raw.view(dtype)), ranks)
+        whole = cut.gather(cut.take(raw.view(dtype)), ranks)
         assert whole.dtype == dtype
         assert whole.view(torch.uint8).equal(raw)
 

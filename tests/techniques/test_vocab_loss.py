@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 import optforge
 from optforge.kernels import linear_cross_entropy as chunked_loss
-from optforge.kernels.linear_cross_entropy import LogitTransform
+from optforge.kernels.logit_transform import LogitTransform
 from optforge.models.lstm import LstmLanguageModel
 from tests.helpers import Training, small_gpt, token_batches, token_loss
 

@@ -19,7 +19,7 @@ from optforge.parallel.data.float8_gathers import Float8Gathers
 from optforge.parallel.data.full_muon_step import FullMuonStep, steps_full_weights
 from optforge.parallel.optimizers import TrialSharding, check_survives_sharding, parameters_of, rebind
 from optforge.parallel.shards import Shard
-from optforge.parallel.tensor.shard_spec import MARK, shard_spec_of
+from optforge.parallel.tensor.shard_spec import SHARD_SPEC_ATTRIBUTE, shard_spec_of
 from optforge.runtime import private
 
 
@@ -91,7 +91,7 @@ class Sharder:
 
         for old, name in weights.items():
             new = backend.model.get_parameter(name)
-            vars(new)[MARK] = shard_spec_of(old)
+            vars(new)[SHARD_SPEC_ATTRIBUTE] = shard_spec_of(old)
             backend.replaced[old] = new
             backend.sharded.add(new)
             if self._float8:

@@ -16,7 +16,8 @@ from torch import Tensor
 
 from optforge.runtime import private
 from optforge.runtime.trees import local
-from optforge.techniques.precision.float8 import Float8Layers, torchao_float8
+from optforge.techniques.precision.float8 import torchao_float8
+from optforge.techniques.technique import Float8Layers
 
 
 class Float8Gathers:
@@ -60,7 +61,7 @@ class Float8Gathers:
 
     def _current_scales(self) -> Tensor:
         if self._scales is None:
-            largest = private.largest_sizes([local(weight) for weight in self._weights])
+            largest = private.amax_of_each([local(weight) for weight in self._weights])
             dist.all_reduce(largest, dist.ReduceOp.MAX, self._group)
             self._scales = self._torchao.float8_utils.amax_to_scale(largest, self._dtype)
         return self._scales

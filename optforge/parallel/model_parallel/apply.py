@@ -3,7 +3,7 @@
 The work has three phases, since the techniques and the back end change the model in between:
 
 1. `ModelParallel(...)` comes before every technique. It copies the model for the parity check, applies the tensor plan,
-   and hooks the blocks. It leaves the shard specs in `target.cuts`, for the code that places the weights.
+   and hooks the blocks. It leaves the shard specs in `target.shard_specs`, for the code that places the weights.
 2. `after_techniques` wraps the blocks from outside their activation checkpointing and their compilation.
 3. `after_backend` moves the hooks on the blocks outside those that FSDP2 has added.
 
@@ -93,12 +93,12 @@ class ModelParallel:
         self._ulysses = UlyssesAttention(self.split) if context.size > 1 else None
         self._sequence_hooks = target.patches.enter_context(Patches())
         self.shard_specs = self._apply_tensor_plan(styles)
-        target.cuts = self.shard_specs
+        target.shard_specs = self.shard_specs
 
         decoder = decoder_of(model)
         if decoder is not None:
             wrap_decoder(decoder, self.split, target.patches)
-            self.settle(None)  # A known decoder takes token ids, so the check need not wait for a batch.
+            self.choose_layout(None)  # A known decoder takes token ids, so the check need not wait for a batch.
         drop_generation_cache(model, target.patches)
         self._attach_sequence_hooks()
 
@@ -128,7 +128,7 @@ class ModelParallel:
             # A pipeline plans its stages on a weightless copy, which has the styles and still has the full shapes.
             for name, spec in self.shard_specs.items():
                 weight = target.skeleton.model.get_parameter(name)
-                shard = weight.new_empty(spec.own_shape(weight.shape), device="meta")
+                shard = weight.new_empty(spec.local_shape(weight.shape), device="meta")
                 weight.data = weightless(frozen(shard))
 
     def after_backend(self, steps: Callable[[], int]) -> None:
@@ -141,7 +141,7 @@ class ModelParallel:
         self._sequence_hooks.close()
         self._attach_sequence_hooks()
 
-    def settle(self, arguments: Arguments | None) -> None:
+    def choose_layout(self, arguments: Arguments | None) -> None:
         """Chooses the sequence's layout by the parity check, unless that is done. All ranks call it together.
 
         Args:
@@ -164,7 +164,7 @@ class ModelParallel:
     @contextmanager
     def calling(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[None]:
         """Surrounds one forward pass, and starts it from a dropout seed that is common to the model-parallel ranks."""
-        self.settle((args, kwargs))
+        self.choose_layout((args, kwargs))
         self.split.begin_pass()
         if torch.is_grad_enabled() or self._is_rehearsal:  # An evaluation must not change the dropout of later steps.
             self._count_pass()

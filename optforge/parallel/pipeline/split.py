@@ -18,7 +18,7 @@ from optforge.parallel.pipeline.partition import partition
 from optforge.recipe.options.pipeline import Pipeline
 from optforge.runtime.trees import tensors_in
 from optforge.tracing.layers import Call, LayerTrace
-from optforge.tracing.repeats import WHOLE, Repeats
+from optforge.tracing.repeats import NO_REPEATS, Repeats
 
 # The arithmetic that a device could do in the time that it moves one byte. It is rough, as only ratios matter here.
 _FLOPS_PER_BYTE = {"cpu": 8, "cuda": 150}
@@ -79,7 +79,7 @@ class SplitPlanner:
     shards: int
     checkpointed: dict[str, bool]
     holds_logits: bool
-    repeats: Repeats = WHOLE
+    repeats: Repeats = NO_REPEATS
 
     def plan(self) -> Split:
         """Returns the best split, or refuses a model that has none."""

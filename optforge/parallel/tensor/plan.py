@@ -16,8 +16,7 @@ from typing import Any
 from torch import nn
 
 from optforge.errors import RecipeError, suggest
-from optforge.techniques.experts import is_experts
-from optforge.techniques.huggingface import causal_part, pretrained_parts
+from optforge.techniques.huggingface import causal_part, is_experts, pretrained_parts
 
 TensorPlan = Mapping[str, Any]  # Each value is one of STYLES, or one of torch's ParallelStyle objects.
 

@@ -24,7 +24,7 @@ from torch import Tensor
 from optforge.parallel.shards import Shard
 from optforge.runtime.world import World
 
-MARK = "tensor_cut"  # the attribute in which a sharded weight keeps its spec
+SHARD_SPEC_ATTRIBUTE = "tensor_cut"  # the attribute in which a sharded weight keeps its spec
 
 
 class Span(NamedTuple):
@@ -61,7 +61,7 @@ class ShardSpec:
         length = min(largest_shard, part_size - start)
         return [Span(part * part_size + start, length) for part in range(self.parts)]
 
-    def own_shape(self, shape: torch.Size) -> torch.Size:
+    def local_shape(self, shape: torch.Size) -> torch.Size:
         """Returns the shape of this rank's shard, given that of the full weight."""
         local_size = sum(span.length for span in self.spans)
         return torch.Size(self._replace_dim(shape, local_size))
@@ -71,7 +71,7 @@ class ShardSpec:
         pieces = [full.narrow(self.dim, span.start, span.length) for span in self.spans]
         return pieces[0] if len(pieces) == 1 else torch.cat(pieces, self.dim)
 
-    def whole(self, local: Tensor, ranks: World) -> Tensor:
+    def gather(self, local: Tensor, ranks: World) -> Tensor:
         """Returns the full tensor on every rank. All of the tensor `ranks` call it, each with its shard."""
         full = local.new_zeros(self._replace_dim(local.shape, self.size), device=ranks.device)
         for span, piece in zip(self.spans, local.chunk(self.parts, self.dim), strict=True):
@@ -106,4 +106,4 @@ class ShardSpec:
 
 def shard_spec_of(weight: Tensor) -> ShardSpec | None:
     """Returns the spec of a weight that is sharded over the tensor ranks, or None if it is replicated."""
-    return vars(weight).get(MARK)
+    return vars(weight).get(SHARD_SPEC_ATTRIBUTE)

@@ -34,9 +34,9 @@ class Quantization(Option):
         if self.skip and not self.is_on:
             yield "quantization.skip has no effect with quantization=none. Add quantization=nf4 or int8."
         if self.is_on and recipe.sharding.zero_stage == 3:
-            yield f"ZeRO-3 cannot shard the packed weights of {setting}. Use sharding=full."
+            yield f"ZeRO-3 cannot shard the quantized weights of {setting}. Use sharding=full."
         if self.is_on and recipe.pipeline.is_on:
-            yield f"A pipeline cannot split the packed weights of {setting}. Use pipeline=none with sharding=full."
+            yield f"A pipeline cannot split the quantized weights of {setting}. Use pipeline=none with sharding=full."
 
     @classmethod
     def plan_options(cls, scope: PlanScope) -> list[Self]:

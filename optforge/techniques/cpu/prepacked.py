@@ -35,7 +35,7 @@ def prepack_weights(model: nn.Module, rows: int, patches: Patches) -> bool:
             weight = weight.t()
         is_native = weight.dtype == torch.float32 or private.cpu_has_native(weight.dtype)
         values = weight if is_native else weight.float()
-        copy = private.onednn_pack(values.contiguous(), rows)
+        copy = private.onednn_prepack(values.contiguous(), rows)
         use_huge_pages(*private.onednn_extent(copy))
         prepacked[operand_key(weight.t())] = copy  # A matmul gets the weight as (inputs, outputs).
         # A subclass may compute anything, so it finds the copy only by way of its matmul.

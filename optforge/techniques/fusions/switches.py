@@ -17,7 +17,6 @@ from optforge.techniques.cpu.heap import keep_freed_memory
 from optforge.techniques.cpu.matmul import speed_up_cpu_matmuls, use_training_kernels
 from optforge.techniques.cpu.prepacked import prepack_weights
 from optforge.techniques.cpu.streamed_linear import stream_weights
-from optforge.techniques.fusions.optimizer import fuse_optimizer, move_step_counts  # noqa: F401
 from optforge.techniques.fusions.vocab_loss import VocabularyLoss, find_vocabulary_head
 from optforge.techniques.huggingface import is_spelled_out_gelu
 from optforge.techniques.technique import Technique, Transformed

@@ -75,7 +75,7 @@ def _takes_float8(name: str, layer: nn.Linear, target: Transformed) -> bool:
     has_own_code = type(layer).forward is not nn.Linear.forward
     if has_own_code or f"{name}.weight" in target.quantized or is_in_lora_adapter(name):
         return False
-    outputs, inputs = target.own_shape(f"{name}.weight")
+    outputs, inputs = target.local_shape(f"{name}.weight")
     return suits_float8(target.recipe.precision, outputs, inputs, on_gpu=target.device.type != "cpu")
 
 

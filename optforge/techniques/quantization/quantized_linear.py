@@ -41,7 +41,7 @@ def _apply(target: Transformed) -> None:
     for name, layout in target.quantized.items():
         layer_name = name.rpartition(".")[0]
         layer: Any = target.model.get_submodule(layer_name)
-        if name in target.cuts:
+        if name in target.shard_specs:
             _check_tensor_parallel_layer(name, layer, target.blocks)
         forward = _quantized_forward(layout, forward_of(layer), is_transposed_linear(layer))
         target.patches.callback(_stay_quantized, layer, forward)

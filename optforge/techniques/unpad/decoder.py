@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from optforge.kernels.varlen_attention import is_cu_seqlens, varlen_attention
+from optforge.kernels.varlen_attention import is_varlen_mask, varlen_attention
 from optforge.techniques.huggingface import causal_part, pretrained_parts
 
 
@@ -83,7 +83,7 @@ def _varlen_in_transformers() -> Iterator[None]:
 def _varlen_or_sdpa(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, *args: Any, **kwargs: Any
 ) -> tuple[Tensor, Tensor | None]:
-    if is_cu_seqlens(attention_mask):
+    if is_varlen_mask(attention_mask):
         dropout = kwargs.get("dropout", 0.0)
         scale = kwargs.get("scaling")
         return varlen_attention(query, key, value, attention_mask, dropout, scale), None

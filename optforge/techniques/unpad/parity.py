@@ -19,7 +19,6 @@ from optforge.errors import RecipeError
 from optforge.runtime.trees import tensors_in
 from optforge.techniques.blocks import find_blocks
 from optforge.techniques.unpad.decoder import Decoder
-from optforge.techniques.unpad.decoder import decoder_of as decoder_of
 from optforge.techniques.unpad.kernel_checks import USUAL_HEAD_SIZES, HeadSizes
 from optforge.techniques.unpad.rows import Form, Packed, Padded
 from optforge.tracing.parity import Mismatch, ModelCopy, compare

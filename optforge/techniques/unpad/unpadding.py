@@ -81,7 +81,7 @@ class Unpadding:
         self._assumed: list[Packed | None] = []  # a stack of the values given to `assuming`
 
     @contextmanager
-    def running(self, inputs: Any, target: Any, placed: Any, loss_fn: Any, counts: bool) -> Iterator[None]:
+    def running(self, inputs: Any, target: Any, placed: Any, loss_fn: Any, has_data: bool) -> Iterator[None]:
         """Surrounds the passes of one micro-batch, and sets `batch` for them.
 
         Args:
@@ -89,10 +89,10 @@ class Unpadding:
             target: The loss's target, likewise.
             placed: `inputs` on the device.
             loss_fn: The run's loss, or None if the model computes its own.
-            counts: False for a dummy micro-batch, which only keeps the ranks in step.
+            has_data: False for a dummy micro-batch, which only keeps the ranks in step.
         """
         outer_batch = self.batch
-        self.batch = self._read_batch(inputs, target, placed, loss_fn, counts) or outer_batch
+        self.batch = self._read_batch(inputs, target, placed, loss_fn, has_data) or outer_batch
         try:
             yield
         finally:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from optforge.kernels import private
 from optforge.kernels.gated import ACTIVATIONS, gated_activation, plain_gated_activation
 from optforge.techniques.blocks import CONTAINERS
-from optforge.techniques.fusions.layers import parity
+from optforge.techniques.fusions.layers import replaceable
 from optforge.techniques.fusions.layers.peft_layers import base_layer_of, is_lora_linear
 from optforge.techniques.patches import Forward
 from optforge.techniques.technique import Transformed
@@ -67,12 +67,12 @@ def fuse_gated_mlps(target: Transformed) -> None:
     for module in filter(_looks_gated, target.model.modules()):
         name = type(module).__name__
         replaced = {_ITSELF: module, **_skipped_children(module)}
-        reasons = [reason for reason in map(parity.cannot_be_replaced, replaced.values()) if reason]
+        reasons = [reason for reason in map(replaceable.cannot_be_replaced, replaced.values()) if reason]
         if reasons:
             target.note_not_fused("gated_mlp", f"{name} {reasons[0]}")
             continue
 
-        settings = {key: parity.settings_of(each) for key, each in replaced.items()}
+        settings = {key: replaceable.settings_of(each) for key, each in replaced.items()}
         kind = _kind_of(module, settings)
         if kind not in forwards:
             with private.outside_the_step():
@@ -87,7 +87,7 @@ def fuse_gated_mlps(target: Transformed) -> None:
         target.note_fusion("gated_mlp")
 
 
-def _kind_of(module: nn.Module, settings: dict[str, parity.Settings]) -> tuple[Any, ...]:
+def _kind_of(module: nn.Module, settings: dict[str, replaceable.Settings]) -> tuple[Any, ...]:
     """Returns a key that is equal for layers that compute the same, given the same weights."""
     child_types = tuple(type(child) for child in _skipped_children(module).values())
     sizes = tuple((name, _sizes(child)) for name, child in _projections(module).items())
@@ -118,7 +118,7 @@ def _looks_gated(module: nn.Module) -> bool:
     others: list[object] = [*module.parameters(recurse=False), *module.buffers(recurse=False)]
     for child in _skipped_children(module).values():
         others += [*child.parameters(), *child.buffers(), *child.children()]
-    if others or not parity.takes_one_input(module):
+    if others or not replaceable.takes_one_input(module):
         return False
     all_outputs = sum(each.outputs for each in sizes)
     return any(2 * down.inputs == all_outputs - down.outputs for down in sizes)
@@ -186,7 +186,7 @@ def _gate_and_up(outputs: list[Tensor], gate_is_first: bool) -> list[Tensor]:
 
 
 def _fused_forward(
-    example: nn.Module, mlp: _GatedMlp, settings: dict[str, parity.Settings], target: Transformed
+    example: nn.Module, mlp: _GatedMlp, settings: dict[str, replaceable.Settings], target: Transformed
 ) -> Forward:
     """Returns the forward method for layers like `example`. A call that differs from the check runs their own."""
     plain = type(example).forward
@@ -199,18 +199,18 @@ def _fused_forward(
             if private.has_hooks(child):
                 note_not_fused("gated_mlp", f"{type(module).__name__}.{name} has hooks, so it has to be called")
                 return False
-            if type(child) is not kind or not parity.has_settings(child, settings[name]):
+            if type(child) is not kind or not replaceable.has_settings(child, settings[name]):
                 return False
-        return parity.has_settings(module, settings[_ITSELF])
+        return replaceable.has_settings(module, settings[_ITSELF])
 
     def forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if kwargs or len(args) != 1 or not parity.takes_kernels(args[0]) or not is_as_checked(module):
+        if kwargs or len(args) != 1 or not replaceable.takes_kernels(args[0]) or not is_as_checked(module):
             return plain(module, *args, **kwargs)
         layers = [getattr(module, name) for name in mlp.first]
         outputs = [layer(args[0]) for layer in layers]
         if not mlp.gate_is_first:
             outputs = _gate_and_up(outputs, gate_is_first=False)
-        if parity.takes_kernels(*outputs) and len({(each.shape, each.dtype) for each in outputs}) == 1:
+        if replaceable.takes_kernels(*outputs) and len({(each.shape, each.dtype) for each in outputs}) == 1:
             may_overwrite = all(_keeps_no_output(layer) for layer in layers)
             middle = gated_activation(outputs, mlp.activation, may_overwrite)
         else:

@@ -24,7 +24,7 @@ from optforge.runtime.private import version
 from optforge.techniques.autocast import matmul_dtype
 from optforge.techniques.blocks import CONTAINERS
 from optforge.techniques.checkpointing.kept_results import as_one_result
-from optforge.techniques.fusions.layers import parity
+from optforge.techniques.fusions.layers import replaceable
 from optforge.techniques.fusions.layers.peft_layers import (
     Adapter,
     active_names,
@@ -146,7 +146,7 @@ def _fused_forward(plain: Forward, stored: BaseFormat, note_not_fused: Callable[
     def forward(layer: nn.Module, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         is_compiling = torch.compiler.is_compiling()
         adapter = plain_adapter(layer)
-        if args or kwargs or not active_names(layer) or not (is_compiling or parity.takes_kernels(x)):
+        if args or kwargs or not active_names(layer) or not (is_compiling or replaceable.takes_kernels(x)):
             return plain(layer, x, *args, **kwargs)
         reason = _NOT_PLAIN if adapter is None else _cannot_run(adapter, x)
         if adapter is None or reason:
@@ -182,7 +182,7 @@ def _cannot_run(adapter: Adapter, x: Tensor) -> str | None:
     floats: list[Tensor] = [adapter.down.weight, adapter.up.weight]
     if base.is_floating_point():
         floats.append(base)
-    if not all(parity.is_plain_float(weight) for weight in floats):
+    if not all(replaceable.is_plain_float(weight) for weight in floats):
         return "a weight is a special kind of tensor"
     if not torch.is_autocast_enabled(x.device.type) and any(weight.dtype != x.dtype for weight in floats):
         return "outside autocast, the adapters compute in another dtype than their base"

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from optforge.kernels import private
 from optforge.kernels.norm import plain_rms_norm, rms_norm
-from optforge.techniques.fusions.layers import parity
+from optforge.techniques.fusions.layers import replaceable
 from optforge.techniques.patches import Forward
 from optforge.techniques.technique import Transformed
 from optforge.tracing.parity import agrees_elementwise, outcome_of, random_values
@@ -41,10 +41,10 @@ def fuse_norms(target: Transformed) -> None:
     forwards: dict[tuple[Any, ...], Forward | None] = {}  # Layers of one kind share one check.
     for module in filter(_looks_like_norm, target.model.modules()):
         name = type(module).__name__
-        if reason := parity.cannot_be_replaced(module):
+        if reason := replaceable.cannot_be_replaced(module):
             target.note_not_fused("norm", f"{name} {reason}")
             continue
-        settings = parity.settings_of(module)
+        settings = replaceable.settings_of(module)
         shapes = tuple(weight.shape for weight in module.parameters())
         kind = (type(module), settings, shapes)
         if kind not in forwards:
@@ -67,12 +67,14 @@ def _looks_like_norm(module: nn.Module) -> bool:
     weights = list(module.parameters())
     if len(weights) > 1 or any(weight.ndim != 1 for weight in weights):
         return False
-    return bool(_epsilons(module)) and parity.takes_one_input(module)
+    return bool(_epsilons(module)) and replaceable.takes_one_input(module)
 
 
 def _epsilons(module: nn.Module) -> list[float]:
     """Returns the layer's attributes that could be its epsilon."""
-    return [value for _, value in parity.settings_of(module) if isinstance(value, float) and 0 < value <= _LARGEST_EPS]
+    return [
+        value for _, value in replaceable.settings_of(module) if isinstance(value, float) and 0 < value <= _LARGEST_EPS
+    ]
 
 
 def _parity_check(module: nn.Module) -> _Norm | None:
@@ -97,23 +99,28 @@ def _parity_check(module: nn.Module) -> _Norm | None:
 
     # A pair of dtypes for which the layer raises, or gives an unusual dtype, is left to its own code.
     result_dtypes = {}
-    weights = [None] if weight is None else [weight.to(dtype) for dtype in parity.FLOATS]
-    for input_dtype, cast in itertools.product(parity.FLOATS, weights):
+    weights = [None] if weight is None else [weight.to(dtype) for dtype in replaceable.FLOATS]
+    for input_dtype, cast in itertools.product(replaceable.FLOATS, weights):
         result = own_result(inputs[:1, :1].to(input_dtype), cast)
         if result is not None and result.dtype in (input_dtype, torch.float32):
             result_dtypes[input_dtype, None if cast is None else cast.dtype] = result.dtype
     return _Norm(weight_name, eps, offset, result_dtypes)
 
 
-def _fused_forward(plain: Forward, norm: _Norm, settings: parity.Settings) -> Forward:
+def _fused_forward(plain: Forward, norm: _Norm, settings: replaceable.Settings) -> Forward:
     """Returns the layers' new forward method. A call that differs from the check runs `plain`."""
 
     def forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if kwargs or len(args) != 1 or not parity.takes_kernels(args[0]) or not parity.has_settings(module, settings):
+        if (
+            kwargs
+            or len(args) != 1
+            or not replaceable.takes_kernels(args[0])
+            or not replaceable.has_settings(module, settings)
+        ):
             return plain(module, *args, **kwargs)
         inputs = args[0]
         weight = getattr(module, norm.weight_name) if norm.weight_name else None
-        if weight is not None and not (parity.is_plain_float(weight) and weight.shape == inputs.shape[-1:]):
+        if weight is not None and not (replaceable.is_plain_float(weight) and weight.shape == inputs.shape[-1:]):
             return plain(module, inputs)
         dtype = norm.result_dtypes.get((inputs.dtype, None if weight is None else weight.dtype))
         if dtype is None:

@@ -21,7 +21,7 @@ from torch import Tensor, nn
 from optforge.kernels import private
 from optforge.kernels.formats import ADJACENT, HALVES, SHARED
 from optforge.kernels.rotary import RotaryForm, plain_rotation, rotate
-from optforge.techniques.fusions.layers import parity
+from optforge.techniques.fusions.layers import replaceable
 from optforge.techniques.patches import Forward, forward_of
 from optforge.techniques.technique import Transformed
 from optforge.tracing.parity import agrees_elementwise, outcome_of, random_values
@@ -94,7 +94,7 @@ def _rotary_functions(kind: type[nn.Module]) -> tuple[dict[str, Any], dict[str, 
             continue
         parameters = set(inspect.signature(function).parameters)
         takes_tables = {"cos", "sin"} <= parameters or "freqs_cis" in parameters
-        if takes_tables and parity.only_computes(function):
+        if takes_tables and replaceable.only_computes(function):
             found[name] = value
     return forward.__globals__, found
 
@@ -131,7 +131,7 @@ class _FusedRotary:
         if is_complex:
             table = tensors.pop()
             tensors += [table.real, table.imag]
-        if len(tensors) not in (3, 4) or not parity.takes_kernels(*tensors):
+        if len(tensors) not in (3, 4) or not replaceable.takes_kernels(*tensors):
             return self.original(*args, **kwargs)
 
         *heads, cos, sin = tensors
@@ -253,7 +253,7 @@ def _try_layout(function: Callable[..., Any], signature: _Signature, heads_first
     if len(found) != len(heads) or len(dtypes) != 1:
         return None
     dtype = dtypes.pop()
-    if dtype not in parity.FLOATS:
+    if dtype not in replaceable.FLOATS:
         return None
     for form in _forms(signature.head_size, signature.table_width):
         expected = _turn(heads, cos, sin, _Rotation(form, heads_first, torch.float32), reference)

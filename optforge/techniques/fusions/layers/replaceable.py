@@ -19,8 +19,6 @@ import torch
 from torch import Tensor, nn
 
 from optforge.kernels import private
-from optforge.tracing.parity import agrees_elementwise as agree  # noqa: F401
-from optforge.tracing.parity import outcome_of, random_values  # noqa: F401
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)  # the dtypes that the kernels take
 _LIBRARIES = ("torch", "math", "transformers", "transformers_modules", "kernels")
