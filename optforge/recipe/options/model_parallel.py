@@ -25,7 +25,7 @@ def model_parallel_refusals(recipe: ParentRecipe) -> Iterator[str]:
         yield f"cuda_graphs=step cannot capture the collectives of {setting}. Use cuda_graphs=none."
     if recipe.compile_mode.is_on and not recipe.compile_mode.by_block:
         yield (
-            f"{setting} shards the sequence between the blocks, where nothing is compiled. Use compile_mode.scope=block."
+            f"{setting} shards the sequence between blocks, where nothing is compiled. Use compile_mode.scope=block."
         )
     if recipe.tensor_parallel > 1 and recipe.quantization.is_on:
         yield f"{setting} cannot shard quantized weights. Use sharding=full or context_parallel with quantization."
