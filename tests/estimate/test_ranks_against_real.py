@@ -100,7 +100,8 @@ def estimated_peaks(recipe):
     return [stage.peak_active_bytes for stage in estimate.ranks]
 
 
-def the_peak_is_that_of_the_fullest_rank_of_each_stage(case):
+def peak_is_real(case):
+    """The estimate of each stage is held to the fullest of its ranks."""
     recipe = recipe_of(*case.split())
     peaks = World(torch.device("cuda", torch.cuda.current_device())).gather(real_peak(recipe))
     if rank() == 0:
@@ -109,11 +110,11 @@ def the_peak_is_that_of_the_fullest_rank_of_each_stage(case):
 
 
 two = OnRanks(2, "cuda")
-two.case(USUAL + FURTHER, thorough=FURTHER.__contains__)(the_peak_is_that_of_the_fullest_rank_of_each_stage)
+two.case(USUAL + FURTHER, thorough=FURTHER.__contains__)(peak_is_real)
 test_on_two_gpus = pytest.mark.usefixtures("two_gpus")(two.as_test())
 
 four = OnRanks(4, "cuda")
-four.case(ON_FOUR_RANKS, thorough=lambda _: True)(the_peak_is_that_of_the_fullest_rank_of_each_stage)
+four.case(ON_FOUR_RANKS, thorough=lambda _: True)(peak_is_real)
 test_on_four_gpus = pytest.mark.simulated_only(pytest.mark.usefixtures("four_gpus")(four.as_test()))
 
 

@@ -1,5 +1,6 @@
 """A rank of one stage of a pipeline."""
 
+from collections import defaultdict
 from collections.abc import Collection, Hashable
 
 from optforge.estimate.ranks.rank import SimulatedRank
@@ -16,17 +17,43 @@ class StageRank(SimulatedRank):
     def place(self) -> None:
         super().place()
         self._weights_put_off_for: Hashable = None  # It is the micro-batch whose `backward` is being played.
+        self._half_gradients: list[str] = []  # The weights whose gradients FSDP2 has not yet widened.
         self._hold_ddp_buckets()
+        self._tied = self._tied_weights() if self.policy.shards > 1 else set()
         if self.policy.shards > 1:
             for name in self.recorded(self.weights):
-                nbytes = round(self.weights[name].nbytes * self.simulation.widening(name) / self.policy.shards)
+                widening = self.simulation.widening(name)
+                if name in self._tied and widening == 1:  # The traced weight is itself the one that is stepped.
+                    continue
+                nbytes = round(self.weights[name].nbytes * widening * self.share_of(name))
                 self.ledger.take(("shard", name), nbytes, "parameters", name)
 
     def share_of(self, name: str) -> float:
-        return 1 / self.policy.shards
+        return 1 if name in self._tied else 1 / self.policy.shards
+
+    def _tied_weights(self) -> set[str]:
+        """Returns the weights that several layers compute with. A pipeline's FSDP2 leaves those unsharded."""
+        trace = self.replay.trace
+        cache = self.simulation.traced.costs
+        if "tied weights" not in cache:
+            readers = defaultdict(set)
+            for call, events in trace.segments["forward"]:
+                for event in events:
+                    if event.is_view:
+                        continue
+                    for number in event.reads:
+                        buffer = trace.buffers[number]
+                        if buffer.role == "parameters":
+                            readers[buffer.weight].add(trace.calls[call])
+            cache["tied weights"] = {name for name, layers in readers.items() if len(layers) > 1}
+        return cache["tied weights"]
 
     def on_gradient(self, key: Hashable, name: str) -> None:
-        self.keep_widened(key, ("gradient", name), name)
+        if self.policy.gather_dtype:  # FSDP2 adds them to its fp32 sums only at the end of the unit.
+            self.ledger.rename(key, ("half gradient", name))
+            self._half_gradients.append(name)
+        else:
+            self.keep_widened(key, ("gradient", name), name)
 
     def backward_to_inputs(self, micro_batch: Hashable, calls: range) -> None:
         """Keeps the gradient of each output that a weight went into, from which the weight's own is computed later."""
@@ -45,8 +72,12 @@ class StageRank(SimulatedRank):
         super().backward(micro_batch, calls, held)
 
     def after(self, phase: Phase, call: int) -> None:
-        if phase == "backward":
-            self.ledger.give((self._weights_put_off_for, "output gradients", call))
+        if phase == "forward":
+            return
+        self.ledger.give((self._weights_put_off_for, "output gradients", call))
+        for name in self._half_gradients:
+            self.keep_widened(("half gradient", name), ("gradient", name), name)
+        self._half_gradients.clear()
 
     def _bytes_of_outputs_of_weights(self, events: list[Event]) -> int:
         """Returns the size of the results of those forward operators that apply a trained weight to an activation."""
