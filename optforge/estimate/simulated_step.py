@@ -14,7 +14,10 @@ A step may have hundreds of micro-batches, and only as many are played as it tak
 - **Time without a pipeline** is played for three. The first starts the gradients and the last reduces them, and all
   between are alike. So a step of 10 takes the time of those three, plus 7 times that of the middle one.
 - **Time with a pipeline** is played once for each chunk. The schedule is then run on those durations alone, and the
-  time that the busiest stage does not fill is the *bubble*.
+  time that the busiest stage does not fill is the *bubble*, which includes its waits for sends. A stage reduces its
+  gradients in its update.
+
+The peaks themselves are read from a played rank's ledger, by stage_memory.py.
 """
 
 import functools
@@ -39,7 +42,9 @@ from optforge.tracing.trace import Role
 from optforge.tracing.traced_step import TracedStep
 
 _MICRO_BATCHES_TIMED = 3
-_LONG_STEP_MS = 1000  # in a step this long, the head start of the host counts for nothing
+# The host launches kernels ahead of the device, and carries that lead into the next step. Once the played micro-batches
+# take this long, the lead is too small to matter, and a second step is not played.
+_LONG_STEP_MS = 1000
 _MOST_IN_FLIGHT_PER_STAGE = 3  # no interleaved schedule has more micro-batches in flight than this times its stages
 
 
@@ -110,16 +115,18 @@ class SimulatedStep:
         """
         rank = self._new_rank(stage, MemoryLedger())
         if self.split:
-            in_flight = min(self.micro_batches, self.pipeline.max_in_flight or self.micro_batches)
-            for chunk in chunks_of(self.pipeline, stage):  # each has a buffer for an input and an output's gradient
-                nbytes = in_flight * (self.received_bytes[chunk] + self.received_bytes[chunk + 1])
+            # torch allocates the buffers for every micro-batch's input and output gradient in advance.
+            buffers = min(self.micro_batches, self.pipeline.max_in_flight or self.micro_batches)
+            for chunk in chunks_of(self.pipeline, stage):
+                nbytes = buffers * (self.received_bytes[chunk] + self.received_bytes[chunk + 1])
                 rank.ledger.take(("received", chunk), nbytes, "communication", "the pipeline's buffers")
         if quick:
             rank.update()  # puts the optimizer's state in place
 
         micro_batches = self._micro_batches_until_peak(stage)
-        # The first half of a split backward pass frees nothing, so the second half is played as the entire pass.
         actions = actions_of(self.pipeline, stage, micro_batches)
+        # Every action is played, but only those that may hold the peak are recorded in detail. The first half of a
+        # split backward pass is never one of them: it frees nothing, so the second half holds at least as much.
         passes = [action for action in actions if action.kind != "inputs"]
         may_hold_peak = _with_most_in_flight(passes) if self.split else set(passes)
         for _ in range(1 if quick else 2):
@@ -144,12 +151,12 @@ class SimulatedStep:
 
     def _micro_batches_until_peak(self, stage: int) -> int:
         """Returns after how many micro-batches a stage has had as many in flight as it ever will."""
-        if self.pipeline.in_waves:
+        if self.pipeline.in_waves:  # GPipe
             return self.micro_batches
         stages = self.layout.pipeline
-        if self.pipeline.takes_chunks:
+        if self.pipeline.takes_chunks:  # interleaved and zero-bubble
             return min(self.micro_batches, _MOST_IN_FLIGHT_PER_STAGE * stages)
-        in_flight = stages - stage
+        in_flight = stages - stage  # 1F1B, and no pipeline
         return min(self.micro_batches, in_flight + 1)  # one more runs while the first one's gradients are held
 
     @functools.cached_property
@@ -226,12 +233,15 @@ class SimulatedStep:
             backward = self._time_action(rank, Action("backward", chunk, usual), self.micro_batches)
             times["forward", chunk] = forward
             times["backward", chunk] = backward
+            # The two halves of a split backward pass are assumed to take equally long.
             times["inputs", chunk] = backward.times(0.5)
             times["weights", chunk] = backward.times(0.5)
 
         # Run the schedule on those durations.
         duration_ms = {key: spent.total_ms for key, spent in times.items()}
-        send_ms = [cost_model.collective_ms("send", nbytes, 2, stride) for nbytes in self.received_bytes[:-1]]
+        # Sending a chunk's input forward takes as long as sending its gradient back.
+        inputs_bytes = self.received_bytes[:-1]
+        send_ms = [cost_model.collective_ms("send", nbytes, ranks=2, stride=stride) for nbytes in inputs_bytes]
         passes_ms = max(finish_times(orders, duration_ms, send_ms))
 
         # Each stage then sums the gradients of the weights that it shares with another, and updates.

@@ -9,27 +9,30 @@ torchtitan all-reduces `global_count` before the first forward pass. Here a coun
 once its micro-batch has run, and a step may cost no extra collective. So the division comes in two parts:
 
 1. `add` returns `loss * count / global_tokens` for the backward pass. `global_tokens` is the number of labels on all
-   ranks, ignored ones included. It follows from the shapes, and the ranks have told each other already. It only keeps
-   the gradients near their true size, which fp16 needs.
+   ranks, ignored ones included. It follows from the shapes, so it travels in the host's message with which the ranks
+   begin every step anyway. It cancels out, and only keeps the gradients near their true size, which fp16 needs.
 2. The counts ride along in the all-reduce of the gradient norm. `finish` then returns the correction
    `global_tokens / global_count`, which the update applies to the gradients together with the clipping.
 
-For example, take two micro-batches of 8 labels, of which 6 and 2 are valid. Their losses are multiplied by 6/16 and
-2/16, and the gradients by 16/8. That makes 6/8 and 2/8.
+For example, take one rank with two micro-batches of 8 labels, of which 6 and 2 are valid. Their losses are multiplied
+by 6/16 and 2/16, and the gradients by 16/8. That makes 6/8 and 2/8.
 
 Every back end averages the gradients over the data-parallel ranks, so `add` also multiplies by their number.
 
 Three cases differ:
 
 - A loss that is a sum has the count None. Its weight is 1 / global_tokens, and the correction is global_tokens.
-- A loss whose terms have different counts has a slot for each term. One correction cannot serve several slots, so
-  their global counts are all-reduced before the first backward pass, by `set_global_counts`.
+- A loss whose terms have different counts has a *slot* for each count, and a last slot for its sums, which may be
+  empty. One correction cannot serve several slots, so their global counts are all-reduced before the first backward
+  pass, by `set_global_counts`. The correction is then 1, unless the micro-batches turn out to have other counts.
 - A batch that is not split at all is backpropagated as it is, with no correction.
 
-To change how much a micro-batch weighs, change its count: see builtin.py for the built-in losses, and normalizer.py
-for where counts come from. To change the formula, change `_weighted_loss` and `_correction` together, since only their
-product is right, and `_mean_loss`, which is the figure that is reported. Read no tensor's value here, or every step
-will wait for the GPU. tests/losses/test_losses.py holds all of this to a plain loop over one big batch.
+To change what one loss averages over, change its count function in builtin.py. To change how much a micro-batch of any
+loss weighs, change `counts` in `add`: the weights, the correction and the reported loss all follow from it. A loss with
+several slots then needs the same change where normalizer.py adds up the counts for `set_global_counts`. Read no
+tensor's value here, or every step will wait for the GPU. tests/losses/test_losses.py holds all of this to a plain loop.
+
+A micro-batch with no items has a NaN loss and a weight of zero. zero_counts.py keeps that NaN out of the gradients.
 """
 
 from collections.abc import Mapping, Sequence
@@ -52,7 +55,8 @@ class Evaluation:
     They are tensors, so nothing waits for the device until they are read.
 
     Attributes:
-        loss: The loss of all batches, as if they were one. It is NaN if they had nothing to score.
+        loss: The loss of all batches, as if they were one. If they had nothing to score, it is NaN in an evaluation
+            and 0 in an update.
         metrics: The means that the loss function returned beside the loss, by name.
         count: The number of items that the loss averaged, such as valid tokens.
     """
@@ -69,7 +73,8 @@ class Share:
     Attributes:
         value: The loss, or the terms of it that belong to this slot.
         count: The number of items that `value` is the mean of. None if it is a sum.
-        reported: A value to report in place of `value`, where that may be NaN although it has items.
+        reported: A value to log in place of `value`. It is needed when the loss adds a second mean that may have no
+            items: the logged loss would then be NaN, although the gradients are kept finite.
     """
 
     value: Tensor
@@ -115,7 +120,7 @@ class LossCounts:
         self, world: World, global_tokens: float, *, training: bool = True, is_whole_batch: bool = False
     ) -> None:
         self.world = world
-        self.global_tokens = global_tokens or 1.0
+        self.global_tokens = global_tokens or 1.0  # A batch with no labels must not divide by zero.
         self.training = training
         self.is_whole_batch = is_whole_batch
         self.global_counts: Tensor | None = None  # By slot, if they were all-reduced before the backward passes.
@@ -123,7 +128,8 @@ class LossCounts:
         self.slots = 1
         self.has_sum = False
         self.micro_batches = 0  # How many were added.
-        self.applied_correction: Tensor | None = None  # With the loss scale divided out, once the update has found it.
+        # The update stores here the factor that it gave the gradients: the correction over fp16's loss scale.
+        self.applied_correction: Tensor | None = None
         self._totals: Tensor | None = None
         self._divisor_of_last_stage: Tensor | None = None
 
@@ -256,7 +262,7 @@ class LossCounts:
         self.micro_batches += 1
 
     def _stacked(self, numbers: Sequence[Count]) -> Tensor:
-        """Returns an fp32 vector on the device. A number that occurs several times is put there once."""
+        """Returns an fp32 vector on the device. An object that is listed several times is copied there only once."""
         scalars: dict[int, Tensor] = {}
         for number in numbers:
             if id(number) not in scalars:

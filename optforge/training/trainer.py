@@ -1,11 +1,18 @@
-"""The training step. `Trainer.train_step` is all of it, from top to bottom.
+"""The training step. `Trainer.train_step` shows its order from top to bottom: split, forward, loss, backward, update.
 
-The rest of this file serves two needs:
+It leaves each part to another file. passes.py runs the model, losses/normalizer.py calls `loss_fn` and weights its
+result, and update.py clips and steps. A new term of the loss, such as a z-loss, belongs in `loss_fn` (for jobs, in
+losses/builtin.py) and not here, since the gradient cache and a user's own loop do not pass through `forward_and_loss`.
 
-- A step may have to run again: after it ran out of memory, after its loss turned out to couple its samples, or because
-  the optimizer calls a closure. `step` wraps `train_step` for those.
-- Ranks may run out of data at different times. Every call on a run therefore starts with `meet`. A rank that finds the
-  others still training joins their steps with padding micro-batches, until they arrive where it is.
+The rest of this file serves three needs:
+
+- A step may have to run again: after it ran out of memory, because the optimizer calls a closure, or after its loss
+  turned out to couple its samples, as a contrastive loss does. `step` wraps `train_step` for those.
+- Ranks may run out of data at different times. Every call on a `Run` therefore starts with `meet`. A rank that finds
+  the others still training joins their steps with padding micro-batches, until they arrive where it is. It has to make
+  the same collectives as they do, so `_join_passes` and `_join_update` have to change whenever `train_step` does.
+- A user's own loop (`run.microbatches`, `run.backward`, `run.update`) calls the parts of the step one at a time. Its
+  action is `Action.MICROBATCHES`, and own_loop.py drives it.
 """
 
 import gc
@@ -128,7 +135,7 @@ class Trainer:
         """Begins an update, unless an earlier batch of the user's own loop has. Returns the update's totals."""
         loss_counts = self.updater.loss_counts
         self.exactness.note_split(len(micro_batches), is_new_update=loss_counts is None)
-        if loss_counts is None:
+        if loss_counts is None:  # No update is open yet.
             is_step = action is Action.STEP
             is_unsplit = is_step and self._is_unsplit(micro_batches)
             needs_cache = self.exactness.always_caches or self._is_redoing
@@ -238,9 +245,10 @@ class Trainer:
         self.passes.backward(self.updater.scaled(loss), is_last)
 
     def meet(self, action: Action, *values: float, batch_checksum: float = 0) -> list[Message]:
-        """Tells the other ranks what this one is about to do, and returns their messages once they do the same.
+        """Tells the other ranks what this one is about to do, and returns their messages.
 
-        For as long as they are still training, this rank trains along with no data.
+        If the ranks' actions differ, the first in the order of `Action` leads: steps, then updates, then all else. A
+        rank whose action leads returns at once. Any other trains along with no data, and then says its action again.
         """
         if self.pipeline is not None:
             self.pipeline.check_stages_agree(action, batch_checksum)
@@ -324,6 +332,7 @@ class Trainer:
         """Returns whether the one micro-batch is the global batch, so that its loss needs no weight."""
         if self.pipeline is not None or self.data_group.size > 1 or len(micro_batches) > 1:
             return False
+        # Named terms come back as a dict, and only the weighting adds them up.
         has_named_terms = isinstance(micro_batches[0].count, Mapping)
         return not has_named_terms
 
@@ -351,7 +360,12 @@ class Trainer:
         return _on_any_rank(all_used), _on_any_rank(all_changed)
 
     def _conclude_loss(self, announcements: list[UpdateAnnouncement]) -> None:
-        """Takes over what any rank has seen of the loss, and raises if the split has changed the update."""
+        """Takes over what any rank has seen of the loss, and raises if the split has changed the update.
+
+        This matters only for a loss whose count is inferred. A rank with no data has not seen whether the loss is a
+        sum. A rank may also have met a term that no check has covered yet, or had to guess the counts of later
+        micro-batches. In those two cases the update is in doubt, and exactness.py decides whether it is redone.
+        """
         normalizer = self.active_normalizer
         loss_counts = self.updater.loss_counts
         assert loss_counts is not None

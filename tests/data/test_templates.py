@@ -11,7 +11,7 @@ from transformers import AutoTokenizer
 
 from optforge import RecipeError
 from optforge.data.chat.prompts import closing_text, end_of_turn, question_ids, text_ids
-from optforge.data.chat.template import ChatTemplate
+from optforge.data.chat.template import ChatTemplate, TemplateRefusedError
 from optforge.data.chat.turns import Turns
 from optforge.data.records.conversation import Conversation
 from optforge.data.records.messages import read_messages, read_tools
@@ -367,3 +367,18 @@ def test_a_saved_tokenizer_has_the_same_tokens_and_the_template_in_both_places(t
     again = load_tokenizer(str(tmp_path))
     assert again.special_id("eos") == tokenizer.special_id("eos")
     assert name is None or again.hash_of_first(again.vocab_size) == tokenizer.hash_of_first(tokenizer.vocab_size)
+
+
+def test_two_answers_that_a_template_joins_are_refused_if_only_one_is_learned():
+    """The template closes an answer only where another role follows, or with another tag at the end of the chat."""
+    template = (
+        "{% for m in messages %}{% if m.role == 'user' %}<user>{{ m.content }}<bot>{% else %}{{ m.content }}"
+        "{% if loop.last %}<stop>{% elif loop.nextitem.role == 'user' %}<end>{% endif %}{% endif %}{% endfor %}"
+    )
+    turns = Turns(load_tokenizer(None).with_template(template))
+    messages = [user("Sky?"), assistant("Red."), assistant("Blue."), user("Night?"), assistant("Black.")]
+
+    text, learned = turns.render(Conversation(messages, learned={1, 2}))
+    assert "".join(text[start:stop] for start, stop in learned) == "Red.Blue.<end>"
+    with pytest.raises(TemplateRefusedError, match="joins two answers"):
+        turns.render(Conversation(messages, learned={2}))

@@ -8,11 +8,17 @@ rendered in full with marks around the other messages (see marks.py), written he
                     |--------- gap ----------|               |------- gap -------|
                     | prompt || learned||next|               | prompt || learned |
 
-A turn lies in the gap between two marks. The gap also holds text of the template's own, which turn_format.py knows:
-first the prompt that generation would give, and last the header of the next message. What remains is the turn, with
-its end token.
+A turn lies in the gap between two marks, or between the last mark and the end. The gap also holds text of the
+template's own, which turn_format.py knows. It begins with the *prompt*, which closes the question and opens the answer.
+It ends with the header of the next message. What remains is learned: the answer and its *closing*, which is the end
+token with any line break after it. In ChatML that is "Blue.<|im_end|>\\n".
 
-A template that has `{% generation %}` tags says itself what is learned, and its tags are followed.
+A "mark" is always one of ours, and never the template's end token. A "reply" is one or more answers in a row.
+
+A template that has Jinja's `{% generation %}` tags says itself what is learned, and its tags are followed. If only some
+answers are to be learned, the gaps tell which of the tagged spans are theirs.
+
+Every path ends in `Turns.render`, so a change to what is learned in all cases belongs there.
 """
 
 import itertools
@@ -73,10 +79,12 @@ class Turns:
         marked = take_out_marks(render(self.tokenizer, with_marks(messages), tools=conversation.tools))
         span_of_answer = self._answer_spans(conversation, marked)
         learned = [span for index, span in span_of_answer.items() if index in conversation.learned]
+        # A template may trim or escape a message otherwise when it has marks, so the two texts can differ.
         learned = carry_spans(learned, marked.text, text)
         if tagged:  # The tags take in every answer, and only some are to be learned.
             return RenderedChat(text, [span for span in tagged if any(map(span.overlaps, learned))])
 
+        # Some templates write no end token after the last answer. It is added, so that the model learns to stop.
         if conversation.ends_in_learned_answer:
             end = self.format.missing_end(messages[-1])
             if end:
@@ -111,6 +119,10 @@ class Turns:
                 content_start = text.find(content, start, stop)
                 search_from = start if content_start < 0 else content_start + len(content)
                 closing_start = text.find(closing, search_from, stop)
+                is_learned_alike = (index in conversation.learned) == (last_answer in conversation.learned)
+                if closing_start < 0 and content_start >= 0 and not is_learned_alike:
+                    raise TemplateRefusedError("it joins two answers, of which only one is to be learned")
+                # With no closing of its own, this answer becomes a part of the next one's span.
                 end = start if closing_start < 0 else closing_start + len(closing)
                 spans[index] = Span(start, end)
                 start = end + common_prefix_length(text[end:stop], self.format.header)
@@ -151,15 +163,18 @@ class Turns:
         # The white space at the end of the question lies outside its marks, and so in the gap.
         trailing_space = question[len(question.rstrip()) :] if question.strip() else ""
         spaces = [space for space in _renderings_of(trailing_space) if gap.startswith(space)]
-        matched, skipped = max((common_prefix_length(gap[len(space) :], prompt), len(space)) for space in spaces)
+        # Skip that white space in the form after which most of the prompt follows.
+        candidates = [(common_prefix_length(gap[len(space) :], prompt), len(space)) for space in spaces]
+        matched, skipped = max(candidates)
         if matched == len(prompt):
             return skipped + matched
 
         header = self.format.header
         if not matched and header.strip() and header in gap:
-            # The template closes this question otherwise than the last one of a chat.
+            # The template closes an earlier question with other text than the last one, so look for the header.
             return gap.index(header) + len(header)
-        # The prompt goes on otherwise than this turn, as with an empty thought. The turn's own thought is learned.
+        # The prompt and the turn differ from here on, as when the prompt adds an empty <think></think> and the turn has
+        # real reasoning. That reasoning is learned, with its opening tag.
         return skipped + len(prompt[:matched].removesuffix("<think>"))
 
     def _length_without_next_header(

@@ -13,17 +13,23 @@ the two. This is an MLP on T tensor ranks with sequence parallelism, for a batch
 Attention is the same, with heads in the place of F. Without sequence parallelism the residual stream is replicated,
 there is no all-gather, and the reduce-scatter is an all-reduce. The collectives themselves are in activations.py.
 
+In the backward pass each collective runs its adjoint: an all-gather and a reduce-scatter swap places, and an all-reduce
+stays one. Unlike in Megatron, there is no identity layer with an all-reduce in its backward pass. Each rank has only a
+part of the gradient of a replicated weight, such as a norm, a row-wise bias or the unsharded half of a LoRA adapter.
+The update sums those parts over the tensor ranks, once, in training/update.py.
+
 Three things differ from torch's ColwiseParallel and RowwiseParallel:
 
-- No weight or activation becomes a DTensor. A style only adds hooks, and records a `ShardSpec` for each weight. The
-  weights keep their full shapes until parallel/placement.py shards them, so a refusal leaves the model as it was.
+- No weight or activation becomes a DTensor. A style adds hooks or patches a `forward`, and records a `ShardSpec` for
+  each weight. The weights keep their full shapes until parallel/placement.py shards them, so after a refusal the caller
+  gets the model back by closing `patches`.
 - The all-gather is a pre-hook on the *sublayer*, the direct child of a block that holds the sharded layers. So q_proj,
   k_proj and v_proj share one all-gather, and the plan needs no PrepareModuleInput.
 - A row-wise layer's bias stays replicated. Each rank adds 1/T of it, so the sum over the ranks has it once.
 
 To add a style, list its name in `STYLES` in plan.py and give it a branch in `TensorSharder.shard_module`. Every plan
 is tried on a copy of the model before it trains (parallel/model_parallel/parity.py), so a wrong forward pass is
-refused. The backward pass follows from autograd, as long as all communication goes through `Ranks`.
+refused. The backward pass is right as long as all communication goes through `Ranks` (runtime/collectives.py).
 """
 
 import functools
@@ -108,8 +114,9 @@ class TensorSharder:
         for sublayer in sublayers:
             hook = sublayer.register_forward_pre_hook(self.activations.gather_input, with_kwargs=True)
             self.patches.enter_context(hook)
-        # Experts work on a flat list of tokens, which cannot be reduce-scattered along the sequence. So a mixture is
-        # reduced as a whole, where its output is a sequence again. That sum covers its shared experts too.
+        # Experts work on a flat list of tokens, which cannot be reduce-scattered along the sequence. So a mixture of
+        # experts is reduced as a whole, where its output is a sequence again. That sum covers its
+        # shared experts too.
         for mixture in self._mixtures:
             self._reduce_output_of(mixture)
 
@@ -157,7 +164,7 @@ class TensorSharder:
         self._sizes_to_divide[f"outputs of {self._names[module]}"] = out_features // fused_parts
         parent = self._parent_of(module)
         self._shard_heads(parent)
-        if has_dropout(parent):
+        if has_dropout(parent):  # The ranks hold different features from here on, so they need different masks.
             self._change_output_of(module, self.activations.diverge_dropout)
 
     def _rowwise(self, module: nn.Module, split_input: bool = False) -> None:
@@ -165,6 +172,8 @@ class TensorSharder:
 
         Of a LoRA adapter, A is sharded and B stays replicated. With `split_input`, the layer takes its own features
         from a full input, for a layer that follows no column-wise one.
+
+        For an embedding, "rowwise" shards the vocabulary, which is its input.
         """
         layers = self._layers_of(module)
         if isinstance(layers[0].module, nn.Embedding):
@@ -222,7 +231,8 @@ class TensorSharder:
         def forward(module: nn.Module, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
             is_local = (input >= first_id) & (input < first_id + local_rows)
             is_valid = (input >= 0) & (input < vocabulary)
-            # Another rank's id looks up row 0, and the result is masked. An invalid id has to fail as it always does.
+            # Another rank's id looks up row 0, and the result is masked. An invalid id looks up a row past the end, so
+            # that it fails as it does on one rank.
             rows = torch.where(is_valid, (input - first_id) * is_local, vocabulary)
             partial = plain_forward(module, rows, *args, **kwargs) * is_local[..., None]
             return activations.reduce_embeddings(partial)
@@ -256,6 +266,8 @@ class TensorSharder:
             raise RecipeError(f"tensor_plan cuts the tied weight {name} in two ways. Cut both uses along its rows.")
 
     def _add_bias_once(self, linear: nn.Module) -> None:
+        """Makes the layer add 1/T of its bias. Code that replaces this `forward` later has to use `bias_of` too."""
+
         def forward(module: Any, input: Tensor) -> Tensor:
             return F.linear(input, module.weight, bias_of(module))
 
