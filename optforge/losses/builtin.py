@@ -63,6 +63,6 @@ def seq2seq_loss(output: Any, target: None) -> Tensor:
 def image_text_loss(output: Any, target: None) -> Tensor:
     """Returns the contrastive loss that a model such as CLIP has computed, which is a mean over its samples.
 
-    The negatives of a sample are only the others of its own micro-batch.
+    The negatives of a sample are only the others of its own micro-batch, so a split batch needs `allow_resplit`.
     """
     return loss_of_model(output)

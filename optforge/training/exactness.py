@@ -15,6 +15,7 @@ from collections.abc import Callable
 from torch import nn
 
 from optforge.errors import RecipeError
+from optforge.losses.builtin import image_text_loss
 from optforge.losses.interface import LossReport
 from optforge.parallel.sync.batch_norm import batch_norms, uses_batch_statistics
 from optforge.runtime.randomness import random_state, set_random_state
@@ -45,11 +46,14 @@ class Exactness:
         self._batch_norms = batch_norms(passes.model)
 
     def note_split(self, micro_batches: int, is_new_update: bool) -> None:
-        """Notes into how many micro-batches each rank has split a batch, and refuses a BatchNorm that this changes."""
+        """Notes into how many micro-batches each rank has split a batch, and refuses what that is known to change."""
         ranks = self.passes.backend.mesh.data_group.size
         if is_new_update:
             self.was_split = False
         self.was_split |= micro_batches * ranks > 1
+        if self.was_split and self._is_strict and self.passes.loss_fn is image_text_loss:
+            # Its stated count is trusted, so no check would find that this loss couples its samples.
+            raise RecipeError(f"The model's contrastive loss would take its negatives from a part of the batch. {_FIX}")
 
         # The ranks share their BatchNorm statistics, except under a pipeline.
         norms_see_whole_batch = micro_batches == 1 and (ranks == 1 or not self.recipe.pipeline.is_on)

@@ -11,7 +11,7 @@ from optforge.losses import infer, zero_counts
 from optforge.losses.builtin import token_loss
 from optforge.models.tokenizer import load_tokenizer
 from tests.hand_losses import CLASS_WEIGHTS, LOSSES, RAGGED, WITH_EMPTY_PARTS, sequences, tagging
-from tests.helpers import Training, good_job, small_gpt, token_batches
+from tests.helpers import Training, good_job, job, small_gpt, token_batches
 from tests.losses.test_losses import check_named_terms
 from tests.tiny_pretrained import fine_tune, publish, sums
 
@@ -85,7 +85,7 @@ def images(folder):
 
 def images_and_texts(folder):
     towers = f"text_config:{{{CLIP_TOWER},vocab_size:99}},vision_config:{{{CLIP_TOWER},image_size:28}}"
-    return "model=clip_l14", f"+model.config={{{towers}}}", "seq_len=8"
+    return "model=clip_l14", f"+model.config={{{towers}}}", "seq_len=8", "allow_resplit=true"
 
 
 JOBS = [own_causal, causal, experts, masked, seq2seq, classification, images, images_and_texts]
@@ -98,6 +98,11 @@ def test_every_built_in_job_trains_and_validates_without_the_reader(no_graph, tm
     assert results["metrics"]["loss"] > 0 and results["metrics"]["val_loss"] > 0
     assert results["applied"]["loss_rule"] in (rule, "mean, by the stated count")
     assert ("balancing_loss" in results["metrics"]) == (settings_of is experts)
+
+
+def test_clip_refuses_a_split_that_would_take_away_negatives(tmp_path):
+    results = job(tmp_path / "job", *images_and_texts(tmp_path), *FEW, "micro_batch=3", "allow_resplit=false")
+    assert results["status"] == "refused" and "negatives" in results["reason"]
 
 
 @pytest.mark.parametrize("micro_batch", ["null", 2])
