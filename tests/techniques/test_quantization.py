@@ -29,7 +29,9 @@ CPU = torch.device("cpu")
 
 
 def with_lora(name="llama", rounded=None):
-    config = peft.LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False, fan_in_fan_out=name == "gpt2")
+    # At PEFT's scale, random adapters make this GPT-2 so sensitive that a plain loop in fp32 is 0.3% off one in fp64.
+    settings = {"fan_in_fan_out": True, "lora_alpha": 0.5} if name == "gpt2" else {}
+    config = peft.LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False, **settings)
     model = peft.get_peft_model(TINY[name](), config)
     for key, packing in quantized_layouts(model, Quantization(rounded or "none")).items():
         model.get_parameter(key).data = packing.rounded(model.get_parameter(key))

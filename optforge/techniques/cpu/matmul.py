@@ -97,9 +97,12 @@ def operand_key(matrix: Tensor) -> Hashable:
     return matrix.data_ptr(), matrix.shape, matrix.stride()
 
 
-def addmm_needs_scratch() -> bool:
-    """Whether an fp32 `addmm_` now goes to oneDNN, which first makes the full product. MKL adds it in place."""
-    return _paths.onednn and onednn.has_avx512()
+def addmm_needs_scratch(fusions: list[str]) -> bool:
+    """Whether an fp32 `addmm_` goes to oneDNN under these fusions, which first makes the full product.
+
+    MKL adds it in place. This asks the fusions and not `_paths`, so that a trace takes the same way as the real step.
+    """
+    return "onednn_matmul" in fusions and onednn.has_avx512()
 
 
 def _install(operators: tuple[str, ...], patches: Patches) -> None:

@@ -72,6 +72,7 @@ class VocabularyLoss:
         self.saves_memory = recipe.checkpointing.is_on
         # A CUDA graph has fixed shapes, and an estimate is of a batch in which every row has a label.
         self.skips_unlabelled = not (recipe.cuda_graphs.is_on or tracing_alone.get())
+        self.cpu_addmm_needs_scratch = addmm_needs_scratch(target.fusions)
         self.on_fused = functools.partial(target.note_fusion, "vocab_loss")
         self.lazy_logits: list[weakref.ref[LazyLogits]] | None = None  # It is None outside `deferring`.
         plain = forward_of(head)
@@ -346,6 +347,6 @@ def _chunked_loss(lazy: LazyLogits, args: tuple[Any, ...], kwargs: dict[str, Any
         logit_transform=lazy.logit_transform,
         shards=owner.shards,
         saves_memory=owner.saves_memory,
-        cpu_addmm_needs_scratch=addmm_needs_scratch(),
+        cpu_addmm_needs_scratch=owner.cpu_addmm_needs_scratch,
     )
     return chunked_cross_entropy(lazy.hidden, projection.weight, projection.bias, labels, options)
