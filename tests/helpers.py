@@ -253,10 +253,16 @@ class OnRanks:
     Each case still is a test of its own. After a failure the remaining cases get fresh ranks.
     """
 
-    def __init__(self, count, device="cpu"):
-        """On "cuda", a machine with fewer GPUs than `count` runs the cases on as many ranks as it has GPUs."""
+    def __init__(self, count, device="cpu", usual_warnings=(), thorough_values=()):
+        """On "cuda", a machine with fewer GPUs than `count` runs the cases on as many ranks as it has GPUs.
+
+        A warning fails its case, unless the case expects it or its file or text has one of `usual_warnings`.
+        A case is marked `thorough` if one of its arguments is among `thorough_values`.
+        """
         self.count = count
         self.device = device
+        self.usual_warnings = usual_warnings
+        self.thorough_values = thorough_values
         self.cases = {}
         self.marked = []
         self.failures = None
@@ -271,7 +277,8 @@ class OnRanks:
             for arguments in combinations:
                 name = "-".join([function.__name__, *map(str, arguments)])
                 self.cases[name] = function, arguments
-                self.marked.append(pytest.param(name, marks=[pytest.mark.thorough] if thorough(*arguments) else []))
+                is_thorough = thorough(*arguments) or any(value in arguments for value in self.thorough_values)
+                self.marked.append(pytest.param(name, marks=[pytest.mark.thorough] if is_thorough else []))
             return function
 
         return register
@@ -298,7 +305,8 @@ class OnRanks:
             except Exception as raised:
                 error = "".join(traceback.format_exception_only(raised))
             finished = [json.loads(line) for line in done.read_text().splitlines()]
-            for name, unexpected in zip(pending, finished, strict=False):
+            for name, given in zip(pending, finished, strict=False):
+                unexpected = [text for text in given if not any(usual in text for usual in self.usual_warnings)]
                 self.failures[name] = "\n".join(["Unexpected warnings:", *unexpected]) if unexpected else None
             if error:
                 self.failures[pending[min(len(finished), len(pending) - 1)]] = error

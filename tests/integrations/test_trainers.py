@@ -23,7 +23,9 @@ from scripts.benchmarks.by_hand import Collectives
 from tests.helpers import OnRanks, adamw, recipe_of, shared_folder, small_gpt, token_batches, token_loss
 from tests.parallel.parallel_models import decoder
 
-two = OnRanks(2)
+# Lightning gives advice on the tests' own trainers, with a recipe as without one.
+USUAL_WARNINGS = ["/lightning/", "TRL checkpoints activations by default", "On a CPU, precision=fp8"]
+two = OnRanks(2, usual_warnings=USUAL_WARNINGS)
 pytestmark = pytest.mark.filterwarnings("ignore")
 close = lambda ours, theirs: torch.testing.assert_close(dict(ours), dict(theirs), atol=1e-5, rtol=0)  # noqa: E731
 
@@ -324,7 +326,7 @@ def lightning_gathers_in_float8():
     assert gathered["fp8"] < 0.7 * gathered["bf16"]
 
 
-one = OnRanks(1)  # since a strategy opens a process group
+one = OnRanks(1, usual_warnings=USUAL_WARNINGS)  # since a strategy opens a process group
 
 
 @one.case()

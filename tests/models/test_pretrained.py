@@ -24,7 +24,8 @@ from optforge.runtime.world import World
 from optforge.tasks import verify
 from tests.helpers import OnRanks, Training, good_job, job, share, small_gpt, token_batches
 
-two = OnRanks(2)
+# The oldest transformers that optforge supports has only the deprecated name.
+two = OnRanks(2, usual_warnings=["`gradient_checkpointing_enable` is deprecated"])
 SIZES = {"vocab_size": 67, "hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2}
 TINY = {
     "gpt2": lambda: transformers.GPT2LMHeadModel(

@@ -102,9 +102,13 @@ def sharding_lowers_the_measured_peak():
             batch = share(token_batches(size=2)[0])
             for _ in range(2):
                 run.step(*batch)
-            with optforge.track_memory() as memory:
-                run.step(*batch)
-            return memory.peak_bytes
+            # On a busy machine, gloo's thread may free a finished collective's buffer late, which only raises a peak.
+            peaks = []
+            for _ in range(3):
+                with optforge.track_memory() as memory:
+                    run.step(*batch)
+                peaks.append(memory.peak_bytes)
+            return min(peaks)
 
     ddp, full = peak("sharding=ddp"), peak("sharding=full")
     assert full < 0.6 * ddp

@@ -25,7 +25,7 @@ from tests.helpers import (
 from tests.parallel.parallel_models import training
 
 pytestmark = pytest.mark.filterwarnings("ignore:On a CPU, precision=fp8")
-two = OnRanks(2)
+two = OnRanks(2, usual_warnings=["On a CPU, precision=fp8"])
 gpt = Training(lambda: small_gpt(width=32, layers=2))
 
 

@@ -15,7 +15,7 @@ import optforge
 from optforge import RecipeError
 from tests.helpers import BACK_ENDS, OnRanks, Training, adamw, rank, sgd, share, vector_batches, warns_if
 
-two = OnRanks(2)
+two = OnRanks(2, thorough_values=["zero1"])  # ZeRO-1 runs nearly the same code as ZeRO-2.
 GATHERING = ("full", "zero3")
 
 

@@ -10,7 +10,7 @@ from optforge import RecipeError
 from tests.helpers import BACK_ENDS, OnRanks, adamw, share, vector_batches
 from tests.training.test_any_model import Stack, regression
 
-two = OnRanks(2)
+two = OnRanks(2, thorough_values=["zero1"])  # ZeRO-1 runs nearly the same code as ZeRO-2.
 
 
 @two.case(BACK_ENDS)
@@ -65,7 +65,11 @@ class TrustRatio(SignMomentum):
         return momentum * weight.norm() / momentum.norm()
 
 
-@two.case(["full", "zero2", "zero3"], ["RMSprop", "NAdam", "RAdam", "Adamax", "Adadelta", "ASGD", "custom"])
+@two.case(
+    ["full", "zero2", "zero3"],
+    ["RMSprop", "NAdam", "RAdam", "Adamax", "Adadelta", "ASGD", "custom"],
+    thorough=lambda _, kind: kind in ("RAdam", "Adamax", "Adadelta"),
+)
 def elementwise_optimizers_match(sharding, kind):
     make = SignMomentum if kind == "custom" else getattr(optim, kind)
     regression(Stack, optimizer=lambda parameters: make(parameters, lr=1e-3)).check(f"sharding={sharding}")
