@@ -106,7 +106,8 @@ def never_waiting():
     def refuse_stalls(call):
         assert not call.stalls, f"{call.op} makes the host wait for the GPU: {call.stalls}"
 
-    torch.cuda.set_sync_debug_mode("error")
+    with warnings.catch_warnings(action="ignore"):  # torch calls this mode a prototype.
+        torch.cuda.set_sync_debug_mode("error")
     try:
         with observing(refuse_stalls) if installed_gpu() else contextlib.nullcontext():
             yield

@@ -68,9 +68,12 @@ def attention_kernels(
     is_fusable = query.ndim == 4 and query.stride(-1) == 1
     is_half_on_ampere = is_fusable and query.dtype in HALF_DTYPES and capability >= (8, 0)
     needs_mask = mask is not None or (causal and query.shape[-2] != key.shape[-2])
+    has_dtype = query.dtype != torch.bfloat16 or capability >= (8, 0)
+    # The memory-efficient kernel takes fewer key heads than query heads from torch 2.14 on.
+    takes_heads = key.shape[1] == query.shape[1] or torch.__version__ >= "2.14"
     usable = {
         "flash": is_half_on_ampere and not needs_mask and head_size <= 256 and head_size == value.shape[-1],
-        "efficient": is_fusable and head_size * query.dtype.itemsize % 16 == 0 and key.shape[1] == query.shape[1],
+        "efficient": is_fusable and has_dtype and takes_heads and head_size * query.dtype.itemsize % 16 == 0,
         "math": True,
         "cudnn": is_half_on_ampere and head_size % 8 == 0 and head_size <= 128 and key.shape[-2] > 1,
     }
@@ -82,7 +85,7 @@ def attention_kernels(
 
 
 def with_repeated_heads(query: Tensor, *grouped: Tensor) -> list[Tensor]:
-    """Repeats the heads of keys and values to as many as the query has, which the memory-efficient kernel needs."""
+    """Repeats the heads of keys and values to as many as the query has, for the memory-efficient kernel."""
     return [part.repeat_interleave(query.shape[-3] // part.shape[-3], -3) for part in grouped]
 
 

@@ -207,6 +207,12 @@ def test_auto_halves_when_the_gpu_is_fuller_than_it_should_be():
     expected = training.plain()
     gc.collect()
     torch.cuda.empty_cache()
+    # The gaps between tensors that earlier tests have left would be room beyond the limit, so they are filled.
+    reserved, fillers = torch.cuda.memory_reserved(), []
+    while torch.cuda.memory_reserved() == reserved:
+        fillers.append(torch.empty(2**21, dtype=torch.uint8, device="cuda"))
+    fillers.pop()
+    torch.cuda.empty_cache()
     with memory_limited_to(torch.cuda.memory_reserved() + 80 * 2**20), pytest.warns(UserWarning, match="out of memory"):
         outcome = training.under("micro_batch=auto", "fusion.unpad=false")
     outcome.assert_equals(expected)

@@ -243,7 +243,7 @@ def test_compiled(overrides):
     assert outcome is None or outcome.applied["blocks_compiled"] == 2
 
 
-two = OnRanks(2, "cuda")
+two = OnRanks(2, "cuda", usual_warnings=["On a CPU, precision=fp8"])  # The reference runs on a CPU.
 EACH_OPTION_SHARDED = [f"sharding=full {option}" for option in [*ON_ONE_GPU[1:], *COMPILE_MODES]]
 EACH_LAYOUT_COMPILED = [f"{layout} compile_mode=default" for layout in LAYOUTS]
 SHARDED_IN_CI = ["sharding=full precision=bf16", "sharding=full precision=fp8", "sharding=full quantization=nf4"]

@@ -196,10 +196,13 @@ test_on_two_ranks = two.as_test()
 @pytest.mark.gpus("t4", "h100")
 @pytest.mark.parametrize("overrides", ["", "quantization=nf4 checkpointing=full cuda_graphs=step"])
 def test_on_a_gpu(overrides):
-    precision = "precision=bf16" if torch.cuda.get_device_capability() >= (8, 0) else "precision=fp16"
+    has_bf16 = torch.cuda.get_device_capability() >= (8, 0)
+    precision = "precision=bf16" if has_bf16 else "precision=fp16"
+    # In fp16 the unfused loss overflows at the first loss scale, and would skip an update that the fused one makes.
+    reference = precision if has_bf16 else "precision=fp32"
     on_cpu = [each for each in overrides.split() if "graphs" not in each]
     steps = 5 if overrides else 1
-    expected = lora_training(steps=steps).under(precision, *on_cpu, *UNFUSED)
+    expected = lora_training(steps=steps).under(reference, *on_cpu, *UNFUSED)
     training = lora_training("cuda", steps)
     outcome = training.under(precision, *overrides.split())
     start = expected.weights | {name: value for name, value in training.start_weights().items() if "lora" in name}

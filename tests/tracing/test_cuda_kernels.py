@@ -52,3 +52,16 @@ def test_an_estimate_takes_the_kernel_that_the_gpu_would(gpu, attention, kernel)
     estimator = Estimator(work, gpu, "learned")
     assert step_ms(attention) == step_ms(kernel)
     assert gpu == "a100" or step_ms("flash") != step_ms(kernel)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.14", reason="its memory-efficient attention takes no grouped queries")
+def test_grouped_queries_on_a_t4_do_not_hold_the_scores():
+    class InHalf(Grouped):
+        def __init__(self):
+            super().__init__()
+            self.scale = nn.Parameter(torch.ones(64, dtype=torch.float16))
+
+    batch = torch.zeros(1, 8, 4096, 64), torch.zeros(1)
+    work = Workload(InHalf, lambda _: batch, 1, torch.optim.SGD, ModelOptions(lambda output, _: output.float().mean()))
+    estimate = Estimator(work, "t4", "roofline").estimate(optforge.load_recipe("precision=fp16_true"), 1)
+    assert estimate.peak_active_bytes < 8 * 4096 * 4096 * 2
