@@ -61,7 +61,15 @@ def test_links_lead_to_a_file_and_a_heading():
     assert broken == []
 
 
-@pytest.mark.parametrize("name", ["finetune_lora", "finetune_qlora", "finetune_full", "finetune_classifier"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "finetune_lora",
+        "finetune_qlora",
+        "finetune_classifier",
+        pytest.param("finetune_full", marks=pytest.mark.thorough),
+    ],
+)
 def test_an_example_config_trains(tmp_path, name):
     """Only the model and the file are changed, and what makes the job short."""
     base = publish(tmp_path / "base", max_position_embeddings=4096)

@@ -122,6 +122,13 @@ def bytes_left_by_earlier_tests():
     return torch.cuda.memory_allocated()
 
 
+def never_skipping(recipe):
+    """ZeRO-3 skips an update whose gradient norm is not finite, which without values would happen at random."""
+    if recipe.sharding.zero_stage != 3:
+        return contextlib.nullcontext()
+    return mock.patch("deepspeed.runtime.zero.stage3.is_invalid_grad_norm", return_value=False)
+
+
 def allocators_peak(work, recipe):
     """Of the third step, which is the one that `cuda_graphs=step` captures."""
     before = bytes_left_by_earlier_tests()
@@ -131,7 +138,7 @@ def allocators_peak(work, recipe):
             with torch.device("cuda"):
                 model = work.make_model()
             run = optforge.apply_recipe(model, work.optimizer, recipe, device="cuda", **work.options.as_keywords())
-        with run:
+        with run, never_skipping(recipe):
             batch = share(work.take(work.batch_size), run)
             for _ in range(2):
                 run.step(*batch)

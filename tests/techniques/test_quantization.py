@@ -237,7 +237,10 @@ def test_a_checkpoint_of_format_2_resumes():
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("option", ["nf4", "int8"])
-@pytest.mark.parametrize("extra", ["checkpointing=offload", "compile_mode=default", "cuda_graphs=step"])
+@pytest.mark.parametrize(
+    "extra",
+    ["checkpointing=offload", pytest.param("compile_mode=default", marks=pytest.mark.thorough), "cuda_graphs=step"],
+)
 def test_on_a_gpu(option, extra):
     assert_trains_as_rounded(option, extra, atol=1e-4, device="cuda")
 
