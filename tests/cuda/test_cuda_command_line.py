@@ -17,6 +17,7 @@ JOB = "steps=12 seq_len=16 batch_size=4 model.layers=2 model.width=32 eval_batch
         ("sharding=hybrid", 2),
         pytest.param("sharding=hybrid compile_mode=default", 2, marks=pytest.mark.thorough),
         pytest.param("cuda_graphs=step", 1, marks=pytest.mark.thorough),
+        pytest.param("pipeline=1f1b", 2, marks=pytest.mark.thorough),
     ],
 )
 def test_a_job_learns_saves_and_logs(overrides, ranks, tmp_path, request):

@@ -1,5 +1,6 @@
 """Turns the timings of a pipeline's steps into the figures that a job reports."""
 
+import math
 import statistics
 from typing import Any, NamedTuple
 
@@ -35,13 +36,15 @@ def pipeline_figures(backend: PipelineBackend, steps: int, step_time_ms: float) 
         mean_busy_ms = statistics.mean(stage.busy_ms for stage in stages)
         bubbles.append(1 - mean_busy_ms / max(stage.total_ms for stage in stages))
 
+    # A clock that is too coarse for the passes gives no times to compare, which must not fail a finished training.
+    imbalance = max(busy_ms) / statistics.mean(busy_ms) if any(busy_ms) else math.nan
     micro_batches = timings[-1].micro_batches
     return {
         "stage_time_ms": busy_ms,
         "bubble_ratio": statistics.median(bubbles),
         "ideal_bubble_ratio": backend.settings.ideal_bubble(micro_batches),
         "pipeline_efficiency": statistics.mean(busy_ms) / step_time_ms,
-        "stage_imbalance": max(busy_ms) / statistics.mean(busy_ms),
+        "stage_imbalance": imbalance,
         "micro_batches": micro_batches,
         "in_flight": [max(step.most_in_flight for step in stage) for stage in steps_by_stage],
         "sent_bytes": backend.runner.sent_bytes,
