@@ -165,6 +165,7 @@ def legs_of(cases, recipe, folder, until):
     return [leg(case, recipe, folder / str(index), until)[0] for index, case in enumerate(cases)]
 
 
+@pytest.mark.thorough
 def test_one_training_passes_through_every_back_end(tmp_path):
     cases = [training(10), training(10, optimizer=lambda model: sgd(model.parameters()))]
     legs = [(2, "sharding=full"), (3, "sharding=zero3 checkpointing=full"), (1, "sharding=none micro_batch=5")]

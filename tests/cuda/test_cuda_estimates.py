@@ -168,5 +168,5 @@ def test_the_peak_is_within_one_percent(case):
 
 
 two = OnRanks(2, "cuda")
-two.case(CASES_ON_TWO_RANKS)(check)
+two.case(CASES_ON_TWO_RANKS, thorough=lambda case: case.endswith(("grad_op", "offload", "zero1")))(check)
 test_on_two_gpus = pytest.mark.usefixtures("two_gpus")(two.as_test())

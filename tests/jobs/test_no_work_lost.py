@@ -172,6 +172,7 @@ def test_a_step_that_fails_is_trained_again_by_the_resumed_job(tmp_path, monkeyp
     )
 
 
+@pytest.mark.thorough
 def test_each_job_of_a_sweep_saves_in_the_folder_that_is_given(tmp_path):
     sweep = "-m", *SMALL, "optimizer.lr=0.001,0.01", "save.dir=saved", "resume=auto"
     main(tmp_path, *sweep)

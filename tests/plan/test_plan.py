@@ -327,6 +327,7 @@ def test_auto_splits_a_coupled_model_only_if_allowed():
         WIDE.under("micro_batch=auto", "memory_limit_gb=0.0001")
 
 
+@pytest.mark.thorough
 def test_a_long_sample_is_shared_out_within_a_machine():
     work = workload(2, 65536, width=2048, heads=16, layers=6)
     found = plan_of("precision=bf16", "compile_mode=none", work=work, ranks=16, top=2)
@@ -335,6 +336,7 @@ def test_a_long_sample_is_shared_out_within_a_machine():
     assert len(found.candidates) == 2 and "lets 16 ranks share this batch" in found.why
 
 
+@pytest.mark.thorough
 def test_it_names_quantization_when_only_that_fits(tmp_path):
     settings = [
         "task=plan",
