@@ -394,7 +394,9 @@ def a_step_sends_no_more_than_one_by_hand(layout):
     assert ours[1] <= by_hand[1] + 200  # ours also tells the loss and its count
 
 
-test_on_two_ranks, test_on_four_ranks, test_on_eight_ranks = two.as_test(), four.as_test(), eight.as_test()
+test_on_two_ranks = two.as_test()
+test_on_four_ranks = pytest.mark.thorough(four.as_test())
+test_on_eight_ranks = eight.as_test()
 
 
 @pytest.mark.parametrize(

@@ -343,7 +343,8 @@ def verify_passes():
     assert verdict.ok and verdict.applied["ranks"] == ranks() and verdict.worst("optimizer_state"), verdict
 
 
-test_on_two_ranks, test_on_four_ranks = two.as_test(), four.as_test()
+test_on_two_ranks = two.as_test()
+test_on_four_ranks = pytest.mark.thorough(four.as_test())
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -22,7 +22,9 @@ from tests.helpers import (
     token_loss,
 )
 
-two, three, four = OnRanks(2), OnRanks(3), OnRanks(4)
+two = OnRanks(2, thorough_values=["hybrid", "zero2_offload"])  # On two ranks, hybrid is one replica, as full is.
+three = OnRanks(3)
+four = OnRanks(4)
 
 
 @pytest.mark.parametrize("optimizer", [sgd, adamw])

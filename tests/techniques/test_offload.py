@@ -1,5 +1,6 @@
 """checkpointing=offload."""
 
+import gc
 import weakref
 
 import pytest
@@ -63,13 +64,16 @@ def test_on_a_gpu_it_trains_the_same_in_less_memory():
     Training(device="cuda").check("checkpointing=offload", atol=1e-4)
     deep, peaks = Training(lambda: small_gpt(layers=48, width=64, context=512), device="cuda"), []
     for option in ("full", "offload"):
+        gc.collect()
+        left_by_earlier_tests = torch.cuda.memory_allocated()
         with (
             values_only_for_kernel_checks(),
             deep.start(f"checkpointing={option}") as run,
             optforge.track_memory(torch.device("cuda")) as memory,
         ):
             run.step(*token_batches(1, 32, 512)[0])
-        peaks.append(memory.peak_bytes)
+        peaks.append(memory.peak_bytes - left_by_earlier_tests)
+        del run
     assert peaks[1] < 0.75 * peaks[0]
 
 
