@@ -3,6 +3,8 @@ model:
   kind: hf
   name: null  # hub id or folder
   head: auto  # causal, seq2seq, masked, classification
+  auto_class: null  # the class of transformers that loads it, such as AutoModel; null follows from the checkpoint
+  trust_remote_code: false  # true runs the Python files that come with the model
   pretrained: true  # false builds it from its config
   revision: null
   tokenizer: null
@@ -11,6 +13,7 @@ model:
   meta: null  # true builds on the meta device and loads block by block; null does so under quantization
   weights: null  # a checkpoint to take the weights from
   freeze: []  # names or patterns of the parameters that do not train
+  train_vision: false  # true trains the vision and audio towers and their projectors too, or gives them adapters
   lora: null  # a rank, or the arguments of peft.LoraConfig
   lr: auto  # the default of optimizer.lr; auto is higher for LoRA than for all weights
 

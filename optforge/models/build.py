@@ -34,7 +34,7 @@ from optforge.models.vocabulary import checkpoint_rows, grow_vocabulary, tokeniz
 from optforge.optim.muon import mark_hidden_matrices
 from optforge.recipe.settings import ModelSettings
 from optforge.recipe.targets import call_target, import_target
-from optforge.techniques.huggingface import without_peft_wrappers
+from optforge.techniques.huggingface import is_added_by_peft, tower_weights, without_peft_wrappers
 
 
 def build_model(
@@ -128,6 +128,8 @@ def adapt(
         _add_adapters(bundle, settings.lora)
     if checkpoint and loads_after_adapters:
         _load_checkpoint(bundle, settings, checkpoint, rounds_base)
+    if settings.kind == "hf" and not settings.train_vision:
+        _freeze_towers(bundle.model)
     if settings.freeze:
         freeze(bundle.model, settings.freeze)
     mark_hidden_matrices(bundle.model)
@@ -149,6 +151,14 @@ def published_and_frozen(bundle: ModelBundle, quantized_layouts: dict[str, Quant
         for name, weight in bundle.model.named_parameters()
         if not weight.requires_grad and without_peft_wrappers(name) in as_published
     }
+
+
+def _freeze_towers(model: nn.Module) -> None:
+    """Freezes a multimodal model's towers and projectors. Adapters that `model.lora` has put there by name train."""
+    in_towers = tower_weights(model)
+    for name, weight in model.named_parameters():
+        if weight in in_towers and not is_added_by_peft(name):
+            weight.requires_grad_(False)
 
 
 def _cast_frozen_weights(model: nn.Module, dtype: torch.dtype) -> None:

@@ -22,6 +22,7 @@ from optforge.errors import RecipeError, suggest
 from optforge.interface import Interface, Objective
 from optforge.losses.builtin import class_loss, seq2seq_loss, token_and_balancing_loss, token_loss
 from optforge.models import hub
+from optforge.models.auto_classes import auto_class_of, objective_of
 from optforge.models.bundle import ModelBundle
 from optforge.models.classes import set_labels
 from optforge.models.source import main_dtype, note_dtypes, note_generation, read_json, stored_weights
@@ -29,25 +30,11 @@ from optforge.models.tokenizer import load_tokenizer
 from optforge.parallel.stored_weights import Stored, published_names
 from optforge.recipe.settings import ModelSettings
 from optforge.techniques.blocks import find_blocks
-from optforge.techniques.huggingface import initialise
+from optforge.techniques.huggingface import initialise, text_config
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedModel
 
-_AUTO_CLASSES = {
-    "causal": "AutoModelForCausalLM",
-    "seq2seq": "AutoModelForSeq2SeqLM",
-    "masked": "AutoModelForMaskedLM",
-    "classification": "AutoModelForSequenceClassification",
-    "image": "AutoModelForImageClassification",
-}
-_HEAD_BY_CLASS_SUFFIX: dict[str, Objective] = {
-    "ForCausalLM": "causal",
-    "LMHeadModel": "causal",
-    "ForMaskedLM": "masked",
-    "ForSequenceClassification": "classification",
-    "ForImageClassification": "classification",
-}
 _CAN_DEQUANTIZE = ("fp8", "mxfp4", "compressed-tensors")
 _SINGLE_LABEL = "single_label_classification"
 
@@ -65,18 +52,21 @@ def build_hf(settings: ModelSettings, half: bool = False) -> ModelBundle:
     transformers = import_transformers()
     name = hub.location(str(settings.name))
     revision = settings.revision
+    trusts = settings.trust_remote_code
 
     with hub.loading(name):
-        config = transformers.AutoConfig.from_pretrained(name, revision=revision)
+        _check_may_run_own_code(name, settings)
+        config = transformers.AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=trusts)
     published_config = config.to_dict()
+    published_padding = getattr(config.get_text_config(), "pad_token_id", None)
     change_config(config, settings.config)
-    objective = _objective(config, settings)
+    objective = objective_of(config, settings)
     if settings.pretrained:
         _ask_for_dequantizing(config, settings)
     if settings.classes and settings.classes != config.num_labels:
         set_labels(config, [f"LABEL_{number}" for number in range(settings.classes)])
 
-    auto_class = getattr(transformers, _AUTO_CLASSES[objective])
+    auto_class = auto_class_of(config, objective, settings)
     weights_folder = None
     new_weights: set[str] = set()
     with hub.loading(name):
@@ -86,7 +76,7 @@ def build_hf(settings: ModelSettings, half: bool = False) -> ModelBundle:
         if settings.meta:
             weights_folder = hub.weight_files(name, revision)[0].parent
             with _weights_on_meta():
-                model = auto_class.from_config(config, dtype=dtype)
+                model = auto_class.from_config(config, dtype=dtype, trust_remote_code=trusts)
             new_weights = _initialise_new_head(model, stored, objective)
         elif settings.pretrained:
             model, loading_info = auto_class.from_pretrained(
@@ -94,13 +84,14 @@ def build_hf(settings: ModelSettings, half: bool = False) -> ModelBundle:
                 config=config,
                 revision=revision,
                 dtype=dtype,
+                trust_remote_code=trusts,
                 ignore_mismatched_sizes=bool(settings.classes),
                 output_loading_info=True,
             )
             _check_scales_were_read(model, stored, loading_info, name)
             new_weights = _weights_not_loaded(loading_info)
         else:
-            model = auto_class.from_config(config, dtype=dtype)
+            model = auto_class.from_config(config, dtype=dtype, trust_remote_code=trusts)
 
         if settings.tokenizer:
             bundle = bundle_of(model, objective, settings.tokenizer)
@@ -124,7 +115,7 @@ def build_hf(settings: ModelSettings, half: bool = False) -> ModelBundle:
     if stored and not published_config.get("quantization_config"):
         source.files = str(hub.weight_files(name, revision)[0].parent.absolute())
 
-    same_padding = published_config.get("pad_token_id") == getattr(config, "pad_token_id", None)
+    same_padding = published_padding == getattr(config.get_text_config(), "pad_token_id", None)
     same_loss = objective != "classification" or published_config.get("problem_type") in (None, _SINGLE_LABEL)
     if same_padding and same_loss and not settings.config and not new_weights:
         # `from_pretrained(name)` gives this very model, so an exported adapter can name it as its base.
@@ -137,7 +128,10 @@ def change_config(config: "PreTrainedConfig", changes: dict[str, Any]) -> None:
     """Applies `model.config` in place. A dict for a sub-config, such as `text_config`, changes only its own keys."""
     for key, value in changes.items():
         if not hasattr(config, key):
-            raise RecipeError(f"{type(config).__name__} has no setting '{key}'. {suggest(key, config.to_dict())}")
+            holders = [name for name in config.sub_configs if hasattr(getattr(config, name, None), key)]
+            places = " or ".join(f"model.config.{holder}.{key}" for holder in holders)
+            fix = f"Set {places}." if holders else suggest(key, config.to_dict())
+            raise RecipeError(f"{type(config).__name__} has no setting '{key}'. {fix}")
         current = getattr(config, key)
         if isinstance(value, dict) and hasattr(current, "to_dict"):
             change_config(current, value)
@@ -162,10 +156,12 @@ def bundle_of(
         interface = Interface("image", classes=config.num_labels, class_ids=class_ids, image_size=image_size)
         return ModelBundle(model.train(), interface, class_loss)
 
-    if objective == "classification" and getattr(config, "pad_token_id", None) is None:
+    # A multimodal model has these settings in the config of its language model.
+    of_text = text_config(model)
+    if objective == "classification" and getattr(of_text, "pad_token_id", None) is None:
         # A decoder classifies by its last token, which it finds as the last that is not padding.
-        eos = getattr(config, "eos_token_id", None) or 0
-        config.pad_token_id = eos[0] if isinstance(eos, list) else eos
+        eos = getattr(of_text, "eos_token_id", None) or 0
+        of_text.pad_token_id = eos[0] if isinstance(eos, list) else eos
     interface = Interface(
         objective,
         vocab_size=model.get_input_embeddings().weight.shape[0],
@@ -173,7 +169,7 @@ def bundle_of(
         classes=config.num_labels,
         class_ids=class_ids,
         tokenizer=(lambda: load_tokenizer(tokenizer_name, tokenizer_revision)) if tokenizer_name else None,
-        pad_id=getattr(config, "pad_token_id", None) or 0,
+        pad_id=getattr(of_text, "pad_token_id", None) or 0,
         token_types=getattr(config, "type_vocab_size", 0) > 1,
     )
 
@@ -182,44 +178,28 @@ def bundle_of(
         loss_fn = seq2seq_loss
     elif objective == "classification":
         loss_fn = class_loss
-    elif objective == "causal" and getattr(config, "output_router_logits", False):
-        loss_fn = functools.partial(token_and_balancing_loss, config.router_aux_loss_coef)
+    elif objective == "causal" and getattr(of_text, "output_router_logits", False):
+        loss_fn = functools.partial(token_and_balancing_loss, of_text.router_aux_loss_coef)
         interface = replace(interface, needs_mask=True)
     else:
         loss_fn = token_loss
     return ModelBundle(model.train(), interface, loss_fn)
 
 
-def _objective(config: "PreTrainedConfig", settings: ModelSettings) -> Objective:
-    """Returns what the model is trained to do: as `model.head` says, or else as its config does."""
-    head: Objective | None
-    if settings.head != "auto":
-        head = settings.head
-    elif settings.classes:
-        head = "classification"
-    else:
-        head = _head_in_config(config)
-    if head is None:
+def _check_may_run_own_code(name: str, settings: ModelSettings) -> None:
+    """Refuses a model that only its own Python files can build, unless the user has said that those may run."""
+    config = read_json(name, "config.json", settings.revision)
+    is_known = config.get("model_type") in import_transformers().CONFIG_MAPPING
+    if config.get("auto_map") and not is_known and not settings.trust_remote_code:
         raise RecipeError(
-            f"The config of {settings.name} does not say which head it has. "
-            "Set model.head to causal, seq2seq, masked or classification."
+            f"{name} is built by Python files of its own, which can do anything on this machine. If you have read "
+            "them or trust their authors, set model.trust_remote_code=true."
         )
-    if head == "classification" and hasattr(config, "num_channels"):
-        return "image"
-    return head
-
-
-def _head_in_config(config: "PreTrainedConfig") -> Objective | None:
-    class_name = config.architectures[0] if config.architectures else ""
-    head = next((head for suffix, head in _HEAD_BY_CLASS_SUFFIX.items() if class_name.endswith(suffix)), None)
-    if head != "classification" and getattr(config, "is_encoder_decoder", False):
-        return "seq2seq"
-    return head
 
 
 def _context_length(model: "PreTrainedModel") -> int | None:
     """Returns the most tokens that a sample can have, if the model has such a limit."""
-    positions = getattr(model.config, "max_position_embeddings", None)
+    positions = getattr(text_config(model), "max_position_embeddings", None)
     embeddings = getattr(model.base_model, "embeddings", None)
     position_table = getattr(embeddings, "position_embeddings", None)
     padding_index = getattr(position_table, "padding_idx", None)

@@ -89,6 +89,8 @@ def note_generation(bundle: ModelBundle, name: str, revision: str | None, config
     generation_config = read_json(name, "generation_config.json", revision)
     eos = generation_config.get("eos_token_id", config.get("eos_token_id"))
     if eos is None:
+        eos = (config.get("text_config") or {}).get("eos_token_id")
+    if eos is None:
         bundle.stop_ids = ()
     elif isinstance(eos, list):
         bundle.stop_ids = tuple(eos)

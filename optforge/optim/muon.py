@@ -28,7 +28,7 @@ from optforge.recipe.options.option import Tolerance
 from optforge.runtime import private
 from optforge.runtime.devices import machine_of, runs_as_gpu
 from optforge.runtime.trees import joined, local, split_like
-from optforge.techniques.blocks import find_blocks
+from optforge.techniques.blocks import find_blocks, find_tower_blocks
 
 _NEWTON_SCHULZ_COEFFICIENTS = (3.4445, -4.7750, 2.0315)
 _NEWTON_SCHULZ_ITERATIONS = 5
@@ -292,7 +292,7 @@ def mark_hidden_matrices(model: nn.Module) -> None:
     The mark is on the weights themselves, since a function that makes an optimizer gets only those.
     """
     embeddings = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)}
-    for block in find_blocks(model):
+    for block in [*find_blocks(model), *find_tower_blocks(model)]:
         for weight in block.parameters():
             vars(weight)[_HIDDEN_MATRIX_MARK] = weight.ndim == 2 and weight not in embeddings
 

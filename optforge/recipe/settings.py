@@ -17,6 +17,8 @@ class ModelSettings:
     kind: Literal["tiny_gpt", "gpt2", "encoder", "lstm", "hf", "timm", "custom", "preset"]
     name: str | None = None
     head: Literal["auto", "causal", "seq2seq", "masked", "classification"] = "auto"
+    auto_class: str | None = None
+    trust_remote_code: bool = False
     pretrained: bool = True
     revision: str | None = None
     tokenizer: str | None = None
@@ -31,6 +33,7 @@ class ModelSettings:
     classes: Count | None = None
     dropout: Fraction = 0.0
     freeze: tuple[str, ...] = ()
+    train_vision: bool = False
     lora: Count | dict[str, Any] | None = None
     lr: NonNegative = 1e-3
     loss: str | None = None

@@ -4,6 +4,9 @@ A block is found by its place in the model and not by its name. Blocks are sibli
 that have weights in their own children. In Llama they are the 32 `model.layers.N`. In a model with several stages, or
 with an encoder and a decoder, they are the layers inside each. Only a model with no such blocks gets its repeated plain
 layers, such as the `nn.Linear` layers of an `nn.Sequential`.
+
+The blocks of a multimodal model are those of its language model. A tower runs only for a batch with images, so ranks
+could not gather its layers together, and a pipeline could not pass text through them.
 """
 
 from collections import defaultdict
@@ -13,7 +16,7 @@ from fnmatch import fnmatchcase
 from torch import nn
 
 from optforge.errors import RecipeError, suggest
-from optforge.techniques.huggingface import is_marked_as_block
+from optforge.techniques.huggingface import is_marked_as_block, towers
 
 CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 
@@ -25,10 +28,16 @@ def find_blocks(model: nn.Module, wanted: Blocks | None = None) -> list[nn.Modul
     """Returns the model's blocks in its own order: those that `wanted` names, or else the repeated ones."""
     if wanted is not None:
         return select_modules(model, wanted, "blocks")
-    found = _repeated_blocks(model, allow_plain_layers=False)
-    if not found:
-        found = _repeated_blocks(model, allow_plain_layers=True)
-    return _outermost(model, set(found))
+    in_towers = {module for tower in towers(model).values() for module in tower.modules()}
+    return [block for block in _all_blocks(model) if block not in in_towers]
+
+
+def find_tower_blocks(model: nn.Module) -> list[nn.Module]:
+    """Returns the repeated blocks of a multimodal model's towers, which `find_blocks` leaves out."""
+    in_towers = {module for tower in towers(model).values() for module in tower.modules()}
+    if not in_towers:
+        return []
+    return [block for block in _all_blocks(model) if block in in_towers]
 
 
 def names_part(pattern: str, name: str) -> bool:
@@ -57,6 +66,13 @@ def select_modules(model: nn.Module, wanted: Blocks, key: str) -> list[nn.Module
         for module in matches:
             chosen.update(_callable_parts(module))
     return _outermost(model, chosen)
+
+
+def _all_blocks(model: nn.Module) -> list[nn.Module]:
+    found = _repeated_blocks(model, allow_plain_layers=False)
+    if not found:
+        found = _repeated_blocks(model, allow_plain_layers=True)
+    return _outermost(model, set(found))
 
 
 def _repeated_blocks(parent: nn.Module, allow_plain_layers: bool) -> list[nn.Module]:

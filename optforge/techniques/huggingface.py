@@ -35,15 +35,22 @@ def pretrained_parts(model: nn.Module) -> list[Any]:
 
 
 def causal_part(model: nn.Module) -> Any:
-    """Returns the outermost transformers model in `model` if it predicts each next token, and otherwise None."""
+    """Returns the outermost transformers model in `model` if it predicts each next token, and otherwise None.
+
+    That is a `LlamaForCausalLM`, and also a `Gemma3ForConditionalGeneration`, which may be shown images with its text.
+    """
     parts = pretrained_parts(model)
     if not parts:
         return None
     outermost = parts[0]
-    has_causal_head = any(cls.__name__.endswith(("ForCausalLM", "LMHeadModel")) for cls in type(outermost).__mro__)
-    if not has_causal_head or getattr(outermost.config, "is_encoder_decoder", False):
+    if getattr(outermost.config, "is_encoder_decoder", False):
         return None
-    return outermost
+    if any(cls.__name__.endswith(("ForCausalLM", "LMHeadModel")) for cls in type(outermost).__mro__):
+        return outermost
+    generates_from_text = outermost.can_generate() and outermost.main_input_name == "input_ids"
+    if generates_from_text and _nested_language_model(outermost) is not None:
+        return outermost
+    return None
 
 
 def output_head(model: nn.Module | None) -> nn.Module | None:
@@ -80,6 +87,114 @@ def uses_hub_kernels(model: Any) -> bool:
 def stop_choosing_hub_kernels(model: Any, patches: Patches) -> None:
     """Makes a transformers model keep the code that its layers have now."""
     patches.set_attribute(model, private.CHOOSES_HUB_KERNELS, False)
+
+
+# The parts of a multimodal model. Its language model is an ordinary transformers model, built from its text config.
+#
+#     Gemma3ForConditionalGeneration       causal_part
+#         model.vision_tower               towers
+#         model.multi_modal_projector      towers
+#         model.language_model             language_model, text_decoder
+#         lm_head                          output_head
+#
+# Llama 4 nests a complete `Llama4ForCausalLM`. That is its language model, with the decoder and the head inside.
+
+
+def language_model(model: nn.Module) -> Any:
+    """Returns the transformers model that holds the text's embedding and blocks, and no tower.
+
+    For a model of text alone that is the outermost one. It is None if `model` has no transformers model.
+    """
+    parts = pretrained_parts(model)
+    if not parts:
+        return None
+    nested = _nested_language_model(parts[0])
+    return parts[0] if nested is None else nested
+
+
+def text_decoder(model: nn.Module) -> Any:
+    """Returns the module that takes a causal model's tokens or embeddings through its blocks, or None if it has none.
+
+    A multimodal model calls it with `inputs_embeds`, into which it has put the features of the images.
+    """
+    causal = causal_part(model)
+    if causal is None:
+        return None
+    owner = language_model(causal)
+    decoder = owner.get_decoder()
+    if decoder is causal or decoder not in pretrained_parts(owner):
+        return None
+    return decoder
+
+
+def text_config(model: nn.Module) -> Any:
+    """Returns the config with the sizes of the language model, or None if `model` has no transformers model."""
+    owner = language_model(model)
+    return None if owner is None else owner.config
+
+
+def towers(model: nn.Module) -> dict[str, nn.Module]:
+    """Returns the modules that text never reaches, by their names in `model`: vision and audio towers, and projectors.
+
+    None of them is inside another. The result is empty for a model of text alone.
+    """
+    found = {part for part in _beside_language_model(model) if isinstance(part, nn.Module)}
+    return {name: module for name, module in model.named_modules() if module in found}
+
+
+def tower_weights(model: nn.Module) -> set[nn.Parameter]:
+    """Returns the weights of the `towers`, and the loose ones that lie beside them, such as LLaVA's `image_newline`."""
+    weights: set[nn.Parameter] = set()
+    for part in _beside_language_model(model):
+        weights.update(part.parameters() if isinstance(part, nn.Module) else [part])
+    if weights:
+        weights -= set(pretrained_parts(model)[0].get_input_embeddings().parameters())
+    return weights
+
+
+def _nested_language_model(outermost: Any) -> Any:
+    """Returns the language model inside a multimodal model, and None for any other model."""
+    config = outermost.config
+    if getattr(config, "is_encoder_decoder", False):
+        return None
+    text_config_class = type(config.get_text_config())
+    if text_config_class is type(config):
+        return None
+    # CLIP has a text config too, but its two halves are equals. A classifier cannot generate, but its family can.
+    auto_models = sys.modules.get("transformers.models.auto.modeling_auto")
+    is_of_a_generating_family = config.model_type in getattr(auto_models, "MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES", ())
+    if not (outermost.can_generate() or is_of_a_generating_family):
+        return None
+    return next((part for part in pretrained_parts(outermost) if type(part.config) is text_config_class), None)
+
+
+def _beside_language_model(model: nn.Module) -> list[nn.Module | nn.Parameter]:
+    """Returns the modules and loose weights of a multimodal model that are neither its language model nor its head."""
+    parts = pretrained_parts(model)
+    if not parts:
+        return []
+    outermost = parts[0]
+    nested = _nested_language_model(outermost)
+    if nested is None:
+        # A few causal models keep a tower among the layers of their decoder. It is known by what it reads.
+        if causal_part(outermost) is None:
+            return []
+        others = [part for part in parts[1:] if "text" not in part.input_modalities]
+        return [part for part in others if not any(part in pretrained_parts(other)[1:] for other in others)]
+
+    beside: list[nn.Module | nn.Parameter] = []
+    head = output_head(outermost)
+    # A classifier names no head. Its layers are those that it adds to its base model.
+    parent = outermost if outermost.can_generate() else outermost.base_model
+    while parent is not nested:
+        [towards_nested] = [child for child in parent.children() if nested in child.modules()]
+        beside += parent.parameters(recurse=False)
+        for child in parent.children():
+            has_weights = next(child.parameters(), None) is not None
+            if has_weights and child is not towards_nested and head not in child.modules():
+                beside.append(child)
+        parent = towards_nested
+    return beside
 
 
 # Layers.
