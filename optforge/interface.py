@@ -90,6 +90,26 @@ class Tokenizer(Protocol):
         """Writes the files from which transformers loads it."""
 
 
+class Processor(Protocol):
+    """What the data and generation need of the processor of a model that reads images. See models/processor.py."""
+
+    @property
+    def image_token_id(self) -> int | None:
+        """The token at whose places the model puts an image's features, if its config names one."""
+
+    def fingerprint(self) -> str:
+        """Returns a hash that changes when the processor's settings do."""
+
+    def tokenizer(self) -> Tokenizer:
+        """Returns the tokenizer with which `process` tokenizes."""
+
+    def process(self, text: str, images: Sequence[Any]) -> dict[str, Any]:
+        """Returns the model's inputs for one rendered chat and its PIL images, as tensors of a batch of one."""
+
+    def save(self, folder: Path) -> None:
+        """Writes the files from which transformers loads it, besides those that `Tokenizer.save` writes."""
+
+
 @dataclass(frozen=True)
 class Interface:
     """What the data has to know of a model.
@@ -108,6 +128,8 @@ class Interface:
         image_std: The standard deviation of each channel.
         token_types: Whether it takes `token_type_ids`, which tell two texts apart.
         needs_mask: Whether a causal model gets an attention mask, which a balancing loss needs to leave out padding.
+        processor: The processor of a language model that also reads images, and None for any other model.
+        has_fixed_shapes: Whether each new shape of a batch is costly, as it is for a CUDA graph.
     """
 
     objective: Objective
@@ -123,3 +145,5 @@ class Interface:
     image_std: tuple[float, ...] = (0.5, 0.5, 0.5)
     token_types: bool = False
     needs_mask: bool = False
+    processor: Processor | None = None
+    has_fixed_shapes: bool = False

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 import torch
@@ -20,6 +20,7 @@ from optforge.batches.counts import (
     loss_setting,
     valid_labels,
 )
+from optforge.batches.media import MediaRows, MediaTokens, media_in
 from optforge.errors import RecipeError
 from optforge.runtime.trees import map_tensors, tensors_in
 
@@ -97,6 +98,7 @@ class Splitter:
         split_fn: The user's, which replaces the cut along the first dimension.
         shifts_labels: Whether the model is a causal one, which predicts every label but the first.
         depth: The number of pipeline stages.
+        media_tokens: The model's image and video tokens, by which a batch's images follow their samples.
     """
 
     micro_batch: int | Sizer | None
@@ -105,6 +107,7 @@ class Splitter:
     split_fn: SplitFn | None
     shifts_labels: bool
     depth: int = 1
+    media_tokens: MediaTokens = field(default_factory=dict)
 
     def __call__(self, inputs: Any, target: Any, *, for_own_loop: bool = False) -> list[MicroBatch]:
         """Returns the micro-batches, which are still where the batch was. An empty batch gives none.
@@ -159,18 +162,47 @@ class Splitter:
         if samples <= size:
             return [(inputs, target)]
 
-        for tensor in tensors_in((inputs, target)):
-            if tensor.ndim and len(tensor) not in (1, samples):
+        batch = SlicedBatch(inputs, target, self.media_tokens)
+        batch.check_rows()
+        return [batch.take(slice(start, start + size)) for start in range(0, samples, size)]
+
+
+class SlicedBatch:
+    """A batch from which some samples can be taken, each with its own images.
+
+    Args:
+        inputs: The model's arguments.
+        target: The loss function's second argument.
+        media_tokens: The result of `media_tokens_of` for the model.
+    """
+
+    def __init__(self, inputs: Any, target: Any, media_tokens: MediaTokens) -> None:
+        self.size = samples_in(inputs, target)
+        self._target = target
+        self._positions = _positions_by_axis(inputs)
+        # A model with no image token, such as CLIP, has one image for each sample.
+        media = media_in(inputs) if media_tokens else {}
+        self._media = MediaRows(inputs, media_tokens) if media else None
+        self._inputs = _without(inputs, [*media, *self._positions])
+
+    def check_rows(self) -> None:
+        """Refuses a batch with a tensor that has neither a row for each sample nor one row for all."""
+        for tensor in tensors_in((self._inputs, self._target)):
+            if tensor.ndim and len(tensor) not in (1, self.size):
                 raise RecipeError(
-                    f"micro_batch cuts the first dimension, but the batch has tensors of {samples} and of "
+                    f"micro_batch cuts the first dimension, but the batch has tensors of {self.size} and of "
                     f"{len(tensor)} rows. Pass split_fn(inputs, target, micro_batch) to apply_recipe, or use "
                     "micro_batch=null."
                 )
-        pairs = []
-        for start in range(0, samples, size):
-            rows = slice(start, start + size)
-            pairs.append((rows_of(inputs, rows, samples), rows_of(target, rows, samples)))
-        return pairs
+
+    def take(self, rows: slice | list[int]) -> tuple[Any, Any]:
+        """Returns the inputs and the target of some samples. A slice gives views, and a list gives copies."""
+        inputs = rows_of(self._inputs, rows, self.size)
+        if self._positions:
+            inputs = inputs | {name: positions[:, rows] for name, positions in self._positions.items()}
+        if self._media:
+            inputs = inputs | self._media.take(range(self.size)[rows] if isinstance(rows, slice) else rows)
+        return inputs, rows_of(self._target, rows, self.size)
 
 
 def micro_batch_size(setting: int | None, samples: int, depth: int) -> int:
@@ -184,25 +216,48 @@ def micro_batch_size(setting: int | None, samples: int, depth: int) -> int:
 
 def samples_in(inputs: Any, target: Any) -> int:
     """Returns the number of samples in a batch. A tensor of one row may be shared by all, so it does not decide."""
-    for tensor in tensors_in((inputs, target)):
+    for tensor in tensors_in((by_sample(inputs), target)):
         if tensor.ndim and len(tensor) != 1:
             return len(tensor)
     return 1
 
 
-def rows_of(tree: Any, rows: slice, size: int) -> Any:
+def by_sample(inputs: Any) -> Any:
+    """Returns the inputs without those whose first dimension need not be the samples, such as a chat's images."""
+    return _without(inputs, [*media_in(inputs), *_positions_by_axis(inputs)])
+
+
+def rows_of(tree: Any, rows: slice | list[int], size: int) -> Any:
     """Returns these `rows` of everything in `tree` that has an entry for each of the `size` samples."""
 
     def cut(tensor: Tensor) -> Tensor:
         return tensor[rows] if tensor.ndim and len(tensor) == size else tensor
 
+    def cut_column(column: list[Any]) -> list[Any]:
+        return column[rows] if isinstance(rows, slice) else [column[row] for row in rows]
+
     if is_column(tree, size):
-        return tree[rows]
+        return cut_column(tree)
     if isinstance(tree, Mapping):
-        tree = {key: value[rows] if is_column(value, size) else value for key, value in tree.items()}
+        tree = {key: cut_column(value) if is_column(value, size) else value for key, value in tree.items()}
     return map_tensors(cut, tree)
 
 
 def is_column(value: object, size: int) -> bool:
     """Returns whether `value` is a plain list with an entry for each of `size` samples, such as their texts."""
     return isinstance(value, list) and len(value) == size and not tensors_in(value)
+
+
+def _positions_by_axis(inputs: Any) -> dict[str, Tensor]:
+    """Returns the position_ids of multimodal rotary embeddings, whose shape is (axes, samples, tokens)."""
+    if not isinstance(inputs, Mapping):
+        return {}
+    positions = inputs.get("position_ids")
+    input_ids = inputs.get("input_ids")
+    if isinstance(positions, Tensor) and isinstance(input_ids, Tensor) and positions.shape[1:] == input_ids.shape:
+        return {"position_ids": positions}
+    return {}
+
+
+def _without(inputs: Any, names: list[str]) -> Any:
+    return {name: value for name, value in inputs.items() if name not in names} if names else inputs

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from optforge.batches.micro_batches import MicroBatch, is_column, rows_of
+from optforge.batches.micro_batches import MicroBatch, by_sample, is_column, rows_of
 from optforge.runtime.trees import map_tensors, tensors_in, with_tensors
 from optforge.techniques.fusions.vocab_loss import LazyLogits
 
@@ -82,7 +82,7 @@ class Part:
                 return views[id(tensor)]
             return view(tensor).clone()
 
-        micro_batch = MicroBatch(cut_tree(self.micro_batch.inputs), cut_tree(self.micro_batch.target))
+        micro_batch = MicroBatch(cut_tree(by_sample(self.micro_batch.inputs)), cut_tree(self.micro_batch.target))
         with torch.no_grad():
             return Part(map_tensors(copy, self.output), micro_batch, self.learned)
 
@@ -119,7 +119,7 @@ class Part:
         def copy(tensor: Tensor) -> Tensor:
             return tensor.detach().clone()  # A pickled view would take all of its storage along.
 
-        input_shapes = [tensor.to("meta") for tensor in tensors_in(self.micro_batch.inputs)]
+        input_shapes = [tensor.to("meta") for tensor in tensors_in(by_sample(self.micro_batch.inputs))]
         target = map_tensors(copy, self.micro_batch.target)
         micro_batch = MicroBatch(input_shapes, target, in_rows=self.micro_batch.in_rows)
         return Part(map_tensors(copy, self.output), micro_batch, self.learned)
@@ -185,7 +185,7 @@ def joined(parts: Sequence[Part]) -> Part:
 
 
 def _tensors_of(micro_batch: MicroBatch) -> list[Tensor]:
-    return tensors_in((micro_batch.inputs, micro_batch.target))
+    return tensors_in((by_sample(micro_batch.inputs), micro_batch.target))
 
 
 def _logits_of_rows(lazy: LazyLogits, rows: slice) -> Tensor:

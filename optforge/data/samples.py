@@ -10,6 +10,7 @@ import torch
 from optforge.data.stats import Counts
 from optforge.errors import RecipeError
 from optforge.interface import IGNORE, Interface
+from optforge.kernels.sizes import rounded_up
 
 Batch = tuple[Any, Any]  # the model's inputs and the loss's target, as `run.step` takes them
 
@@ -191,17 +192,23 @@ def pack(samples: Sequence[Sample], seq_len: int, pad_id: int) -> Sample:
     return Sample(ids, labels, positions=positions, padding=seq_len - start)
 
 
-def padded(rows: Sequence[np.ndarray], value: int, seq_len: int) -> torch.Tensor:
+def padded(rows: Sequence[np.ndarray], value: int, seq_len: int, has_fixed_shapes: bool = True) -> torch.Tensor:
     """Stacks rows into one int64 tensor, and fills each on the right with `value`, up to their `padded_length`."""
     longest = max(map(len, rows))
-    table = np.full((len(rows), padded_length(longest, seq_len)), value, dtype=np.int64)
+    table = np.full((len(rows), padded_length(longest, seq_len, has_fixed_shapes)), value, dtype=np.int64)
     for target, row in zip(table, rows, strict=True):
         target[: len(row)] = row
     return torch.from_numpy(table)
 
 
-def padded_length(longest: int, seq_len: int) -> int:
-    """Returns the width of a batch: a power of two up to `seq_len`, so that a compiled model meets few lengths."""
+def padded_length(longest: int, seq_len: int, has_fixed_shapes: bool = True) -> int:
+    """Returns the width of a batch, which is at most `seq_len`.
+
+    It is that of the longest record, rounded up by at most 6% so that kernels meet the same shapes again. Where each
+    shape costs a CUDA graph of its own, as `Interface.has_fixed_shapes` says, it is a power of two.
+    """
+    if not has_fixed_shapes:
+        return min(seq_len, rounded_up(longest))
     next_power_of_two = 2 ** (max(_SHORTEST_PADDING, longest) - 1).bit_length()
     return min(seq_len, next_power_of_two)
 

@@ -34,11 +34,14 @@ _PLAIN_CLASS = "PreTrainedTokenizerFast"
 
 
 @functools.cache
-def load_tokenizer(name: str | None, revision: str | None = None) -> Tokenizer:
-    """Returns the tokenizer of a hub id or a folder, or the tokenizer of bytes if `name` is None."""
+def load_tokenizer(name: str | None, revision: str | None = None, trust_remote_code: bool = False) -> Tokenizer:
+    """Returns the tokenizer of a hub id or a folder, or the tokenizer of bytes if `name` is None.
+
+    With `trust_remote_code`, transformers may run a tokenizer class that comes with the model's files.
+    """
     if name is None:
         return ByteTokenizer()
-    return HubTokenizer(hub.location(name, "model.tokenizer"), revision)
+    return HubTokenizer(hub.location(name, "model.tokenizer"), revision, trust_remote_code)
 
 
 class _WithChatTemplate:
@@ -148,9 +151,10 @@ class HubTokenizer(_WithChatTemplate):
     is loaded only for a chat template and for saving, so a job on plain text does not wait for transformers.
     """
 
-    def __init__(self, name: str, revision: str | None) -> None:
+    def __init__(self, name: str, revision: str | None, trust_remote_code: bool = False) -> None:
         self._name = name
         self._revision = revision
+        self._trust_remote_code = trust_remote_code
         with hub.loading(name, "model.tokenizer"):
             file = hub.fetch(name, "tokenizer.json", revision)
             if file:
@@ -167,6 +171,14 @@ class HubTokenizer(_WithChatTemplate):
         self.vocab_size = max(self._core.get_vocab().values()) + 1
         described = self._core.to_str() + repr((self.special_id("eos"), self._settings.get("bos_token")))
         self.fingerprint = hashlib.sha256(described.encode()).hexdigest()
+
+    def as_loaded_by_transformers(self, loaded: "PreTrainedTokenizerBase") -> Self:
+        """Returns a copy that tokenizes as `loaded` does. transformers rebuilds some tokenizers as it loads them."""
+        changed = copy.copy(self)
+        changed._core = copy.deepcopy(loaded.backend_tokenizer)
+        changed._core.no_truncation()
+        changed._core.no_padding()
+        return changed
 
     def special_id(self, role: str) -> int | None:
         named = self._settings.get(f"{role}_token")
@@ -221,28 +233,28 @@ class HubTokenizer(_WithChatTemplate):
 
     def chat_template(self) -> str | None:
         if self._template is None:
-            self._template = _template_of_model(self._name, self._revision, "model.tokenizer")
+            self._template = _template_of_model(self._name, self._revision, "model.tokenizer", self._trust_remote_code)
         return self._template or None
 
     def _of_transformers(self) -> "PreTrainedTokenizerBase":
-        return _auto_tokenizer(self._name, self._revision, "model.tokenizer")
+        return _auto_tokenizer(self._name, self._revision, "model.tokenizer", self._trust_remote_code)
 
 
 @functools.cache
-def _auto_tokenizer(name: str, revision: str | None, key: str) -> "PreTrainedTokenizerBase":
+def _auto_tokenizer(name: str, revision: str | None, key: str, trust_remote_code: bool) -> "PreTrainedTokenizerBase":
     """`key` is the setting that an error names."""
     import transformers
 
     with hub.loading(name, key):
-        return transformers.AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
+        return transformers.AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=trust_remote_code)
 
 
-def _template_of_model(name: str, revision: str | None, key: str) -> str:
+def _template_of_model(name: str, revision: str | None, key: str, trust_remote_code: bool = False) -> str:
     """Returns a model's chat template, which is empty if it has none."""
-    stored = _auto_tokenizer(name, revision, key).chat_template
-    if not stored:  # A multimodal model may keep it with its processor, where AutoTokenizer does not look.
-        with hub.loading(name, key):
-            stored = _read_json(hub.fetch(name, "chat_template.json", revision)).get("chat_template")
+    # A processor's template comes first, since the tokenizer beside it may have one that cannot show images.
+    with hub.loading(name, key):
+        stored = _read_json(hub.fetch(name, "chat_template.json", revision)).get("chat_template")
+    stored = stored or _auto_tokenizer(name, revision, key, trust_remote_code).chat_template
     return _as_one_template(stored).removeprefix("\ufeff")
 
 

@@ -111,9 +111,8 @@ class Job:
         That is the default of a fine-tune. CUDA graphs and pipelines need shapes that are known beforehand.
         """
         recipe = self.recipe
-        has_fixed_shapes = recipe.cuda_graphs.is_on or recipe.compile_mode.makes_graphs or recipe.pipeline.is_on
         sets_micro_batch = recipe.micro_batch is not None or is_given("micro_batch", self.given)
-        return self.is_fine_tune and self.reads_files and not sets_micro_batch and not has_fixed_shapes
+        return self.is_fine_tune and self.reads_files and not sets_micro_batch and not recipe.has_fixed_shapes
 
     @property
     def predicts(self) -> bool:

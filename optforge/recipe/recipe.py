@@ -92,6 +92,11 @@ class Recipe:
                 "memory_limit_gb is the limit of micro_batch=auto. Add that, or for a plan use plan.memory_limit_gb."
             )
 
+    @property
+    def has_fixed_shapes(self) -> bool:
+        """Whether each new shape of a batch is costly, since it needs its own CUDA graph or pipeline schedule."""
+        return self.cuda_graphs.is_on or self.compile_mode.makes_graphs or self.pipeline.is_on
+
     @classmethod
     def from_config(cls, cfg: DictConfig | Mapping[str, Any]) -> "Recipe":
         """Builds a recipe from the config of a Hydra app, or from a plain mapping.
