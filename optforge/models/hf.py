@@ -25,6 +25,7 @@ from optforge.models import hub
 from optforge.models.auto_classes import auto_class_of, objective_of
 from optforge.models.bundle import ModelBundle
 from optforge.models.classes import set_labels
+from optforge.models.processor import processor_of
 from optforge.models.source import main_dtype, note_dtypes, note_generation, read_json, stored_weights
 from optforge.models.tokenizer import load_tokenizer
 from optforge.parallel.stored_weights import Stored, published_names
@@ -94,9 +95,12 @@ def build_hf(settings: ModelSettings, half: bool = False) -> ModelBundle:
             model = auto_class.from_config(config, dtype=dtype, trust_remote_code=trusts)
 
         if settings.tokenizer:
-            bundle = bundle_of(model, objective, settings.tokenizer)
+            bundle = bundle_of(model, objective, settings.tokenizer, trust_remote_code=trusts)
         else:
-            bundle = bundle_of(model, objective, name, revision)
+            bundle = bundle_of(model, objective, name, revision, trusts)
+        if objective == "causal":
+            processor = processor_of(model, name, revision, settings.tokenizer, trusts)
+            bundle.interface = replace(bundle.interface, processor=processor)
         note_generation(bundle, name, revision, published_config | settings.config)
         bundle.source.config = read_json(name, "config.json", revision)
 
@@ -140,7 +144,11 @@ def change_config(config: "PreTrainedConfig", changes: dict[str, Any]) -> None:
 
 
 def bundle_of(
-    model: "PreTrainedModel", objective: Objective, tokenizer_name: str | None, tokenizer_revision: str | None = None
+    model: "PreTrainedModel",
+    objective: Objective,
+    tokenizer_name: str | None,
+    tokenizer_revision: str | None = None,
+    trust_remote_code: bool = False,
 ) -> ModelBundle:
     """Sets a transformers model up for training, and returns it with its loss and the interface for its data."""
     config = model.config
@@ -168,7 +176,9 @@ def bundle_of(
         context=_context_length(model),
         classes=config.num_labels,
         class_ids=class_ids,
-        tokenizer=(lambda: load_tokenizer(tokenizer_name, tokenizer_revision)) if tokenizer_name else None,
+        tokenizer=(lambda: load_tokenizer(tokenizer_name, tokenizer_revision, trust_remote_code))
+        if tokenizer_name
+        else None,
         pad_id=getattr(of_text, "pad_token_id", None) or 0,
         token_types=getattr(config, "type_vocab_size", 0) > 1,
     )

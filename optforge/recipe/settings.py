@@ -105,6 +105,7 @@ class GenerateSettings:
     system: str | None = None
     tools: str | None = None
     at_eval: bool = False
+    images: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

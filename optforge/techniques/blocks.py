@@ -99,7 +99,9 @@ def _repeated_blocks(parent: nn.Module, allow_plain_layers: bool) -> list[nn.Mod
             elif inner_blocks:
                 # Stages, or an encoder beside a decoder, share a class too. They differ in their shapes or are in no
                 # list, and the blocks are inside them.
-                is_block = in_list and some_are_alike
+                # Under LoRA, a block's adapted layers look like inner blocks, so transformers' mark decides.
+                is_innermost_marked = is_marked_as_block(module) and not any(map(is_marked_as_block, inner_blocks))
+                is_block = in_list and (some_are_alike or is_innermost_marked)
             elif len(siblings) > 1:
                 is_block = True
             else:

@@ -233,7 +233,8 @@ def test_revision_and_tokenizer_are_passed_on(monkeypatch):
     monkeypatch.setattr(hub, "fetch", lambda name, file, _: fetch(name, file, None))
     settings = {"pretrained": False, "config": {"n_layer": 1, "n_embd": 12}, "tokenizer": "google-t5/t5-small"}
     bundle = build_model(ModelSettings("hf", name="openai-community/gpt2", revision="some-branch", **settings))
-    assert asked[0] == {"revision": "some-branch"} and bundle.interface.tokenizer().vocab_size == 32100
+    assert asked[0] == {"revision": "some-branch", "trust_remote_code": False}
+    assert bundle.interface.tokenizer().vocab_size == 32100
 
 
 def test_a_missing_extra_gives_the_install_command(tmp_path, monkeypatch):
