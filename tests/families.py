@@ -1,7 +1,7 @@
 """Tiny random copies of the model families that people fine-tune, in the classes that their checkpoints name.
 
-Each keeps what sets its family apart: its kinds of layers, its rotary scaling, its tied head, its vision tower. Only the
-sizes are small. A window or a chunk is WINDOW tokens, so that it is shorter than a record.
+Each keeps what sets its family apart: its kinds of layers, its rotary scaling, its tied head, its vision tower. Only
+the sizes are small. A window or a chunk is WINDOW tokens, so that it is shorter than a record.
 
 The tokenizer is that of bytes. The ids from 256 up are free for image tokens and other special tokens.
 """
@@ -99,7 +99,7 @@ _GEMMA4 = {
     "eoa_token_index": 306,
 }
 
-# The settings of each family, by its `model_type`. A name with a suffix is another shape that the family is published in.
+# The settings of each family, by its `model_type`. A name with a suffix is another published shape of the family.
 _SETTINGS = {
     "llama": {**_TEXT, **_HEADS, "rope_parameters": _LLAMA3_ROPE},
     "llama4": {

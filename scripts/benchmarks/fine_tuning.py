@@ -30,7 +30,7 @@ SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _ALPACA = Path(__file__).parents[3] / "shared/data/sft/alpaca_en_demo.json"
 
 
-def _work(lora: bool) -> Work:
+def records_work(lora: bool) -> Work:
     """Returns the workload. bf16 is TRL's default, and the fastest for both sides where the CPU has it."""
     records = Path(os.environ.get("RECORDS", _ALPACA)).absolute()
     if not records.is_file():
@@ -44,7 +44,7 @@ def _against_trl(lora: bool, rounds: int) -> list[Target]:
 
     Five records are about one packed row.
     """
-    work = replace(_work(lora), batch=5)
+    work = replace(records_work(lora), batch=5)
     kind = "LoRA" if lora else "full fine-tuning"
     ours = "optforge, packed"
     theirs = ["TRL, packed", "TRL, one record at a time"]
@@ -70,7 +70,7 @@ def trl_full(rounds: int) -> list[Target]:
 
 def trl_defaults(rounds: int) -> list[Target]:
     """Races LoRA against TRL's defaults. Both get the same batches, so their losses have to agree."""
-    work = _work(lora=True)
+    work = records_work(lora=True)
     race = Race(f"SmolLM2, LoRA, {work.precision}, real tokens", work, entries_named("optforge", "TRL")).run(rounds)
     return [race.target("LoRA: real tokens/s over TRL's defaults", "optforge", "TRL", 3)]
 
@@ -80,7 +80,7 @@ def trl_with_recipe(rounds: int) -> list[Target]:
 
     The recipe keeps its activations, so the trainer also runs without TRL's default checkpointing.
     """
-    work = _work(lora=False)
+    work = records_work(lora=False)
     ours = "SFTTrainer with a recipe"
     theirs = ("SFTTrainer, no checkpointing", "SFTTrainer")
     race = Race(f"SmolLM2, {work.precision}, real tokens", work, entries_named(ours, *theirs)).run(rounds)
@@ -89,7 +89,7 @@ def trl_with_recipe(rounds: int) -> list[Target]:
 
 def unpadded_flops(rounds: int) -> list[Target]:
     """Counts the matmul FLOPs of an unpadded step, against those of a plain step on as many tokens with no padding."""
-    work = _work(lora=False)
+    work = records_work(lora=False)
     bundle = build_model(ModelSettings("hf", SMOL))
     records = first_records(work, bundle)
     inputs, target = records.batch(range(work.batch))
@@ -156,7 +156,7 @@ def nf4_bytes(rounds: int) -> list[Target]:
 
 def adamw_8bit(rounds: int) -> list[Target]:
     """Trains LoRA for 200 steps with each AdamW, and compares the validation loss and the checkpoint's state."""
-    work = _work(lora=True)
+    work = records_work(lora=True)
     data = "data=text", f"data.path={json.dumps(work.records)}", "seq_len=192", "batch_size=2", "eval_every=null"
     model = "model=hf", f"model.name={SMOL}", "model.lora=16", "optimizer.lr=1e-3", f"precision={work.precision}"
     losses = {}

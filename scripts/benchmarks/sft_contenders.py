@@ -27,7 +27,7 @@ from optforge.runtime.memory import peak_rss_bytes
 
 _RATE = 1e-4
 _UNTIMED = 2
-LORA = {"r": 16, "lora_alpha": 32, "target_modules": "all-linear"}
+LORA = {"r": 16, "lora_alpha": 32}
 
 
 class _Meter:
@@ -92,19 +92,22 @@ def with_optforge(work: Any, packs: bool, overrides: list[str]) -> dict[str, Any
 
 
 def with_trl(
-    work: Any, fastest: bool, packs: bool = False, recipe: Any = None, checkpoints: bool = True
+    work: Any, fastest: bool, packs: bool = False, pads: bool = False, recipe: Any = None, checkpoints: bool = True
 ) -> dict[str, Any]:
     """Returns the figures of TRL's trainer, with its defaults or with its `fastest` settings.
 
     At its fastest it takes one row at a time: a record, which then needs no padding, or a packed row, whose whole
-    square it masks.
+    square it masks. With `pads` it takes a padded batch at once, which pays where a call of the model has a fixed cost.
     """
     import datasets
-    import peft
     import transformers
     import trl
 
-    records = first_records(work, build_model(ModelSettings("hf", work.model), half=True))
+    bundle = build_model(ModelSettings("hf", work.model), half=True)
+    records = first_records(work, bundle)
+    # TRL gets the adapters that optforge chooses for this model.
+    adapters = add_lora(bundle.model, LORA, "causal").peft_config["default"] if work.lora else None
+    del bundle
     rows = [(row.ids.tolist(), row.labels.tolist()) for row in map(records.sample, range(len(records)))]
     columns = {"input_ids": [[*ids, max(0, labels[-1])] for ids, labels in rows]}
     columns["labels"] = [[IGNORE, *labels] for _, labels in rows]
@@ -114,7 +117,8 @@ def with_trl(
     if fastest:
         rows_an_update = _rows_an_update(work, records) if packs else work.batch
         settings |= {"packing": packs, "gradient_checkpointing": False, "loss_type": "chunked_nll"}
-        settings |= {"per_device_train_batch_size": 1, "gradient_accumulation_steps": rows_an_update}
+        if not pads:
+            settings |= {"per_device_train_batch_size": 1, "gradient_accumulation_steps": rows_an_update}
         settings["model_init_kwargs"] = {"dtype": work.half if work.half and work.lora else torch.float32}
     meter = _Meter()
     update = ExitStack()
@@ -140,7 +144,6 @@ def with_trl(
         same = {"learning_rate": _RATE, "lr_scheduler_type": "constant", "train_sampling_strategy": "sequential"}
         same |= {"num_train_epochs": 1, "max_length": work.length, "use_cpu": True}
         config = trl.SFTConfig(folder, **settings, **same, save_strategy="no", report_to="none", disable_tqdm=True)
-        adapters = peft.LoraConfig(**LORA) if work.lora else None
         data = datasets.Dataset.from_dict(columns)
         trainer = with_recipe(Counting, recipe) if recipe else Counting
         trainer(work.model, config, train_dataset=data, peft_config=adapters, callbacks=[Timing()]).train()
@@ -154,5 +157,5 @@ def fine_tune(work: Any, name: str, overrides: list[str]) -> dict[str, Any]:
         recipe = optforge.load_recipe(f"precision={work.precision}", *overrides) if "recipe" in name else None
         return with_trl(work, False, recipe=recipe, checkpoints=name == "SFTTrainer")
     if name.startswith("TRL"):
-        return with_trl(work, fastest=name != "TRL", packs=packs)
+        return with_trl(work, fastest=name != "TRL", packs=packs, pads=name.endswith("padded batches"))
     return with_optforge(work, packs, overrides)

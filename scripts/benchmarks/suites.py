@@ -1,7 +1,7 @@
 """scripts/compare_peers: optforge's speed and memory beside transformers, Accelerate, Fabric and a hand-tuned loop.
 
 Each suite is a function that takes the number of rounds, prints its figures, and returns its targets. Most run a `Race`
-of the contenders in contenders.py. The suites that fine-tune are in fine_tuning.py.
+of the contenders in contenders.py. The suites that fine-tune are in fine_tuning.py and family_races.py.
 """
 
 import argparse
@@ -13,7 +13,7 @@ from dataclasses import replace
 import torch
 
 import optforge
-from benchmarks import fine_tuning
+from benchmarks import family_races, fine_tuning
 from benchmarks.contenders import Work
 from benchmarks.gpu_fine_tuning import gpu_fine_tune
 from benchmarks.gpu_large import gpu_large
@@ -246,7 +246,16 @@ def _by_name(*suites: Suite) -> dict[str, Suite]:
 
 
 CPU_SUITES = _by_name(
-    train, train_compiled, widened, decode, decode_avx2, overhead, checkpointing, long_sequences, *fine_tuning.SUITES
+    train,
+    train_compiled,
+    widened,
+    decode,
+    decode_avx2,
+    overhead,
+    checkpointing,
+    long_sequences,
+    *fine_tuning.SUITES,
+    *family_races.SUITES,
 )
 GPU_SUITES = _by_name(gpu_train, gpu_lora, gpu_fine_tune, gpu_large, gpu_decode, gpu_graphs)
 

@@ -1,0 +1,1 @@
+"""The sweep over every architecture of transformers. Read sweep.py first."""

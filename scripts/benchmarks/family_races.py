@@ -1,0 +1,88 @@
+"""The suites of scripts/compare_peers that race LoRA against TRL on small models of three recent families.
+
+The weights are random, and the tokenizer is SmolLM2's. The blocks of Gemma 3 and Qwen3.5 are those of their smallest
+published models, 270M and 0.8B, for one period of their layer pattern. Qwen3-MoE has no small model, so its blocks are
+those of Qwen3-30B-A3B at half the width, with half as many experts. Both sides train the same adapters.
+"""
+
+import tempfile
+from dataclasses import replace
+from typing import Any
+
+import torch
+import transformers
+
+from benchmarks.fine_tuning import SMOL, records_work
+from benchmarks.race import Race, Target, entries_named
+
+_OURS = "optforge, packed"
+_TRL_SETTINGS = ("TRL, packed", "TRL, one record at a time", "TRL, padded batches")
+_SIZES: dict[str, dict[str, Any]] = {
+    "qwen3_moe": {
+        "hidden_size": 1024,
+        "num_hidden_layers": 6,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 2,
+        "head_dim": 128,
+        "num_experts": 64,
+        "num_experts_per_tok": 8,
+        "moe_intermediate_size": 384,
+        "norm_topk_prob": True,
+    },
+    "qwen3_5_text": {
+        "hidden_size": 1024,
+        "intermediate_size": 3584,
+        "num_hidden_layers": 4,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 2,
+        "linear_num_value_heads": 16,
+        "tie_word_embeddings": True,
+    },
+    "gemma3_text": {
+        "hidden_size": 640,
+        "intermediate_size": 2048,
+        "num_hidden_layers": 6,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 1,
+        "sliding_window": 512,
+    },
+}
+
+
+def publish_small(model_type: str, folder: str) -> None:
+    """Saves the small model of a family in bf16, with its tokenizer."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(SMOL)
+    tokens = {f"{role}_token_id": getattr(tokenizer, f"{role}_token_id") for role in ("bos", "eos", "pad")}
+    config = transformers.AutoConfig.for_model(model_type, vocab_size=len(tokenizer), **tokens, **_SIZES[model_type])
+    torch.manual_seed(0)
+    transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+
+
+def _against_trl(model_type: str, family: str, rounds: int) -> list[Target]:
+    """One round finds TRL's fastest settings for this model, and the race is against those."""
+    with tempfile.TemporaryDirectory() as folder:
+        publish_small(model_type, folder)
+        work = replace(records_work(lora=True), model=folder, batch=5, steps=4)
+        title = f"{family}, LoRA, {work.precision}, real tokens"
+        fastest = Race(f"{title}, TRL's settings", work, entries_named(*_TRL_SETTINGS)).run(1).fastest(_TRL_SETTINGS)
+        race = Race(title, work, entries_named(_OURS, fastest)).run(rounds)
+    return [race.target(f"{family}, LoRA: real tokens/s over {fastest}", _OURS, fastest, 1.5)]
+
+
+def trl_qwen3_moe(rounds: int) -> list[Target]:
+    """Races a mixture of experts."""
+    return _against_trl("qwen3_moe", "Qwen3-MoE", rounds)
+
+
+def trl_qwen3_5(rounds: int) -> list[Target]:
+    """Races a hybrid of linear and full attention."""
+    return _against_trl("qwen3_5_text", "Qwen3.5", rounds)
+
+
+def trl_gemma3(rounds: int) -> list[Target]:
+    """Races a model with sliding windows."""
+    return _against_trl("gemma3_text", "Gemma 3", rounds)
+
+
+SUITES = (trl_qwen3_moe, trl_qwen3_5, trl_gemma3)
