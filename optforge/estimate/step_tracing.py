@@ -23,6 +23,7 @@ from optforge.optim.joint import as_one_optimizer, members_of
 from optforge.parallel.data.saved_weights import saving_weights_themselves
 from optforge.parallel.pipeline.cuts import find_layers
 from optforge.parallel.policy import blocks_that_can_be_units
+from optforge.parallel.towers import frozen_tower_weights
 from optforge.recipe.options.attention import Attention
 from optforge.recipe.options.option import Machine
 from optforge.recipe.options.precision import Precision
@@ -103,6 +104,7 @@ class _Recording(NamedTuple):
     fusions: list[str]
     stored_itemsizes: dict[str, int]  # the bytes of one element in a shard of each weight
     unit_blocks: set[str]  # the blocks that the sharding policy lets be gathered by themselves
+    never_sharded: frozenset[str]  # the names of the weights that every rank holds in full
 
 
 def template_of(workload: Workload) -> Template:
@@ -193,6 +195,8 @@ def _record(workload: Workload, settings: TraceSettings, tracer: Tracer) -> _Rec
             _default_to_foreach(optimizer)
 
         unit_blocks = set(blocks_that_can_be_units(model, blocks))
+        in_towers = frozen_tower_weights(model, blocks)
+        never_sharded = frozenset(name for name, weight in model.named_parameters() if weight in in_towers)
         recorder = Recorder(model, find_layers(model, blocks, settings.split_points))
         tracer.on_call = recorder.note
         saving = saving_weights_themselves() if settings.recasts_weights else nullcontext()
@@ -205,7 +209,7 @@ def _record(workload: Workload, settings: TraceSettings, tracer: Tracer) -> _Rec
         if all(isinstance(member, AdamW8bit) for member in members_of(optimizer)):
             fusions.append("compiled_optimizer")
     _, tokens = tokens_in(inputs)
-    return _Recording(trace, tokens, fusions, stored_itemsizes, unit_blocks)
+    return _Recording(trace, tokens, fusions, stored_itemsizes, unit_blocks, never_sharded)
 
 
 def _traced_step(recording: _Recording, recipe: Recipe, tracer: Tracer) -> TracedStep:
@@ -241,6 +245,7 @@ def _traced_step(recording: _Recording, recipe: Recipe, tracer: Tracer) -> Trace
         recording.fusions,
         tests_values=bool(tracer.branches),
         can_be_unit=can_be_unit,
+        never_sharded=recording.never_sharded,
     )
 
 

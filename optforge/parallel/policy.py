@@ -22,6 +22,7 @@ from typing import TypeVar
 import torch
 from torch import nn
 
+from optforge.parallel.towers import decoder_blocks
 from optforge.recipe.layout import Layout
 from optforge.recipe.recipe import Recipe
 from optforge.runtime import private
@@ -138,13 +139,16 @@ class ShardingPolicy:
 
 
 def blocks_that_can_be_units(model: nn.Module, blocks: Iterable[nn.Module]) -> dict[str, nn.Module]:
-    """Returns, by name, the blocks whose weights are needed only while the block's own forward method runs."""
+    """Returns, by name, the blocks whose weights are needed only while the block's own forward method runs.
+
+    The blocks of a vision tower are left out, since some ranks may not run them; see towers.py.
+    """
     paths_to_weight = Counter(weight for _, weight in model.named_parameters(remove_duplicate=False))
     paths_to_module = Counter(module for _, module in model.named_modules(remove_duplicate=False))
     names = {module: name for name, module in model.named_modules()}
 
     found = {}
-    for block in blocks:
+    for block in decoder_blocks(model, blocks):
         paths_inside = Counter(weight for _, weight in block.named_parameters(remove_duplicate=False))
         is_tied_to_outside = any(
             paths_to_weight[weight] != count * paths_to_module[block] for weight, count in paths_inside.items()

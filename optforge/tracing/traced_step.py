@@ -27,6 +27,7 @@ class TracedStep:
         repeats: The blocks that the trace left out.
         tests_values: Whether the model branched on a value that a trace lacks, so that an outcome was assumed.
         can_be_unit: For each block of the full model, whether the sharding policy lets it be gathered by itself.
+        never_sharded: The names of the weights that every rank holds in full under any sharding.
         scratch: Gives the bytes that an operator holds only while it runs.
         launches_compiled: Whether the host launches each compiled kernel, rather than one CUDA graph of them.
         uses_host: False if the entire step is one CUDA graph.
@@ -44,6 +45,7 @@ class TracedStep:
     repeats: Repeats = NO_REPEATS
     tests_values: bool = False
     can_be_unit: dict[str, bool] = field(default_factory=dict)
+    never_sharded: frozenset[str] = frozenset()
     scratch: Callable[[Op], int] = scratch_on_gpu
     launches_compiled: bool = True
     uses_host: bool = True

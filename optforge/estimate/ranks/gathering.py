@@ -32,7 +32,10 @@ class GatheringRank(UnitRank):
         self._gathered_units: set[str] = set()
         self._reduction_ends = 0.0
         for name in self.recorded(self.weights):
-            self.home.take(name, self.shard_bytes([name]), "parameters", name)
+            if name in self.simulation.traced.never_sharded:
+                self.ledger.take(name, self.weights[name].nbytes, "parameters", name)
+            else:
+                self.home.take(name, self.shard_bytes([name]), "parameters", name)
 
     def record_prefetch(self, unit: str) -> None:
         """Records that the backward pass starts to gather the unit that it needs next."""

@@ -35,6 +35,7 @@ from optforge.parallel.tensor.checks import check_no_sparse_gradients, refuse_sh
 from optforge.parallel.tensor.plan import TensorPlan, styles_by_name
 from optforge.parallel.tensor.shard_spec import ShardSpec, shard_spec_of
 from optforge.parallel.tensor.styles import TensorSharder
+from optforge.parallel.towers import decoder_blocks
 from optforge.runtime import private
 from optforge.runtime.collectives import Ranks, shapes_only
 from optforge.runtime.scattered import Scattered
@@ -83,13 +84,14 @@ class ModelParallel:
             styles = styles_by_name(model, plan)
             check_no_sparse_gradients(model)
 
+        blocks = decoder_blocks(model, target.blocks)
         # These two have to see the model before it is changed.
         host_tensor, host_context = self._ranks(context_group, on_host=True)
         self._parity_check: ModelParallelParityCheck | None
-        self._parity_check = ModelParallelParityCheck(model, target.blocks, styles, host_tensor, host_context)
+        self._parity_check = ModelParallelParityCheck(model, blocks, styles, host_tensor, host_context)
         head = find_vocabulary_head(model) or _last_linear(model, target.blocks)
 
-        self.split = SequenceSplit(target.blocks, tensor, context)
+        self.split = SequenceSplit(blocks, tensor, context)
         self._ulysses = UlyssesAttention(self.split) if context.size > 1 else None
         self._sequence_hooks = target.patches.enter_context(Patches())
         self.shard_specs = self._apply_tensor_plan(styles)
@@ -119,7 +121,7 @@ class ModelParallel:
         target.patches.scopes.append(self.split.running)
         if self._ulysses is not None:
             target.patches.scopes.append(self._ulysses.patched)
-        for block in target.blocks:
+        for block in target.blocks:  # A tower's blocks are among them, so that they are recomputed on full sequences.
             target.patches.set_forward(block, self.split.around_block(forward_of(block)))
 
         if target.recipe.compile_mode.is_on:

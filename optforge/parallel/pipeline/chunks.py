@@ -30,7 +30,9 @@ from optforge.runtime.trees import tensors_in, with_tensors
 from optforge.techniques.patches import Patches, forward_of
 from optforge.tracing.layers import LayerTrace
 
-_SAME_PATH_RULE = "A pipeline needs the same layers to run for every batch, in training and in evaluation."
+_SAME_PATH_RULE = (
+    "A pipeline needs the same layers to run for every batch, in training and in evaluation. Use pipeline=none."
+)
 
 
 class Route:

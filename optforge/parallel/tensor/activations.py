@@ -22,10 +22,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from optforge.parallel.sequence.hidden_states import Arguments, map_hidden_input
+from optforge.parallel.sequence.hidden_states import Arguments, map_hidden_input, map_hidden_output
 from optforge.parallel.sequence.split import SequenceSplit
 from optforge.runtime.collectives import padded, trimmed
 from optforge.runtime.scattered import SequenceShard
+from optforge.runtime.trees import map_tensors, tensors_in
 
 
 class TensorParallelActivations:
@@ -43,6 +44,32 @@ class TensorParallelActivations:
         if not self._is_sequence_parallel():
             return None
         return map_hidden_input(self._gather_sequence, args, kwargs)
+
+    def gather_routed_tokens(
+        self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Arguments | None:
+        """A forward pre-hook for experts that are given a flat list of tokens, each with its routing.
+
+        It joins the ranks' lists. The experts treat each token by itself, so neither the order nor the padding matters.
+        """
+        if not self._is_sequence_parallel():
+            return None
+        return map_tensors(lambda local: self.ranks.all_gather(local, 0), (args, kwargs))
+
+    def reduce_mixture(
+        self, has_dropout: bool, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any
+    ) -> Any:
+        """A forward hook that sums the partial outputs of a mixture of experts over the ranks."""
+        hidden = tensors_in((args, kwargs))[0]
+
+        def reduce(partial: Tensor) -> Tensor:
+            if hidden.ndim == 2 and self._is_sequence_parallel():  # This undoes `gather_routed_tokens`.
+                return self.ranks.reduce_scatter(partial, 0)
+            if partial.ndim < hidden.ndim:  # Llama 4's mixture takes sequences, and returns a flat list of tokens.
+                return self.reduce_output(partial.view_as(hidden), True, has_dropout).flatten(0, 1)
+            return self.reduce_output(partial, True, has_dropout)
+
+        return map_hidden_output(reduce, output)
 
     def diverge_dropout(self, output: Tensor) -> Tensor:
         """Gives this rank its own dropout seed after a column-wise layer. Returns that layer's `output` as it is."""

@@ -16,7 +16,10 @@ from typing import Any
 from torch import nn
 
 from optforge.errors import RecipeError, suggest
-from optforge.techniques.huggingface import causal_part, is_experts, pretrained_parts
+from optforge.parallel.tensor.direct_reads import reads_embedding_directly
+from optforge.parallel.tensor.experts import holds_experts
+from optforge.techniques.huggingface import causal_part, pretrained_parts
+from optforge.techniques.unpad.decoder import decoder_of
 
 TensorPlan = Mapping[str, Any]  # Each value is one of STYLES, or one of torch's ParallelStyle objects.
 
@@ -94,17 +97,20 @@ def _styles_from_plan(model: nn.Module, plan: TensorPlan) -> dict[str, str]:
 def _styles_from_config(model: nn.Module) -> dict[str, str]:
     """Returns a transformers model's plan, plus its experts and its vocabulary.
 
-    A module whose style in the config is not one of STYLES stays replicated.
+    A module whose style in the config is not one of STYLES stays replicated. So does all that lies outside a language
+    model's decoder and its head, such as a vision tower.
     """
     names = {module: name for name, module in model.named_modules()}
-    experts = {name: "experts" for module, name in names.items() if is_experts(module)}
+    decoder = decoder_of(model)
+    root = model if decoder is None else decoder.module
+    experts = {_name_with_adapters(names[module]): "experts" for module in root.modules() if holds_experts(module)}
 
     styles: dict[str, str] = {}
-    for part in pretrained_parts(model):
+    for part in pretrained_parts(root):
         plan = getattr(part.config, "base_model_tp_plan", None) or {}
         if experts:
             plan = _DENSE_LAYERS_OF_A_MIXTURE | plan
-        names_in_part = [name for name in names.values() if name.startswith(names[part])]
+        names_in_part = [names[module] for module in part.modules()]
         for pattern, config_style in plan.items():
             style = _STYLE_ALIASES.get(config_style, config_style)
             if style in STYLES:
@@ -112,9 +118,21 @@ def _styles_from_config(model: nn.Module) -> dict[str, str]:
 
     language_model = causal_part(model)
     if styles and language_model is not None:
-        styles[names[language_model.get_input_embeddings()]] = "rowwise"
-        styles[names[language_model.get_output_embeddings()]] = "colwise_gather_output"
+        embedding = language_model.get_input_embeddings()
+        head = language_model.get_output_embeddings()
+        if not reads_embedding_directly(model):
+            styles[names[embedding]] = "rowwise"
+            styles[names[head]] = "colwise_gather_output"
+        elif set(head.parameters()).isdisjoint(embedding.parameters()):
+            styles[names[head]] = "colwise_gather_output"
     return styles | experts
+
+
+def _name_with_adapters(name: str) -> str:
+    """Returns the name of the outermost of PEFT's wrappers around the module `name`, or `name` if it has none."""
+    while name.endswith(".base_layer"):
+        name = name.removesuffix(".base_layer")
+    return name
 
 
 def _matching_names(pattern: str, names: Iterable[str]) -> list[str]:

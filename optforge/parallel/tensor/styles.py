@@ -49,9 +49,11 @@ from optforge.parallel.sequence.hidden_states import map_hidden_output
 from optforge.parallel.sequence.split import SequenceSplit
 from optforge.parallel.tensor.activations import TensorParallelActivations
 from optforge.parallel.tensor.checks import check_divisible, check_sharded_weights
+from optforge.parallel.tensor.experts import hidden_features, without_adapters
 from optforge.parallel.tensor.shard_spec import ShardSpec
 from optforge.runtime.scattered import gathered
-from optforge.techniques.experts import group_experts, hidden_features
+from optforge.techniques.experts import group_experts
+from optforge.techniques.huggingface import is_experts
 from optforge.techniques.patches import Patches, forward_of
 from optforge.techniques.precision.float8 import bias_of
 
@@ -112,13 +114,13 @@ class TensorSharder:
 
         sublayers = {self._sublayer_of[module] for module in planned if module in self._sublayer_of}
         for sublayer in sublayers:
-            hook = sublayer.register_forward_pre_hook(self.activations.gather_input, with_kwargs=True)
-            self.patches.enter_context(hook)
-        # Experts work on a flat list of tokens, which cannot be reduce-scattered along the sequence. So a mixture of
-        # experts is reduced as a whole, where its output is a sequence again. That sum covers its
-        # shared experts too.
+            # In Gemma 4 the block itself routes its tokens, and its sublayer is just the experts.
+            is_bare_experts = planned.get(sublayer) == "experts"
+            gather = self.activations.gather_routed_tokens if is_bare_experts else self.activations.gather_input
+            self.patches.enter_context(sublayer.register_forward_pre_hook(gather, with_kwargs=True))
+        # A mixture of experts is reduced as a whole, so that one sum covers its shared experts too.
         for mixture in self._mixtures:
-            self._reduce_output_of(mixture)
+            self._reduce_mixture(mixture)
 
         self._check(planned)
         # An attention module that reshapes by its own number of heads has to be given this rank's number.
@@ -209,8 +211,18 @@ class TensorSharder:
 
         if getattr(self._parent_of(module), "jitter_noise", 0):
             raise RecipeError("Each tensor rank would draw other noise for the router. Set router_jitter_noise=0.")
-        self._set_bias_share(module)
-        group_experts(module, self.patches)
+        experts = without_adapters(module)
+        if is_experts(experts):  # The model's own code would add the full bias on every rank.
+            self._set_bias_share(experts)
+            group_experts(experts, self.patches)
+
+    def _reduce_mixture(self, mixture: nn.Module) -> None:
+        """Sums the ranks' partial outputs of a sublayer that holds sharded experts."""
+        if mixture not in self._sublayer_of:
+            self._reduce_output_of(mixture)
+            return
+        reduce = functools.partial(self.activations.reduce_mixture, has_dropout(self._parent_of(mixture)))
+        self.patches.enter_context(mixture.register_forward_hook(reduce, with_kwargs=True))
 
     def _shard_vocabulary(self, embedding: Any) -> None:
         """Makes Megatron's VocabParallelEmbedding: a rank looks up the ids in its rows, and gives zero for others."""
