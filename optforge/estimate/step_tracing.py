@@ -195,7 +195,7 @@ def _record(workload: Workload, settings: TraceSettings, tracer: Tracer) -> _Rec
             _default_to_foreach(optimizer)
 
         unit_blocks = set(blocks_that_can_be_units(model, blocks))
-        in_towers = frozen_tower_weights(model, blocks)
+        in_towers = frozen_tower_weights(model)
         never_sharded = frozenset(name for name, weight in model.named_parameters() if weight in in_towers)
         recorder = Recorder(model, find_layers(model, blocks, settings.split_points))
         tracer.on_call = recorder.note

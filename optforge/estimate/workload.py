@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from optforge.batches.micro_batches import SplitFn, rows_of, samples_in
 from optforge.errors import RecipeError
 from optforge.estimate.lengths import Lengths
-from optforge.parallel.towers import decoder_blocks
 from optforge.runtime.trees import map_tensors
 from optforge.techniques.blocks import find_blocks
 from optforge.techniques.huggingface import pretrained_parts
@@ -91,7 +90,7 @@ class Workload:
 
     def start_from(self, model: nn.Module) -> Template:
         """Takes a weightless model that `make_model` has built already as the template, which saves building one."""
-        pattern = pattern_of(model, decoder_blocks(model, find_blocks(model, self.options.blocks)))
+        pattern = pattern_of(model, find_blocks(model, self.options.blocks))
         keeps_kv_cache = any(getattr(part.config, "use_cache", False) for part in pretrained_parts(model))
         self.cache.template = Template(model, pattern, keeps_kv_cache)
         return self.cache.template

@@ -22,7 +22,7 @@ from typing import TypeVar
 import torch
 from torch import nn
 
-from optforge.parallel.towers import decoder_blocks
+from optforge.parallel.towers import outside_towers
 from optforge.recipe.layout import Layout
 from optforge.recipe.recipe import Recipe
 from optforge.runtime import private
@@ -148,7 +148,7 @@ def blocks_that_can_be_units(model: nn.Module, blocks: Iterable[nn.Module]) -> d
     names = {module: name for name, module in model.named_modules()}
 
     found = {}
-    for block in decoder_blocks(model, blocks):
+    for block in outside_towers(model, blocks):
         paths_inside = Counter(weight for _, weight in block.named_parameters(remove_duplicate=False))
         is_tied_to_outside = any(
             paths_to_weight[weight] != count * paths_to_module[block] for weight, count in paths_inside.items()

@@ -31,7 +31,7 @@ from optforge.parallel.data.units import Unit, UnitBackend, zero_gradient
 from optforge.parallel.optimizers import move_state_to_weights, rebind
 from optforge.parallel.shards import Shard
 from optforge.parallel.sync.lockstep import Action
-from optforge.parallel.towers import frozen_tower_weights, make_backward_reach_first_block
+from optforge.parallel.towers import frozen_tower_weights, make_backward_reach
 from optforge.runtime import private
 from optforge.runtime.trees import map_tensors, tensors_in
 
@@ -86,7 +86,7 @@ class FsdpBackend(UnitBackend):
         self._describe()
         self.refuse_gradient_hooks()
         kept_full = self.sparse | {weight for weight in self.names if not dtensors.can_be_sharded(weight)}
-        kept_full |= frozen_tower_weights(self.model, self.target.blocks)
+        kept_full |= frozen_tower_weights(self.model)
         to_shard = {weight: name for weight, name in self.names.items() if weight not in kept_full}
         self.sharder = dtensors.Sharder(self, to_shard)
         self.make_units(list(to_shard))
@@ -113,7 +113,8 @@ class FsdpBackend(UnitBackend):
         move_state_to_weights(self.optimizer, [*full_weights, *self.placement.outside])
         self.manage(self.replaced[weight] for weight in to_shard)  # Each shard takes over the slot of its weight.
         self.route_direct_calls()
-        make_backward_reach_first_block(self.model, self.target.blocks, self.target.patches)
+        if self.block_units:
+            make_backward_reach(self.block_units[0].module, self.model, self.target.patches)
 
     def _describe(self) -> None:
         sharding = self.target.recipe.sharding

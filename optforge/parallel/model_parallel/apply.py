@@ -35,11 +35,12 @@ from optforge.parallel.tensor.checks import check_no_sparse_gradients, refuse_sh
 from optforge.parallel.tensor.plan import TensorPlan, styles_by_name
 from optforge.parallel.tensor.shard_spec import ShardSpec, shard_spec_of
 from optforge.parallel.tensor.styles import TensorSharder
-from optforge.parallel.towers import decoder_blocks
+from optforge.parallel.towers import outside_towers
 from optforge.runtime import private
 from optforge.runtime.collectives import Ranks, shapes_only
 from optforge.runtime.scattered import Scattered
 from optforge.runtime.world import World, tracing_alone
+from optforge.techniques.blocks import find_tower_blocks
 from optforge.techniques.fusions.vocab_loss import find_vocabulary_head
 from optforge.techniques.huggingface import drop_generation_cache
 from optforge.techniques.patches import Patches, forward_of
@@ -84,7 +85,7 @@ class ModelParallel:
             styles = styles_by_name(model, plan)
             check_no_sparse_gradients(model)
 
-        blocks = decoder_blocks(model, target.blocks)
+        blocks = outside_towers(model, target.blocks)
         # These two have to see the model before it is changed.
         host_tensor, host_context = self._ranks(context_group, on_host=True)
         self._parity_check: ModelParallelParityCheck | None
@@ -121,7 +122,8 @@ class ModelParallel:
         target.patches.scopes.append(self.split.running)
         if self._ulysses is not None:
             target.patches.scopes.append(self._ulysses.patched)
-        for block in target.blocks:  # A tower's blocks are among them, so that they are recomputed on full sequences.
+        # A tower is recomputed after the blocks that ran on shards, and has to know that its own sequences are full.
+        for block in dict.fromkeys([*target.blocks, *find_tower_blocks(target.model)]):
             target.patches.set_forward(block, self.split.around_block(forward_of(block)))
 
         if target.recipe.compile_mode.is_on:

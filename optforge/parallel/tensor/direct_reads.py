@@ -12,8 +12,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from optforge.runtime.trees import tensors_in
-from optforge.techniques.huggingface import causal_part
-from optforge.techniques.unpad.decoder import decoder_of
+from optforge.techniques.huggingface import causal_part, text_decoder, towers
 from optforge.tracing.parity import ModelCopy
 
 
@@ -39,19 +38,16 @@ class _DirectReads(TorchFunctionMode):
 
 def reads_embedding_directly(model: nn.Module) -> bool:
     """Runs a copy of a multimodal language model up to its decoder. For any other model it returns False."""
-    config = causal_part(model).config
-    if decoder_of(model) is None or config.get_text_config() is config:
+    if not towers(model) or text_decoder(model) is None:
         return False
 
     copy = ModelCopy(model, "Use tensor_parallel=1.")
     language_model = causal_part(copy.model)
-    decoder = decoder_of(copy.model)
-    assert decoder is not None
 
     def stop(*args: Any, **kwargs: Any) -> None:
         raise _ReachedDecoder
 
-    decoder.module.forward = stop
+    text_decoder(copy.model).forward = stop
     reads = _DirectReads(language_model.get_input_embeddings().weight)
     with copy.with_random_weights(blocks=[]), reads, suppress(_ReachedDecoder):
         language_model(input_ids=torch.full((1, 4), 3))

@@ -18,8 +18,7 @@ from torch import nn
 from optforge.errors import RecipeError, suggest
 from optforge.parallel.tensor.direct_reads import reads_embedding_directly
 from optforge.parallel.tensor.experts import holds_experts
-from optforge.techniques.huggingface import causal_part, pretrained_parts
-from optforge.techniques.unpad.decoder import decoder_of
+from optforge.techniques.huggingface import causal_part, pretrained_parts, towers
 
 TensorPlan = Mapping[str, Any]  # Each value is one of STYLES, or one of torch's ParallelStyle objects.
 
@@ -97,16 +96,13 @@ def _styles_from_plan(model: nn.Module, plan: TensorPlan) -> dict[str, str]:
 def _styles_from_config(model: nn.Module) -> dict[str, str]:
     """Returns a transformers model's plan, plus its experts and its vocabulary.
 
-    A module whose style in the config is not one of STYLES stays replicated. So does all that lies outside a language
-    model's decoder and its head, such as a vision tower.
+    A module whose style in the config is not one of STYLES stays replicated. So does a tower; see parallel/towers.py.
     """
     names = {module: name for name, module in model.named_modules()}
-    decoder = decoder_of(model)
-    root = model if decoder is None else decoder.module
-    experts = {_name_with_adapters(names[module]): "experts" for module in root.modules() if holds_experts(module)}
+    experts = {_name_with_adapters(name): "experts" for module, name in names.items() if holds_experts(module)}
 
     styles: dict[str, str] = {}
-    for part in pretrained_parts(root):
+    for part in pretrained_parts(model):
         plan = getattr(part.config, "base_model_tp_plan", None) or {}
         if experts:
             plan = _DENSE_LAYERS_OF_A_MIXTURE | plan
@@ -125,7 +121,9 @@ def _styles_from_config(model: nn.Module) -> dict[str, str]:
             styles[names[head]] = "colwise_gather_output"
         elif set(head.parameters()).isdisjoint(embedding.parameters()):
             styles[names[head]] = "colwise_gather_output"
-    return styles | experts
+
+    in_towers = {names[module] for tower in towers(model).values() for module in tower.modules()}
+    return {name: style for name, style in (styles | experts).items() if name not in in_towers}
 
 
 def _name_with_adapters(name: str) -> str:

@@ -43,7 +43,7 @@ from optforge.parallel.optimizers import (
 )
 from optforge.parallel.shards import Shard
 from optforge.parallel.sync.lockstep import Action
-from optforge.parallel.towers import frozen_tower_weights, make_backward_reach_first_block
+from optforge.parallel.towers import frozen_tower_weights, make_backward_reach
 from optforge.runtime import private
 from optforge.runtime.trees import tensors_in
 from optforge.techniques.patches import forward_of
@@ -60,7 +60,7 @@ class ZeroBackend(UnitBackend):
     def distribute(self) -> None:
         target = self.target
         self.deepspeed = import_deepspeed(target.device, target.recipe.sharding.name)
-        kept_full = self.sparse | frozen_tower_weights(self.model, target.blocks)
+        kept_full = self.sparse | frozen_tower_weights(self.model)
         dense = [
             weight for weight in self.names if weight not in kept_full and weight.is_floating_point() and weight.numel()
         ]
@@ -88,8 +88,8 @@ class ZeroBackend(UnitBackend):
         for unit in self.block_units:
             self._route_block(unit)
         self.route_direct_calls()
-        if self.policy.gathers_weights:
-            make_backward_reach_first_block(self.model, target.blocks, target.patches)
+        if self.policy.gathers_weights and self.block_units:
+            make_backward_reach(self.block_units[0].module, self.model, target.patches)
         self._note_versions()
         self.details["zero_stage"] = self.policy.zero_stage
         self.details["mesh"] = {"replicate": 1, "shard": self.mesh.data_group.size}
