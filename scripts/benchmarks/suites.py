@@ -18,6 +18,7 @@ from benchmarks.contenders import Work
 from benchmarks.gpu_fine_tuning import gpu_fine_tune
 from benchmarks.gpu_large import gpu_large
 from benchmarks.llama_contenders import LIGER, OPTFORGE
+from benchmarks.published_memory import gpu_published
 from benchmarks.race import Entry, Race, Target, entries_named, markdown, target_table
 from optforge.losses.builtin import class_loss, token_loss
 from optforge.models.encoder import Encoder
@@ -257,7 +258,7 @@ CPU_SUITES = _by_name(
     *fine_tuning.SUITES,
     *family_races.SUITES,
 )
-GPU_SUITES = _by_name(gpu_train, gpu_lora, gpu_fine_tune, gpu_large, gpu_decode, gpu_graphs)
+GPU_SUITES = _by_name(gpu_train, gpu_lora, gpu_fine_tune, gpu_large, gpu_published, gpu_decode, gpu_graphs)
 
 
 def main() -> None:
