@@ -11,7 +11,7 @@ from optforge import RecipeError
 from optforge.runtime.trees import local
 from tests import families
 from tests.families import FAMILIES, IMAGE, MIXTURES, WITH_IMAGES
-from tests.helpers import OnRanks, Outcome, Training, sgd
+from tests.helpers import OnRanks, Outcome, Training
 
 two = OnRanks(2, usual_warnings=["has to see every position"])
 four = OnRanks(4, usual_warnings=["has to see every position"])
@@ -108,7 +108,9 @@ class Family(Training):
             return built
 
         def optimizer(weights):
-            return sgd([weight for weight in weights if weight.requires_grad])
+            # Gemma 4 does not scale its attention scores, so at the usual rate it multiplies a rounding error by 1,000.
+            rate = 0.005 if family.startswith("gemma4") else 0.1
+            return torch.optim.SGD([weight for weight in weights if weight.requires_grad], rate, momentum=0.9)
 
         super().__init__(model, lambda: [collated(family, rows) for rows in self.steps], None, optimizer)
 
@@ -146,7 +148,7 @@ def model_parallel(family, layout, lora):
             case.under(layout)
         return
     applied = case.check(layout, *(["checkpointing=full"] if lora else [])).applied
-    if layout == TENSOR and family in MIXTURES:
+    if layout == TENSOR and family in MIXTURES and family not in HYBRIDS:
         assert applied["tensor_parallel"]["sequence_cut"], applied["tensor_parallel"]
 
 

@@ -1,7 +1,8 @@
 """Finds out whether a multimodal model reads its embedding's weight by itself, before it calls its decoder.
 
-Gemma 4 does, with `embed_tokens.weight[pad_token_id]`. If the vocabulary were sharded, each rank would get another
-word's row there. The parity check would not show that: it runs only the decoder, and the row matters only for images.
+The Gemma 4 of transformers 5.17 does, with `embed_tokens.weight[pad_token_id]`. If the vocabulary were sharded, each
+rank would get another word's row there. The parity check would not show that: it runs only the decoder, and the row
+matters only for images.
 """
 
 from contextlib import suppress
