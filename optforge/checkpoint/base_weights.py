@@ -65,6 +65,6 @@ class Base:
         bits = self.weights[key]["bits"]
         weight = published
         if bits:
-            weight = QuantizedLayout(bits, published.shape[1], published.dtype).rounded(published)
+            weight = QuantizedLayout(bits, published.shape[-1], published.dtype).rounded(published)
         self.check(key, fingerprint_of(weight), checksum_of(published))
         return weight

@@ -1,19 +1,22 @@
 """Lists the weights in safetensors files, a checkpoint or a state dict, without reading them."""
 
 import functools
+import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
 
 import torch
 from safetensors import SafetensorError, safe_open
-from torch import Tensor
+from torch import Tensor, nn
 
 from optforge.checkpoint.folder import checkpoints_in, is_checkpoint
+from optforge.checkpoint.published.quantized import dequantized, quantization_of
+from optforge.checkpoint.published.weights import PublishedWeights
 from optforge.checkpoint.reader import MODEL, Checkpoint, open_best
 from optforge.errors import RecipeError
 from optforge.parallel.stored_weights import Stored
-from optforge.techniques.huggingface import without_peft_wrappers
+from optforge.techniques.huggingface import pretrained_parts, without_peft_wrappers
 
 # What `weights=` takes: a safetensors file, a folder of them, a checkpoint, a folder of those, or a state dict.
 Source = str | os.PathLike[str] | Mapping[str, Tensor | Stored]
@@ -21,8 +24,11 @@ Source = str | os.PathLike[str] | Mapping[str, Tensor | Stored]
 _FLOAT_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64}
 
 
-def list_weights(source: Source) -> dict[str, Stored]:
-    """Returns the source's weights by key."""
+def list_weights(source: Source, model: nn.Module | None = None) -> dict[str, Stored]:
+    """Returns the source's weights by key.
+
+    If they are for a transformers `model`, published files are dequantized, renamed and merged as that needs them.
+    """
     if isinstance(source, Mapping):
         return {
             key: Stored(tuple(value.shape), value.dtype, value.detach) if isinstance(value, Tensor) else value
@@ -33,7 +39,7 @@ def list_weights(source: Source) -> dict[str, Stored]:
     if is_checkpoint(path) or checkpoints_in(path):
         checkpoint, _is_best = open_best(path)
         base_files = checkpoint.base.files
-        published = list_weights(base_files) if base_files and Path(base_files).is_dir() else {}
+        published = list_weights(base_files, model) if base_files and Path(base_files).is_dir() else {}
         return over_published(checkpoint, published)
 
     files = sorted(path.glob("*.safetensors")) if path.is_dir() else [path]
@@ -44,7 +50,15 @@ def list_weights(source: Source) -> dict[str, Stored]:
     weights = {}
     for file in files:
         weights.update(_list_safetensors(file))
-    return weights
+    parts = [] if model is None else pretrained_parts(model)
+    if not parts:
+        return weights
+
+    config_file = files[0].with_name("config.json")
+    config = json.loads(config_file.read_bytes()) if config_file.exists() else {}
+    reader = PublishedWeights(parts[0], dequantized(weights, quantization_of(config)))
+    # The other keys may be those of the user's own layers around the transformers model.
+    return {key: reader.in_files[key] for key in reader.unused} | reader.weights
 
 
 def over_published(checkpoint: Checkpoint, published: dict[str, Stored]) -> dict[str, Stored]:
@@ -85,7 +99,7 @@ def _list_safetensors(file: Path) -> dict[str, Stored]:
                 header = opened.get_slice(key)
                 dtype = _FLOAT_DTYPES.get(header.get_dtype())
                 read = functools.partial(_read_safetensor, file, key)
-                weights[key] = Stored(tuple(header.get_shape()), dtype, read, is_quantized=dtype is None)
+                weights[key] = Stored(tuple(header.get_shape()), dtype, read, dtype is None, header.get_dtype())
     except SafetensorError as error:
         raise RecipeError(f"{file} is not a whole safetensors file ({error}). Save or download it again.") from None
     return weights

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from optforge.checkpoint.published.weights import PublishedWeights
 from optforge.interface import Interface
 
 
@@ -26,7 +27,8 @@ class Provenance:
         grown: Those of the `new` weights that have gained rows for added tokens.
         published_dtype: The dtype of the published weights that random ones stand in for.
         origin: The name of the published model, even if this model differs from it.
-        files: The folder of the source's safetensors, if they have the names and shapes of this model.
+        files: The folder of the source's safetensors, if it has any.
+        published: The reader of those files, for a transformers model.
         unchanged: The weights that are known to have the source's values, unless they are `new`.
         rounded: Those of the `unchanged` weights that a checkpoint had quantized, with their number of bits.
     """
@@ -43,6 +45,7 @@ class Provenance:
     published_dtype: torch.dtype | None = None
     origin: str | None = None
     files: str | None = None
+    published: PublishedWeights | None = None
     unchanged: set[str] = field(default_factory=set)
     rounded: dict[str, int] = field(default_factory=dict)
 

@@ -2,22 +2,22 @@
 
 A model is built in one of three ways:
 
-- `model.pretrained=true`: transformers loads the weights.
+- `model.pretrained=true`: transformers loads the weights. Quantized files are decoded by checkpoint/published/.
 - `model.meta=true`: the weights stay on the meta device, and the run reads them from the files block by block, so
   that no rank ever holds the full model. Quantization implies this.
 - `model.pretrained=false`: the weights are random.
 """
 
 import functools
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import replace
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import nn
 
+from optforge.checkpoint.published.quantized import Dequantized, check_can_dequantize, dequantized, quantization_of
+from optforge.checkpoint.published.weights import PublishedWeights
 from optforge.errors import RecipeError, suggest
 from optforge.interface import Interface, Objective
 from optforge.losses.builtin import class_loss, seq2seq_loss, token_and_balancing_loss, token_loss
@@ -27,16 +27,20 @@ from optforge.models.bundle import ModelBundle
 from optforge.models.classes import set_labels
 from optforge.models.processor import processor_of
 from optforge.models.source import main_dtype, note_dtypes, note_generation, read_json, stored_weights
+from optforge.models.source_loading import (
+    check_has_no_codes,
+    initialise_new_head,
+    read_weights,
+    untie_what_differs,
+    weights_on_meta,
+)
 from optforge.models.tokenizer import load_tokenizer
-from optforge.parallel.stored_weights import Stored, published_names
 from optforge.recipe.settings import ModelSettings
-from optforge.techniques.blocks import find_blocks
-from optforge.techniques.huggingface import initialise, text_config
+from optforge.techniques.huggingface import text_config
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedModel
 
-_CAN_DEQUANTIZE = ("fp8", "mxfp4", "compressed-tensors")
 _SINGLE_LABEL = "single_label_classification"
 
 
@@ -62,24 +66,39 @@ def build_hf(settings: ModelSettings, half: bool = False) -> ModelBundle:
     published_padding = getattr(config.get_text_config(), "pad_token_id", None)
     change_config(config, settings.config)
     objective = objective_of(config, settings)
-    if settings.pretrained:
-        _ask_for_dequantizing(config, settings)
+    quantization = quantization_of(published_config)
+    if quantization and settings.pretrained:
+        check_can_dequantize(quantization)
+    _forget_quantization(config)
     if settings.classes and settings.classes != config.num_labels:
         set_labels(config, [f"LABEL_{number}" for number in range(settings.classes)])
 
     auto_class = auto_class_of(config, objective, settings)
-    weights_folder = None
+    published = None
     new_weights: set[str] = set()
     with hub.loading(name):
+        if settings.meta or (quantization and settings.pretrained):
+            hub.weight_files(name, revision)  # These need safetensors files, and this refuses a model without any.
         stored = stored_weights(name, revision, download=settings.pretrained)
-        stored_dtype = main_dtype(stored, published_config)
+        files = dequantized(stored, quantization) if settings.pretrained else Dequantized(stored)
+        # Random weights stand in for dequantized ones, whose dtype is then taken from the config.
+        stored_dtype = main_dtype({} if quantization and not settings.pretrained else files.tensors, published_config)
         dtype = stored_dtype if half and settings.pretrained else torch.float32
-        if settings.meta:
-            weights_folder = hub.weight_files(name, revision)[0].parent
-            with _weights_on_meta():
+
+        if not settings.pretrained:
+            model = auto_class.from_config(config, dtype=dtype, trust_remote_code=trusts)
+        elif settings.meta or files.is_quantized:
+            with weights_on_meta():
                 model = auto_class.from_config(config, dtype=dtype, trust_remote_code=trusts)
-            new_weights = _initialise_new_head(model, stored, objective)
-        elif settings.pretrained:
+            published = PublishedWeights(model, files)
+            check_has_no_codes(model, published, name)
+            untie_what_differs(model, published.weights)
+            new_weights = initialise_new_head(model, published, objective)
+            published.save_as_published(model)
+            _load_generation_config(model, name, revision)
+            if not settings.meta:
+                read_weights(model, published.weights)
+        else:
             model, loading_info = auto_class.from_pretrained(
                 name,
                 config=config,
@@ -89,10 +108,10 @@ def build_hf(settings: ModelSettings, half: bool = False) -> ModelBundle:
                 ignore_mismatched_sizes=bool(settings.classes),
                 output_loading_info=True,
             )
-            _check_scales_were_read(model, stored, loading_info, name)
             new_weights = _weights_not_loaded(loading_info)
-        else:
-            model = auto_class.from_config(config, dtype=dtype, trust_remote_code=trusts)
+            if stored:
+                published = PublishedWeights(model, files)
+                check_has_no_codes(model, published, name)
 
         if settings.tokenizer:
             bundle = bundle_of(model, objective, settings.tokenizer, trust_remote_code=trusts)
@@ -104,7 +123,6 @@ def build_hf(settings: ModelSettings, half: bool = False) -> ModelBundle:
         note_generation(bundle, name, revision, published_config | settings.config)
         bundle.source.config = read_json(name, "config.json", revision)
 
-    bundle.weights = weights_folder
     source = bundle.source
     source.new = new_weights
     source.location = (name, revision)
@@ -114,10 +132,12 @@ def build_hf(settings: ModelSettings, half: bool = False) -> ModelBundle:
         source.published_dtype = stored_dtype
         return bundle
 
-    note_dtypes(bundle, stored, stored_dtype)
-    # Quantized files hold codes and scales, and not the weights that this model has.
-    if stored and not published_config.get("quantization_config"):
+    note_dtypes(bundle, published.weights if published else {}, stored_dtype)
+    if published:
+        source.published = published
         source.files = str(hub.weight_files(name, revision)[0].parent.absolute())
+        if settings.meta:
+            bundle.weights = published.weights
 
     same_padding = published_padding == getattr(config.get_text_config(), "pad_token_id", None)
     same_loss = objective != "classification" or published_config.get("problem_type") in (None, _SINGLE_LABEL)
@@ -219,42 +239,16 @@ def _context_length(model: "PreTrainedModel") -> int | None:
     return positions
 
 
-def _ask_for_dequantizing(config: "PreTrainedConfig", settings: ModelSettings) -> None:
-    """Has transformers load a quantized checkpoint as ordinary weights.
-
-    The layers that it makes for these formats are for inference only, and on a GPU it would keep them.
-    """
-    quantization = getattr(config, "quantization_config", None)
-    if not quantization:
-        return
-    method = quantization.get("quant_method", "bitsandbytes")
-    if settings.meta:
-        raise RecipeError(
-            f"{settings.name} is stored quantized ({method}), and model.meta=true, which quantization implies, would "
-            "read it without its scales. Use model.meta=false"
-        )
-    if method in _CAN_DEQUANTIZE:
-        config.quantization_config = quantization | {"dequantize": True}
+def _forget_quantization(config: "PreTrainedConfig") -> None:
+    """Makes the config that of an ordinary model, which is what the dequantized weights are."""
+    for part in (config, config.get_text_config()):
+        vars(part).pop("quantization_config", None)
 
 
-def _check_scales_were_read(
-    model: nn.Module, stored: dict[str, Stored], loading_info: dict[str, Any], name: str
-) -> None:
-    """Refuses a quantized checkpoint that transformers has loaded without its scales.
-
-    With no quantization_config, or one that it does not know, it casts the codes to floats and drops the scales.
-    """
-    weights = dict(model.named_parameters())
-    for key, stored_weight in stored.items():
-        if not stored_weight.is_quantized or key not in weights:
-            continue
-        layer_name, _, _ = key.rpartition(".")
-        has_lost_scales = any(unread.startswith(f"{layer_name}.") for unread in loading_info["unexpected_keys"])
-        if weights[key].is_floating_point() and has_lost_scales:
-            raise RecipeError(
-                f"{name} stores {key} quantized, in a way that transformers does not read with its scales. Use the "
-                "model's unquantized version."
-            )
+def _load_generation_config(model: "PreTrainedModel", name: str, revision: str | None) -> None:
+    """Gives a model that was built from its config the generation config that `from_pretrained` would."""
+    if model.can_generate() and hub.fetch(name, "generation_config.json", revision):
+        model.generation_config = import_transformers().GenerationConfig.from_pretrained(name, revision=revision)
 
 
 def _weights_not_loaded(loading_info: dict[str, Any]) -> set[str]:
@@ -264,46 +258,3 @@ def _weights_not_loaded(loading_info: dict[str, Any]) -> set[str]:
         # An entry is a name, or a tuple of the name and the two shapes.
         names.add(mismatch if isinstance(mismatch, str) else mismatch[0])
     return names
-
-
-def _initialise_new_head(model: "PreTrainedModel", stored: dict[str, Stored], objective: Objective) -> set[str]:
-    """Gives values to the meta weights that the files lack, and returns their names.
-
-    Only a classifier may lack any, and only outside its blocks.
-    """
-    named_weights = list(model.named_parameters(remove_duplicate=False))
-    # This is a set of weights and not of names, since the files have a tied weight under only one of its names.
-    in_files = set()
-    for name, weight in named_weights:
-        if any(key in stored and stored[key].shape == weight.shape for key in published_names(model, name)):
-            in_files.add(weight)
-    new = {name: weight for name, weight in named_weights if weight not in in_files}
-
-    in_blocks = {weight for block in find_blocks(model) for weight in block.parameters()}
-    for name, weight in new.items():
-        if objective not in ("classification", "image") or weight in in_blocks:
-            raise RecipeError(
-                f"The files have no {name} of this shape, and model.meta=true, which quantization implies, reads them "
-                "as they are. Use model.meta=false, under which transformers converts them."
-            )
-        torch.utils.swap_tensors(weight, nn.Parameter(torch.zeros(weight.shape, dtype=weight.dtype)))
-
-    module_names = dict.fromkeys(name.rpartition(".")[0] for name in new)
-    for module_name in module_names:
-        initialise(model, model.get_submodule(module_name))
-    return set(new)
-
-
-@contextmanager
-def _weights_on_meta() -> Iterator[None]:
-    """Moves each parameter to the meta device as a module registers it.
-
-    Unlike under `torch.device("meta")`, buffers stay real: no file holds those that a model computes as it is built.
-    """
-
-    def to_meta(module: nn.Module, name: str, weight: nn.Parameter) -> Any:
-        # None keeps the parameter as it is, and with it any tie.
-        return None if weight.is_meta else nn.Parameter(weight.to("meta"), weight.requires_grad)
-
-    with nn.modules.module.register_module_parameter_registration_hook(to_meta):
-        yield

@@ -4,14 +4,13 @@ The "source" of a model is the folder or hub repository that it was loaded from.
 """
 
 import json
-import math
-from collections import Counter
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
+from optforge.checkpoint.published.quantized import commonest_dtype, quantization_of
 from optforge.checkpoint.weight_files import list_weights
 from optforge.errors import RecipeError
 from optforge.models import hub
@@ -44,15 +43,12 @@ def main_dtype(stored: dict[str, Stored], config: dict[str, Any]) -> torch.dtype
 
     The dtype that `config` names is often stale, so it counts only if no weights are listed.
     """
-    if config.get("quantization_config"):
-        return torch.float32
     if stored:
-        elements: Counter[torch.dtype | None] = Counter()
-        for weight in stored.values():
-            elements[weight.dtype] += math.prod(weight.shape) if weight.dtype else 0
-        dtype = max(elements, key=elements.__getitem__)
+        dtype = commonest_dtype(stored.values())
     else:
-        dtype_name = str(config.get("dtype") or config.get("torch_dtype"))
+        # gpt-oss names no dtype, and keeps what it has not quantized in bf16.
+        default = "bfloat16" if quantization_of(config) else "float32"
+        dtype_name = str(config.get("dtype") or config.get("torch_dtype") or default)
         dtype = getattr(torch, dtype_name.removeprefix("torch."), None)
     return dtype if dtype is not None and dtype in HALVES else torch.float32
 

@@ -24,12 +24,14 @@ class Stored(NamedTuple):
         dtype: Its dtype. None stands for what a file holds as integers or in 8 bits, and for an unknown dtype.
         read: Reads it to the host.
         is_quantized: Whether the file holds it as integers or in 8 bits.
+        file_dtype: What a safetensors file calls its dtype, such as "F8_E4M3".
     """
 
     shape: tuple[int, ...]
     dtype: torch.dtype | None
     read: Callable[[], Tensor]
     is_quantized: bool = False
+    file_dtype: str | None = None
 
 
 def published_names(model: nn.Module, name: str) -> list[str]:
@@ -86,8 +88,8 @@ def _check_can_fill(key: str, stored: Stored, tensor: Tensor) -> None:
         )
     if stored.is_quantized and tensor.is_floating_point():
         raise RecipeError(
-            f"{key} is stored as integers or in 8 bits, and means nothing without its scales. Load the "
-            "model with transformers, as model.meta=false does, or give weights that are not quantized."
+            f"{key} is stored as integers or in 8 bits, and means nothing without its scales. Give the "
+            "model's folder, whose config.json says how it is quantized, or weights that are not quantized."
         )
 
 

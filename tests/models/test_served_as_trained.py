@@ -101,10 +101,8 @@ def test_an_fp8_source_is_read_with_its_scales_or_refused(tmp_path):
     expected = first_step("a", publish(tmp_path / "plain", initializer_range=0.1))["metrics"]["loss"]
     base = in_fp8(publish(tmp_path / "fp8", initializer_range=0.1))
     assert first_step("b", base)["metrics"]["loss"] == pytest.approx(expected, rel=0.01)
-    assert "Use model.meta=false" in first_step("c", base, "quantization=nf4")["reason"]
-    advised = first_step("d", base, "quantization=nf4", "model.meta=false")
-    assert advised["metrics"]["loss"] == pytest.approx(expected, rel=0.02)
+    assert first_step("c", base, "quantization=nf4")["metrics"]["loss"] == pytest.approx(expected, rel=0.02)
 
     undeclared = in_fp8(publish(tmp_path / "undeclared"), is_declared=False)
     assert "with its scales" in first_step("e", undeclared)["reason"]
-    assert "without its scales" in first_step("f", undeclared, "quantization=nf4")["reason"]
+    assert "with its scales" in first_step("f", undeclared, "quantization=nf4")["reason"]
