@@ -94,7 +94,7 @@ class FullWeights:
         shapes: dict[str, Shape | None] = {}
         for key, shard in shards.items():
             layout = quantized.get(own.tensors[key])
-            shapes[key] = (shard.shape[0], layout.columns) if layout else tuple(shard.shape)
+            shapes[key] = (*shard.shape[:-1], layout.columns) if layout else tuple(shard.shape)
         for alias, key in own.aliases.items():
             shapes[alias] = shapes[key]
         for key in own.objects:

@@ -288,7 +288,7 @@ class Saver:
     def _read_quantized(self, checkpoint: Checkpoint, key: str, shard: Shard) -> None:
         """Reads this rank's rows of one weight into a buffer on the host, and encodes them."""
         layout = self.quantized_layouts[key]
-        rows = torch.empty(len(shard.values), layout.columns, dtype=layout.dtype, device="cpu")
+        rows = torch.empty(*shard.values.shape[:-1], layout.columns, dtype=layout.dtype, device="cpu")
         checkpoint.read_into({MODEL + key: _with_decoded_rows(shard, rows)})
         shard.values.copy_(layout.encode(rows, self.world.device))
 
@@ -322,11 +322,11 @@ class Saver:
     def _plain_shape(self, key: str, shard: Shard) -> Shape:
         """Returns the full shape in the plain model. A quantized weight has its rows, but bytes for columns."""
         layout = self.quantized_layouts.get(key)
-        return (shard.shape[0], layout.columns) if layout else tuple(shard.shape)
+        return (*shard.shape[:-1], layout.columns) if layout else tuple(shard.shape)
 
 
 def _with_decoded_rows(quantized: Shard, rows: Tensor) -> Shard:
     """Describes `rows` as the part of the plain weight that corresponds to this shard of the quantized one."""
-    columns = rows.shape[1]
-    boxes = tuple((offsets, (row_count, columns)) for offsets, (row_count, _bytes) in quantized.boxes)
-    return Shard(rows, torch.Size([quantized.shape[0], columns]), boxes)
+    columns = rows.shape[-1]
+    boxes = tuple((offsets, (*sizes[:-1], columns)) for offsets, sizes in quantized.boxes)
+    return Shard(rows, torch.Size([*quantized.shape[:-1], columns]), boxes)

@@ -31,6 +31,7 @@ from optforge.jobs.context import Context
 from optforge.jobs.stored_settings import settings_notes
 from optforge.models.bundle import ModelBundle
 from optforge.models.identity import check_same_model, identity_notes
+from optforge.models.lora_targets import TARGETS_NOTE, default_targets_of
 from optforge.recipe.job import Job
 from optforge.reporting.secrets import redacted
 from optforge.runtime.world import restart_count
@@ -108,6 +109,7 @@ class Checkpointer:
         self._saver = run.saver
         self._notes = settings_notes(self.job, steps, self.context.arguments)
         self._notes |= identity_notes(self.job.model, bundle, self.job.tokenizes)
+        self._notes[TARGETS_NOTE] = default_targets_of(self.resumed or self.context.stored_weights)
         data_notes = self._data_notes(samples)
         # What this data has no say in, such as the chat template on plain text, stays as the weights learned it.
         earlier_facts = self.context.trained_on

@@ -25,6 +25,7 @@ from optforge.models.bundle import ModelBundle
 from optforge.models.gpt2 import build_gpt2
 from optforge.models.hf import build_hf
 from optforge.models.identity import check_same_model, has_adapters
+from optforge.models.lora_targets import default_targets_of
 from optforge.models.partial import LoraSettings, add_lora, freeze, names_in_modules_to_save, reads_base
 from optforge.models.presets import build_preset
 from optforge.models.small import build_small
@@ -125,7 +126,7 @@ def adapt(
         _check_can_add_rows(bundle, settings, rows)
         grow_vocabulary(bundle, rows)
     if settings.lora is not None:
-        _add_adapters(bundle, settings.lora)
+        _add_adapters(bundle, settings.lora, settings.train_vision, default_targets_of(resumed or checkpoint))
     if checkpoint and loads_after_adapters:
         _load_checkpoint(bundle, settings, checkpoint, rounds_base)
     if settings.kind == "hf" and not settings.train_vision:
@@ -176,8 +177,8 @@ def _check_can_add_rows(bundle: ModelBundle, settings: ModelSettings, rows: int)
         )
 
 
-def _add_adapters(bundle: ModelBundle, lora: LoraSettings) -> None:
-    bundle.model = add_lora(bundle.model, lora, bundle.interface.objective)
+def _add_adapters(bundle: ModelBundle, lora: LoraSettings, train_vision: bool, default_targets: str) -> None:
+    bundle.model = add_lora(bundle.model, lora, bundle.interface.objective, train_vision, default_targets)
     if reads_base(lora):
         bundle.source.unchanged.clear()  # PiSSA and its like subtract the adapters from the base.
 

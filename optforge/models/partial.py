@@ -10,6 +10,7 @@ A module in `modules_to_save` thus has two weights of one published name: the or
 and a copy that trains. Code that looks weights up by their published names asks `names_in_modules_to_save` for these.
 """
 
+import copy
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable
@@ -19,6 +20,7 @@ import torch
 from torch import nn
 
 from optforge.errors import RecipeError, first_line, suggest
+from optforge.models.lora_targets import ALL_LINEAR, EXPERT_RANK, PROJECTIONS, is_projection, with_default_targets
 from optforge.runtime.quiet import no_logging
 from optforge.techniques.blocks import names_part
 from optforge.techniques.huggingface import without_peft_wrappers
@@ -43,8 +45,23 @@ def freeze(model: nn.Module, patterns: tuple[str, ...]) -> None:
         raise RecipeError("model.freeze leaves nothing to train. Freeze less.")
 
 
-def add_lora(model: nn.Module, settings: LoraSettings, objective: str) -> nn.Module:
-    """Returns `model` wrapped by PEFT. Unless `settings` name the targets, every linear layer but the head is one."""
+def add_lora(
+    model: nn.Module,
+    settings: LoraSettings,
+    objective: str,
+    train_vision: bool = False,
+    default_targets: str = PROJECTIONS,
+) -> nn.Module:
+    """Returns `model` wrapped by PEFT.
+
+    Args:
+        model: The model, without adapters.
+        settings: The job's `model.lora`.
+        objective: What the model is trained to do.
+        train_vision: Whether the default targets include a multimodal model's towers.
+        default_targets: What a transformers model adapts unless `settings` name the targets, as `default_targets_of`
+            gives it.
+    """
     import peft  # The import takes seconds, and most jobs do not need it.
 
     arguments: dict[str, Any] = {"r": settings} if isinstance(settings, int) else dict(settings)
@@ -53,25 +70,37 @@ def add_lora(model: nn.Module, settings: LoraSettings, objective: str) -> nn.Mod
         raise RecipeError("These model.lora settings start the adapters from the base's values. Use model.meta=false.")
 
     is_transformers_model = hasattr(model, "base_model_prefix")
-    if is_transformers_model:
-        arguments.setdefault("target_modules", "all-linear")
-        if objective == "classification":
-            # This task type puts the new head into `modules_to_save`, so that it trains too.
-            arguments.setdefault("task_type", "SEQ_CLS")
-    else:
+    if not is_transformers_model:
         # PEFT knows which layers to adapt only in transformers models.
         arguments.setdefault("target_modules", _adaptable_linear_layers(model))
+    elif default_targets == ALL_LINEAR:
+        arguments.setdefault("target_modules", ALL_LINEAR)
+    if is_transformers_model and objective == "classification":
+        # This task type puts the new head into `modules_to_save`, so that it trains too.
+        arguments.setdefault("task_type", "SEQ_CLS")
+    has_default_targets = "target_modules" not in arguments
+    if EXPERT_RANK in arguments and not has_default_targets:
+        raise RecipeError(f"{EXPERT_RANK} in model.lora changes the default targets. Drop it, or target_modules.")
 
     try:
+        if has_default_targets:
+            arguments = with_default_targets(model, arguments, train_vision, reads_base(settings))
         # PEFT imports torchao, which logs as it loads.
         with warnings.catch_warnings(), no_logging():
             # PEFT corrects fan_in_fan_out by itself, and `merge_adapters` unties what a merge would spoil.
             warnings.filterwarnings("ignore", "fan_in_fan_out|Model has `tie_word_embeddings")
-            return _wrap_with_real_adapters(model, lambda: peft.get_peft_model(model, peft.LoraConfig(**arguments)))
+            config = peft.LoraConfig(**copy.deepcopy(arguments))
+            wrapped = _wrap_with_real_adapters(model, lambda: peft.get_peft_model(model, config))
     except (TypeError, ValueError) as error:
         raise RecipeError(
             f"model.lora: {first_line(error)}\nIt takes a rank, or the arguments of peft.LoraConfig."
         ) from None
+
+    if has_default_targets:
+        # PEFT has cut the names down to such as "down_proj", which it would read as a mixture's experts on loading.
+        config.target_modules = set(arguments["target_modules"])
+    _check_adapted_layers(wrapped)
+    return wrapped
 
 
 def reads_base(settings: LoraSettings) -> bool:
@@ -86,6 +115,17 @@ def names_in_modules_to_save(model: nn.Module) -> set[str]:
     tensors = [*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)]
     counts = Counter(without_peft_wrappers(name) for name, _ in tensors)
     return {name for name, count in counts.items() if count > 1}
+
+
+def _check_adapted_layers(model: nn.Module) -> None:
+    """Refuses an adapter on a layer that only derives from `nn.Linear`, as Llama 4's router does."""
+    for name, module in model.named_modules():
+        if name.endswith(".base_layer") and isinstance(module, nn.Linear) and not is_projection(module):
+            layer = without_peft_wrappers(name).removesuffix(".base_layer")
+            raise RecipeError(
+                f"model.lora targets {layer}, which is no plain linear layer and cannot take an adapter. Leave "
+                "target_modules out, or name the layer in exclude_modules."
+            )
 
 
 def _adaptable_linear_layers(model: nn.Module) -> list[str]:
