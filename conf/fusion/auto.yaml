@@ -11,4 +11,5 @@ experts: true
 norm: true
 rotary: true
 gated_mlp: true
+mixers: true
 lora: true

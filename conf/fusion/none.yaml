@@ -11,4 +11,5 @@ experts: false
 norm: false
 rotary: false
 gated_mlp: false
+mixers: false
 lora: false

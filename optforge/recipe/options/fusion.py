@@ -24,6 +24,7 @@ class Fusion(Option):
         norm: Runs each RMSNorm as one kernel.
         rotary: Applies rotary position embeddings in one kernel.
         gated_mlp: Runs the activation and the product of a gated MLP as one kernel.
+        mixers: Runs the gated delta rule of linear attention with a backward pass of its own.
         lora: Runs a LoRA adapter together with its base layer.
     """
 
@@ -39,6 +40,7 @@ class Fusion(Option):
     norm: bool | None = None
     rotary: bool | None = None
     gated_mlp: bool | None = None
+    mixers: bool | None = None
     lora: bool | None = None
 
     def __post_init__(self) -> None:

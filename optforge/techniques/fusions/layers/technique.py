@@ -1,9 +1,10 @@
-"""The four layer fusions as one technique."""
+"""The layer fusions as one technique."""
 
 from optforge.techniques.fusions.layers.gated_mlp import fuse_gated_mlps
 from optforge.techniques.fusions.layers.lora import fuse_lora
 from optforge.techniques.fusions.layers.norm import fuse_norms
 from optforge.techniques.fusions.layers.rotary import fuse_rotary
+from optforge.techniques.mixers.kernels import use_stand_ins
 from optforge.techniques.technique import Technique, Transformed
 
 
@@ -17,6 +18,8 @@ def _apply(target: Transformed) -> None:
         fuse_rotary(target)
     if switches.gated_mlp:
         fuse_gated_mlps(target)
+    if switches.mixers and use_stand_ins(target.model, target.patches):
+        target.note_fusion("mixers")
     if switches.lora:
         fuse_lora(target)  # It comes last, since it wraps the MLP's forward method that the one before replaces.
 
