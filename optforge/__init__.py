@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from optforge.recipe.loading import load_recipe
     from optforge.recipe.recipe import Recipe
     from optforge.runtime.memory import MemoryReading, track_memory
+    from optforge.techniques.fusions.logprobs import token_logprobs
     from optforge.techniques.graphs import graphed
     from optforge.training.run import Run, load_runs, save_runs
     from optforge.training.update import StepResult
@@ -66,6 +67,7 @@ __all__ = [
     "load_runs",
     "plan",
     "save_runs",
+    "token_logprobs",
     "track_memory",
     "verify",
 ]
@@ -81,6 +83,7 @@ _MODULE_OF = {
     "Evaluation": "optforge.losses.counts",
     "load_runs": "optforge.training.run",
     "save_runs": "optforge.training.run",
+    "token_logprobs": "optforge.techniques.fusions.logprobs",
     "AdamW8bit": "optforge.optim.adamw_8bit",
     "Muon": "optforge.optim.muon",
     # Verifying

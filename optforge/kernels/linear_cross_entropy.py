@@ -70,7 +70,7 @@ class LossOptions:
     cpu_addmm_needs_scratch: bool = False
 
 
-class _Wanted(NamedTuple):
+class Wanted(NamedTuple):
     """Which operands need a gradient."""
 
     hidden: bool
@@ -78,7 +78,7 @@ class _Wanted(NamedTuple):
     bias: bool
 
 
-class _Gradients(NamedTuple):
+class Gradients(NamedTuple):
     """The gradients of the summed loss, in fp32. One that is not wanted is None."""
 
     hidden: Tensor | None
@@ -102,13 +102,20 @@ def chunked_cross_entropy(
     if isinstance(hidden, Scattered) and is_intact(hidden):
         hidden, own_target = hidden.with_labels(target, options.ignore_index, options.dtype)
     elif options.shards is not None:
-        # Every context-parallel rank has all the rows, so each takes an equal part of them.
-        context = options.shards.context
-        padding = -len(target) % context.size
-        hidden = context.local_chunk(padded(gathered(hidden), 0, padding), 0)
-        own_target = context.local_chunk(padded(target, 0, padding, options.ignore_index), 0)
+        hidden, own_target = rows_of_context_rank(hidden, target, options.shards, options.ignore_index)
     with torch.autocast(hidden.device.type, enabled=False):
         return _ChunkedLoss.apply(hidden, weight, bias, own_target, target, options, torch.is_grad_enabled())
+
+
+def rows_of_context_rank(
+    hidden: Tensor, target: Tensor, shards: LossShards, ignore_index: int
+) -> tuple[Tensor, Tensor]:
+    """Gathers all the rows, and returns an equal part of them and of their labels to each context-parallel rank."""
+    context = shards.context
+    padding = -len(target) % context.size
+    own_hidden = context.local_chunk(padded(gathered(hidden), 0, padding), 0)
+    own_target = context.local_chunk(padded(target, 0, padding, ignore_index), 0)
+    return own_hidden, own_target
 
 
 class _ChunkedLoss(torch.autograd.Function):
@@ -128,8 +135,9 @@ class _ChunkedLoss(torch.autograd.Function):
         options: LossOptions,
         grad_enabled: bool,
     ) -> Tensor:
-        wanted = _Wanted(*(grad_enabled and needed for needed in ctx.needs_input_grad[:3]))
-        total, ctx.gradients = _sum_over_labelled(hidden, weight, bias, own_target, options, wanted)
+        wanted = Wanted(*(grad_enabled and needed for needed in ctx.needs_input_grad[:3]))
+        losses, ctx.gradients = score_rows(hidden, weight, bias, own_target, options, wanted)
+        total = losses.sum()
         if options.shards is not None:
             total = options.shards.context.all_reduce(total)
 
@@ -146,7 +154,7 @@ class _ChunkedLoss(torch.autograd.Function):
         options: LossOptions = ctx.options
         shards = options.shards
         # The gradients are scaled in place, so they serve one backward pass only.
-        gradients: _Gradients | None = ctx.gradients
+        gradients: Gradients | None = ctx.gradients
         ctx.gradients = None
 
         if gradients is None or torch.is_grad_enabled():
@@ -166,24 +174,35 @@ class _ChunkedLoss(torch.autograd.Function):
         return *gradients, None, None, None, None
 
 
-def _sum_over_labelled(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, options: LossOptions, wanted: _Wanted
-) -> tuple[Tensor, _Gradients]:
-    """Returns the summed loss and its gradients. It leaves out the rows without a label, where it can."""
+def score_rows(
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    target: Tensor,
+    options: LossOptions,
+    wanted: Wanted,
+    factors: Tensor | None = None,
+) -> tuple[Tensor, Gradients]:
+    """Returns each row's loss, and the gradients of the sum of those losses, each times its entry of `factors`.
+
+    A row without a label has a loss of zero, and is left out where that is possible.
+    """
     is_labelled = target != options.ignore_index
     rows_needed = _rows_needed(is_labelled, options)
     if rows_needed >= len(target):
-        return _sum_over_chunks(hidden, weight, bias, target, options, wanted)
+        return _score_chunks(hidden, weight, bias, target, options, wanted, factors)
 
     # Sorting puts the labelled rows first. Unlike `nonzero`, it does not wait for the GPU.
     rows = is_labelled.argsort(descending=True, stable=True)[:rows_needed]
-    total, of_rows = _sum_over_chunks(hidden[rows], weight, bias, target[rows], options, wanted)
+    if factors is not None:
+        factors = factors[rows]
+    losses, of_rows = _score_chunks(hidden[rows], weight, bias, target[rows], options, wanted, factors)
     d_hidden = None
     if of_rows.hidden is not None:
         d_hidden = of_rows.hidden.new_zeros(hidden.shape).index_copy_(0, rows, of_rows.hidden)
     # If there are more labels than the host was told of, some were left out, and that must not go unnoticed.
-    total = total.masked_fill(is_labelled.sum() > len(rows), float("nan"))
-    return total, of_rows._replace(hidden=d_hidden)
+    all_losses = torch.where(is_labelled, float("nan"), 0.0).float().index_copy_(0, rows, losses)
+    return all_losses, of_rows._replace(hidden=d_hidden)
 
 
 def _rows_needed(is_labelled: Tensor, options: LossOptions) -> int:
@@ -198,12 +217,18 @@ def _rows_needed(is_labelled: Tensor, options: LossOptions) -> int:
     return rounded_up(options.most_labels)
 
 
-def _sum_over_chunks(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, options: LossOptions, wanted: _Wanted
-) -> tuple[Tensor, _Gradients]:
-    """Returns the summed loss of all the given rows, and its gradients.
+def _score_chunks(
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    target: Tensor,
+    options: LossOptions,
+    wanted: Wanted,
+    factors: Tensor | None,
+) -> tuple[Tensor, Gradients]:
+    """Returns what `score_rows` does, and computes all the given rows.
 
-    Nothing has divided these sums by a token count yet, so fp16 would overflow. They are in fp32 from the matmul on.
+    Nothing has divided the gradients by a token count yet, so fp16 would overflow. They are in fp32 from the matmul on.
     """
     own_words = len(weight)
     on_gpu = runs_as_gpu(hidden)
@@ -225,7 +250,8 @@ def _sum_over_chunks(
     d_weight = _zero_gradient(weight, wanted.weight)
     d_bias = _zero_gradient(bias, wanted.bias)
     with_gradient = any(wanted)
-    total = torch.zeros((), device=hidden.device)
+    factors = is_labelled if factors is None else torch.where(is_labelled, factors, 0)
+    losses_by_chunk = []
 
     chunk_size = _rows_of_a_chunk(len(hidden), own_words, options, on_gpu, trains_head=d_weight is not None)
     for start in range(0, len(hidden), chunk_size):
@@ -237,15 +263,15 @@ def _sum_over_chunks(
             is_compiled = options.compiled and on_gpu
             step = compiled_vocab_parallel_cross_entropy() if is_compiled else vocab_parallel_cross_entropy_
             losses = step(logits, target[rows], with_gradient, options.logit_transform, vocab_shards, own_words)
-        total += torch.where(is_labelled[rows], losses, 0).sum()
+        losses_by_chunk.append(losses)
 
         # The step has written the gradient over the logits. The mask goes on the other factor, which is far smaller.
         d_logits = logits
-        mask = is_labelled[rows, None]
+        mask = factors[rows, None]
         if d_hidden is not None:
             torch.mul(d_logits @ weight, mask, out=d_hidden[rows])
         if d_weight is not None:
-            _add_product(d_weight, d_logits, hidden[rows] * mask, options, on_gpu)
+            _add_product(d_weight, d_logits, (hidden[rows] * mask).to(options.dtype), options, on_gpu)
         if d_bias is not None:
             _add_product(d_bias[:, None], d_logits, mask.to(options.dtype), options, on_gpu)
         del logits, d_logits  # Otherwise two chunks' logits would exist at once.
@@ -254,7 +280,7 @@ def _sum_over_chunks(
         d_weight = d_weight[:own_words]
     if d_bias is not None:
         d_bias = d_bias[:own_words]
-    return total, _Gradients(d_hidden, d_weight, d_bias)
+    return torch.where(is_labelled, torch.cat(losses_by_chunk), 0), Gradients(d_hidden, d_weight, d_bias)
 
 
 def _zero_gradient(operand: Tensor | None, is_wanted: bool) -> Tensor | None:

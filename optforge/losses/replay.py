@@ -21,6 +21,7 @@ from optforge.batches.micro_batches import MicroBatch
 from optforge.batches.parts import Part
 from optforge.runtime import private
 from optforge.runtime.trees import map_tensors, tensors_in
+from optforge.techniques.fusions.vocab_loss import LazyLogits, real_logits, without_real_logits
 
 _MOST_ELEMENTS = 2**25  # The outputs are copied, so larger ones are not checked.
 _SCALES = (0.1, 8.0)  # With these, the changed samples once lose a ranking and once win it.
@@ -93,6 +94,15 @@ class LossRecording(TorchFunctionMode):
         if torch.compiler.is_compiling() or not self._is_usable:
             return func(*args, **kwargs)
         operands = tensors_in((args, kwargs))
+        lazies = [tensor for tensor in operands if isinstance(tensor, LazyLogits)]
+        if lazies:
+            result = without_real_logits(func, args, kwargs)
+            if result is not None:
+                self.add_sources(result)  # These may be log-probabilities, which then stand for the model's output.
+                return result
+            self.add_sources([lazy.computed() for lazy in lazies])
+            args, kwargs = map_tensors(real_logits, (args, kwargs))
+            operands = tensors_in((args, kwargs))
         if self._derived.isdisjoint(map(id, operands)):
             return func(*args, **kwargs)
 

@@ -39,10 +39,13 @@ class Method(ABC):
     Attributes:
         reads_running_text: Whether `collate` also takes windows of running text, which do not pass through `encode`.
         can_pack: Whether `collate` also takes packed rows, which have `positions` and no `extra` arrays.
+        takes_images: Whether `encode` hands on the `images` of a sample, and `collate` puts each sample's `ids` in its
+            own row of `input_ids`. The collator then adds the images.
     """
 
     reads_running_text = False
     can_pack = False
+    takes_images = False
 
     @abstractmethod
     def encode(self, record: Record, encoder: Encoder, notes: Notes) -> list[Sample]:

@@ -25,6 +25,7 @@ class Supervised(Method):
 
     reads_running_text = True
     can_pack = True
+    takes_images = True
 
     def encode(self, record: Record, encoder: Encoder, notes: Notes) -> list[Sample]:
         """A record gives one sample, or one for each answer of a chat that `data.turns` splits."""
@@ -40,11 +41,11 @@ class Supervised(Method):
         """Pads on the right, and lays the batch out as the model's objective needs it."""
         if samples[0].positions is not None:
             return _packed_batch(samples, interface)
-        input_ids = padded([sample.ids for sample in samples], interface.pad_id, seq_len)
+        input_ids = padded([sample.ids for sample in samples], interface.pad_id, seq_len, interface.has_fixed_shapes)
         if interface.objective == "classification":
             return _classifier_batch(samples, input_ids, interface)
 
-        labels = padded([sample.labels for sample in samples], IGNORE, seq_len)
+        labels = padded([sample.labels for sample in samples], IGNORE, seq_len, interface.has_fixed_shapes)
         if interface.objective == "causal" and not interface.needs_mask:
             return input_ids, labels  # A causal model never attends to the padding on its right.
         inputs = {"input_ids": input_ids, "attention_mask": _attention_mask(samples, input_ids)}

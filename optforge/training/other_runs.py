@@ -29,7 +29,9 @@ from optforge.errors import RecipeError
 from optforge.optim.joint import members_of
 from optforge.parallel.optimizers import parameters_of
 from optforge.runtime import private
+from optforge.runtime.scattered import Scattered
 from optforge.runtime.trees import tensors_in
+from optforge.techniques.fusions.vocab_loss import LazyLogits
 from optforge.training.update import ForeignUpdate, Updater
 
 _USE_THE_RUN = (
@@ -161,6 +163,8 @@ class OtherRuns:
         if self.is_in_own_pass or self._is_frozen_by_other_run:
             return
         for tensor in tensors_in(output):
+            if isinstance(tensor, LazyLogits):  # A hook would compute them, and their gradient reaches their input.
+                tensor = tensor.hidden.shard.local if isinstance(tensor.hidden, Scattered) else tensor.hidden
             if tensor.grad_fn is not None:
                 tensor.register_hook(self._on_gradient)
 

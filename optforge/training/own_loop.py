@@ -17,6 +17,7 @@ from optforge.errors import RecipeError
 from optforge.losses.replay import LossRecording
 from optforge.losses.scoring import as_scored, is_loss
 from optforge.parallel.sync.lockstep import Action
+from optforge.techniques.fusions.vocab_loss import deferring
 from optforge.training.trainer import Trainer
 from optforge.training.update import StepResult
 
@@ -49,7 +50,7 @@ class OwnLoop:
                 trainer.begin_passes(Action.MICROBATCHES, micro_batches, global_tokens)
 
                 for index, micro_batch in enumerate(micro_batches):
-                    with trainer.passes.running(micro_batch) as on_device:
+                    with trainer.passes.running(micro_batch) as on_device, deferring():
                         self._running = _Running(on_device, is_last=index == len(micro_batches) - 1)
                         if index == 0 and self._has_to_check_coupling(on_device):
                             self._recording = LossRecording(on_device)

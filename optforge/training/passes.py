@@ -24,6 +24,7 @@ from optforge.parallel.sync.buffers import BufferSync
 from optforge.runtime.scattered import gathered
 from optforge.runtime.trees import as_arguments, map_tensors
 from optforge.techniques.attention.masks import known_masks
+from optforge.techniques.fusions.lazy_outputs import call_with_lazy_outputs
 from optforge.techniques.huggingface import pretrained_parts
 from optforge.techniques.unpad.unpadding import Unpadding
 from optforge.training.model_options import LossFn
@@ -136,7 +137,9 @@ class Passes:
         """Returns the model's output as plain tensors, for a caller that computes its loss elsewhere."""
         self.other_runs.before_call()
         with self.in_scope():
-            return self.backend.call(lambda: gathered(self.forward(args, kwargs)))
+            return call_with_lazy_outputs(
+                self.backend.call, lambda: gathered(self.forward(args, kwargs)), self.backend.policy.gathers_weights
+            )
 
     def backward(self, loss: Tensor, is_last: bool) -> None:
         """Adds to the gradients. After the last micro-batch of a batch, the back end reduces them over the ranks."""

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 
 from optforge import RecipeError
 from optforge.losses.infer import sandbox
-from optforge.techniques.fusions.vocab_loss import _Projection
+from optforge.techniques.fusions.vocab_loss import Projection
 from scripts.benchmarks.by_hand import Collectives
 from tests import hand_losses
 from tests.hand_losses import (
@@ -307,7 +307,7 @@ def test_the_vocabulary_loss_stays_fused(name):
     training = tagging(LOSSES.get(name, two_fused), [RAGGED, *WITH_EMPTY_PARTS], model=language_model)
     with (
         mock.patch.object(sandbox, "_LARGE", 100),
-        mock.patch.object(_Projection, "_logits", autospec=True, side_effect=_Projection._logits) as logits,
+        mock.patch.object(Projection, "_logits", autospec=True, side_effect=Projection._logits) as logits,
     ):
         training.check("micro_batch=2")
         check_evaluation(training, "micro_batch=2")

@@ -24,7 +24,8 @@ from optforge.losses.infer.terms import Node
 from optforge.losses.scoring import Scored, score, unpack_result
 from optforge.runtime import private
 from optforge.runtime.trees import map_tensors, tensors_in, with_tensors
-from optforge.techniques.fusions.vocab_loss import LazyLogits
+from optforge.techniques.fusions.logprobs import token_logprobs
+from optforge.techniques.fusions.vocab_loss import LazyLogits, real_logits
 
 _ADDING_FUNCTIONS = {"add", "radd", "iadd", "sub", "rsub", "isub", "subtract", "stack"}
 
@@ -120,6 +121,8 @@ class _LazyLogitsWithoutGradients(TorchFunctionMode):
                 is_mean = kwargs.get("reduction", "mean") == "mean"
                 options = SimpleNamespace(mean=is_mean, ignore_index=kwargs.get("ignore_index", IGNORE))
                 return marked(result, SimpleNamespace(target=args[1], options=options))
+            if stayed_lazy and func is token_logprobs:
+                return marked(result)
             if stayed_lazy:
                 return result
             if private.version(lazies[0].computed()):  # The call changed the logits in place, so it cannot run again.
@@ -129,7 +132,7 @@ class _LazyLogitsWithoutGradients(TorchFunctionMode):
         for lazy in lazies:
             if not lazy.computed().requires_grad:
                 lazy.value = marked(lazy.computed())
-        args, kwargs = map_tensors(_computed, (args, kwargs))
+        args, kwargs = map_tensors(real_logits, (args, kwargs))
         return func(*args, **kwargs)
 
 
@@ -146,10 +149,6 @@ class _RecordAddends(TorchFunctionMode):
                 if type(tensor) is Tensor and tensor.numel() == 1 and tensor.grad_fn is not None:
                     self.values[tensor.grad_fn] = tensor.clone()  # `+=` would change the original.
         return func(*args, **(kwargs or {}))
-
-
-def _computed(tensor: Tensor) -> Tensor:
-    return tensor.computed() if isinstance(tensor, LazyLogits) else tensor
 
 
 def _nodes_of(output: Any) -> set[Node]:

@@ -14,6 +14,7 @@ A parameter's gradient is ready only when all its nodes have run. So all gradien
 in one order, whichever of them this rank used.
 """
 
+import functools
 import re
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
@@ -34,6 +35,7 @@ from optforge.parallel.sync.lockstep import Action
 from optforge.parallel.sync.side_channel import SideChannel
 from optforge.runtime import private
 from optforge.runtime.trees import tensors_in
+from optforge.techniques.fusions.lazy_outputs import call_with_lazy_outputs
 from optforge.techniques.patches import forward_of
 
 _MIXED_DTYPES = re.compile(r"(?=.*type).*(BFloat16|Half|float16)|mixed dtype")  # It matches torch's errors.
@@ -157,7 +159,8 @@ class UnitBackend(DataParallelBackend):
             callers_autocast = torch.autocast(
                 device_type, torch.get_autocast_dtype(device_type), torch.is_autocast_enabled(device_type)
             )
-            return self.call(lambda: callers_autocast(inner)(module, *args, **kwargs))
+            call_model = functools.partial(callers_autocast(inner), module, *args, **kwargs)
+            return call_with_lazy_outputs(self.call, call_model, self.policy.gathers_weights)
 
         self.target.patches.set_forward(self.model, forward)
 

@@ -18,7 +18,7 @@ from optforge.techniques.cpu.matmul import speed_up_cpu_matmuls, use_training_ke
 from optforge.techniques.cpu.prepacked import prepack_weights
 from optforge.techniques.cpu.streamed_linear import stream_weights
 from optforge.techniques.fusions.vocab_loss import VocabularyLoss, find_vocabulary_head
-from optforge.techniques.huggingface import is_spelled_out_gelu
+from optforge.techniques.huggingface import causal_part, is_spelled_out_gelu, output_head
 from optforge.techniques.technique import Technique, Transformed
 from optforge.tracing.operator_costs import scratch_when_widened
 from optforge.tracing.operators import Op
@@ -111,6 +111,10 @@ def _chunk_vocabulary_loss(target: Transformed) -> None:
         head = find_vocabulary_head(target.model)
         if head is not None:
             target.vocabulary_loss = VocabularyLoss(head, target)
+    if target.vocabulary_loss is None and causal_part(target.model) is not None:
+        head_class = type(output_head(causal_part(target.model))).__name__
+        reason = f"the vocabulary head, a {head_class}, is adapted, patched or sharded otherwise than by its words"
+        target.note_not_fused("vocab_loss", reason)
 
 
 def _lay_out_weights_for_decoding(target: Transformed, rows: int) -> None:

@@ -11,12 +11,18 @@ with the logits' shape and no memory, which watches what is done to it:
 Reshaping it, slicing its rows, widening it to fp32, scaling it and capping it with tanh keep it lazy. Any other use,
 such as `logits.argmax(-1)`, computes the real logits and carries on with them. So the loss is fused exactly where it is
 the same loss, whoever wrote it, and no output is taken away.
+
+`token_logprobs` (logprobs.py) reads lazy logits in the same way. For its sake the head is also lazy in a loop of the
+user's own, and in a frozen model that a loss calls. A loop that turns out to read the real logits gets those at once
+from its second micro-batch on.
 """
 
 import functools
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -56,12 +62,15 @@ def find_vocabulary_head(model: nn.Module) -> nn.Linear | None:
 
 
 class VocabularyLoss:
-    """Patches one head, so that it returns `LazyLogits` inside `deferring`.
+    """Patches one head, so that it returns `LazyLogits` inside any `deferring`.
 
     Args:
         head: The vocabulary head.
         target: The model that it belongs to.
         shards: How the logits are spread over model-parallel ranks, if they are.
+
+    Attributes:
+        is_lazy_outside_loss: False once a loop of the user's own has shown that it needs the real logits.
     """
 
     def __init__(self, head: nn.Linear, target: Transformed, shards: LossShards | None = None) -> None:
@@ -74,58 +83,115 @@ class VocabularyLoss:
         self.skips_unlabelled = not (recipe.cuda_graphs.is_on or tracing_alone.get())
         self.cpu_addmm_needs_scratch = addmm_needs_scratch(target.fusions)
         self.on_fused = functools.partial(target.note_fusion, "vocab_loss")
-        self.lazy_logits: list[weakref.ref[LazyLogits]] | None = None  # It is None outside `deferring`.
+        reason = "the model or the loss reads the logits, and not only their cross-entropy or token_logprobs"
+        self.on_computed = functools.partial(target.note_not_fused, "vocab_loss", reason)
+        self.is_lazy_outside_loss = True
         plain = forward_of(head)
 
         @torch.compiler.disable
         def forward(module: nn.Linear, hidden: Tensor) -> Tensor:
-            if self.lazy_logits is None or not hidden.numel() or module.weight.dtype == torch.float64:
+            deferral = open_deferral.get()
+            if deferral is None or not hidden.numel() or module.weight.dtype == torch.float64:
                 return plain(module, hidden)
-            return _Projection(self, module, hidden).output()
+            if deferral.scored_head is not self and not self.is_lazy_outside_loss:
+                deferral.eager_heads.add(self)
+                return plain(module, hidden)
+            return Projection(self, deferral, hidden, module.weight, module.bias).output()
 
         target.patches.set_forward(head, forward)
         if self.compiled:
             private.never_trace(LazyLogits)
 
-    @contextmanager
-    def deferring(self) -> Iterator[None]:
-        """Makes the head lazy. Logits that anyone still holds at the end are computed, before the weights change."""
-        self.lazy_logits = []
-        try:
-            yield
-            for reference in self.lazy_logits:
-                lazy = reference()
-                if lazy is None:
-                    continue
-                if self.shards is None:
-                    lazy.computed()
-                else:  # Gathering the logits takes all the ranks, and the others may have dropped theirs.
-                    lazy.derive = _refuse_late_read
-        finally:
-            self.lazy_logits = None
+    def deferring(self) -> AbstractContextManager[None]:
+        """Returns the context for the model's call and the run's own loss, whose cross-entropy is fused."""
+        return deferring(self)
+
+
+@dataclass
+class Deferral:
+    """A stretch in which the heads of all runs are lazy.
+
+    Attributes:
+        scored_head: The head whose run computes its own loss here. It is None in a loop of the user's own.
+        lazy_logits: All that were made here.
+        scored_heads: The heads whose logits a chunked kernel has read here.
+        read_heads: Those whose real logits were computed here, outside their own run's loss.
+        eager_heads: The heads that have given real logits here, because their last lazy ones were only read.
+    """
+
+    scored_head: VocabularyLoss | None
+    lazy_logits: list["weakref.ref[LazyLogits]"] = field(default_factory=list)
+    scored_heads: set[VocabularyLoss] = field(default_factory=set)
+    read_heads: set[VocabularyLoss] = field(default_factory=set)
+    eager_heads: set[VocabularyLoss] = field(default_factory=set)
+
+
+open_deferral: ContextVar[Deferral | None] = ContextVar("open_deferral", default=None)
+
+
+@contextmanager
+def deferring(scored_head: VocabularyLoss | None = None) -> Iterator[None]:
+    """Makes the heads lazy. Logits that anyone still holds at the end are computed, before the weights change."""
+    outer = open_deferral.get()
+    deferral = Deferral(scored_head)
+    open_deferral.set(deferral)
+    try:
+        yield
+        for reference in deferral.lazy_logits:
+            lazy = reference()
+            if lazy is not None:
+                _settle(lazy)
+        for head in deferral.read_heads - deferral.scored_heads:
+            head.is_lazy_outside_loss = False
+    finally:
+        open_deferral.set(outer)
+
+
+def _settle(lazy: "LazyLogits") -> None:
+    projection = lazy.projection
+    if projection.is_in_loss and projection.owner.shards is not None:
+        lazy.derive = _refuse_late_read  # Gathering the logits takes all the ranks, and others may have dropped theirs.
+    elif projection.is_in_loss or projection.was_computed or not projection.was_scored:
+        lazy.computed()
+    else:  # A loop's variable outlives its micro-batch, and that must not cost the memory that was saved.
+        lazy.derive = _refuse_read_after_micro_batch
 
 
 def _refuse_late_read() -> Tensor:
     raise RecipeError("Ranks that share a sample keep no logits past loss_fn. Read them there, as by .detach().")
 
 
-class _Projection:
+def _refuse_read_after_micro_batch() -> Tensor:
+    raise RecipeError(
+        "Logits that went to token_logprobs are not kept past their micro-batch. Read them inside the loop over "
+        "run.microbatches, as by .detach()."
+    )
+
+
+class Projection:
     """One call of the head. All the lazy logits that come from that call share it.
 
     Attributes:
         dtype: The dtype in which the head would have multiplied.
         grad_enabled: Whether gradients were on at the call. The real logits are computed in the same mode.
+        is_in_loss: Whether the head's own run is computing its loss, so that the head's weights stay where they are.
         was_computed: Whether the real logits have been computed, after which nothing stays lazy.
+        was_scored: Whether a chunked kernel has read them.
     """
 
-    def __init__(self, owner: VocabularyLoss, head: nn.Linear, hidden: Tensor) -> None:
+    def __init__(
+        self, owner: VocabularyLoss, deferral: Deferral, hidden: Tensor, weight: Tensor, bias: Tensor | None
+    ) -> None:
         self.owner = owner
+        self.deferral = deferral
         self.hidden = hidden
-        self.weight = head.weight
-        self.bias = head.bias
-        self.dtype = matmul_dtype(hidden.device.type, head.weight.dtype)
+        self.weight = weight
+        self.bias = bias
+        self.dtype = matmul_dtype(hidden.device.type, weight.dtype)
         self.grad_enabled = torch.is_grad_enabled()
+        self.is_in_loss = deferral.scored_head is owner
         self.was_computed = False
+        self.was_scored = False
         self._hidden_version = private.version(hidden)
 
     @property
@@ -151,8 +217,7 @@ class _Projection:
         lazy.logit_transform = logit_transform
         lazy.derive = derive
         lazy.value = None
-        if self.owner.lazy_logits is not None:
-            self.owner.lazy_logits.append(weakref.ref(lazy))
+        self.deferral.lazy_logits.append(weakref.ref(lazy))
         return lazy
 
     def logits_of(self, hidden: Tensor) -> Tensor:
@@ -169,6 +234,10 @@ class _Projection:
         if self.input_has_changed:
             raise RuntimeError("The input of the vocabulary head was changed in place. Use fusion.vocab_loss=false.")
         self.was_computed = True
+        if not self.is_in_loss:
+            self.deferral.read_heads.add(self.owner)
+        elif self.grad_enabled:
+            self.owner.on_computed()
         return self.logits_of(self.hidden)
 
 
@@ -210,7 +279,7 @@ class LazyLogits(Tensor):
         value: That value, once it has been computed.
     """
 
-    projection: _Projection
+    projection: Projection
     hidden: Tensor
     logit_transform: LogitTransform | None
     derive: Callable[[], Tensor]
@@ -227,24 +296,35 @@ class LazyLogits(Tensor):
     @torch.compiler.disable
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        lazy = args[0] if args else None
-        # Once the real logits exist they may have been changed in place, so only they can be trusted.
-        if isinstance(lazy, LazyLogits) and not lazy.projection.was_computed:
-            if func in METADATA:
-                with private.plain_tensor_functions():
-                    return func(*args, **kwargs)
-            if torch.is_grad_enabled() == lazy.projection.grad_enabled:
-                if func is F.cross_entropy:
-                    result = _chunked_loss(lazy, args[1:], kwargs)
-                else:
-                    result = _lazy_result(func, lazy, args[1:], kwargs)
-                if result is not None:
-                    return result
-        args, kwargs = map_tensors(_real, (args, kwargs))
+        result = without_real_logits(func, args, kwargs)
+        if result is not None:
+            return result
+        args, kwargs = map_tensors(real_logits, (args, kwargs))
         return func(*args, **kwargs)
 
 
-def _real(tensor: Tensor) -> Tensor:
+def without_real_logits(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Returns `func(*args, **kwargs)` for lazy logits as the first argument, or None if that takes the real ones."""
+    lazy = args[0] if args else None
+    # Once the real logits exist they may have been changed in place, so only they can be trusted.
+    if not isinstance(lazy, LazyLogits) or lazy.projection.was_computed:
+        return None
+    if func in METADATA:
+        with private.plain_tensor_functions():
+            return func(*args, **kwargs)
+    # A function of optforge's own, such as `token_logprobs`, carries its chunked form.
+    on_lazy_logits = getattr(func, "on_lazy_logits", None)
+    if on_lazy_logits is not None:
+        return on_lazy_logits(*args, **kwargs)
+    if torch.is_grad_enabled() != lazy.projection.grad_enabled:
+        return None
+    if func is F.cross_entropy:
+        return _chunked_loss(lazy, args[1:], kwargs)
+    return _lazy_result(func, lazy, args[1:], kwargs)
+
+
+def real_logits(tensor: Tensor) -> Tensor:
+    """Returns the value of lazy logits, and any other tensor as it is."""
     return tensor.computed() if isinstance(tensor, LazyLogits) else tensor
 
 
@@ -328,19 +408,26 @@ def _chunked_loss(lazy: LazyLogits, args: tuple[Any, ...], kwargs: dict[str, Any
     if lazy.ndim != 2 or labels.dtype != torch.int64 or labels.shape != lazy.shape[:1] or not len(labels):
         return None
     projection = lazy.projection
-    if projection.input_has_changed:
+    if projection.input_has_changed or not projection.is_in_loss:
         return None
+    options = chunk_options(lazy, kwargs.get("ignore_index", IGNORE), mean=reduction == "mean")
+    return chunked_cross_entropy(lazy.hidden, projection.weight, projection.bias, labels, options)
 
+
+def chunk_options(lazy: LazyLogits, ignore_index: int = IGNORE, mean: bool = False) -> LossOptions:
+    """Returns the settings with which a chunked kernel scores these logits, and notes that the fusion is in use."""
+    projection = lazy.projection
+    projection.was_scored = True
     owner = projection.owner
+    projection.deferral.scored_heads.add(owner)
     owner.on_fused()
-    ignore_index = kwargs.get("ignore_index", IGNORE)
     most_labels = None
     if owner.unpadding is not None and ignore_index == IGNORE:
-        most_labels = owner.unpadding.most_labels(len(labels))
-    options = LossOptions(
+        most_labels = owner.unpadding.most_labels(lazy.shape[:-1].numel())
+    return LossOptions(
         dtype=projection.dtype,
         ignore_index=ignore_index,
-        mean=reduction == "mean",
+        mean=mean,
         compiled=owner.compiled,
         skips_unlabelled=owner.skips_unlabelled,
         most_labels=most_labels,
@@ -349,4 +436,3 @@ def _chunked_loss(lazy: LazyLogits, args: tuple[Any, ...], kwargs: dict[str, Any
         saves_memory=owner.saves_memory,
         cpu_addmm_needs_scratch=owner.cpu_addmm_needs_scratch,
     )
-    return chunked_cross_entropy(lazy.hidden, projection.weight, projection.bias, labels, options)
