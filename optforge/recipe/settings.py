@@ -25,6 +25,7 @@ class ModelSettings:
     config: dict[str, Any] = field(default_factory=dict)
     meta: bool | None = False
     weights: str | None = None
+    adapter: str | None = None
     layers: Count = 4
     width: Count = 128
     heads: Count = 4
@@ -205,3 +206,4 @@ class ExportSettings:
     merge: bool
     dtype: Literal["source", "fp32", "bf16", "fp16"] = "source"
     base: Literal["published", "trained"] = "published"
+    state_dict: bool = False
