@@ -10,7 +10,6 @@ from unittest import mock
 
 import numpy as np
 import torch
-from accelerate import init_empty_weights
 from omegaconf import OmegaConf
 
 import optforge
@@ -18,6 +17,7 @@ from optforge.jobs.job_workload import samples_of
 from optforge.jobs.optimization import make_optimizer
 from optforge.jobs.settle import settled_job
 from optforge.models.build import adapt, build_source
+from optforge.models.source_loading import weights_on_meta
 from optforge.parallel import placement
 from optforge.parallel.stored_weights import Stored
 from optforge.recipe.loading import compose_config
@@ -37,7 +37,7 @@ def measure_peaks(overrides: list[str]) -> dict[str, int]:
     config: Any = OmegaConf.to_container(compose_config("config", overrides), resolve=True)
     job, _ = settled_job(config, overrides, in_sweep=False)
     settings = replace(job.model, pretrained=False, meta=False)
-    with init_empty_weights():
+    with weights_on_meta():
         bundle = build_source(settings)
     weights = {name: _zeros(weight.shape) for name, weight in bundle.model.named_parameters()}
     adapt(bundle, settings, checkpoint=None)

@@ -19,6 +19,12 @@ TENSOR = "tensor_parallel=2"
 CONTEXT = "context_parallel=2"
 PIPELINE = "pipeline=1f1b"
 HYBRIDS = ("qwen3_5", "qwen3_5_moe", "lfm2")
+SEES_EVERY_POSITION = {
+    "qwen3_5": ["linear_attn"],
+    "qwen3_5_moe": ["linear_attn"],
+    "lfm2": ["conv"],
+    "llama4": ["self_attn"],  # It counts the positions for its attention temperature.
+}
 LENGTHS = (13, 9, 11, 13)  # Each is longer than a window, and no number of ranks divides the longest.
 TOKENS_OF_AN_IMAGE = 4
 ATTENTION = ("q_proj", "k_proj", "v_proj", "o_proj", "q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj")
@@ -136,20 +142,18 @@ IN_CI = {
     ("gpt_oss", TENSOR, True),
     ("llama4", TENSOR, True),
     ("gemma4-moe", TENSOR, True),
-    ("deepseek_v3", CONTEXT, True),
+    ("qwen3_5_moe", CONTEXT, True),
 }
 
 
 @two.case(FAMILIES, [TENSOR, CONTEXT], [False, True], thorough=lambda *case: case not in IN_CI)
 def model_parallel(family, layout, lora):
     case = Family(family, lora, **balanced(family))
-    if layout == CONTEXT and family in HYBRIDS:
-        with pytest.raises(RecipeError, match=r"mixes positions outside of attention.*Use context_parallel=1"):
-            case.under(layout)
-        return
     applied = case.check(layout, *(["checkpointing=full"] if lora else [])).applied
     if layout == TENSOR and family in MIXTURES and family not in HYBRIDS:
         assert applied["tensor_parallel"]["sequence_cut"], applied["tensor_parallel"]
+    if layout == CONTEXT:
+        assert applied["context_parallel"]["modules_on_whole_sequences"] == SEES_EVERY_POSITION.get(family, [])
 
 
 @two.case(MIXTURES, thorough=lambda family: family != "qwen3_moe")
@@ -164,7 +168,7 @@ def a_tensor_rank_holds_half_of_the_experts_and_of_one_factor_of_each_adapter(fa
 
 
 @four.case(
-    ["qwen3_moe", "gpt_oss", "llama4", "deepseek_v3", "gemma4-moe"],
+    ["qwen3_moe", "gpt_oss", "llama4", "deepseek_v3", "gemma4-moe", "qwen3_5_moe"],
     [(TENSOR, CONTEXT), (TENSOR, "sharding=full")],
     thorough=lambda *_: True,
 )
@@ -186,11 +190,11 @@ def on_text(family, layout):
     WITH_IMAGES,
     [*SHARDINGS, TENSOR, CONTEXT],
     ["frozen", "trained", "beside_lora"],
-    thorough=lambda *case: case not in [("gemma3", "sharding=full", "beside_lora"), ("gemma4", TENSOR, "frozen")],
+    thorough=lambda *case: (
+        case not in [("gemma3", "sharding=full", "beside_lora"), ("gemma4", "sharding=zero3", "frozen")]
+    ),
 )
 def only_some_ranks_have_images(family, layout, tower):
-    if layout == CONTEXT and family in HYBRIDS:
-        return
     case = Family(family, lora=tower == "beside_lora", trains_tower=tower != "frozen", images=UNEVEN)
     case.check(layout, *(["checkpointing=full"] if tower == "trained" else []))
 

@@ -30,7 +30,6 @@ from tests.helpers import (
 )
 from tests.parallel.parallel_models import (
     OPTIMIZERS,
-    SIZES,
     any_token_loss,
     decoder,
     labelled_batches,
@@ -302,15 +301,9 @@ def mamba():
     return transformers.MambaForCausalLM(transformers.MambaConfig(vocab_size=67, hidden_size=16, num_hidden_layers=2))
 
 
-def hybrid():
-    sizes = SIZES | {"layer_types": ["conv", "full_attention"], "block_multiple_of": 8}
-    return transformers.Lfm2ForCausalLM(transformers.Lfm2Config(**sizes))
-
-
 REFUSED = {
     "convolution": (lambda: Own(convolves=True), CONTEXT, None, "outputs differ.*mixes positions outside of attention"),
     "state_space": (mamba, CONTEXT, None, "mixes positions outside of attention"),
-    "hybrid": (hybrid, CONTEXT, None, "outputs differ.*mixes positions outside of attention"),
     "heads": (
         lambda: decoder("llama", num_attention_heads=6, num_key_value_heads=3, hidden_size=48),
         TENSOR,

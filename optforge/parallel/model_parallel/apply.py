@@ -22,7 +22,7 @@ from torch import Tensor, nn
 
 from optforge.errors import RecipeError
 from optforge.kernels.vocab_parallel_loss import LossShards
-from optforge.parallel.context.full_sequence import attach_full_sequence_hooks
+from optforge.parallel.context.full_sequence import attach_full_sequence_hooks, mixers_in
 from optforge.parallel.context.ulysses import UlyssesAttention
 from optforge.parallel.mesh import Mesh
 from optforge.parallel.model_parallel.parity import ModelParallelParityCheck
@@ -277,8 +277,15 @@ class ModelParallel:
             self._facts["tensor_parallel"] = facts
 
         full_sequence_modules = sorted(layout.full_sequence_modules)
+        mixers = sorted(set(mixers_in(self.split.blocks).values())) if layout.gathers_for_mixers else []
         if self.split.context.size > 1:
-            self._facts["context_parallel"] = {"modules_on_whole_sequences": full_sequence_modules}
+            self._facts["context_parallel"] = {"modules_on_whole_sequences": full_sequence_modules + mixers}
+        if mixers:
+            warnings.warn(
+                f"{', '.join(mixers)} has to see every position, so each context rank runs all of it. "
+                "With checkpointing=full, its activations are held for only one block at a time.",
+                stacklevel=3,
+            )
         if full_sequence_modules:
             warnings.warn(
                 f"{', '.join(full_sequence_modules)} in each block has to see every position, so "

@@ -14,6 +14,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from optforge.parallel.context.ulysses import UlyssesAttention
+from optforge.parallel.sequence.hidden_states import shared_between_blocks
 from optforge.parallel.sequence.split import ArgumentSlot, SequenceSplit
 from optforge.runtime.trees import tensors_in
 from optforge.techniques.patches import Patches
@@ -66,12 +67,13 @@ class PlainPassObserver:
         self.length = hidden.shape[1]
 
         arguments: list[tuple[int | str, Any]] = [*enumerate(args), *kwargs.items()]
+        shared = shared_between_blocks(args, kwargs)  # An earlier block has filled these from its own shard.
         for argument, value in arguments:
             # What only the attention function reads stays full, since that function sees all positions. A block that
             # is given its rotary tables uses position_ids only to tell attention where packed records begin.
             is_mask = "mask" in str(argument)
             marks_records = argument == "position_ids" and "position_embeddings" in kwargs
-            if is_mask or marks_records:
+            if is_mask or marks_records or argument in shared:
                 continue
             for number, tensor in enumerate(tensors_in(value)):
                 dims = [dim for dim, size in enumerate(tensor.shape) if size == self.length]

@@ -4,7 +4,7 @@ A copy of the model (tracing/parity.py) runs 2 rows of 23 tokens, first as it is
 which talk over gloo. The first of these layouts that gives the same outputs on every rank is used:
 
 1. Sequence parallelism: the tensor ranks shard the sequence too. This fails if, say, a block has a convolution.
-2. Only the context ranks shard the sequence.
+2. Only the context ranks shard the sequence. A hybrid model's mixers get all of it.
 3. As 2, but the attention modules get the full sequence (parallel/context/full_sequence.py).
 
 The same comparison catches a wrong tensor plan, such as a column-wise layer with no row-wise one after it.
@@ -19,7 +19,7 @@ import torch
 from torch import Tensor, nn
 
 from optforge.errors import RecipeError
-from optforge.parallel.context.full_sequence import attach_full_sequence_hooks
+from optforge.parallel.context.full_sequence import attach_full_sequence_hooks, mixers_in
 from optforge.parallel.context.ulysses import UlyssesAttention
 from optforge.parallel.model_parallel.observers import PlainPassObserver, PositionCounting
 from optforge.parallel.sequence.decoder import wrap_decoder
@@ -113,7 +113,8 @@ class ModelParallelParityCheck:
             with Patches() as patches, self._ulysses.patched(), torch.no_grad():
                 drop_generation_cache(self._copy.model, patches)
                 observed = self._run_plain(arguments).observed
-            if any(isinstance(module, nn.Conv1d) for module in self._modules_in_blocks()):
+            in_mixers = {module for mixer in mixers_in(self._blocks) for module in mixer.modules()}
+            if any(isinstance(module, nn.Conv1d) for module in set(self._modules_in_blocks()) - in_mixers):
                 raise self._refusal(Mismatch("its blocks have convolutions"))
 
         candidates = self._candidates(observed)
@@ -134,12 +135,17 @@ class ModelParallelParityCheck:
             return []
 
         position_dims = observed.position_dims if is_context_parallel else {}
+        gathers_for_mixers = is_context_parallel and bool(mixers_in(self._blocks))
+        if gathers_for_mixers:
+            self.why_not_sequence_parallel = "its blocks mix the positions outside of attention"
+
         candidates = []
-        if is_tensor_parallel and self._blocks and not has_batch_norm:
+        if is_tensor_parallel and self._blocks and not has_batch_norm and not gathers_for_mixers:
             candidates.append(SequenceLayout(sequence_parallel=True, position_dims=position_dims))
-        candidates.append(SequenceLayout(position_dims=position_dims))
+        candidates.append(SequenceLayout(position_dims=position_dims, gathers_for_mixers=gathers_for_mixers))
         if is_context_parallel and observed.attention_modules:
-            candidates.append(SequenceLayout(full_sequence_modules=frozenset(observed.attention_modules)))
+            attention = frozenset(observed.attention_modules)
+            candidates.append(SequenceLayout(full_sequence_modules=attention, gathers_for_mixers=gathers_for_mixers))
         return candidates
 
     def _run_plain(self, arguments: Arguments | None) -> _PlainPass:
@@ -210,8 +216,8 @@ class ModelParallelParityCheck:
             )
         message = (
             f"{name} was tried with context_parallel={context_size}, and {mismatch}. A model that mixes "
-            "positions outside of attention, as by a convolution or a state space, cannot share a sequence. "
-            "Use context_parallel=1."
+            "positions outside of attention can share a sequence only if it has attention too, and does the other "
+            "mixing in a sublayer with a convolution. Use context_parallel=1."
         )
         if self._split.tensor.size > 1:
             message += f" If tensor_plan is the cause: {advice}."

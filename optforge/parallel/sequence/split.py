@@ -62,6 +62,8 @@ class SequenceLayout:
     position_dims: Mapping[ArgumentSlot, int] = field(default_factory=dict)
     # The children of a block, by name, that have to see every position; see parallel/context/full_sequence.py.
     full_sequence_modules: frozenset[str] = frozenset()
+    # Whether the children that mix positions outside of attention see every position too; see the same file.
+    gathers_for_mixers: bool = False
 
 
 class _ShardedCall(NamedTuple):

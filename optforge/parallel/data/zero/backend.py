@@ -41,6 +41,7 @@ from optforge.parallel.optimizers import (
     parameters_of,
     rebind,
 )
+from optforge.parallel.sequence.hidden_states import shared_between_blocks
 from optforge.parallel.shards import Shard
 from optforge.parallel.sync.lockstep import Action
 from optforge.parallel.towers import frozen_tower_weights, make_backward_reach
@@ -201,11 +202,11 @@ class ZeroBackend(UnitBackend):
         inner = forward_of(unit.module)
         holder = self._holders[unit.index]
 
-        def run_gathered(module: nn.Module, arguments: Any) -> Any:
+        def run_gathered(module: nn.Module, shared: dict[str, Any], arguments: Any) -> Any:
             args, kwargs = arguments
             self.mark_end(unit, unit.weights)
             addresses = self._note_addresses(unit)
-            output = inner(module, *args, **kwargs)
+            output = inner(module, *args, **kwargs, **shared)
             self._forget_addresses(addresses)
             return output
 
@@ -215,7 +216,10 @@ class ZeroBackend(UnitBackend):
                 self._mark_ends_up_to(unit)
                 return inner(module, *args, **kwargs)
             self.check_order(Action.FORWARD, unit)
-            output = call_through(holder, functools.partial(run_gathered, module), (args, kwargs))
+            # The engine replaces the tensors that it is given, and so their containers are copied.
+            shared = shared_between_blocks(args, kwargs)
+            own = {name: value for name, value in kwargs.items() if name not in shared}
+            output = call_through(holder, functools.partial(run_gathered, module, shared), (args, own))
             self.watch_backward(unit, tensors_in(output))
             return output
 
