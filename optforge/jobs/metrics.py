@@ -16,8 +16,7 @@ from optforge.runtime.clock import median_and_spread
 from optforge.runtime.devices import synchronize, threads_of
 from optforge.runtime.memory import MemoryReading, peak_rss_bytes
 from optforge.runtime.quiet import no_logging
-from optforge.techniques.experts import group_experts
-from optforge.techniques.huggingface import is_experts
+from optforge.techniques.experts import group_all_experts
 from optforge.techniques.patches import Patches
 from optforge.tracing.flops import training_flops
 from optforge.training.managed_run import ManagedRun
@@ -50,8 +49,7 @@ def flops_per_token(context: Context, bundle: ModelBundle, batch: Batch) -> floa
     try:
         with no_logging(), Patches() as patches:
             # The count runs on fake tensors, and the shapes of grouped experts do not depend on the routing.
-            for experts in filter(is_experts, bundle.model.modules()):
-                group_experts(experts, patches)
+            group_all_experts(bundle.model, patches)
             flops = training_flops(bundle.model, inputs, target, loss_of)
     except Exception as error:  # A model may branch on values, which fake tensors lack.
         context.say(f"No MFU: the model's FLOPs cannot be counted ({first_line(error)[:120]}).")

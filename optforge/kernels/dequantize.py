@@ -16,7 +16,12 @@ from optforge.kernels.formats import BLOCK, NF4_LEVELS, blocks_in
 
 
 def dequantize(quantized: Tensor, bits: int, columns: int, dtype: torch.dtype) -> Tensor:
-    """Returns the matrix of (rows, `columns`) in `dtype`. `bits` is 4 for nf4, and 8 for int8."""
+    """Returns the matrix of (rows, `columns`) in `dtype`. `bits` is 4 for nf4, and 8 for int8.
+
+    A stack of quantized matrices gives a stack.
+    """
+    if quantized.ndim > 2:
+        return dequantize(quantized.flatten(0, -2), bits, columns, dtype).view(*quantized.shape[:-1], columns)
     if not len(quantized):  # A rank may hold no row of a small weight.
         return quantized.new_empty(0, columns, dtype=dtype)
     return DEQUANTIZE(quantized, bits, columns, dtype)

@@ -40,7 +40,9 @@ class QuantizedLayout:
     dtype: torch.dtype
 
     def encode(self, weight: Tensor, device: torch.device) -> Tensor:
-        """Returns the quantized form, on `device`, of a matrix or of some of its rows."""
+        """Returns the quantized form, on `device`, of a matrix, of some of its rows, or of a stack of matrices."""
+        if weight.ndim > 2:
+            return self.encode(weight.flatten(0, -2), device).unflatten(0, weight.shape[:-1])
         bytes_of_a_block = BLOCK * self.bits // 8 + _BYTES_OF_A_SCALE
         bytes_of_a_row = blocks_in(self.columns) * bytes_of_a_block
         quantized = torch.empty(len(weight), bytes_of_a_row, dtype=torch.int8, device=device)
@@ -60,7 +62,7 @@ class QuantizedLayout:
         return quantized
 
     def decode(self, quantized: Tensor) -> Tensor:
-        """Returns the matrix that `quantized` stands for."""
+        """Returns the matrix, or the stack of them, that `quantized` stands for."""
         return dequantize(quantized, self.bits, self.columns, self.dtype)
 
     def rounded(self, weight: Tensor) -> Tensor:

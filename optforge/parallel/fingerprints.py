@@ -27,9 +27,12 @@ def fingerprint_of(weight: Tensor, quantized_as: QuantizedLayout | None = None) 
         return 0
     rows = torch.atleast_2d(weight.detach())
     stride = math.ceil(len(rows) / _ROWS_SAMPLED)
-    sample = rows[::stride].flatten(1)[:, :BLOCK].cpu()
+    sample = rows[::stride]
     if quantized_as:
-        sample = replace(quantized_as, columns=sample.shape[1]).rounded(sample)
+        # In a stack of experts, one "row" is a matrix. Its first values span several of its rows if those are short.
+        first_blocks = sample[:, :BLOCK][..., :BLOCK].cpu()
+        sample = replace(quantized_as, columns=first_blocks.shape[-1]).rounded(first_blocks)
+    sample = sample.flatten(1)[:, :BLOCK].cpu()
     rounded = _without_negative_zeros(sample.real.bfloat16().float())
     return zlib.crc32(rounded.contiguous().numpy())  # type: ignore[arg-type]
 

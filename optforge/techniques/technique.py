@@ -200,6 +200,8 @@ class Transformed:
     """Set by unpad/unpadding.py for every model that is trained, even if `fusion.unpad` is off."""
     quantized: dict[str, QuantizedLayout] = field(default_factory=dict)
     """Set by quantization/quantized_linear.py: the layout of each quantized weight, by the weight's name."""
+    not_quantized: dict[str, int] = field(default_factory=dict)
+    """Set with `quantized`: how many parameters each other kind of matrix has, the largest kind first."""
     float8: Float8Layers | None = None
     """Set by precision/float8.py under precision=fp8."""
     dtypes: Dtypes = field(init=False)
@@ -243,6 +245,7 @@ class Transformed:
         if self.quantized:
             applied["quantization"] = self.recipe.quantization.name
             applied["layers_quantized"] = len(self.quantized)
+            applied["not_quantized"] = dict(self.not_quantized)
         if self.float8 is not None:
             applied["float8"] = self.float8.describe()
 

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import torch
 
 from optforge.kernels.checked import NAMESPACE
+from optforge.kernels.grouped_matmul import groups_converted_at_once
 from optforge.runtime import private
 from optforge.tracing.operators import Op, Spec, specs_in
 
@@ -42,6 +43,7 @@ _MEMORY_BOUND = re.compile(
     r"|sigmoid|hard\w+|mish|softplus|shuffle|unshuffle|zeros|ones|full|eye|arange|linspace|scalar|rand\w*|bernoulli|uniform)(_|$)"
 )
 _TENSORS_PER_FOREACH_LAUNCH = 48  # roughly
+_LAUNCHES_OF_A_GROUPED_ADAPTER = 5  # one scaling, two casts and two matmuls
 
 
 class Work(NamedTuple):
@@ -254,7 +256,30 @@ def _grouped_matmul(op: Op, unit: str, moved_bytes: int) -> Work:
     if is_gradient_of_experts:  # each expert's gradient is a sum over its own rows
         rows = left.shape[0] if op.base == "grouped_outer_product" else left.shape[-1]
         depth = rows / group_ends.numel
-    return Work(f"matmul_{unit}", unit, 2 * depth * result.numel, moved_bytes, depth, result.numel)
+    work = Work(f"matmul_{unit}", unit, 2 * depth * result.numel, moved_bytes, depth, result.numel)
+    return _with_decoding_and_adapter(work, op) if op.base == "grouped_product" else work
+
+
+def _with_decoding_and_adapter(work: Work, op: Op) -> Work:
+    """Adds what optforge's grouped product does beside its matmul. See kernels/grouped_matmul.py."""
+    rows, weights, *_ = op.inputs
+    result, low = op.outputs
+    if weights.dtype != rows.dtype:
+        groups = weights.shape[0]
+        elements_of_a_group = rows.shape[1] * result.shape[1]
+        converted_bytes = groups * elements_of_a_group * rows.dtype.itemsize
+        work = work._replace(
+            nbytes=work.nbytes - weights.nbytes + converted_bytes,
+            launches=2 * math.ceil(groups / groups_converted_at_once(elements_of_a_group, "cuda")),
+            cast_bytes=weights.nbytes + converted_bytes,
+        )
+    if low.numel:  # its two thin matmuls read the rows once more, and add to the result
+        work = work._replace(
+            flops=work.flops + 2 * low.numel * (rows.shape[1] + result.shape[1]),
+            launches=work.launches + _LAUNCHES_OF_A_GROUPED_ADAPTER,
+            cast_bytes=work.cast_bytes + rows.nbytes + 2 * result.nbytes,
+        )
+    return work
 
 
 def _attention(op: Op, unit: str, moved_bytes: int) -> Work:

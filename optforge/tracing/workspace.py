@@ -3,6 +3,7 @@
 import functools
 import math
 
+from optforge.kernels.grouped_matmul import groups_converted_at_once
 from optforge.tracing.operator_costs import MATMULS, matmul_factors
 from optforge.tracing.operators import Op, Spec
 
@@ -29,11 +30,23 @@ def scratch_on_gpu(op: Op) -> int:
         return sum(spec.dtype.itemsize * spec.numel for spec in inputs[:2] if not _is_contiguous(spec))
     if name in MATMULS:  # cuBLAS needs the rows or the columns to be contiguous
         return sum(spec.nbytes for spec in matmul_factors(op) if 1 not in spec.strides[-2:] and spec.numel > 1)
+    if name == "grouped_product":
+        return _converted_experts_bytes(op)
     if name == "sum" and len(op.args) > 1:
         summed, dims, *_ = op.args
         if dims and summed.numel:
             return _partial_sums_bytes(summed, dims, columns=op.outputs[0].numel)
     return 0
+
+
+def _converted_experts_bytes(op: Op) -> int:
+    """Returns the room for the few experts that a grouped product decodes or casts at a time."""
+    rows, weights, *_ = op.inputs
+    if weights.dtype == rows.dtype:
+        return 0
+    elements_of_a_group = rows.shape[1] * op.outputs[0].shape[1]
+    groups = min(weights.shape[0], groups_converted_at_once(elements_of_a_group, "cuda"))
+    return groups * elements_of_a_group * rows.dtype.itemsize
 
 
 def _partial_sums_bytes(summed: Spec, dims: tuple[int, ...], columns: int) -> int:

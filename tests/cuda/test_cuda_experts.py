@@ -4,12 +4,17 @@ import pytest
 import torch
 
 from optforge import RecipeError
+from optforge.kernels import grouped_matmul
+from optforge.kernels.checked import failed_kernels
+from optforge.kernels.grouped_matmul import GroupedAdapter, grouped_linear
+from optforge.kernels.quantize import QuantizedLayout
 from optforge.techniques.experts import group_experts
 from optforge.techniques.patches import Patches
 from tests.cuda.test_cuda_unpad import name_of, waits
 from tests.helpers import Training
 from tests.parallel.parallel_models import decoder
 from tests.simulated_gpu import observing
+from tests.techniques.test_expert_adapters import lora
 
 pytestmark = pytest.mark.cuda
 LAYERS = 2
@@ -23,10 +28,6 @@ def batches():
 
 def experts(family="qwen3_moe", **changes):
     return Training(lambda: decoder(family, **changes), batches, None, device="cuda")
-
-
-def has_grouped_kernel():
-    return torch.cuda.get_device_capability()[0] in (9, 10)
 
 
 def steady_calls(training, *overrides):
@@ -47,17 +48,46 @@ def test_they_train_as_the_loop_does():
 
 @pytest.mark.simulated_only
 @pytest.mark.gpus("a100", "rtx4090", "h100")
-@pytest.mark.parametrize("checkpointing", ["none", "selective"])
-def test_in_bf16_a_layer_waits_once_unless_torch_has_a_grouped_kernel(checkpointing):
-    calls = steady_calls(experts(), "precision=bf16", f"checkpointing={checkpointing}")
-    assert len(waits(calls)) == (0 if has_grouped_kernel() else LAYERS)
+@pytest.mark.parametrize("precision", ["bf16", pytest.param("fp16", marks=pytest.mark.thorough)])
+def test_no_layer_waits_from_the_a100_on(precision):
+    for_the_norm = 1 if precision == "fp16" else 0
+    assert len(waits(steady_calls(experts(), f"precision={precision}"))) == for_the_norm
 
 
 @pytest.mark.simulated_only
-@pytest.mark.gpus("t4", "h100")
-@pytest.mark.parametrize(("precision", "for_the_norm"), [("fp32", 0), ("fp16", 1)])
-def test_in_other_precisions_a_layer_waits_once(precision, for_the_norm):
-    assert len(waits(steady_calls(experts(), f"precision={precision}"))) == LAYERS + for_the_norm
+@pytest.mark.gpus("t4")
+def test_on_an_older_gpu_a_layer_waits_once_and_a_graph_is_refused():
+    assert len(waits(steady_calls(experts(), "checkpointing=selective"))) == LAYERS
+    with pytest.raises(RecipeError, match=r"the experts: .* an A100 or a newer GPU.* Use cuda_graphs=none"):
+        experts().start("cuda_graphs=step")
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_the_kernels_agree_with_one_matmul_for_each_row(dtype, is_transposed, monkeypatch):
+    """Some groups are empty and one spans three tiles. No tile divides a size, and the last chunk has one group."""
+    monkeypatch.setitem(grouped_matmul._ELEMENTS_CONVERTED_AT_ONCE, "cuda", 2 * 70 * 150)
+    torch.manual_seed(0)
+    counts = torch.tensor([0, 260, 1, 0, 37])
+    group_of_row = torch.repeat_interleave(counts)
+    layout = QuantizedLayout(4, 150 if is_transposed else 70, torch.float32)
+    weights = layout.rounded(torch.randn(5, 70, 150) if is_transposed else torch.randn(5, 150, 70))
+    trained = [torch.randn(*shape).to(dtype).float() for shape in [(298, 70), (5, 3, 70), (5, 3, 150), (298, 150)]]
+
+    rows, down, up, upstream = (each.clone().requires_grad_() for each in trained)
+    matrices = (weights if is_transposed else weights.mT) + 0.5 * down.mT @ up
+    result = torch.einsum("ri,rio->ro", rows, matrices[group_of_row])
+    expected = [result, *torch.autograd.grad(result, [rows, down, up], upstream)]
+
+    rows, down, up, upstream = (each.cuda().requires_grad_() for each in trained)
+    quantized = layout.encode(weights, rows.device)
+    ends = counts.cumsum(0).int().cuda()
+    result = grouped_linear(rows.to(dtype), quantized, ends, is_transposed, layout, GroupedAdapter(down, up, 0.5))
+    found = [result, *torch.autograd.grad(result, [rows, down, up], upstream.to(dtype))]
+
+    assert not failed_kernels(rows.device)
+    for one, other in zip(found, expected, strict=True):
+        assert (one.float().cpu() - other).norm() < max(2 * torch.finfo(dtype).eps, 1e-5) * other.norm()
 
 
 @pytest.mark.simulated_only
@@ -100,24 +130,40 @@ def test_no_gradient_is_summed_by_atomics_in_half_precision():
 
 
 @pytest.mark.gpus("a100", "h100")
-def test_a_step_is_captured_only_with_the_grouped_kernel():
-    training = experts(num_experts_per_tok=6)
-    if has_grouped_kernel():
-        captured = training.under("precision=bf16", "cuda_graphs=step")
-        assert captured.applied["replays"]
-        assert captured.update_error(training.under("precision=bf16"), training.start_weights()) < 0.05
-    else:
-        with pytest.raises(RecipeError, match=r"the experts: .* only for Hopper and B200.* Use cuda_graphs=none"):
-            training.start("precision=bf16", "cuda_graphs=step")
+@pytest.mark.parametrize(
+    ("family", "overrides"),
+    [
+        ("qwen3_moe", ["precision=bf16", "quantization=nf4"]),
+        pytest.param("qwen3_moe", ["precision=fp16"], marks=pytest.mark.thorough),
+        pytest.param("gpt_oss", ["precision=bf16", "checkpointing=full"], marks=pytest.mark.thorough),
+        pytest.param("llama4", ["precision=bf16", "quantization=nf4"], marks=pytest.mark.thorough),
+        pytest.param("deepseek_v3", ["precision=bf16"], marks=pytest.mark.thorough),
+    ],
+)
+def test_a_step_with_adapters_is_captured(family, overrides):
+    """The replays get other tokens than the capture did, so their experts get other numbers of rows."""
+    training = lora(family, device="cuda", steps=5)
+    captured = training.under(*overrides, "cuda_graphs=step")
+    assert captured.applied["replays"] > 1
+    assert captured.update_error(training.under(*overrides), training.start_weights()) < 0.01
 
 
-def test_the_refusal_names_a_precision_or_sizes_that_the_grouped_kernel_does_not_take():
-    if not has_grouped_kernel():
-        pytest.skip("this GPU has no grouped kernel")
-    with pytest.raises(RecipeError, match=r"not precision=fp16.* Use precision=bf16 or cuda_graphs=none"):
-        experts().start("precision=fp16", "cuda_graphs=step")
-    with pytest.raises(RecipeError, match="sizes that 8 divides"):
-        experts(moe_intermediate_size=12).start("precision=bf16", "cuda_graphs=step")
+@pytest.mark.thorough
+@pytest.mark.gpus("a100", "h100")
+def test_a_step_that_trains_unaligned_experts_is_captured():
+    training = experts(moe_intermediate_size=12)
+    captured = training.under("precision=bf16", "cuda_graphs=step")
+    assert captured.applied["replays"]
+    assert captured.update_error(training.under("precision=bf16"), training.start_weights()) < 0.01
+
+
+@pytest.mark.thorough
+@pytest.mark.gpus("a100", "h100")
+def test_adapters_train_as_under_peft():
+    training = lora("gpt_oss", device="cuda", num_experts_per_tok=4)  # so rounding changes no token's experts
+    plain = lora("gpt_oss", num_experts_per_tok=4).plain()
+    assert training.under().update_error(plain, training.start_weights()) < 1e-3
+    assert training.under("precision=bf16").update_error(plain, training.start_weights()) < 0.05
 
 
 @pytest.mark.thorough

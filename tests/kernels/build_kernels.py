@@ -22,6 +22,7 @@ from optforge.kernels.adamw_stochastic import ADAMW_STOCHASTIC
 from optforge.kernels.cross_entropy import CROSS_ENTROPY
 from optforge.kernels.dequantize import DEQUANTIZE
 from optforge.kernels.formats import ADJACENT, HALVES, SHARED
+from optforge.kernels.grouped_kernels import OUTER_PRODUCT, PRODUCT
 from optforge.kernels.rotary import ROTATE, RotaryForm
 
 WIDE = torch.float32
@@ -64,6 +65,32 @@ def further_variants(half):
     ]
 
 
+def grouped_variants(half):
+    """The widest tiles, which all published experts get, and those of an adapter of rank 2."""
+    return [
+        (PRODUCT, (half, 128, 144, 144, False, False)),
+        (PRODUCT, (half, 128, 2, 144, True, True)),
+        (OUTER_PRODUCT, (half, WIDE, 2, 144)),
+    ]
+
+
+def further_grouped_variants(_half):
+    variants = []
+    for dtype in (torch.bfloat16, torch.float16, WIDE):
+        variants += [(PRODUCT, (dtype, 128, 144, 144, is_transposed, False)) for is_transposed in (False, True)]
+        variants += [(PRODUCT, (dtype, 32, 144, 2, False, False)), (PRODUCT, (dtype, 512, 16, 144, True, True))]
+        variants += [(OUTER_PRODUCT, (dtype, dtype, 144, 144)), (OUTER_PRODUCT, (dtype, WIDE, 16, 144))]
+    return variants
+
+
+VARIANTS = {
+    "usual": usual_variants,
+    "further": further_variants,
+    "grouped": grouped_variants,
+    "further_grouped": further_grouped_variants,
+}
+
+
 class DriverOf:
     """All that Triton asks of a driver before it builds."""
 
@@ -102,7 +129,7 @@ def main(which, *architectures):
     for architecture in map(int, architectures):
         triton.runtime.driver.set_active(DriverOf(architecture))
         half = torch.float16 if architecture < 80 else torch.bfloat16
-        for kernel, variant in (usual_variants if which == "usual" else further_variants)(half):
+        for kernel, variant in VARIANTS[which](half):
             kernel.fast(*kernel.example(*variant))
             (only,) = built
             built.clear()

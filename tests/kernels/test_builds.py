@@ -14,6 +14,7 @@ from tests.helpers import command
 
 ARCHITECTURES = (75, 80, 89, 90, 120)
 SHARED_BYTES_OF_EVERY_GPU = 48 * 1024
+SHARED_BYTES_FROM_THE_A100_ON = 99 * 1024
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="Triton is only for Linux")
 
 
@@ -33,3 +34,13 @@ def test_no_kernel_spills(tmp_path, which):
     if which == "usual":
         expected = {(name, sm) for name in all_kernels() for sm in ARCHITECTURES}
         assert {(each["kernel"], each["sm"]) for each in built} == expected
+
+
+@pytest.mark.parametrize("which", ["grouped", pytest.param("further_grouped", marks=pytest.mark.thorough)])
+def test_the_grouped_matmuls_build_for_every_gpu_from_the_a100_on(tmp_path, which):
+    architectures = (80, 89, 90, 100, 120)  # These are the A100, the L4 and RTX 4090, the H100, B200 and RTX 5090.
+    program = sys.executable, "-m", "tests.kernels.build_kernels"
+    done = command(tmp_path, which, *map(str, architectures), program=program, TRITON_INTERPRET="0")
+    built = json.loads(done.output.splitlines()[-1])
+    assert {each["sm"] for each in built} == set(architectures)
+    assert [each for each in built if each["spilled"] or each["shared"] > SHARED_BYTES_FROM_THE_A100_ON] == []

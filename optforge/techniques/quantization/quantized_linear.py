@@ -2,7 +2,7 @@
 
 A layer keeps its class and its `weight`, whose data becomes the int8 tensor of kernels/quantize.py. For training, this
 technique only chooses the weights and patches their layers. Each weight is quantized later, as it is placed on its
-device, so the full model never has to fit there.
+device, so the full model never has to fit there. quantized_experts.py does the same for the experts of a mixture.
 """
 
 import functools
@@ -22,12 +22,21 @@ from optforge.recipe.options.quantization import Quantization
 from optforge.runtime.world import tracing_alone
 from optforge.techniques.autocast import matmul_dtype
 from optforge.techniques.blocks import names_part
-from optforge.techniques.huggingface import has_dora, is_added_by_peft, is_transposed_linear, output_head
+from optforge.techniques.huggingface import (
+    has_dora,
+    is_added_by_peft,
+    is_in_lora_adapter,
+    is_transposed_linear,
+    output_head,
+    without_peft_wrappers,
+)
 from optforge.techniques.patches import Forward, forward_of
+from optforge.techniques.quantization.quantized_experts import run_experts_quantized, stacked_weights
 from optforge.techniques.technique import Technique, Transformed
 
 # What torch says when code multiplies by the int8 tensor as if it were the weight.
 _ERRORS_OF_A_DIRECT_READ = re.compile(r"\bChar\b|signed char|int8|shapes cannot be multiplied")
+_KINDS_SHOWN = 5
 
 
 def _apply(target: Transformed) -> None:
@@ -35,10 +44,15 @@ def _apply(target: Transformed) -> None:
     target.quantized = quantized_layouts(target.model, settings)
     if not target.quantized:
         return
+    target.not_quantized = _other_matrices(target.model, target.quantized)
     if not tracing_alone.get():
         torchao_quantization()  # If the import fails, it should do so before any weight has changed.
 
+    run_experts_quantized(target.model, target.quantized, target.patches)
+    of_experts = stacked_weights(target.model)
     for name, layout in target.quantized.items():
+        if name in of_experts:
+            continue
         layer_name = name.rpartition(".")[0]
         layer: Any = target.model.get_submodule(layer_name)
         if name in target.shard_specs:
@@ -46,8 +60,10 @@ def _apply(target: Transformed) -> None:
         forward = _quantized_forward(layout, forward_of(layer), is_transposed_linear(layer))
         target.patches.callback(_stay_quantized, layer, forward)
         target.patches.set_forward(layer, forward)
-        if target.optimizer is None:
-            layer.weight.data = layout.encode(layer.weight, target.device)
+    if target.optimizer is None:
+        for name, layout in target.quantized.items():
+            weight = target.model.get_parameter(name)
+            weight.data = layout.encode(weight, target.device)
     target.patches.scopes.append(functools.partial(_explaining_direct_reads, settings.name))
 
 
@@ -57,27 +73,26 @@ QUANTIZATION = Technique("quantization", _apply)
 def quantized_layouts(model: nn.Module, settings: Quantization) -> dict[str, QuantizedLayout]:
     """Returns the layout of each weight that `settings` quantizes, by the weight's name.
 
-    Those are the frozen weights of plain linear layers. The vocabulary head, tied weights, adapters and whatever
-    `quantization.skip` names stay as they are.
+    Those are the frozen weights of plain linear layers and of experts. The vocabulary head, tied weights, adapters and
+    whatever `quantization.skip` names stay as they are.
     """
     if not settings.is_on:
         return {}
-    layers = _linear_layers(model)
+    weights = _linear_weights(model) | stacked_weights(model)
     for pattern in settings.skip:
-        if not any(names_part(pattern, name) for name in layers):
+        if not any(names_part(pattern, name) for name in weights):
             raise RecipeError(f"quantization.skip: '{pattern}' is part of no linear layer's name. Drop it.")
 
     bits = 4 if settings.in_4_bits else 8
     uses = Counter(weight for module in model.modules() for weight in module.parameters(recurse=False))
     layouts = {}
-    for name, layer in layers.items():
-        weight = layer.weight
+    for name, weight in weights.items():
         is_tied = uses[weight] != 1
         if is_tied or weight.requires_grad or not weight.is_floating_point():
             continue
         if is_added_by_peft(name) or any(names_part(pattern, name) for pattern in settings.skip):
             continue
-        layouts[name] = QuantizedLayout(bits, weight.shape[1], weight.dtype)
+        layouts[name] = QuantizedLayout(bits, weight.shape[-1], weight.dtype)
 
     if not layouts:
         raise RecipeError(
@@ -89,14 +104,34 @@ def quantized_layouts(model: nn.Module, settings: Quantization) -> dict[str, Qua
     return layouts
 
 
-def _linear_layers(model: nn.Module) -> dict[str, Any]:
-    """Returns the plain linear layers other than the vocabulary head, by the names of their weights."""
+def describe_quantization(applied: dict[str, Any]) -> str:
+    """Returns the console's line on what a run has quantized and what it has not, from `run.applied`."""
+    kinds = [f"{kind} ({count:,})" for kind, count in applied["not_quantized"].items()]
+    if len(kinds) > _KINDS_SHOWN:
+        kinds[_KINDS_SHOWN:] = [f"{len(kinds) - _KINDS_SHOWN} smaller kinds of matrices"]
+    others = ", ".join([*kinds, "norms, biases and adapters"])
+    return f"Quantized to {applied['quantization']}: {applied['layers_quantized']} weights. Not quantized: {others}."
+
+
+def _other_matrices(model: nn.Module, quantized: dict[str, QuantizedLayout]) -> dict[str, int]:
+    """Counts the parameters of the matrices that stay as they are. A kind is a name with `*` for its layer's number."""
+    counts: Counter[str] = Counter()
+    for name, weight in model.named_parameters():
+        is_matrix = weight.ndim > 1 and weight.is_floating_point() and not name.endswith("bias")
+        if is_matrix and name not in quantized and not is_in_lora_adapter(name):
+            kind = re.sub(r"\.\d+\.", ".*.", without_peft_wrappers(name))
+            counts[kind.removesuffix(".weight")] += weight.numel()
+    return dict(counts.most_common())
+
+
+def _linear_weights(model: nn.Module) -> dict[str, Any]:
+    """Returns the weights of the plain linear layers other than the vocabulary head, by name."""
     head = output_head(model)
-    layers = {}
+    weights = {}
     for name, module in model.named_modules():
         if module is not head and (type(module) is nn.Linear or is_transposed_linear(module)):
-            layers[f"{name}.weight".lstrip(".")] = module
-    return layers
+            weights[f"{name}.weight".lstrip(".")] = module.weight
+    return weights
 
 
 def _check_tensor_parallel_layer(name: str, layer: nn.Module, blocks: list[nn.Module]) -> None:
