@@ -2,7 +2,8 @@
 
 This is `torch.utils.checkpoint` around each block's forward method, with one addition: the second run leaves no trace.
 torch rewinds its own random state for it. Here the block's buffers and Python's `random` are rewound too, so that
-BatchNorm does not count a batch twice and a layer that is dropped at random is dropped both times.
+BatchNorm does not count a batch twice and a layer that is dropped at random is dropped both times. So are the
+objects among its arguments, such as a cache (argument_state.py).
 
 kept_results.py has checkpointing=selective, and offload.py has checkpointing=offload.
 """
@@ -22,6 +23,7 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 from optforge.errors import RecipeError
 from optforge.runtime import private
 from optforge.techniques.blocks import select_modules
+from optforge.techniques.checkpointing.argument_state import ArgumentState
 from optforge.techniques.checkpointing.kept_results import KeptResults, is_costly, is_random
 from optforge.techniques.checkpointing.offload import InputOffloader
 from optforge.techniques.huggingface import drop_generation_cache
@@ -124,6 +126,7 @@ class Checkpointed:
                 by_keyword = dict(zip(keywords, given[positional_count:], strict=True))
                 return inner(module, *given[:positional_count], **by_keyword)
 
+            state = ArgumentState(values)
             offloading = nullcontext() if self.offloader is None else self.offloader.offloading(values)
             with offloading:
                 return checkpoint(
@@ -131,7 +134,7 @@ class Checkpointed:
                     *values,
                     use_reentrant=False,
                     preserve_rng_state=not self.captured,
-                    context_fn=lambda: _eager_contexts(module, self.selective, self.captured),
+                    context_fn=lambda: _eager_contexts(module, state, self.selective, self.captured),
                 )
 
         return forward
@@ -170,7 +173,7 @@ class _ReusableContext(ExitStack):
 
 
 def _eager_contexts(
-    module: nn.Module, keeps_costly: bool, keeps_random: bool
+    module: nn.Module, arguments: ArgumentState, keeps_costly: bool, keeps_random: bool
 ) -> tuple[_ReusableContext, _ReusableContext]:
     """Returns the contexts for one call's forward pass and for its recomputation. It runs just before the first."""
     in_forward = _ReusableContext()
@@ -178,6 +181,7 @@ def _eager_contexts(
 
     buffers = {(owner, name): getattr(owner, name).clone() for owner, name in private.stored_buffers(module)}
     in_recomputation.makers.append(functools.partial(_rewound, buffers, random.getstate()))
+    in_recomputation.makers.append(arguments.rewound)
     if keeps_costly or keeps_random:
         results = KeptResults(keeps_costly, keeps_random)
         in_forward.makers.append(results.keeping)
