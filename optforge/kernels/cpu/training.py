@@ -19,7 +19,7 @@ from optforge.runtime import cpp
 
 ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
 _LANES = 16  # The GELU kernel takes only complete vectors of this many floats.
-_HEAD_SIZES = (64, 128)
+_HEAD_SIZES = (64, 128, 256)
 _LENGTHS = range(192, 1025)  # Shorter sequences gain nothing, and longer ones outgrow the cache.
 _BLOCK = 64  # The attention kernel pads a length to a multiple of this.
 

@@ -1,9 +1,9 @@
 """fusion.mixers: the convolution and the gated delta rule of a `transformers` layer run as optforge's kernels.
 
 Like the rotary function, these two are globals of each family's file. They hand a call to the causal-conv1d or the
-flash-linear-attention package, which take `seq_idx` or `cu_seqlens`. Without those packages, or on a CPU, they run plain
-code, and raise an error if they are told about records. So while the model runs, each global is replaced by a stand-in
-that takes the same arguments. The stand-in leaves a call to the package wherever that can run it.
+flash-linear-attention package, which take `seq_idx` or `cu_seqlens`. Without those packages, or on a CPU, they run
+plain code, and raise an error if they are told about records. So while the model runs, each global is replaced by a
+stand-in that takes the same arguments. The stand-in leaves a call to the package wherever that can run it.
 
 A function is recognised by its parameters, and by giving what the kernel's reference gives on random numbers.
 """

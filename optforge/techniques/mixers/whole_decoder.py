@@ -24,13 +24,14 @@ def call_by_record(
 
     Args:
         decoder: The plain decoder.
-        arguments: Its arguments, with `input_ids` of (batch, length), and a 2D `attention_mask` or none.
-        starts: The offset of each record in the flattened `input_ids`.
+        arguments: Its arguments, with `input_ids` or `inputs_embeds`, and a 2D `attention_mask` or none.
+        starts: The offset of each record in the flattened rows.
         lengths: The number of its tokens.
     """
-    tokens = arguments["input_ids"]
+    tokens = arguments["input_ids"] if "input_ids" in arguments else arguments["inputs_embeds"]
+    rows, length = tokens.shape[:2]
     groups = group_records(np.asarray(starts), np.asarray(lengths), padding_worth_a_call(tokens.device))
-    regrouping = Regrouping(groups, tuple(tokens.shape), tokens.device)
+    regrouping = Regrouping(groups, (rows, length), tokens.device)
 
     outputs = []
     calls = split_arguments(as_arguments((), dict(arguments)), regrouping)

@@ -64,12 +64,14 @@ class _StandIn(nn.Module):
 def fuse_gated_mlps(target: Transformed) -> None:
     """Patches each layer that passes the parity check, and notes why others that look like a gated MLP do not."""
     forwards: dict[tuple[Any, ...], Forward | None] = {}  # Layers of one kind share one check.
-    for module in filter(_looks_gated, target.model.modules()):
+    for module, note_not_fused in replaceable.layers_of(target):
+        if not _looks_gated(module):
+            continue
         name = type(module).__name__
         replaced = {_ITSELF: module, **_skipped_children(module)}
         reasons = [reason for reason in map(replaceable.cannot_be_replaced, replaced.values()) if reason]
         if reasons:
-            target.note_not_fused("gated_mlp", f"{name} {reasons[0]}")
+            note_not_fused("gated_mlp", f"{name} {reasons[0]}")
             continue
 
         settings = {key: replaceable.settings_of(each) for key, each in replaced.items()}
@@ -81,7 +83,7 @@ def fuse_gated_mlps(target: Transformed) -> None:
 
         forward = forwards[kind]
         if forward is None:
-            target.note_not_fused("gated_mlp", f"{name} computes something other than SwiGLU or GeGLU with tanh")
+            note_not_fused("gated_mlp", f"{name} computes something other than SwiGLU or GeGLU with tanh")
             continue
         target.patches.set_forward(module, forward)
         target.note_fusion("gated_mlp")

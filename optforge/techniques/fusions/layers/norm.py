@@ -3,6 +3,7 @@
 Each model family has a class of its own for this norm, and names its epsilon and its weight in its own way. So the
 parity check runs the layer's code on random rows, and looks for an epsilon among its attributes and an offset with
 which `x / sqrt(mean(x^2) + eps) * (offset + weight)` gives the same. For Llama it finds the offset 0, and for Gemma 1.
+gated_norm.py has the norms that take a gate as well.
 """
 
 import itertools
@@ -14,6 +15,7 @@ from torch import Tensor, nn
 from optforge.kernels import private
 from optforge.kernels.norm import plain_rms_norm, rms_norm
 from optforge.techniques.fusions.layers import replaceable
+from optforge.techniques.fusions.layers.gated_norm import gated_norm_forward, takes_gate
 from optforge.techniques.patches import Forward
 from optforge.techniques.technique import Transformed
 from optforge.tracing.parity import agrees_elementwise, outcome_of, random_values
@@ -39,21 +41,22 @@ class _Norm(NamedTuple):
 def fuse_norms(target: Transformed) -> None:
     """Patches each layer that passes the parity check, and notes why others that look like a norm do not."""
     forwards: dict[tuple[Any, ...], Forward | None] = {}  # Layers of one kind share one check.
-    for module in filter(_looks_like_norm, target.model.modules()):
+    for module, note_not_fused in replaceable.layers_of(target):
+        if not _looks_like_norm(module):
+            continue
         name = type(module).__name__
         if reason := replaceable.cannot_be_replaced(module):
-            target.note_not_fused("norm", f"{name} {reason}")
+            note_not_fused("norm", f"{name} {reason}")
             continue
         settings = replaceable.settings_of(module)
         shapes = tuple(weight.shape for weight in module.parameters())
         kind = (type(module), settings, shapes)
         if kind not in forwards:
             with private.outside_the_step():
-                found = _parity_check(module)
-            forwards[kind] = None if found is None else _fused_forward(type(module).forward, found, settings)
+                forwards[kind] = _checked_forward(module, settings)
         forward = forwards[kind]
         if forward is None:
-            target.note_not_fused("norm", f"{name} computes something other than RMSNorm")
+            note_not_fused("norm", f"{name} computes something other than RMSNorm")
             continue
         target.patches.set_forward(module, forward)
         target.note_fusion("norm")
@@ -67,7 +70,7 @@ def _looks_like_norm(module: nn.Module) -> bool:
     weights = list(module.parameters())
     if len(weights) > 1 or any(weight.ndim != 1 for weight in weights):
         return False
-    return bool(_epsilons(module)) and replaceable.takes_one_input(module)
+    return bool(_epsilons(module)) and (replaceable.takes_one_input(module) or takes_gate(module))
 
 
 def _epsilons(module: nn.Module) -> list[float]:
@@ -77,12 +80,24 @@ def _epsilons(module: nn.Module) -> list[float]:
     ]
 
 
+def _checked_forward(module: nn.Module, settings: replaceable.Settings) -> Forward | None:
+    if takes_gate(module):
+        (weight,) = module.parameters()
+        return gated_norm_forward(module, _rows_of_all_sizes(len(weight)), _epsilons(module), settings)
+    found = _parity_check(module)
+    return None if found is None else _fused_forward(type(module).forward, found, settings)
+
+
+def _rows_of_all_sizes(width: int) -> Tensor:
+    return random_values(2, len(_ROW_SIZES), width) * torch.tensor(_ROW_SIZES, device="cpu")[:, None]
+
+
 def _parity_check(module: nn.Module) -> _Norm | None:
     """Returns the RMSNorm that the layer computes in both training and evaluation, if it computes one."""
     weight_name, own_weight = next(module.named_parameters(), (None, None))
     width = _WIDTH_WITHOUT_WEIGHT if own_weight is None else len(own_weight)
     weight = None if own_weight is None else random_values(width)
-    inputs = random_values(2, len(_ROW_SIZES), width) * torch.tensor(_ROW_SIZES, device="cpu")[:, None]
+    inputs = _rows_of_all_sizes(width)
 
     def own_result(inputs: Tensor, weight: Tensor | None, training: bool = True) -> Any:
         copy = private.copy_with(module, {weight_name: weight} if weight_name else {})

@@ -12,6 +12,7 @@ two more things have to hold, and this file checks them:
 
 import dis
 import inspect
+from collections.abc import Callable, Iterator
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -19,6 +20,8 @@ import torch
 from torch import Tensor, nn
 
 from optforge.kernels import private
+from optforge.techniques.huggingface import towers
+from optforge.techniques.technique import Transformed
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)  # the dtypes that the kernels take
 _LIBRARIES = ("torch", "math", "transformers", "transformers_modules", "kernels")
@@ -28,6 +31,23 @@ _SETTING_TYPES = (bool, int, float, str, tuple, type(None))
 _SIDE_EFFECTS = ("STORE_ATTR", "STORE_GLOBAL", "STORE_DEREF", "STORE_SUBSCR", "MAKE_FUNCTION", "IMPORT_NAME")
 
 Settings = tuple[tuple[str, Any], ...]  # pairs of an attribute's name and its value
+
+
+def layers_of(target: Transformed) -> Iterator[tuple[nn.Module, Callable[[str, str], None]]]:
+    """Yields each module of the model, with the function that notes why a fusion leaves it alone.
+
+    Nothing is noted for a frozen tower. It keeps no activations, and on text it does not even run.
+    """
+    in_frozen_towers: set[nn.Module] = set()
+    for tower in towers(target.model).values():
+        if not any(weight.requires_grad for weight in tower.parameters()):
+            in_frozen_towers.update(tower.modules())
+    for module in target.model.modules():
+        yield module, _note_nothing if module in in_frozen_towers else target.note_not_fused
+
+
+def _note_nothing(fusion: str, reason: str) -> None:
+    pass
 
 
 def takes_kernels(*tensors: Any) -> bool:

@@ -58,14 +58,14 @@ class _Rotation(NamedTuple):
 def fuse_rotary(target: Transformed) -> None:
     """Patches each module whose forward method calls a rotary function of a known form."""
     forwards: dict[Forward, Forward] = {}  # Compiled blocks share their code only if they share a function.
-    for module in target.model.modules():
+    for module, note_not_fused in replaceable.layers_of(target):
         namespace, functions = _rotary_functions(type(module))
         fused = {}
         for name, function in functions.items():
             if _has_known_form(function):
-                fused[name] = _FusedRotary(function, name, target.note_not_fused)
+                fused[name] = _FusedRotary(function, name, note_not_fused)
             else:
-                target.note_not_fused("rotary", _unknown_form(name))
+                note_not_fused("rotary", _unknown_form(name))
         if not fused:
             continue
         plain = forward_of(module)
