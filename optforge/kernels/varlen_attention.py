@@ -13,23 +13,53 @@ Both travel in the place of the attention mask, so they reach every block, also 
 - `mask[1]` exists only for a batch that is padded on the left. It is filled with the offset of the first token that
   attends to nothing. From there on the output is zero.
 
-A GPU runs FlashAttention, or the memory-efficient kernel in fp32 and before Ampere. A CPU loops over the records.
+A layer that is not plainly causal gets a `VarlenMask`, which holds that tensor and says what else the layer does.
+
+A GPU runs FlashAttention, or the memory-efficient kernel in fp32 and before Ampere. Those have windows, and
+attention_sinks.py adds sinks to them. Softcaps, groups and everything on a CPU go to tiled_attention.py.
 """
 
-from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from optforge.kernels.attention_sinks import gradient_of_sinks, output_with_sinks
+from optforge.kernels.tiled_attention import Visibility, reference_attention, tiled_attention
 from optforge.runtime import private, private_attention
+from optforge.runtime.devices import traced_capability
+from optforge.runtime.private_attention import VarlenCall
 
 _HEAD_ALIGNMENT = 8  # CUDA's kernels need a head size that is a multiple of this.
 _LARGEST_FLASH_HEAD = 256
-# Context parallelism patches the function in torch.nn.functional, and its all-to-alls must not run a second time here.
-_TORCH_ATTENTION = F.scaled_dot_product_attention
+
+
+class VarlenMask(NamedTuple):
+    """The mask of a layer that is not plainly causal.
+
+    Attributes:
+        records: The result of `varlen_mask`. Under chunked attention, each chunk is a record of its own here.
+        window: How many keys a query sees, with its own.
+        chunk: The size of the chunks. No kernel needs it.
+        groups: A number for each token. Those of a record that share one, such as the tokens of an image, see each
+            other both ways. A token with a negative number is in no group.
+        window_limits_groups: Whether the window also hides the earlier tokens of a query's own group.
+        positions: The position of each token, as (batch, length), for a layer that needs it. No kernel does.
+    """
+
+    records: Tensor
+    window: int | None = None
+    chunk: int | None = None
+    groups: Tensor | None = None
+    window_limits_groups: bool = False
+    positions: Tensor | None = None
+
+    def __getitem__(self, index: Any) -> Any:  # type: ignore[override]
+        """A model may slice its masks by a slice that keeps everything, as Gemma 4 does. That is allowed."""
+        if isinstance(index, tuple) and all(part in (slice(None), slice(0, None)) for part in index):
+            return self
+        return tuple.__getitem__(self, index)
 
 
 def varlen_mask(cu_seqlens: Tensor, max_seqlen: int, attending: Tensor | None = None) -> Tensor:
@@ -48,158 +78,158 @@ def varlen_mask(cu_seqlens: Tensor, max_seqlen: int, attending: Tensor | None = 
 
 
 def is_varlen_mask(mask: Any) -> bool:
-    """Returns whether an attention mask is a varlen mask. An ordinary 4D mask holds booleans or floats."""
+    """Returns whether an attention mask is a varlen mask of either form. An ordinary one holds booleans or floats."""
+    if isinstance(mask, VarlenMask):
+        return True
     return isinstance(mask, Tensor) and mask.dtype == torch.int32 and mask.ndim == 4
 
 
 def varlen_attention(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor, dropout: float = 0.0, scale: float | None = None
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | VarlenMask,
+    dropout: float = 0.0,
+    scale: float | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """Computes causal attention within each record, and returns (batch, length, heads, value size).
 
     Args:
         query: A tensor of (batch, heads, length, size).
         key: The same, with as many heads or, for grouped queries, with a divisor of that number.
-        value: Like `key`. Its head size may differ.
-        mask: The result of `varlen_mask`, whose offsets run through all rows of the batch.
+        value: Like `key`. Its head size may differ, as it does in multi-head latent attention.
+        mask: A varlen mask, whose offsets run through all rows of the batch.
         dropout: The probability with which an attention weight is dropped.
         scale: The factor on the attention scores. The default is 1 / sqrt(size).
+        softcap: If given, each score becomes `softcap * tanh(score / softcap)`.
+        sinks: One more score for each head, which takes part in the softmax and has no value.
     """
     batch, _, length, head_size = query.shape
+    value_size = value.shape[-1]
     if scale is None:
         scale = head_size**-0.5
+    if not isinstance(mask, VarlenMask):
+        mask = VarlenMask(mask)
 
     # From here on, and in the functions below, all three are (tokens, heads, size).
     device_type = query.device.type
     dtype = torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else value.dtype
     query, key, value = (tensor.transpose(1, 2).flatten(0, 1).to(dtype) for tensor in (query, key, value))
 
-    cu_seqlens = mask[0, 0, 0]
-    if mask.shape[0] == 2:
+    cu_seqlens = mask.records[0, 0, 0]
+    if mask.records.shape[0] == 2:
         # Zero values give a zero output. Masking the output itself would take a second copy of a larger tensor.
-        attends = torch.arange(value.shape[0], device=value.device) < mask[1, 0, 0, 0]
+        attends = torch.arange(value.shape[0], device=value.device) < mask.records[1, 0, 0, 0]
         value = value * attends[:, None, None]
+    max_seqlen: Any = torch.sym_min(mask.records.shape[2], query.shape[0])  # A kernel refuses more than all tokens.
+    visibility = Visibility(cu_seqlens, mask.groups, max_seqlen, mask.window, mask.window_limits_groups)
 
-    if device_type != "cpu":
-        max_seqlen: Any = torch.sym_min(mask.shape[2], query.shape[0])  # The kernel refuses more than there are tokens.
-        output = _attend_on_gpu(query, key, value, cu_seqlens, max_seqlen, dropout, scale)
-    elif dropout or value.shape[-1] != head_size:  # The CPU's flash kernel takes neither.
-        output = _attend_record_by_record(query, key, value, cu_seqlens, dropout, scale)
+    capability = _capability_of(query.device)
+    suits_gpu_kernels = softcap is None and mask.groups is None and not (dropout and sinks is not None)
+    if capability is not None and suits_gpu_kernels:
+        call = VarlenCall(max_seqlen, mask.window, dropout, scale)
+        output = _attend_on_gpu(query, key, value, sinks, cu_seqlens, call, capability)
+    elif dropout:
+        output = reference_attention(query, key, value, sinks, visibility, softcap, scale, dropout)
     else:
-        output, _ = _cpu_forward(query, key, value, cu_seqlens, scale)
+        size = max(head_size, value_size)
+        query, key, value = _with_heads_of(size if capability is None else _aligned(size), query, key, value)
+        output = tiled_attention(query, key, value, sinks, visibility, softcap, scale)
+
+    if output.shape[-1] != value_size:
+        output = output[..., :value_size]
     return output.unflatten(0, (batch, length))
 
 
 def _attend_on_gpu(
-    query: Tensor, key: Tensor, value: Tensor, cu_seqlens: Tensor, max_seqlen: int, dropout: float, scale: float
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    sinks: Tensor | None,
+    cu_seqlens: Tensor,
+    call: VarlenCall,
+    capability: tuple[int, int],
 ) -> Tensor:
-    value_size = value.shape[-1]
-    query = _with_aligned_heads(query)
-    key = _with_aligned_heads(key)
-    value = _with_aligned_heads(value)
-
-    is_half = query.dtype.itemsize == 2
-    suits_flash = is_half and query.shape[-1] == value.shape[-1] <= _LARGEST_FLASH_HEAD
-    if suits_flash and _has_flash(query.device):
-        output = private_attention.varlen_flash_attention(query, key, value, cu_seqlens, max_seqlen, dropout, scale)
+    largest_head = _aligned(max(query.shape[-1], value.shape[-1]))
+    uses_flash = query.dtype.itemsize == 2 and largest_head <= _LARGEST_FLASH_HEAD and capability >= (8, 0)
+    if uses_flash:
+        query, key, value = _with_heads_of(largest_head, query, key, value)
     else:
+        query, key = _with_heads_of(_aligned(query.shape[-1]), query, key)
+        (value,) = _with_heads_of(_aligned(value.shape[-1]), value)
         queries_per_key = query.shape[1] // key.shape[1]
         if queries_per_key > 1:  # In torch 2.11 this kernel takes no grouped queries.
             key = key.repeat_interleave(queries_per_key, 1)
             value = value.repeat_interleave(queries_per_key, 1)
-        output = private_attention.varlen_efficient_attention(query, key, value, cu_seqlens, max_seqlen, dropout, scale)
-    return output if output.shape[-1] == value_size else output[..., :value_size]
+
+    if uses_flash and sinks is None:  # torch's own backward pass is right for this.
+        return private_attention.flash_forward(query, key, value, cu_seqlens, call)[0]
+    return _GpuAttention.apply(query, key, value, sinks, cu_seqlens, uses_flash, *call)
 
 
-def _with_aligned_heads(tensor: Tensor) -> Tensor:
+class _GpuAttention(torch.autograd.Function):
+    """Joins the forward and the backward operator of one of CUDA's two kernels, and puts the sinks between them."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        sinks: Tensor | None,
+        cu_seqlens: Tensor,
+        uses_flash: bool,
+        max_seqlen: int,
+        window: int | None,
+        dropout: float,
+        scale: float,
+    ) -> Tensor:
+        ctx.uses_flash = uses_flash
+        ctx.settings = (max_seqlen, window, dropout, scale)
+        kernel = private_attention.flash_forward if uses_flash else private_attention.efficient_forward
+        output, log_sum_exp, seed, offset = kernel(query, key, value, cu_seqlens, VarlenCall(*ctx.settings))
+        if sinks is not None:
+            output = output_with_sinks(output, _by_token(log_sum_exp, cu_seqlens, query.shape[0]), sinks)
+            log_sum_exp = torch.logaddexp(log_sum_exp, sinks[:, None])
+        ctx.save_for_backward(query, key, value, cu_seqlens, output, log_sum_exp, seed, offset, sinks)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        *saved, sinks = ctx.saved_tensors
+        kernel = private_attention.flash_backward if ctx.uses_flash else private_attention.efficient_backward
+        grad_query, grad_key, grad_value = kernel([grad_output, *saved], VarlenCall(*ctx.settings))
+        grad_sinks = None
+        if sinks is not None and ctx.needs_input_grad[3]:
+            cu_seqlens, output, log_sum_exp = saved[3:6]
+            log_sum_exp = _by_token(log_sum_exp, cu_seqlens, output.shape[0])
+            grad_sinks = gradient_of_sinks(grad_output, output, log_sum_exp, sinks)
+        return grad_query, grad_key, grad_value, grad_sinks, None, None, None, None, None, None
+
+
+def _by_token(log_sum_exp: Tensor, cu_seqlens: Tensor, tokens: int) -> Tensor:
+    """Takes a kernel's log-sum-exp of (heads, tokens) or (records, heads, position) to (tokens, heads)."""
+    if log_sum_exp.ndim == 2:
+        return log_sum_exp.transpose(0, 1)
+    token = torch.arange(tokens, device=cu_seqlens.device)
+    record = torch.searchsorted(cu_seqlens, token, right=True) - 1
+    return log_sum_exp[record, :, token - cu_seqlens[record]]
+
+
+def _aligned(head_size: int) -> int:
+    return head_size + -head_size % _HEAD_ALIGNMENT
+
+
+def _with_heads_of(size: int, *tensors: Tensor) -> list[Tensor]:
     """Pads each head with zeros, which change no attention score."""
-    missing = -tensor.shape[-1] % _HEAD_ALIGNMENT
-    return F.pad(tensor, (0, missing)) if missing else tensor
+    return [F.pad(tensor, (0, size - tensor.shape[-1])) if tensor.shape[-1] < size else tensor for tensor in tensors]
 
 
 @torch.compiler.assume_constant_result
-def _has_flash(device: torch.device) -> bool:
-    return device.type != "cuda" or torch.cuda.get_device_capability(device) >= (8, 0)
-
-
-@torch.compiler.disable
-def _attend_record_by_record(
-    query: Tensor, key: Tensor, value: Tensor, cu_seqlens: Tensor, dropout: float, scale: float
-) -> Tensor:
-    """The plain reference: one call of `scaled_dot_product_attention` for each record."""
-    lengths = [record.stop - record.start for record in _record_slices(cu_seqlens)]
-    queries, keys, values = (tensor.transpose(0, 1)[None].split(lengths, 2) for tensor in (query, key, value))
-    outputs = []
-    for operands in zip(queries, keys, values, strict=True):
-        output = _TORCH_ATTENTION(*operands, dropout_p=dropout, is_causal=True, scale=scale, enable_gqa=True)
-        outputs.append(output[0].transpose(0, 1))
-    return torch.cat(outputs)
-
-
-def _record_slices(cu_seqlens: Tensor) -> list[slice]:
-    """Returns the tokens of each record that is not empty."""
-    offsets = np.from_dlpack(cu_seqlens).tolist()
-    return [slice(start, end) for start, end in pairwise(offsets) if end > start]
-
-
-def _record_view(tensor: Tensor, record: slice) -> Tensor:
-    """Returns a view of one record as (1, heads, length, ...), which is how the CPU's kernel takes it."""
-    return tensor[record].transpose(0, 1)[None]
-
-
-@torch.library.custom_op("optforge::record_attention", mutates_args=())
-def _cpu_forward(query: Tensor, key: Tensor, value: Tensor, cu_seqlens: Tensor, scale: float) -> tuple[Tensor, Tensor]:
-    """Returns the output, and the log-sum-exp that the backward pass needs.
-
-    The loop is inside one custom operator, so that the lengths of the records are no part of a compiled graph.
-    """
-    output, log_sum_exp = _empty_results(query)
-    for record in _record_slices(cu_seqlens):
-        operands = [_record_view(tensor, record) for tensor in (query, key, value)]
-        record_output, record_log_sum_exp = private_attention.cpu_attention(*operands, scale=scale)
-        _record_view(output, record).copy_(record_output)
-        _record_view(log_sum_exp, record).copy_(record_log_sum_exp)
-    return output, log_sum_exp
-
-
-@torch.library.custom_op("optforge::record_attention_backward", mutates_args=())
-def _cpu_backward(operands: list[Tensor], cu_seqlens: Tensor, scale: float) -> list[Tensor]:
-    """Returns the gradients of the query, the key and the value.
-
-    `operands` holds the output's gradient, the query, the key, the value, the output and the log-sum-exp.
-    """
-    gradients = _empty_gradients(operands)
-    for record in _record_slices(cu_seqlens):
-        record_operands = [_record_view(tensor, record) for tensor in operands]
-        record_gradients = private_attention.cpu_attention_backward(*record_operands, scale=scale)
-        for gradient, record_gradient in zip(gradients, record_gradients, strict=True):
-            _record_view(gradient, record).copy_(record_gradient)
-    return gradients
-
-
-def _empty_results(query: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-    output = query.new_empty(query.shape)
-    log_sum_exp = query.new_empty(query.shape[:2], dtype=torch.promote_types(query.dtype, torch.float32))
-    return output, log_sum_exp
-
-
-def _empty_gradients(operands: list[Tensor], *_: Any) -> list[Tensor]:
-    _grad_output, query, key, value, *_results = operands
-    return [tensor.new_empty(tensor.shape) for tensor in (query, key, value)]
-
-
-def _save_for_backward(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    query, key, value, cu_seqlens, scale = inputs
-    ctx.scale = scale
-    ctx.save_for_backward(query, key, value, *output, cu_seqlens)
-
-
-def _backward(ctx: Any, grad_output: Tensor, grad_log_sum_exp: Tensor) -> tuple[Tensor | None, ...]:
-    *operands, cu_seqlens = ctx.saved_tensors
-    grad_query, grad_key, grad_value = _cpu_backward([grad_output, *operands], cu_seqlens, ctx.scale)
-    return grad_query, grad_key, grad_value, None, None
-
-
-_cpu_forward.register_fake(_empty_results)
-_cpu_backward.register_fake(_empty_gradients)
-_cpu_forward.register_autograd(_backward, setup_context=_save_for_backward)
+def _capability_of(device: torch.device) -> tuple[int, int] | None:
+    """Returns the compute capability of the GPU that the device is, or is traced as. It is None for a CPU."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device)
+    return traced_capability.get()

@@ -15,6 +15,8 @@ from optforge.recipe.options.option import Machine
 
 # This is true while the estimator traces, on CPU tensors, a step that is meant for a GPU.
 standing_in_for_gpu: ContextVar[bool] = ContextVar("standing_in_for_gpu", default=False)
+# This is the compute capability of that GPU, and None at any other time.
+traced_capability: ContextVar[tuple[int, int] | None] = ContextVar("traced_capability", default=None)
 
 
 def runs_as_gpu(tensor: torch.Tensor) -> bool:

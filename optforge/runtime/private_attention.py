@@ -1,156 +1,212 @@
 """torch's private attention operators: the CPU's flash kernel, and CUDA's two kernels for varlen attention.
 
 In varlen attention the sequences of a batch lie end to end, and `cu_seqlens` has their offsets. Sequences of 3, 2 and 4
-tokens give a query of shape (9, heads, head size), `cu_seqlens = [0, 3, 5, 9]` and `max_seqlen = 4`. All attention here
-is causal. kernels/varlen_attention.py chooses between these functions.
+tokens give a query of shape (9, heads, head size), `cu_seqlens = [0, 3, 5, 9]` and `max_seqlen = 4`. Attention is
+causal here, unless it is given a bias. kernels/varlen_attention.py chooses between these functions.
+
+Each forward function also returns the log-sum-exp of the scores, and each backward function takes it. The public
+functions hide it, and attention sinks and hand-written backward passes both need it.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
-_CAUSAL_MASK = 1  # This is the memory-efficient kernel's `custom_mask_type` for a causal mask.
+# These are values of the memory-efficient kernel's `custom_mask_type`.
+_NO_MASK = 0
+_CAUSAL_MASK = 1
+_BIAS_ALIGNMENT = 16  # That kernel needs each row of a bias to start at a multiple of this many elements.
+_LOG_SUM_EXP_ALIGNMENT = 32  # It pads its log-sum-exp to a multiple of this many queries.
 
 
-def cpu_attention(*operands: Tensor, scale: float) -> tuple[Tensor, Tensor]:
-    """Returns the output and the log-sum-exp for `operands`, which are the query, the key and the value.
+class VarlenCall(NamedTuple):
+    """The settings of one call of a CUDA kernel."""
 
-    It wraps `aten._scaled_dot_product_flash_attention_for_cpu`. The public `scaled_dot_product_attention` does not
-    return the log-sum-exp, which a hand-written backward pass needs.
-    """
+    max_seqlen: int
+    window: int | None  # how many keys a query sees, with its own
+    dropout: float
+    scale: float
+
+
+def cpu_attention(*operands: Tensor, scale: float, bias: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """Returns the output and the log-sum-exp for the query, the key and the value, each (1, heads, length, size)."""
     forward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
-    return forward(*operands, dropout_p=0.0, is_causal=True, scale=scale)
+    return forward(*operands, dropout_p=0.0, is_causal=bias is None, attn_mask=bias, scale=scale)
 
 
-def cpu_attention_backward(*operands: Tensor, scale: float) -> tuple[Tensor, ...]:
+def cpu_attention_backward(*operands: Tensor, scale: float, bias: Tensor | None = None) -> tuple[Tensor, ...]:
     """Returns the gradients of the query, the key and the value, from the operator that autograd would call.
 
     `operands` are the output's gradient, the query, the key, the value, and the two results of `cpu_attention`.
     """
     backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
-    return backward(*operands, dropout_p=0.0, is_causal=True, scale=scale)
+    return backward(*operands, dropout_p=0.0, is_causal=bias is None, attn_mask=bias, scale=scale)
 
 
-def varlen_flash_attention(
-    query: Tensor, key: Tensor, value: Tensor, cu_seqlens: Tensor, max_seqlen: int, dropout: float, scale: float
-) -> Tensor:
+def flash_forward(query: Tensor, key: Tensor, value: Tensor, cu_seqlens: Tensor, call: VarlenCall) -> list[Tensor]:
     """Runs varlen attention on tensors of (tokens, heads, head size), in half precision on Ampere or later.
 
-    It wraps `aten._flash_attention_forward`. The public `varlen_attn` calls the same operator, but it has no dropout,
-    and in torch 2.11 no grouped queries.
+    The public `varlen_attn` calls the same operator, but it has no dropout, and in torch 2.11 no grouped queries.
+
+    Returns:
+        The output, the log-sum-exp as (heads, tokens), and two tensors with the state of the dropout.
     """
-    output, *_ = torch.ops.aten._flash_attention_forward(
+    output, log_sum_exp, seed, offset, _ = torch.ops.aten._flash_attention_forward(
         query,
         key,
         value,
         cum_seq_q=cu_seqlens,
         cum_seq_k=cu_seqlens,
-        max_q=max_seqlen,
-        max_k=max_seqlen,
-        dropout_p=dropout,
+        max_q=call.max_seqlen,
+        max_k=call.max_seqlen,
+        dropout_p=call.dropout,
         is_causal=True,
         return_debug_mask=False,
-        scale=scale,
+        scale=call.scale,
+        **_flash_window(call),
     )
-    return output
+    return [output, log_sum_exp, seed, offset]
 
 
-def varlen_efficient_attention(
-    query: Tensor, key: Tensor, value: Tensor, cu_seqlens: Tensor, max_seqlen: int, dropout: float, scale: float
-) -> Tensor:
-    """Does what `varlen_flash_attention` does, in fp32 too and on GPUs before Ampere.
+def flash_backward(tensors: list[Tensor], call: VarlenCall) -> list[Tensor]:
+    """Returns the gradients of the query, the key and the value.
 
-    It wraps `aten._efficient_attention_forward`, whose varlen form has no public function.
+    `tensors` are the output's gradient, the four tensors that the forward function took, and its four results.
     """
-    # The kernel wants a batch dimension of size 1.
-    operands = (query[None], key[None], value[None], cu_seqlens, max_seqlen, dropout, scale)
-    if torch.compiler.is_compiling():
-        output = _CompiledEfficientAttention.apply(*operands)
-    else:
-        output, *_ = _efficient_forward(*operands)
-    return output.squeeze(0)  # The backward pass of `output[0]` would fill and copy a tensor.
-
-
-def _efficient_forward(
-    query: Tensor, key: Tensor, value: Tensor, cu_seqlens: Tensor, max_seqlen: int, dropout: float, scale: float
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Returns the output, the log-sum-exp, and the seed and the offset of the dropout's random numbers."""
-    output, logsumexp, seed, offset, *_ = torch.ops.aten._efficient_attention_forward(
+    grad_output, query, key, value, cu_seqlens, output, log_sum_exp, seed, offset = tensors
+    gradients = torch.ops.aten._flash_attention_backward(
+        grad_output,
         query,
         key,
         value,
+        output,
+        log_sum_exp,
+        cum_seq_q=cu_seqlens,
+        cum_seq_k=cu_seqlens,
+        max_q=call.max_seqlen,
+        max_k=call.max_seqlen,
+        dropout_p=call.dropout,
+        is_causal=True,
+        rng_state=seed,
+        unused=offset,
+        scale=call.scale,
+        **_flash_window(call),
+    )
+    return list(gradients)
+
+
+def _flash_window(call: VarlenCall) -> dict[str, int]:
+    return {} if call.window is None else {"window_size_left": call.window - 1, "window_size_right": 0}
+
+
+def efficient_forward(query: Tensor, key: Tensor, value: Tensor, cu_seqlens: Tensor, call: VarlenCall) -> list[Tensor]:
+    """Does what `flash_forward` does, in fp32 too and before Ampere. Its log-sum-exp is (records, heads, position).
+
+    Never let autograd differentiate this. torch's formula forgets the window.
+    """
+    output, log_sum_exp, seed, offset, *_ = torch.ops.aten._efficient_attention_forward(
+        query[None],
+        key[None],
+        value[None],
         bias=None,
         cu_seqlens_q=cu_seqlens,
         cu_seqlens_k=cu_seqlens,
-        max_seqlen_q=max_seqlen,
-        max_seqlen_k=max_seqlen,
-        dropout_p=dropout,
+        max_seqlen_q=call.max_seqlen,
+        max_seqlen_k=call.max_seqlen,
+        dropout_p=call.dropout,
         custom_mask_type=_CAUSAL_MASK,
         compute_log_sumexp=True,
-        scale=scale,
+        scale=call.scale,
+        window_size=call.window,
     )
-    return output, logsumexp, seed, offset
+    return [output[0], log_sum_exp, seed, offset]
 
 
-class _CompiledEfficientAttention(torch.autograd.Function):
-    """Hides torch's backward operator from the compiler, inside a custom operator.
-
-    The meta function of torch's operator is wrong in two ways. It fails if it is given a scale. And it gives each
-    gradient the strides of its input, where the kernel's gradients are contiguous.
-    """
-
-    @staticmethod
-    def forward(
-        ctx: Any,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        cu_seqlens: Tensor,
-        max_seqlen: int,
-        dropout: float,
-        scale: float,
-    ) -> Tensor:
-        output, logsumexp, seed, offset = _efficient_forward(query, key, value, cu_seqlens, max_seqlen, dropout, scale)
-        ctx.save_for_backward(query, key, value, cu_seqlens, output, logsumexp, seed, offset)
-        ctx.max_seqlen = max_seqlen
-        ctx.dropout = dropout
-        ctx.scale = scale
-        return output
-
-    @staticmethod
-    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
-        tensors = [grad_output, *ctx.saved_tensors]
-        grad_query, grad_key, grad_value = _efficient_backward(tensors, ctx.max_seqlen, ctx.dropout, ctx.scale)
-        return grad_query, grad_key, grad_value, None, None, None, None
+def efficient_backward(tensors: list[Tensor], call: VarlenCall) -> list[Tensor]:
+    """Does what `flash_backward` does, for `efficient_forward`."""
+    backward = _opaque_efficient_backward if torch.compiler.is_compiling() else _efficient_backward
+    return backward(tensors, call.max_seqlen, call.window, call.dropout, call.scale)
 
 
-@torch.library.custom_op("optforge::efficient_attention_backward", mutates_args=())
-def _efficient_backward(tensors: list[Tensor], max_seqlen: int, dropout: float, scale: float) -> list[Tensor]:
-    grad_output, query, key, value, cu_seqlens, output, logsumexp, seed, offset = tensors
-    grad_query, grad_key, grad_value, _grad_bias = torch.ops.aten._efficient_attention_backward(
-        grad_output.contiguous(),
-        query,
-        key,
-        value,
+def _efficient_backward(
+    tensors: list[Tensor], max_seqlen: int, window: int | None, dropout: float, scale: float
+) -> list[Tensor]:
+    grad_output, query, key, value, cu_seqlens, output, log_sum_exp, seed, offset = tensors
+    *gradients, _grad_bias = torch.ops.aten._efficient_attention_backward(
+        grad_output.contiguous()[None],
+        query[None],
+        key[None],
+        value[None],
         None,  # There is no bias.
-        output,
+        output[None],
         cu_seqlens_q=cu_seqlens,
         cu_seqlens_k=cu_seqlens,
         max_seqlen_q=max_seqlen,
         max_seqlen_k=max_seqlen,
-        logsumexp=logsumexp,
+        logsumexp=log_sum_exp,
         dropout_p=dropout,
         philox_seed=seed,
         philox_offset=offset,
         custom_mask_type=_CAUSAL_MASK,
         bias_requires_grad=False,
         scale=scale,
+        window_size=window,
     )
-    return [grad_query, grad_key, grad_value]
+    return [gradient[0] for gradient in gradients]
 
 
-@_efficient_backward.register_fake
+# This hides torch's backward operator from the compiler, since its meta function is wrong in two ways. It fails if it
+# is given a scale. And it gives each gradient the strides of its input, where the kernel's gradients are contiguous.
+_opaque_efficient_backward = torch.library.custom_op(
+    "optforge::efficient_attention_backward", _efficient_backward, mutates_args=()
+)
+
+
+@_opaque_efficient_backward.register_fake
 def _efficient_backward_shapes(tensors: list[Tensor], *_: Any) -> list[Tensor]:
     _grad_output, query, key, value, *_saved = tensors
     return [tensor.new_empty(tensor.shape) for tensor in (query, key, value)]
+
+
+def biased_attention(*operands: Tensor, scale: float, bias: Tensor) -> tuple[Tensor, Tensor]:
+    """Does on a GPU what `cpu_attention` does with a bias of (queries, keys). It takes no grouped queries."""
+    query, key, value = (tensor.transpose(1, 2) for tensor in operands)
+    output, log_sum_exp, *_ = torch.ops.aten._efficient_attention_forward(
+        query, key, value, _aligned_bias(bias, query), None, None, None, None, 0.0, _NO_MASK, True, scale=scale
+    )
+    return output.transpose(1, 2), log_sum_exp[..., : query.shape[1]]
+
+
+def biased_attention_backward(*operands: Tensor, scale: float, bias: Tensor) -> tuple[Tensor, ...]:
+    """Does what `cpu_attention_backward` does, for `biased_attention`."""
+    *by_head, log_sum_exp = operands
+    grad_output, query, key, value, output = (tensor.transpose(1, 2) for tensor in by_head)
+    no_seed = torch.empty((), dtype=torch.int64, device="cpu")
+    *gradients, _grad_bias = torch.ops.aten._efficient_attention_backward(
+        grad_output.contiguous(),
+        query,
+        key,
+        value,
+        _aligned_bias(bias, query),
+        output,
+        cu_seqlens_q=None,
+        cu_seqlens_k=None,
+        max_seqlen_q=query.shape[1],
+        max_seqlen_k=key.shape[1],
+        logsumexp=F.pad(log_sum_exp, (0, -query.shape[1] % _LOG_SUM_EXP_ALIGNMENT), value=torch.inf).contiguous(),
+        dropout_p=0.0,
+        philox_seed=no_seed,
+        philox_offset=no_seed,
+        custom_mask_type=_NO_MASK,
+        bias_requires_grad=False,
+        scale=scale,
+    )
+    return tuple(gradient.transpose(1, 2) for gradient in gradients)
+
+
+def _aligned_bias(bias: Tensor, query: Tensor) -> Tensor:
+    keys = bias.shape[1]
+    aligned = F.pad(bias, (0, -keys % _BIAS_ALIGNMENT))[:, :keys]
+    return aligned.expand(1, query.shape[2], -1, -1)

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from optforge.runtime.trees import tensors_in, with_tensors
+from optforge.runtime.world import tracing_alone
 from optforge.techniques.huggingface import pretrained_parts
 from optforge.techniques.patches import Forward, forward_of
 from optforge.techniques.technique import Technique, Transformed
@@ -90,7 +91,7 @@ def _forward_by_record(plain_forward: Forward, unpadding: Unpadding) -> Forward:
 
 def _find_records(batch: HostBatch | None, position_ids: Tensor, unscaled_length: int) -> _Records | None:
     """Returns the records behind `position_ids`, or None if none can be scaled or they are not the running batch's."""
-    if batch is None or position_ids.ndim != 2:
+    if batch is None or tracing_alone.get() or position_ids.ndim != 2:
         return None
     has_given_positions = "position_ids" in batch.inputs
     if not has_given_positions and batch.shape[1] <= unscaled_length:

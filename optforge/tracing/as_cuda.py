@@ -23,7 +23,7 @@ from optforge.errors import RecipeError
 from optforge.recipe.options.attention import Attention
 from optforge.recipe.options.option import Machine
 from optforge.runtime import private
-from optforge.runtime.devices import standing_in_for_gpu
+from optforge.runtime.devices import standing_in_for_gpu, traced_capability
 from optforge.tracing.cuda_autocast import HALF_DTYPES, Rule, autocast_rules, to_half
 
 _ATTENTION = "scaled_dot_product_attention"
@@ -41,6 +41,8 @@ def as_on(machine: Machine, attention: Attention | None = None) -> Iterator[None
         stack.callback(_imitated.reset, imitated_token)
         gpu_token = standing_in_for_gpu.set(machine.cuda)
         stack.callback(standing_in_for_gpu.reset, gpu_token)
+        capability_token = traced_capability.set(machine.capability if machine.cuda else None)
+        stack.callback(traced_capability.reset, capability_token)
         if machine.cuda or attention.is_forced:
             stack.enter_context(private.spare_dispatch_key(True))
         yield

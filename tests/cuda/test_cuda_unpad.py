@@ -9,7 +9,7 @@ from optforge.kernels import linear_cross_entropy as chunked_loss
 from optforge.kernels.sizes import rounded_up
 from optforge.kernels.varlen_attention import varlen_attention, varlen_mask
 from optforge.losses import builtin
-from optforge.techniques.unpad import unpadding
+from optforge.techniques.unpad import obstacles
 from optforge.techniques.unpad.kernel_checks import HeadSizes, dropout_mismatch, kernel_mismatch
 from optforge.tracing.parity import Mismatch
 from tests.helpers import Training, small_gpt, token_batches
@@ -176,7 +176,7 @@ def test_flash_attention_passes_the_check_of_its_dropout():
 
 
 def test_a_model_with_attention_dropout_stays_padded_if_the_kernel_gets_its_gradient_wrong(monkeypatch):
-    monkeypatch.setattr(unpadding, "dropout_mismatch", lambda *_: Mismatch("wrong dropout"))
+    monkeypatch.setattr(obstacles, "dropout_mismatch", lambda *_: Mismatch("wrong dropout"))
     for dropout, why in ((0.1, "wrong dropout"), (0.0, None)):
         training = Training(functools.partial(small_gpt, dropout=dropout), loss_fn=builtin.token_loss, device="cuda")
         assert training.under().applied.get("ran_padded") == why

@@ -49,12 +49,14 @@ def test_running_text_is_refused(tmp_path):
         dataset(written(tmp_path / "a.txt", "some text " * 20), pack=True)
 
 
-def test_a_model_that_would_mix_the_records_is_refused(tmp_path, file):
+def test_a_recipe_that_would_mix_the_records_is_refused(tmp_path, file):
     config = transformers.MambaConfig(vocab_size=256, hidden_size=16, num_hidden_layers=2, state_size=4)
     transformers.MambaForCausalLM(config).save_pretrained(tmp_path / "base")
     load_tokenizer(None).save(tmp_path / "base")
     settings = "model=hf", f"model.name={tmp_path / 'base'}", "data=text", f"data.path={file}", "data.pack=true"
-    assert "cannot keep records apart in MambaForCausalLM" in job(tmp_path / "job", *settings)["reason"]
+    assert job(tmp_path / "job", *settings, "seq_len=32")["status"] == "ok"
+    refused = job(tmp_path / "other", *settings, "fusion.unpad=false", "compile_mode=default")
+    assert "MambaForCausalLM needs varlen attention to keep packed records apart" in refused["reason"]
 
 
 def test_a_packed_job_resumes_at_another_number_of_ranks(tmp_path, file):

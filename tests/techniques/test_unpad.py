@@ -10,7 +10,7 @@ import transformers
 from torch.nn import functional as F
 
 from optforge.kernels import linear_cross_entropy as chunked_loss
-from optforge.kernels import varlen_attention
+from optforge.kernels import tiled_attention
 from optforge.kernels.sizes import rounded_up
 from optforge.losses import builtin
 from optforge.models.partial import add_lora
@@ -33,9 +33,6 @@ LEAKING = {
         transformers.Lfm2Config(**SIZES, num_key_value_heads=1, layer_types=["conv", "full_attention"])
     ),
     "own positions": lambda: transformers.BloomForCausalLM(transformers.BloomConfig(vocab_size=67, hidden_size=16)),
-    "window": lambda: transformers.MistralForCausalLM(
-        transformers.MistralConfig(**SIZES, num_key_value_heads=1, sliding_window=4)
-    ),
 }
 
 
@@ -98,9 +95,10 @@ def on_ranks(sharding, side):
 
 
 @pytest.mark.parametrize("name", LEAKING)
-def test_a_model_whose_records_would_meet_runs_padded(name):
-    applied = padded(name).check(atol=1e-4).applied
-    assert "unpad" not in applied["fusions"] and applied["ran_padded"]
+def test_a_model_whose_records_would_meet_is_given_them_apart(name):
+    outcome = padded(name).check(atol=1e-4)
+    assert was_unpadded(outcome)
+    assert ("varlen_attention" in outcome.applied.get("not_fused", {})) == (name == "own positions")
 
 
 def test_a_loss_that_reads_the_padding_keeps_it():
@@ -203,7 +201,7 @@ def test_a_kernel_that_drops_other_weights_in_its_backward_pass_is_found(monkeyp
 
     check = functools.partial(dropout_mismatch.__wrapped__, torch.device("cpu"), torch.float32, HeadSizes(64, 64))
     assert check() is None
-    monkeypatch.setattr(varlen_attention, "_TORCH_ATTENTION", drawing_twice)
+    monkeypatch.setattr(tiled_attention, "_TORCH_ATTENTION", drawing_twice)
     assert "dropout" in check().reason
 
 

@@ -2,18 +2,17 @@
 
 The decoder is the part that takes input_ids, attention_mask and position_ids to the input of the vocabulary head, such
 as the `LlamaModel` inside a `LlamaForCausalLM`. Unpadding wraps it, so the head and the loss see the usual shapes.
+In a multimodal model it is the language model, so the towers see theirs too.
 """
 
 import math
-import sys
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
-from torch import Tensor, nn
+from torch import nn
 
-from optforge.kernels.varlen_attention import is_varlen_mask, varlen_attention
-from optforge.techniques.huggingface import causal_part, pretrained_parts
+from optforge.techniques.huggingface import language_model, pretrained_parts, text_decoder
+from optforge.techniques.unpad.attention import varlen_in_transformers
 
 
 class Decoder(NamedTuple):
@@ -33,10 +32,19 @@ class Decoder(NamedTuple):
 
     @property
     def window(self) -> float:
-        """The longest record in which every layer attends to all earlier tokens, as varlen attention does."""
+        """The shortest window or chunk that the config names."""
         config = getattr(self.module, "config", None)
         sizes = [getattr(config, name, None) for name in ("sliding_window", "attention_chunk_size")]
-        return min((size for size in sizes if size), default=math.inf)
+        return min((size for size in sizes if isinstance(size, int) and size > 0), default=math.inf)
+
+    @property
+    def attention(self) -> str:
+        """The attention implementation that it is set to: "sdpa", "eager", or the name of another kernel."""
+        return getattr(getattr(self.module, "config", None), "_attn_implementation", "sdpa")
+
+    def makes_dense_mask(self, length: int) -> bool:
+        """Returns whether rows of this length would get a dense mask even if they had no padding."""
+        return self.attention == "eager" or length >= self.window
 
     @property
     def without_cache(self) -> dict[str, Any]:
@@ -45,7 +53,7 @@ class Decoder(NamedTuple):
 
     def taking_cu_seqlens(self) -> AbstractContextManager[None]:
         """Returns a scope in which the decoder takes a varlen mask. optforge's GPT always does."""
-        return _varlen_in_transformers() if self.is_from_transformers else nullcontext()
+        return varlen_in_transformers() if self.is_from_transformers else nullcontext()
 
 
 def decoder_of(model: nn.Module) -> Decoder | None:
@@ -56,38 +64,17 @@ def decoder_of(model: nn.Module) -> Decoder | None:
                 return Decoder(module, "decode_records")
         return None
 
-    language_model = causal_part(model)
-    if language_model is None:
+    decoder = text_decoder(model)
+    return None if decoder is None else Decoder(decoder, "forward")
+
+
+def decoder_of_classifier(model: nn.Module) -> Decoder | None:
+    """Returns the decoder under a transformers model that scores a text, if all of its attention is causal."""
+    parts = pretrained_parts(model)
+    if not parts or getattr(parts[0].config, "is_encoder_decoder", False):
         return None
-    decoder = language_model.get_decoder()
-    if decoder is language_model or decoder not in pretrained_parts(language_model):
+    decoder = language_model(parts[0].base_model)
+    if decoder is None or decoder is parts[0] or decoder.main_input_name != "input_ids":
         return None
-    return Decoder(decoder, "forward")
-
-
-@contextmanager
-def _varlen_in_transformers() -> Iterator[None]:
-    """Replaces the "sdpa" entry of transformers' attention functions, in the whole process."""
-    functions = sys.modules["transformers.modeling_utils"].ALL_ATTENTION_FUNCTIONS
-    stock_sdpa = sys.modules["transformers.integrations.sdpa_attention"].sdpa_attention_forward
-    if functions["sdpa"] is not stock_sdpa:  # An outer scope has replaced it, or the user has registered their own.
-        yield
-        return
-    functions["sdpa"] = _varlen_or_sdpa
-    try:
-        yield
-    finally:
-        del functions["sdpa"]  # This deletes only the override, and the stock function shows again.
-
-
-def _varlen_or_sdpa(
-    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, *args: Any, **kwargs: Any
-) -> tuple[Tensor, Tensor | None]:
-    if is_varlen_mask(attention_mask):
-        dropout = kwargs.get("dropout", 0.0)
-        scale = kwargs.get("scaling")
-        return varlen_attention(query, key, value, attention_mask, dropout, scale), None
-
-    from transformers.integrations.sdpa_attention import sdpa_attention_forward
-
-    return sdpa_attention_forward(module, query, key, value, attention_mask, *args, **kwargs)
+    causal_flags = {module.is_causal for module in decoder.modules() if hasattr(module, "is_causal")}
+    return Decoder(decoder, "forward") if causal_flags == {True} else None

@@ -14,7 +14,8 @@ from torch import Tensor
 
 from optforge.runtime import private
 from optforge.runtime.trees import tensors_in
-from optforge.techniques.unpad.rows import Packed
+from optforge.techniques.unpad.rows import Packed, tokens_of
+from optforge.techniques.unpad.varlen_masks import DeferredMask, MaskDeferral, deferred_masks_in
 
 _DECODER_INPUTS = ("input_ids", "attention_mask", "position_ids")
 
@@ -35,13 +36,16 @@ class HostBatch:
     labelled: np.ndarray | None  # the positions whose outputs have a label
     has_known_loss: bool  # whether the run's loss is known to read only the labelled positions
     has_data: bool  # false for a dummy micro-batch, which only keeps the ranks in step
+    is_full: bool  # whether it is known that no mask hides a token, and that the positions count up in each row
     has_packed_rows: bool
     packed: Packed | None  # the limits for varlen attention, if packed rows may use it
+    packed_lengths: tuple[int, ...] | None = None  # the lengths of packed records, outside a CUDA graph
 
     # These change while the micro-batch runs.
     is_scored_by_run: bool = False  # The run's loss scores it, and not code in the user's own loop.
     is_in_one_row: bool = False  # The decoder has been given the batch without its padding.
     computed_tokens: int | None = None  # the number of positions that the decoder then computed
+    deferral: MaskDeferral | None = None  # It is set while the model around the decoder runs on this very batch.
 
     @property
     def shape(self) -> torch.Size:
@@ -58,23 +62,69 @@ class HostBatch:
         """Whether the outputs will go to a loss that is known to read only the labelled positions."""
         return self.has_known_loss and self.is_scored_by_run
 
-    def describes(self, arguments: dict[str, Any]) -> bool:
-        """Returns whether a call of the decoder gets this very batch, unchanged, and nothing that cannot be unpadded.
+    def is_given(self, arguments: dict[str, Any]) -> bool:
+        """Returns whether a call gets this very batch, unchanged, and asks for no cache.
 
         The model's code around the decoder may add a prompt, change the mask or pass a cache. The facts on the host
         would then be about other tensors.
         """
-        if arguments.get("use_cache") or "past_key_values" in arguments:
+        if arguments.get("use_cache") or has_cache(arguments):
             return False
         if set(self.inputs) != set(_DECODER_INPUTS) & set(arguments):
             return False
-        for name, given in self.inputs.items():
-            if arguments[name] is not given.tensor or private.version(given.tensor) != given.version:
-                return False
+        return all(self.is_own(name, arguments[name]) for name in self.inputs)
 
-        # Any other tensor has to be a scalar, or to have one entry for each token or for each column.
-        shape = self.shape
-        return all(tensor.shape in ((), shape, (1, shape[1])) for tensor in tensors_in(arguments))
+    def is_own(self, name: str, value: Any) -> bool:
+        """Returns whether `value` is the batch's input of this name, unchanged. None stands for one that it lacks."""
+        given = self.inputs.get(name)
+        if given is None:
+            return value is None
+        return value is given.tensor and private.version(given.tensor) == given.version
+
+    def describes(self, arguments: dict[str, Any]) -> bool:
+        """Returns whether a call of the decoder is on this batch, and gets nothing that cannot be unpadded."""
+        is_this_batch = self.is_given(arguments) if self.deferral is None else self._is_handed_on(arguments)
+        logits_to_keep = arguments.get("logits_to_keep", 0)  # Gemma 4's decoder then drops the earlier tokens itself.
+        if not is_this_batch or isinstance(logits_to_keep, Tensor) or logits_to_keep:
+            return False
+
+        # Any other tensor has to be a scalar, or to have an entry for each token or for each column.
+        batch, length = self.shape
+        picks_tokens = any(getattr(value, "dtype", None) == torch.bool for value in _beside_mask(arguments).values())
+        for name, value in _beside_mask(arguments).items():
+            if isinstance(value, Tensor):
+                sizes = value.shape[-2:] if name == "position_ids" else value.shape[:2]
+                if sizes not in ((), (batch, length), (1, length)):
+                    return False
+            # Qwen3-VL passes lists of features with a row for each token that a mask picks. Those keep their order.
+            elif not all(picks_tokens and tensor.ndim == 2 for tensor in tensors_in(value)):
+                return False
+        return True
+
+    def _is_handed_on(self, arguments: dict[str, Any]) -> bool:
+        """Returns whether the model, which was given this batch, calls its decoder on the same tokens."""
+        if has_cache(arguments) or not {"input_ids", "inputs_embeds"} & set(arguments):
+            return False
+        if tokens_of(arguments).shape[:2] != self.shape:
+            return False
+        if self.has_packed_rows and not self.is_own("position_ids", arguments.get("position_ids")):
+            return False
+
+        mask = arguments.get("attention_mask")
+        deferred = deferred_masks_in(mask)
+        if not deferred:
+            return self.is_own("attention_mask", mask)
+        others = [each for each in tensors_in(mask) if not isinstance(each, DeferredMask)]
+        return all(each.pattern is not None for each in deferred) and all(each.ndim == 2 for each in others)
+
+
+def has_cache(arguments: Mapping[str, Any]) -> bool:
+    """Returns whether a call gets a key/value cache, under any of the names that transformers has had for it."""
+    return any(name in arguments for name in ("cache", "past_key_values", "cache_params"))
+
+
+def _beside_mask(arguments: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in arguments.items() if name != "attention_mask"}
 
 
 def decoder_inputs(inputs: Any) -> dict[str, Tensor]:

@@ -5,16 +5,19 @@ wrong, batches keep their padding, and `run.applied` says why.
 """
 
 import functools
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
 from optforge.errors import first_line
-from optforge.kernels.varlen_attention import varlen_attention, varlen_mask
+from optforge.kernels.varlen_attention import VarlenMask, varlen_attention, varlen_mask
 from optforge.tracing.parity import Mismatch, compare, output_and_gradients
 
 _TOLERANCE = 5e-2  # This leaves room for bf16.
+
+# What a layer may add to causal attention. Each takes other code, so a model waits only for the checks of its own.
+Feature = Literal["windows", "sinks", "a softcap", "image spans"]
 
 
 class HeadSizes(NamedTuple):
@@ -35,14 +38,15 @@ class _Operands(NamedTuple):
 
 
 @functools.cache
-def kernel_mismatch(device: torch.device, dtype: torch.dtype) -> Mismatch | None:
+def kernel_mismatch(device: torch.device, dtype: torch.dtype, feature: Feature | None = None) -> Mismatch | None:
     """Compares the kernel's output and gradients with those of the CPU in fp32. Returns None if they agree."""
+    attention = "variable-length attention" if feature is None else f"variable-length attention with {feature}"
     try:
-        expected = _forward_and_backward(torch.device("cpu"), torch.float32)
-        found = _forward_and_backward(device, dtype)
+        expected = _forward_and_backward(torch.device("cpu"), torch.float32, feature)
+        found = _forward_and_backward(device, dtype, feature)
     except RuntimeError as error:
-        return Mismatch(f"torch has no variable-length attention for this GPU ({first_line(error)[:120]})")
-    return compare(expected, found, _TOLERANCE, "this GPU's variable-length attention gives wrong results")
+        return Mismatch(f"torch has no {attention} for this GPU ({first_line(error)[:120]})")
+    return compare(expected, found, _TOLERANCE, f"this GPU's {attention} gives wrong results")
 
 
 @functools.cache
@@ -68,10 +72,15 @@ def dropout_mismatch(device: torch.device, dtype: torch.dtype, head_sizes: HeadS
     return compare(expected, found, _TOLERANCE, reason)
 
 
-def _forward_and_backward(device: torch.device, dtype: torch.dtype) -> Tensor:
+def _forward_and_backward(device: torch.device, dtype: torch.dtype, feature: Feature | None) -> Tensor:
     with torch.enable_grad(), torch.autocast(device.type, enabled=False):
-        query, key, value, mask = _random_operands(device, dtype, USUAL_HEAD_SIZES)
-        return output_and_gradients(varlen_attention(query, key, value, mask), (query, key, value))
+        query, key, value, records = _random_operands(device, dtype, USUAL_HEAD_SIZES)
+        spans = torch.tensor([-1] * 12 + [0] * 9 + [-1] * 19, device=device) if feature == "image spans" else None
+        mask = VarlenMask(records, window=5 if feature == "windows" else None, groups=spans)
+        softcap = 1.0 if feature == "a softcap" else None
+        sinks = torch.arange(4, device=device, dtype=dtype) if feature == "sinks" else None
+        output = varlen_attention(query, key, value, mask, softcap=softcap, sinks=sinks)
+        return output_and_gradients(output, (query, key, value))
 
 
 def _random_operands(device: torch.device, dtype: torch.dtype, head_sizes: HeadSizes) -> _Operands:

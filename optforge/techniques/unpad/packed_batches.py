@@ -16,6 +16,7 @@ from optforge.tracing.parity import Mismatch
 
 # Reading a batch that is on the GPU is a host sync. After this many, later batches are taken to be like the last one.
 _MOST_DEVICE_READS = 3
+_NO_DECODER = Mismatch("it is no causal transformers model and not optforge's GPT")
 
 
 class PackedBatches:
@@ -60,25 +61,33 @@ class PackedBatches:
         if not self.was_packed:
             return False
 
-        self._check_model()
+        if self.parity_check is None:  # Otherwise the decoder's call shows how the records can be kept apart.
+            raise self.refusal(None)
         # A packed batch runs without its mask, so padding whose positions count up into a record would join it.
         padding_joins_record = ~real[:, :-1] & real[:, 1:] & (np.diff(positions) == 1)
         if padding_joins_record.any():
             raise RecipeError("A packed row has padding inside a record, or just before one. Pad on the right.")
         return True
 
-    def _check_model(self) -> None:
+    def refusal(self, why_no_varlen: str | None) -> RecipeError:
+        """Returns the error for a packed batch whose records nothing keeps apart under this recipe."""
         mismatch = mismatch_when_packed(self.parity_check)
-        if mismatch is not None:
-            raise RecipeError(
-                f"The position_ids start again inside a row, as packed records' do, and {self.model_name} cannot keep "
-                f"those apart: {mismatch}. Give each record a row of its own. If the model keeps them apart itself, "
-                "pass it a 4D attention_mask, or the positions under another name."
+        if mismatch is None:
+            return RecipeError(
+                f"{self.model_name} needs varlen attention to keep packed records apart under this recipe, but "
+                f"{why_no_varlen}. Change that, or give each record a row of its own (data.pack=false)."
             )
+        return RecipeError(
+            f"The position_ids start again inside a row, as packed records' do, and {self.model_name} cannot keep "
+            f"those apart: {mismatch}. Give each record a row of its own. If the model keeps them apart itself, "
+            "pass it a 4D attention_mask, or the positions under another name."
+        )
 
 
 def mismatch_when_packed(parity_check: UnpadParityCheck | None) -> Mismatch | None:
-    """Returns why a model cannot keep packed records apart, or None. A model with no known decoder has no check."""
+    """Returns why no recipe keeps a model's packed records apart, or None. A model with no decoder has no check."""
     if parity_check is None:
-        return Mismatch("it is no causal transformers model and not optforge's GPT")
+        return _NO_DECODER
+    if parity_check.mismatch_with_varlen("packed") is None or parity_check.mismatch_when_apart("packed") is None:
+        return None
     return parity_check.mismatch_when_packed()

@@ -1,4 +1,4 @@
-"""Calls a decoder with varlen attention, on a padded batch (`Padded`) or on a packed one (`Packed`).
+"""Calls a decoder with varlen attention, on a batch that is `Padded`, `Packed`, or `Full`.
 
 A padded batch is flattened into one row of its real tokens, and the outputs are put back into the padded shape. With
 "." for padding:
@@ -10,16 +10,19 @@ A padded batch is flattened into one row of its real tokens, and the outputs are
 Two kinds of token may follow the real ones in that row:
 
 - A *leading pad* is the pad just before a record that is padded on the left. Its output predicts the record's first
-  token, so a loss may read it. It runs too, and attends to nothing, as it does under the padded mask.
+  token, so a loss may read it. It runs too, and attends to nothing, as it does under the padded mask. Where a model
+  gives it an output that depends on the other pads, it is left out.
 - *Filler* rounds the row's length up, by 6% at most, so that kernels and compiled graphs meet few shapes. Its outputs
   are dropped.
 
-A packed batch keeps its shape. It only gets cu_seqlens, which follow from its position_ids.
+A packed batch keeps its shape. It only gets cu_seqlens, which follow from its position_ids. So does a full batch,
+with one record in each row, if the model would otherwise make a dense mask for its window or for eager attention.
 """
 
+import functools
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Any, Literal
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -29,9 +32,35 @@ from optforge.kernels.sizes import SIZES_AN_OCTAVE, rounded_up
 from optforge.kernels.varlen_attention import varlen_mask
 from optforge.runtime.scattered import Scattered
 from optforge.runtime.trees import map_tensors
+from optforge.techniques.mixers.mixers import Mixers
+from optforge.techniques.mixers.records import Records
+from optforge.techniques.mixers.whole_decoder import call_by_record
+from optforge.techniques.unpad.varlen_masks import VarlenMasks, offsets_of_records
 
-# A batch is padded on the right only, or has padding on the left too, or is packed. Each form has its own parity check.
-Form = Literal["right", "left", "packed"]
+# Each form of batch has its own parity check. The first three say where its padding is.
+Form = Literal["right", "left", "left without leading pads", "packed", "full"]
+
+
+class Callee(NamedTuple):
+    """A decoder, as the rows call it."""
+
+    forward: Callable[..., Any]
+    needs_positions: bool = False  # whether its masks have to carry the position of each token
+    mixers: Mixers | None = None  # its layers that mix positions without varlen attention, if it has any
+
+    def run(
+        self, arguments: Mapping[str, Any], mask: Tensor, records: Records | None, as_rows: Callable[[Tensor], Tensor]
+    ) -> Any:
+        """Calls the decoder on rows that have the varlen mask `mask`. See `VarlenMasks.call` for `as_rows`."""
+        positions = arguments.get("position_ids") if self.needs_positions else None
+        masks = VarlenMasks(mask, tokens_of(arguments).shape[:2].numel(), positions)
+        decode = functools.partial(masks.call, self.forward, arguments, as_rows)
+        return decode() if self.mixers is None else self.mixers.call(decode, records)
+
+    def run_plainly(self, arguments: Mapping[str, Any]) -> Any:
+        """Calls the decoder with its own attention, on rows that need no keeping apart."""
+        decode = functools.partial(self.forward, **arguments)
+        return decode() if self.mixers is None else self.mixers.call(decode, None)
 
 
 @dataclass(frozen=True)
@@ -39,11 +68,14 @@ class Padded:
     """A padded batch, as the host knows it. Nothing here waits for the GPU."""
 
     real: np.ndarray  # (batch, length), true for a token and false for padding
+    runs_leading_pads: bool = True
 
     @property
     def form(self) -> Form:
         """Whether any row is padded on the left."""
-        return "left" if self.leading_pads.any() else "right"
+        if not self.leading_pads.any():
+            return "right"
+        return "left" if self.runs_leading_pads else "left without leading pads"
 
     @property
     def longest(self) -> int:
@@ -59,7 +91,7 @@ class Padded:
     @property
     def computed(self) -> np.ndarray:
         """A mask of the positions whose outputs are the same with and without the padding."""
-        return self.real | self.leading_pads
+        return self.real | self.leading_pads if self.runs_leading_pads else self.real
 
     @property
     def has_holes(self) -> bool:
@@ -79,25 +111,28 @@ class Padded:
         tail_ends = real_tokens + (total - real_tokens) * np.arange(1, tail_records + 1) // tail_records
         return np.concatenate([[0], record_ends, tail_ends])
 
-    def call(self, decoder: Callable[..., Any], arguments: Mapping[str, Any]) -> Any:
-        """Returns `decoder(**arguments)` in the padded shape, computed on one row without the padding."""
+    def call(self, decoder: Callee, arguments: Mapping[str, Any]) -> Any:
+        """Returns the decoder's output in the padded shape, computed on one row without the padding."""
         batch, length = self.real.shape
-        device = arguments["input_ids"].device
+        device = tokens_of(arguments).device
 
         # For each token of the row, this is its index in the flattened batch. The filler repeats the last token.
-        kept = np.concatenate([np.flatnonzero(self.real), np.flatnonzero(self.leading_pads)])
+        kept = np.concatenate([np.flatnonzero(self.real), np.flatnonzero(self.computed & ~self.real)])
         host_indices = np.pad(kept, (0, rounded_up(len(kept)) - len(kept)), mode="edge")
         host_cu_seqlens = self.cu_seqlens(len(host_indices))
         indices, cu_seqlens = _to_device_in_one_copy([host_indices, host_cu_seqlens], device)
 
         # Nothing reads the filler's outputs, so only leading pads have to be kept from attending.
         attending = cu_seqlens[batch] if self.form == "left" else None
-        mask = varlen_mask(cu_seqlens, int(np.diff(host_cu_seqlens).max()), attending)
+        lengths = tuple(np.diff(host_cu_seqlens).tolist())
+        mask = varlen_mask(cu_seqlens, max(lengths), attending)
+        records = Records(mask[0, 0, 0], lengths, attending)
 
         def unpad(tensor: Tensor) -> Tensor:
-            if tensor.ndim == 0:
-                return tensor
-            return tensor.expand(batch, length).flatten()[indices][None]
+            taken = tensor.expand(batch, *tensor.shape[1:]).flatten(0, 1).index_select(0, indices)
+            if taken.dtype == torch.bool:  # Such a mask may pick the tokens of images, and the filler is none of them.
+                taken[len(kept) :].zero_()
+            return taken[None]
 
         def repad(tensor: Tensor) -> Tensor:
             if isinstance(tensor, Scattered):
@@ -112,11 +147,15 @@ class Padded:
             with torch.autocast(device.type, enabled=False):
                 return pads.index_copy(0, indices[: len(kept)], tensor[: len(kept)])
 
-        row = map_tensors(unpad, {**arguments, "attention_mask": None})
-        row["attention_mask"] = mask
-        if row.get("position_ids") is None:
-            row["position_ids"] = (indices % length)[None]  # Each token keeps the position of its column.
-        return map_tensors(repad, decoder(**row))
+        row = {"position_ids": (indices % length)[None]}  # Unless it is given another, a token keeps its column.
+        for name, value in arguments.items():
+            if name == "position_ids" and value.ndim == 3:  # Multimodal rotary positions are (axes, batch, length).
+                row[name] = unpad(value.movedim(0, 2)).movedim(2, 0)
+            elif name != "attention_mask" and isinstance(value, Tensor) and value.ndim:
+                row[name] = unpad(value)
+            else:
+                row[name] = value
+        return map_tensors(repad, decoder.run(row, mask, records, unpad))
 
 
 @dataclass(frozen=True)
@@ -128,19 +167,66 @@ class Packed:
 
     records: int  # The batch has no more records than this.
     longest: int  # No record has more tokens than this.
+    lengths: tuple[int, ...] | None = field(default=None, compare=False)  # of each record, outside a CUDA graph
     form: Form = "packed"
 
-    def call(self, decoder: Callable[..., Any], arguments: Mapping[str, Any]) -> Any:
-        """Returns `decoder(**arguments)`, with a varlen mask in the place of the attention mask."""
+    def call(self, decoder: Callee, arguments: Mapping[str, Any]) -> Any:
+        """Returns the decoder's output, with a varlen mask in the place of the attention mask."""
         positions = arguments["position_ids"]
         begins_record = (positions.diff(prepend=positions[:, :1]) != 1).flatten()
-        record_of_token = begins_record.cumsum(0)  # It counts from 1.
+        mask = varlen_mask(offsets_of_records(begins_record, self.records), min(self.longest, positions.shape[1]))
+        return decoder.run(arguments, mask, Records(mask[0, 0, 0], self.lengths), _unchanged)
 
-        # A record that the batch does not have begins at the end of the batch, and so is empty.
-        record_numbers = torch.arange(1, self.records + 2, device=positions.device)
-        cu_seqlens = torch.searchsorted(record_of_token, record_numbers, out_int32=True)
-        mask = varlen_mask(cu_seqlens, min(self.longest, positions.shape[1]))
-        return decoder(**{**arguments, "attention_mask": mask})
+
+@dataclass(frozen=True)
+class Full:
+    """A batch in which each row is one record, with no padding that a mask hides."""
+
+    longest: int  # the length of the rows
+    form: Form = "full"
+
+    def call(self, decoder: Callee, arguments: Mapping[str, Any]) -> Any:
+        """Returns the decoder's output, with a varlen mask in the place of the attention mask."""
+        tokens = tokens_of(arguments)
+        cu_seqlens = torch.arange(len(tokens) + 1, device=tokens.device) * self.longest
+        mask = varlen_mask(cu_seqlens, self.longest)
+        # Each token is in its own column, so no layer needs to be told its position.
+        return decoder._replace(needs_positions=False).run(arguments, mask, None, _unchanged)
+
+
+@dataclass(frozen=True)
+class Apart:
+    """The records of a padded or a packed batch, for a decoder that has to run on each alone or on groups of them."""
+
+    starts: np.ndarray  # the offset of each record in the flattened batch
+    lengths: np.ndarray
+
+    @classmethod
+    def of_padded(cls, rows: Padded) -> "Apart":
+        """Returns one record for each row."""
+        batch, length = rows.real.shape
+        return cls(np.arange(batch) * length + rows.computed.argmax(1), rows.computed.sum(1))
+
+    @classmethod
+    def of_packed(cls, lengths: tuple[int, ...]) -> "Apart":
+        """Returns records that lie end to end."""
+        return cls(np.cumsum(lengths) - lengths, np.array(lengths))
+
+    def call(self, decoder: Callee, arguments: Mapping[str, Any]) -> Any:
+        """Returns the decoder's output in the batch's shape."""
+        return call_by_record(lambda **group: decoder.run_plainly(group), arguments, self.starts, self.lengths)
+
+
+Rows = Padded | Packed | Full | Apart
+
+
+def tokens_of(arguments: Mapping[str, Any]) -> Tensor:
+    """Returns a decoder's input_ids, or the embeddings that a multimodal model gives it in their place."""
+    return arguments["input_ids"] if "input_ids" in arguments else arguments["inputs_embeds"]
+
+
+def _unchanged(tensor: Tensor) -> Tensor:
+    return tensor
 
 
 def record_lengths(positions: np.ndarray) -> np.ndarray:
