@@ -51,6 +51,7 @@ export:
   merge: false  # fold LoRA adapters into the weights
   base: published  # what a QLoRA adapter is merged into, or names; trained is the base as it was rounded
   dtype: source  # that of the model that was fine-tuned; or fp32, bf16, fp16
+  state_dict: false  # true also writes a transformers model's state dict to model.safetensors where that takes a copy
 
 inspect:
   records: 3  # shown in full
@@ -66,6 +67,7 @@ generate:
   chat: null  # put each prompt as a question through the chat template; null does if the fine-tune did
   system: null  # the system message
   tools: null  # a JSON file, or JSON text, with a list of tools
+  images: []  # files to show with the prompts: one for each prompt, or else all of them with every prompt
   at_eval: false  # true also generates at each evaluation of a training
 
 bench:

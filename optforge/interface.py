@@ -103,8 +103,14 @@ class Processor(Protocol):
     def tokenizer(self) -> Tokenizer:
         """Returns the tokenizer with which `process` tokenizes."""
 
-    def process(self, text: str, images: Sequence[Any]) -> dict[str, Any]:
-        """Returns the model's inputs for one rendered chat and its PIL images, as tensors of a batch of one."""
+    def placeholder(self) -> str:
+        """Returns the text that stands for one image in a rendered chat."""
+
+    def token_ids(self, text: str, images: Sequence[Any]) -> list[int]:
+        """Returns the tokens that `process` gives for one rendered chat and its PIL images."""
+
+    def process(self, texts: Sequence[str], images: Sequence[Sequence[Any]], on_left: bool = False) -> dict[str, Any]:
+        """Returns the model's inputs for rendered chats and the PIL images of each. `on_left` pads before the text."""
 
     def save(self, folder: Path) -> None:
         """Writes the files from which transformers loads it, besides those that `Tokenizer.save` writes."""

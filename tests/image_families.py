@@ -3,6 +3,8 @@
 The tokenizer is that of bytes, with each family's special tokens added at the ids that tests/families.py names.
 """
 
+import copy
+import functools
 import importlib.util
 import re
 from pathlib import Path
@@ -12,6 +14,7 @@ import tokenizers
 import torch
 import transformers
 from PIL import Image
+from torch.nn import functional as F
 
 from optforge.models.tokenizer import load_tokenizer
 from tests import families
@@ -31,7 +34,8 @@ LLAMA4_TEMPLATE = (
 LLAVA_TEMPLATE = (
     "{% for m in messages %}{{ '' if m.role == 'system' else m.role | upper ~ ': ' }}"
     "{% for part in m.content | selectattr('type', 'equalto', 'image') %}<image>\n{% endfor %}"
-    "{% for part in m.content | selectattr('type', 'equalto', 'text') %}{{ part.text }} {% endfor %}{% endfor %}"
+    "{% for part in m.content | selectattr('type', 'equalto', 'text') %}{% if m.role == 'assistant' %}"
+    "{% generation %}{{ part.text }} {% endgeneration %}{% else %}{{ part.text }} {% endif %}{% endfor %}{% endfor %}"
     "{% if add_generation_prompt %}ASSISTANT:{% endif %}"
 )
 _TEMPLATES = {
@@ -79,6 +83,7 @@ def template(name):
     return {"llama4": LLAMA4_TEMPLATE, "llava": LLAVA_TEMPLATE}[kind]
 
 
+@functools.cache
 def processor(name):
     """Returns the family's processor, under which an image has from 1 to about 30 tokens."""
     kind = _kind_of(name)
@@ -129,11 +134,38 @@ def batch(name, counts=(2, 0, 1, 1)):
     return dict(inputs.to(torch.float32)) | {"labels": labels}  # Llama 4's processor gives bf16.
 
 
-def chats_file(file, counts=(2, 0, 1, 1)):
-    """Writes `chats` as JSON lines, with the images as PNG files beside it."""
+def as_processed(name, chat):
+    """Returns what the processor gives for one chat, with `labels` on each answer and what closes it.
+
+    An answer's tokens are found without optforge: they are those by which the chat up to that answer is longer than
+    the generation prompt before it.
+    """
+    made = processor(name)
+
+    def process(messages, **options):
+        return made.apply_chat_template(messages, tokenize=True, return_dict=True, return_tensors="pt", **options)
+
+    inputs = dict(process(chat).to(torch.float32))
+    is_llava = name == "llava"  # Its prompt lacks the space before an answer, and its template writes no end token.
+    if is_llava:
+        inputs["input_ids"] = F.pad(inputs["input_ids"], (0, 1), value=made.tokenizer.eos_token_id)
+        inputs["attention_mask"] = F.pad(inputs["attention_mask"], (0, 1), value=1)
+    ids = inputs["input_ids"]
+    labels = torch.full_like(ids, -100)
+    for index, message in enumerate(chat):
+        if message["role"] == "assistant":
+            start = process(chat[:index], add_generation_prompt=True)["input_ids"].shape[1] + is_llava
+            stop = None if message is chat[-1] else process(chat[: index + 1])["input_ids"].shape[1]
+            labels[0, start:stop] = ids[0, start:stop]
+    return inputs | {"labels": labels}
+
+
+def chats_file(file, counts=(2, 0, 1, 1), given=None):
+    """Writes `chats`, or the `given` ones, as JSON lines, with the images as PNG files beside it."""
     records = []
-    for number, chat in enumerate(chats(counts)):
-        for index, part in enumerate(chat[0]["content"][:-1]):
+    for number, chat in enumerate(copy.deepcopy(given) or chats(counts)):
+        images = [part for message in chat for part in message["content"] if part["type"] == "image"]
+        for index, part in enumerate(images):
             part["path"] = f"pictures/{number}-{index}.png"
             (file.parent / "pictures").mkdir(parents=True, exist_ok=True)
             part.pop("image").save(file.parent / part["path"])

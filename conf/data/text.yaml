@@ -4,6 +4,9 @@ val_path: null
 field: null  # the column with the text, prompt, chat or image; null looks for the usual names
 target_field: null  # the column with the answer
 label_field: null  # the column with the class
+image_field: null  # the column with the images of a chat; null looks for the usual names
+image_folder: null  # where relative paths of images start; null is beside the records, or the current folder
+max_image_pixels: null  # larger images of chats are shrunk to this many pixels
 context_fields: []  # further columns to show to the model
 ignore_fields: []  # columns to leave out with no warning
 preferred: false  # true trains on the good answers of preference data

@@ -19,6 +19,7 @@ from optforge.data.stream.handfuls import HandfulMaker
 from optforge.data.stream.samples import StreamedSamples, validation_samples
 from optforge.data.survey import TEXT_OBJECTIVES, SurveyedSource, find_classes, survey
 from optforge.data.tokens.encoder import Encoder
+from optforge.data.tokens.image_encoder import ImageEncoder
 from optforge.data.windows import Windows
 from optforge.errors import RecipeError
 from optforge.interface import Interface, Tokenizer
@@ -62,7 +63,7 @@ class Builder:
 
         settings = self._settings
         objective = self._interface.objective
-        sources = find_sources(settings, images=objective == "image")
+        sources = find_sources(settings, objective == "image", self._interface.processor is not None)
         train = survey(sources.train, settings, objective, self._method) if sources.train else None
         validation = survey(sources.validation, settings, objective, self._method) if sources.validation else None
         if settings.streaming:
@@ -81,7 +82,9 @@ class Builder:
         if columns is None or columns.kind == "text":
             return self._text_pipeline(columns)
         objective = self._interface.objective
-        encoder = Encoder(columns, classes, self._settings, self._tokenizer(), objective, self._lengths.record)
+        seq_len = self._lengths.record
+        images = ImageEncoder(self._interface.processor, self._method.takes_images, self._settings, seq_len)
+        encoder = Encoder(columns, classes, self._settings, self._tokenizer(), objective, seq_len, images)
         return RecordPipeline(self._method, encoder)
 
     def _text_pipeline(self, columns: Columns | None) -> TextPipeline:

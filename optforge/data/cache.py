@@ -6,7 +6,7 @@ with its arrays side by side, and index.bin has a row for each sample:
     values.bin    | ids | labels | an extra array | ids | labels | an extra array | ...
     index.bin     record, real tokens, then the offsets at which its arrays start, and the one at which the last ends
 
-Both are read through memory maps, so memory does not grow with the data.
+Both are read through memory maps, so memory does not grow with the data. cached_images.py keeps the images of chats.
 """
 
 import functools
@@ -20,10 +20,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from optforge.data.cached_images import ImageReader, state_if_changed, writing_images
 from optforge.data.notes import Notes
 from optforge.data.pipeline import RecordPipeline, TextPipeline
 from optforge.data.read.source import Source, Unit
-from optforge.data.samples import Collator, Facts, Sample, Samples, check_vocabulary
+from optforge.data.samples import Collator, Facts, Sample, Samples, check_vocabulary, images_cannot_be_packed
 from optforge.data.stats import Counts, Stats, length_advice
 from optforge.errors import RecipeError
 from optforge.runtime.cache import cached
@@ -85,13 +86,18 @@ class CachedSamples(Samples):
 
     def __init__(self, source: Source, pipeline: RecordPipeline, collator: Collator, fits_length: bool) -> None:
         encoder = pipeline.encoder
-        key = ("samples", source.cache_key(), pipeline.cache_key())
-        self._folder = cached(key, lambda folder: _write_samples(folder, source, pipeline))
+        self._folder = _cached_samples(source, pipeline)
         stored = json.loads((self._folder / "facts.json").read_text())
         counts = Counts.from_json(source.name, stored["counts"])
         if not counts.samples:
             raise _nothing_to_learn(counts, encoder.seq_len, collator)
         check_vocabulary(stored["largest_token"], collator.interface, source.name)
+
+        first_with_images = stored["first_with_images"]
+        self.has_images = first_with_images is not None
+        if self.has_images and encoder.settings.pack:
+            raise images_cannot_be_packed(first_with_images)
+        self._images = ImageReader(self._folder)
 
         is_labelled = encoder.columns.kind == "labelled"
         self._length = counts.samples
@@ -115,7 +121,8 @@ class CachedSamples(Samples):
         offsets = self._index[index, _FIRST_OFFSET:].tolist()
         arrays = [self._values[start:stop].astype(np.int64) for start, stop in itertools.pairwise(offsets)]
         ids, labels, *extra = arrays
-        return Sample(ids, labels, dict(zip(self._extra_names, extra, strict=True)))
+        images = self._images[index] if self.has_images else None
+        return Sample(ids, labels, dict(zip(self._extra_names, extra, strict=True)), images=images)
 
     def real_tokens(self, indices: Sequence[int]) -> np.ndarray:
         return self._index[indices, _REAL_TOKENS]
@@ -134,6 +141,19 @@ class CachedSamples(Samples):
         return np.asarray(np.memmap(self._folder / "values.bin", dtype=np.int32, mode="r"))
 
 
+def _cached_samples(source: Source, pipeline: RecordPipeline) -> Path:
+    """Returns the entry of the cache with these samples, which was written from the image files as they are now."""
+    key: tuple[object, ...] = ("samples", source.cache_key(), pipeline.cache_key())
+    if pipeline.encoder.images.processor:  # The same records name other images when they lie elsewhere.
+        key += (source.folders(), str(Path.cwd()))
+    while True:
+        folder = cached(key, lambda folder: _write_samples(folder, source, pipeline))
+        state = state_if_changed(folder)
+        if state is None:
+            return folder
+        key += (state,)
+
+
 def _write_samples(folder: Path, source: Source, pipeline: RecordPipeline) -> None:
     stats = Stats()
     reader_notes = Notes()
@@ -145,6 +165,7 @@ def _write_samples(folder: Path, source: Source, pipeline: RecordPipeline) -> No
         (folder / "index.bin").open("wb") as index_file,
         (folder / "values.bin").open("wb") as values_file,
         (folder / "origins.jsonl").open("w") as origins_file,
+        writing_images(folder) as images,
     ):
         for record in source.records(reader_notes):
             seen_before = stats.samples + stats.too_long
@@ -162,6 +183,7 @@ def _write_samples(folder: Path, source: Source, pipeline: RecordPipeline) -> No
                 values = np.concatenate(arrays).astype(np.int32).tobytes()
                 values_file.write(values)
                 digest.update(values)
+                digest.update(images.add(sample.images))
 
                 offsets = list(itertools.accumulate(map(len, arrays), initial=offset))
                 offset = offsets[-1]
@@ -176,6 +198,7 @@ def _write_samples(folder: Path, source: Source, pipeline: RecordPipeline) -> No
         "largest_token": stats.largest_token,
         "extra_names": extra_names or [],
         "has_split_records": has_split_records,
+        "first_with_images": images.first,
         "counts": stats.counts(source.name).to_json(),
     }
     (folder / "facts.json").write_text(json.dumps(facts))
@@ -190,7 +213,9 @@ def _add_reader_notes(stats: Stats, reader_notes: Notes) -> None:
 def _nothing_to_learn(counts: Counts, seq_len: int, collator: Collator) -> RecipeError:
     if counts.too_long:
         advice = length_advice(counts.lengths["longest"], seq_len, collator.interface)
-        return RecipeError(f"No record of {counts.name} has an answer within seq_len={seq_len}. {advice}")
+        cut_images = [f" {found.first}: {text}" for text, found in counts.notes.remarks.items() if "seq_len=" in text]
+        problem = f"No record of {counts.name} has an answer within seq_len={seq_len}."
+        return RecipeError(f"{problem} {advice}{''.join(cut_images)}")
     left_out = counts.notes.left_out
     if not left_out:
         return RecipeError(f"The method has made no sample of any record of {counts.name}. Check its `encode`.")

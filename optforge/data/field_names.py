@@ -16,6 +16,7 @@ REJECTED = ("rejected", "rejected_response", "rejected_messages", "non_preferred
 SEGMENTS = "segments"  # the parts of a text that has its own template written out
 TEXTS = ("text", "sentence", "content")
 IMAGES = ("image", "img")
+CHAT_IMAGES = ("images", *IMAGES, "image_paths", "image_path", "image_files", "image_file", "image_urls", "image_url")
 LABELS = ("label", "labels", "class")
 TEXT_PAIRS = (
     *(("premise", "hypothesis"), ("text", "text_pair"), ("question", "sentence"), ("question", "passage")),

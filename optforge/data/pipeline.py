@@ -36,6 +36,7 @@ class DataMethod(Protocol):
 
     reads_running_text: bool
     can_pack: bool
+    takes_images: bool
 
     def cache_key(self) -> str: ...
 
@@ -66,7 +67,9 @@ class RecordPipeline:
         encoder = self.encoder
         classes = sorted(encoder.classes.numbers.items(), key=str)
         of_the_model = encoder.tokenizer.fingerprint, encoder.template, encoder.objective, encoder.seq_len
-        return self.method.cache_key(), _settings_that_change_tokens(encoder.settings), classes, of_the_model
+        processor = encoder.images.processor
+        of_images = processor and (processor.fingerprint(), processor.image_token_id)
+        return self.method.cache_key(), _settings_that_change_tokens(encoder.settings), classes, of_the_model, of_images
 
     def _count_and_keep(self, sample: Sample, where: str, stats: Stats) -> bool:
         length = sample.uncut_length or len(sample.ids)

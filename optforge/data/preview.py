@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from optforge.data.cache import CachedSamples
+from optforge.data.chat.alignment import TAG
 from optforge.data.samples import Sample, Samples
 from optforge.interface import IGNORE, Interface, Tokenizer
 from optforge.runtime.trees import tensors_in
@@ -12,6 +13,7 @@ from optforge.runtime.trees import tensors_in
 OPEN = "«"  # What is learned stands between these two.
 CLOSE = "»"
 _CONTROL_CHARACTER = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_REPEATED_TAG = re.compile(rf"({TAG})\1+")  # An image has hundreds of the same token.
 
 
 def preview(samples: Samples, count: int, interface: Interface, tokenizer: Tokenizer | None) -> Iterator[str]:
@@ -32,10 +34,19 @@ def preview(samples: Samples, count: int, interface: Interface, tokenizer: Token
         if interface.objective != "classification":
             title += f", {sample.learned_tokens:,} learned"
         lines = [f"--- {title}", _text(sample, samples, interface, tokenizer)]
+        if sample.images:
+            lines[1] = _REPEATED_TAG.sub(_as_count, lines[1])
+            for file, image in zip(sample.images.files, sample.images.decoded(), strict=True):
+                lines.append(f"[{file.name}, {image.width} x {image.height} pixels]")
         for name, ids in sample.extra_ids.items():
             lines.append(f"{name}: {tokenizer.decode(ids.tolist(), special=True)}")
         # A control character in the data must not act on the user's terminal.
         yield _CONTROL_CHARACTER.sub(lambda found: repr(found[0])[1:-1], "\n".join(lines))
+
+
+def _as_count(repeated: re.Match[str]) -> str:
+    tag = repeated[1]
+    return f"{tag}(x{repeated[0].count(tag):,})"
 
 
 def _shapes(samples: Samples, index: int, interface: Interface) -> str:

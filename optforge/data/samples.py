@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from optforge.data.image_batches import ChatImages, with_images
 from optforge.data.stats import Counts
 from optforge.errors import RecipeError
 from optforge.interface import IGNORE, Interface
@@ -30,6 +31,7 @@ class Sample:
         uncut_length: The `seq_len` that would have held all of its record. It is None if that is the length of `ids`.
         positions: For a packed row, the position of each token within its own record.
         padding: For a packed row, the number of tokens at its end that belong to no record.
+        images: For a chat with images, what the processor needs to give their pixel values.
     """
 
     ids: np.ndarray
@@ -38,6 +40,7 @@ class Sample:
     uncut_length: int | None = None
     positions: np.ndarray | None = None
     padding: int = 0
+    images: ChatImages | None = None
 
     @property
     def extra_ids(self) -> dict[str, np.ndarray]:
@@ -84,7 +87,12 @@ class Collator:
         if packed or any(sample.positions is not None for sample in samples):
             pad_id = self.interface.pad_id
             samples = [pack([sample], seq_len, pad_id) if sample.positions is None else sample for sample in samples]
-        return self.collate(samples, self.interface, seq_len)
+        inputs, target = self.collate(samples, self.interface, seq_len)
+        images = [sample.images for sample in samples]
+        if any(images):
+            assert self.interface.processor is not None
+            inputs = with_images(inputs, images, [len(sample.ids) for sample in samples], self.interface.processor)
+        return inputs, target
 
 
 class Samples:
@@ -99,6 +107,7 @@ class Samples:
         counts: The figures of its whole source, if it was read from one.
         classes_from_data: Whether the data's own label names decided the class numbers.
         record_of: The number of each sample's record, where a record may give several samples.
+        has_images: Whether it is known to have chats with images.
     """
 
     facts = Facts()
@@ -107,6 +116,7 @@ class Samples:
     counts: Counts | None = None
     classes_from_data = False
     record_of: np.ndarray | None = None
+    has_images = False
 
     def __len__(self) -> int:
         raise NotImplementedError
@@ -135,6 +145,7 @@ class Subset(Samples):
         self.seq_len = parent.seq_len
         self.counts = parent.counts
         self.classes_from_data = parent.classes_from_data
+        self.has_images = parent.has_images
         self.facts = parent.facts
         if parent.facts.content:
             self.facts = replace(parent.facts, content=f"{parent.facts.content}:{indices[0]}:{len(indices)}")
@@ -183,6 +194,8 @@ def pack(samples: Sequence[Sample], seq_len: int, pad_id: int) -> Sample:
     positions = np.full(seq_len, 0)
     start = 0
     for sample in samples:
+        if sample.images:
+            raise images_cannot_be_packed(sample.images.where)
         stop = start + len(sample.ids)
         ids[start:stop] = sample.ids
         labels[start:stop] = sample.labels
@@ -190,6 +203,14 @@ def pack(samples: Sequence[Sample], seq_len: int, pad_id: int) -> Sample:
         start = stop
     positions[start:] = np.arange(seq_len - start)
     return Sample(ids, labels, positions=positions, padding=seq_len - start)
+
+
+def images_cannot_be_packed(where: str) -> RecipeError:
+    """Returns the error for a record with images under `data.pack`."""
+    return RecipeError(
+        f"{where}: the record has images, and data.pack=true packs only text, since a model works out the positions "
+        "and the attention of images for one record in a row. Use data.pack=false."
+    )
 
 
 def padded(rows: Sequence[np.ndarray], value: int, seq_len: int, has_fixed_shapes: bool = True) -> torch.Tensor:

@@ -75,8 +75,9 @@ class Lengths:
             return RowLengths(self.seq_len, self.seq_len, attention_share)
         if not unpads:
             longest_of_each_batch = self._random_batches(samples_per_rank).max(1)
-            padded = [padded_length(int(length), self.seq_len) for length in longest_of_each_batch]
-            return RowLengths(round(np.mean(padded)), padded_length(longest, self.seq_len))
+            is_fixed = recipe.has_fixed_shapes
+            padded = [padded_length(int(length), self.seq_len, is_fixed) for length in longest_of_each_batch]
+            return RowLengths(round(np.mean(padded)), padded_length(longest, self.seq_len, is_fixed))
         usual = max(1, round(self.mean))
         fullest_drawn = self._random_batches(samples).mean(1).max()
         with_the_longest = usual + (longest - usual) / samples  # in case no draw has met that record

@@ -8,13 +8,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from optforge.batches.micro_batches import SplitFn, rows_of, samples_in
+from optforge.batches.media import MediaTokens, media_in, media_tokens_of
+from optforge.batches.micro_batches import SlicedBatch, SplitFn, samples_in
 from optforge.errors import RecipeError
 from optforge.estimate.lengths import Lengths
 from optforge.runtime.trees import map_tensors
 from optforge.techniques.blocks import find_blocks
 from optforge.techniques.huggingface import pretrained_parts
 from optforge.tracing.repeats import Pattern, pattern_of
+from optforge.tracing.tracer import Tracer
 from optforge.training.model_options import ModelOptions
 from optforge.training.validation import check_are_functions, made_batch
 
@@ -85,7 +87,11 @@ class Workload:
         with torch.random.fork_rng([]):
             batch = made_batch(make_batch)
         size = samples_in(*batch)
-        take = functools.partial(_resized, batch, size, options.split_fn)
+        media_tokens: MediaTokens = {}
+        if media_in(batch[0]):
+            with Tracer().active():
+                media_tokens = media_tokens_of(make_model())
+        take = functools.partial(_resized, batch, size, options.split_fn, media_tokens)
         return cls(make_model, take, size, optimizer, options)
 
     def start_from(self, model: nn.Module) -> Template:
@@ -113,14 +119,12 @@ class Workload:
         return map_tensors(truncated, batch)
 
 
-def _resized(batch: Batch, size: int, split_fn: SplitFn | None, count: int) -> Batch:
+def _resized(batch: Batch, size: int, split_fn: SplitFn | None, media_tokens: MediaTokens, count: int) -> Batch:
     """Returns the first `count` samples of a batch of `size`. If it has too few, they are repeated."""
     inputs, target = batch
     if split_fn:
         if count > size:
             raise RecipeError(f"With a split_fn, the batch of {size} samples cannot be made larger. Pass a larger one.")
         return next(iter(split_fn(inputs, target, count)))
-    if count <= size:
-        return rows_of(inputs, slice(count), size), rows_of(target, slice(count), size)
-    rows = torch.arange(count) % size
-    return map_tensors(lambda tensor: tensor[rows] if tensor.ndim and len(tensor) == size else tensor, (inputs, target))
+    rows = slice(count) if count <= size else [row % size for row in range(count)]
+    return SlicedBatch(inputs, target, media_tokens).take(rows)

@@ -13,11 +13,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from optforge.data.chat.prompts import closing_text, end_of_turn, question_ids, text_ids
+from optforge.data.chat.prompts import closing_text, end_of_turn, missing_opening, question_ids, text_ids
+from optforge.data.records.messages import Tools
 from optforge.data.samples import check_vocabulary
 from optforge.errors import RecipeError, first_line
 from optforge.generation.decoders import can_decode, make_decoder
 from optforge.generation.gpt_decoder import Sampling
+from optforge.generation.image_prompts import prompts_with_images
 from optforge.generation.inference import Inference
 from optforge.interface import Tokenizer
 from optforge.models.bundle import ModelBundle
@@ -51,7 +53,12 @@ class Continuations:
         if not prompts or not all(prompts):
             raise RecipeError("One of generate.prompts is empty. Give each prompt some text.")
         self.is_chat = self._uses_chat_template(bundle)
-        self.ids = [self._encode(prompt) for prompt in prompts]
+        self._processor = bundle.interface.processor
+        self._processed: dict[str, Any] | None = None
+        if job.generate.images:
+            self.ids, self._processed = prompts_with_images(job, self._processor, self._tokenizer, self._tools())
+        else:
+            self.ids = [self._encode(prompt) for prompt in prompts]
         if not all(self.ids):
             raise RecipeError("One of generate.prompts is empty to this tokenizer. Give each prompt some text.")
         highest_id = max(max(ids) for ids in self.ids)
@@ -70,7 +77,7 @@ class Continuations:
         emit = self._emit if live else lambda _: None
         generated = Generated(emit, self._tokenizer, len(self.ids), self.stop_ids, self.stop_text)
         sampling = Sampling(settings.temperature, settings.top_k)
-        decode = make_decoder(bundle, inference, self.ids, settings.new_tokens, sampling)
+        decode = make_decoder(bundle, inference, self.ids, settings.new_tokens, sampling, self._processed)
         torch.manual_seed(self._job.seed)
         emit({"say": settings.prompts[0] + self.separator, "end": ""})
         decode(generated.add)
@@ -80,6 +87,10 @@ class Continuations:
     def _uses_chat_template(self, bundle: ModelBundle) -> bool:
         settings = self._job.generate
         tokenizer = self._tokenizer
+        if settings.images:
+            if settings.chat is False:
+                raise RecipeError("Only the chat template knows where images go. Drop generate.chat=false.")
+            return True
         requested = True if settings.system or settings.tools else settings.chat
         if not self._is_causal:
             if requested:
@@ -102,12 +113,15 @@ class Continuations:
     def _encode(self, prompt: str) -> list[int]:
         settings = self._job.generate
         if self.is_chat:
-            tools = _read_tools(settings.tools) if settings.tools else None
-            return question_ids(self._tokenizer, prompt, settings.system, tools)
+            ids = question_ids(self._tokenizer, prompt, settings.system, self._tools())
+            return missing_opening(self._tokenizer, ids) + ids if self._processor else ids
         if self._is_causal:
             return text_ids(self._tokenizer, prompt)
-        (ids,) = self._tokenizer.encode([prompt], special=True)
-        return list(ids)
+        return list(self._tokenizer.encode([prompt], special=True)[0])
+
+    def _tools(self) -> Tools:
+        source = self._job.generate.tools
+        return _read_tools(source) if source else None
 
 
 class Generated:

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from optforge.batches.micro_batches import MicroBatch
 from optforge.errors import RecipeError
 from optforge.generation.fused_decoding import FusedDecoder, has_standard_blocks
 from optforge.generation.gpt_decoder import Decoder, Sampling
@@ -71,16 +72,24 @@ def check_fits_context(bundle: ModelBundle, prompts: Prompts, new_tokens: int) -
 
 
 def make_decoder(
-    bundle: ModelBundle, inference: Inference, prompts: Prompts, new_tokens: int, sampling: Sampling
+    bundle: ModelBundle,
+    inference: Inference,
+    prompts: Prompts,
+    new_tokens: int,
+    sampling: Sampling,
+    processed: dict[str, Any] | None = None,
 ) -> Decode:
-    """Returns a function that decodes the prompts each time that it is called, and reuses its cache and graphs."""
+    """Returns a function that decodes the prompts each time that it is called, and reuses its cache and graphs.
+
+    For prompts with images, `processed` is what the model's processor gives for them, with the padding on the left.
+    """
     check_fits_context(bundle, prompts, new_tokens)
     if obstacle := decoding_obstacle(bundle, inference.recipe, inference.device):
         raise RecipeError(obstacle)
     if isinstance(bundle.model, Gpt):
         decode = _gpt_decoder(bundle.model, inference, prompts, new_tokens, sampling)
     else:
-        decode = _transformers_decoder(bundle, inference, prompts, new_tokens, sampling)
+        decode = _transformers_decoder(bundle, inference, prompts, new_tokens, sampling, processed or {})
     attention_scope = nullcontext if _has_fixed_shapes(inference.recipe) else _without_cudnn_attention
 
     def decode_in_scope(on_tokens: OnTokens) -> None:
@@ -150,7 +159,12 @@ def _gpt_decoder(model: Gpt, inference: Inference, prompts: Prompts, new_tokens:
 
 
 def _transformers_decoder(
-    bundle: ModelBundle, inference: Inference, prompts: Prompts, new_tokens: int, sampling: Sampling
+    bundle: ModelBundle,
+    inference: Inference,
+    prompts: Prompts,
+    new_tokens: int,
+    sampling: Sampling,
+    processed: dict[str, Any],
 ) -> Decode:
     model: PreTrainedModel = bundle.model
     pad_id = bundle.interface.pad_id
@@ -167,6 +181,7 @@ def _transformers_decoder(
         "do_sample": sampling.temperature > 0,
         "eos_token_id": None,  # The caller decides when to stop.
     }
+    options |= MicroBatch(processed, None).to(inference.device, model.dtype).inputs
     if sampling.temperature:
         options |= {"temperature": sampling.temperature, "top_k": sampling.top_k or 0, "top_p": 1.0}
 

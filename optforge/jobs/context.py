@@ -13,6 +13,7 @@ from torch import nn
 from torch.optim.lr_scheduler import LambdaLR
 
 from optforge.api import apply_managed
+from optforge.batches.media import media_tokens_of
 from optforge.checkpoint.reader import Checkpoint, open_best
 from optforge.data.builder import Splits
 from optforge.data.loader import load, validation_order
@@ -170,7 +171,7 @@ class Context:
         job = self.job
         split_fn = None
         if recipe is None and job.splits_by_tokens and bundle.interface.objective != "image":
-            split_fn = SplitByTokens(self.token_budget(bundle))
+            split_fn = SplitByTokens(self.token_budget(bundle), media_tokens_of(bundle.model))
         example_batch = None
         if job.recipe.pipeline.is_on:
             local_batch_size = max(1, (batch_size or job.batch_size) // self.mesh.data_group.size)
@@ -274,6 +275,7 @@ class Context:
 def read_data(job: Job, interface: Interface) -> tuple[Job, Splits]:
     """Builds a job's datasets. It also returns the job with the `seq_len` that they need, if that was `auto`."""
     is_auto = job.follows_data("seq_len")
+    interface = replace(interface, has_fixed_shapes=job.recipe.has_fixed_shapes)
     splits = build_data(job.data, interface, None if is_auto else job.seq_len, job.seed, load_method(job.method))
     if is_auto:
         job = replace(job, seq_len=max(part.seq_len for part in splits if part) or job.seq_len)

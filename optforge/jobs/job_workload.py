@@ -134,6 +134,11 @@ def _add_real_lengths(workload: Workload, job: Job, interface: Interface, can_un
         note_unread(first_line(error).rstrip("."))
         return
     workload.lengths = Lengths.of(samples, job.seq_len, job.data.pack, can_unpad)
+    if samples.has_images:
+        workload.notes += (
+            "The tokens of images are counted as text, and the time and the activations of the vision tower are left "
+            "out.",
+        )
     workload.take_real = functools.partial(_first_samples, samples)
 
 

@@ -6,6 +6,7 @@ as the model needs for it. It is loaded only when the first image comes, so a jo
 
 import functools
 import hashlib
+import importlib.metadata
 import inspect
 import shutil
 from collections.abc import Sequence
@@ -48,17 +49,31 @@ class HubProcessor:
 
     def fingerprint(self) -> str:
         contents = [file.read_bytes() for file in self.files()]
-        return hashlib.sha256(repr(contents).encode()).hexdigest()
+        return hashlib.sha256(repr((contents, importlib.metadata.version("transformers"))).encode()).hexdigest()
 
     def tokenizer(self) -> Tokenizer:
         return _tokenizer_of(self)
 
-    def process(self, text: str, images: Sequence[Any]) -> dict[str, Any]:
+    def placeholder(self) -> str:
+        token = getattr(_load(self), "image_token", None)
+        if token is None:
+            raise RecipeError(
+                f"The processor of {self.name} has no placeholder for an image in a chat. Bring the data with "
+                "data=custom."
+            )
+        return str(token)
+
+    def token_ids(self, text: str, images: Sequence[Any]) -> list[int]:
+        return self.process([text], [images])["input_ids"][0].tolist()
+
+    def process(self, texts: Sequence[str], images: Sequence[Sequence[Any]], on_left: bool = False) -> dict[str, Any]:
         processor = _load(self)
         # As in `apply_chat_template`, a text that has its BOS written out gets no second one.
         bos = processor.tokenizer.bos_token
-        options = {"add_special_tokens": False} if bos and text.startswith(bos) else {}
-        inputs = processor(text=[text], images=[list(images)], return_tensors="pt", **options)
+        options: dict[str, Any] = {"padding": True, "padding_side": "left" if on_left else "right"}
+        if bos and any(text.startswith(bos) for text in texts):
+            options["add_special_tokens"] = False
+        inputs = processor(text=list(texts), images=list(map(list, images)), return_tensors="pt", **options)
         # Llama 4's processor gives bf16, which weights in fp32 would refuse. The recipe chooses the dtype.
         return dict(inputs.to(torch.float32))
 
@@ -103,9 +118,8 @@ def _load(described: HubProcessor) -> "ProcessorMixin":
         processor = transformers.AutoProcessor.from_pretrained(
             name, revision=described.revision, trust_remote_code=trust
         )
-    if not hasattr(
-        processor, "tokenizer"
-    ):  # transformers gives a tokenizer or an image processor, if it finds no more.
+    # transformers gives a tokenizer or an image processor, if it finds no more.
+    if not hasattr(processor, "tokenizer"):
         raise RecipeError(f"{name} has no processor for text with images. Bring the data with data=custom.")
     if described.tokenizer_name:
         location = hub.location(described.tokenizer_name, "model.tokenizer")

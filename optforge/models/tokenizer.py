@@ -156,16 +156,18 @@ class HubTokenizer(_WithChatTemplate):
         self._revision = revision
         self._trust_remote_code = trust_remote_code
         with hub.loading(name, "model.tokenizer"):
+            self._settings = _read_json(hub.fetch(name, "tokenizer_config.json", revision))
             file = hub.fetch(name, "tokenizer.json", revision)
             if file:
                 self._core = tokenizers.Tokenizer.from_file(str(file))
-            elif any(hub.fetch(name, other, revision) for other in _OTHER_TOKENIZER_FILES):
-                self._core = self._of_transformers().backend_tokenizer
+            elif "auto_map" in self._settings or any(
+                hub.fetch(name, each, revision) for each in _OTHER_TOKENIZER_FILES
+            ):
+                self._core = _core_of(self._of_transformers(), name)
             else:
                 raise RecipeError(
                     f"{name} has no tokenizer files. Set model.tokenizer to a hub id or a folder that has."
                 )
-            self._settings = _read_json(hub.fetch(name, "tokenizer_config.json", revision))
         self._core.no_truncation()
         self._core.no_padding()
         self.vocab_size = max(self._core.get_vocab().values()) + 1
@@ -175,7 +177,7 @@ class HubTokenizer(_WithChatTemplate):
     def as_loaded_by_transformers(self, loaded: "PreTrainedTokenizerBase") -> Self:
         """Returns a copy that tokenizes as `loaded` does. transformers rebuilds some tokenizers as it loads them."""
         changed = copy.copy(self)
-        changed._core = copy.deepcopy(loaded.backend_tokenizer)
+        changed._core = copy.deepcopy(_core_of(loaded, self._name))
         changed._core.no_truncation()
         changed._core.no_padding()
         return changed
@@ -247,6 +249,15 @@ def _auto_tokenizer(name: str, revision: str | None, key: str, trust_remote_code
 
     with hub.loading(name, key):
         return transformers.AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=trust_remote_code)
+
+
+def _core_of(loaded: "PreTrainedTokenizerBase", name: str) -> tokenizers.Tokenizer:
+    if not hasattr(loaded, "backend_tokenizer"):
+        raise RecipeError(
+            f"The tokenizer of {name} is written in Python, and gives no offsets of its tokens. Set model.tokenizer to "
+            "a version of it that has a tokenizer.json."
+        )
+    return loaded.backend_tokenizer
 
 
 def _template_of_model(name: str, revision: str | None, key: str, trust_remote_code: bool = False) -> str:

@@ -23,6 +23,9 @@ class DataSettings:
     field: str | None = None
     target_field: str | None = None
     label_field: str | None = None
+    image_field: str | None = None
+    image_folder: str | None = None
+    max_image_pixels: Count | None = None
     val_fraction: Fraction = 0.05
     encoding: str | None = None
     samples: Count = 4096
@@ -95,6 +98,8 @@ def check_data(data: DataSettings, task: str) -> None:
         _check_exists("data.path", data.path, data.kind)
     if data.val_path:
         _check_exists("data.val_path", data.val_path, data.kind)
+    if data.image_folder:
+        _check_exists("data.image_folder", data.image_folder, "text")
 
 
 def _check_exists(key: str, value: str, kind: str) -> None:

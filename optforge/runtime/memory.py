@@ -153,7 +153,10 @@ def _replayed_peak(sizes: dict[int, int], changes: list[tuple[int, int]]) -> int
 def _live_cpu_storages() -> dict[int, int]:
     """Returns the size of each CPU storage that Python can reach, by its address."""
     gc.collect()
-    tensors = [item for item in gc.get_objects() if type(item) in (torch.Tensor, torch.nn.Parameter)]
+    # An instance refers to its class. `gc.get_objects` would also hold on to any tuple that the thread of a stream is
+    # still building, and Python then fails to finish that tuple.
+    classes = (torch.Tensor, torch.nn.Parameter)
+    tensors = [item for item in gc.get_referrers(*classes) if type(item) in classes]
     sizes = {}
     with warnings.catch_warnings(action="ignore"):
         # A gradient has no Python object, and so is unknown to the collector, until something reads it.

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
+from optforge.batches.media import media_tokens_of
 from optforge.batches.micro_batches import Sizer, Splitter
 from optforge.checkpoint.full_weights import FullWeights, plain_twin
 from optforge.checkpoint.saving import Saver
@@ -153,7 +154,7 @@ def _make_placement(
     inside = {*model.parameters(), *model.buffers()}
     outside = [tensor for tensor in dict.fromkeys(candidates) if tensor not in inside]
 
-    stored = None if weights is None else list_weights(weights)
+    stored = None if weights is None else list_weights(weights, target.model)
     placement = Placement(model, stored, mesh.all_ranks, outside)
     if target.recipe.precision.in_half:
         placement.keep_frozen_as_stored()
@@ -201,6 +202,7 @@ def _make_splitter(target: Transformed, mesh: Mesh, options: ModelOptions, sizer
         split_fn=options.split_fn,
         shifts_labels=causal_part(target.model) is not None,
         depth=mesh.layout.pipeline,
+        media_tokens=media_tokens_of(target.model),
     )
 
 

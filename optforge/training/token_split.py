@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from optforge.batches.media import MediaRows, MediaTokens, media_in
 from optforge.interface import IGNORE
 from optforge.kernels.sizes import rounded_up
 from optforge.recipe.recipe import Recipe
@@ -55,10 +56,16 @@ class TokenBudget:
 
 
 class SplitByTokens:
-    """A `split_fn` for the command line's batches of text, which are on the host and padded on the right."""
+    """A `split_fn` for the command line's batches of text, which are on the host and padded on the right.
 
-    def __init__(self, tokens: int) -> None:
+    Args:
+        tokens: The first budget.
+        media_tokens: The model's image tokens, by which a batch's images follow their records.
+    """
+
+    def __init__(self, tokens: int, media_tokens: MediaTokens | None = None) -> None:
         self.budget = TokenBudget(tokens)
+        self._media_tokens = media_tokens or {}
 
     def __call__(self, inputs: Any, target: Any, tokens: int) -> list[tuple[Any, Any]]:
         """Returns the inputs and the target of each micro-batch, the longest records first."""
@@ -73,7 +80,17 @@ class SplitByTokens:
                 groups.append([row])
                 width = lengths[row]
         self.budget.last = max(len(rows) for rows in groups)
-        return [_trimmed_rows(inputs, target, rows, rounded_up(lengths[rows[0]])) for rows in groups]
+
+        media = media_in(inputs)
+        media_rows = MediaRows(inputs, self._media_tokens) if media else None
+        of_tokens = {name: value for name, value in inputs.items() if name not in media} if media else inputs
+        micro_batches = []
+        for rows in groups:
+            own_inputs, own_target = _trimmed_rows(of_tokens, target, rows, rounded_up(lengths[rows[0]]))
+            if media_rows:
+                own_inputs |= media_rows.take(rows)
+            micro_batches.append((own_inputs, own_target))
+        return micro_batches
 
 
 def gpu_bytes_of(device: torch.device) -> int | None:
@@ -135,7 +152,7 @@ def _lengths_of_rows(inputs: Any, target: Any) -> list[int]:
 
 def _trimmed_rows(inputs: Any, target: Any, rows: list[int], width: int) -> tuple[Any, Any]:
     def take(tensor: Tensor, is_trimmed: bool = True) -> Tensor:
-        part = tensor[rows, :width] if is_trimmed and tensor.ndim == 2 else tensor[rows]
+        part = tensor[rows, :width] if is_trimmed and tensor.ndim >= 2 else tensor[rows]
         # Indexing copies into pageable memory, from which a copy to the GPU would make the host wait.
         return part.pin_memory() if tensor.is_pinned() else part
 

@@ -166,11 +166,15 @@ def test_prompts_with_answers(tmp_path, tokenizer, end):
     )
 
 
-def test_records_are_padded_to_few_lengths_and_cuts_are_reported(tmp_path):
+def test_records_are_padded_to_the_longest_or_to_few_lengths_and_cuts_are_reported(tmp_path):
     records = [{"prompt": "p", "answer": "a" * n} for n in range(1, 130)] + [{"prompt": "p" * 200, "answer": "a"}]
     with pytest.warns(UserWarning, match="30 record.* cut.* 1 are left out"):
         samples = dataset(written(tmp_path / "a.jsonl", json_lines(records)), seq_len=100)
-    assert {samples.batch([index])[0].shape[1] for index in range(len(samples))} == {16, 32, 64, 100}
+        fixed = dataset(tmp_path / "a.jsonl", seq_len=100, model={"has_fixed_shapes": True})
+    assert {fixed.batch([index])[0].shape[1] for index in range(len(fixed))} == {16, 32, 64, 100}
+    for index in range(1, len(samples)):
+        longest = len(samples.sample(index).ids)
+        assert longest <= samples.batch([0, index])[0].shape[1] <= min(100, 1.0625 * longest)
 
 
 def test_masked_windows(tmp_path):

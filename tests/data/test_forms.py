@@ -179,14 +179,14 @@ def test_marked_reasoning_is_only_shown(tmp_path):
 )
 @pytest.mark.parametrize("record", [{"messages": chat("Sky?", "Blue.")}, {"text": "The sky is blue. " * 80}])
 def test_media_are_refused_with_advice_that_works(tmp_path, record, media):
-    with pytest.raises(RecipeError, match="holds images, audio or video") as refusal:
+    with pytest.raises(RecipeError, match=r"has images|holds (images|audio|video)") as refusal:
         read(tmp_path, record | media)
     ignored = re.search(r"data\.ignore_fields=\[(\w+)\]", str(refusal.value))[1]
     assert read(tmp_path, record | media, ignore_fields=(ignored,)) == read(tmp_path, record)
 
 
-def test_images_in_a_message_are_refused(tmp_path):
-    with pytest.raises(RecipeError, match="a message has 'images'"):
+def test_images_in_a_message_are_refused_for_a_model_of_text(tmp_path):
+    with pytest.raises(RecipeError, match="line 1: the record has images, and this model reads only text"):
         read(tmp_path, {"messages": [QUESTION | {"images": ["aGk="]}, answer("Blue.")]})
 
 
@@ -250,7 +250,7 @@ def test_no_record_is_cut_unless_it_passes_the_context(tmp_path):
     path = written(tmp_path / "a.jsonl", json_lines(records))
     samples = dataset(path, seq_len=None, model={"context": 1024})
     assert samples.seq_len == 701 and samples.counts.cut == 0
-    assert samples.batch([2])[0].shape == (1, 32)
+    assert samples.batch([2])[0].shape == (1, 21)
     assert dataset(path, seq_len=None, model={"context": 4096}, pack=True).batch([0])[1].shape == (1, 1024)
 
     with pytest.warns(UserWarning, match=r"1 record.* past the model's context of 512\. The first is .*line 2"):

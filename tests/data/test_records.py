@@ -239,7 +239,7 @@ def test_records_with_nothing_to_learn_are_counted(tmp_path):
     [
         ({"prompt": "Q", "completion": float("nan")}, "'completion' is missing .*NaN"),
         ({"text": float("nan"), "id": 1}, "'text' is missing .*NaN"),
-        ({"messages": chat([{"type": "image_url", "image_url": {"url": "x"}}], "A")}, "part of the type 'image_url'"),
+        ({"messages": chat([{"type": "image_url", "image_url": {"url": "x"}}], "A")}, "this model reads only text"),
         ({"messages": chat("Q", "A"), "tools": "[{'name': 'add'}]"}, "'tools' is text, but not valid JSON"),
         ({"messages": ["Q", "A"]}, "list of messages"),
         ({"messages": [{"role": "user"}]}, "'content' is missing"),

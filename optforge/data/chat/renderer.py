@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
+from optforge.data.chat.images import SpannedText, with_images_shown
 from optforge.data.chat.omissions import note_missing_end_token, note_omissions, note_rewrites
 from optforge.data.chat.openings import Openings
 from optforge.data.chat.template import ChatTemplate, TemplateRefusedError
@@ -60,6 +61,11 @@ class ChatRenderer:
             answer = Span(served[0].start, served[-1].stop)
             found += unlearned_spans(conversation.parts[index], chat.text, answer, where)
         return found
+
+    def with_images(self, conversation: Conversation, chat: SpannedText, where: str) -> SpannedText:
+        """Returns a rendered chat with the template's placeholder in the place of each image."""
+        with _naming_the_record(where):
+            return with_images_shown(self._template.tokenizer_for(conversation), conversation, chat)
 
     def _openings_for(self, conversation: Conversation) -> Openings:
         tokenizer = self._template.tokenizer_for(conversation)

@@ -50,6 +50,7 @@ class TurnFormat:
         closing: The text that ends the last answer in training, without its outer white space.
         end_token: The token at which an answer is over, or None if `closing` holds no special token.
         end_text: The text of `end_token`.
+        eos_text: The text of the tokenizer's end-of-text token.
     """
 
     def __init__(self, tokenizer: Tokenizer) -> None:
@@ -72,7 +73,7 @@ class TurnFormat:
         self._last_closing_differs = not in_common.strip()
 
         eos = tokenizer.special_id("eos")
-        self._eos_text = "" if eos is None else tokenizer.decode([eos], special=True)
+        self.eos_text = "" if eos is None else tokenizer.decode([eos], special=True)
         self.closing = (self.last_closing + self.missing_end(ANSWER)).strip()
         self.end_token = self._find_end_token()
         self.end_text = "" if self.end_token is None else tokenizer.decode([self.end_token], special=True)
@@ -118,8 +119,8 @@ class TurnFormat:
             tag = re.match(rf"\s*(?:{TAG})", next_header)
             if tag:
                 return tag[0]
-        has_end = re.search(TAG, self.last_closing) or self._eos_text in self.last_closing
-        return "" if has_end else self._eos_text
+        has_end = re.search(TAG, self.last_closing) or self.eos_text in self.last_closing
+        return "" if has_end else self.eos_text
 
     def _find_end_token(self) -> int | None:
         """Takes the last special token of the closing that also ends earlier answers, or else its first one."""

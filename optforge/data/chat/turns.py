@@ -74,7 +74,7 @@ class Turns:
         tagged = self._spans_in_generation_tags(conversation, text)
         all_answers = {index for index, message in enumerate(messages) if message["role"] == "assistant"}
         if tagged and conversation.learned == all_answers:
-            return RenderedChat(text, tagged)
+            return self._closed(conversation, RenderedChat(text, tagged), has_tags=True)
 
         marked = take_out_marks(render(self.tokenizer, with_marks(messages), tools=conversation.tools))
         span_of_answer = self._answer_spans(conversation, marked)
@@ -82,15 +82,21 @@ class Turns:
         # A template may trim or escape a message otherwise when it has marks, so the two texts can differ.
         learned = carry_spans(learned, marked.text, text)
         if tagged:  # The tags take in every answer, and only some are to be learned.
-            return RenderedChat(text, [span for span in tagged if any(map(span.overlaps, learned))])
+            learned = [span for span in tagged if any(map(span.overlaps, learned))]
+        return self._closed(conversation, RenderedChat(text, learned), has_tags=bool(tagged))
 
-        # Some templates write no end token after the last answer. It is added, so that the model learns to stop.
-        if conversation.ends_in_learned_answer:
-            end = self.format.missing_end(messages[-1])
-            if end:
-                text = text.removesuffix(self.format.stray_header) + end
-                learned[-1] = Span(learned[-1].start, len(text))
-        return RenderedChat(text, learned)
+    def _closed(self, conversation: Conversation, chat: RenderedChat, has_tags: bool) -> RenderedChat:
+        """Adds the end token to a last answer that the template leaves without one, so that the model learns to stop.
+
+        Generation tags are followed as they are, unless the template has no end token anywhere, as LLaVA's has none.
+        """
+        if not (conversation.ends_in_learned_answer and chat.learned):
+            return chat
+        end = self.format.missing_end(conversation.messages[-1])
+        if not end or (has_tags and end != self.format.eos_text):
+            return chat
+        text = chat.text.removesuffix(self.format.stray_header) + end
+        return RenderedChat(text, [*chat.learned[:-1], Span(chat.learned[-1].start, len(text))])
 
     def _spans_in_generation_tags(self, conversation: Conversation, text: str) -> list[Span]:
         if self._tag_marker is None:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from optforge.data.read import hub_datasets
 from optforge.data.read.files import FORMATS, File, is_plain
 from optforge.data.read.folders import ABOUT_THE_DATA, SPLIT_NAMES, UNSPLIT, list_files
+from optforge.data.read.image_files import IMAGE_SUFFIXES
 from optforge.data.read.source import Source
 from optforge.errors import RecipeError, suggest
 from optforge.recipe.data import DataSettings
@@ -29,8 +30,14 @@ class _Found(NamedTuple):
     passed_over: dict[File, str]  # with the reason
 
 
-def find_sources(settings: DataSettings, images: bool) -> Sources:
-    """Picks the splits, and warns of the files that are not read. With `images`, the datasets library loads them."""
+def find_sources(settings: DataSettings, images: bool, chats_with_images: bool = False) -> Sources:
+    """Picks the splits, and warns of the files that are not read.
+
+    Args:
+        settings: The job's `data.*`.
+        images: Whether the data is labelled images, which the datasets library loads.
+        chats_with_images: Whether records may name image files, which then count as read.
+    """
     train = None
     validation = None
     found = []
@@ -57,7 +64,10 @@ def find_sources(settings: DataSettings, images: bool) -> Sources:
             validation = _validation_split(splits) or next(iter(splits.values()))
 
     sources = Sources(train, validation)
-    warn_of_files(_files_not_read(found, sources))
+    not_read = _files_not_read(found, sources)
+    if chats_with_images:
+        not_read = {file: reason for file, reason in not_read.items() if not file.name.lower().endswith(IMAGE_SUFFIXES)}
+    warn_of_files(not_read)
     return sources
 
 
@@ -97,7 +107,11 @@ def _find(location: str, settings: DataSettings, images: bool) -> _Found:
             suffixes = ", ".join(filter(None, FORMATS))
             raise RecipeError(f"{path} holds no data. A folder is searched for {suffixes} files, but for its README.")
     tables = hub_datasets.load(location, settings)
-    return _Found({split: Source(_split_name(location, split), table=table) for split, table in tables.items()}, {})
+    folder = path if path.is_dir() else None
+    sources = {
+        split: Source(_split_name(location, split), table=table, folder=folder) for split, table in tables.items()
+    }
+    return _Found(sources, {})
 
 
 def _find_files(location: str, settings: DataSettings) -> _Found:

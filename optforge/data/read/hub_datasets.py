@@ -58,12 +58,34 @@ def declared_splits(folder: Path, settings: DataSettings) -> dict[str, list[File
     return splits if can_be_read else {}
 
 
+def as_stored(table: Any) -> Any:
+    """Returns a table whose rows are plain values, with each image or sound as its bytes and its path.
+
+    The library would decode those as it reads a row, and would fetch any whose path is a URL.
+    """
+    table = table.with_format(None)  # This is a copy, with its own features.
+    if table.features is not None:
+        table.info.features = table.features.copy()
+        _turn_decoding_off(table.info.features)
+    return table
+
+
 def content_hash(table: Any) -> str:
     """Returns a hash of a table's columns and rows."""
     digest = hashlib.sha256(repr(table.column_names).encode())
     for rows in table.with_format("arrow").iter(1000):
         digest.update(rows.combine_chunks().to_batches()[0].serialize())
     return digest.hexdigest()
+
+
+def _turn_decoding_off(feature: Any) -> None:
+    if isinstance(feature, dict):
+        for inner in feature.values():
+            _turn_decoding_off(inner)
+    elif hasattr(feature, "feature"):  # It is a list.
+        _turn_decoding_off(feature.feature)
+    elif hasattr(feature, "embed_storage") and hasattr(feature, "decode"):  # It is a file of some kind.
+        feature.decode = False
 
 
 @contextmanager

@@ -1,7 +1,9 @@
 """The record that every reader gives, and the rules that the readers share."""
 
 import math
+import zipfile
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from optforge.errors import RecipeError
@@ -14,6 +16,7 @@ class Record(NamedTuple):
 
     where: str  # for messages, as in "chats.jsonl, line 7"
     values: dict[str, Any]  # by the name of their field
+    folder: Path | zipfile.Path | None = None  # that of its file, from which the paths in it start
 
     @property
     def is_empty(self) -> bool:

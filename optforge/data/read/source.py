@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from optforge.data.notes import Notes
@@ -27,6 +28,7 @@ class Source:
         files: Its files, in the order in which they are read.
         encoding: The value of `data.encoding`.
         table: A `Dataset` or an `IterableDataset`, in place of files.
+        folder: The folder of `table`, if it lies on this machine.
         named: The fields that the user has named, by which the header of a CSV file is known.
         dialects: The dialect of each CSV file that has been opened, since finding it may take a pass over the file.
     """
@@ -35,6 +37,7 @@ class Source:
     files: tuple[File, ...] = ()
     encoding: str | None = None
     table: Any = None
+    folder: Path | None = None
     named: tuple[str, ...] = ()
     dialects: dict[str, Dialect] = field(default_factory=dict, compare=False, repr=False)
 
@@ -49,6 +52,11 @@ class Source:
             return self.name, hub_datasets.content_hash(self.table)
         names = [str(file) for file in self.files if not is_plain(file)]
         return files.content_hash(self.files), self.encoding, names
+
+    def folders(self) -> list[str]:
+        """Returns the folders from which the paths in its records start."""
+        folders = [file.parent for file in self.files] + [self.folder or Path.cwd()]
+        return sorted({str(Path(str(folder)).absolute()) for folder in folders})
 
     def records(self, notes: Notes) -> Iterator[Record]:
         """Yields its records from the start, and passes over its plain files."""
@@ -135,10 +143,11 @@ class SourceReader:
             records = read_csv(file, source.encoding, self._notes, cursor, source.dialects[str(file)])
         else:
             records = read_arrow(file, cursor)
-        return (record for record in records if not record.is_empty)
+        folder = file.parent
+        return (record._replace(folder=folder) for record in records if not record.is_empty)
 
     def _rows_of_table(self) -> Iterator[Unit]:
-        table = self._source.table.with_format(None)
+        table = hub_datasets.as_stored(self._source.table)
         if hasattr(table, "state_dict"):  # It is an IterableDataset, which cannot be indexed.
             self._streamed_table = table
             if self._start.table_state:
@@ -148,6 +157,6 @@ class SourceReader:
         for row in table:
             self._rows_read += 1
             values = {name: without_nulls(value) for name, value in row.items()}
-            record = Record(f"{self._source.name}, row {self._rows_read}", values)
+            record = Record(f"{self._source.name}, row {self._rows_read}", values, self._source.folder)
             if not record.is_empty:
                 yield record

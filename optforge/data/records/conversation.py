@@ -18,6 +18,7 @@ from optforge.data.notes import Notes
 from optforge.data.read.record import Record
 from optforge.data.records.columns import Columns, is_chat, is_message, is_preference_pair
 from optforge.data.records.fields import Fields, as_text, folded
+from optforge.data.records.image_places import IMAGE, StoredImage, take_images
 from optforge.data.records.loss_flags import MessagePart, is_to_be_learned
 from optforge.data.records.messages import (
     REASONING,
@@ -48,6 +49,7 @@ class Conversation:
         is_chat: Whether the record holds a list of messages, and not a prompt with its answer.
         parts: The parts of each message that is learned only in part, by its index.
         is_written_out: Whether the messages hold their own role tags, and so are joined with no template.
+        images: The record's images. Each has an `IMAGE` in the text of a message, in the same order.
     """
 
     messages: list[Message]
@@ -56,6 +58,12 @@ class Conversation:
     is_chat: bool = False
     parts: dict[int, list[MessagePart]] = field(default_factory=dict)
     is_written_out: bool = False
+    images: tuple[StoredImage, ...] = ()
+
+    @property
+    def images_shown(self) -> tuple[StoredImage, ...]:
+        """Those of `images` that its messages have. They are fewer if it is the start of a longer conversation."""
+        return self.images[: sum(message["content"].count(IMAGE) for message in self.messages)]
 
     @property
     def ends_in_learned_answer(self) -> bool:
@@ -65,7 +73,8 @@ class Conversation:
     @property
     def needs_template(self) -> bool:
         """Whether it holds more than plain lines of text can show."""
-        return self.is_chat or bool(self.tools) or any("tool_calls" in message for message in self.messages)
+        has_calls = any("tool_calls" in message for message in self.messages)
+        return self.is_chat or bool(self.tools) or has_calls or bool(self.images)
 
 
 def read_conversation(fields: Fields, columns: Columns, settings: DataSettings, notes: Notes) -> Conversation | None:
@@ -86,6 +95,7 @@ def read_conversation(fields: Fields, columns: Columns, settings: DataSettings, 
     messages = _history(fields) + messages
     _add_context_fields(messages, fields, settings)
     messages = _with_system_prompt(messages, fields)
+    images = take_images(messages, fields, settings)
     tools = read_tools(fields.take("tools", "functions"), fields.where)
     if set(REASONING) & set(settings.ignore_fields):
         messages = [_without_reasoning(message) for message in messages]
@@ -98,7 +108,7 @@ def read_conversation(fields: Fields, columns: Columns, settings: DataSettings, 
     parts = {index: message.pop("pieces") for index, message in enumerate(messages) if "pieces" in message}
     for message in messages:
         message.pop("learn", None)
-    return Conversation(messages, learned, tools, is_chat(source, fields.values.get(source)), parts)
+    return Conversation(messages, learned, tools, is_chat(source, fields.values.get(source)), parts, images=images)
 
 
 def split_turns(conversation: Conversation, turns: str) -> list[Conversation]:

@@ -10,6 +10,8 @@ from optforge.errors import RecipeError
 
 _MEDIA_NAME = re.compile(r"(image|img|picture|photo|video|audio|speech)s?([_ ]?(url|path|file|bytes|data)s?|_?\d+)?")
 _MEDIA_VALUE = re.compile(r"data:(image|audio|video)/.*|.*\.(png|jpe?g|webp|gif|bmp|wav|mp3|flac|ogg|mp4)", re.I)
+_SOUND = re.compile(r"audio|speech|sampling_rate|\.(wav|mp3|flac|ogg)\b", re.I)
+_VIDEO = re.compile(r"video|\.mp4\b", re.I)
 _LONGEST_PATH = 2**10
 _NAMES_OF_AN_ORIGIN = ("url", "id", "source")  # These say where a text is from, even if that is a picture.
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -25,6 +27,7 @@ class Fields:
 
     def __init__(self, record: Record, ignored: Iterable[str] = ()) -> None:
         self.where = record.where
+        self.folder = record.folder
         ignored_names = {folded(name) for name in ignored}
         self.values = {name: value for name, value in record.values.items() if folded(name) not in ignored_names}
         self._spellings = {folded(name): name for name in reversed(self.values)}  # The first spelling wins.
@@ -86,11 +89,31 @@ class Fields:
             if holds_media(name, value):
                 listed = name if name.isascii() and name.isidentifier() else "NAME"
                 raise RecipeError(
-                    f"{self.where}: '{name}' holds images, audio or video, and this job reads only text. To train on "
-                    f"the text alone, set data.ignore_fields=[{listed}]"
+                    f"{self.where}: '{name}' holds {_why_not_read(name, value)} To train without it, set "
+                    f"data.ignore_fields=[{listed}]"
                 )
             if holds_text(value) and value not in shown:
                 notes.note_unused_field(name, self.where)
+
+
+def sound_or_video_in(described: str) -> str | None:
+    """Says why audio or video is refused, if that is what a field's name, a file's name or a part's type describes."""
+    if _SOUND.search(described):
+        return "audio, which is not read from files. Bring it with data=custom, through the model's own processor."
+    if _VIDEO.search(described):
+        return "video, which is not read from files. Give some of its frames as images, or bring it with data=custom."
+    return None
+
+
+def _why_not_read(name: str, value: Any) -> str:
+    first = as_list(value)[0]
+    if isinstance(first, dict):
+        first = [*first, first.get("path")]
+    described = name if "image" in folded(name) else f"{name} {first!s:.200}"
+    return sound_or_video_in(described) or (
+        "images, which are read only for a chat or a prompt with its answer, and only from one field. That is "
+        "'images', 'image' or data.image_field."
+    )
 
 
 def folded(name: str) -> str:

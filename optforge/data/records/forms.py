@@ -37,7 +37,7 @@ def in_usual_form(record: Record, settings: DataSettings, notes: Notes) -> Recor
     values = _with_chosen_named(values, where)
     if "message_1" in values and "message_2" in values:
         values = _renamed(values, {"message_1": "prompt", "message_2": "completion"})
-    return Record(where, values)
+    return record._replace(values=values)
 
 
 def _from_vertex(values: Values) -> Values:

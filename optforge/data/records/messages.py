@@ -15,7 +15,8 @@ from typing import Any
 from optforge.data.field_names import ANSWERS, PROMPTS
 from optforge.data.read.json_records import parse_json
 from optforge.data.read.record import Record
-from optforge.data.records.fields import Fields, as_list, as_text, holds_media
+from optforge.data.records.fields import Fields, as_list, as_text, holds_media, sound_or_video_in
+from optforge.data.records.image_places import IMAGE, image_of_part, images_in, is_image_part, with_places
 from optforge.data.records.loss_flags import MessagePart, take_flag, take_ranges
 from optforge.errors import RecipeError
 
@@ -41,14 +42,15 @@ class _Content:
     parts: list[MessagePart] = field(default_factory=list)  # of text and of reasoning
     calls: list[Any] = field(default_factory=list)
     results: list[Message] = field(default_factory=list)  # of tools, which become messages of their own
+    images: list[Any] = field(default_factory=list)  # one for each `IMAGE` among the parts
     has_unlearned_call: bool = False
 
 
 def read_messages(value: Any, name: str, where: str) -> list[Message]:
     """Reads the messages that the field `name` holds. Each gets a `role` and a `content`, and keeps its other keys.
 
-    Two keys are added for conversation.py, which removes them again. `learn` is False on a message that the data flags
-    as not to be learned, and `pieces` has the parts of one that is learned only in part.
+    Three keys are added for conversation.py, which removes them again. `learn` is False on a message that the data
+    flags as not to be learned, `pieces` has the parts of one that is learned only in part, and `images` has its images.
     """
     stored = parsed_if_text(value, name, where)
     if isinstance(stored, dict):
@@ -137,11 +139,20 @@ def _read_turn(turn: dict[str, Any], where: str) -> list[Message]:
     role = _ROLES.get(stored_role, stored_role)
     content = _take_content(fields, role, is_call=stored_role in _CALLING_ROLES)
 
+    _add_listed_images(images_in(fields.take("images")), content, where)
+    if content.images and role not in ("user", "tool"):
+        raise RecipeError(
+            f"{where}: a message of the role '{role:.30}' has an image, and a model reads only those of the user and "
+            "of tools. Move the image, or remove the record."
+        )
+
     said = [part for part in content.parts if not part.is_reasoning]
     thoughts = [part for part in content.parts if part.is_reasoning]
     text = "".join(part.text for part in said)
     reasoning = "\n".join(dict.fromkeys(part.text for part in thoughts))
     message = with_reasoning({"role": role, "content": text}, reasoning)
+    if content.images:
+        message["images"] = content.images
     if content.calls:
         message["tool_calls"] = [_read_call(call, where) for call in content.calls]
 
@@ -161,7 +172,7 @@ def _read_turn(turn: dict[str, Any], where: str) -> list[Message]:
     others = {key: value for key, value in fields.rest().items() if key not in message}
     for key, value in others.items():
         if holds_media(key, value):
-            raise _only_text(f"'{key:.40}'", where)
+            raise _not_read(f"'{key:.40}'", f"{key} {value!s:.200}", where)
     return [*content.results, message | others]
 
 
@@ -214,6 +225,9 @@ def _add_part(part: Any, content: _Content, where: str, is_reasoning: bool = Fal
     elif kind in ("tool_call", "tool_use", "function_call", "functionCall"):
         content.calls += as_list(parsed_if_text(fields.take("value", kind) or part, kind, where))
         content.has_unlearned_call |= is_learned is False
+    elif is_image_part(kind, part):
+        content.parts.append(MessagePart(IMAGE, is_learned))
+        content.images.append(image_of_part(part))
     elif kind == "tool_result":
         result = {"role": "tool", "content": part.get("content"), "tool_call_id": part.get("tool_use_id")}
         content.results += _read_turn(result, where)
@@ -221,7 +235,22 @@ def _add_part(part: Any, content: _Content, where: str, is_reasoning: bool = Fal
         result = {"role": "tool", "content": part[kind].get("response"), "name": part[kind].get("name")}
         content.results += _read_turn(result, where)
     else:
-        raise _only_text(f"a part of the type '{kind:.40}'", where)
+        raise _not_read(f"a part of the type '{kind:.40}'", _without_payloads(part), where)
+
+
+def _add_listed_images(images: list[Any], content: _Content, where: str) -> None:
+    """Adds the `images` of a message, as Ollama lists them. They come before its text, unless that has placeholders."""
+    if not images:
+        return
+    parts = [part._replace(text=with_places(part.text)) for part in content.parts]
+    places = sum(part.text.count(IMAGE) for part in parts)
+    if content.images or places not in (0, len(images)):
+        raise RecipeError(
+            f"{where}: a message lists {len(images)} image(s), and its content has {places} places for images. Give "
+            "one placeholder for each, or only typed parts."
+        )
+    content.parts = parts if places else [MessagePart(IMAGE * len(images), is_learned=None), *parts]
+    content.images = images
 
 
 def _add_calls(value: Any, content: _Content, where: str) -> None:
@@ -280,8 +309,20 @@ def _as_function(function: dict[str, Any]) -> dict[str, Any]:
     return {"type": "function", "function": described}
 
 
-def _only_text(found: str, where: str) -> RecipeError:
+def _without_payloads(part: dict[str, Any]) -> str:
+    """Describes a typed part by its type, its keys and any media type."""
+    words = [str(part.get("type")), *part]
+    for value in part.values():
+        if isinstance(value, dict):
+            words.append(str(value.get("mimeType") or value.get("mime_type")))
+    return " ".join(words)
+
+
+def _not_read(found: str, described: str, where: str) -> RecipeError:
+    cause = sound_or_video_in(described)
+    if cause:
+        return RecipeError(f"{where}: a message has {found}. That is {cause}")
     return RecipeError(
-        f"{where}: a message has {found}, and only text, reasoning and tool calls can be learned. Remove the record, "
-        "or bring the data with data=custom."
+        f"{where}: a message has {found}, and only text, reasoning, tool calls and typed parts with images are read. "
+        "Remove the record, or bring the data with data=custom."
     )

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from optforge.data.chat.images import SpannedText
+from optforge.data.chat.prompts import missing_opening
 from optforge.data.chat.renderer import ChatRenderer
 from optforge.data.notes import Notes
 from optforge.data.read.record import Record
@@ -15,6 +17,7 @@ from optforge.data.records.labels import Classes, label_of
 from optforge.data.records.loss_flags import Span, unlearned_spans
 from optforge.data.records.messages import Message
 from optforge.data.samples import Sample
+from optforge.data.tokens.image_encoder import ImageEncoder
 from optforge.data.tokens.span_labels import LabelledTokens, label_spans
 from optforge.errors import RecipeError
 from optforge.interface import IGNORE, FramedText, Tokenizer
@@ -37,6 +40,7 @@ class Encoder:
         tokenizer: The model's tokenizer, with the chat template to use.
         objective: What the model is trained to predict.
         seq_len: The length at which a sample is cut.
+        images: What encodes the chats that have images, or refuses them.
     """
 
     def __init__(
@@ -47,6 +51,7 @@ class Encoder:
         tokenizer: Tokenizer,
         objective: str,
         seq_len: int,
+        images: ImageEncoder,
     ) -> None:
         if objective == "masked":
             raise RecipeError("A masked model trains on plain text. Name its column with data.field, and no target.")
@@ -56,6 +61,7 @@ class Encoder:
         self.tokenizer = tokenizer
         self.objective = objective
         self.seq_len = seq_len
+        self.images = images
         self._own_template = tokenizer.chat_template() if objective == "causal" else None
         self._renderer: ChatRenderer | None = None
         self._reach = max(_CHARACTERS_AT_LEAST, seq_len * _CHARACTERS_A_TOKEN)
@@ -74,7 +80,10 @@ class Encoder:
 
         Any field that has not been taken by then is noted as unused, so a method takes its own fields first.
         """
-        return read_conversation(fields, self.columns, self.settings, notes)
+        conversation = read_conversation(fields, self.columns, self.settings, notes)
+        if conversation:
+            self.images.check(conversation, fields.where, notes)
+        return conversation
 
     def split_turns(self, conversation: Conversation, where: str) -> list[Conversation]:
         """Applies `data.turns`. A template that renders earlier answers otherwise than it serves them needs `each`."""
@@ -98,7 +107,13 @@ class Encoder:
             renderer = self._chat_renderer()
             chat = renderer.render(conversation, where, notes)
             unlearned = renderer.unlearned_spans(conversation, chat, where)
+            if conversation.images_shown:
+                shown = renderer.with_images(conversation, SpannedText(chat.text, chat.learned, unlearned), where)
+                return self.images.encode(conversation, shown, where, notes)
             tokens = self._label(chat.text, chat.learned, unlearned, where)
+            if self.images.processor:
+                opening = missing_opening(self.tokenizer, tokens.ids)
+                tokens = tokens._replace(ids=opening + tokens.ids, labels=[IGNORE] * len(opening) + tokens.labels)
         elif conversation.needs_template:
             raise self._no_template(where)
         elif self.objective == "seq2seq":
@@ -106,6 +121,7 @@ class Encoder:
         else:
             tokens = self._as_lines(conversation, where)
 
+        self.images.check_text(tokens.ids, where)
         # A causal model predicts each token from those before it.
         ids = tokens.ids[:-1]
         labels = tokens.labels[1:]

@@ -25,6 +25,7 @@ class LabelledTokens(NamedTuple):
     ids: list[int]
     labels: list[int]
     unread: int = 0  # an estimate of the further tokens in the part of the text that was not read
+    added: tuple[int, ...] = ()  # the indices of the tokens that were split off the one before them
 
 
 def label_spans(
@@ -36,9 +37,29 @@ def label_spans(
     """
     if has_surrogate(text):
         raise RecipeError(f"{where}: it has half of a surrogate pair, which is no character. Remove it.")
-    ids, ends = map(list, tokenizer.encode_with_ends(text[:reach]))
+    ids, ends = tokenizer.encode_with_ends(text[:reach])
+    tokens = label_tokens(tokenizer, text, ids, ends, learned, unlearned)
+    unread_characters = max(0, len(text) - reach)
+    return tokens._replace(unread=unread_characters * len(tokens.ids) // reach)
+
+
+def label_tokens(
+    tokenizer: Tokenizer,
+    text: str,
+    ids: Sequence[int],
+    ends: Sequence[int],
+    learned: Sequence[Span],
+    unlearned: Sequence[Span],
+) -> LabelledTokens:
+    """Labels a text that is tokenized already. `ends` has the position in the text at which each token ends."""
+    ids = list(ids)
+    ends = list(ends)
+    added: list[int] = []
     for span in learned:
+        index = bisect.bisect_right(ends, span.start)
+        count_before = len(ids)
         _split_token_at(span.start, text, ids, ends, tokenizer)
+        added += range(index + 1, index + 1 + len(ids) - count_before)
 
     labels = [IGNORE] * len(ids)
     for span in learned:
@@ -56,9 +77,7 @@ def label_spans(
         stop = max(bisect.bisect_right(ends, span.stop), bisect.bisect_left(ends, span.stop) + 1)
         for index in range(first, min(stop, len(labels))):
             labels[index] = IGNORE
-
-    unread_characters = max(0, len(text) - reach)
-    return LabelledTokens(ids, labels, unread_characters * len(ids) // reach)
+    return LabelledTokens(ids, labels, added=tuple(added))
 
 
 def _split_token_at(answer_start: int, text: str, ids: list[int], ends: list[int], tokenizer: Tokenizer) -> None:

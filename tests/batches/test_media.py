@@ -1,0 +1,81 @@
+"""A batch with uneven numbers of images is split into micro-batches, and over ranks, with each image at its sample."""
+
+import pytest
+import torch
+
+from optforge import RecipeError
+from optforge.batches.media import media_in, media_tokens_of
+from optforge.batches.micro_batches import SlicedBatch
+from optforge.training.token_split import SplitByTokens
+from tests import image_families
+from tests.families import IMAGE
+from tests.helpers import OnRanks, Outcome, Training, rank, ranks
+
+FAMILIES = ("gemma3", "gemma4", "qwen3_vl", "qwen2_5_vl", "qwen3_5", "mistral3", "llama4", "llava")
+COUNTS = (2, 0, 1, 1)
+TOKENS = {"image": IMAGE}
+two = OnRanks(2)
+
+
+def in_ci(*names):
+    return [pytest.param(name, marks=() if name in names else pytest.mark.thorough) for name in FAMILIES]
+
+
+def training(family, counts=COUNTS):
+    batches = [(image_families.batch(family, counts), None)] * 2
+    return Training(lambda: image_families.build(family), lambda: batches, None, optimizer=sgd)
+
+
+def sgd(parameters):
+    return torch.optim.SGD(parameters, lr=0.05)
+
+
+@pytest.mark.parametrize("counts", [COUNTS, (0, 0, 3, 1)], ids=str)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_sample_gets_the_images_that_it_has_alone(family, counts):
+    inputs = image_families.batch(family, counts)
+    by_tokens = SplitByTokens(1, TOKENS)(inputs, None, 1)
+    longest_first = inputs["attention_mask"].sum(1).argsort(descending=True, stable=True).tolist()
+    for row, chat in enumerate(image_families.chats(counts)):
+        alone = media_in(image_families.as_processed(family, chat))
+        sliced, _ = SlicedBatch(inputs, None, TOKENS).take(slice(row, row + 1))
+        for taken in (media_in(sliced), media_in(by_tokens[longest_first.index(row)][0])):
+            assert set(taken) == set(alone)
+            for name, tensor in alone.items():
+                # Mistral pads the images of a batch to the largest.
+                assert len(taken[name]) == len(tensor)
+                assert torch.equal(taken[name][tuple(map(slice, tensor.shape))], tensor)
+
+
+def test_a_batch_that_was_truncated_inside_an_image_is_refused():
+    inputs = image_families.batch("qwen3_vl")
+    inputs["input_ids"][0, (inputs["input_ids"][0] == IMAGE).nonzero()[5:]] = 0
+    with pytest.raises(RecipeError, match="truncated inside an image"):
+        SlicedBatch(inputs, None, TOKENS)
+
+
+@pytest.mark.parametrize("family", in_ci("gemma3", "qwen3_vl", "llava"))
+def test_micro_batches_give_the_weights_of_one_batch(family):
+    assert media_tokens_of(image_families.build(family))["image"] == IMAGE
+    training(family).check("micro_batch=1", atol=2e-5)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("family", FAMILIES)
+def test_micro_batches_of_several_samples_in_a_loop_of_ones_own(family):
+    training(family).check("micro_batch=3", own_loop=True, atol=2e-5)
+
+
+@two.case(["qwen3_vl", "llama4"], ["ddp", "full"], thorough=lambda *_: True)
+def ranks_give_the_weights_of_one_batch(family, sharding):
+    """In each pair of micro-batches, one rank runs the vision tower and the other does not."""
+    case = training(family, (2, 0, 0, 1))
+    own_rows = slice(rank() * 4 // ranks(), (rank() + 1) * 4 // ranks())
+    with case.start(f"sharding={sharding}", "micro_batch=1") as run:
+        results = [run.step(*SlicedBatch(*batch, TOKENS).take(own_rows)) for batch in case.batches()]
+        losses = [result.loss.item() for result in results]
+        outcome = Outcome(run.state_dict(), losses, [result.grad_norm.item() for result in results])
+    outcome.assert_equals(case.plain(), atol=2e-5)
+
+
+test_on_two_ranks = two.as_test()
