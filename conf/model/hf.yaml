@@ -12,6 +12,7 @@ model:
   config: {}  # changes to the config, as in +model.config.n_layer=2
   meta: null  # true builds on the meta device and loads block by block; null does so under quantization
   weights: null  # a checkpoint to take the weights from
+  adapter: null  # a PEFT adapter's folder to start from; model.name may be such a folder too
   freeze: []  # names or patterns of the parameters that do not train
   train_vision: false  # true trains the vision and audio towers and their projectors too, or gives them adapters
   lora: null  # a rank, or the arguments of peft.LoraConfig

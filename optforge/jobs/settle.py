@@ -6,6 +6,7 @@ from typing import Any
 from omegaconf import OmegaConf
 
 from optforge.errors import RecipeError
+from optforge.jobs.adapter_settings import with_adapter_settings
 from optforge.jobs.stored_settings import with_stored_settings
 from optforge.recipe.given import is_given
 from optforge.recipe.hardware import read_hardware
@@ -28,7 +29,7 @@ def settled_job(config: dict[str, Any], arguments: Sequence[str], in_sweep: bool
         arguments: The command line, which shows the keys that the user has given.
         in_sweep: Whether the job is one of a sweep.
     """
-    recalled = with_stored_settings(config, arguments)
+    recalled = with_stored_settings(with_adapter_settings(config), arguments)
     job = parse_job(recalled.config, in_sweep, recalled.given)
     has_default_precision = job.recipe.precision == Precision() and not is_given("precision", recalled.given)
     if job.is_fine_tune and job.task in _TASKS_IN_BF16 and has_default_precision and _runs_on_gpu_with_bf16(job):

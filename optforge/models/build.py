@@ -21,6 +21,7 @@ from optforge.errors import RecipeError
 from optforge.interface import Interface, Objective
 from optforge.kernels.quantize import QuantizedLayout
 from optforge.losses.builtin import class_loss, token_loss
+from optforge.models.adapter_folder import adapter_rows, load_adapter, note_adapter, read_adapter, with_class_of_adapter
 from optforge.models.bundle import ModelBundle
 from optforge.models.gpt2 import build_gpt2
 from optforge.models.hf import build_hf
@@ -33,6 +34,7 @@ from optforge.models.tokenizer import load_tokenizer
 from optforge.models.vision import build_timm
 from optforge.models.vocabulary import checkpoint_rows, grow_vocabulary, tokenizer_rows
 from optforge.optim.muon import mark_hidden_matrices
+from optforge.parallel.stored_weights import Stored
 from optforge.recipe.settings import ModelSettings
 from optforge.recipe.targets import call_target, import_target
 from optforge.techniques.huggingface import is_added_by_peft, tower_weights, without_peft_wrappers
@@ -69,7 +71,9 @@ def build_source(settings: ModelSettings, half: bool = False) -> ModelBundle:
     """Builds the model as it is published, or as its class makes it. `half` is as in `build_model`."""
     match settings.kind:
         case "hf":
-            bundle = build_hf(settings, half)
+            bundle = build_hf(with_class_of_adapter(settings), half)
+            if settings.adapter:
+                note_adapter(bundle, settings)
         case "gpt2":
             bundle = build_gpt2(settings, half)
         case "timm":
@@ -116,17 +120,23 @@ def adapt(
     # The checkpoint of a LoRA run has PEFT's names, so it loads after the adapters are added. That of a plain run
     # loads before, and can thus be the base of a LoRA run.
     loads_after_adapters = settings.lora is not None and checkpoint is not None and has_adapters(checkpoint)
+    # A checkpoint of a training that began with the adapter has replaced its weights.
+    adapter = read_adapter(settings.adapter) if settings.adapter and not (resumed or loads_after_adapters) else None
 
     if checkpoint and can_grow:
         grow_vocabulary(bundle, checkpoint_rows(bundle, checkpoint))
     if checkpoint and not loads_after_adapters:
         _load_checkpoint(bundle, settings, checkpoint, rounds_base)
+    if adapter is not None and can_grow:
+        grow_vocabulary(bundle, adapter_rows(bundle, adapter))
     if can_grow and not loads_after_adapters and (resumed or grow):
         rows = checkpoint_rows(bundle, resumed) if resumed else tokenizer_rows(bundle)
         _check_can_add_rows(bundle, settings, rows)
         grow_vocabulary(bundle, rows)
     if settings.lora is not None:
         _add_adapters(bundle, settings.lora, settings.train_vision, default_targets_of(resumed or checkpoint))
+    if adapter is not None:
+        load_adapter(bundle, adapter, str(settings.adapter))
     if checkpoint and loads_after_adapters:
         _load_checkpoint(bundle, settings, checkpoint, rounds_base)
     if settings.kind == "hf" and not settings.train_vision:
@@ -178,6 +188,8 @@ def _check_can_add_rows(bundle: ModelBundle, settings: ModelSettings, rows: int)
 
 
 def _add_adapters(bundle: ModelBundle, lora: LoraSettings, train_vision: bool, default_targets: str) -> None:
+    if bundle.weights:
+        bundle.weights = _with_every_tied_name(bundle.model, bundle.weights)
     bundle.model = add_lora(bundle.model, lora, bundle.interface.objective, train_vision, default_targets)
     if reads_base(lora):
         bundle.source.unchanged.clear()  # PiSSA and its like subtract the adapters from the base.
@@ -188,6 +200,13 @@ def _add_adapters(bundle: ModelBundle, lora: LoraSettings, train_vision: bool, d
     for name, weight in bundle.model.named_parameters():
         if without_peft_wrappers(name) in to_train:
             weight.requires_grad_(True)
+
+
+def _with_every_tied_name(model: nn.Module, weights: dict[str, Stored]) -> dict[str, Stored]:
+    """Lists each tied weight under all of its names. A copy in `modules_to_save` is not tied, and has only one."""
+    named_weights = list(model.named_parameters(remove_duplicate=False))
+    stored = {weight: weights[name] for name, weight in named_weights if name in weights}
+    return {name: stored[weight] for name, weight in named_weights if weight in stored} | weights
 
 
 def _load_checkpoint(bundle: ModelBundle, settings: ModelSettings, checkpoint: Checkpoint, rounds_base: bool) -> None:

@@ -1,83 +1,97 @@
 """Writes a model in the forms that other tools load.
 
-export/model.safetensors   the state dict, for `model.load_state_dict`
-export/labels.json         the class names, for a classifier that has them
-export/pretrained/         for `from_pretrained` or `timm.create_model`, if the model has such a form
+    export/pretrained/         for `from_pretrained` or `timm.create_model`, if the model has such a form
+    export/model.safetensors   the state dict, for `model.load_state_dict`
+    export/labels.json         the class names, for a classifier that has them
+
+A model is written once. Where the file in pretrained/ is the state dict too, model.safetensors is a link to it. Where
+it is not, a transformers model gets a copy only on request, since `from_pretrained` loads it as its own class.
 """
 
 import json
+import math
 import warnings
+from collections import Counter
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 from safetensors.torch import save_file
-from torch import Tensor, nn
+from torch import Tensor
 
+from optforge.checkpoint.safetensors_writer import METADATA, SINGLE_FILE, write_file, write_model_files
+from optforge.checkpoint.weight_files import list_weights
 from optforge.errors import RecipeError, first_line
 from optforge.models.bundle import ModelBundle
 from optforge.models.classes import class_names
+from optforge.models.file_layout import cast, export_dtypes, published_groups, state_dict_groups
 from optforge.models.gpt import Gpt
 from optforge.models.gpt2 import gpt2_config, gpt2_weights
 from optforge.models.source import EXPORT_NOTES
 from optforge.models.source_files import copy_other_files, keep_config_keys
+from optforge.models.text_only import is_text_only, whole_config
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedModel
+    from transformers import PreTrainedConfig, PreTrainedModel
 
-METADATA = {"format": "pt"}  # transformers expects this in the header of a safetensors file.
 _CONFIG_KEYS_OF_THE_HEAD = ("id2label", "label2id", "num_labels", "_num_labels", "problem_type")
 
 
-def export_full(bundle: ModelBundle, folder: Path, dtype: torch.dtype | None) -> dict[str, str]:
-    """Writes the model in every form that it has, and returns the path of each within `folder`.
+def export_full(
+    bundle: ModelBundle, folder: Path, dtype: torch.dtype | None, copies_state_dict: bool
+) -> dict[str, str]:
+    """Writes the model in the forms that it has, and returns the path of each within `folder`.
 
-    With no `dtype`, each weight gets the one in which its source stores it.
+    Args:
+        bundle: The trained model, without adapters.
+        folder: Where to write.
+        dtype: The dtype to write, or None to give each weight the one in which its source stores it.
+        copies_state_dict: Whether a transformers model's state dict is written even if that takes a second copy.
     """
-    set_dtypes(bundle, dtype)
-    save_plain(bundle, folder)
-    written = {"weights": "model.safetensors"}
-    if save_pretrained(bundle, folder / "pretrained"):
+    written = {}
+    if save_pretrained(bundle, folder / "pretrained", dtype):
         written["pretrained"] = "pretrained"
+
+    in_pretrained = Path("pretrained", SINGLE_FILE)
+    is_transformers_model = hasattr(bundle.model, "save_pretrained")
+    if _is_state_dict(folder / in_pretrained, bundle) and _link(folder / SINGLE_FILE, in_pretrained):
+        written["weights"] = SINGLE_FILE
+    elif copies_state_dict or not is_transformers_model:
+        save_plain(bundle, folder, dtype)
+        written["weights"] = SINGLE_FILE
+    _save_labels(bundle, folder)
     return written
 
 
-def set_dtypes(bundle: ModelBundle, dtype: torch.dtype | None) -> None:
-    """Casts the model in place to `dtype`, or with None to the dtypes of its source. Buffers in fp32 stay so."""
-    for name, tensor in bundle.model.state_dict(keep_vars=True).items():
-        if not (isinstance(tensor, Tensor) and tensor.is_floating_point()):
-            continue
-        source_dtype = bundle.source.dtypes.get(name, tensor.dtype)
-        is_fp32_buffer = source_dtype == torch.float32 and not isinstance(tensor, nn.Parameter)
-        wanted = source_dtype if dtype is None or is_fp32_buffer else dtype
-        cast = tensor.data.to(wanted)
-        if wanted == torch.float16 and (cast.isinf() & tensor.isfinite()).any():
-            raise RecipeError(f"{name} has values past the range of fp16. Use export.dtype=bf16 or fp32.")
-        tensor.data = cast
-
-
-def save_plain(bundle: ModelBundle, folder: Path) -> None:
+def save_plain(bundle: ModelBundle, folder: Path, dtype: torch.dtype | None) -> None:
     """Writes the state dict, and the class names of a classifier."""
+    for key, value in bundle.model.state_dict().items():
+        if not isinstance(value, Tensor):
+            raise RecipeError(f"{key} is no tensor, so safetensors cannot hold it. Use run.load and run.state_dict.")
     folder.mkdir(exist_ok=True)
-    save_file(without_shared_memory(bundle.model.state_dict()), folder / "model.safetensors", METADATA)
-    if bundle.interface.objective in ("classification", "image") and bundle.interface.class_ids:
-        write_json(folder / "labels.json", class_names(bundle))
+    write_file(state_dict_groups(bundle, dtype), folder / SINGLE_FILE)
+    _save_labels(bundle, folder)
 
 
-def save_pretrained(bundle: ModelBundle, folder: Path) -> bool:
+def save_pretrained(bundle: ModelBundle, folder: Path, dtype: torch.dtype | None) -> bool:
     """Writes the folder that transformers or timm loads, and returns whether the model has such a form."""
     model = bundle.model
-    if isinstance(model, Gpt):
+    source = bundle.source
+    if source.published is not None:
+        _save_as_published(bundle, folder, dtype)
+    elif isinstance(model, Gpt):
+        _cast(bundle, dtype)
         _save_as_gpt2(model, bundle, folder)
     elif hasattr(model, "save_pretrained"):
+        _cast(bundle, dtype)
         _save_transformers(model, bundle, folder)
     elif hasattr(model, "pretrained_cfg"):
+        _cast(bundle, dtype)
         _save_timm(bundle, folder)
     else:
         return False
     save_tokenizer(bundle, folder)
 
-    source = bundle.source
     if source.location:
         changed_keys = list(source.changed_keys)
         if source.new:
@@ -121,30 +135,74 @@ def save_generation_config(bundle: ModelBundle, folder: Path) -> None:
     write_json(folder / "generation_config.json", settings)
 
 
-def without_shared_memory(state: dict[str, Any]) -> dict[str, Tensor]:
-    """Returns a state dict that safetensors can store, with a copy for each further key of a tied weight.
-
-    The keys are all kept, because a strict `load_state_dict` wants every one of them.
-    """
-    seen_addresses = set()
-    tensors = {}
-    for key, value in state.items():
-        if not isinstance(value, Tensor):
-            raise RecipeError(f"{key} is no tensor, so safetensors cannot hold it. Use run.load and run.state_dict.")
-        address = value.untyped_storage().data_ptr()
-        if address in seen_addresses:
-            value = value.clone()
-        seen_addresses.add(address)
-        tensors[key] = value.contiguous()
-    return tensors
-
-
 def write_json(file: Path, value: object) -> None:
     """Writes `value` as indented JSON in UTF-8."""
     file.write_text(json.dumps(value, indent=2, ensure_ascii=False), encoding="utf-8")
 
 
+def _save_labels(bundle: ModelBundle, folder: Path) -> None:
+    if bundle.interface.objective in ("classification", "image") and bundle.interface.class_ids:
+        write_json(folder / "labels.json", class_names(bundle))
+
+
+def _is_state_dict(file: Path, bundle: ModelBundle) -> bool:
+    """Whether the model can load this file strictly. It cannot if the file omits a tied weight, or renames any."""
+    if not file.exists() or isinstance(bundle.model, Gpt):
+        return False
+    in_file = {key: stored.shape for key, stored in list_weights(file).items()}
+    in_model = {key: tuple(getattr(value, "shape", ())) for key, value in bundle.model.state_dict().items()}
+    return in_file == in_model
+
+
+def _link(file: Path, target: Path) -> bool:
+    """Makes a symbolic link, and returns whether the file system has them."""
+    try:
+        file.symlink_to(target)
+    except OSError:
+        return False
+    return True
+
+
+def _cast(bundle: ModelBundle, dtype: torch.dtype | None) -> None:
+    """Gives a model in memory the dtypes that it is exported in."""
+    dtypes = export_dtypes(bundle, dtype)
+    for name, tensor in bundle.model.state_dict(keep_vars=True).items():
+        if name in dtypes:
+            tensor.data = cast(name, tensor.data, dtypes[name])
+
+
+def _save_as_published(bundle: ModelBundle, folder: Path, dtype: torch.dtype | None) -> None:
+    """Writes a transformers model one weight at a time, in the layout of its source's files."""
+    folder.mkdir()
+    groups = published_groups(bundle, dtype)
+    write_model_files(groups, folder)
+
+    config = bundle.model.config
+    config.architectures = [type(bundle.model).__name__]
+    elements: Counter[torch.dtype] = Counter()
+    for group in groups:
+        for spec in group.specs.values():
+            elements[spec.dtype] += math.prod(spec.shape)
+    _prepare_config(config, max(elements, key=elements.__getitem__))
+    config.save_pretrained(folder)
+    if is_text_only(bundle):
+        write_json(folder / "config.json", whole_config(bundle, json.loads((folder / "config.json").read_bytes())))
+    save_generation_config(bundle, folder)
+
+
+def _prepare_config(config: "PreTrainedConfig", dtype: torch.dtype) -> None:
+    """Sets the dtype, and the cache that was turned off for training, in a config and in those of its parts."""
+    config.dtype = dtype
+    if hasattr(config, "use_cache"):
+        config.use_cache = True
+    for name in config.sub_configs:
+        part = getattr(config, name, None)
+        if part is not None:
+            _prepare_config(part, dtype)
+
+
 def _save_transformers(model: "PreTrainedModel", bundle: ModelBundle, folder: Path) -> None:
+    """Writes a transformers model that did not come from safetensors files."""
     if hasattr(getattr(model, "config", None), "use_cache"):
         model.config.use_cache = True  # It was turned off for training.
     # `save_pretrained` might refuse the real generation config, so it gets a blank one, which is overwritten below.

@@ -96,7 +96,7 @@ def add_lora(
             f"model.lora: {first_line(error)}\nIt takes a rank, or the arguments of peft.LoraConfig."
         ) from None
 
-    if has_default_targets:
+    if isinstance(arguments["target_modules"], list):
         # PEFT has cut the names down to such as "down_proj", which it would read as a mixture's experts on loading.
         config.target_modules = set(arguments["target_modules"])
     _check_adapted_layers(wrapped)

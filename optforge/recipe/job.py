@@ -224,7 +224,7 @@ def _with_resume_as_weights(job: Job) -> Job:
         raise RecipeError(f"resume and model.weights each name a checkpoint. Give task={job.task} one of them.")
     resumed = job.save.dir if job.resume == "auto" else job.resume
     weights = job.model.weights or resumed
-    if not weights and (job.resume or job.task == "export"):
+    if not weights and (job.resume or (job.task == "export" and not job.model.adapter)):
         raise RecipeError(
             f"task={job.task} needs the checkpoint's folder, as in model.weights=outputs/.../checkpoints."
         )

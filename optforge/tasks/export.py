@@ -6,6 +6,7 @@ models/exporters.py and models/adapters.py show what is written.
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -15,26 +16,27 @@ from optforge.checkpoint.folder import draft_of
 from optforge.errors import RecipeError, TrainingStoppedError, first_line
 from optforge.generation.continuations import stop_ids_of
 from optforge.jobs.context import Context
-from optforge.models.adapters import checksums, export_adapter, merge_adapters
+from optforge.models.adapters import Checksums, checksums, export_adapter
 from optforge.models.build import adapt, build_source
+from optforge.models.bundle import ModelBundle
 from optforge.models.exporters import export_full
+from optforge.models.serving import how_to_serve
+from optforge.models.trained_weights import choose_base, merge_adapters
+from optforge.recipe.given import is_given
 from optforge.recipe.job import Job
+from optforge.recipe.settings import ModelSettings
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def run_task(context: Context) -> None:
-    """Builds the trained model on the CPU, and writes it to `export.dir`."""
+    """Writes the trained model to `export.dir`, and says how to serve it."""
     job = context.job
     folder = Path(job.export.dir or context.folder / "export").expanduser().resolve()
     _check_can_export(job, folder)
     as_adapter = job.model.lora is not None and not job.export.merge
 
-    checkpoint = context.stored_weights
-    context.seed_model()
-    bundle = build_source(job.model)
-    published_checksums = checksums(bundle.model) if as_adapter else {}
-    adapt(bundle, job.model, checkpoint, rounds_base=job.export.base == "trained")
+    bundle, published_checksums = _build(context, as_adapter)
     context.recall_training(bundle)
     if bundle.interface.tokenizer and bundle.interface.objective in ("causal", "seq2seq"):
         with suppress(RecipeError):  # Writing the tokenizer warns if it is missing.
@@ -47,14 +49,45 @@ def run_task(context: Context) -> None:
         if as_adapter:
             written = export_adapter(bundle, published_checksums, draft, folder, dtype)
         else:
-            written = export_full(bundle, draft, dtype)
+            written = export_full(bundle, draft, dtype, job.export.state_dict)
 
     paths = {kind: str(folder / name) for kind, name in written.items()}
     for kind, path in paths.items():
         context.say(f"{kind.capitalize()}: {path}")
     if "base" in paths:
         context.say("The adapter was trained on this base, which is not the published model. Keep the two together.")
+    for line in how_to_serve(bundle, paths):
+        context.say(line)
     context.report(export=paths)
+
+
+def _build(context: Context, with_checksums: bool) -> tuple[ModelBundle, Checksums]:
+    """Returns the trained model, and if asked the checksums of its published weights.
+
+    A transformers model stays on the meta device where it can, so that its weights are read as they are written.
+    """
+    job = context.job
+    checkpoint = context.stored_weights
+    rounds_base = job.export.base == "trained"
+
+    def build(settings: ModelSettings) -> tuple[ModelBundle, Checksums]:
+        context.seed_model()
+        bundle = build_source(settings)
+        published_checksums = checksums(bundle) if with_checksums else {}
+        adapt(bundle, settings, checkpoint, rounds_base=rounds_base)
+        if checkpoint:
+            choose_base(bundle, checkpoint, rounds_base)
+        return bundle, published_checksums
+
+    if job.model.kind != "hf" or not job.model.pretrained or is_given("model.meta", job.given):
+        return build(job.model)
+    try:
+        return build(replace(job.model, meta=True))
+    except RecipeError as error:
+        cause = first_line(error).split(". ")[0]
+    built = build(job.model)  # A refusal that had nothing to do with the meta device comes again here.
+    context.say(f"The export holds the whole model in memory, since it cannot be read weight by weight: {cause}.")
+    return built
 
 
 def _check_can_export(job: Job, folder: Path) -> None:
@@ -62,8 +95,6 @@ def _check_can_export(job: Job, folder: Path) -> None:
         raise RecipeError(f"export.dir={folder} is not empty. Give a new or an empty folder.")
     if job.export.merge and job.model.lora is None:
         raise RecipeError("export.merge folds in LoRA adapters, and this model has none. Drop export.merge.")
-    if job.model.meta:
-        raise RecipeError("task=export holds the whole model on the CPU. Use model.meta=false.")
 
 
 @contextmanager

@@ -130,7 +130,7 @@ def test_an_export_gives_the_trained_loss(tmp_path, base, data, settings):
     whole = (transformers, f"AutoModelFor{task}"), "pretrained", *["export.merge=true"] * lora
     check("exact", *whole, "export.dtype=fp32")
     paths = check("usual", *whole)
-    for file in (paths["weights"], f"{paths['pretrained']}/model.safetensors"):
+    for file in (tmp_path / "usual/export").rglob("model.safetensors"):
         assert {value.dtype for value in load_file(file).values()} == {stored}
     if lora:
         paths = check("adapter", (peft, f"AutoPeftModelFor{task}"), "adapter", "export.dtype=fp32")
@@ -141,7 +141,9 @@ def test_an_export_gives_the_trained_loss(tmp_path, base, data, settings):
         model = peft.PeftModel.from_pretrained(published.float(), paths["adapter"])
         assert loss_of(model, trained, tmp_path) == pytest.approx(wanted, rel=1e-5)
     if data == "added":
-        rows = [v for k, v in load_file(tmp_path / "exact/export/model.safetensors").items() if len(v) == 257]
+        rows = [
+            v for k, v in load_file(tmp_path / "exact/export/pretrained/model.safetensors").items() if len(v) == 257
+        ]
         assert rows and all((table[256] - table[:256].mean(0)).abs().max() > 0.02 for table in rows)
 
 
