@@ -1,6 +1,6 @@
-"""Migrates the checkpoints that keep no config: their settings are read from what else they hold.
+"""Migrates the settings of older checkpoints. Those that keep no config have them read from what else they hold.
 
-They were trained under these defaults, so a job that continues one gets them and not today's: an alpha of 8 at any
+Those were trained under these defaults, so a job that continues one gets them and not today's: an alpha of 8 at any
 rank, fp32, no warm-up, no clipping, 50 steps, and four batches of validation.
 """
 
@@ -22,7 +22,8 @@ def model_of_older(manifest: dict[str, Any]) -> dict[str, Any]:
     """Returns the `model` part of the config with which an older checkpoint was trained, or {} if it is not known."""
     notes = manifest["notes"]
     settings = notes.get("model_settings") or _composed_model(notes.get("model_overrides", []))
-    model = {key: value for key, value in settings.items() if key not in ("weights", "meta", "arguments")}
+    left_out = ("weights", "meta", "arguments", "auto_class")
+    model = with_older_towers({key: value for key, value in settings.items() if key not in left_out})
     model |= notes.get("model_settings", {}).get("arguments", {})
 
     lora = model.get("lora")
@@ -40,6 +41,18 @@ def model_of_older(manifest: dict[str, Any]) -> dict[str, Any]:
             hub_id, _, _ = base["name"].partition("@")
             model["name"] = hub_id
     return model
+
+
+def with_older_towers(model: dict[str, Any]) -> dict[str, Any]:
+    """Gives the stored settings of a transformers model from before `model.auto_class` their meaning of that time.
+
+    No tower was frozen then. `model.head=causal` always meant AutoModelForCausalLM, which builds Qwen3.5 without its
+    tower, and with other names for its weights.
+    """
+    if model.get("kind") != "hf" or "auto_class" in model:
+        return model
+    auto_class = "AutoModelForCausalLM" if model.get("head") == "causal" else None
+    return model | {"auto_class": auto_class, "train_vision": True}
 
 
 def settings_of_older(folder: Path, manifest: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:

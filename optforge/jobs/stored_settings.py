@@ -22,7 +22,7 @@ from omegaconf import OmegaConf
 
 from optforge.checkpoint.folder import candidates_at, read_manifest
 from optforge.errors import RecipeError
-from optforge.jobs.older_settings import model_of_older, settings_of_older
+from optforge.jobs.older_settings import model_of_older, settings_of_older, with_older_towers
 from optforge.recipe.defaults import WITHOUT_A_FILE
 from optforge.recipe.given import given_keys, is_given
 from optforge.recipe.job import Job
@@ -42,8 +42,8 @@ _STORED_KEYS = (
     *("steps", "epochs", "batch_size", "seq_len", "image_size", "eval_every", "eval_batches", "log_every", "seed"),
     *("device", "ranks", "max_restarts", "stall_s"),
 )
-# These keys of a part belong to one job, and are never stored.
-_UNSTORED_KEYS = {"model": ("weights", "meta"), "save": ("dir",)}
+# These keys of a part belong to one job. They are never stored, and never taken from a checkpoint that has them.
+_UNSTORED_KEYS = {"model": ("weights", "meta", "trust_remote_code"), "save": ("dir",)}
 _DATA_PATH_KEYS = ("path", "val_path", "template")
 _PATH_KEYS = (*_DATA_PATH_KEYS, "name", "tokenizer")
 # A stored key is not taken if the command gives one of these others, with which it might not agree.
@@ -112,6 +112,7 @@ def with_stored_settings(config: Config, arguments: Sequence[str]) -> Recalled:
         given_earlier = []
     elif "config" in resumed.manifest["notes"]:
         stored = resumed.manifest["notes"]["config"]
+        stored = stored | {"model": with_older_towers(stored["model"])}
         given_earlier = resumed.manifest["notes"]["given"]
     else:
         stored, given_earlier = settings_of_older(resumed.folder, resumed.manifest)
@@ -138,7 +139,7 @@ def _newest_checkpoint(path: object) -> _Found | None:
 def _model_settings(manifest: dict[str, Any], config: Config) -> Config:
     """Returns the stored settings of the model, with the defaults that come with a model of its kind."""
     notes = manifest["notes"]
-    model = notes["model_settings"] if "config" in notes else model_of_older(manifest)
+    model = with_older_towers(notes["model_settings"]) if "config" in notes else model_of_older(manifest)
     if not model or config["model"].get("kind") == "custom":
         return {}
     option = _option_of("model", model)
@@ -150,6 +151,8 @@ def _model_settings(manifest: dict[str, Any], config: Config) -> Config:
     if config.get("task") == "train":
         # What is frozen, and the rate, belong to one training and not to its weights.
         model = model | {key: defaults["model"][key] for key in ("freeze", "lr")}
+        if model.get("train_vision") and model.get("lora") is None:  # A tower's adapters have to be there to load.
+            model["train_vision"] = False
     settings = {"model": model, "optimizer": {"lr": defaults["optimizer"]["lr"]}}
     return settings | {key: defaults[key] for key in WITHOUT_A_FILE}
 
@@ -202,6 +205,7 @@ def _merged(config: Config, stored: Config, given: Collection[str]) -> Config:
         part = config.get(key)
         if not isinstance(part, dict):
             continue
+        stored_value = _without_unstored_keys(key, stored_value)
         stored_option = _option_of(key, stored_value) if key in command.options else None
         if stored_option == "custom":
             merged[key] = _custom_part(key, part, stored_value, given)
@@ -273,7 +277,7 @@ def _storable(key: str, value: Any) -> Any:
     """
     if not isinstance(value, dict):
         return value
-    part = {name: each for name, each in value.items() if name not in _UNSTORED_KEYS.get(key, ())}
+    part = _without_unstored_keys(key, value)
 
     if key in ("logger", "generate") or part.get("kind") == "custom":
         masked = redacted(part)
@@ -285,6 +289,10 @@ def _storable(key: str, value: Any) -> Any:
     if key == "data" and part.get("mix"):
         part["mix"] = [_with_absolute_paths(source) for source in part["mix"]]
     return redacted_by_name(part)
+
+
+def _without_unstored_keys(key: str, part: Config) -> Config:
+    return {name: value for name, value in part.items() if name not in _UNSTORED_KEYS.get(key, ())}
 
 
 def _with_absolute_paths(part: Config) -> Config:

@@ -13,6 +13,7 @@ from torch import nn
 
 from optforge.errors import RecipeError, suggest
 from optforge.interface import Objective
+from optforge.models import hub
 from optforge.recipe.settings import ModelSettings
 
 if TYPE_CHECKING:
@@ -55,6 +56,7 @@ def objective_of(config: "PreTrainedConfig", settings: ModelSettings) -> Objecti
     else:
         head = _head_in_config(config, settings)
     if head is None:
+        _check_needs_no_own_code(config, settings)
         _check_reads_text(_published_class(config), settings)
         raise RecipeError(
             f"The config of {settings.name} does not say which head it has. "
@@ -84,6 +86,7 @@ def auto_class_of(config: "PreTrainedConfig", objective: Objective, settings: Mo
     built = _classes_built(config, objective)
     published = _published_class(config)
     if not built:
+        _check_needs_no_own_code(config, settings)
         _check_reads_text(published, settings)
         raise RecipeError(
             f"transformers has no {objective} model of the type '{config.model_type}', which {settings.name} is. "
@@ -129,6 +132,13 @@ def _classes_built(config: "PreTrainedConfig", objective: Objective) -> dict[str
 
 def _is_in_own_code(candidate: _AutoClass, config: "PreTrainedConfig", settings: ModelSettings) -> bool:
     return settings.trust_remote_code and candidate.name in getattr(config, "auto_map", {})
+
+
+def _check_needs_no_own_code(config: "PreTrainedConfig", settings: ModelSettings) -> None:
+    """Refuses a model whose type transformers knows, but whose class is in its own files."""
+    has_own_models = any(name.startswith("AutoModel") for name in getattr(config, "auto_map", {}))
+    if has_own_models and _published_class(config) is None and not settings.trust_remote_code:
+        raise hub.own_code_refusal(str(settings.name))
 
 
 def _check_reads_text(model_class: Any, settings: ModelSettings) -> None:

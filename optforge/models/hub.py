@@ -33,9 +33,20 @@ def loading(name: str, key: str = "model.name") -> Iterator[None]:
     except (RecipeError, MemoryError):
         raise
     except Exception as error:  # The hub client, its HTTP library and each file format raise their own kinds.
+        # transformers says this of a config, a model, a tokenizer and a processor alike.
+        if "trust_remote_code=True" in str(error):
+            raise own_code_refusal(name) from None
         is_local = Path(name).is_dir()
         fix = "Check the files in that folder." if is_local else "Check the id, the revision and the connection."
         raise RecipeError(f"{key}={name} cannot be loaded: {first_line(error)}\n{fix}") from None
+
+
+def own_code_refusal(name: str) -> RecipeError:
+    """Returns the error for a model that needs its own Python files, if the user has not said that they may run."""
+    return RecipeError(
+        f"{name} needs Python files of its own, which can do anything on this machine. If you have read them or "
+        "trust their authors, set model.trust_remote_code=true."
+    )
 
 
 def fetch(name: str, file: str, revision: str | None) -> Path | None:

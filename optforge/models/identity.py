@@ -127,7 +127,7 @@ def _config_differences(stored: dict[str, Any], own: dict[str, Any]) -> dict[str
     """Returns the stored value and this model's for each key that matters and in which two configs differ."""
     if stored == own:
         return {}
-    if "model_type" in stored and stored["model_type"] == own.get("model_type"):
+    if stored.get("model_type") == own.get("model_type") and _is_known_to_transformers(stored):
         stored = _as_transformers_reads(stored)
         own = _as_transformers_reads(own)
         # Every key that the model reads has a default, so a key that only one config has is not read.
@@ -139,6 +139,15 @@ def _config_differences(stored: dict[str, Any], own: dict[str, Any]) -> dict[str
         for key in sorted(keys)
         if stored.get(key) != own.get(key) and not _HARMLESS_KEYS.fullmatch(key)
     }
+
+
+def _is_known_to_transformers(config: dict[str, Any]) -> bool:
+    """Returns False for our own models, and for one that is built by its own Python files."""
+    if "model_type" not in config:
+        return False
+    import transformers
+
+    return config["model_type"] in transformers.CONFIG_MAPPING
 
 
 def _as_transformers_reads(config: dict[str, Any]) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from optforge.recipe.settings import ModelSettings
 
 def build_small(settings: ModelSettings) -> ModelBundle:
     """Builds the model that `settings.kind` names. Its vocabulary is that of its tokenizer, unless one is given."""
-    tokenizer = load_tokenizer(settings.tokenizer)
+    tokenizer = load_tokenizer(settings.tokenizer, None, settings.trust_remote_code)
     vocab_size = settings.vocab_size or tokenizer.vocab_size
 
     if settings.kind == "encoder":
