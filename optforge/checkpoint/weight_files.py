@@ -11,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from optforge.checkpoint.folder import checkpoints_in, is_checkpoint
-from optforge.checkpoint.published.quantized import dequantized, quantization_of
+from optforge.checkpoint.published.quantized import dequantized
 from optforge.checkpoint.published.weights import PublishedWeights
 from optforge.checkpoint.reader import MODEL, Checkpoint, open_best
 from optforge.errors import RecipeError
@@ -56,7 +56,7 @@ def list_weights(source: Source, model: nn.Module | None = None) -> dict[str, St
 
     config_file = files[0].with_name("config.json")
     config = json.loads(config_file.read_bytes()) if config_file.exists() else {}
-    reader = PublishedWeights(parts[0], dequantized(weights, quantization_of(config)))
+    reader = PublishedWeights(parts[0], dequantized(weights, config))
     # The other keys may be those of the user's own layers around the transformers model.
     return {key: reader.in_files[key] for key in reader.unused} | reader.weights
 

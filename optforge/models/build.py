@@ -131,7 +131,6 @@ def adapt(
         grow_vocabulary(bundle, adapter_rows(bundle, adapter))
     if can_grow and not loads_after_adapters and (resumed or grow):
         rows = checkpoint_rows(bundle, resumed) if resumed else tokenizer_rows(bundle)
-        _check_can_add_rows(bundle, settings, rows)
         grow_vocabulary(bundle, rows)
     if settings.lora is not None:
         _add_adapters(bundle, settings.lora, settings.train_vision, default_targets_of(resumed or checkpoint))
@@ -176,15 +175,6 @@ def _cast_frozen_weights(model: nn.Module, dtype: torch.dtype) -> None:
     for weight in model.parameters():
         if not weight.requires_grad and weight.is_floating_point():
             weight.data = weight.data.to(dtype)
-
-
-def _check_can_add_rows(bundle: ModelBundle, settings: ModelSettings, rows: int) -> None:
-    vocab_size = bundle.interface.vocab_size
-    if settings.meta and vocab_size and rows > vocab_size:
-        raise RecipeError(
-            f"The tokenizer has {rows:,} tokens and the model {vocab_size:,}, and model.meta=true "
-            "loads only weights that are stored. Use model.meta=false, which adds rows for the new tokens."
-        )
 
 
 def _add_adapters(bundle: ModelBundle, lora: LoraSettings, train_vision: bool, default_targets: str) -> None:

@@ -60,7 +60,6 @@ def build_hf(settings: ModelSettings, half: bool = False) -> ModelBundle:
     trusts = settings.trust_remote_code
 
     with hub.loading(name):
-        _check_may_run_own_code(name, settings)
         config = transformers.AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=trusts)
     published_config = config.to_dict()
     published_padding = getattr(config.get_text_config(), "pad_token_id", None)
@@ -80,16 +79,16 @@ def build_hf(settings: ModelSettings, half: bool = False) -> ModelBundle:
         if settings.meta or (quantization and settings.pretrained):
             hub.weight_files(name, revision)  # These need safetensors files, and this refuses a model without any.
         stored = stored_weights(name, revision, download=settings.pretrained)
-        files = dequantized(stored, quantization) if settings.pretrained else Dequantized(stored)
+        files = dequantized(stored, published_config) if settings.pretrained else Dequantized(stored)
         # Random weights stand in for dequantized ones, whose dtype is then taken from the config.
         stored_dtype = main_dtype({} if quantization and not settings.pretrained else files.tensors, published_config)
         dtype = stored_dtype if half and settings.pretrained else torch.float32
 
         if not settings.pretrained:
-            model = auto_class.from_config(config, dtype=dtype, trust_remote_code=trusts)
+            model = _from_config(auto_class, config, dtype, settings)
         elif settings.meta or files.is_quantized:
             with weights_on_meta():
-                model = auto_class.from_config(config, dtype=dtype, trust_remote_code=trusts)
+                model = _from_config(auto_class, config, dtype, settings)
             published = PublishedWeights(model, files)
             check_has_no_codes(model, published, name)
             untie_what_differs(model, published.weights)
@@ -216,17 +215,6 @@ def bundle_of(
     return ModelBundle(model.train(), interface, loss_fn)
 
 
-def _check_may_run_own_code(name: str, settings: ModelSettings) -> None:
-    """Refuses a model that only its own Python files can build, unless the user has said that those may run."""
-    config = read_json(name, "config.json", settings.revision)
-    is_known = config.get("model_type") in import_transformers().CONFIG_MAPPING
-    if config.get("auto_map") and not is_known and not settings.trust_remote_code:
-        raise RecipeError(
-            f"{name} is built by Python files of its own, which can do anything on this machine. If you have read "
-            "them or trust their authors, set model.trust_remote_code=true."
-        )
-
-
 def _context_length(model: "PreTrainedModel") -> int | None:
     """Returns the most tokens that a sample can have, if the model has such a limit."""
     positions = getattr(text_config(model), "max_position_embeddings", None)
@@ -237,6 +225,19 @@ def _context_length(model: "PreTrainedModel") -> int | None:
         # RoBERTa counts its positions from after this index, so 514 rows with an index of 1 take 512 tokens.
         return positions - padding_index - 1
     return positions
+
+
+def _from_config(
+    auto_class: Any, config: "PreTrainedConfig", dtype: torch.dtype, settings: ModelSettings
+) -> "PreTrainedModel":
+    """Builds the model without loading its weights."""
+    options: dict[str, Any] = {"dtype": dtype, "trust_remote_code": settings.trust_remote_code}
+    own_class = getattr(config, "auto_map", {}).get(auto_class.__name__)
+    # Without this, transformers would run the repository's newest code, whichever revision the user has read.
+    # A class in another repository, as in "owner/other--modeling.Model", does not share the revision.
+    if settings.trust_remote_code and settings.revision and own_class and "--" not in own_class:
+        options["code_revision"] = settings.revision
+    return auto_class.from_config(config, **options)
 
 
 def _forget_quantization(config: "PreTrainedConfig") -> None:

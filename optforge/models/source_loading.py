@@ -22,6 +22,8 @@ from optforge.techniques.huggingface import initialise
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
+_DTYPES_OF_POSITIONS_AND_MASKS = ("I64", "BOOL")
+
 
 @contextmanager
 def weights_on_meta() -> Iterator[None]:
@@ -52,10 +54,15 @@ def check_has_no_codes(model: nn.Module, published: PublishedWeights, source_nam
         # A file may also hold weights that are only cast to float8, and need no scales.
         has_scales = any({key, key.rpartition(".")[0]} & unused_layers for key in group.keys)
         if has_scales or published.is_quantized:
-            raise RecipeError(
-                f"{source_name} stores {group.keys[0]} quantized, in a way that cannot be read with its scales. Use "
-                "the model's unquantized version."
-            )
+            raise _undecoded(source_name, group.keys[0])
+
+    # Other formats keep their codes under keys of their own, so transformers would start those weights at random.
+    in_files = {weights[name] for name in published.weights if name in weights}
+    if any(weight not in in_files for block in find_blocks(model) for weight in block.parameters()):
+        for key in published.unused:
+            stored = published.in_files[key]
+            if stored.is_quantized and stored.file_dtype not in _DTYPES_OF_POSITIONS_AND_MASKS:
+                raise _undecoded(source_name, key)
 
 
 def untie_what_differs(model: "PreTrainedModel", stored: Mapping[str, Stored]) -> None:
@@ -107,6 +114,13 @@ def read_weights(model: nn.Module, stored: Mapping[str, Stored]) -> None:
             torch.utils.swap_tensors(tensor, nn.Parameter(value, tensor.requires_grad))
         elif not isinstance(tensor, nn.Parameter):
             tensor.copy_(stored[name].read())
+
+
+def _undecoded(source_name: str, key: str) -> RecipeError:
+    return RecipeError(
+        f"{source_name} stores {key} quantized, in a way that cannot be read with its scales. Check the "
+        "quantization_config in its config.json, or use the model's unquantized version."
+    )
 
 
 def _lacking(name: str, weight: nn.Parameter, published: PublishedWeights) -> RecipeError:

@@ -7,9 +7,13 @@ import torch
 from torch import nn
 
 from optforge.checkpoint.reader import MODEL, Checkpoint
+from optforge.checkpoint.weight_files import list_weights
 from optforge.errors import RecipeError
+from optforge.interface import Tokenizer
 from optforge.models.bundle import ModelBundle
 from optforge.models.gpt import Gpt
+from optforge.models.source import read_json
+from optforge.parallel.stored_weights import Stored
 from optforge.techniques.huggingface import without_peft_wrappers
 
 if TYPE_CHECKING:
@@ -21,9 +25,12 @@ def tokenizer_rows(bundle: ModelBundle) -> int:
     if bundle.interface.tokenizer is None:
         return 0
     try:
-        return bundle.interface.tokenizer().vocab_size
+        tokenizer = bundle.interface.tokenizer()
     except RecipeError:  # Whatever needs the tokenizer will report that it cannot be loaded.
         return 0
+    if _has_only_an_image_token_more(bundle, tokenizer):
+        return tokenizer.vocab_size - 1
+    return tokenizer.vocab_size
 
 
 def checkpoint_rows(bundle: ModelBundle, checkpoint: Checkpoint) -> int:
@@ -58,11 +65,41 @@ def grow_vocabulary(bundle: ModelBundle, rows: int) -> None:
 
     for name, weight in model.named_parameters(remove_duplicate=False):
         if name in old_shapes and weight.shape != old_shapes[name]:
+            if weight.is_meta:
+                _read_first_rows(weight, _stored_weight(bundle, weight))
             weight.data[old_rows:] = weight.data[:old_rows].mean(0)
             bundle.source.new.add(name)
             bundle.source.grown.add(name)
     bundle.source.name = None  # The published config has the old size, so it does not build this model.
     bundle.interface = replace(bundle.interface, vocab_size=rows)
+
+
+def _has_only_an_image_token_more(bundle: ModelBundle, tokenizer: Tokenizer) -> bool:
+    """Gemma 3's text models share a tokenizer with those that read images, and have no row for its image token.
+
+    No text needs that row, and under LoRA it would make the whole embedding train.
+    """
+    rows = bundle.interface.vocab_size
+    source = bundle.source
+    if not (rows and tokenizer.vocab_size == rows + 1 and source.location and source.has_own_tokenizer):
+        return False
+    name, revision = source.location
+    image_token = read_json(name, "tokenizer_config.json", revision).get("image_token")
+    return bundle.interface.processor is None and tokenizer.decode([rows], special=True) == image_token
+
+
+def _stored_weight(bundle: ModelBundle, weight: nn.Parameter) -> Stored:
+    """Returns where a meta weight's values are stored. A tied weight is stored under only one of its names."""
+    stored = {without_peft_wrappers(key): each for key, each in list_weights(bundle.weights).items()}
+    named_weights = bundle.model.named_parameters(remove_duplicate=False)
+    return next(stored[name] for name, other in named_weights if other is weight and name in stored)
+
+
+def _read_first_rows(weight: nn.Parameter, stored: Stored) -> None:
+    """Takes a grown weight off the meta device, since the files no longer have its shape."""
+    grown = torch.empty(weight.shape, dtype=weight.dtype)
+    grown[: stored.shape[0]] = stored.read()
+    torch.utils.swap_tensors(weight, nn.Parameter(grown, weight.requires_grad))
 
 
 def _resize_gpt(model: Gpt, rows: int) -> None:

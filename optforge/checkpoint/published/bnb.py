@@ -27,7 +27,7 @@ from optforge.checkpoint.published.encoded import Encoded, row_slices
 from optforge.errors import RecipeError
 from optforge.parallel.stored_weights import Stored
 
-_STATE = ".quant_state.bitsandbytes__"
+STATE = ".quant_state.bitsandbytes__"
 _LARGEST_INT8 = 127
 
 
@@ -35,8 +35,8 @@ def find_weights(stored: Mapping[str, Stored]) -> dict[str, Encoded]:
     """Returns the quantized weights among the tensors of the files."""
     weights = {}
     for key in stored:
-        if _STATE in key:
-            weight_key, _, _ = key.partition(_STATE)
+        if STATE in key:
+            weight_key, _, _ = key.partition(STATE)
             weights[weight_key] = _in_4_bits(stored, weight_key, key)
         elif key.endswith(".SCB"):
             layer = key.removesuffix(".SCB")

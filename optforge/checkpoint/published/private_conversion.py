@@ -101,14 +101,14 @@ class ConversionMapping:
         self, conversion: Conversion, weights: Mapping[str, Tensor], shapes: Mapping[str, tuple[int, ...]]
     ) -> dict[str, Tensor]:
         """Undoes `to_model`. `shapes` has the shape that each of the conversion's keys has in the files."""
-        from transformers.core_model_loading import apply_renamings
+        from transformers.core_model_loading import rename_source_key
 
         if conversion.converter is None:
             [key] = conversion.patterns
             return {key: weights[conversion.name]}
 
         # A renaming can lose information, so the keys are renamed forwards, and the converter alone is undone.
-        renamed = {key: apply_renamings(key, self._renamings) for key in conversion.patterns}
+        renamed = {key: rename_source_key(key, self._renamings, [])[0] for key in conversion.patterns}
         # An operation that splits unevenly, or transposes only some files, asks for the shape that it is to give.
         targets = {renamed[key]: torch.empty(shape, device="meta") for key, shape in shapes.items()}
         converter = conversion.converter.reverse_transform()

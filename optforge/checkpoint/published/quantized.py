@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from optforge.checkpoint.published import bnb, fp8, mxfp4
+from optforge.checkpoint.published import bnb, fp8, llama4, mxfp4
 from optforge.checkpoint.published.encoded import Encoded
 from optforge.errors import RecipeError
 from optforge.parallel.stored_weights import Stored
@@ -62,9 +62,15 @@ def check_can_dequantize(quantization: Mapping[str, Any]) -> None:
         raise _unreadable(method)
 
 
-def dequantized(stored: Mapping[str, Stored], quantization: Mapping[str, Any]) -> Dequantized:
-    """Lists the files' tensors as floats. `quantization` is from `quantization_of`, and may be empty."""
+def dequantized(stored: Mapping[str, Stored], config: Mapping[str, Any]) -> Dequantized:
+    """Lists the files' tensors as floats. `config` is the model's config.json, which says if they are quantized."""
+    quantization = quantization_of(config)
     if not quantization:
+        # The codes of bitsandbytes may be stored as floats, so that nothing else would give them away.
+        if any(bnb.STATE in key for key in stored):
+            raise RecipeError(
+                "The files are quantized by bitsandbytes, and config.json has no quantization_config. Restore it."
+            )
         return Dequantized(dict(stored))
     check_can_dequantize(quantization)
     method = _method_of(quantization)
@@ -85,6 +91,10 @@ def dequantized(stored: Mapping[str, Stored], quantization: Mapping[str, Any]) -
     dtype = commonest_dtype(tensors.values()) or torch.bfloat16
     for key, weight in encoded.items():
         tensors[key] = Stored(weight.shape, dtype, functools.partial(_decoded, weight, dtype))
+
+    text_config = config.get("text_config") or config
+    if text_config.get("model_type") == "llama4_text":
+        tensors = llama4.with_stacked_experts(tensors, text_config["num_local_experts"])
     return Dequantized(tensors, True, frozenset(encoded if method == "bitsandbytes" else ()))
 
 

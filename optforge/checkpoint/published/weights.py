@@ -82,7 +82,13 @@ class PublishedWeights:
         """Returns a group's weights as the files would hold them, by key. No two of the results share memory."""
         shapes = {key: self.in_files[key].shape for key in group.keys}
         in_order = {name: weights[name] for name in group.names}
-        tensors = self._mapping.to_files(self._conversions[group], in_order, shapes)
+        try:
+            tensors = self._mapping.to_files(self._conversions[group], in_order, shapes)
+        except (KeyError, NotImplementedError):  # A conversion that decodes its tensors has no reverse.
+            raise RecipeError(
+                f"transformers cannot write {group.names[0]} as this model's files hold it. Train the model's "
+                "unquantized version, or export a LoRA adapter without merging it."
+            ) from None
         if len(tensors) == 1:
             return {key: tensor.contiguous() for key, tensor in tensors.items()}
         return {key: tensor.clone(memory_format=torch.contiguous_format) for key, tensor in tensors.items()}
