@@ -8,7 +8,9 @@ import pytest
 import torch
 
 from optforge import RecipeError
+from optforge.recipe.options.quantization import Quantization
 from optforge.runtime.trees import local
+from optforge.techniques.quantization.quantized_linear import quantized_layouts
 from tests import families
 from tests.families import FAMILIES, IMAGE, MIXTURES, WITH_IMAGES
 from tests.helpers import OnRanks, Outcome, Training
@@ -27,6 +29,7 @@ SEES_EVERY_POSITION = {
 }
 LENGTHS = (13, 9, 11, 13)  # Each is longer than a window, and no number of ranks divides the longest.
 TOKENS_OF_AN_IMAGE = 4
+NO_IMAGES = ((), (), ())
 ATTENTION = ("q_proj", "k_proj", "v_proj", "o_proj", "q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj")
 PROJECTIONS = (*ATTENTION, "qkv_proj", "in_proj", "in_proj_qkv", "gate_proj", "up_proj", "down_proj")
 
@@ -79,6 +82,12 @@ def collated(family, rows):
     return inputs, None
 
 
+def packed(rows):
+    tokens = torch.cat([row.tokens for row in rows])[None]
+    positions = torch.cat([torch.arange(len(row.tokens)) for row in rows])[None]
+    return {"input_ids": tokens, "position_ids": positions, "labels": tokens.masked_fill(positions == 0, -100)}, None
+
+
 def is_in_tower(name):
     return any(word in name for word in ("vision", "visual", "projector"))
 
@@ -99,10 +108,17 @@ def with_lora(model):
 
 
 class Family(Training):
-    """Trains a family for three steps. `images` has, for each step, the numbers of the records that have an image."""
+    """Trains a family for three steps.
 
-    def __init__(self, family, lora=False, trains_tower=False, images=((), (), ()), **changes):
+    `images` has, for each step, the numbers of the records that have an image. With `is_rounded`, the weights that nf4
+    quantizes have its values. With `packs`, a run gets its records as one row, and the plain loop still pads them.
+    """
+
+    def __init__(
+        self, family, lora=False, trains_tower=False, images=NO_IMAGES, is_rounded=False, packs=False, **changes
+    ):
         self.family = family
+        self.packs = packs
         self.steps = [records(step, with_image) for step, with_image in enumerate(images)]
 
         def model():
@@ -111,6 +127,9 @@ class Family(Training):
             for name, weight in built.named_parameters():
                 if is_in_tower(name):
                     weight.requires_grad_(trains_tower)
+            if is_rounded:
+                for name, layout in quantized_layouts(built, Quantization("nf4")).items():
+                    built.get_parameter(name).data = layout.rounded(built.get_parameter(name))
             return built
 
         def optimizer(weights):
@@ -124,9 +143,16 @@ class Family(Training):
         with self.start(*overrides) as run:
             size = len(LENGTHS) // run.data_ranks
             own = slice(run.data_rank * size, (run.data_rank + 1) * size)
-            results = [run.step(*collated(self.family, rows[own])) for rows in self.steps]
+            batches = [packed(rows[own]) if self.packs else collated(self.family, rows[own]) for rows in self.steps]
+            results = [run.step(*batch) for batch in batches]
             losses = [result.loss.item() for result in results]
-            return Outcome(run.state_dict(), losses, [result.grad_norm.item() for result in results], run.applied)
+            weights = dict(sorted(run.state_dict().items()))
+            return Outcome(weights, losses, [result.grad_norm.item() for result in results], run.applied)
+
+    def plain(self, *args):
+        outcome = super().plain(*args)
+        # PEFT registers an adapted weight of the experts anew at each call, which changes the order of the names.
+        return dataclasses.replace(outcome, weights=dict(sorted(outcome.weights.items())))
 
     def check(self, *overrides, **options):
         return super().check(*overrides, atol=3e-5, **options)
@@ -154,6 +180,16 @@ def model_parallel(family, layout, lora):
         assert applied["tensor_parallel"]["sequence_cut"], applied["tensor_parallel"]
     if layout == CONTEXT:
         assert applied["context_parallel"]["modules_on_whole_sequences"] == SEES_EVERY_POSITION.get(family, [])
+
+
+@two.case([*MIXTURES, "gemma3", "lfm2"], [TENSOR, CONTEXT], thorough=lambda *_: True)
+def packed_records(family, layout):
+    Family(family, lora=True, packs=True).check(layout)
+
+
+@two.case(["gpt_oss", "llama4"], thorough=lambda _: True)
+def the_code_of_peft_runs_on_sharded_experts(family):
+    Family(family, lora=True).check(TENSOR, "fusion=none")
 
 
 @two.case(MIXTURES, thorough=lambda family: family != "qwen3_moe")
@@ -219,10 +255,20 @@ def a_frozen_tower_is_not_sharded():
             assert local(run.model.get_parameter(name)).numel() == (size if is_in_tower(name) else size // 2)
 
 
-@two.case(["qwen3_moe", "gpt_oss", "llama4"], SHARDINGS, thorough=lambda *_: True)
-def quantized_experts(family, layout):
-    case = Family(family, lora=True)
-    case.under(layout, "quantization=nf4").assert_equals(case.alone("quantization=nf4"), atol=3e-5)
+QUANTIZED_LAYOUTS = ["sharding=ddp", "sharding=full", "sharding=zero2", CONTEXT]
+
+
+@two.case(FAMILIES, QUANTIZED_LAYOUTS, thorough=lambda *case: case != ("qwen3_moe", "sharding=full"))
+def qlora(family, layout):
+    images = UNEVEN if family in WITH_IMAGES else NO_IMAGES
+    outcome = Family(family, lora=True, images=images).under(layout, "quantization=nf4", "checkpointing=full")
+    outcome.assert_equals(Family(family, lora=True, images=images, is_rounded=True).plain(), atol=3e-5)
+
+
+@two.case([TENSOR, "sharding=zero3"])
+def qlora_is_refused_with_a_layout_that_works(layout):
+    with pytest.raises(RecipeError, match="Use sharding=full"):
+        Family("qwen3_moe", lora=True).under(layout, "quantization=nf4")
 
 
 test_on_two_ranks = two.as_test()

@@ -7,7 +7,7 @@ from torch.nn import functional as F
 
 import optforge
 from optforge import RecipeError
-from tests.helpers import OnRanks, Training, rank, recipe_of, shared_folder
+from tests.helpers import OnRanks, Training, rank, recipe_of, shared_folder, warns_if
 
 SIZES = {
     "vocab_size": 67,
@@ -149,10 +149,7 @@ def a_mixture_shares_its_samples(family, layout):
     family, _, experts = family.partition(" ")
     changes = {"experts_implementation": experts} if experts else {}
     case = Training(lambda: model_of(family, **changes), lambda: [(padded(), None)] * 2, None)
-    if family == "jamba" and "context" in layout:
-        with pytest.raises(RecipeError, match="Use context_parallel=1"):
-            case.under(layout)
-    else:
+    with warns_if(family == "jamba" and "context" in layout, "mamba has to see every position"):
         case.check(layout, atol=1e-4)
 
 

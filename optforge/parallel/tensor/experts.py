@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from optforge.errors import RecipeError
+from optforge.techniques.experts.stacks import holds_experts
 from optforge.techniques.huggingface import experts_down, experts_up, has_concatenated_gate, is_experts
 
 
@@ -25,11 +26,6 @@ class HiddenFeatures(NamedTuple):
     weight: Tensor
     dim: int
     parts: int  # It is 2 if the gate's features come first along `dim` and the others follow, and otherwise 1.
-
-
-def holds_experts(module: nn.Module) -> bool:
-    """Returns whether the module has the stacked weights of a layer's experts, in either of transformers' forms."""
-    return is_experts(module) or _takes_rows_by_expert(module)
 
 
 def without_adapters(module: nn.Module) -> nn.Module:
@@ -59,15 +55,6 @@ def hidden_features(module: nn.Module, name: str) -> list[HiddenFeatures]:
                 of_adapters += _in_adapters(wrapper, features, getattr(experts, "is_transposed", False))
         wrapper = wrapper.base_layer
     return of_base + of_adapters
-
-
-def _takes_rows_by_expert(module: nn.Module) -> bool:
-    """Recognises experts such as Llama 4's, which multiply one batch of rows for each expert by `torch.bmm`."""
-    weights = dict(module.named_parameters(recurse=False))
-    if hasattr(module, "is_transposed") or weights.keys() != {"gate_up_proj", "down_proj"}:
-        return False
-    down = weights["down_proj"]
-    return down.ndim == 3 and weights["gate_up_proj"].shape == (len(down), down.shape[2], 2 * down.shape[1])
 
 
 def _in_base_weights(experts: Any) -> list[HiddenFeatures]:

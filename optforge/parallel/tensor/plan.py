@@ -17,7 +17,7 @@ from torch import nn
 
 from optforge.errors import RecipeError, suggest
 from optforge.parallel.tensor.direct_reads import reads_embedding_directly
-from optforge.parallel.tensor.experts import holds_experts
+from optforge.techniques.experts.stacks import holds_experts
 from optforge.techniques.huggingface import causal_part, pretrained_parts, towers
 
 TensorPlan = Mapping[str, Any]  # Each value is one of STYLES, or one of torch's ParallelStyle objects.
