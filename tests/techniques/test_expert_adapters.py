@@ -80,7 +80,9 @@ class Results(TorchDispatchMode):
 @pytest.mark.parametrize("family", MIXTURES)
 def test_lora_trains_as_peft_does_and_makes_nothing_as_large_as_the_experts(family):
     case = lora(family)
-    assert {"experts", "lora"} <= set(case.check().applied["fusions"])
+    applied = case.check().applied
+    assert {"experts", "lora"} <= set(applied["fusions"])
+    assert ("Experts" in applied.get("not_fused", {}).get("gated_mlp", "")) == (family == "gpt_oss")
     with case.start() as run, Results() as results:
         stack_shapes = {weight.shape for weight in stacks_in(run.model).values()}
         run.step(*batches()[0])
@@ -179,6 +181,11 @@ def test_llama4_runs_only_the_chosen_experts():
         assert "experts" not in run.applied.get("not_fused", {})
         rows = inputs["input_ids"].numel() * run.model.config.text_config.num_experts_per_tok
     assert {shapes[0][0] for name, shapes in results.calls if name == "grouped_product"} == {rows}
+
+
+@pytest.mark.thorough
+def test_llama4_is_quantized_without_any_fusion_too():
+    lora("llama4").under("quantization=nf4", "fusion=none").assert_equals(lora("llama4", "nf4").plain())
 
 
 def test_a_dense_mixture_that_routes_otherwise_keeps_its_own_code():

@@ -6,9 +6,13 @@ import torch
 import transformers
 from torch.utils.checkpoint import checkpoint
 
+import optforge
 from optforge.kernels import lora
+from optforge.models.partial import add_lora
 from optforge.runtime import private
-from tests.helpers import OnRanks, share, token_batches
+from tests import families
+from tests.families import FAMILIES
+from tests.helpers import OnRanks, recipe_of, sgd, share, token_batches
 from tests.simulated_gpu import observing
 from tests.techniques.fused_models import LAYER_FUSIONS, UNFUSED, decoder, lora_training, training_of, with_lora
 
@@ -226,3 +230,18 @@ def test_the_launches_of_a_block(quantization, decodings):
         return sum(len(call.events) for call in calls)
 
     assert launches(2) - launches(1) <= 71 + decodings
+
+
+@pytest.mark.parametrize(
+    "family",
+    [name if name in ("gemma4-moe", "phi3") else pytest.param(name, marks=pytest.mark.thorough) for name in FAMILIES],
+)
+def test_no_default_adapter_of_a_named_family_runs_the_code_of_peft(family, monkeypatch):
+    model = add_lora(families.build(family), {"r": 8}, "causal")
+    tokens = torch.randint(3, 120, (2, 11))
+    with optforge.apply_recipe(model, sgd, recipe_of()) as run:
+        run.step({"input_ids": tokens, "labels": tokens})
+        # Both kinds of PEFT's layers check their arguments first.
+        monkeypatch.delattr(peft.tuners.lora.LoraLayer, "_check_forward_args")
+        assert run.step({"input_ids": tokens, "labels": tokens}).grad_norm > 0
+        assert "lora" in run.applied["fusions"] and "lora" not in run.applied.get("not_fused", {})

@@ -21,7 +21,8 @@ from optforge.kernels.grouped_matmul import GroupedAdapter, ends_to_host, groupe
 from optforge.kernels.quantize import QuantizedLayout
 from optforge.techniques import huggingface
 from optforge.techniques.autocast import matmul_dtype
-from optforge.techniques.experts.stacks import Stack, activate, stacks_of
+from optforge.techniques.experts.activation import hidden_features
+from optforge.techniques.experts.stacks import Stack, stacks_of
 from optforge.techniques.patches import Patches
 
 LAYOUTS_ATTRIBUTE = "quantized_layouts"
@@ -99,7 +100,7 @@ def _weighted_sum_of_experts(
     # Run each expert's MLP on its rows.
     inner = _Reorder.apply(hidden.to(dtype), order, inverse_order, experts_per_token)
     inner = project(inner, up, bias_share=1)
-    inner = activate(experts, inner)
+    inner = hidden_features(experts, inner)
     # Tensor-parallel ranks sum their results, so each adds only its share of the last bias.
     results = project(inner, down, bias_share=getattr(experts, "bias_share", 1))
     results = huggingface.experts_output_norm(experts, results, expert_of_row)

@@ -49,7 +49,7 @@ def stacks_of(experts: Any) -> tuple[Stack, Stack]:
 
 
 def activate(experts: Any, projected: Tensor) -> Tensor:
-    """Returns the hidden features, from the output of the first map."""
+    """Returns the hidden features, from the output of the first map, by the family's own code."""
     if is_experts(experts):
         return huggingface.experts_activation(experts, projected)
     gate, up = projected.chunk(2, dim=-1)

@@ -6,6 +6,7 @@ from torch import nn
 from optforge.errors import RecipeError
 from optforge.kernels.grouped_matmul import reads_ends_on_device
 from optforge.runtime.devices import device_name
+from optforge.techniques.experts.activation import fuse_activation
 from optforge.techniques.experts.adapters import adapter_wrappers, pass_adapters_down
 from optforge.techniques.experts.dense_mixtures import route_sparsely
 from optforge.techniques.experts.grouped import group_experts
@@ -29,6 +30,14 @@ def _apply(target: Transformed) -> None:
         if not route_sparsely(mixture, target.patches):
             reason = f"{type(mixture).__name__} runs every expert on every token, and routes them in an unknown way"
             target.note_not_fused("experts", reason)
+
+    if fusion.gated_mlp and target.optimizer is not None:
+        for experts in all_experts:
+            if fuse_activation(experts, target.patches):
+                target.note_fusion("gated_mlp")
+            else:
+                reason = f"{type(experts).__name__} computes something other than SwiGLU or GeGLU with tanh"
+                target.note_not_fused("gated_mlp", reason)
 
     if fusion.lora:
         for wrapper in adapter_wrappers(target.model):
