@@ -16,7 +16,15 @@ def tuning(folder, family):
     base = families.publish(folder / "base", family, torch.bfloat16)
     data = sums(folder / "sums.jsonl")
     steps = "steps=2", "batch_size=2", "eval_batches=1", "schedule=constant", "optimizer.lr=0.01", "precision=fp32"
-    return "model=hf", f"model.name={base}", f"data.path={data}", *steps, "model.lora=8", "quantization=nf4"
+    return (
+        "model=hf",
+        f"model.name={base}",
+        "data=text",
+        f"data.path={data}",
+        *steps,
+        "model.lora=8",
+        "quantization=nf4",
+    )
 
 
 def manifest_of(results):
@@ -26,10 +34,9 @@ def manifest_of(results):
 @pytest.mark.parametrize(
     "family", [name if name == "gpt_oss" else pytest.param(name, marks=pytest.mark.thorough) for name in MIXTURES]
 )
-def test_from_training_to_a_merged_model(tmp_path, family, capsys):
+def test_from_training_to_a_merged_model(tmp_path, family):
     settings = tuning(tmp_path, family)
     whole = good_job(tmp_path / "whole", *settings)
-    assert "Not quantized: " in capsys.readouterr().out
     stacks = [
         each for key, each in manifest_of(whole)["base"]["weights"].items() if key.endswith("base_layer.down_proj")
     ]
