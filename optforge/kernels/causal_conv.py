@@ -1,17 +1,14 @@
 """The short causal convolution of linear attention, state space and LFM2 layers, on rows that hold several records.
 
 Each channel has a filter of its own, which reaches a few tokens back. To keep it from reaching into the record before,
-the records are moved apart by that many zeros. One ordinary convolution runs, and the tokens are picked out again. With
-a reach of 2:
-
-    a b c d e    ->    0 0 a b c 0 0 d e
-
-The places are computed on the device, so the host never reads the records' lengths.
+the records are moved apart by that many zeros (record_gaps.py). One ordinary convolution runs, and the tokens are
+picked out again.
 """
 
-import torch
 from torch import Tensor
 from torch.nn import functional as F
+
+from optforge.kernels.record_gaps import RecordGaps
 
 
 def causal_conv(
@@ -29,12 +26,9 @@ def causal_conv(
     """
     channels, width = weight.shape
     reach = (width - 1) * dilation
-    tokens = inputs.flatten(0, 1)
-    places = torch.arange(len(tokens), device=tokens.device) + reach * seq_idx.flatten()
-    spread = tokens.new_zeros(len(tokens) + reach * records, channels)
-    spread.index_put_((places + reach,), tokens)
-    convolved = F.conv1d(spread.T[None], weight[:, None], bias, dilation=dilation, groups=channels)
-    return convolved[0].T.index_select(0, places).view(inputs.shape)
+    gaps = RecordGaps(seq_idx, records, gap=reach)
+    convolved = F.conv1d(gaps.spread(inputs).mT, weight[:, None], bias, dilation=dilation, groups=channels)
+    return gaps.without_gaps(convolved.mT, cut=reach)
 
 
 def plain_causal_conv(

@@ -24,9 +24,9 @@ from torch import Tensor, nn
 from optforge.runtime.trees import map_tensors, tensors_in
 from optforge.techniques.blocks import find_blocks
 from optforge.techniques.mixers.apart import Arguments, MaskForm, as_arguments, call_with, is_dense_mask
-from optforge.techniques.mixers.kernels import stand_ins_of, standing_in, told_about
 from optforge.techniques.mixers.records import Records
-from optforge.techniques.patches import Patches
+from optforge.techniques.mixers.stand_ins import stand_ins_in, standing_in, told_about
+from optforge.techniques.patches import Patches, keeping_training_modes
 
 # No other dimension of a model is likely to have this length.
 _LENGTH = 11
@@ -180,16 +180,20 @@ def _describe(module: nn.Module, call: _Call) -> Mixer:
 def _can_be_told(module: nn.Module, call: _Call) -> bool:
     parameters = inspect.signature(module.forward).parameters.values()
     takes_any_keyword = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
-    stand_ins = [stand_in for part in module.modules() for stand_in in stand_ins_of(type(part))]
+    stand_ins = stand_ins_in(module)
     if not takes_any_keyword or not stand_ins:
         return False
     records = Records(torch.tensor([0, _LAST_TOKENS.start, _LENGTH], dtype=torch.int32), lengths=None)
     told = as_arguments((), told_about(records, 1, _LENGTH))
     try:
-        with standing_in(stand_ins):
-            return not _reaches(module, call.arguments, changed=_FIRST_TOKENS, watched=_LAST_TOKENS, told=told)
+        with standing_in(stand_ins), keeping_training_modes(module):
+            for is_training in (False, True):  # A layer may call other kernels in training.
+                module.train(is_training)
+                if _reaches(module, call.arguments, changed=_FIRST_TOKENS, watched=_LAST_TOKENS, told=told):
+                    return False
     except Exception:  # transformers raises an error for a kernel that cannot keep records apart.
         return False
+    return True
 
 
 def _reaches(
@@ -206,8 +210,10 @@ def _reaches(
             other[:, changed] = tensor[:, changed].flip(1)
         return other
 
-    before = call_with(module.forward, map_tensors(Tensor.clone, arguments) | (told or {}))
-    after = call_with(module.forward, map_tensors(change, arguments) | (told or {}))
+    other_arguments = map_tensors(change, arguments)
+    with torch.random.fork_rng(devices=[]):  # Both calls get the same dropout.
+        before = call_with(module.forward, map_tensors(Tensor.clone, arguments) | (told or {}))
+    after = call_with(module.forward, other_arguments | (told or {}))
     for first, second in zip(tensors_in(before), tensors_in(after), strict=True):
         if _is_by_token(first):
             expected = first[:, watched].cfloat()

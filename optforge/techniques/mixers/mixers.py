@@ -5,7 +5,8 @@ layer, a convolution, or an attention module with code of its own. finding.py fi
 ways:
 
 - It is *told* where the records begin, by the `seq_idx` and `cu_seq_lens_q` that `transformers` defines for that, and
-  runs once on the whole row (kernels.py). This needs nothing from the host, so it compiles, and suits a CUDA graph.
+  runs once on the whole row (told_kernels.py). This needs nothing from the host, so it compiles, and suits a CUDA
+  graph.
 - It is given its records *apart*, in groups of similar lengths (apart.py). This suits any code.
 
 The decoder's own code hands a mixer no cu_seqlens, so the records of the running call are kept here. A checkpointed
@@ -28,8 +29,8 @@ from optforge.runtime.trees import tensors_in
 from optforge.techniques.mixers import private
 from optforge.techniques.mixers.apart import as_arguments, call_with, is_dense_mask, join_outputs, split_arguments
 from optforge.techniques.mixers.finding import Mixer
-from optforge.techniques.mixers.kernels import StandIn, stand_ins_of, standing_in, told_about
 from optforge.techniques.mixers.records import Records, Regrouping, group_records, padding_worth_a_call
+from optforge.techniques.mixers.stand_ins import StandIn, stand_ins_in, standing_in, told_about
 from optforge.techniques.patches import Forward, Patches, forward_of
 
 
@@ -100,7 +101,7 @@ class Mixers:
             self._regroupings.clear()
 
     def _use_stand_ins(self, mixer: nn.Module) -> None:
-        stand_ins = [stand_in for part in mixer.modules() for stand_in in stand_ins_of(type(part))]
+        stand_ins = stand_ins_in(mixer)
         self._stand_ins += stand_ins
         self._patches.scopes.append(lambda: standing_in(stand_ins))  # A compiled block may be recomputed eagerly.
 

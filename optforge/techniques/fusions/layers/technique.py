@@ -5,7 +5,7 @@ from optforge.techniques.fusions.layers.lora import fuse_lora
 from optforge.techniques.fusions.layers.norm import fuse_norms
 from optforge.techniques.fusions.layers.rotary import fuse_rotary
 from optforge.techniques.huggingface import drop_generation_cache
-from optforge.techniques.mixers.kernels import use_stand_ins
+from optforge.techniques.mixers.stand_ins import use_stand_ins
 from optforge.techniques.technique import Technique, Transformed
 
 
