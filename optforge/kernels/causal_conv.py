@@ -27,8 +27,10 @@ def causal_conv(
     channels, width = weight.shape
     reach = (width - 1) * dilation
     gaps = RecordGaps(seq_idx, records, gap=reach)
-    convolved = F.conv1d(gaps.spread(inputs).mT, weight[:, None], bias, dilation=dilation, groups=channels)
-    return gaps.without_gaps(convolved.mT, cut=reach)
+    # As an image of height 1 the row keeps its channels last in memory. conv1d would transpose it there and back.
+    image = gaps.spread(inputs)[:, None].permute(0, 3, 1, 2)
+    convolved = F.conv2d(image, weight[:, None, None], bias, dilation=(1, dilation), groups=channels)
+    return gaps.without_gaps(convolved.permute(0, 2, 3, 1).squeeze(1), cut=reach)
 
 
 def plain_causal_conv(

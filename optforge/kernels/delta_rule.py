@@ -80,7 +80,7 @@ class _DeltaRule(torch.autograd.Function):
     ) -> Tensor:
         operands = [query, key, value, log_decay, beta]
         ctx.save_for_backward(*operands, seq_idx)
-        forward = _forward_operator if _runs_as_operator(operands) else _forward
+        forward = _forward_operator if _runs_as_operator() else delta_rule_chunks.forward
         return forward(operands, seq_idx)
 
     @staticmethod
@@ -92,24 +92,16 @@ class _DeltaRule(torch.autograd.Function):
                 return plain_gated_delta_rule(query, key, value, log_decay, beta, seq_idx)
 
             return *differentiable_gradients(plain, operands, upstream), None
-        backward = _backward_operator if _runs_as_operator(operands) else _backward
+        backward = _backward_operator if _runs_as_operator() else delta_rule_chunks.backward
         return *backward(upstream, operands, seq_idx), None
 
 
-def _runs_as_operator(operands: list[Tensor]) -> bool:
+def _runs_as_operator() -> bool:
     """The compiler would unroll the loop over the chunks anew for each length, so it gets one opaque operator.
 
     Otherwise the single operators stay visible, so that an estimate sees their time and their memory.
     """
     return torch.compiler.is_compiling()
-
-
-def _forward(operands: list[Tensor], seq_idx: Tensor) -> Tensor:
-    return delta_rule_chunks.forward(operands, seq_idx)
-
-
-def _backward(upstream: Tensor, operands: list[Tensor], seq_idx: Tensor) -> list[Tensor]:
-    return delta_rule_chunks.backward(upstream, operands, seq_idx)
 
 
 def _empty_output(operands: list[Tensor], seq_idx: Tensor) -> Tensor:
@@ -121,7 +113,9 @@ def _empty_gradients(upstream: Tensor, operands: list[Tensor], seq_idx: Tensor) 
     return [operand.new_empty(operand.shape) for operand in operands]
 
 
-_forward_operator = torch.library.custom_op("optforge::delta_rule", _forward, mutates_args=())
-_backward_operator = torch.library.custom_op("optforge::delta_rule_backward", _backward, mutates_args=())
+_forward_operator = torch.library.custom_op("optforge::delta_rule", delta_rule_chunks.forward, mutates_args=())
+_backward_operator = torch.library.custom_op(
+    "optforge::delta_rule_backward", delta_rule_chunks.backward, mutates_args=()
+)
 _forward_operator.register_fake(_empty_output)
 _backward_operator.register_fake(_empty_gradients)

@@ -33,4 +33,4 @@ class RecordGaps:
 
     def without_gaps(self, row: Tensor, cut: int = 0) -> Tensor:
         """The inverse of `spread`, for a row that has lost its first `cut` places."""
-        return row[0].index_select(0, self._places - cut).unflatten(0, self._shape)
+        return row.squeeze(0).index_select(0, self._places - cut).unflatten(0, self._shape)
