@@ -4,17 +4,24 @@ import contextlib
 from unittest import mock
 
 from optforge.kernels.checked import FirstUseCheck
+from optforge.techniques.unpad import obstacles
 from tests.simulated_gpu import with_values, without_values
 
 
 @contextlib.contextmanager
 def values_only_for_kernel_checks():
     """With no values at all, every kernel would fail its check on first use, and its reference would run instead."""
-    failure_on = FirstUseCheck.failure_on
 
-    def checked_with_values(check, device, variant):
-        with with_values():
-            return failure_on(check, device, variant)
+    def given_values(check):
+        def checked(*args):
+            with with_values():
+                return check(*args)
 
-    with mock.patch.object(FirstUseCheck, "failure_on", checked_with_values), without_values():
+        return checked
+
+    with (
+        mock.patch.object(FirstUseCheck, "failure_on", given_values(FirstUseCheck.failure_on)),
+        mock.patch.object(obstacles, "kernel_mismatch", given_values(obstacles.kernel_mismatch)),
+        without_values(),
+    ):
         yield

@@ -126,14 +126,26 @@ def efficient_forward(query: Tensor, key: Tensor, value: Tensor, cu_seqlens: Ten
 
 def efficient_backward(tensors: list[Tensor], call: VarlenCall) -> list[Tensor]:
     """Does what `flash_backward` does, for `efficient_forward`."""
-    backward = _opaque_efficient_backward if torch.compiler.is_compiling() else _efficient_backward
-    return backward(tensors, call.max_seqlen, call.window, call.dropout, call.scale)
+    lacks_values = torch.compiler.is_compiling() or tensors[0].is_cpu  # Only an estimate's trace comes here on a CPU.
+    backward = _opaque_efficient_backward if lacks_values else _efficient_backward
+    return backward(*tensors, call.max_seqlen, call.window, call.dropout, call.scale)
 
 
 def _efficient_backward(
-    tensors: list[Tensor], max_seqlen: int, window: int | None, dropout: float, scale: float
+    grad_output: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    cu_seqlens: Tensor,
+    output: Tensor,
+    log_sum_exp: Tensor,
+    seed: Tensor,
+    offset: Tensor,
+    max_seqlen: int,
+    window: int | None,
+    dropout: float,
+    scale: float,
 ) -> list[Tensor]:
-    grad_output, query, key, value, cu_seqlens, output, log_sum_exp, seed, offset = tensors
     *gradients, _grad_bias = torch.ops.aten._efficient_attention_backward(
         grad_output.contiguous()[None],
         query[None],
@@ -165,8 +177,7 @@ _opaque_efficient_backward = torch.library.custom_op(
 
 
 @_opaque_efficient_backward.register_fake
-def _efficient_backward_shapes(tensors: list[Tensor], *_: Any) -> list[Tensor]:
-    _grad_output, query, key, value, *_saved = tensors
+def _efficient_backward_shapes(grad_output: Tensor, query: Tensor, key: Tensor, value: Tensor, *_: Any) -> list[Tensor]:
     return [tensor.new_empty(tensor.shape) for tensor in (query, key, value)]
 
 

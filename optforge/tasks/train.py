@@ -50,6 +50,8 @@ def run_task(context: Context) -> None:
             metrics["mfu"] = flops * metrics["real_tokens_per_s"] / metrics["peak_flops"] if flops else None
         for fusion, reason in run.applied.get("not_fused", {}).items():
             context.say(f"Not fused, {fusion}: {reason}.")
+        if "ran_padded" in run.applied:
+            context.say(f"Some batches ran with their padding: {run.applied['ran_padded']}.")
         context.report(applied=run.applied, metrics=metrics)
         if was_interrupted:
             reason = f"The job was interrupted after step {run.steps}. Continue it with resume={checkpointer.folder}"

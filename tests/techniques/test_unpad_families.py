@@ -37,9 +37,9 @@ def padded_batch(step, side="right", lengths=LENGTHS, labels_first_token=True):
     return inputs, None
 
 
-def training(name, batch=padded_batch, changes=None, **settings):
+def training(name, batch=padded_batch, changes=None, steps=2, **settings):
     model = functools.partial(families.build, name, **(changes or {}))
-    return Training(model, lambda: [batch(step) for step in range(2)], **{"loss_fn": None} | settings)
+    return Training(model, lambda: [batch(step) for step in range(steps)], **{"loss_fn": None} | settings)
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -9,6 +9,7 @@ from optforge.tracing.cost_model import Cost, CostModel, summed
 from optforge.tracing.operator_costs import COLLECTIVE
 from optforge.tracing.trace import Event, Phase
 from optforge.tracing.traced_step import TracedStep
+from optforge.tracing.varlen_costs import grows_with_square
 
 _COMPILED_CALL_LAUNCHES = (
     12  # The guards and wrappers of a compiled block cost the host as much as this many operators.
@@ -94,7 +95,7 @@ def _segment_cost_as_traced(simulation: Simulation, events: list[Event]) -> Cost
     cost = _cost_of_events(simulation, events)
 
     if simulation.attention_share != 1:
-        attention_events = [event for event in events if event.op.base.startswith("_scaled_dot")]
+        attention_events = [event for event in events if grows_with_square(event.op)]
         attention = cost_model.cost(attention_events, simulation.traced.trace)
         on_device = Cost(attention.compute_ms, attention.memory_ms)
         cost = summed([cost, on_device.times(simulation.attention_share - 1)])

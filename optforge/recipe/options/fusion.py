@@ -77,7 +77,9 @@ class Fusion(Option):
         return bool(self.vocab_loss or recipe.is_model_parallel)
 
     def as_traced(self, recipe: ParentRecipe, machine: Machine) -> Self:
-        traced = replace(self, vocab_loss=self.chunks_loss(recipe), cpu_heap=False, unpad=False)
+        # A trace has full rows. Those get varlen attention where the model would otherwise make a dense mask.
+        takes_varlen = self.unpad and not self.against_unpadding(recipe, shapes_vary=False)
+        traced = replace(self, vocab_loss=self.chunks_loss(recipe), cpu_heap=False, unpad=takes_varlen)
         # A trace has neither float8 nor a pipeline, so it would fuse the adapters where a run does not.
         in_float8 = recipe.precision.in_float8 and not recipe.quantization.is_on
         if in_float8 or recipe.pipeline.splits_backward:
