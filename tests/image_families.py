@@ -15,6 +15,7 @@ import torch
 import transformers
 from PIL import Image
 from torch.nn import functional as F
+from transformers.models.llama4 import processing_llama4
 
 from optforge.models.tokenizer import load_tokenizer
 from tests import families
@@ -24,7 +25,7 @@ from tests.families import IMAGE, IMAGE_END, IMAGE_START, PAD, VIDEO, VOCABULARY
 IMAGE_FAMILIES = (*families.WITH_IMAGES, "qwen2_5_vl", "llava")
 TRL_TEMPLATES = Path(importlib.util.find_spec("trl").origin).with_name("chat_templates")
 
-# trl ships neither of these. They write a chat in the form of Llama 4 and of LLaVA 1.5.
+# These write a chat in the form of Llama 4, but with no place for tools, and in that of LLaVA 1.5.
 LLAMA4_TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}<|header_start|>{{ m.role }}<|header_end|>\n\n"
     "{% if m.content is string %}{{ m.content }}{% else %}{% for part in m.content %}"
@@ -80,7 +81,7 @@ def template(name):
     if kind in _TEMPLATES:
         text = (TRL_TEMPLATES / f"{_TEMPLATES[kind]}.jinja").read_text()
         return re.sub(r"(?s)'You are Mistral.*?' -?%}", "'Be brief.' %}", text)  # Its own is past the tiny context.
-    return {"llama4": LLAMA4_TEMPLATE, "llava": LLAVA_TEMPLATE}[kind]
+    return {"llama4": processing_llama4.chat_template, "llava": LLAVA_TEMPLATE}[kind]
 
 
 @functools.cache

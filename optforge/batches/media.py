@@ -30,6 +30,7 @@ MediaTokens = Mapping[str, int]  # the id of the token for "image" and of that f
 _PIXELS = re.compile(r"pixel_values|patches$")
 _ABOUT_MEDIA = re.compile(r"pixel|image|video|patch|grid|aspect_ratio|spatial_shapes|target_sizes")
 _DIMENSIONS_OF_STACKED_IMAGES = 4
+_IMAGES_OF_EACH = "batch_num_images"  # LLaVA-OneVision counts the images of each sample that has any.
 
 
 class MediaNotSplittableError(RecipeError):
@@ -82,6 +83,7 @@ class MediaRows:
         input_ids = _on_host(inputs["input_ids"])
         # Sample i owns the rows from limits[i] to limits[i + 1].
         self._limits: dict[str, np.ndarray] = {}
+        self._shows_media = np.isin(input_ids, list(tokens.values())).any(1)
         for kind in ("image", "video"):
             tensors = {name: tensor for name, tensor in self._media.items() if _kind_of(name) == kind}
             if tensors:
@@ -91,6 +93,8 @@ class MediaRows:
 
     def take(self, samples: Sequence[int]) -> dict[str, Tensor]:
         """Returns the tensors of these samples. Samples that have no image get none, as from a processor."""
+        if self._shows_media.any() and not self._shows_media[list(samples)].any():
+            return {}  # Their rows, if they have any, are only padding.
         taken = {}
         for name, tensor in self._media.items():
             limits = self._limits[name].tolist()
@@ -121,7 +125,10 @@ def _limits_of_samples(tensors: dict[str, Tensor], is_media_token: np.ndarray) -
     entries = entry_limits[-1]
     limits = {}
     for name, tensor in tensors.items():
-        if len(tensor) == entries and name != "batch_num_images":
+        if name == _IMAGES_OF_EACH and len(tensor) != samples:
+            limits[name] = _running_total(is_media_token.any(1))
+            continue
+        if len(tensor) == entries and name != _IMAGES_OF_EACH:
             limits[name] = entry_limits
             continue
         rows_of_entries = next((rows for rows in _rows_of_entries(tensors, entries) if rows.sum() == len(tensor)), None)
@@ -147,7 +154,15 @@ def _has_a_row_for_each_sample(tensors: dict[str, Tensor], is_media_token: np.nd
 
 def _entries_of_samples(tensors: dict[str, Tensor], is_media_token: np.ndarray) -> np.ndarray:
     """Returns how many entries come before each sample, and the number of all."""
-    listing = [tensor for name, tensor in tensors.items() if not holds_pixels(name) and name != "batch_num_images"]
+    if _IMAGES_OF_EACH in tensors:
+        stated = _on_host(tensors[_IMAGES_OF_EACH])
+        has_images = is_media_token.any(1)
+        if np.count_nonzero(stated) == has_images.sum():
+            counts = np.zeros(len(has_images), np.int64)
+            counts[has_images] = stated[stated > 0]
+            return _running_total(counts)
+
+    listing = [tensor for name, tensor in tensors.items() if not holds_pixels(name) and name != _IMAGES_OF_EACH]
     entries = min(map(len, listing or tensors.values()))
 
     # Most models put another token between two entries, so that each is one run of image tokens.

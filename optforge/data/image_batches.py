@@ -14,7 +14,7 @@ from torch import Tensor
 
 from optforge.batches.media import media_in
 from optforge.data.read.image_files import ImageFile, decode_image
-from optforge.errors import RecipeError
+from optforge.errors import RecipeError, first_line
 from optforge.interface import Processor
 
 
@@ -56,7 +56,15 @@ def with_images(
     inputs = dict(inputs) if isinstance(inputs, Mapping) else {"input_ids": inputs}
     width = inputs["input_ids"].shape[1]
     texts = [chat.text if chat else "." for chat in chats]
-    processed = processor.process(texts, [chat.decoded() if chat else [] for chat in chats])
+    images = [chat.decoded() if chat else [] for chat in chats]
+    try:
+        processed = processor.process(texts, images)
+    except ValueError as error:  # It has taken each of these chats alone.
+        where = next(chat.where for chat in chats if chat)
+        raise RecipeError(
+            f"{where}: the model's processor refuses the batch with this record: {first_line(error).rstrip('.')}. "
+            "If it needs an image in every record of a batch, leave out the records that have none."
+        ) from None
 
     for chat, length in zip(chats, processed["attention_mask"].sum(1).tolist(), strict=True):
         if chat and length != chat.processed_length:

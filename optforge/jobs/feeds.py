@@ -28,6 +28,7 @@ from optforge.jobs.context import Context
 from optforge.runtime.trees import map_tensors
 
 _BATCHES_AHEAD = 16
+_BATCHES_AHEAD_WITH_IMAGES = 2  # The pixel values of one batch can take a gigabyte.
 _SECONDS_TO_END_READING = 5  # A download may hang, and must not keep the job from ending.
 
 
@@ -142,7 +143,9 @@ class StreamFeed(Feed):
         self._stats = {name: Stats() for name in self._sources}
         self._subjects_told = set(self._warnings([part.counts for part in self._sources.values() if part.counts]))
 
-        self._ready: queue.Queue[_StreamedBatch | Exception] = queue.Queue(_BATCHES_AHEAD)
+        has_images = any(part.has_images for part in self._sources.values())
+        ahead = _BATCHES_AHEAD_WITH_IMAGES if has_images else _BATCHES_AHEAD
+        self._ready: queue.Queue[_StreamedBatch | Exception] = queue.Queue(ahead)
         self._stats_lock = threading.Lock()
         self._is_closed = False
         batches = self._read_batches(dict(self._positions), progress.samples_seen)

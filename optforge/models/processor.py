@@ -2,6 +2,9 @@
 
 A processor turns images into pixel values, and replaces each image's placeholder in the text by as many image tokens
 as the model needs for it. It is loaded only when the first image comes, so a job on text needs none of its files.
+
+Reading a data set needs only the tokens, and nearly all of a processor's time goes into the pixels. What a placeholder
+becomes depends only on the sizes of the images, so that text is remembered, and the pixels are computed once a size.
 """
 
 import functools
@@ -9,6 +12,7 @@ import hashlib
 import importlib.metadata
 import inspect
 import shutil
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,7 +27,7 @@ from optforge.models import hub
 from optforge.models.tokenizer import HubTokenizer
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedModel, ProcessorMixin
+    from transformers import BatchFeature, PreTrainedModel, ProcessorMixin
 
 # chat_template.json is not among them, since a processor would prefer it to the template that was trained with.
 _FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
@@ -64,16 +68,21 @@ class HubProcessor:
         return str(token)
 
     def token_ids(self, text: str, images: Sequence[Any]) -> list[int]:
-        return self.process([text], [images])["input_ids"][0].tolist()
+        sizes = tuple(image.size for image in images)
+        known = _expansions_by_sizes(self)
+        if sizes in known:
+            return self._expanded_ids(text, known[sizes])
+
+        processed = self._call([text], [images], return_text_replacement_offsets=True)
+        ids = processed["input_ids"][0].tolist()
+        (replaced,) = processed.get("text_replacement_offsets") or [[]]
+        expansions = [sys.intern(each["replacement"]) for each in replaced]  # Many sizes give the same long text.
+        if len(expansions) == len(images) and self._expanded_ids(text, expansions) == ids:
+            known[sizes] = expansions
+        return ids
 
     def process(self, texts: Sequence[str], images: Sequence[Sequence[Any]], on_left: bool = False) -> dict[str, Any]:
-        processor = _load(self)
-        # As in `apply_chat_template`, a text that has its BOS written out gets no second one.
-        bos = processor.tokenizer.bos_token
-        options: dict[str, Any] = {"padding": True, "padding_side": "left" if on_left else "right"}
-        if bos and any(text.startswith(bos) for text in texts):
-            options["add_special_tokens"] = False
-        inputs = processor(text=list(texts), images=list(map(list, images)), return_tensors="pt", **options)
+        inputs = self._call(texts, images, padding=True, padding_side="left" if on_left else "right")
         # Llama 4's processor gives bf16, which weights in fp32 would refuse. The recipe chooses the dtype.
         return dict(inputs.to(torch.float32))
 
@@ -86,6 +95,23 @@ class HubProcessor:
         with hub.loading(self.name):
             found = [hub.fetch(self.name, file_name, self.revision) for file_name in _FILES]
         return [file for file in found if file]
+
+    def _call(self, texts: Sequence[str], images: Sequence[Sequence[Any]], **options: Any) -> "BatchFeature":
+        if self._has_bos(texts):
+            options["add_special_tokens"] = False
+        return _load(self)(text=list(texts), images=list(map(list, images)), return_tensors="pt", **options)
+
+    def _has_bos(self, texts: Sequence[str]) -> bool:
+        """As in `apply_chat_template`, a text that has its BOS written out gets no second one."""
+        bos = _load(self).tokenizer.bos_token
+        return bool(bos) and any(text.startswith(bos) for text in texts)
+
+    def _expanded_ids(self, text: str, expansions: list[str]) -> list[int]:
+        """Tokenizes a text with each of its placeholders replaced by the next of `expansions`."""
+        expanded, *stretches = text.split(self.placeholder())
+        for expansion, stretch in zip(expansions, stretches, strict=True):
+            expanded += expansion + stretch
+        return list(self.tokenizer().encode([expanded], special=not self._has_bos([text]))[0])
 
 
 def processor_of(
@@ -126,6 +152,12 @@ def _load(described: HubProcessor) -> "ProcessorMixin":
         with hub.loading(location, "model.tokenizer"):
             processor.tokenizer = transformers.AutoTokenizer.from_pretrained(location, trust_remote_code=trust)
     return processor
+
+
+@functools.cache
+def _expansions_by_sizes(described: HubProcessor) -> dict[tuple[tuple[int, int], ...], list[str]]:
+    """Returns the texts that have replaced the placeholders of a chat, by the sizes of all its images."""
+    return {}
 
 
 @functools.cache

@@ -47,6 +47,26 @@ def test_each_sample_gets_the_images_that_it_has_alone(family, counts):
                 assert torch.equal(taken[name][tuple(map(slice, tensor.shape))], tensor)
 
 
+def test_images_that_touch_are_split_by_the_counts_that_the_batch_states():
+    """LLaVA-OneVision's tokens follow from no size in the batch, and nothing stands between two of its images."""
+    is_image = torch.arange(12) < torch.tensor([[11], [0], [4]])
+    inputs = {"input_ids": is_image * IMAGE, "pixel_values": torch.rand(3, 2, 3, 4, 4)}
+    inputs |= {"image_sizes": torch.tensor([[9, 9], [5, 7], [8, 3]]), "batch_num_images": torch.tensor([2, 1])}
+    batch = SlicedBatch(inputs, None, TOKENS)
+    first, second, third = (batch.take([row])[0] for row in range(3))
+    assert first["image_sizes"].tolist() == [[9, 9], [5, 7]] and first["batch_num_images"].tolist() == [2]
+    assert list(second) == ["input_ids"]
+    assert torch.equal(third["pixel_values"], inputs["pixel_values"][2:]) and third["batch_num_images"].tolist() == [1]
+
+
+def test_a_row_of_images_that_is_only_padding_is_dropped():
+    """SmolVLM's processor gives every sample a row, which is zeros for a sample without images."""
+    inputs = {"input_ids": torch.tensor([[IMAGE, 1], [1, 1]]), "pixel_values": torch.rand(2, 1, 3, 4, 4)}
+    batch = SlicedBatch(inputs, None, TOKENS)
+    assert torch.equal(batch.take([0])[0]["pixel_values"], inputs["pixel_values"][:1])
+    assert list(batch.take([1])[0]) == ["input_ids"]
+
+
 def test_a_batch_that_was_truncated_inside_an_image_is_refused():
     inputs = image_families.batch("qwen3_vl")
     inputs["input_ids"][0, (inputs["input_ids"][0] == IMAGE).nonzero()[5:]] = 0

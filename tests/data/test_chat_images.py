@@ -10,6 +10,7 @@ import os
 import shutil
 import threading
 import zipfile
+from unittest import mock
 
 import datasets
 import pandas as pd
@@ -126,6 +127,18 @@ def test_each_family_gets_what_its_processor_gives_with_only_the_answers_learned
     for name, expected in image_families.batch(family).items():
         if "pixel" in name or "image" in name:
             assert torch.equal(inputs[name], expected), name
+
+
+@pytest.mark.parametrize("family", ["gemma3", "llava", "llama4", "mistral3", "qwen3_vl"])
+def test_reading_computes_the_pixels_once_for_each_size(tmp_path, read, family):
+    given = [[message("user", text("?" * n), image(picture(n, (40, 24)))), ABOUT_THE_CAT[1]] for n in range(1, 4)]
+    image_processor = type(image_families.processor(family).image_processor)
+    preprocess = image_processor.preprocess
+    with mock.patch.object(image_processor, "preprocess", autospec=True, side_effect=preprocess) as counted:
+        samples = read(chats_file(tmp_path / "chats.jsonl", given=given), family)
+    assert counted.call_count == 1
+    for index, chat in enumerate(given):
+        assert_as_processed(samples, index, family, chat)
 
 
 def test_an_answer_with_a_sample_of_its_own_has_only_the_images_before_it(tmp_path, read):

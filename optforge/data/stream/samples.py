@@ -35,6 +35,7 @@ class ListedSamples(Samples):
         self.collator = maker.collator
         self.seq_len = maker.seq_len
         self.counts = stats.counts(maker.name)
+        self.has_images = any(sample.images for sample in samples)
         if isinstance(maker.pipeline, RecordPipeline):
             self.facts = Facts(template=maker.pipeline.encoder.template, answers=True)
 
