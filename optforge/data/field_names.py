@@ -13,6 +13,7 @@ ANSWERS = (
 )
 CHOSEN = ("chosen", "chosen_response", "chosen_messages", "preferred_output")
 REJECTED = ("rejected", "rejected_response", "rejected_messages", "non_preferred_output")
+VERDICTS = ("label", "kto_tag")  # whether an answer is a good one
 SEGMENTS = "segments"  # the parts of a text that has its own template written out
 TEXTS = ("text", "sentence", "content")
 IMAGES = ("image", "img")

@@ -6,6 +6,7 @@ all. So the samples come in rounds of 10,000, in which each source has exactly i
 """
 
 import bisect
+import copy
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -47,6 +48,13 @@ class Mixed(Samples):
 
     def __len__(self) -> int:
         return self._starts[-1]
+
+    def with_parts(self, parts: Mapping[str, Samples]) -> "Mixed":
+        """Returns the same mix over other datasets, which have the names and the lengths of this one's."""
+        mixed = copy.copy(self)
+        mixed.parts = dict(parts)
+        mixed._datasets = list(parts.values())
+        return mixed
 
     def source_of(self, index: int) -> int:
         """Returns the number of the source that a sample belongs to."""

@@ -21,7 +21,7 @@ from optforge.data.read.record import Record
 from optforge.data.read.source import Unit
 from optforge.data.records.columns import Columns
 from optforge.data.records.documents import read_document
-from optforge.data.samples import Batch, Sample
+from optforge.data.samples import Batch, Sample, Samples
 from optforge.data.stats import Stats
 from optforge.data.tokens.encoder import Encoder
 from optforge.errors import RecipeError
@@ -39,6 +39,10 @@ class DataMethod(Protocol):
     takes_images: bool
 
     def cache_key(self) -> str: ...
+
+    def for_data(self, settings: DataSettings, interface: Interface) -> tuple[DataSettings, Interface]: ...
+
+    def arrange(self, samples: Samples, most_tokens: int) -> Samples: ...
 
     def find_columns(self, first: Record, settings: DataSettings, objective: str) -> Columns: ...
 

@@ -19,6 +19,8 @@ _REPEATED_TAG = re.compile(rf"({TAG})\1+")  # An image has hundreds of the same 
 def preview(samples: Samples, count: int, interface: Interface, tokenizer: Tokenizer | None) -> Iterator[str]:
     """Yields a title and the text of each of the first `count` samples. With no tokenizer, it gives their shapes."""
     count = min(count, len(samples))
+    if samples.collator:  # A method may read its records otherwise than the model's head does.
+        interface = samples.collator.interface
     origins = samples.origins(count) if isinstance(samples, CachedSamples) else []
     for index in range(count):
         title = origins[index].where if origins else f"Sample {index + 1}"
@@ -38,8 +40,7 @@ def preview(samples: Samples, count: int, interface: Interface, tokenizer: Token
             lines[1] = _REPEATED_TAG.sub(_as_count, lines[1])
             for file, image in zip(sample.images.files, sample.images.decoded(), strict=True):
                 lines.append(f"[{file.name}, {image.width} x {image.height} pixels]")
-        for name, ids in sample.extra_ids.items():
-            lines.append(f"{name}: {tokenizer.decode(ids.tolist(), special=True)}")
+        lines += _extra_lines(sample, samples, interface, tokenizer)
         # A control character in the data must not act on the user's terminal.
         yield _CONTROL_CHARACTER.sub(lambda found: repr(found[0])[1:-1], "\n".join(lines))
 
@@ -47,6 +48,20 @@ def preview(samples: Samples, count: int, interface: Interface, tokenizer: Token
 def _as_count(repeated: re.Match[str]) -> str:
     tag = repeated[1]
     return f"{tag}(x{repeated[0].count(tag):,})"
+
+
+def _extra_lines(sample: Sample, samples: Samples, interface: Interface, tokenizer: Tokenizer) -> Iterator[str]:
+    """Yields a method's further texts, such as a rejected answer, and its flags, whose names begin with `is_`."""
+    for name, ids in sample.extra_ids.items():
+        side = name.removesuffix("_ids")
+        labels = sample.extra.get(f"{side}_labels")
+        if labels is None:
+            yield f"{name}: {tokenizer.decode(ids.tolist(), special=True)}"
+        else:
+            yield f"- {side}:\n{_text(Sample(ids, labels), samples, interface, tokenizer)}"
+    for name, values in sample.extra.items():
+        if name.startswith("is_"):
+            yield f"- {name.replace('_', ' ')}: {'yes' if values.all() else 'no'}"
 
 
 def _shapes(samples: Samples, index: int, interface: Interface) -> str:

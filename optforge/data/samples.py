@@ -27,7 +27,7 @@ class Sample:
         labels: What it is to predict. For a causal model they are shifted already, so `labels[i]` is the token after
             `ids[i]`, or IGNORE. For a classifier they are one class number.
         extra: Any further arrays that the method needs, by name. Those whose name ends in `_ids` count as tokens
-            that the model reads, such as the `rejected_ids` of a preference pair.
+            that the model reads, such as the `rejected_ids` of a preference pair. Their labels end in `_labels`.
         uncut_length: The `seq_len` that would have held all of its record. It is None if that is the length of `ids`.
         positions: For a packed row, the position of each token within its own record.
         padding: For a packed row, the number of tokens at its end that belong to no record.
@@ -67,12 +67,16 @@ class Facts:
         classes: The name of each class, by its number. It is empty where the labels are numbers.
         template: The Jinja text that the records went through.
         answers: Whether the model learns to answer prompts, with a template or without.
+        started_from: For a method with a reference, the checkpoint that the training started from, if there was one.
+        started_with_adapters: Whether that checkpoint has LoRA adapters.
     """
 
     content: str | None = None
     classes: tuple[str, ...] = ()
     template: str | None = None
     answers: bool = False
+    started_from: str | None = None
+    started_with_adapters: bool = False
 
 
 @dataclass(frozen=True)
@@ -161,6 +165,30 @@ class Subset(Samples):
 
     def real_tokens(self, indices: Sequence[int]) -> np.ndarray | None:
         return self.parent.real_tokens([int(self.indices[index]) for index in indices])
+
+
+class WithExtra(Subset):
+    """The samples of `plain`, each with further `extra` arrays that no cache stores. A subclass writes `extra_of`."""
+
+    def __init__(self, plain: Samples) -> None:
+        if isinstance(plain, Subset):
+            super().__init__(plain.parent, plain.indices)
+        else:
+            super().__init__(plain, range(len(plain)))
+        self.plain = plain
+        self.facts = plain.facts
+        self.seq_len = plain.seq_len
+
+    def extra_of(self, index: int, sample: Sample) -> dict[str, np.ndarray]:
+        """Returns the further arrays of one of the plain samples."""
+        raise NotImplementedError
+
+    def sample(self, index: int) -> Sample:
+        sample = self.plain.sample(index)
+        return replace(sample, extra={**sample.extra, **self.extra_of(index, sample)})
+
+    def batch(self, indices: Sequence[int]) -> Batch:
+        return Samples.batch(self, indices)
 
 
 def hold_out(samples: Samples, fraction: float, shuffle: bool) -> tuple[Samples, Samples | None]:

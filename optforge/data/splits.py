@@ -37,6 +37,7 @@ def build_data(
         seed: The seed of random samples, of masking and of a stream's shuffles.
         method: What says how a record is encoded, and how samples are collated.
     """
+    settings, interface = method.for_data(settings, interface)
     lengths = _lengths_for(seq_len, interface, settings)
     if settings.kind == "custom":
         return Splits(*load_custom(settings, lengths.window))
@@ -69,7 +70,7 @@ def _read(settings: DataSettings, interface: Interface, method: DataMethod, leng
     warn_of_notes(train, validation, settings, interface)
     if train is not None and validation is None and not settings.streaming:
         train, validation = hold_out(train, settings.val_fraction, shuffle=not isinstance(train, Windows))
-    return Splits(train, validation)
+    return Splits(*(samples and method.arrange(samples, lengths.record) for samples in (train, validation)))
 
 
 def _packed(splits: Splits, settings: DataSettings, interface: Interface, least_length: int) -> Splits:

@@ -212,7 +212,7 @@ class Estimator:
         fullest = max(memories, key=lambda memory: memory.peak_reserved_bytes)
 
         lengths = self.workload.lengths
-        tokens_per_sample = lengths.mean if lengths else traced.tokens / step.samples
+        tokens_per_sample = lengths.mean * lengths.rows_per_sample if lengths else traced.tokens / step.samples
         tokens = tokens_per_sample * self.workload.batch_size
         flops_per_token = traced.replay.flops * layout.sample_ranks / traced.tokens
         devices = layout.ranks if self.on_gpu else 1

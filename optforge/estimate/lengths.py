@@ -39,6 +39,7 @@ class Lengths:
         seq_len: The most tokens that a sample can have.
         is_packed: Whether the samples are packed rows.
         can_unpad: Whether the model can run without its padding. The recipe still has to ask for that.
+        rows_per_sample: How many rows a sample is, as a pair is two. The lengths above are then means over its rows.
     """
 
     real: np.ndarray
@@ -46,15 +47,20 @@ class Lengths:
     seq_len: int
     is_packed: bool
     can_unpad: bool
+    rows_per_sample: int = 1
 
     @classmethod
-    def of(cls, samples: Samples, seq_len: int, is_packed: bool, can_unpad: bool) -> "Lengths | None":
+    def of(
+        cls, samples: Samples, seq_len: int, is_packed: bool, can_unpad: bool, rows_per_sample: int = 1
+    ) -> "Lengths | None":
         """Reads the lengths. Returns None for running text, whose samples are all equally long."""
         real = samples.real_tokens(range(len(samples)))
         if real is None:
             return None
+        if samples.sample(0).extra_ids:  # The tokens of all its rows were counted.
+            real = -(-real // rows_per_sample)
         squares = _squares_of_packed_rows(samples) if is_packed else np.square(real, dtype=float)
-        return cls(real, float(squares.mean()), seq_len, is_packed, can_unpad)
+        return cls(real, float(squares.mean()), seq_len, is_packed, can_unpad, rows_per_sample)
 
     @property
     def mean(self) -> float:
@@ -86,6 +92,8 @@ class Lengths:
     def describe(self, recipe: Recipe) -> str:
         """Returns the note that tells the user which data an estimate is for."""
         kind = "packed rows" if self.is_packed else "samples"
+        if self.rows_per_sample > 1:
+            kind = f"samples with {self.rows_per_sample} rows"
         padding = "is not computed" if self.unpads(recipe) else "is computed"
         return (
             f"From {len(self.real):,} {kind} of {self.mean:,.0f} tokens on average and {self.real.max():,} at "

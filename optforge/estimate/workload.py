@@ -113,8 +113,8 @@ class Workload:
         seq_len = self.lengths.seq_len
 
         def truncated(tensor: Tensor) -> Tensor:
-            has_a_value_for_each_token = tensor.shape[1:] == (seq_len,)
-            return tensor[:, : shape.length].contiguous() if has_a_value_for_each_token else tensor
+            has_a_value_for_each_token = tensor.ndim > 1 and tensor.shape[-1] == seq_len
+            return tensor[..., : shape.length].contiguous() if has_a_value_for_each_token else tensor
 
         return map_tensors(truncated, batch)
 

@@ -23,6 +23,7 @@ from optforge.data.splits import build_data
 from optforge.errors import RecipeError
 from optforge.interface import Interface
 from optforge.jobs.optimization import make_optimizer, make_scheduler
+from optforge.jobs.reference import ReferenceScores
 from optforge.losses.builtin import image_text_loss, seq2seq_loss
 from optforge.losses.counts import Evaluation
 from optforge.methods.method import Method, load_method
@@ -31,12 +32,14 @@ from optforge.models.bundle import ModelBundle
 from optforge.models.classes import name_classes
 from optforge.models.identity import check_tokenizer
 from optforge.parallel.mesh import Mesh
+from optforge.parallel.sequence.dropout_seeds import dropout_rates
 from optforge.recipe.job import Job
 from optforge.recipe.recipe import Recipe
 from optforge.recipe.settings import ModelSettings
 from optforge.reporting.events import Emit
 from optforge.runtime.world import World
 from optforge.techniques.huggingface import causal_part
+from optforge.techniques.quantization.quantized_linear import describe_quantization
 from optforge.techniques.unpad.decoder import decoder_of
 from optforge.techniques.unpad.packed_batches import mismatch_when_packed
 from optforge.techniques.unpad.parity import UnpadParityCheck
@@ -60,6 +63,7 @@ class Context:
         arguments: The overrides on the command line.
         config: The resolved config, for a task that runs in the process that reports.
         resumed: The checkpoint that a training continues.
+        reference: What gives the scores of a method's reference model, once `build_data` has run.
     """
 
     job: Job
@@ -69,6 +73,7 @@ class Context:
     arguments: Sequence[str] = ()
     config: Any = None
     resumed: Checkpoint | None = None
+    reference: ReferenceScores | None = None
 
     @functools.cached_property
     def stored_weights(self) -> Checkpoint | None:
@@ -149,7 +154,11 @@ class Context:
         check_has_loss(bundle, splits.train or splits.validation)
         if self.job.data.pack and splits.train and splits.train.facts.answers:
             _check_records_stay_apart(bundle.model)
-        return splits
+        method = load_method(self.job.method)
+        if method.needed_reference() is None or self.job.task == "inspect":
+            return splits
+        self.reference = ReferenceScores(self, method, bundle, splits)
+        return self.reference.splits
 
     def apply(
         self,
@@ -177,6 +186,8 @@ class Context:
             local_batch_size = max(1, (batch_size or job.batch_size) // self.mesh.data_group.size)
             example_batch = samples.batch([index % len(samples) for index in range(local_batch_size)])
 
+        if self.reference:
+            self.reference.fill_before_run()
         run = apply_managed(
             bundle.model,
             self.make_optimizer,
@@ -188,12 +199,16 @@ class Context:
             weights=bundle.weights,
             sample=example_batch,
         )
+        if self.reference:
+            self.reference.fill_by(run)
         saver = run.saver
         saver.origin = {"name": bundle.source.origin, "files": bundle.source.files}
         saver.left_out = published_and_frozen(bundle, saver.quantized_layouts)
         saver.inherit_checksums(self.stored_weights)
 
         self.report(applied=run.applied)
+        if "quantization" in run.applied:
+            self.say(describe_quantization(run.applied))
         if job.recipe.pipeline.is_on:
             stages = [_first_to_last(layers) for layers in run.applied["pipeline"]["layers"]]
             self.say(f"Pipeline: {' | '.join(stages)}")
@@ -250,7 +265,7 @@ class Context:
     def validate(
         self, run: ManagedRun, samples: Samples, each: Callable[[Batch], None], is_last: bool = True
     ) -> Evaluation:
-        """Evaluates the run, and shows every batch to `each`. The loss of a mix is the weighted sum of its sources'."""
+        """Evaluates the run, and shows every batch to `each`. A mix's figures are weighted sums of its sources'."""
 
         def batches(part: Samples) -> Iterator[Batch]:
             for batch in self.validation_batches(part, is_last):
@@ -259,9 +274,13 @@ class Context:
 
         if not isinstance(samples, Mixed):
             return run.evaluate(batches(samples))
-        losses = {name: run.evaluate(batches(part)).loss for name, part in samples.parts.items()}
-        mixed_loss = torch.stack([samples.shares[name] * loss for name, loss in losses.items()]).sum()
-        return Evaluation(mixed_loss, {f"loss/{name}": loss for name, loss in losses.items()})
+        results = {name: run.evaluate(batches(part)) for name, part in samples.parts.items()}
+        mixed: dict[str, Any] = {}
+        for name, result in results.items():
+            for key, value in {"loss": result.loss, **result.metrics}.items():
+                mixed[key] = mixed.get(key, 0) + samples.shares[name] * value
+        mixed_loss = mixed.pop("loss")
+        return Evaluation(mixed_loss, mixed | {f"loss/{name}": result.loss for name, result in results.items()})
 
     def make_optimizer(self, parameters: Iterable[nn.Parameter]) -> torch.optim.Optimizer:
         """Builds the job's optimizer."""
@@ -284,7 +303,9 @@ def read_data(job: Job, interface: Interface) -> tuple[Job, Splits]:
 
 def build_with_random_weights(job: Job) -> ModelBundle:
     """Builds the job's model from its config alone, with the loss of its head."""
-    return build_model(_without_weights(job.model), half=job.in_half, grow=job.tokenizes)
+    bundle = build_model(_without_weights(job.model), half=job.in_half, grow=job.tokenizes)
+    _set_dropout(bundle.model, load_method(job.method))
+    return bundle
 
 
 def weightless_model(job: Job) -> ModelBundle:
@@ -307,10 +328,18 @@ def check_has_loss(bundle: ModelBundle, samples: Samples | None) -> None:
 
 def _set_loss(bundle: ModelBundle, method: Method, job: Job, build: Callable[[ModelSettings], nn.Module]) -> None:
     """Gives the bundle the method's loss, and builds the extra models that this needs."""
+    method.check(job)
+    _set_dropout(bundle.model, method)
     extra_models = {}
     for name, settings in method.extra_models(job.model).items():
         extra_models[name] = build(settings).requires_grad_(False).eval()
     bundle.loss_fn = method.make_loss(bundle, extra_models)
+
+
+def _set_dropout(model: nn.Module, method: Method) -> None:
+    if not method.has_dropout:
+        for module, attribute in dropout_rates(model):
+            setattr(module, attribute, 0.0)
 
 
 def _without_weights(settings: ModelSettings) -> ModelSettings:

@@ -17,6 +17,7 @@ from optforge.estimate.workload import Workload
 from optforge.interface import Interface
 from optforge.jobs.context import build_with_random_weights, check_has_loss, read_data, weightless_model
 from optforge.jobs.optimization import make_optimizer
+from optforge.jobs.reference import has_fresh_adapters, is_cached, with_scores
 from optforge.methods.method import load_method
 from optforge.recipe.data import DataSettings
 from optforge.recipe.defaults import steps_for
@@ -64,6 +65,16 @@ def workload_of(job: Job) -> tuple[Workload, Interface]:
         # Synthetic samples are as long as a real one can get, and need no tokenizer.
         samples = samples_of(replace(job, data=DataSettings("synthetic")), replace(interface, tokenizer=None))
     check_has_loss(bundle, samples)
+    real_samples, why_unread = _real_samples(job, interface)
+    method = load_method(job.method)
+    reference = method.needed_reference()
+    if reference is not None:
+        starts_as_published = not (job.model.weights or job.model.adapter)
+        is_own_base = not reference.name and starts_as_published and has_fresh_adapters(bundle.model)
+        if is_cached(job, reference, is_own_base, len(real_samples or samples)):
+            # A step then only reads the scores, and their values change neither its time nor its memory.
+            samples = with_scores(samples, method.rows_per_sample)
+            real_samples = real_samples and with_scores(real_samples, method.rows_per_sample)
 
     def make_model() -> nn.Module:
         return build_with_random_weights(job).model
@@ -72,8 +83,17 @@ def workload_of(job: Job) -> tuple[Workload, Interface]:
     optimizer = functools.partial(make_optimizer, job)
     workload = Workload(make_model, take, job.batch_size, optimizer, ModelOptions(bundle.loss_fn))
     workload.start_from(bundle.model)
-    if job.reads_files and interface.objective == "causal":
-        _add_real_lengths(workload, job, interface, can_unpad=decoder_of(bundle.model) is not None)
+    if why_unread:
+        workload.notes = (f"Every sample is taken to be seq_len long, since the data was not read ({why_unread}).",)
+    if real_samples is not None:
+        can_unpad = decoder_of(bundle.model) is not None
+        workload.lengths = Lengths.of(real_samples, job.seq_len, job.data.pack, can_unpad, method.rows_per_sample)
+        workload.take_real = functools.partial(_first_samples, real_samples)
+        if real_samples.has_images:
+            workload.notes += (
+                "The tokens of images are counted as text, and the time and the activations of the vision tower are "
+                "left out.",
+            )
     return workload, interface
 
 
@@ -112,34 +132,25 @@ def _with_largest_micro_batch(job: Job, model: nn.Module) -> Job:
     ranks = ranks_of(job)
     named_gpu = read_hardware(job.hardware)
     gpu_bytes = int(named_gpu.memory_gb * 2**30) if named_gpu else gpu_bytes_of(pick_device(job.device))
-    micro_batch = max(1, tokens_that_fit(model, job.recipe, gpu_bytes, ranks) // job.seq_len)
+    tokens_of_a_sample = job.seq_len * load_method(job.method).rows_per_sample
+    micro_batch = max(1, tokens_that_fit(model, job.recipe, gpu_bytes, ranks) // tokens_of_a_sample)
     samples_per_rank = job.batch_size // Layout.of(job.recipe, ranks).data_ranks
     if micro_batch >= samples_per_rank:
         return job
     return replace(job, recipe=replace(job.recipe, micro_batch=micro_batch))
 
 
-def _add_real_lengths(workload: Workload, job: Job, interface: Interface, can_unpad: bool) -> None:
-    """Tells the workload how long the job's records are, or adds a note on why that is not known."""
-
-    def note_unread(reason: str) -> None:
-        workload.notes = (f"Every sample is taken to be seq_len long, since the data was not read ({reason}).",)
-
+def _real_samples(job: Job, interface: Interface) -> tuple[Samples | None, str | None]:
+    """Returns the job's own samples if their lengths matter, or else why those are not known."""
+    _, as_read = load_method(job.method).for_data(job.data, interface)
+    if not job.reads_files or as_read.objective != "causal":
+        return None, None
     if job.data.streaming or job.data.mix:
-        note_unread("a stream or a mix has no lengths before it is read")
-        return
+        return None, "a stream or a mix has no lengths before it is read"
     try:
-        samples = samples_of(job, interface)
+        return samples_of(job, interface), None
     except RecipeError as error:  # The shapes alone still give an estimate.
-        note_unread(first_line(error).rstrip("."))
-        return
-    workload.lengths = Lengths.of(samples, job.seq_len, job.data.pack, can_unpad)
-    if samples.has_images:
-        workload.notes += (
-            "The tokens of images are counted as text, and the time and the activations of the vision tower are left "
-            "out.",
-        )
-    workload.take_real = functools.partial(_first_samples, samples)
+        return None, first_line(error).rstrip(".")
 
 
 def _first_samples(samples: Samples, count: int) -> Batch:

@@ -6,10 +6,12 @@ from typing import Any, NamedTuple
 
 import torch
 
+from optforge.batches.micro_batches import MicroBatch
 from optforge.data.samples import Batch
 from optforge.errors import first_line
 from optforge.jobs.context import Context
-from optforge.losses.scoring import score
+from optforge.losses.method_loss import MethodLoss
+from optforge.losses.scoring import score, zero_from
 from optforge.models.bundle import ModelBundle
 from optforge.runtime.ceilings import peak_flops
 from optforge.runtime.clock import median_and_spread
@@ -42,8 +44,12 @@ def flops_per_token(context: Context, bundle: ModelBundle, batch: Batch) -> floa
     if context.world.rank != 0:
         return None
     inputs, target = batch
+    if isinstance(bundle.loss_fn, MethodLoss):
+        inputs = bundle.loss_fn.as_rows(MicroBatch(inputs, target)).inputs
 
     def loss_of(output: Any, target: Any) -> torch.Tensor:
+        if isinstance(bundle.loss_fn, MethodLoss):  # Its passes without gradients do not count, as in any MFU.
+            return zero_from(output)
         return score(output, target, bundle.loss_fn).loss
 
     try:

@@ -45,7 +45,7 @@ _STORED_KEYS = (
 # These keys of a part belong to one job. They are never stored, and never taken from a checkpoint that has them.
 _UNSTORED_KEYS = {"model": ("weights", "meta", "trust_remote_code"), "save": ("dir",)}
 _DATA_PATH_KEYS = ("path", "val_path", "template")
-_PATH_KEYS = (*_DATA_PATH_KEYS, "name", "tokenizer")
+_PATH_KEYS = (*_DATA_PATH_KEYS, "name", "tokenizer", "reference")
 # A stored key is not taken if the command gives one of these others, with which it might not agree.
 _DISPLACED_BY = {"steps": ("epochs",), "epochs": ("steps",), "ranks": _LAYOUT_KEYS, "memory_limit_gb": ("micro_batch",)}
 
@@ -154,6 +154,9 @@ def _model_settings(manifest: dict[str, Any], config: Config) -> Config:
         if model.get("train_vision") and model.get("lora") is None:  # A tower's adapters have to be there to load.
             model["train_vision"] = False
     settings = {"model": model, "optimizer": {"lr": defaults["optimizer"]["lr"]}}
+    method = notes.get("config", {}).get("method", {})
+    if config.get("task") == "evaluate" and method.get("kind") not in (None, "custom"):
+        settings["method"] = method  # The model is scored as it was trained, unless the command names a method.
     return settings | {key: defaults[key] for key in WITHOUT_A_FILE}
 
 
@@ -284,7 +287,7 @@ def _storable(key: str, value: Any) -> Any:
         if "kind" in part:
             masked["kind"] = part["kind"]
         return masked
-    if key in ("model", "data") and part.get("kind") != "preset":
+    if key in ("model", "data", "method") and part.get("kind") != "preset":
         part = _with_absolute_paths(part)
     if key == "data" and part.get("mix"):
         part["mix"] = [_with_absolute_paths(source) for source in part["mix"]]

@@ -27,6 +27,12 @@ from optforge.runtime.memory import MemoryReading, track_memory
 from optforge.training.managed_run import ManagedRun
 from optforge.training.step_log import Row, labels_in
 
+# These figures of a training's last step are among its results, if the step has them.
+_OF_THE_LAST_STEP = (
+    *("loss_scale", "skipped_steps", "balancing_loss"),
+    *("reward_chosen", "reward_rejected", "reward_margin", "accuracy", "kl"),
+)
+
 
 class TrainingLoop:
     """Trains a run from the step that it is at to the end of the job. Every rank runs one.
@@ -125,7 +131,7 @@ class TrainingLoop:
         metrics |= speed_figures(timed_rows, self.feed.waits_s[-len(timed_rows) :])
         metrics |= stage_figures(self.context, self.run, len(steady_rows), metrics["step_time_ms"])
         metrics["warmup_s"] = set_up_s + sum(row["step_time_ms"] for row in self.rows[:WARM_UP_STEPS]) / 1e3
-        for key in ("loss_scale", "skipped_steps", "balancing_loss"):
+        for key in _OF_THE_LAST_STEP:
             if key in self.rows[-1]:
                 metrics[key] = self.rows[-1][key]
         if self._memory:

@@ -5,26 +5,45 @@ import inspect
 import pkgutil
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 from torch import nn
 
 from optforge.data.notes import Notes
 from optforge.data.read.record import Record
 from optforge.data.records.columns import Columns, find_columns
-from optforge.data.samples import Batch, Sample
+from optforge.data.samples import Batch, Sample, Samples
 from optforge.data.tokens.encoder import Encoder
 from optforge.errors import RecipeError, suggest
 from optforge.interface import Interface
+from optforge.losses.method_loss import Score
 from optforge.models.bundle import ModelBundle
 from optforge.recipe.data import DataSettings
-from optforge.recipe.schema import parse
+from optforge.recipe.job import Job
+from optforge.recipe.schema import NonNegative, parse
 from optforge.recipe.settings import MethodSettings, ModelSettings
 from optforge.recipe.targets import import_target
 
 LossFn = Callable[[Any, Any], Any]
+
+REFERENCE = "reference"  # In a sample's `extra`: the cached scores of the reference, one for each row of the sample.
+
+
+class Reference(NamedTuple):
+    """The model that a method holds the trained one near. jobs/reference.py provides its scores.
+
+    Attributes:
+        name: A hub id, a folder or a checkpoint. None is the model as the training starts.
+        cache: Whether it scores all samples before the first step. If it does not, the loss has to switch the model's
+            adapters off for that, which the job has then found to give the same.
+        score: Returns one number for each row of a micro-batch, from the reference's output and the target.
+    """
+
+    name: str | None
+    cache: Literal["auto"] | bool
+    score: Score
 
 
 @dataclass(frozen=True)
@@ -32,6 +51,9 @@ class Method(ABC):
     """What is learned from a record. One batch passes through a method like this:
 
         record --encode--> samples --collate--> inputs, target --model--> output --loss--> a mean over its count
+
+    The loss may be a `MethodLoss` (see losses/method_loss.py). That can run the model without gradients first, as for
+    a reference, can make several rows of one sample, and can ask for the outputs of the whole global batch.
 
     A subclass is a frozen dataclass. Its fields are the keys of its YAML file, and are checked against their types.
     Images and `data=custom` bring their own batches, so for them only the loss is the method's.
@@ -41,8 +63,17 @@ class Method(ABC):
         can_pack: Whether `collate` also takes packed rows, which have `positions` and no `extra` arrays.
         takes_images: Whether `encode` hands on the `images` of a sample, and `collate` puts each sample's `ids` in its
             own row of `input_ids`. The collator then adds the images.
+        has_dropout: Whether the model trains with its dropout.
+        rows_per_sample: How many rows of the model's input one sample becomes.
+        full_lr: The default of `optimizer.lr` for a pretrained model, if the method's YAML file has this key.
+        lora_lr: The same, with `model.lora`.
     """
 
+    full_lr: NonNegative | None = field(default=None, kw_only=True, repr=False)
+    lora_lr: NonNegative | None = field(default=None, kw_only=True, repr=False)
+
+    has_dropout = True
+    rows_per_sample = 1
     reads_running_text = False
     can_pack = False
     takes_images = False
@@ -78,6 +109,24 @@ class Method(ABC):
             extra_models: Those that `extra_models` has named. They are frozen, in eval mode, and on the rank's device.
         """
 
+    def check(self, job: Job) -> None:  # noqa: B027
+        """Refuses a job that the method cannot take, with the override that works."""
+
+    def needed_reference(self) -> Reference | None:
+        """Returns the reference whose scores the loss needs, if it needs one."""
+        return None
+
+    def for_data(self, settings: DataSettings, interface: Interface) -> tuple[DataSettings, Interface]:
+        """Returns the `data.*` settings and the model's interface with which the records are read and collated."""
+        return settings, interface
+
+    def arrange(self, samples: Samples, most_tokens: int) -> Samples:
+        """Returns a training or validation set whose samples may have gained what only their neighbours can give.
+
+        No row may get longer than `most_tokens`. Under `seq_len=auto` that is more than the samples' own `seq_len`.
+        """
+        return samples
+
     def extra_models(self, trained: ModelSettings) -> dict[str, ModelSettings]:
         """Names the other models that the loss needs, such as a teacher. `trained` is the model that trains."""
         return {}
@@ -91,10 +140,11 @@ class Method(ABC):
         return sample
 
     def cache_key(self) -> str:
-        """Returns a text that changes when `encode` may: the method's settings, and the source of its file."""
+        """Returns a text that changes when `encode` may: the method's settings, and its source code."""
         file = getattr(inspect.getmodule(type(self)), "__file__", None)
-        source = Path(file).read_bytes() if file else b""
-        return f"{self!r} {source!r}"
+        files = [Path(file)] if file else []
+        files += sorted(Path(__file__).parent.glob("*/*.py"))  # These are the parts that several methods share.
+        return f"{self!r} {[each.read_bytes() for each in files]!r}"
 
 
 def load_method(settings: MethodSettings) -> Method:
@@ -116,7 +166,8 @@ def load_method(settings: MethodSettings) -> Method:
 def _built_in_class(kind: str) -> type[Method]:
     """Only a file of this folder is imported, since `kind` may come from a checkpoint."""
     package = importlib.import_module("optforge.methods")
-    kinds = [module.name for module in pkgutil.iter_modules(package.__path__) if module.name != "method"]
+    modules = pkgutil.iter_modules(package.__path__)
+    kinds = [module.name for module in modules if module.name != "method" and not module.ispkg]
     if kind not in kinds:
         raise RecipeError(f"Unknown option method.kind={kind}. {suggest(kind, [*kinds, 'custom'])}")
     return importlib.import_module(f"optforge.methods.{kind}").METHOD

@@ -46,7 +46,7 @@ def with_defaults(config: Mapping[str, Any], given: Collection[str]) -> dict[str
     pretrained = is_pretrained(config)
 
     if model.get("lr") == AUTO and model.get("kind") in _RATES:
-        model["lr"] = _RATES[model["kind"]] if model.get("lora") is None else _LORA_RATE
+        model["lr"] = _default_rate(model, config.get("method"))
     if optimizer.get("lr") == AUTO:
         optimizer["lr"] = model.get("lr")
     if schedule.get("warmup") == AUTO:
@@ -67,6 +67,14 @@ def steps_for(samples: int, batch_size: int) -> int:
     usual = min(_USUAL_EPOCHS * steps_an_epoch, _ENOUGH_STEPS)
     for_a_small_set = min(_MOST_EPOCHS * steps_an_epoch, _FEWEST_STEPS)
     return math.ceil(max(steps_an_epoch, usual, for_a_small_set))
+
+
+def _default_rate(model: Mapping[str, Any], method: Any) -> Any:
+    """A method's YAML file may have rates of its own, as that of DPO has far lower ones."""
+    of_method = method if isinstance(method, Mapping) else {}
+    if model.get("lora") is None:
+        return of_method.get("full_lr") or _RATES[model["kind"]]
+    return of_method.get("lora_lr") or _LORA_RATE
 
 
 def _with_alpha(lora: Any) -> Any:

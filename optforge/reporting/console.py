@@ -32,6 +32,7 @@ _FORMATS = {
     "loss": MetricFormat("loss", "{:.4f}".format),
     "val_loss": MetricFormat("validation loss", "{:.5f}".format),
     "val_accuracy": MetricFormat("validation accuracy", "{:.1%}".format),
+    "val_reward_margin": MetricFormat("validation reward margin", "{:.4f}".format),
     "step_time_ms": MetricFormat("step time", "{:,.1f} ms".format),
     "tokens_per_s": MetricFormat("tokens/s", "{:,.0f}".format),
     "real_tokens_per_s": MetricFormat("real tokens/s", "{:,.0f}".format),
@@ -129,7 +130,8 @@ class Display:
         if self._speed_metric == "tokens_per_s":
             self._speed_metric = speed_metric(row)
         step = row["step"]
-        figures = f"loss {row['loss']:.4f}  {row[self._speed_metric]:,.0f} {labelled(self._speed_metric).label}"
+        speed = f"{row[self._speed_metric]:,.0f} {labelled(self._speed_metric).label}"
+        figures = f"loss {row['loss']:.4f}{_rewards_in(row)}  {speed}"
         if self._bar is not None:
             self._bar.update(self._bar_task, completed=step, description=figures)
         elif step in (1, self._total_steps) or step % self._every == 0:
@@ -138,7 +140,7 @@ class Display:
     def _show_evaluation(self, row: Mapping[str, Any]) -> None:
         if not self._total_steps:
             return  # The job only evaluates, and the closing table shows the result.
-        line = f"{self._position(row['step'])}  validation loss {row['val_loss']:.4f}"
+        line = f"{self._position(row['step'])}  validation loss {row['val_loss']:.4f}{_rewards_in(row, 'val_')}"
         for key, loss in row.items():
             if key.startswith("val_loss/"):  # A mix of data has a loss for each of its sources.
                 line += f"  {key.removeprefix('val_loss/')} {loss:.4f}"
@@ -147,6 +149,13 @@ class Display:
     def _position(self, step: int) -> str:
         width = len(str(self._total_steps))
         return f"step {step:>{width}}/{self._total_steps}"
+
+
+def _rewards_in(row: Mapping[str, Any], prefix: str = "") -> str:
+    """Returns the figures of a method on preferences, to follow the loss in a line. Any other row gives no text."""
+    if f"{prefix}reward_margin" not in row or f"{prefix}accuracy" not in row:
+        return ""
+    return f"  margin {row[f'{prefix}reward_margin']:.3f}  accuracy {row[f'{prefix}accuracy']:.0%}"
 
 
 def _table_rows(metrics: Mapping[str, Any]) -> Iterator[tuple[str, str, str]]:

@@ -8,6 +8,7 @@ import torch
 
 from optforge.jobs.context import Context
 from optforge.jobs.job_workload import as_it_would_train, described, ranks_of, samples_of, workload_of
+from optforge.losses.method_loss import MethodLoss
 from optforge.plan.candidates import Candidate, Plan
 from optforge.plan.planner import make_plan
 from optforge.recipe.config_writer import write_config
@@ -41,6 +42,8 @@ def run_task(context: Context) -> None:
     context.say(f"Planning {title}\n")
 
     fixed_keys = keys_named_in(context.arguments)
+    if isinstance(workload.options.loss_fn, MethodLoss):  # No pipeline's schedule has room for its extra passes.
+        fixed_keys = {*fixed_keys, "pipeline"}
     plan = make_plan(
         workload, job.recipe, fixed_keys, job.plan, job.hardware, ranks, steps, job.estimate.mode, job.device
     )

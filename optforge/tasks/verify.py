@@ -46,7 +46,9 @@ def _trials_of(context: Context) -> Trials:
     samples, _ = context.build_data(bundle)
     assert samples is not None
     context.describe(bundle)
-    order = training_order(len(samples), job.batch_size, steps * job.batch_size, job.seed)
+    order = list(training_order(len(samples), job.batch_size, steps * job.batch_size, job.seed))
+    if context.reference:
+        context.reference.fill_only([index for indices in order for index in indices])
 
     def make_full_model() -> nn.Module:
         settings = replace(job.model, meta=False)

@@ -28,7 +28,7 @@ def evaluate(trainer: Trainer, batches: Iterable[tuple[Any, Any]]) -> Evaluation
             model.eval()
             if loss_counts is None:
                 loss_counts = normalizer.begin(global_tokens=1.0, training=False)
-            _score(trainer, micro_batches, loss_counts)
+            _score(trainer, trainer.prepare(micro_batches), loss_counts)
     finally:
         for module, training in was_training.items():
             module.training = training

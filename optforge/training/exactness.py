@@ -17,6 +17,7 @@ from torch import nn
 from optforge.errors import RecipeError
 from optforge.losses.builtin import image_text_loss
 from optforge.losses.interface import LossReport
+from optforge.losses.method_loss import MethodLoss
 from optforge.parallel.sync.batch_norm import batch_norms, uses_batch_statistics
 from optforge.runtime.randomness import random_state, set_random_state
 from optforge.runtime.world import tracing_alone
@@ -40,7 +41,7 @@ class Exactness:
     def __init__(self, passes: Passes) -> None:
         self.passes = passes
         self.recipe = passes.recipe
-        self.always_caches = False
+        self.always_caches = isinstance(passes.loss_fn, MethodLoss) and passes.loss_fn.couples_samples
         self.was_split = False
         self._is_strict = not self.recipe.allow_resplit and not tracing_alone.get()
         self._batch_norms = batch_norms(passes.model)

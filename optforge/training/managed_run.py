@@ -11,6 +11,7 @@ from contextlib import AbstractContextManager, contextmanager
 import torch
 from torch import Tensor
 
+from optforge.losses.method_loss import Scorer
 from optforge.parallel.sync.lockstep import Action
 from optforge.training.loss_scale import LossScale
 from optforge.training.run import Run
@@ -40,6 +41,19 @@ class ManagedRun(Run):
     def in_scope(self) -> AbstractContextManager[object]:
         """Returns the context that the techniques need around a call of the model that does not go through the run."""
         return self.backend.target.patches.in_scope()
+
+    @contextmanager
+    def scoring(self) -> Iterator[Scorer]:
+        """A context between steps that gives the model, in evaluation mode, for passes without gradients."""
+        self._require_idle("scoring")
+        self._trainer.meet(Action.CALL)
+        was_training = {module: module.training for module in self.model.modules()}
+        self.model.eval()
+        try:
+            yield self._trainer.scorer
+        finally:
+            for module, training in was_training.items():
+                module.training = training
 
     def request_stop(self) -> None:
         """Asks all ranks to stop. A signal handler may call it: the request travels with the next step's messages."""

@@ -18,6 +18,7 @@ from torch import Tensor
 
 from optforge.batches.micro_batches import MicroBatch
 from optforge.errors import RecipeError
+from optforge.losses.method_loss import labels_in_target
 from optforge.parallel.backend import Backend
 from optforge.parallel.sync.batch_norm import share_statistics
 from optforge.parallel.sync.buffers import BufferSync
@@ -74,14 +75,13 @@ class Passes:
         on_device = self.to_device(micro_batch)
         self.buffers.had_data |= has_data
         self._has_data = has_data
+        labels = labels_in_target(self.loss_fn, micro_batch.target)
         try:
             with (
                 self.other_runs.micro_batch(),
                 nullcontext() if has_data else self.buffers.unchanged(with_shared_statistics=False),
                 known_masks(self.model, micro_batch.inputs, on_device.inputs),
-                self.unpadding.running(
-                    micro_batch.inputs, micro_batch.target, on_device.inputs, self.loss_fn, has_data
-                ),
+                self.unpadding.running(micro_batch.inputs, labels, on_device.inputs, self.loss_fn, has_data),
             ):
                 yield on_device
         finally:

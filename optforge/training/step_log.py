@@ -42,6 +42,8 @@ def tokens_in(inputs: Any) -> BatchSize:
 
 def labels_in(inputs: Any, target: Any) -> int:
     """Returns the number of valid tokens in a batch that is on the host, and zero for any other batch."""
+    if isinstance(target, Mapping) and "learned_tokens" in target:  # A method has counted those of each sample.
+        return int(np.from_dlpack(target["learned_tokens"]).sum())
     labels = inputs.get("labels") if target is None and isinstance(inputs, Mapping) else target
     return _count_other_than(IGNORE, labels) or 0
 

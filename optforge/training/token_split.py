@@ -20,6 +20,7 @@ from optforge.batches.media import MediaRows, MediaTokens, media_in
 from optforge.interface import IGNORE
 from optforge.kernels.sizes import rounded_up
 from optforge.recipe.recipe import Recipe
+from optforge.runtime.trees import map_tensors
 
 _ACTIVATIONS_ON_A_CPU = 2**31  # In bytes. Larger micro-batches are no faster there.
 _SHARE_OF_FREE_MEMORY = 0.6
@@ -49,7 +50,7 @@ class TokenBudget:
         if self.last == 1:
             return False
         lengths = _lengths_of_rows(inputs, target)
-        tokens_in_batch = len(lengths) * max(lengths)
+        tokens_in_batch = len(lengths) * max(lengths) * _rows_per_sample(target)
         self.tokens = min(self.tokens, tokens_in_batch) // 2
         warnings.warn(f"The step ran out of memory, and is redone with {self.tokens:,} tokens at a time.", stacklevel=2)
         return True
@@ -71,10 +72,11 @@ class SplitByTokens:
         """Returns the inputs and the target of each micro-batch, the longest records first."""
         lengths = _lengths_of_rows(inputs, target)
         longest_first = sorted(range(len(lengths)), key=lambda row: -lengths[row])
+        rows_per_sample = _rows_per_sample(target)
         groups: list[list[int]] = []
         width = 0  # Of the last group, whose first record is its longest.
         for row in longest_first:
-            if groups and (len(groups[-1]) + 1) * width <= tokens:
+            if groups and (len(groups[-1]) + 1) * width * rows_per_sample <= tokens:
                 groups[-1].append(row)
             else:
                 groups.append([row])
@@ -139,20 +141,33 @@ def _bytes_of_weights(model: nn.Module, recipe: Recipe) -> int:
     return total
 
 
+def _rows_per_sample(target: Any) -> int:
+    """A method on pairs has batches of (samples, 2, tokens), and its labels in a mapping."""
+    return target["labels"].shape[1:-1].numel() if isinstance(target, Mapping) and "labels" in target else 1
+
+
 def _lengths_of_rows(inputs: Any, target: Any) -> list[int]:
+    """Returns the length of each sample, which is that of its longest row if it has several."""
     if isinstance(inputs, Mapping) and "attention_mask" in inputs:
-        return inputs["attention_mask"].sum(1).tolist()
-    rows, width = target.shape
+        mask = inputs["attention_mask"]
+        return mask.sum(-1).view(len(mask), -1).amax(1).tolist()
+    labels = target["labels"] if isinstance(target, Mapping) else target
+    rows = len(labels)
+    width = labels.shape[-1]
     if isinstance(inputs, Mapping):  # The rows are packed, and so are full.
         return [width] * rows
     # A causal model's row has no mask, and nothing after its last label counts.
-    positions_of_labels = (target != IGNORE) * torch.arange(1, width + 1)
-    return positions_of_labels.amax(1).clamp(min=1).tolist()
+    positions_of_labels = (labels != IGNORE) * torch.arange(1, width + 1)
+    return positions_of_labels.flatten(1).amax(1).clamp(min=1).tolist()
 
 
 def _trimmed_rows(inputs: Any, target: Any, rows: list[int], width: int) -> tuple[Any, Any]:
+    token_axis = 2 if _rows_per_sample(target) > 1 else 1
+
     def take(tensor: Tensor, is_trimmed: bool = True) -> Tensor:
-        part = tensor[rows, :width] if is_trimmed and tensor.ndim >= 2 else tensor[rows]
+        if is_trimmed and tensor.ndim > token_axis:
+            tensor = tensor.narrow(token_axis, 0, min(width, tensor.shape[token_axis]))
+        part = tensor[rows]
         # Indexing copies into pageable memory, from which a copy to the GPU would make the host wait.
         return part.pin_memory() if tensor.is_pinned() else part
 
@@ -162,5 +177,5 @@ def _trimmed_rows(inputs: Any, target: Any, rows: list[int], width: int) -> tupl
         own_inputs = {name: take(tensor, is_trimmed=name != "labels") for name, tensor in inputs.items()}
     else:
         own_inputs = take(inputs)
-    own_target = None if target is None else take(target)
+    own_target = map_tensors(take, target)
     return own_inputs, own_target

@@ -29,6 +29,7 @@ from optforge.batches.micro_batches import MicroBatch, Sizer, Splitter
 from optforge.errors import GivenUpError, RecipeError
 from optforge.losses.counts import LossCounts
 from optforge.losses.interface import STATE_TERMS
+from optforge.losses.method_loss import prepared
 from optforge.losses.normalizer import LossNormalizer
 from optforge.losses.scoring import Scored, zero_from
 from optforge.parallel.sync.lockstep import Action, Message
@@ -39,6 +40,7 @@ from optforge.training.exactness import Exactness, InexactUpdateError
 from optforge.training.gradient_cache import GradientCache
 from optforge.training.normalizers import make_normalizer
 from optforge.training.passes import Passes
+from optforge.training.scorer import RunScorer
 from optforge.training.update import StepResult, Updater
 
 if TYPE_CHECKING:  # torch's pipelining package is slow to import.
@@ -55,6 +57,7 @@ class Trainer:
         splitter: Splits a batch into micro-batches.
         updater: Turns finished gradients into new weights.
         pipeline: Runs the micro-batches through a pipeline's schedule, if the recipe has one.
+        scorer: Runs the model without gradients, for a method's loss.
         normalizer: Weights the losses of `loss_fn`.
         own_loop_normalizer: Weights those of a loop of the user's own, which may compute another loss.
         active_normalizer: The one of these two that the latest update used.
@@ -72,6 +75,7 @@ class Trainer:
         self.lockstep = self.backend.lockstep
         self.data_group = self.backend.mesh.data_group
         self.agreement = BatchAgreement(self.backend.mesh, self.lockstep)
+        self.scorer = RunScorer(passes)
         self.exactness = Exactness(passes)
         self.gradient_cache = GradientCache(passes, updater)
 
@@ -97,6 +101,9 @@ class Trainer:
         micro_batches, global_tokens = self.agree_on_batch(Action.STEP, micro_batches, local_tokens)
         loss_counts = self.begin_passes(Action.STEP, micro_batches, global_tokens)
 
+        # A method's loss may first run the model without gradients, as DPO does for its reference.
+        micro_batches = self.prepare(micro_batches)
+
         # Accumulate the gradients. `loss_counts` weights each loss by its count over `global_tokens`.
         if self.pipeline is not None:
             self.pipeline.run(micro_batches, loss_counts, self.normalizer, self.forward_and_loss)
@@ -114,6 +121,10 @@ class Trainer:
 
         # All-reduce the counts and the gradient norm, correct to the global count of valid tokens, clip, and step.
         return self.updater.apply(used_weights, on_device=is_captured)
+
+    def prepare(self, micro_batches: list[MicroBatch]) -> list[MicroBatch]:
+        """Returns the micro-batches that the ranks have agreed on, as a `MethodLoss` wants the model to run them."""
+        return prepared(self.passes.loss_fn, micro_batches, self.scorer)
 
     def forward_and_loss(self, micro_batch: MicroBatch, loss_counts: LossCounts) -> Tensor:
         """Runs the model and the loss function on a micro-batch that is on the device. Returns the weighted loss."""
@@ -292,6 +303,8 @@ class Trainer:
         with torch.enable_grad():  # This rank may be waiting inside the user's `no_grad`.
             micro_batches, global_tokens = self.agreement.agreed_batch(action, [], messages)
             loss_counts = self.begin_passes(action, micro_batches, global_tokens)
+            if action is Action.STEP:
+                micro_batches = self.prepare(micro_batches)
             if self.pipeline is not None:
                 self.pipeline.run(micro_batches, loss_counts, self.normalizer, self.forward_and_loss)
             elif self.uses_gradient_cache:

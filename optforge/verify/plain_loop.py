@@ -5,13 +5,14 @@ It takes from the recipe only what is meant to change the result: `clip_norm`, a
 
 import math
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from optforge.batches.micro_batches import MicroBatch
 from optforge.batches.parts import Part, joined
+from optforge.losses.method_loss import Score, prepared
 from optforge.losses.scoring import score
 from optforge.optim.adamw_8bit import AdamW8bit
 from optforge.optim.joint import as_one_optimizer, as_one_scheduler, members_of
@@ -150,6 +151,7 @@ def batch_loss(
     weights them. Autograd stays on even without `backward`, since a loss's count may be inferred from its graph.
     """
     device = trials.world.device
+    micro_batches = prepared(loss_fn, micro_batches, _PlainScorer(model, device, autocast))
     if joins_outputs and len(micro_batches) > 1:
         with _autocast(device, autocast):
             loss = _loss_of_joined_outputs(model, micro_batches, loss_fn, device)
@@ -184,6 +186,23 @@ def batch_loss(
     if backward and (len(micro_batches) > 1 or loss_scale != 1):
         _multiply_gradients(model, loss_fn, gradient_factor / loss_scale)
     return loss.detach()
+
+
+class _PlainScorer(NamedTuple):
+    """The plain model as the `Scorer` of a method's loss. It switches adapters off in PEFT's own way."""
+
+    model: Any
+    device: torch.device
+    autocast: torch.dtype | None
+
+    def score(self, micro_batch: MicroBatch, score: Score, *, adapters: bool = True) -> Tensor:
+        on_device = micro_batch.to(self.device)
+        without_adapters = nullcontext() if adapters else self.model.disable_adapter()
+        with torch.no_grad(), without_adapters, _autocast(self.device, self.autocast):
+            return score(_forward(self.model, on_device), on_device.target)
+
+    def sum_over_ranks(self, values: Tensor) -> Tensor:
+        return values
 
 
 def _loss_of_joined_outputs(

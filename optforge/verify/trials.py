@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from optforge.batches.micro_batches import MicroBatch, Splitter, rows_of, samples_in
+from optforge.batches.media import MediaTokens, media_tokens_of
+from optforge.batches.micro_batches import MicroBatch, SlicedBatch, Splitter, samples_in
 from optforge.checkpoint.weight_files import Source
 from optforge.errors import RecipeError
 from optforge.parallel.sequence.dropout_seeds import dropout_rates
@@ -89,6 +90,7 @@ class Trials:
         dropout_layers: How many dropout rates were set to 0 in the last model that was built.
         seeds_each_micro_batch: Whether each model is seeded from its inputs before every forward pass. The judge
             turns this on for a model that is random even without its dropout.
+        media_tokens: The image tokens of the last model that was built, by which images follow their samples.
     """
 
     make_model: Callable[[], nn.Module]
@@ -101,6 +103,7 @@ class Trials:
     make_stored_model: Callable[[], StoredModel] | None = None
     dropout_layers: int = 0
     seeds_each_micro_batch: bool = False
+    media_tokens: MediaTokens = field(default_factory=dict)
 
     def new_model(self) -> nn.Module:
         """Returns a new model, which has the same weights each time."""
@@ -113,6 +116,7 @@ class Trials:
         """Turns dropout off, since its masks differ with the split, the dtype and the compiler."""
         if not isinstance(model, nn.Module):
             raise RecipeError("make_model has to be a function that builds a new nn.Module each time it is called.")
+        self.media_tokens = media_tokens_of(model)
         rates = dropout_rates(model)
         self.dropout_layers = len(rates)
         for module, attribute in rates:
@@ -131,8 +135,9 @@ class Trials:
         """Returns what cuts one rank's batch into micro-batches and counts their items, as in a run."""
         is_causal = causal_part(model) is not None
         options = self.options
+        stages = split.pipeline_stages
         return Splitter(
-            split.micro_batch, loss_fn, options.count_fn, options.split_fn, is_causal, split.pipeline_stages
+            split.micro_batch, loss_fn, options.count_fn, options.split_fn, is_causal, stages, media_tokens_of(model)
         )
 
     def micro_batches(self, model: nn.Module, batch: Batch, split: Split) -> list[MicroBatch]:
@@ -157,8 +162,7 @@ class Trials:
         start = rank * per_rank
         if start >= samples:
             return None, None
-        rows = slice(start, start + per_rank)
-        return rows_of(inputs, rows, samples), rows_of(target, rows, samples)
+        return SlicedBatch(inputs, target, self.media_tokens).take(slice(start, start + per_rank))
 
 
 def _seed_from_inputs(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

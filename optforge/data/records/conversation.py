@@ -233,7 +233,8 @@ def _chosen_chat(fields: Fields, source: str, settings: DataSettings) -> list[Me
     if not settings.preferred:
         raise RecipeError(
             f"{fields.where}: '{chosen_field}' and '{rejected_field}' are preference data, which has a bad answer "
-            "beside each good one. Set data.preferred=true to train on the good answers alone."
+            "beside each good one. Use method=dpo or method=reward to learn from both, or data.preferred=true to train "
+            "on the good answers alone."
         )
     has_prompt = source not in (chosen_field, rejected_field) and fields.find(source)
     prompt = _prompt(fields, source, settings) if has_prompt else []
@@ -258,9 +259,14 @@ def _chosen_chat(fields: Fields, source: str, settings: DataSettings) -> list[Me
     return _as_context(chosen[:prompt_length]) + chosen[prompt_length:]
 
 
+def is_transcript(value: Any) -> bool:
+    """Whether a value is a text such as "Human: ... Assistant: ..."."""
+    return isinstance(value, str) and _TRANSCRIPT_TURN.match(value) is not None
+
+
 def _transcript(value: Any) -> list[Message]:
     """Returns the turns of a text such as "Human: ... Assistant: ...", and none for any other value."""
-    if not isinstance(value, str) or not _TRANSCRIPT_TURN.match(value):
+    if not is_transcript(value):
         return []
     _, *speakers_and_texts = _TRANSCRIPT_TURN.split(value)
     turns = zip(speakers_and_texts[::2], speakers_and_texts[1::2], strict=True)

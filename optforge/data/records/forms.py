@@ -81,6 +81,30 @@ def _from_message_tree(values: Values, where: str, notes: Notes) -> Values:
     return others | {"messages": thread}
 
 
+def pairs_in_message_tree(record: Record) -> list[Record] | None:
+    """Returns a record for each question of a tree, with its best and its worst answer. None if it is no tree."""
+    root = record.values.get("prompt")
+    if not isinstance(root, dict) or "replies" not in root:
+        return None
+    pairs = []
+    threads = [[root]]
+    while threads:
+        thread = threads.pop()
+        replies = thread[-1].get("replies") or []
+        if replies and not _is_list_of_objects(replies):
+            raise RecipeError(f"{record.where}: 'replies' has to be a list of messages. Correct the record.")
+        approved = [each for each in replies if not each.get("deleted") and each.get("review_result") is not False]
+        threads += [[*thread, reply] for reply in reversed(approved)]
+
+        answers = [each for each in approved if each.get("role") == "assistant"]
+        ranked = sorted((each for each in answers if isinstance(each.get("rank"), int | float)), key=_order_of_replies)
+        if ranked and ranked[0]["rank"] != ranked[-1]["rank"]:
+            messages = [{"role": node.get("role"), "content": node.get("text")} for node in thread]
+            pair = {"messages": messages, "chosen": ranked[0].get("text"), "rejected": ranked[-1].get("text")}
+            pairs.append(record._replace(values=pair))
+    return pairs
+
+
 def _order_of_replies(reply: Values) -> tuple[float, bool]:
     """Sorts by rank. Questions have none, so among them one that was answered goes first."""
     rank = reply.get("rank")

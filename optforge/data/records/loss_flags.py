@@ -12,7 +12,7 @@ unlearned part lose their labels.
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from optforge.data.field_names import CHOSEN
+from optforge.data.field_names import CHOSEN, VERDICTS
 from optforge.data.notes import Notes
 from optforge.data.read.record import Record
 from optforge.data.records.fields import Fields
@@ -95,7 +95,7 @@ def is_to_be_learned(fields: Fields, settings: DataSettings, notes: Notes, has_a
         notes.leave_out(f"'{flag}' marks it as not to be learned", fields.where)
         return False
 
-    name = fields.find("label", "kto_tag")
+    name = fields.find(*VERDICTS)
     if name is None or name == fields.find(settings.target_field):
         return True
     value = fields.values[name]
@@ -111,12 +111,17 @@ def is_to_be_learned(fields: Fields, settings: DataSettings, notes: Notes, has_a
         return True
     if not settings.preferred:
         raise RecipeError(
-            f"{fields.where}: '{name}' is {str(value).lower()}, which in preference data marks a bad answer. Set "
-            "data.preferred=true to train on the good answers alone. (If the label means something else, list it in "
-            "data.ignore_fields.)"
+            f"{fields.where}: '{name}' is {str(value).lower()}, which in preference data marks a bad answer. Use "
+            "method=kto to learn from both kinds, or data.preferred=true to train on the good answers alone. (If the "
+            "label means something else, list it in data.ignore_fields.)"
         )
     notes.leave_out("it is labelled as bad", fields.where)
     return False
+
+
+def verdict_of(value: Any) -> bool | None:
+    """Returns whether a label calls its answer good, or None if it is no such label."""
+    return _VERDICTS_ON_ANSWERS.get(_spelling_of(value))
 
 
 def unlearned_spans(parts: Sequence[MessagePart], text: str, answer: Span, where: str) -> list[Span]:

@@ -94,8 +94,13 @@ class Encoder:
             turns = "each"
         return split_turns(conversation, turns)
 
-    def encode_conversation(self, conversation: Conversation, where: str, notes: Notes) -> Sample:
-        """Returns the sample in which the conversation's learned answers have labels. It is cut to `seq_len`."""
+    def encode_conversation(
+        self, conversation: Conversation, where: str, notes: Notes, with_last_token: bool = False
+    ) -> Sample:
+        """Returns the sample in which the conversation's learned answers have labels. It is cut to `seq_len`.
+
+        The last token predicts nothing, so it is among the `ids` only `with_last_token`, as for a reward model.
+        """
         for message in conversation.messages:
             notes.check_accents(message["content"], where)
         if self.objective == "seq2seq" and (conversation.parts or conversation.is_written_out):
@@ -123,8 +128,8 @@ class Encoder:
 
         self.images.check_text(tokens.ids, where)
         # A causal model predicts each token from those before it.
-        ids = tokens.ids[:-1]
-        labels = tokens.labels[1:]
+        ids = tokens.ids if with_last_token else tokens.ids[:-1]
+        labels = [*tokens.labels[1:], IGNORE][: len(ids)]
         uncut_length = len(ids) + tokens.unread
         return Sample(_array(ids[: self.seq_len]), _array(labels[: self.seq_len]), uncut_length=uncut_length)
 
