@@ -12,12 +12,14 @@ from typing import Any
 import torch
 import transformers
 
+from benchmarks.contenders import Work
 from benchmarks.fine_tuning import SMOL, records_work
 from benchmarks.race import Race, Target, entries_named
 
 _OURS = "optforge, packed"
 _TRL_SETTINGS = ("TRL, packed", "TRL, one record at a time", "TRL, padded batches")
-_SIZES: dict[str, dict[str, Any]] = {
+_NAMES = {"qwen3_moe": "Qwen3-MoE", "qwen3_5_text": "Qwen3.5", "gemma3_text": "Gemma 3"}
+SIZES: dict[str, dict[str, Any]] = {
     "qwen3_moe": {
         "hidden_size": 1024,
         "num_hidden_layers": 6,
@@ -53,36 +55,41 @@ def publish_small(model_type: str, folder: str) -> None:
     """Saves the small model of a family in bf16, with its tokenizer."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(SMOL)
     tokens = {f"{role}_token_id": getattr(tokenizer, f"{role}_token_id") for role in ("bos", "eos", "pad")}
-    config = transformers.AutoConfig.for_model(model_type, vocab_size=len(tokenizer), **tokens, **_SIZES[model_type])
+    config = transformers.AutoConfig.for_model(model_type, vocab_size=len(tokenizer), **tokens, **SIZES[model_type])
     torch.manual_seed(0)
     transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
 
 
-def _against_trl(model_type: str, family: str, rounds: int) -> list[Target]:
+def against_trl(model_type: str, work: Work, rounds: int) -> list[Target]:
     """One round finds TRL's fastest settings for this model, and the race is against those."""
+    family = _NAMES[model_type]
     with tempfile.TemporaryDirectory() as folder:
         publish_small(model_type, folder)
-        work = replace(records_work(lora=True), model=folder, batch=5, steps=4)
+        work = replace(work, model=folder)
         title = f"{family}, LoRA, {work.precision}, real tokens"
         fastest = Race(f"{title}, TRL's settings", work, entries_named(*_TRL_SETTINGS)).run(1).fastest(_TRL_SETTINGS)
         race = Race(title, work, entries_named(_OURS, fastest)).run(rounds)
     return [race.target(f"{family}, LoRA: real tokens/s over {fastest}", _OURS, fastest, 1.5)]
 
 
+def _on_cpu() -> Work:
+    return replace(records_work(lora=True), batch=5, steps=3)
+
+
 def trl_qwen3_moe(rounds: int) -> list[Target]:
     """Races a mixture of experts."""
-    return _against_trl("qwen3_moe", "Qwen3-MoE", rounds)
+    return against_trl("qwen3_moe", _on_cpu(), rounds)
 
 
 def trl_qwen3_5(rounds: int) -> list[Target]:
     """Races a hybrid of linear and full attention."""
-    return _against_trl("qwen3_5_text", "Qwen3.5", rounds)
+    return against_trl("qwen3_5_text", _on_cpu(), rounds)
 
 
 def trl_gemma3(rounds: int) -> list[Target]:
     """Races a model with sliding windows."""
-    return _against_trl("gemma3_text", "Gemma 3", rounds)
+    return against_trl("gemma3_text", _on_cpu(), rounds)
 
 
 SUITES = (trl_qwen3_moe, trl_qwen3_5, trl_gemma3)

@@ -19,7 +19,21 @@ from pathlib import Path
 from .gpu_bundle import DEFAULT_FOLDER, ROOT, unpacked
 
 # The most valuable parts come first, since the time may run out.
-PARTS = ("text", "correctness", "nccl", "train", "lora", "fine_tune", "published", "large", "decode", "graphs", "plan")
+PARTS = (
+    "text",
+    "correctness",
+    "nccl",
+    "train",
+    "lora",
+    "fine_tune",
+    "published",
+    "mixture",
+    "families",
+    "large",
+    "decode",
+    "graphs",
+    "plan",
+)
 _PART_SECONDS = 480
 _GOOD = ("met", "passed", "skipped")
 _PROBE = """

@@ -23,6 +23,7 @@ from optforge.models.bundle import ModelBundle
 from optforge.models.partial import add_lora
 from optforge.recipe.data import DataSettings
 from optforge.recipe.settings import ModelSettings
+from optforge.runtime.devices import synchronize
 from optforge.runtime.memory import peak_rss_bytes
 
 _RATE = 1e-4
@@ -33,7 +34,8 @@ LORA = {"r": 16, "lora_alpha": 32}
 class _Meter:
     """The first update warms up, the second has its memory measured, and the others are timed."""
 
-    def __init__(self) -> None:
+    def __init__(self, device: str) -> None:
+        self.device = torch.device(device)
         self.seconds: list[float] = []
         self.tokens: list[int] = []
         self.losses: list[float] = []
@@ -43,9 +45,10 @@ class _Meter:
         self.tokens.append(0)
         with ExitStack() as stack:
             if len(self.tokens) == _UNTIMED:
-                self.memory = stack.enter_context(optforge.track_memory("cpu"))
+                self.memory = stack.enter_context(optforge.track_memory(self.device))
             started = time.perf_counter()
             yield
+            synchronize(self.device)
             self.seconds.append(time.perf_counter() - started)
 
     def figures(self, check: list[float], fewest_timed: int) -> dict[str, Any]:
@@ -71,7 +74,7 @@ def with_optforge(work: Any, packs: bool, overrides: list[str]) -> dict[str, Any
     bundle = build_model(ModelSettings("hf", work.model), half=bool(work.half))
     samples = first_records(work, bundle)
     size = work.batch
-    meter = _Meter()
+    meter = _Meter(work.device)
     if packs:
         size = _rows_an_update(work, samples)
         samples = PackedRows(samples, bundle.interface, work.length)
@@ -80,7 +83,7 @@ def with_optforge(work: Any, packs: bool, overrides: list[str]) -> dict[str, Any
     optimizer = torch.optim.AdamW([w for w in model.parameters() if w.requires_grad], _RATE, weight_decay=0)
     recipe = optforge.load_recipe(f"precision={work.precision}", "clip_norm=1", *overrides)
     learned = 0
-    with optforge.apply_recipe(model, optimizer, recipe, loss_fn=bundle.loss_fn, device="cpu") as run:
+    with optforge.apply_recipe(model, optimizer, recipe, loss_fn=bundle.loss_fn, device=work.device) as run:
         for start in range(0, len(samples), size):
             indices = range(start, min(start + size, len(samples)))
             with meter.update():
@@ -120,7 +123,7 @@ def with_trl(
         if not pads:
             settings |= {"per_device_train_batch_size": 1, "gradient_accumulation_steps": rows_an_update}
         settings["model_init_kwargs"] = {"dtype": work.half if work.half and work.lora else torch.float32}
-    meter = _Meter()
+    meter = _Meter(work.device)
     update = ExitStack()
     learned = []
 
@@ -142,7 +145,7 @@ def with_trl(
 
     with tempfile.TemporaryDirectory() as folder:
         same = {"learning_rate": _RATE, "lr_scheduler_type": "constant", "train_sampling_strategy": "sequential"}
-        same |= {"num_train_epochs": 1, "max_length": work.length, "use_cpu": True}
+        same |= {"num_train_epochs": 1, "max_length": work.length, "use_cpu": work.device == "cpu"}
         config = trl.SFTConfig(folder, **settings, **same, save_strategy="no", report_to="none", disable_tqdm=True)
         data = datasets.Dataset.from_dict(columns)
         trainer = with_recipe(Counting, recipe) if recipe else Counting

@@ -15,6 +15,7 @@ import torch
 import optforge
 from benchmarks import family_races, fine_tuning
 from benchmarks.contenders import Work
+from benchmarks.gpu_families import gpu_families, gpu_mixture
 from benchmarks.gpu_fine_tuning import gpu_fine_tune
 from benchmarks.gpu_large import gpu_large
 from benchmarks.llama_contenders import LIGER, OPTFORGE
@@ -258,7 +259,9 @@ CPU_SUITES = _by_name(
     *fine_tuning.SUITES,
     *family_races.SUITES,
 )
-GPU_SUITES = _by_name(gpu_train, gpu_lora, gpu_fine_tune, gpu_large, gpu_published, gpu_decode, gpu_graphs)
+GPU_SUITES = _by_name(
+    gpu_train, gpu_lora, gpu_fine_tune, gpu_large, gpu_published, gpu_mixture, gpu_families, gpu_decode, gpu_graphs
+)
 
 
 def main() -> None:

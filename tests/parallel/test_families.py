@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from optforge import RecipeError
+from optforge.parallel.tensor.plan import styles_by_name
 from optforge.recipe.options.quantization import Quantization
 from optforge.runtime.trees import local
 from optforge.techniques.quantization.quantized_linear import quantized_layouts
@@ -269,6 +270,17 @@ def qlora(family, layout):
 def qlora_is_refused_with_a_layout_that_works(layout):
     with pytest.raises(RecipeError, match="Use sharding=full"):
         Family("qwen3_moe", lora=True).under(layout, "quantization=nf4")
+
+
+def test_a_vocabulary_that_the_model_reads_directly_is_not_sharded():
+    class ReadsItsPadding(type(families.build("gemma3"))):
+        def forward(self, input_ids, **kwargs):
+            embedding = self.get_input_embeddings()
+            return super().forward(inputs_embeds=embedding(input_ids) + embedding.weight[families.PAD], **kwargs)
+
+    name = "model.language_model.embed_tokens"
+    assert styles_by_name(families.build("gemma3"), None)[name] == "rowwise"
+    assert name not in styles_by_name(ReadsItsPadding(families.tiny_config("gemma3")), None)
 
 
 test_on_two_ranks = two.as_test()
