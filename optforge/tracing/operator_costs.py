@@ -16,6 +16,7 @@ from optforge.kernels.checked import NAMESPACE
 from optforge.kernels.grouped_matmul import groups_converted_at_once
 from optforge.runtime import private
 from optforge.tracing.operators import Op, Spec, specs_in
+from optforge.tracing.varlen_costs import varlen_sizes
 
 COLLECTIVE = "optforge.collective.default"  # the operator that stands for a collective of the model-parallel ranks
 ARITHMETIC = ("matmul", "attention", "convolution", "recurrent")  # how the kinds start that arithmetic may bound
@@ -128,7 +129,7 @@ def work_of(op: Op, tf32: bool = False) -> Work:
         return _matmul(op, _unit_of(matmul_factors(op)[0], tf32), moved_bytes)
     if name in _GROUPED_MATMULS:
         return _grouped_matmul(op, _unit_of(inputs[0], tf32), moved_bytes)
-    if name.startswith("_scaled_dot_product"):
+    if name.startswith("_scaled_dot_product") or varlen_sizes(op):
         return _attention(op, _unit_of(inputs[0], tf32=False), moved_bytes)
     if name.startswith("convolution"):
         return _convolution(op, _unit_of(inputs[0], tf32), moved_bytes)
@@ -175,7 +176,9 @@ def model_flops(op: Op) -> float:
     if work.kind.startswith("attention"):
         arguments = private.named_arguments(op.operator, op.args, dict(op.kwargs))
         matmuls = 4 if work.kind.endswith("backward") else 2
-        return 2 * matmuls * arguments["query"].numel * arguments["key"].shape[-2]
+        varlen = varlen_sizes(op)
+        keys = arguments["key"].shape[-2] if varlen is None else varlen.record_length
+        return 2 * matmuls * arguments["query"].numel * keys
     if work.is_arithmetic or work.kind == "depthwise":
         return work.flops
     return 0
@@ -290,6 +293,9 @@ def _attention(op: Op, unit: str, moved_bytes: int) -> Work:
         keys_per_query /= 2
 
     kernel, _, _ = op.base.removeprefix("_scaled_dot_product_").partition("_")  # flash, efficient or cudnn
+    if varlen := varlen_sizes(op):
+        kernel = varlen.kernel
+        keys_per_query = varlen.keys_per_query
     kind = "attention_fp32" if unit == "fp32" else f"attention_{kernel}"
     matmuls = 2
     if op.base.endswith("backward"):
