@@ -35,6 +35,13 @@ _HEAD_ALIGNMENT = 8  # CUDA's kernels need a head size that is a multiple of thi
 _LARGEST_FLASH_HEAD = 256
 
 
+class SharedTokens(NamedTuple):
+    """The indices by which records get the tokens that they share. techniques/unpad/shared_prefixes.py shows them."""
+
+    expand: Tensor  # For each token of the records, its place among the operands.
+    compact: Tensor  # For each of the operands' tokens, its place in the records.
+
+
 class VarlenMask(NamedTuple):
     """The mask of a layer that is not plainly causal.
 
@@ -46,6 +53,7 @@ class VarlenMask(NamedTuple):
             other both ways. A token with a negative number is in no group.
         window_limits_groups: Whether the window also hides the earlier tokens of a query's own group.
         positions: The position of each token, as (batch, length), for a layer that needs it. No kernel does.
+        shared: If the operands hold only once what several records begin with, how the records are made from them.
     """
 
     records: Tensor
@@ -54,6 +62,7 @@ class VarlenMask(NamedTuple):
     groups: Tensor | None = None
     window_limits_groups: bool = False
     positions: Tensor | None = None
+    shared: SharedTokens | None = None
 
     def __getitem__(self, index: Any) -> Any:  # type: ignore[override]
         """A model may slice its masks by a slice that keeps everything, as Gemma 4 does. That is allowed."""
@@ -118,6 +127,9 @@ def varlen_attention(
     dtype = torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else value.dtype
     query, key, value = (tensor.transpose(1, 2).flatten(0, 1).to(dtype) for tensor in (query, key, value))
 
+    if mask.shared is not None:
+        query, key, value = (tensor.index_select(0, mask.shared.expand) for tensor in (query, key, value))
+
     cu_seqlens = mask.records[0, 0, 0]
     if mask.records.shape[0] == 2:
         # Zero values give a zero output. Masking the output itself would take a second copy of a larger tensor.
@@ -140,6 +152,8 @@ def varlen_attention(
 
     if output.shape[-1] != value_size:
         output = output[..., :value_size]
+    if mask.shared is not None:
+        output = output.index_select(0, mask.shared.compact)
     return output.unflatten(0, (batch, length))
 
 

@@ -81,6 +81,8 @@ def _with_margin(sample: Sample, margin: float) -> Sample:
 class RewardLoss(TwoAnswerLoss):
     """The mean of the pairs' losses. `centering` is the weight of the term that keeps the rewards around zero."""
 
+    reads_labelled_only = True  # The score is read at the end of the answer, and so never in the padding.
+
     def __init__(self, centering: float) -> None:
         super().__init__()
         self.centering = centering

@@ -40,6 +40,7 @@ class HostBatch:
     has_packed_rows: bool
     packed: Packed | None  # the limits for varlen attention, if packed rows may use it
     packed_lengths: tuple[int, ...] | None = None  # the lengths of packed records, outside a CUDA graph
+    shared_lengths: np.ndarray | None = None  # what each row begins with like the one before, if the loss asks for that
 
     # These change while the micro-batch runs.
     is_scored_by_run: bool = False  # The run's loss scores it, and not code in the user's own loop.

@@ -18,6 +18,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
@@ -35,6 +36,7 @@ from optforge.techniques.unpad.attention import AttentionCall, attend_by_record,
 from optforge.techniques.unpad.decoder import Decoder
 from optforge.techniques.unpad.kernel_checks import USUAL_HEAD_SIZES, Feature, HeadSizes
 from optforge.techniques.unpad.rows import Apart, Callee, Form, Full, Packed, Padded, Rows
+from optforge.techniques.unpad.shared_prefixes import SharedPrefixes
 from optforge.techniques.unpad.varlen_masks import UnsupportedAttentionError
 from optforge.tracing.parity import Mismatch, ModelCopy, compare, random_values
 
@@ -92,6 +94,12 @@ class UnpadParityCheck:
         if form == "packed":
             return self._check(form, self._alone_and_packed_with_varlen)
         return self._check(form, functools.partial(self._padded_and_unpadded, form=form))
+
+    def mismatch_with_shared_prefixes(self) -> Mismatch | None:
+        """Returns why computing a shared prefix once would change the outputs, or None. "right" has to have passed."""
+        if self.mixers:
+            return Mismatch("some of its layers mix positions without attention")
+        return self._check("shared prefixes", self._with_and_without_sharing)
 
     def mismatch_when_apart(self, form: Form) -> Mismatch | None:
         """Returns why the outputs would change if the whole decoder were given its records apart, or None."""
@@ -177,6 +185,15 @@ class UnpadParityCheck:
         unpadded = self._with_varlen(decoder, rows, inputs)
         return _Outputs(padded[rows.computed], unpadded[rows.computed])
 
+    def _with_and_without_sharing(self, decoder: Decoder) -> _Outputs:
+        rows = _padded_rows("right")
+        tokens = _random_tokens()
+        tokens[1, :3] = tokens[0, :3]
+        inputs = {"input_ids": tokens, "attention_mask": torch.from_numpy(rows.real).long()}
+        padded = _hidden_states(decoder.call(**inputs, **decoder.without_cache))
+        shared = self._with_varlen(decoder, SharedPrefixes(rows, np.array([0, 3, 0])), inputs)
+        return _Outputs(padded[rows.real], shared[rows.real])
+
     def _alone_and_packed_with_varlen(self, decoder: Decoder) -> _Outputs:
         tokens = _random_tokens()
         return _Outputs(_each_alone(decoder, tokens), self._with_varlen(decoder, _PACKED, _packed_row(tokens)))
@@ -186,11 +203,11 @@ class UnpadParityCheck:
         with_own_attention = _hidden_states(decoder.call(**inputs, **decoder.without_cache))
         return _Outputs(with_own_attention, self._with_varlen(decoder, Full(max(_LENGTHS)), inputs))
 
-    def _with_varlen(self, decoder: Decoder, rows: Rows, inputs: dict[str, Tensor]) -> Tensor:
+    def _with_varlen(self, decoder: Decoder, rows: Rows | SharedPrefixes, inputs: dict[str, Tensor]) -> Tensor:
         with decoder.taking_cu_seqlens(), watching_attention(self._on_attention), Patches() as patches:
             mixers = Mixers(decoder.module, patches)
             mixers.keep_apart(self.mixers)
-            callee = Callee(decoder.call, self.needs_positions, mixers)
+            callee = Callee(decoder.call, self.needs_positions, mixers, decoder.is_from_transformers)
             return _hidden_states(rows.call(callee, inputs | decoder.without_cache))
 
     def _on_attention(self, call: AttentionCall) -> None:

@@ -29,7 +29,7 @@ import torch
 from torch import Tensor
 
 from optforge.kernels.sizes import SIZES_AN_OCTAVE, rounded_up
-from optforge.kernels.varlen_attention import varlen_mask
+from optforge.kernels.varlen_attention import SharedTokens, VarlenMask, varlen_mask
 from optforge.runtime.scattered import Scattered
 from optforge.runtime.trees import map_tensors
 from optforge.techniques.mixers.mixers import Mixers
@@ -47,13 +47,21 @@ class Callee(NamedTuple):
     forward: Callable[..., Any]
     needs_positions: bool = False  # whether its masks have to carry the position of each token
     mixers: Mixers | None = None  # its layers that mix positions without varlen attention, if it has any
+    asks_for_masks: bool = True  # whether it has transformers make its layers' masks, as optforge's GPT does not
 
     def run(
-        self, arguments: Mapping[str, Any], mask: Tensor, records: Records | None, as_rows: Callable[[Tensor], Tensor]
+        self,
+        arguments: Mapping[str, Any],
+        mask: Tensor,
+        records: Records | None,
+        as_rows: Callable[[Tensor], Tensor],
+        shared: SharedTokens | None = None,
     ) -> Any:
         """Calls the decoder on rows that have the varlen mask `mask`. See `VarlenMasks.call` for `as_rows`."""
+        if shared is not None and not self.asks_for_masks:
+            return self.forward(**{**arguments, "attention_mask": VarlenMask(mask, shared=shared)})
         positions = arguments.get("position_ids") if self.needs_positions else None
-        masks = VarlenMasks(mask, tokens_of(arguments).shape[:2].numel(), positions)
+        masks = VarlenMasks(mask, tokens_of(arguments).shape[:2].numel(), positions, shared)
         decode = functools.partial(masks.call, self.forward, arguments, as_rows)
         return decode() if self.mixers is None else self.mixers.call(decode, records)
 
@@ -120,7 +128,7 @@ class Padded:
         kept = np.concatenate([np.flatnonzero(self.real), np.flatnonzero(self.computed & ~self.real)])
         host_indices = np.pad(kept, (0, rounded_up(len(kept)) - len(kept)), mode="edge")
         host_cu_seqlens = self.cu_seqlens(len(host_indices))
-        indices, cu_seqlens = _to_device_in_one_copy([host_indices, host_cu_seqlens], device)
+        indices, cu_seqlens = to_device_in_one_copy([host_indices, host_cu_seqlens], device)
 
         # Nothing reads the filler's outputs, so only leading pads have to be kept from attending.
         attending = cu_seqlens[batch] if self.form == "left" else None
@@ -147,14 +155,7 @@ class Padded:
             with torch.autocast(device.type, enabled=False):
                 return pads.index_copy(0, indices[: len(kept)], tensor[: len(kept)])
 
-        row = {"position_ids": (indices % length)[None]}  # Unless it is given another, a token keeps its column.
-        for name, value in arguments.items():
-            if name == "position_ids" and value.ndim == 3:  # Multimodal rotary positions are (axes, batch, length).
-                row[name] = unpad(value.movedim(0, 2)).movedim(2, 0)
-            elif name != "attention_mask" and isinstance(value, Tensor) and value.ndim:
-                row[name] = unpad(value)
-            else:
-                row[name] = value
+        row = in_one_row(arguments, unpad, columns=indices % length)
         return map_tensors(repad, decoder.run(row, mask, records, unpad))
 
 
@@ -225,6 +226,19 @@ def tokens_of(arguments: Mapping[str, Any]) -> Tensor:
     return arguments["input_ids"] if "input_ids" in arguments else arguments["inputs_embeds"]
 
 
+def in_one_row(arguments: Mapping[str, Any], unpad: Callable[[Tensor], Tensor], columns: Tensor) -> dict[str, Any]:
+    """Returns a decoder's arguments with `unpad` applied to all that is by token. `columns` has each token's own."""
+    row = {"position_ids": columns[None]}  # Unless it is given another, a token keeps its column.
+    for name, value in arguments.items():
+        if name == "position_ids" and value.ndim == 3:  # Multimodal rotary positions are (axes, batch, length).
+            row[name] = unpad(value.movedim(0, 2)).movedim(2, 0)
+        elif name != "attention_mask" and isinstance(value, Tensor) and value.ndim:
+            row[name] = unpad(value)
+        else:
+            row[name] = value
+    return row
+
+
 def _unchanged(tensor: Tensor) -> Tensor:
     return tensor
 
@@ -235,7 +249,8 @@ def record_lengths(positions: np.ndarray) -> np.ndarray:
     return np.diff(np.flatnonzero(begins_record), append=positions.size)
 
 
-def _to_device_in_one_copy(arrays: list[np.ndarray], device: torch.device) -> tuple[Tensor, ...]:
+def to_device_in_one_copy(arrays: list[np.ndarray], device: torch.device) -> tuple[Tensor, ...]:
+    """Returns the arrays as tensors on the device, without making the host wait."""
     joined = torch.from_numpy(np.concatenate(arrays))
     if device.type == "cuda":
         joined = joined.pin_memory().to(device, non_blocking=True)

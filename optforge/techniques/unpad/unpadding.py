@@ -34,7 +34,7 @@ from optforge.runtime.trees import tensors_in
 from optforge.runtime.world import tracing_alone
 from optforge.techniques.attention.private_mask_making import making_masks
 from optforge.techniques.hooks import users_hook
-from optforge.techniques.huggingface import causal_part, pretrained_parts
+from optforge.techniques.huggingface import causal_part, longest_unscaled_input, pretrained_parts
 from optforge.techniques.mixers.mixers import Mixers
 from optforge.techniques.patches import Patches, forward_of
 from optforge.techniques.technique import Technique, Transformed
@@ -45,6 +45,7 @@ from optforge.techniques.unpad.packed_batches import PackedBatches
 from optforge.techniques.unpad.padding_reads import PaddingReads
 from optforge.techniques.unpad.parity import UnpadParityCheck
 from optforge.techniques.unpad.rows import Apart, Callee, Form, Full, Packed, Padded, Rows, record_lengths
+from optforge.techniques.unpad.shared_prefixes import SharedPrefixes, shared_lengths
 from optforge.techniques.unpad.varlen_masks import MaskDeferral, deferred_masks_in, with_masks_made
 
 _BATCH_IS_ON_GPU = "the batch is on the GPU, where reading it would wait; pass it on the host"
@@ -82,6 +83,7 @@ class Unpadding:
         self._has_stock_loss = has_stock_wrapper and type(causal_model).__module__.startswith("transformers.")
 
         self._modules = list(target.model.modules())
+        self._longest_unscaled_inputs = list(filter(None, map(longest_unscaled_input, self._modules)))
         self._obstacles = Obstacles(target, self._model_name, self.decoder, self.parity_check)
         self._packed_batches = PackedBatches(self._model_name, self.parity_check)
         self._mixers: Mixers | None = None
@@ -207,6 +209,7 @@ class Unpadding:
         if batch.has_packed_rows and batch.deferral is not None:  # A model that needs no positions may drop them.
             arguments = {"position_ids": batch.inputs["position_ids"].tensor} | arguments
         rows = self._varlen_rows(batch, arguments)
+        is_shared = batch.shared_lengths is not None and self._can_share(rows, arguments)
         if rows is None:
             return self._decode_as_given(batch, decoder, arguments)
 
@@ -224,14 +227,31 @@ class Unpadding:
         if isinstance(rows, Padded) and self._obstacles.to_varlen(rows.form, rows.longest):
             return self._decode_apart(Apart.of_padded(rows), decoder, arguments)
         batch.is_in_one_row = isinstance(rows, Padded)
+        if is_shared and isinstance(rows, Padded) and batch.shared_lengths is not None:
+            self.target.note_fusion("shared_prefixes")
+            return self._decode_rows(SharedPrefixes(rows, batch.shared_lengths), decoder, arguments)
         return self._decode_rows(rows, decoder, arguments)
 
-    def _decode_rows(self, rows: Rows, decoder: Callable[..., Any], arguments: dict[str, Any]) -> Any:
+    def _can_share(self, rows: Padded | Packed | None, arguments: dict[str, Any]) -> bool:
+        """Returns whether the batch's shared prefixes can be computed once, and notes the reason if they cannot."""
+        assert self.parity_check is not None
+        if not isinstance(rows, Padded) or rows.form != "right" or _has_image_spans(arguments):
+            reason: object = self.ran_padded or "the batch is not unpadded"
+        elif any(limit < rows.longest for limit in self._longest_unscaled_inputs):
+            reason = "its rotary scaling depends on the length of each row"
+        else:
+            reason = self._obstacles.to_varlen("right", rows.longest)
+            reason = reason or self.parity_check.mismatch_with_shared_prefixes()
+        if reason:
+            self.target.note_not_fused("shared_prefixes", f"a prompt is computed for each answer, since {reason}")
+        return not reason
+
+    def _decode_rows(self, rows: Rows | SharedPrefixes, decoder: Callable[..., Any], arguments: dict[str, Any]) -> Any:
         assert self.decoder is not None and self.parity_check is not None
         if self._mixers is None and self.parity_check.mixers:
             self._mixers = Mixers(self.decoder.module, self.target.patches)
             self._mixers.keep_apart(self.parity_check.mixers)
-        callee = Callee(decoder, self.parity_check.needs_positions, self._mixers)
+        callee = Callee(decoder, self.parity_check.needs_positions, self._mixers, self.decoder.is_from_transformers)
         return rows.call(callee, arguments | self.decoder.without_cache)
 
     def _decode_apart(self, rows: Apart, decoder: Callable[..., Any], arguments: dict[str, Any]) -> Any:
@@ -314,6 +334,13 @@ class Unpadding:
             # Attention is causal, so whatever follows a row's last label cannot change the loss. It counts as padding.
             real = np.maximum.accumulate(labelled[:, ::-1], 1)[:, ::-1]
 
+        # Other inputs, such as images, may differ between rows whose tokens are the same.
+        has_only_text = not isinstance(inputs, Mapping) or set(inputs) <= {"input_ids", "attention_mask"}
+        shared = None
+        if self.is_on and getattr(loss_fn, "shares_prefixes", False) and has_only_text and real is not None:
+            input_ids = read_on_host(named["input_ids"], shape)
+            shared = None if input_ids is None else shared_lengths(input_ids, real)
+
         packed = self.packing_of(inputs)
         if self.is_on and self.decoder is None and host_mask is not None and not host_mask.all():
             self.ran_padded = self._obstacles.to_varlen("right", 0)  # `decode`, which would say it, is never called.
@@ -327,6 +354,7 @@ class Unpadding:
             has_packed_rows="position_ids" in named and self._packed_batches.was_packed,
             packed=packed,
             packed_lengths=None if self._assumed else _packed_lengths(named, shape),
+            shared_lengths=shared,
         )
 
     def _read_labels(self, inputs: Any, target: Any, loss_fn: Any, shape: torch.Size) -> _Labels:
@@ -351,7 +379,7 @@ class Unpadding:
 
     def _varlen_rows(self, batch: HostBatch, arguments: dict[str, Any]) -> Padded | Packed | None:
         """Returns how this call of the decoder can use varlen attention, or None if it cannot or need not."""
-        if batch.packed is None and not batch.has_padding:
+        if batch.packed is None and not batch.has_padding and batch.shared_lengths is None:
             return None
         if not batch.describes(arguments):
             self.ran_padded = "the model's decoder gets a cache, or other inputs than the batch's"

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from optforge.kernels.varlen_attention import VarlenMask, is_varlen_mask, varlen_mask
+from optforge.kernels.varlen_attention import SharedTokens, VarlenMask, is_varlen_mask, varlen_mask
 from optforge.runtime.trees import map_tensors
 from optforge.techniques.attention.private_mask_making import Pattern, as_final, as_unmasked, making_masks, pattern_of
 
@@ -32,11 +32,15 @@ class VarlenMasks:
         records: The varlen mask of the decoder's rows.
         tokens: The number of tokens in those rows.
         positions: The position of each token, if a layer needs it in its mask.
+        shared: How the records are made from the rows, if those hold shared prefixes once.
     """
 
-    def __init__(self, records: Tensor, tokens: int, positions: Tensor | None = None) -> None:
+    def __init__(
+        self, records: Tensor, tokens: int, positions: Tensor | None = None, shared: SharedTokens | None = None
+    ) -> None:
         self._records = records
-        self._tokens = tokens
+        self._tokens = tokens if shared is None else len(shared.expand)
+        self._shared = shared
         self._positions = positions
 
     def call(
@@ -82,6 +86,7 @@ class VarlenMasks:
         if pattern is None:
             raise UnsupportedAttentionError("its attention mask is not causal, windowed or chunked")
         is_plain = pattern.window is None and pattern.chunk is None and pattern.groups is None
+        is_plain = is_plain and self._shared is None
         return self._records if is_plain and self._positions is None else self._with_pattern(pattern)
 
     def _with_pattern(self, pattern: Pattern) -> VarlenMask:
@@ -89,7 +94,8 @@ class VarlenMasks:
         if pattern.chunk is not None and records.shape[2] > pattern.chunk:
             records = self._cut_into_chunks(pattern.chunk)
         groups = None if pattern.groups is None else pattern.groups.flatten()
-        return VarlenMask(records, pattern.window, pattern.chunk, groups, pattern.window_limits_groups, self._positions)
+        limits_groups = pattern.window_limits_groups
+        return VarlenMask(records, pattern.window, pattern.chunk, groups, limits_groups, self._positions, self._shared)
 
     def _cut_into_chunks(self, chunk: int) -> Tensor:
         """Returns a varlen mask in which a record begins at every chunk: [0, 5, 7] in chunks of 3 is [0, 3, 5, 7]."""
