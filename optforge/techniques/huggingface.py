@@ -121,10 +121,17 @@ def text_decoder(model: nn.Module) -> Any:
     if causal is None:
         return None
     owner = language_model(causal)
-    decoder = owner.get_decoder()
-    if decoder is causal or decoder not in pretrained_parts(owner):
+    head = output_head(causal)
+    headless = [part for part in pretrained_parts(owner) if part is not causal and head not in part.modules()]
+    named_decoder = owner.get_decoder()
+    if named_decoder in headless:
+        return named_decoder
+    # `get_decoder` goes by names, and in some families returns the head, or the model that holds it.
+    try:
+        embedding = owner.get_input_embeddings()
+    except NotImplementedError:
         return None
-    return decoder
+    return next((part for part in headless if embedding in part.modules()), None)
 
 
 def text_config(model: nn.Module) -> Any:
