@@ -29,9 +29,8 @@ from optforge.models.processor import processor_of
 from optforge.models.source import main_dtype, note_dtypes, note_generation, read_json, stored_weights
 from optforge.models.source_loading import (
     check_has_no_codes,
-    initialise_new_head,
+    match_files,
     read_weights,
-    untie_what_differs,
     weights_on_meta,
 )
 from optforge.models.tokenizer import load_tokenizer
@@ -89,11 +88,7 @@ def build_hf(settings: ModelSettings, half: bool = False) -> ModelBundle:
         elif settings.meta or files.is_quantized:
             with weights_on_meta():
                 model = _from_config(auto_class, config, dtype, settings)
-            published = PublishedWeights(model, files)
-            check_has_no_codes(model, published, name)
-            untie_what_differs(model, published.weights)
-            new_weights = initialise_new_head(model, published, objective)
-            published.save_as_published(model)
+            published, new_weights = match_files(model, files, objective, name)
             _load_generation_config(model, name, revision)
             if not settings.meta:
                 read_weights(model, published.weights)
@@ -139,7 +134,8 @@ def build_hf(settings: ModelSettings, half: bool = False) -> ModelBundle:
             bundle.weights = published.weights
 
     same_padding = published_padding == getattr(config.get_text_config(), "pad_token_id", None)
-    same_loss = objective != "classification" or published_config.get("problem_type") in (None, _SINGLE_LABEL)
+    has_classes = objective == "classification" and config.num_labels > 1
+    same_loss = not has_classes or published_config.get("problem_type") in (None, _SINGLE_LABEL)
     if same_padding and same_loss and not settings.config and not new_weights:
         # `from_pretrained(name)` gives this very model, so an exported adapter can name it as its base.
         source.name = name
@@ -175,7 +171,8 @@ def bundle_of(
         config.use_cache = False  # Only decoding reads the cache.
     # A config's label2id is often stale, so the names come from id2label.
     class_ids = {name: int(number) for number, name in (config.id2label or {}).items()}
-    if objective in ("classification", "image"):
+    # A model with one output gives a score, and transformers refuses to load it with this problem type.
+    if objective in ("classification", "image") and config.num_labels > 1:
         config.problem_type = _SINGLE_LABEL  # An export then computes the loss that was trained.
 
     if objective == "image":

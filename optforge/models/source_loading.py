@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
+from optforge.checkpoint.published.quantized import Dequantized
 from optforge.checkpoint.published.weights import PublishedWeights
 from optforge.errors import RecipeError
 from optforge.interface import Objective
@@ -36,8 +37,32 @@ def weights_on_meta() -> Iterator[None]:
         # None keeps the parameter as it is, and with it any tie.
         return None if weight.is_meta else nn.Parameter(weight.to("meta"), weight.requires_grad)
 
-    with nn.modules.module.register_module_parameter_registration_hook(to_meta):
+    # Some modules draw a weight before they register it. With the state put back, adapters start as they would have.
+    with torch.random.fork_rng([]), nn.modules.module.register_module_parameter_registration_hook(to_meta):
         yield
+
+
+def match_files(
+    model: "PreTrainedModel", files: Dequantized, objective: Objective, source_name: str
+) -> tuple[PublishedWeights, set[str]]:
+    """Returns the reader of a meta model's files, and the names of the weights that those lack, which get values."""
+    published = PublishedWeights(model, files)
+    check_has_no_codes(model, published, source_name)
+    _untie_what_differs(model, published.weights)
+    published.save_as_published(model)
+    return published, _initialise_new_head(model, published, objective)
+
+
+def read_weights(model: nn.Module, stored: Mapping[str, Stored]) -> None:
+    """Gives the meta weights and the stored buffers their values, one at a time."""
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        if name not in stored:
+            continue
+        if tensor.is_meta:
+            value = stored[name].read().to(tensor.dtype, copy=True)  # What was read may be a mapped file.
+            torch.utils.swap_tensors(tensor, nn.Parameter(value, tensor.requires_grad))
+        elif not isinstance(tensor, nn.Parameter):
+            tensor.copy_(stored[name].read())
 
 
 def check_has_no_codes(model: nn.Module, published: PublishedWeights, source_name: str) -> None:
@@ -65,7 +90,7 @@ def check_has_no_codes(model: nn.Module, published: PublishedWeights, source_nam
                 raise _undecoded(source_name, key)
 
 
-def untie_what_differs(model: "PreTrainedModel", stored: Mapping[str, Stored]) -> None:
+def _untie_what_differs(model: "PreTrainedModel", stored: Mapping[str, Stored]) -> None:
     """Unties the weights that the config ties but the files hold with different values, as transformers does."""
     names_of: dict[nn.Parameter, list[str]] = defaultdict(list)
     for name, weight in model.named_parameters(remove_duplicate=False):
@@ -80,7 +105,7 @@ def untie_what_differs(model: "PreTrainedModel", stored: Mapping[str, Stored]) -
                 getattr(model, "all_tied_weights_keys", {}).pop(name, None)
 
 
-def initialise_new_head(model: "PreTrainedModel", published: PublishedWeights, objective: Objective) -> set[str]:
+def _initialise_new_head(model: "PreTrainedModel", published: PublishedWeights, objective: Objective) -> set[str]:
     """Gives values to the meta weights that the files lack, and returns their names.
 
     Only a classifier may lack any, and only outside its blocks.
@@ -102,18 +127,6 @@ def initialise_new_head(model: "PreTrainedModel", published: PublishedWeights, o
     for module_name in module_names:
         initialise(model, model.get_submodule(module_name))
     return set(new)
-
-
-def read_weights(model: nn.Module, stored: Mapping[str, Stored]) -> None:
-    """Gives the meta weights and the stored buffers their values, one at a time."""
-    for name, tensor in model.state_dict(keep_vars=True).items():
-        if name not in stored:
-            continue
-        if tensor.is_meta:
-            value = stored[name].read().to(tensor.dtype, copy=True)  # What was read may be a mapped file.
-            torch.utils.swap_tensors(tensor, nn.Parameter(value, tensor.requires_grad))
-        elif not isinstance(tensor, nn.Parameter):
-            tensor.copy_(stored[name].read())
 
 
 def _undecoded(source_name: str, key: str) -> RecipeError:

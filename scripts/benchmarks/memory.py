@@ -2,7 +2,7 @@
 
 `corpus` tokenizes text files of 50 and 500 MB, and `streaming` trains on streams of 50 MB and 5 GB. `loading` sets a
 large model up on four ranks, once built in full on each rank and once built on the meta device and loaded block by
-block.
+block. `quantized` sets up QLoRA in those two ways, on a mixture whose files hold each expert apart and in FP8.
 """
 
 import argparse
@@ -19,12 +19,15 @@ from pydoc_data.topics import topics
 
 import psutil
 import torch
-from safetensors.torch import save_file
+import transformers
+from safetensors.torch import load_file, save_file
 
 import optforge
 from benchmarks.jobs import run_job
 from benchmarks.race import markdown
+from optforge.models.build import build_model
 from optforge.models.gpt import Gpt, GptConfig
+from optforge.recipe.settings import ModelSettings
 from optforge.runtime.launcher import launch
 
 _LARGE = GptConfig(vocab_size=8192, layers=24, width=1024, heads=16)
@@ -102,17 +105,63 @@ def loading(folder: Path) -> None:
     print(markdown(rows), flush=True)
 
 
+def _publish_fp8_mixture(folder: Path, layers: int) -> int:
+    """Saves a random Qwen3-MoE as Qwen publishes its FP8 models, and returns the bytes of one block in bf16."""
+    sizes = {"hidden_size": 1024, "moe_intermediate_size": 512, "num_experts": 32, "num_attention_heads": 8}
+    config = transformers.Qwen3MoeConfig(vocab_size=1024, num_hidden_layers=layers, **sizes)
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    model.config.quantization_config = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    model.save_pretrained(folder)
+    tensors = load_file(folder / "model.safetensors")
+    for key in [key for key in tensors if key.endswith("proj.weight")]:
+        rows, columns = tensors[key].shape
+        tensors[key] = (1024 * tensors[key]).to(torch.float8_e4m3fn)
+        tensors[f"{key}_scale_inv"] = torch.full((rows // 128, columns // 128), 1 / 1024)
+    save_file(tensors, folder / "model.safetensors")
+    return sum(weight.nbytes for weight in model.model.layers[0].parameters())
+
+
+def _set_up_qlora(folder: str, meta: bool) -> tuple[int, int]:
+    """Returns the growth of this process's peak memory until it is ready to train, and the bytes of its weights."""
+    recipe = optforge.load_recipe("quantization=nf4", "precision=bf16")
+    # A model of one small layer first loads the libraries, so that they do not count.
+    small = {"num_hidden_layers": 1, "num_experts": 8, "moe_intermediate_size": 64}
+    warm_up = build_model(ModelSettings("hf", folder, pretrained=False, config=small, lora=16), half=True)
+    optforge.apply_recipe(warm_up.model, torch.optim.AdamW, recipe, device="cpu").close()
+    before = psutil.Process().memory_info().rss
+    bundle = build_model(ModelSettings("hf", folder, meta=meta, lora=16), half=True)
+    with optforge.apply_recipe(bundle.model, torch.optim.AdamW, recipe, weights=bundle.weights, device="cpu"):
+        return _own_peak_bytes() - before, sum(weight.nbytes for weight in bundle.model.parameters())
+
+
+def _own_peak_bytes() -> int:
+    """Unlike `ru_maxrss`, this does not start from the peak of the process that launched this one."""
+    status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
+    return int(status["VmHWM"].split()[0]) * 1024
+
+
+def quantized(folder: Path) -> None:
+    """Prints the peak while QLoRA is set up, and by how many blocks in bf16 it exceeds the weights that are kept."""
+    layers = 8
+    block = _publish_fp8_mixture(folder, layers)
+    rows = [(f"{layers} blocks of {_mib(block)}", "peak", "weights kept", "the difference, in blocks")]
+    for meta in (False, True):
+        [(peak, kept)] = launch(1, _set_up_qlora, str(folder), meta)
+        rows.append((f"model.meta={str(meta).lower()}", _mib(peak), _mib(kept), f"{(peak - kept) / block:.1f}"))
+    print(markdown(rows), flush=True)
+
+
 def _mib(count: int) -> str:
     return f"{count / 2**20:,.0f} MiB"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser("measure_memory", description=__doc__)
-    parser.add_argument("what", choices=["corpus", "loading", "streaming"])
+    parser.add_argument("what", choices=["corpus", "loading", "quantized", "streaming"])
     what = parser.parse_args().what
     with tempfile.TemporaryDirectory() as folder:
         os.environ["OPTFORGE_CACHE"] = f"{folder}/cache"
-        {"corpus": corpus, "loading": loading, "streaming": streaming}[what](Path(folder))
+        {"corpus": corpus, "loading": loading, "quantized": quantized, "streaming": streaming}[what](Path(folder))
 
 
 if __name__ == "__main__":

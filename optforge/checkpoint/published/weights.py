@@ -126,7 +126,12 @@ class PublishedWeights:
         return weights
 
     def _read_converted(self, conversion: Conversion, name: str) -> Tensor:
-        return self._mapping.to_model(conversion, lambda key: self.in_files[key].read())[name]
+        def read(key: str) -> Tensor:
+            stored = self.in_files[key]
+            # A tensor straight from a file keeps a mapping of that whole file, and a merge holds hundreds at once.
+            return stored.read().clone() if stored.file_dtype else stored.read()
+
+        return self._mapping.to_model(conversion, read)[name]
 
 
 def _transposed(stored: Stored) -> Stored:
