@@ -4,6 +4,7 @@ Those were trained under these defaults, so a job that continues one gets them a
 rank, fp32, no warm-up, no clipping, 50 steps, and four batches of validation.
 """
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -77,8 +78,20 @@ def settings_of_older(folder: Path, manifest: dict[str, Any]) -> tuple[dict[str,
     if batch_size and not remainder:
         config["batch_size"] = batch_size
     recipe = compose_config("recipe", [f"quantization={manifest['base']['quantization']}"])
-    config["quantization"] = OmegaConf.to_container(recipe.quantization)
+    quantization: Any = OmegaConf.to_container(recipe.quantization)
+    if manifest["base"]["quantization"] != "none":
+        quantization["skip"] = _unquantized_experts(manifest["base"]["weights"])
+    config["quantization"] = quantization
     return config, list(_FIXED_KEYS)
+
+
+def _unquantized_experts(base_weights: dict[str, Any]) -> list[str]:
+    """Returns the entries of `quantization.skip` for a mixture's stacked experts, which those runs never quantized."""
+    patterns = set()
+    for name, weight in base_weights.items():
+        if len(weight["shape"]) == 3 and name.endswith(("up_proj", "down_proj")) and not weight["bits"]:
+            patterns.add(re.sub(r"\.\d+\.", ".*.", name))
+    return sorted(patterns)
 
 
 def _composed_model(overrides: list[str]) -> dict[str, Any]:

@@ -103,7 +103,7 @@ def _has_torch_kernel(device: torch.device) -> bool:
     """Whether `F.grouped_mm` multiplies bf16 on this device without reading the groups' sizes on the host."""
     is_nvidia = torch.version.hip is None  # AMD's GPUs have capabilities with the same numbers.
     major, _ = machine_of(device).capability
-    return is_nvidia and major in (9, 10)
+    return is_nvidia and major in (9, 10) and reads_ends_on_device(device, torch.bfloat16)
 
 
 def _suits_torch_kernel(rows: Tensor, weights: Tensor) -> bool:

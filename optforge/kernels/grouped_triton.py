@@ -43,7 +43,8 @@ def launch_product(
     inputs = rows.shape[1]
     outputs = result.shape[1]
     largest = _largest_tiles(rows.dtype)
-    tiles = _Tiles(largest.height, _tile_for(outputs, largest.width), _tile_for(inputs, largest.depth))
+    widest = largest.width // 2 if adds else largest.width  # Adding holds the old tile in registers too.
+    tiles = _Tiles(largest.height, _tile_for(outputs, widest), _tile_for(inputs, largest.depth))
     grid = (triton.cdiv(outputs, tiles.width), len(rows) // tiles.height + len(weights))
     _product_kernel[grid](
         result,

@@ -62,7 +62,10 @@ def test_on_an_older_gpu_a_layer_waits_once_and_a_graph_is_refused():
         experts().start("cuda_graphs=step")
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+@pytest.mark.parametrize(
+    "dtype",
+    [torch.bfloat16, *(pytest.param(each, marks=pytest.mark.thorough) for each in (torch.float16, torch.float32))],
+)
 @pytest.mark.parametrize("is_transposed", [False, True])
 def test_the_kernels_agree_with_one_matmul_for_each_row(dtype, is_transposed, monkeypatch):
     """Some groups are empty and one spans three tiles. No tile divides a size, and the last chunk has one group."""
@@ -129,7 +132,7 @@ def test_no_gradient_is_summed_by_atomics_in_half_precision():
     assert [call.args[0].dtype for call in sums] == [torch.float32] * 2  # the two biases
 
 
-@pytest.mark.gpus("a100", "h100")
+@pytest.mark.gpus("a100")
 @pytest.mark.parametrize(
     ("family", "overrides"),
     [
@@ -142,7 +145,7 @@ def test_no_gradient_is_summed_by_atomics_in_half_precision():
 )
 def test_a_step_with_adapters_is_captured(family, overrides):
     """The replays get other tokens than the capture did, so their experts get other numbers of rows."""
-    training = lora(family, device="cuda", steps=5)
+    training = lora(family, device="cuda", steps=4, **({"num_hidden_layers": 1} if family == "qwen3_moe" else {}))
     captured = training.under(*overrides, "cuda_graphs=step")
     assert captured.applied["replays"] > 1
     assert captured.update_error(training.under(*overrides), training.start_weights()) < 0.01

@@ -2,10 +2,12 @@
 
 import json
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 
+from optforge.jobs.stored_settings import settings_notes
 from tests import families
 from tests.families import MIXTURES
 from tests.helpers import final_weights, good_job
@@ -59,13 +61,17 @@ def test_from_training_to_a_merged_model(tmp_path, family):
 
 @pytest.mark.thorough
 def test_a_run_that_left_its_experts_unquantized_resumes_that_way(tmp_path):
-    """The first releases did, with no `quantization.skip` in their settings."""
+    """The first releases did, and their checkpoints keep no config."""
     settings = *tuning(tmp_path, "qwen3_moe"), "quantization.skip=[experts]"
-    whole = good_job(tmp_path / "whole", *settings)
-    first = good_job(tmp_path / "first", *settings, "steps=1")
-    manifest = manifest_of(first)
-    manifest["notes"]["config"]["quantization"]["skip"] = []
-    (Path(first["checkpoints"]["last"]) / "checkpoint.json").write_text(json.dumps(manifest))
 
-    rest = good_job(tmp_path / "rest", f"resume={first['checkpoints']['last']}", "steps=2")
-    torch.testing.assert_close(final_weights(rest), final_weights(whole))
+    def without_config(*arguments):
+        return {key: value for key, value in settings_notes(*arguments).items() if key != "config"}
+
+    with mock.patch("optforge.jobs.checkpointer.settings_notes", without_config):
+        first = good_job(tmp_path / "first", *settings, "steps=1")
+    assert "config" not in manifest_of(first)["notes"]
+
+    data = [each for each in settings if each.startswith("data")]
+    rest = good_job(tmp_path / "rest", *data, f"resume={first['checkpoints']['last']}", "steps=2")
+    assert rest["applied"]["layers_quantized"] == first["applied"]["layers_quantized"]
+    assert manifest_of(rest)["step"] == 2

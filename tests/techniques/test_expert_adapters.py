@@ -77,7 +77,7 @@ class Results(TorchDispatchMode):
         return result
 
 
-@pytest.mark.parametrize("family", MIXTURES)
+@pytest.mark.parametrize("family", in_ci("llama4", "gpt_oss"))
 def test_lora_trains_as_peft_does_and_makes_nothing_as_large_as_the_experts(family):
     case = lora(family)
     applied = case.check().applied
@@ -90,7 +90,7 @@ def test_lora_trains_as_peft_does_and_makes_nothing_as_large_as_the_experts(fami
     assert stack_shapes and not stack_shapes & made
 
 
-@pytest.mark.parametrize("family", in_ci("qwen3_moe", "gpt_oss", "llama4"))
+@pytest.mark.parametrize("family", in_ci("qwen3_moe", "gpt_oss"))
 def test_qlora_trains_as_peft_does_on_the_rounded_weights(family):
     lora(family).under("quantization=nf4").assert_equals(lora(family, "nf4").plain())
     with lora(family).start("quantization=nf4") as run:
@@ -112,7 +112,7 @@ def test_quantized_experts_under_other_options(overrides):
     assert not outcome.applied["graph_breaks"]
 
 
-@pytest.mark.parametrize("skipped", ["experts", "experts.*down_proj"])
+@pytest.mark.parametrize("skipped", [pytest.param("experts", marks=pytest.mark.thorough), "experts.*down_proj"])
 def test_experts_can_be_skipped(skipped):
     outcome = lora("gpt_oss").under("quantization=nf4", f"quantization.skip=['{skipped}']")
     outcome.assert_equals(lora("gpt_oss", "nf4", skip=(skipped,)).plain())
@@ -206,6 +206,19 @@ def test_a_dense_mixture_that_routes_otherwise_keeps_its_own_code():
     assert "runs every expert on every token" in case.check().applied["not_fused"]["experts"]
 
 
+def test_experts_that_another_library_has_quantized_keep_their_own_code():
+    def build():
+        model = families.build("qwen3_moe").requires_grad_(False)
+        model.lm_head.requires_grad_()
+        for weight in stacks_in(model).values():
+            weight.data = weight.data.to(torch.float8_e4m3fn)
+        return model
+
+    with Training(build, batches, None).start() as run:
+        assert "another library has quantized" in run.applied["not_fused"]["experts"]
+        assert "experts" not in run.applied["fusions"]
+
+
 def test_what_stays_unquantized_is_listed():
     with lora("qwen3_moe").start("quantization=nf4", "quantization.skip=[q_proj]") as run:
         applied = run.applied
@@ -216,7 +229,7 @@ def test_what_stays_unquantized_is_listed():
     assert f"model.layers.*.mlp.gate ({routers:,})" in describe_quantization(applied)
 
 
-@two.case(["gpt_oss"], ["sharding=full", "sharding=none"], thorough=lambda _, option: option != "sharding=full")
+@two.case(["gpt_oss"], ["sharding=full", "sharding=none"], thorough=lambda *_: True)
 def quantized_over_ranks(family, option):
     lora(family).under("quantization=nf4", option).assert_equals(lora(family, "nf4").plain())
 

@@ -22,11 +22,8 @@ from optforge.kernels.quantize import QuantizedLayout
 from optforge.techniques import huggingface
 from optforge.techniques.autocast import matmul_dtype
 from optforge.techniques.experts.activation import hidden_features
-from optforge.techniques.experts.stacks import Stack, stacks_of
+from optforge.techniques.experts.stacks import LAYOUTS_ATTRIBUTE, Stack, stacks_of
 from optforge.techniques.patches import Patches
-
-LAYOUTS_ATTRIBUTE = "quantized_layouts"
-"""The attribute in which a module of experts has the layout of each of its quantized weights, by the weight's name."""
 
 _IS_GROUPED = "is_grouped"
 

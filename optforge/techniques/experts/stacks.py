@@ -12,6 +12,9 @@ from torch import Tensor, nn
 from optforge.techniques import huggingface
 from optforge.techniques.huggingface import ExpertsProjection, is_experts
 
+LAYOUTS_ATTRIBUTE = "quantized_layouts"
+"""The attribute in which a module of experts has the layout of each of its quantized weights, by the weight's name."""
+
 
 class Stack(NamedTuple):
     """One linear map of all the experts, with the name that its weight has in their module."""
@@ -22,7 +25,12 @@ class Stack(NamedTuple):
 
 def holds_experts(module: nn.Module) -> bool:
     """Returns whether the module has the stacked weights of a layer's experts, in either form."""
-    return is_experts(module) or takes_rows_by_expert(module)
+    return (is_experts(module) or takes_rows_by_expert(module)) and not is_quantized_elsewhere(module)
+
+
+def is_quantized_elsewhere(experts: Any) -> bool:
+    """Whether another library has quantized these experts. Only their own code knows their format and their scales."""
+    return experts.down_proj.dtype.itemsize == 1 and "down_proj" not in getattr(experts, LAYOUTS_ATTRIBUTE, {})
 
 
 def takes_rows_by_expert(module: nn.Module) -> bool:

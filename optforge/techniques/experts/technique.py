@@ -10,15 +10,21 @@ from optforge.techniques.experts.activation import fuse_activation
 from optforge.techniques.experts.adapters import adapter_wrappers, pass_adapters_down
 from optforge.techniques.experts.dense_mixtures import route_sparsely
 from optforge.techniques.experts.grouped import group_experts
-from optforge.techniques.experts.stacks import holds_experts, takes_rows_by_expert
+from optforge.techniques.experts.stacks import holds_experts, is_quantized_elsewhere, stacks_of, takes_rows_by_expert
+from optforge.techniques.huggingface import is_experts
 from optforge.techniques.patches import Patches
 from optforge.techniques.technique import Technique, Transformed
 
 
 def _apply(target: Transformed) -> None:
     fusion = target.recipe.fusion
+    if not fusion.experts:
+        return
+    for experts in filter(is_experts, target.model.modules()):
+        if is_quantized_elsewhere(experts):
+            target.note_not_fused("experts", f"{type(experts).__name__} has weights that another library has quantized")
     all_experts = list(filter(holds_experts, target.model.modules()))
-    if not fusion.experts or not all_experts:
+    if not all_experts:
         return
     if target.recipe.cuda_graphs.is_on and target.device.type == "cuda":
         _check_capturable(target)
@@ -33,11 +39,7 @@ def _apply(target: Transformed) -> None:
 
     if fusion.gated_mlp and target.optimizer is not None:
         for experts in all_experts:
-            if fuse_activation(experts, target.patches):
-                target.note_fusion("gated_mlp")
-            else:
-                reason = f"{type(experts).__name__} computes something other than SwiGLU or GeGLU with tanh"
-                target.note_not_fused("gated_mlp", reason)
+            _fuse_gate(experts, target)
 
     if fusion.lora:
         for wrapper in adapter_wrappers(target.model):
@@ -56,6 +58,17 @@ def group_all_experts(model: nn.Module, patches: Patches) -> None:
         route_sparsely(mixture, patches)
     for wrapper in adapter_wrappers(model):
         pass_adapters_down(wrapper, patches)
+
+
+def _fuse_gate(experts: nn.Module, target: Transformed) -> None:
+    up, _ = stacks_of(experts)
+    if up.name != "gate_up_proj":  # These experts have no gate.
+        return
+    if fuse_activation(experts, target.patches):
+        target.note_fusion("gated_mlp")
+    else:
+        reason = f"{type(experts).__name__} computes something other than SwiGLU or GeGLU with tanh"
+        target.note_not_fused("gated_mlp", reason)
 
 
 def _dense_mixtures(model: nn.Module) -> list[nn.Module]:

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from optforge.kernels.quantize import QuantizedLayout
 from optforge.techniques.experts.adapters import adapter_wrappers, pass_adapters_down, passing_forward
-from optforge.techniques.experts.grouped import LAYOUTS_ATTRIBUTE, group_experts, grouped_forward
-from optforge.techniques.experts.stacks import holds_experts, stacks_of
+from optforge.techniques.experts.grouped import group_experts, grouped_forward
+from optforge.techniques.experts.stacks import LAYOUTS_ATTRIBUTE, holds_experts, stacks_of
 from optforge.techniques.patches import Patches
 
 
