@@ -56,7 +56,7 @@ def test_a_recipe_that_would_mix_the_records_is_refused(tmp_path, file):
     settings = "model=hf", f"model.name={tmp_path / 'base'}", "data=text", f"data.path={file}", "data.pack=true"
     assert job(tmp_path / "job", *settings, "seq_len=32")["status"] == "ok"
     refused = job(tmp_path / "other", *settings, "fusion.unpad=false", "compile_mode=default")
-    assert "MambaForCausalLM needs varlen attention to keep packed records apart" in refused["reason"]
+    assert "MambaForCausalLM cannot keep packed records apart in this run" in refused["reason"]
 
 
 def test_a_packed_job_resumes_at_another_number_of_ranks(tmp_path, file):

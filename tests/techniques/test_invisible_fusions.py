@@ -91,7 +91,7 @@ def test_a_users_packed_batch_is_kept_apart(overrides, with_mask):
 
 def test_a_packed_batch_is_refused_by_a_model_that_would_mix_it():
     assert_as_each_record_alone("jamba", packed())
-    with pytest.raises(RecipeError, match="JambaForCausalLM needs varlen attention"):
+    with pytest.raises(RecipeError, match="JambaForCausalLM cannot keep packed records apart in this run"):
         one_update(model_of("jamba"), packed(), "fusion.unpad=false", "compile_mode=default")
     encoder = transformers.BertForMaskedLM(transformers.BertConfig(**SIZES))
     with pytest.raises(RecipeError, match="BertForMaskedLM cannot keep those apart"):

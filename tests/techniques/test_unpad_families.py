@@ -4,7 +4,11 @@ import functools
 
 import pytest
 import torch
+import transformers
+from benchmarks.architectures.shrinking import shrunk_model
+from torch.nn import functional as F
 
+from optforge import RecipeError
 from optforge.losses import builtin
 from optforge.tracing.operator_costs import work_of
 from tests import families, image_families
@@ -92,6 +96,67 @@ def test_packed_records_train_as_they_do_apart(name):
 @pytest.mark.parametrize("name", ["gemma3", pytest.param("gpt_oss", marks=thorough)])
 def test_packed_records_stay_apart_without_the_fusion(name):
     assert "unpad" not in assert_packed_trains_as_apart(name, "fusion=none").applied["fusions"]
+
+
+@pytest.mark.parametrize(
+    "model_type",
+    [
+        "smolvlm",  # It makes a cache for its decoder.
+        pytest.param("roberta", marks=thorough),  # Its positions start at two.
+        pytest.param("llama4_text", marks=thorough),
+        pytest.param("gemma4_unified", marks=thorough),
+    ],
+)
+def test_other_architectures_are_unpadded_and_packed(model_type):
+    def of(batch):
+        return Training(lambda: shrunk_model(model_type), lambda: [batch(0)], builtin.token_loss)
+
+    plain = of(shifted_batch).plain()
+    for batch in (shifted_batch, packed_batch):
+        outcome = of(batch).under()
+        outcome.assert_equals(plain, 1e-4)
+        assert was_unpadded(outcome)
+
+
+def test_packed_rows_with_a_cache_are_refused():
+    inputs, target = packed_batch(0)
+    with training("llama", loss_fn=builtin.token_loss).start() as run, pytest.raises(RecipeError, match="gets a cache"):
+        run.step(inputs | {"past_key_values": transformers.DynamicCache()}, target)
+
+
+def test_a_classifier_on_a_causal_decoder_is_unpadded():
+    def model():
+        return transformers.AutoModelForSequenceClassification.from_config(families.tiny_config("gemma2"))
+
+    def batches():
+        inputs = [padded_batch(step)[0] for step in range(2)]
+        return [
+            ({name: each[name] for name in ("input_ids", "attention_mask")}, torch.arange(4) % 2) for each in inputs
+        ]
+
+    classifier = Training(model, batches, lambda output, target: F.cross_entropy(output.logits, target))
+    assert was_unpadded(classifier.check(atol=1e-4))
+
+
+def test_an_attention_function_that_does_more_is_not_replaced(monkeypatch):
+    family = transformers.models.gemma2.modeling_gemma2
+    stock = family.eager_attention_forward
+    trained_lengths = set()
+
+    def with_another_softcap(*args, softcap, **options):
+        trained_lengths.update([args[1].shape[2]] if torch.is_grad_enabled() else [])
+        return stock(*args, softcap=softcap / 2, **options)
+
+    monkeypatch.setattr(family, "eager_attention_forward", with_another_softcap)
+    assert was_unpadded(training("gemma2").check(atol=1e-4))
+    assert trained_lengths >= set(LENGTHS)
+
+
+@thorough
+@pytest.mark.parametrize("name", ["gpt_oss", "gemma3"])
+def test_blocks_compile_without_a_break(name):
+    outcome = training(name).check("compile_mode=default", atol=1e-4)
+    assert was_unpadded(outcome) and not outcome.applied["graph_breaks"]
 
 
 def test_the_balancing_loss_counts_no_padding():

@@ -59,6 +59,25 @@ def making_masks(making: MaskMaking) -> Iterator[None]:
         yield
 
 
+@contextmanager
+def handing_on_to_sparse_attention(source: str, is_handed_on: Callable[[Any], bool]) -> Iterator[None]:
+    """Makes the sparse attention layers of one family get the decoder's own mask, if `is_handed_on(mask)`.
+
+    Their mask counts tokens for an indexer, and has no maker. `source` names the family's Python module.
+    """
+    family = sys.modules.get(source)
+    original: Any = getattr(family, "create_compression_mask", None)
+
+    def create_compression_mask(*args: Any, **kwargs: Any) -> Any:
+        mask = args[2] if len(args) > 2 else kwargs.get("attention_mask")
+        return mask if is_handed_on(mask) else original(*args, **kwargs)
+
+    with Patches() as patches:
+        if original is not None:
+            patches.set_attribute(family, "create_compression_mask", create_compression_mask)
+        yield
+
+
 def as_final(mask: Any) -> tuple[Any, ...]:
     """Returns the result of `prepare` for a mask that the layers get as it is."""
     return True, mask, None, None, None, None, None

@@ -18,6 +18,7 @@ from optforge.techniques.unpad.rows import Packed, tokens_of
 from optforge.techniques.unpad.varlen_masks import DeferredMask, MaskDeferral, deferred_masks_in
 
 _DECODER_INPUTS = ("input_ids", "attention_mask", "position_ids")
+_CACHES = ("cache", "past_key_values", "cache_params")  # Each is a name that transformers has had for it.
 
 
 class DeviceInput(NamedTuple):
@@ -32,14 +33,15 @@ class HostBatch:
     """The facts about one micro-batch. Each mask is (batch, length), or None if the host cannot know it."""
 
     inputs: dict[str, DeviceInput]  # what the decoder should be given
-    real: np.ndarray | None  # the tokens that are not padding
-    labelled: np.ndarray | None  # the positions whose outputs have a label
-    has_known_loss: bool  # whether the run's loss is known to read only the labelled positions
     has_data: bool  # false for a dummy micro-batch, which only keeps the ranks in step
-    is_full: bool  # whether it is known that no mask hides a token, and that the positions count up in each row
-    has_packed_rows: bool
-    packed: Packed | None  # the limits for varlen attention, if packed rows may use it
-    packed_lengths: tuple[int, ...] | None = None  # the lengths of packed records, outside a CUDA graph
+    has_only_text: bool  # whether it has no images, token types or other inputs of the kind
+    real: np.ndarray | None = None  # the tokens that are not padding
+    labelled: np.ndarray | None = None  # the positions whose outputs have a label
+    has_known_loss: bool = False  # whether the run's loss is known to read only the labelled positions
+    is_full: bool = False  # whether it is known that no mask hides a token, and that the positions count up in each row
+    has_packed_rows: bool = False
+    packed: Packed | None = None  # the limits for varlen attention, if packed rows may use it
+    host_positions: np.ndarray | None = None  # the position_ids. A CUDA graph must not depend on them, and has none.
     shared_lengths: np.ndarray | None = None  # what each row begins with like the one before, if the loss asks for that
 
     # These change while the micro-batch runs.
@@ -104,7 +106,7 @@ class HostBatch:
 
     def _is_handed_on(self, arguments: dict[str, Any]) -> bool:
         """Returns whether the model, which was given this batch, calls its decoder on the same tokens."""
-        if has_cache(arguments) or not {"input_ids", "inputs_embeds"} & set(arguments):
+        if has_cache(without_empty_cache(arguments)) or not {"input_ids", "inputs_embeds"} & set(arguments):
             return False
         if tokens_of(arguments).shape[:2] != self.shape:
             return False
@@ -120,12 +122,24 @@ class HostBatch:
 
 
 def has_cache(arguments: Mapping[str, Any]) -> bool:
-    """Returns whether a call gets a key/value cache, under any of the names that transformers has had for it."""
-    return any(name in arguments for name in ("cache", "past_key_values", "cache_params"))
+    """Returns whether a call gets a key/value cache."""
+    return any(name in arguments for name in _CACHES)
+
+
+def without_cache(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Returns a call's arguments without its cache."""
+    return {name: value for name, value in arguments.items() if name not in _CACHES}
+
+
+def without_empty_cache(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Drops a cache that holds nothing yet, such as the one that SmolVLM makes for its decoder without being asked."""
+    caches = [arguments[name] for name in _CACHES if name in arguments]
+    are_empty = all(hasattr(cache, "get_seq_length") and cache.get_seq_length() == 0 for cache in caches)
+    return without_cache(arguments) if are_empty else arguments
 
 
 def _beside_mask(arguments: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in arguments.items() if name != "attention_mask"}
+    return {name: value for name, value in arguments.items() if name not in ("attention_mask", *_CACHES)}
 
 
 def decoder_inputs(inputs: Any) -> dict[str, Tensor]:

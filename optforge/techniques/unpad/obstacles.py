@@ -1,6 +1,7 @@
 """Says what the recipe, the model or the GPU has against running a batch with varlen attention."""
 
 from optforge.techniques.attention.private_mask_making import MASKED_IMPLEMENTATIONS
+from optforge.techniques.huggingface import causal_part
 from optforge.techniques.technique import Transformed
 from optforge.techniques.unpad.decoder import Decoder
 from optforge.techniques.unpad.kernel_checks import Feature, dropout_mismatch, kernel_mismatch
@@ -12,26 +13,40 @@ class Obstacles:
     """Asks the recipe, the parity check and the checks of the kernels in turn. Each check runs once.
 
     Args:
-        target: The model and its recipe.
-        model_name: The name that a reason gives the model.
+        target: The model and its recipe. No technique may have changed the model yet.
         decoder: The model's decoder, if it has a known one.
-        parity_check: The check of that decoder.
+
+    Attributes:
+        latest: The latest reason for which a batch could not use varlen attention.
     """
 
-    def __init__(
-        self, target: Transformed, model_name: str, decoder: Decoder | None, parity_check: UnpadParityCheck | None
-    ) -> None:
+    def __init__(self, target: Transformed, decoder: Decoder | None) -> None:
         self._target = target
-        self._model_name = model_name
-        self._decoder = decoder
-        self._parity_check = parity_check
+        self.recipe = target.recipe
+        self.model_name = type(causal_part(target.model) or target.model).__name__
+        self.decoder = decoder
+        self.parity_check = None if decoder is None else UnpadParityCheck(decoder)
+        self.latest: str | None = None
+
+    def allow_varlen(self, form: Form, longest: int, has_image_spans: bool = False) -> bool:
+        """Returns whether `to_varlen` finds nothing. Otherwise it keeps the reason as `latest`."""
+        reason = self.to_varlen(form, longest, has_image_spans)
+        if reason is not None:
+            self.latest = reason
+        return reason is None
+
+    def is_model_at_fault(self, form: Form) -> bool:
+        """Returns whether the recipe allows unpadding, and the model has failed its parity check."""
+        if self.parity_check is None or self.recipe.fusion.against_unpadding(self.recipe, shapes_vary=True):
+            return False
+        return self.parity_check.mismatch_with_varlen(form) is not None
 
     def to_varlen(self, form: Form, longest: int, has_image_spans: bool = False) -> str | None:
         """Returns why a batch with records of up to `longest` tokens cannot get varlen attention, or None if it can."""
-        recipe = self._target.recipe
-        name = self._model_name
-        decoder = self._decoder
-        parity_check = self._parity_check
+        recipe = self.recipe
+        name = self.model_name
+        decoder = self.decoder
+        parity_check = self.parity_check
         if decoder is None or parity_check is None:
             return f"{name} is neither a causal transformers model nor optforge's GPT"
         if not recipe.fusion.unpad:
@@ -70,10 +85,10 @@ class Obstacles:
 
     def allow_records_apart(self, form: Form) -> bool:
         """Returns whether the whole decoder can run on each record alone. Its blocks then run several times a pass."""
-        recipe = self._target.recipe
+        recipe = self.recipe
         is_sharded = not recipe.sharding.keeps_full_weights
         ranks_step_together = is_sharded or recipe.is_model_parallel or recipe.pipeline.is_on
         needs_few_shapes = recipe.cuda_graphs.is_on or recipe.compile_mode.is_on
-        if self._parity_check is None or ranks_step_together or needs_few_shapes:
+        if self.parity_check is None or ranks_step_together or needs_few_shapes:
             return False
-        return self._parity_check.mismatch_when_apart(form) is None
+        return self.parity_check.mismatch_when_apart(form) is None

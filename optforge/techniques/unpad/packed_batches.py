@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from optforge.errors import RecipeError
+from optforge.techniques.unpad.obstacles import Obstacles
 from optforge.techniques.unpad.parity import UnpadParityCheck
 from optforge.tracing.parity import Mismatch
 
@@ -22,22 +23,16 @@ _NO_DECODER = Mismatch("it is no causal transformers model and not optforge's GP
 class PackedBatches:
     """Watches one run's batches for packed rows.
 
-    Args:
-        model_name: The name that a refusal gives the model.
-        parity_check: The check of the model's decoder, or None if it has no known decoder.
-
     Attributes:
         was_packed: Whether the last batch whose position_ids were read was packed.
     """
 
-    def __init__(self, model_name: str, parity_check: UnpadParityCheck | None) -> None:
-        self.model_name = model_name
-        self.parity_check = parity_check
+    def __init__(self) -> None:
         self.was_packed = False
         self._device_reads_left = _MOST_DEVICE_READS
 
     def check(self, inputs: Mapping[str, Tensor]) -> bool:
-        """Returns whether a batch is packed, and raises a `RecipeError` if its records cannot be kept apart.
+        """Returns whether a batch is packed, and raises a `RecipeError` if it has padding inside a record.
 
         Args:
             inputs: The batch's input_ids, position_ids and attention_mask, as far as it has them.
@@ -61,27 +56,28 @@ class PackedBatches:
         if not self.was_packed:
             return False
 
-        if self.parity_check is None:  # Otherwise the decoder's call shows how the records can be kept apart.
-            raise self.refusal(None)
         # A packed batch runs without its mask, so padding whose positions count up into a record would join it.
         padding_joins_record = ~real[:, :-1] & real[:, 1:] & (np.diff(positions) == 1)
         if padding_joins_record.any():
             raise RecipeError("A packed row has padding inside a record, or just before one. Pad on the right.")
         return True
 
-    def refusal(self, why_no_varlen: str | None) -> RecipeError:
-        """Returns the error for a packed batch whose records nothing keeps apart under this recipe."""
-        mismatch = mismatch_when_packed(self.parity_check)
-        if mismatch is None:
-            return RecipeError(
-                f"{self.model_name} needs varlen attention to keep packed records apart under this recipe, but "
-                f"{why_no_varlen}. Change that, or give each record a row of its own (data.pack=false)."
-            )
+
+def refusal_of_packing(obstacles: Obstacles) -> RecipeError:
+    """Returns the error for a packed batch whose records nothing keeps apart under the run's recipe."""
+    name = obstacles.model_name
+    mismatch = mismatch_when_packed(obstacles.parity_check)
+    if mismatch is None:
+        reason = obstacles.to_varlen("packed", 0) or obstacles.latest
         return RecipeError(
-            f"The position_ids start again inside a row, as packed records' do, and {self.model_name} cannot keep "
-            f"those apart: {mismatch}. Give each record a row of its own. If the model keeps them apart itself, "
-            "pass it a 4D attention_mask, or the positions under another name."
+            f"{name} cannot keep packed records apart in this run, since {reason}. Change that, or give each record "
+            "a row of its own (data.pack=false)."
         )
+    return RecipeError(
+        f"The position_ids start again inside a row, as packed records' do, and {name} cannot keep those apart: "
+        f"{mismatch}. Give each record a row of its own. If the model keeps them apart itself, pass it a 4D "
+        "attention_mask, or the positions under another name."
+    )
 
 
 def mismatch_when_packed(parity_check: UnpadParityCheck | None) -> Mismatch | None:

@@ -84,6 +84,11 @@ class UnpadParityCheck:
         except RecipeError as error:  # The model still trains, with its padding.
             self._copy = Mismatch(str(error).strip())
 
+    def callee(self, decoder: Decoder, forward: Callable[..., Any], mixers: Mixers | None) -> Callee:
+        """Returns the decoder or its copy in the form in which rows call it."""
+        source = type(decoder.module).__module__ if decoder.is_from_transformers else None
+        return Callee(forward, self.needs_positions, mixers, source)
+
     def mismatch_with_varlen(self, form: Form) -> Mismatch | None:
         """Returns why varlen attention would change the outputs for a batch of this `form`, or None if it would not."""
         if form == "full":
@@ -207,7 +212,7 @@ class UnpadParityCheck:
         with decoder.taking_cu_seqlens(), watching_attention(self._on_attention), Patches() as patches:
             mixers = Mixers(decoder.module, patches)
             mixers.keep_apart(self.mixers)
-            callee = Callee(decoder.call, self.needs_positions, mixers, decoder.is_from_transformers)
+            callee = self.callee(decoder, decoder.call, mixers)
             return _hidden_states(rows.call(callee, inputs | decoder.without_cache))
 
     def _on_attention(self, call: AttentionCall) -> None:
@@ -278,7 +283,8 @@ def _together_and_apart(decoder: Decoder, form: Form) -> _Outputs:
     tokens = _random_tokens()
     callee = Callee(decoder.call)
     if form == "packed":
-        apart = Apart.of_packed(_LENGTHS).call(callee, _packed_row(tokens) | decoder.without_cache)
+        row = _packed_row(tokens)
+        apart = Apart.of_packed(row["position_ids"].numpy()).call(callee, row | decoder.without_cache)
         return _Outputs(_each_alone(decoder, tokens), _hidden_states(apart))
 
     rows = _padded_rows(form)

@@ -29,9 +29,10 @@ import torch
 from torch import Tensor
 
 from optforge.kernels.sizes import SIZES_AN_OCTAVE, rounded_up
-from optforge.kernels.varlen_attention import SharedTokens, VarlenMask, varlen_mask
+from optforge.kernels.varlen_attention import SharedTokens, VarlenMask, is_varlen_mask, varlen_mask
 from optforge.runtime.scattered import Scattered
 from optforge.runtime.trees import map_tensors
+from optforge.techniques.attention.private_mask_making import handing_on_to_sparse_attention
 from optforge.techniques.mixers.mixers import Mixers
 from optforge.techniques.mixers.records import Records
 from optforge.techniques.mixers.whole_decoder import call_by_record
@@ -47,7 +48,9 @@ class Callee(NamedTuple):
     forward: Callable[..., Any]
     needs_positions: bool = False  # whether its masks have to carry the position of each token
     mixers: Mixers | None = None  # its layers that mix positions without varlen attention, if it has any
-    asks_for_masks: bool = True  # whether it has transformers make its layers' masks, as optforge's GPT does not
+    source: str | None = (
+        None  # the Python module of a transformers decoder. optforge's GPT makes no masks, and has none.
+    )
 
     def run(
         self,
@@ -58,12 +61,14 @@ class Callee(NamedTuple):
         shared: SharedTokens | None = None,
     ) -> Any:
         """Calls the decoder on rows that have the varlen mask `mask`. See `VarlenMasks.call` for `as_rows`."""
-        if shared is not None and not self.asks_for_masks:
-            return self.forward(**{**arguments, "attention_mask": VarlenMask(mask, shared=shared)})
+        if self.source is None:
+            given = mask if shared is None else VarlenMask(mask, shared=shared)
+            return self.forward(**{**arguments, "attention_mask": given})
         positions = arguments.get("position_ids") if self.needs_positions else None
         masks = VarlenMasks(mask, tokens_of(arguments).shape[:2].numel(), positions, shared)
         decode = functools.partial(masks.call, self.forward, arguments, as_rows)
-        return decode() if self.mixers is None else self.mixers.call(decode, records)
+        with handing_on_to_sparse_attention(self.source, is_varlen_mask):
+            return decode() if self.mixers is None else self.mixers.call(decode, records)
 
     def run_plainly(self, arguments: Mapping[str, Any]) -> Any:
         """Calls the decoder with its own attention, on rows that need no keeping apart."""
@@ -201,6 +206,7 @@ class Apart:
 
     starts: np.ndarray  # the offset of each record in the flattened batch
     lengths: np.ndarray
+    drops_positions: bool = False  # whether the decoder is left to number each record's tokens in its own way
 
     @classmethod
     def of_padded(cls, rows: Padded) -> "Apart":
@@ -209,12 +215,16 @@ class Apart:
         return cls(np.arange(batch) * length + rows.computed.argmax(1), rows.computed.sum(1))
 
     @classmethod
-    def of_packed(cls, lengths: tuple[int, ...]) -> "Apart":
-        """Returns records that lie end to end."""
-        return cls(np.cumsum(lengths) - lengths, np.array(lengths))
+    def of_packed(cls, positions: np.ndarray) -> "Apart":
+        """Returns the records of packed rows. Positions from zero only mark those: RoBERTa's own start at two."""
+        lengths = record_lengths(positions)
+        starts = lengths.cumsum() - lengths
+        return cls(starts, lengths, drops_positions=not positions.flat[starts].any())
 
     def call(self, decoder: Callee, arguments: Mapping[str, Any]) -> Any:
         """Returns the decoder's output in the batch's shape."""
+        if self.drops_positions:
+            arguments = {name: value for name, value in arguments.items() if name != "position_ids"}
         return call_by_record(lambda **group: decoder.run_plainly(group), arguments, self.starts, self.lengths)
 
 

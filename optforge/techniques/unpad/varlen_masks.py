@@ -176,9 +176,13 @@ class MaskDeferral:
         shape: The shape of the batch's input_ids.
         batch_mask: The batch's attention_mask, if it has one.
         is_packed: Whether the rows are packed. transformers keeps their records apart only if it gets no mask.
+        has_only_text: Whether the batch has neither images nor token types, and so no token is in a span.
     """
 
-    def __init__(self, config: Any, shape: torch.Size, batch_mask: Tensor | None, is_packed: bool) -> None:
+    def __init__(
+        self, config: Any, shape: torch.Size, batch_mask: Tensor | None, is_packed: bool, has_only_text: bool
+    ) -> None:
+        self._has_only_text = has_only_text
         self._config = config
         self._shape = shape
         self._batch_mask = batch_mask
@@ -205,4 +209,9 @@ class MaskDeferral:
         """See `MaskMaking`."""
         is_deferred = self._defers_next and request["kv_length"] == self._shape[1]
         self._defers_next = False
-        return DeferredMask.of(original, request) if is_deferred else original(**request)
+        if not is_deferred:
+            return original(**request)
+        mask = DeferredMask.of(original, request)
+        if self._has_only_text and mask.pattern is not None:  # Empty spans would cost a GPU its fastest kernel.
+            mask.pattern = mask.pattern._replace(groups=None, window_limits_groups=False)
+        return mask
