@@ -51,7 +51,7 @@ export:
   merge: false  # fold LoRA adapters into the weights
   base: published  # what a QLoRA adapter is merged into, or names; trained is the base as it was rounded
   dtype: source  # that of the model that was fine-tuned; or fp32, bf16, fp16
-  state_dict: false  # true also writes a transformers model's state dict to model.safetensors where that takes a copy
+  state_dict: null  # whether a transformers model also gets a model.safetensors that is a copy; null is true unless merge
 
 inspect:
   records: 3  # shown in full

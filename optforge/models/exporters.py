@@ -4,8 +4,8 @@
     export/model.safetensors   the state dict, for `model.load_state_dict`
     export/labels.json         the class names, for a classifier that has them
 
-A model is written once. Where the file in pretrained/ is the state dict too, model.safetensors is a link to it. Where
-it is not, a transformers model gets a copy only on request, since `from_pretrained` loads it as its own class.
+Where the file in pretrained/ is the state dict too, model.safetensors is a link to it. Where it is not, a transformers
+model can do without that copy, since `from_pretrained` loads it as its own class.
 """
 
 import json

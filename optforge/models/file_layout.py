@@ -63,7 +63,7 @@ def published_groups(bundle: ModelBundle, dtype: torch.dtype | None) -> list[Ten
     for group in published.groups:
         name = group.names[0]
         key = group.keys[0]
-        if name == f"{bundle.model.base_model_prefix}.{key}":
+        if name == f"{bundle.model.base_model_prefix}.{key}" and not _has_class_of_source(bundle):
             key = name  # The source is a base model, and this one has a head on top of it.
         if published.weights[name] is published.in_files[group.keys[0]]:  # It was only renamed, and may have grown.
             groups.append(_single(key, weights[name], dtypes[name]))
@@ -95,11 +95,16 @@ def _converted(
     return published.to_files(group, {name: cast(name, weights[name].read(), dtype) for name in group.names})
 
 
+def _has_class_of_source(bundle: ModelBundle) -> bool:
+    """Whether the export is the class that its source names, and not one with another head."""
+    class_names = bundle.source.config.get("architectures")
+    return not class_names or type(bundle.model).__name__ in class_names or is_text_only(bundle)
+
+
 def _untrained_keys(bundle: ModelBundle, published: PublishedWeights) -> list[str]:
     """Returns the keys of the source that the model has no place for, and that its config still declares."""
     source_config = bundle.source.config
-    class_names = source_config.get("architectures") or [type(bundle.model).__name__]
-    if type(bundle.model).__name__ not in class_names and not is_text_only(bundle):
+    if not _has_class_of_source(bundle):
         return []  # They are the head that this model's has replaced.
 
     config = text_config(bundle.model)

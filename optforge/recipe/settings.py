@@ -206,4 +206,4 @@ class ExportSettings:
     merge: bool
     dtype: Literal["source", "fp32", "bf16", "fp16"] = "source"
     base: Literal["published", "trained"] = "published"
-    state_dict: bool = False
+    state_dict: bool | None = None

@@ -45,15 +45,21 @@ def run_task(context: Context) -> None:
         merge_adapters(bundle)
 
     dtype = _DTYPES.get(job.export.dtype)  # `source` gives None.
+    copies_state_dict = not job.export.merge if job.export.state_dict is None else job.export.state_dict
     with _written_atomically(folder) as draft:
         if as_adapter:
             written = export_adapter(bundle, published_checksums, draft, folder, dtype)
         else:
-            written = export_full(bundle, draft, dtype, job.export.state_dict)
+            written = export_full(bundle, draft, dtype, copies_state_dict)
 
     paths = {kind: str(folder / name) for kind, name in written.items()}
     for kind, path in paths.items():
         context.say(f"{kind.capitalize()}: {path}")
+    has_copy = (
+        "weights" in paths and hasattr(bundle.model, "save_pretrained") and not Path(paths["weights"]).is_symlink()
+    )
+    if has_copy and job.export.state_dict is None:
+        context.say("That file is for load_state_dict. Servers do not need it, and export.state_dict=false omits it.")
     if "base" in paths:
         context.say("The adapter was trained on this base, which is not the published model. Keep the two together.")
     for line in how_to_serve(bundle, paths):

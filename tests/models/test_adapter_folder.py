@@ -78,6 +78,7 @@ def test_an_adapter_trains_on_resumes_and_exports(tmp_path):
                 ("gemma3", {"use_rslora": True, "rank_pattern": {"up_proj": 2}}),
                 ("glm4_moe", {"target_modules": ["q_proj"], "bias": "lora_only", "lora_bias": True}),
                 ("llama", {"use_dora": True}),
+                ("qwen3", {"trainable_token_indices": [3, 5]}),
             ]
         ),
     ],
@@ -89,13 +90,14 @@ def test_another_tools_adapter_is_the_same_model_here(tmp_path, family, settings
     assert_same_logits(auto_class.from_pretrained(at_once["pretrained"]), theirs)
 
     # At a rate of zero, a training has to give back what it began with.
-    quantization = [] if "use_dora" in settings else ["quantization=nf4"]
+    quantization = [] if {"use_dora", "trainable_token_indices"} & set(settings) else ["quantization=nf4"]
     good_job(tmp_path / "train", *on(tmp_path), *quantization, "optimizer.lr=0", "steps=1", "batch_size=2")
     paths = exported(tmp_path, "ours", f"model.weights={tmp_path / 'train'}")
     base = auto_class.from_pretrained(paths.get("base", tmp_path / "base"))
     assert_same_logits(peft.PeftModel.from_pretrained(base, paths["adapter"]), theirs)
 
 
+@pytest.mark.thorough
 def test_our_own_export_trains_on_after_it_has_moved(tmp_path):
     families.publish(tmp_path / "base", "qwen3_moe")
     validation = f"data.val_path={tmp_path / 'sums.jsonl'}"

@@ -15,7 +15,7 @@ from tests.helpers import final_weights, good_job
 from tests.tiny_pretrained import fine_tune, sums
 
 TOKENS = torch.arange(24)[None]
-IN_CI = ("llama4", "gpt_oss", "deepseek_v3", "gemma3", "qwen3_5_moe", "gemma4-moe")
+IN_CI = ("llama4", "gpt_oss", "deepseek_v3", "gemma3")
 NOT_A_PROJECTION = re.compile(r"router|\.gate$|shared_expert_gate|vis|projector|lm_head|per_layer_model_projection")
 
 

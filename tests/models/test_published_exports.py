@@ -13,12 +13,12 @@ from safetensors.torch import load_file, save_file
 from optforge.checkpoint import safetensors_writer
 from optforge.checkpoint.safetensors_writer import TensorGroup, TensorSpec
 from optforge.tasks import export as export_task
-from tests import families
+from tests import families, quantized_files
 from tests.helpers import good_job, job
 from tests.tiny_pretrained import fine_tune, sums
 
 TOKENS = torch.arange(24)[None]
-IN_CI = ("qwen3_5", "qwen3_moe")
+IN_CI = ("qwen3_5_moe", "mistral3")
 MTP = {"mtp.fc.weight": torch.arange(12.0).view(3, 4)}
 PROCESSOR = '{"image_processor_type": "Qwen2VLImageProcessor"}'
 
@@ -92,16 +92,43 @@ def test_qlora_exports_for_the_published_class(tmp_path, monkeypatch, capsys, fa
     assert f"vllm serve {tmp_path}/merged/export/pretrained" in capsys.readouterr().out
 
 
+@pytest.mark.thorough
 def test_a_text_only_class_exports_as_the_published_one(tmp_path):
     base = publish_with_mtp(tmp_path / "base", "qwen3_5")
     train(tmp_path, base, "model.lora=8", "model.auto_class=AutoModelForCausalLM")
     check_adapter_and_merge(tmp_path, base, "qwen3_5")
 
 
+@pytest.mark.parametrize(
+    "stored_as",
+    [
+        name if name == "gpt_oss_mxfp4" else pytest.param(name, marks=pytest.mark.thorough)
+        for name in quantized_files.FORMATS
+    ],
+)
+def test_a_quantized_source_is_merged_as_its_dequantized_weights(tmp_path, stored_as):
+    base = quantized_files.publish_quantized(tmp_path / "base", stored_as)
+    plain = quantized_files.publish_dequantized(tmp_path / "plain", stored_as, base)
+    train(tmp_path, base, "model.lora=8", "quantization=nf4")
+    adapter = export(tmp_path, "adapter")
+    assert not (adapter / "base").exists()
+    folder = export(tmp_path, "merged", "export.merge=true", "export.dtype=fp32") / "pretrained"
+    assert "quantization_config" not in (folder / "config.json").read_text()
+    assert set(load_file(folder / "model.safetensors")) == set(load_file(plain / "model.safetensors"))
+
+    published = transformers.AutoModelForCausalLM.from_pretrained(plain, dtype=torch.float32)
+    before = logits(published)
+    wanted = logits(peft.PeftModel.from_pretrained(published, adapter / "adapter"))
+    assert not torch.allclose(wanted, before, atol=1e-3)
+    merged = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    torch.testing.assert_close(logits(merged), wanted, atol=1e-4, rtol=1e-4)
+
+
 def test_a_full_fine_tune_keeps_what_it_does_not_hold_but_not_the_layers_that_it_drops(tmp_path):
     base = publish_with_mtp(tmp_path / "base", "llama")
     train(tmp_path, base, "+model.config.num_hidden_layers=1")
-    folder = export(tmp_path, "out")
+    folder = export(tmp_path, "out", "export.state_dict=false")
+    assert not (folder / "model.safetensors").exists()
     kept = {key for key in load_file(base / "model.safetensors") if ".layers.1." not in key}
     assert set(load_file(folder / "pretrained" / "model.safetensors")) == kept
 
@@ -113,6 +140,7 @@ def test_the_state_dict_is_a_link_where_it_is_the_same_file(tmp_path):
     families.build("llama").load_state_dict(load_file(moved / "model.safetensors"), strict=True)
 
 
+@pytest.mark.filterwarnings("ignore:Model has `tie_word_embeddings")
 @pytest.mark.parametrize("saved", ["lm_head", pytest.param("embed_tokens", marks=pytest.mark.thorough)])
 def test_a_trained_copy_of_a_tied_weight_under_qlora(tmp_path, saved):
     base = families.publish(tmp_path / "base", "qwen3")
@@ -132,7 +160,7 @@ def test_a_trained_copy_of_a_tied_weight_under_qlora(tmp_path, saved):
     torch.testing.assert_close(logits(merged), logits(adapted), atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("merge", ["true", "false"])
+@pytest.mark.parametrize("merge", ["true", pytest.param("false", marks=pytest.mark.thorough)])
 def test_a_base_that_has_changed_is_refused(tmp_path, merge):
     base = families.publish(tmp_path / "base", "llama")
     train(tmp_path, base, "model.lora=2", "quantization=nf4")

@@ -57,7 +57,7 @@ def llama(tmp_path):
 
 def test_a_transformers_model_and_its_use_as_a_base(tmp_path, llama):
     trained = good_job(tmp_path / "train", *llama)
-    paths = exported(tmp_path / "export", trained, *llama, "++export.state_dict=true")
+    paths = exported(tmp_path / "export", trained, *llama)
     model = transformers.AutoModelForCausalLM.from_pretrained(paths["pretrained"])
     torch.testing.assert_close(model.state_dict(), final_weights(trained), atol=0, rtol=0)
     model.load_state_dict(load_file(paths["weights"]), strict=True)
