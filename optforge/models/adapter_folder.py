@@ -20,6 +20,7 @@ from optforge.models import hub
 from optforge.models.bundle import ModelBundle
 from optforge.models.partial import names_in_modules_to_save
 from optforge.models.source import EXPORT_NOTES, note_generation, read_json
+from optforge.models.text_only import has_text_only_class
 from optforge.recipe.settings import ModelSettings
 from optforge.techniques.huggingface import PEFT_PREFIX, is_added_by_peft, is_in_lora_adapter, without_peft_wrappers
 
@@ -44,14 +45,12 @@ def with_class_of_adapter(settings: ModelSettings) -> ModelSettings:
     """Chooses the text-only class of a multimodal base, if the adapter was trained on that. See text_only.py."""
     if not settings.adapter or settings.auto_class or settings.head not in ("auto", "causal"):
         return settings
-    from transformers.models.auto import modeling_auto
-
     name = hub.location(str(settings.name))
     with hub.loading(name):
         config = read_json(name, "config.json", settings.revision)
-    text_class = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(config.get("model_type"))
-    has_text_class = "text_config" in config and text_class not in (None, *(config.get("architectures") or ()))
-    if has_text_class and any(key.startswith(f"{PEFT_PREFIX}model.layers.") for key in read_adapter(settings.adapter)):
+    if not has_text_only_class(config):
+        return settings
+    if any(key.startswith(f"{PEFT_PREFIX}model.layers.") for key in read_adapter(settings.adapter)):
         return replace(settings, auto_class="AutoModelForCausalLM")
     return settings
 

@@ -110,7 +110,12 @@ def export_adapter(
         )
         config["revision"] = bundle.source.revision
 
-    if isinstance(bundle.model, Gpt) or pretrained_parts(bundle.model):
+    # With a task type, PEFT's Auto classes would build a multimodal model's text-only class, which the adapter does not
+    # fit. Without one, `AutoPeftModel` builds the class that `auto_mapping` names.
+    is_multimodal = "text_config" in bundle.source.config
+    if is_multimodal and bundle.interface.objective == "causal" and not _is_causal_lm(bundle):
+        config["task_type"] = None
+    elif isinstance(bundle.model, Gpt) or pretrained_parts(bundle.model):
         config["task_type"] = config.get("task_type") or _TASK_TYPES.get(bundle.interface.objective)
     if isinstance(bundle.model, Gpt):
         tensors = {PEFT_PREFIX + transformers_name(key.removeprefix(PEFT_PREFIX)): t for key, t in tensors.items()}
@@ -123,6 +128,14 @@ def export_adapter(
     if bundle.interface.processor is not None:
         bundle.interface.processor.save(adapter_folder)
     return written
+
+
+def _is_causal_lm(bundle: ModelBundle) -> bool:
+    """Whether `AutoModelForCausalLM` builds the class that the model's source names."""
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+    config = bundle.source.config
+    return MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(config["model_type"]) in (config.get("architectures") or ())
 
 
 def _retarget_to_gpt2(config: dict[str, Any]) -> None:

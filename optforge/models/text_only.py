@@ -27,6 +27,14 @@ def is_text_only(bundle: ModelBundle) -> bool:
     return bundle.interface.objective == "causal" and "text_config" in source_config and has_another_type
 
 
+def has_text_only_class(source_config: dict[str, Any]) -> bool:
+    """Whether `AutoModelForCausalLM` builds another class from this config than the multimodal one that it names."""
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+    causal_class = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(source_config.get("model_type", ""))
+    return "text_config" in source_config and causal_class not in (None, *(source_config.get("architectures") or ()))
+
+
 def whole_config(bundle: ModelBundle, text_config: dict[str, Any]) -> dict[str, Any]:
     """Returns the source's config.json, with the model's own as that of its language model."""
     source = {key: value for key, value in bundle.source.config.items() if key != "quantization_config"}

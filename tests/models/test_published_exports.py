@@ -62,6 +62,10 @@ def check_adapter_and_merge(tmp_path, base, family):
     wanted = logits(adapted)
     assert not torch.allclose(wanted, before, atol=1e-3)
 
+    task_type = json.loads((adapter / "adapter_config.json").read_text())["task_type"]
+    auto_class = peft.AutoPeftModelForCausalLM if task_type else peft.AutoPeftModel
+    torch.testing.assert_close(logits(auto_class.from_pretrained(adapter)), wanted)
+
     folder = export(tmp_path, "merged", "export.merge=true")
     merged = load(family, folder / "pretrained")
     assert merged.config.architectures == published.config.architectures
