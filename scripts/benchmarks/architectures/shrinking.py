@@ -49,8 +49,6 @@ _KEYS_BY_SIZE = {
         linear_key_head_dim linear_value_head_dim linear_head_dim index_head_dim indexer_head_dim mamba_d_state
         state_size ssm_state_size hidden_size_per_layer_input query_pre_attn_scalar chunk_size mamba_chunk_size
         laurel_rank hc_lowrank router_hidden_size adapter_rank""",
-    WINDOW: """sliding_window sliding_window_size attention_chunk_size attention_window_size window_size
-        keep_window_size local_attention local_attention_window_len floor_scale index_topk""",
     8: "qk_rope_head_dim rotary_dim time_step_rank mamba_dt_rank",
     4: """num_attention_heads n_head n_heads num_heads attention_heads encoder_attention_heads decoder_attention_heads
         num_encoder_attention_heads num_decoder_attention_heads swa_num_attention_heads num_sliding_attention_heads
@@ -61,6 +59,9 @@ _KEYS_BY_SIZE = {
     1: "topk_group first_k_dense_replace num_dense_layers n_groups mamba_n_groups",
 }
 _SIZES = {key: size for size, keys in _KEYS_BY_SIZE.items() for key in keys.split()}
+_WINDOW_KEYS = """sliding_window sliding_window_size attention_chunk_size attention_window_size window_size
+    keep_window_size local_attention local_attention_window_len floor_scale index_topk"""
+_SIZES.update(dict.fromkeys(_WINDOW_KEYS.split(), WINDOW))
 # transformers derives these from the sizes.
 _DERIVED = ("qk_head_dim", "per_layer_config", "transformers_version")
 # Some default configs leave these empty, though their models need them.
