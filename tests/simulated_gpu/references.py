@@ -168,6 +168,13 @@ def _log_sigmoid_backward(upstream: Tensor, inputs: Tensor, buffer: Tensor, **_:
     return upstream * torch.sigmoid(-_widened(inputs))
 
 
+def _depthwise_convolution(
+    inputs: Tensor, weight: Tensor, kernel_size: Any, bias: Any, stride: Any, padding: Any, dilation: Any, **_: Any
+) -> Tensor:
+    operands = map(_widened, (inputs, weight, bias))
+    return torch.conv2d(*operands, stride, padding, dilation, groups=inputs.shape[1])
+
+
 def _histogram(inputs: Tensor, *args: Any, out: Any = None) -> Tensor:
     """Only CUDA's histc counts integers."""
     return torch.histc(inputs.double(), *args)
@@ -191,6 +198,7 @@ _BY_OPERATOR = {
     aten._thnn_fused_lstm_cell: _lstm_cell,
     aten._thnn_fused_lstm_cell_backward_impl: _lstm_cell_backward,
     aten.log_sigmoid_backward: _log_sigmoid_backward,
+    aten._conv_depthwise2d: _depthwise_convolution,
     aten.histc: _histogram,
 }
 _SUMMED_IN_FP32 = [

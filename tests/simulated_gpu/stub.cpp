@@ -520,6 +520,8 @@ LOGS_A_MATMUL(cublasSgemm_v2)
 LOGS_A_MATMUL(cublasSgemmEx)
 LOGS_A_MATMUL(cublasSgemmStridedBatched)
 LOGS_A_MATMUL(cublasSgemv_v2)
+LOGS_A_MATMUL(cublasStrsm_v2)
+LOGS_A_MATMUL(cublasStrsmBatched)
 
 // ---- Functions that only have to hand out a handle, through their first parameter ----
 

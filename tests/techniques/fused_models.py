@@ -1,11 +1,13 @@
 """Small models for the tests of the layer fusions, as transformers and PEFT build them."""
 
 import functools
+from unittest import mock
 
 import peft
 import torch
 import transformers
 
+from optforge.runtime import private
 from tests.helpers import Training, token_batches, token_loss
 
 SIZES = {
@@ -23,6 +25,15 @@ SIZES = {
 }
 LAYER_FUSIONS = {"norm", "rotary", "gated_mlp", "lora"}
 UNFUSED = [f"fusion.{name}=false" for name in sorted(LAYER_FUSIONS)]
+
+
+def without_inductor():
+    """Has `compile_mode` trace its graphs, forward and backward, and run them as they are, which saves minutes."""
+
+    def backend_for(mode, on_graph):
+        return lambda graph, inputs: on_graph() or torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    return mock.patch.object(private, "inductor_backend", backend_for)
 
 
 def decoder(family="llama", **changes):

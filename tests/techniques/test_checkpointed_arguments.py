@@ -7,7 +7,7 @@ from torch import nn
 
 from tests import families
 from tests.helpers import Training, vector_batches, warns_if
-from tests.techniques.fused_models import decoder, training_of
+from tests.techniques.fused_models import decoder, training_of, without_inductor
 
 OPTIONS = ["full", "selective", "offload"]
 
@@ -39,7 +39,8 @@ def test_layers_that_read_the_keys_of_earlier_layers(option):
 
 @pytest.mark.thorough
 def test_compiled_layers_that_read_the_keys_of_earlier_layers():
-    outcome = check(training_of(lambda: families.build("gemma4"), steps=2), "full", "compile_mode=default")
+    with without_inductor():
+        outcome = check(training_of(lambda: families.build("gemma4"), steps=2), "full", "compile_mode=default")
     assert not outcome.applied.get("graph_breaks")
 
 

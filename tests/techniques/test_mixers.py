@@ -1,5 +1,6 @@
 """Layers that mix positions without attention functions are found, and keep the records of a row apart."""
 
+import contextlib
 import functools
 from unittest import mock
 
@@ -19,6 +20,7 @@ from optforge.techniques.mixers.stand_ins import stand_ins_in
 from optforge.techniques.patches import Patches
 from tests import families
 from tests.helpers import Training
+from tests.techniques.fused_models import without_inductor
 from tests.techniques.test_unpad import was_unpadded
 from tests.techniques.test_unpad_families import packed_batch, padded_batch, shifted_batch
 
@@ -110,14 +112,15 @@ def test_records_of_similar_lengths_share_a_call():
 @thorough
 @pytest.mark.parametrize("name", ["qwen3_5", "lfm2", "mamba2"])
 def test_a_mixer_that_is_told_compiles_as_one_graph(name):
-    outcome = assert_packed_trains_as_apart(name, "compile_mode=default", "checkpointing=full")
+    with contextlib.nullcontext() if name == "qwen3_5" else without_inductor():
+        outcome = assert_packed_trains_as_apart(name, "compile_mode=default", "checkpointing=full")
     assert runs_in_one_row(outcome) and outcome.applied["blocks_compiled"] == 2
     assert not outcome.applied.get("graph_breaks")
 
 
 @thorough
 def test_a_mixer_that_gets_its_records_apart_compiles_in_pieces():
-    with pytest.warns(UserWarning, match="compiled in pieces"):
+    with without_inductor(), pytest.warns(UserWarning, match="compiled in pieces"):
         assert runs_in_one_row(training("gpt_neo").check("compile_mode=default", "checkpointing=full", atol=1e-4))
 
 
