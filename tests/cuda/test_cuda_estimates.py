@@ -48,6 +48,12 @@ def llama_with_lora():
     return add_lora(llama(torch.bfloat16), 16, "causal")
 
 
+def linear_attention_with_lora():
+    sizes = {"hidden_size": 1024, "intermediate_size": 2048, "num_attention_heads": 8, "num_key_value_heads": 2}
+    config = transformers.Qwen3_5TextConfig(vocab_size=VOCABULARY, num_hidden_layers=4, **sizes)
+    return add_lora(transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16), 16, "causal")
+
+
 def only_trainable(optimizer_class):
     return lambda weights: optimizer_class([weight for weight in weights if weight.requires_grad])
 
@@ -57,6 +63,7 @@ SETUPS = {
     "gpt": (gpt, functools.partial(torch.optim.AdamW, eps=1e-4)),
     "llama": (llama, torch.optim.AdamW),
     "llama_8bit": (llama, optforge.AdamW8bit),
+    "linear_attention": (linear_attention_with_lora, only_trainable(torch.optim.AdamW)),
     "lora": (llama_with_lora, only_trainable(torch.optim.AdamW)),
 }
 CASES = [
@@ -88,6 +95,7 @@ CASES = [
     "lora precision=bf16 quantization=int8",
     "lora precision=bf16 quantization=nf4 checkpointing=full",
     "lora precision=bf16 compile_mode=default",
+    "linear_attention precision=bf16 checkpointing=full",
 ]
 CASES_ON_TWO_RANKS = [
     "gpt precision=bf16 sharding=ddp",
