@@ -29,6 +29,8 @@ from optforge.kernels.varlen_attention import VarlenMask, varlen_mask
 from optforge.runtime.trees import tensors_in
 from optforge.runtime.world import tracing_alone
 from optforge.techniques.blocks import find_blocks
+from optforge.techniques.experts import group_all_experts
+from optforge.techniques.experts.adapters import adapter_wrappers
 from optforge.techniques.mixers.finding import Mixer, find_mixers
 from optforge.techniques.mixers.mixers import Mixers
 from optforge.techniques.patches import Patches
@@ -180,7 +182,9 @@ class UnpadParityCheck:
         decoder = Decoder(self._copy.model, self._decoder.method)
         if decoder.attention != self._decoder.attention:  # The recipe has changed it since the copy was made.
             decoder.module.set_attn_implementation(self._decoder.attention)
-        with self._copy.with_random_weights(find_blocks(decoder.module)):
+        with Patches() as patches, self._copy.with_random_weights(find_blocks(decoder.module)):
+            if adapter_wrappers(decoder.module):  # PEFT would build a full delta of the experts, of many GiB.
+                group_all_experts(decoder.module, patches)
             yield decoder
 
     def _padded_and_unpadded(self, decoder: Decoder, form: Form) -> _Outputs:
