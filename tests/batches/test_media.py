@@ -8,7 +8,7 @@ from optforge.batches.media import media_in, media_tokens_of
 from optforge.batches.micro_batches import SlicedBatch
 from optforge.training.token_split import SplitByTokens
 from tests import image_families
-from tests.families import IMAGE
+from tests.families import IMAGE, VIDEO
 from tests.helpers import OnRanks, Outcome, Training, rank, ranks
 
 FAMILIES = ("gemma3", "gemma4", "qwen3_vl", "qwen2_5_vl", "qwen3_5", "mistral3", "llama4", "llava")
@@ -59,6 +59,16 @@ def test_images_that_touch_are_split_by_the_counts_that_the_batch_states():
     assert torch.equal(third["pixel_values"], inputs["pixel_values"][2:]) and third["batch_num_images"].tolist() == [1]
 
 
+def test_a_video_follows_its_own_token():
+    input_ids = torch.tensor([[VIDEO] * 4 + [1], [IMAGE, 1, VIDEO, VIDEO, 1]])
+    inputs = {"input_ids": input_ids, "pixel_values": torch.rand(4, 8), "image_grid_thw": torch.tensor([[1, 2, 2]])}
+    inputs |= {"pixel_values_videos": torch.rand(24, 8), "video_grid_thw": torch.tensor([[4, 2, 2], [2, 2, 2]])}
+    batch = SlicedBatch(inputs, None, TOKENS | {"video": VIDEO})
+    first, second = (batch.take([row])[0] for row in range(2))
+    assert "pixel_values" not in first and torch.equal(first["pixel_values_videos"], inputs["pixel_values_videos"][:16])
+    assert second["video_grid_thw"].tolist() == [[2, 2, 2]] and len(second["pixel_values"]) == 4
+
+
 def test_a_row_of_images_that_is_only_padding_is_dropped():
     """SmolVLM's processor gives every sample a row, which is zeros for a sample without images."""
     inputs = {"input_ids": torch.tensor([[IMAGE, 1], [1, 1]]), "pixel_values": torch.rand(2, 1, 3, 4, 4)}
@@ -77,7 +87,8 @@ def test_a_batch_that_was_truncated_inside_an_image_is_refused():
 @pytest.mark.parametrize("family", in_ci("gemma3", "qwen3_vl", "llava"))
 def test_micro_batches_give_the_weights_of_one_batch(family):
     assert media_tokens_of(image_families.build(family))["image"] == IMAGE
-    training(family).check("micro_batch=1", atol=2e-5)
+    applied = training(family).check("micro_batch=1", atol=2e-5).applied
+    assert {"unpad", "vocab_loss"} <= set(applied["fusions"]), applied
 
 
 @pytest.mark.thorough

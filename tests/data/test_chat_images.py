@@ -7,6 +7,7 @@ import http.server
 import io
 import json
 import os
+import re
 import shutil
 import threading
 import zipfile
@@ -28,6 +29,7 @@ from optforge.recipe.data import DataSettings
 from tests import image_families
 from tests.data_helpers import as_lists, everything, json_lines, shown, written
 from tests.families import IMAGE
+from tests.helpers import ROOT
 from tests.image_families import as_processed, chats, chats_file, picture
 
 FAMILIES = ("gemma3", "gemma4", "qwen3_vl", "qwen2_5_vl", "qwen3_5", "mistral3", "llama4", "llava")
@@ -214,6 +216,18 @@ def test_the_settings_name_the_field_and_the_folder_and_shrink_large_images(tmp_
     samples = read(file, image_field="scan", image_folder=str(tmp_path / "elsewhere"), max_image_pixels=24 * 16)
     shrunk = CAT.resize((96, 64)).resize((24, 16))
     assert_as_processed(samples, 0, "qwen3_vl", [message("user", image(shrunk), WHAT), ABOUT_THE_CAT[1]])
+
+
+def test_a_path_finds_its_file_however_its_accents_are_stored(tmp_path, read, stored):
+    written(tmp_path / "caf\u00e9.png", png(CAT))
+    assert_as_processed(read(stored(sharegpt("What?", image="cafe\u0301.png"))), 0, "qwen3_vl", ABOUT_THE_CAT)
+
+
+def test_the_records_in_the_docs_are_read(tmp_path, read):
+    written(tmp_path / "pictures" / "1.jpg", png(CAT))
+    records = re.findall(r"```json\n(.*?)```", (ROOT / "docs/images.md").read_text(), re.DOTALL)
+    first, second = shown(read(written(tmp_path / "birds.jsonl", "".join(records))))
+    assert first == second and "(x6)<|vision_end|>What is this?" in first
 
 
 def test_a_photo_is_turned_upright_and_made_rgb(tmp_path, read, stored):

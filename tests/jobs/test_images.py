@@ -68,6 +68,7 @@ def assert_as_plain(results, family, folder, trains_vision=False):
 def test_a_fine_tune_gives_the_weights_of_a_plain_loop(tmp_path, published, data, family):
     results = good_job(tmp_path, *fine_tune(published(family), data), *PLAIN)
     assert_as_plain(results, family, published(family))
+    assert {"unpad", "vocab_loss"} <= set(results["applied"]["fusions"]), results["applied"]
 
 
 @pytest.mark.thorough
@@ -114,6 +115,23 @@ def test_generating_gives_the_tokens_of_transformers(tmp_path, published, data, 
         )
         expected = model.generate(**inputs.to(torch.float32), max_new_tokens=5, do_sample=False)
         assert tokens and tokens == expected[0, inputs["input_ids"].shape[1] :].tolist()[: len(tokens)]
+
+
+@pytest.mark.thorough
+def test_an_export_has_a_processor_that_gives_what_was_trained_on(tmp_path, published, data):
+    trained = good_job(tmp_path / "train", *fine_tune(published("qwen3_vl"), data), "model.lora=4", "steps=1")
+    good_job(tmp_path / "out", "task=export", f"model.weights={trained['checkpoints']['last']}", "export.merge=true")
+    (settings,) = (tmp_path / "out").rglob("config.json")
+    exported = transformers.AutoProcessor.from_pretrained(settings.parent)
+    inputs = exported.apply_chat_template(chats()[0], tokenize=True, return_dict=True, return_tensors="pt")
+    expected = as_processed("qwen3_vl", chats()[0])
+    assert all(torch.equal(inputs[name], expected[name]) for name in ("input_ids", "pixel_values"))
+
+
+@pytest.mark.thorough
+def test_verify_splits_the_images_too(tmp_path, published, data):
+    arguments = (*fine_tune(published("qwen3_vl"), data), "batch_size=4", "data.val_fraction=0")
+    good_job(tmp_path, "task=verify", *arguments, "micro_batch=1")
 
 
 def test_generating_refuses_images_for_a_model_of_text(tmp_path):

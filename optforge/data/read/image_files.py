@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+from unicodedata import normalize
 from urllib.parse import unquote
 
 from optforge.data.read.files import File
@@ -74,7 +75,7 @@ def find_image(value: Any, folders: Sequence[File], where: str, fix: str) -> Ima
         )
 
     for folder in folders:
-        for spelling in (value, value.replace("\\", "/")):  # The second is for a file that was written on Windows.
+        for spelling in _spellings_of(value):
             found = _file_at(folder, spelling)
             if isinstance(found, Path):
                 return ImageFile(f"the image {value}", found.absolute())
@@ -116,6 +117,12 @@ def _from_base64(text: str, where: str) -> ImageFile:
         return ImageFile("an embedded image", content=base64.urlsafe_b64decode(text + "=="))
     except (binascii.Error, ValueError):
         raise RecipeError(f"{where}: an embedded image is not valid base64. Encode it again.") from None
+
+
+def _spellings_of(path: str) -> list[str]:
+    """Windows separates folders by a backslash, and macOS may store an accent as a character of its own."""
+    with_slashes = path.replace("\\", "/")
+    return list(dict.fromkeys([path, with_slashes, *(normalize(form, with_slashes) for form in ("NFC", "NFD"))]))
 
 
 def _file_at(folder: File, path: str) -> File | None:

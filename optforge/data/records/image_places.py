@@ -137,8 +137,8 @@ def _filled(places: list[Any], of_field: list[Any], name: str | None, where: str
     if set(numbers) != set(range(len(of_field))):
         given = f"'{name}' holds {len(of_field)}" if name else "it has no field 'images'"
         raise RecipeError(
-            f"{where}: its messages have placeholders for {len(waiting)} image(s), and {given}. Give one image for "
-            f"each {PLACEHOLDER} or empty image part."
+            f"{where}: the messages of the role 'user' have placeholders for {len(waiting)} image(s), and {given}. "
+            f"Give one image for each {PLACEHOLDER} or empty image part."
         )
     in_order = iter(numbers)
     return [of_field[next(in_order)] if isinstance(place, FromField) else place for place in places]
