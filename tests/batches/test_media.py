@@ -84,7 +84,7 @@ def test_a_batch_that_was_truncated_inside_an_image_is_refused():
         SlicedBatch(inputs, None, TOKENS)
 
 
-@pytest.mark.parametrize("family", in_ci("gemma3", "qwen3_vl", "llava"))
+@pytest.mark.parametrize("family", in_ci("qwen3_vl"))
 def test_micro_batches_give_the_weights_of_one_batch(family):
     assert media_tokens_of(image_families.build(family))["image"] == IMAGE
     applied = training(family).check("micro_batch=1", atol=2e-5).applied

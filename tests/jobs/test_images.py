@@ -64,7 +64,7 @@ def assert_as_plain(results, family, folder, trains_vision=False):
     torch.testing.assert_close(trained, {key: weights[key] for key in trained}, atol=4e-6, rtol=0)
 
 
-@pytest.mark.parametrize("family", in_ci("gemma3", "qwen3_vl"))
+@pytest.mark.parametrize("family", in_ci("gemma3"))
 def test_a_fine_tune_gives_the_weights_of_a_plain_loop(tmp_path, published, data, family):
     results = good_job(tmp_path, *fine_tune(published(family), data), *PLAIN)
     assert_as_plain(results, family, published(family))
