@@ -20,8 +20,8 @@ def build():
 
 def preference(model, pairs):
     tokens = pairs.flatten(0, 1)
-    log_odds = model(tokens).logits[:, :-1].float().log_softmax(-1).gather(-1, tokens[:, 1:, None])
-    chosen, rejected = log_odds.sum((1, 2)).view(-1, 2).unbind(1)
+    logprobs = optforge.token_logprobs(model(tokens).logits[:, :-1], tokens[:, 1:])  # The logits are never held.
+    chosen, rejected = logprobs.sum(1).view(-1, 2).unbind(1)
     return chosen - rejected
 
 

@@ -67,10 +67,12 @@ class Method(ABC):
         rows_per_sample: How many rows of the model's input one sample becomes.
         full_lr: The default of `optimizer.lr` for a pretrained model, if the method's YAML file has this key.
         lora_lr: The same, with `model.lora`.
+        ranked_by: The metric that ranks the jobs of a sweep, by their task. The YAML file makes it the `objective`.
     """
 
     full_lr: NonNegative | None = field(default=None, kw_only=True, repr=False)
     lora_lr: NonNegative | None = field(default=None, kw_only=True, repr=False)
+    ranked_by: dict[str, str] = field(default_factory=dict, kw_only=True, repr=False, compare=False)
 
     has_dropout = True
     rows_per_sample = 1

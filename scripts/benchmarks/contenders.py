@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 import optforge
+from benchmarks.dpo_contenders import train_dpo
 from benchmarks.llama_contenders import time_lora
 from benchmarks.sft_contenders import fine_tune
 from optforge.generation.decoders import make_decoder
@@ -46,6 +47,7 @@ class Work:
         length: The tokens in a sample, or the new tokens when decoding.
         steps: The number of steps that are timed.
         records: A file to fine-tune on, in place of random tokens.
+        method: What is learned from those records.
     """
 
     model: str
@@ -57,6 +59,7 @@ class Work:
     decodes: bool = False
     records: str | None = None
     lora: bool = False
+    method: str = "sft"
 
     @property
     def half(self) -> torch.dtype | None:
@@ -254,7 +257,9 @@ def decode(work: Work, name: str, overrides: list[str]) -> dict[str, Any]:
 if __name__ == "__main__":
     settings, contender, *recipe_overrides = sys.argv[1:]
     chosen = Work(**json.loads(settings))
-    if chosen.records:
+    if chosen.method == "dpo":
+        job = train_dpo
+    elif chosen.records:
         job = fine_tune
     elif chosen.decodes:
         job = decode

@@ -1,4 +1,4 @@
-"""Three published models, each with the fine-tuning whose peak memory has a target.
+"""Published models, each with the fine-tuning whose peak memory has a target.
 
 Each config has the sizes and the settings of the model's config.json on the Hugging Face Hub.
 """
@@ -99,12 +99,28 @@ _GEMMA3_4B = {
         "vision_use_head": False,
     },
 }
+_LLAMA3_8B = {
+    "architectures": ["LlamaForCausalLM"],
+    "model_type": "llama",
+    "dtype": "bfloat16",
+    "vocab_size": 128256,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 8192,
+    "rope_theta": 500000.0,
+    "tie_word_embeddings": False,
+}
 
 _QLORA = ("quantization=nf4", "seq_len=2048")
 MODELS = {
     "qwen3_30b_a3b": Published("Qwen3-30B-A3B, QLoRA, 2,048 tokens", _QWEN3_30B_A3B, _QLORA, 21),
     "gpt_oss_20b": Published("gpt-oss-20b, QLoRA, 2,048 tokens", _GPT_OSS_20B, _QLORA, 14),
     "gemma3_4b": Published("Gemma 3 4B, LoRA, 8,192 tokens", _GEMMA3_4B, ("seq_len=8192",), 13.5),
+    # Each of the two answers has 2,048 tokens, and they share no prompt.
+    "llama3_8b_dpo": Published("Llama 3 8B, DPO with QLoRA, a pair", _LLAMA3_8B, (*_QLORA, "method=dpo"), 10),
 }
 _COMMON = ("model=hf", "model.lora=16", "data=synthetic", "batch_size=1", "precision=bf16", "checkpointing=full")
 

@@ -16,6 +16,7 @@ import optforge
 from optforge.jobs.job_workload import samples_of
 from optforge.jobs.optimization import make_optimizer
 from optforge.jobs.settle import settled_job
+from optforge.methods.method import load_method
 from optforge.models.build import adapt, build_source
 from optforge.models.source_loading import weights_on_meta
 from optforge.parallel import placement
@@ -41,6 +42,7 @@ def measure_peaks(overrides: list[str]) -> dict[str, int]:
         bundle = build_source(settings)
     weights = {name: _zeros(weight.shape) for name, weight in bundle.model.named_parameters()}
     adapt(bundle, settings, checkpoint=None)
+    bundle.loss_fn = load_method(job.method).make_loss(bundle, {})
     batch = samples_of(job, replace(bundle.interface, tokenizer=None)).batch(range(job.batch_size))
     optimizer = make_optimizer(job, bundle.model.parameters())
 

@@ -27,11 +27,11 @@ from optforge.runtime.devices import synchronize
 from optforge.runtime.memory import peak_rss_bytes
 
 _RATE = 1e-4
-_UNTIMED = 2
+UNTIMED = 2
 LORA = {"r": 16, "lora_alpha": 32}
 
 
-class _Meter:
+class Meter:
     """The first update warms up, the second has its memory measured, and the others are timed."""
 
     def __init__(self, device: str) -> None:
@@ -44,7 +44,7 @@ class _Meter:
     def update(self) -> Iterator[None]:
         self.tokens.append(0)
         with ExitStack() as stack:
-            if len(self.tokens) == _UNTIMED:
+            if len(self.tokens) == UNTIMED:
                 self.memory = stack.enter_context(optforge.track_memory(self.device))
             started = time.perf_counter()
             yield
@@ -52,9 +52,9 @@ class _Meter:
             self.seconds.append(time.perf_counter() - started)
 
     def figures(self, check: list[float], fewest_timed: int) -> dict[str, Any]:
-        if len(self.seconds) < _UNTIMED + fewest_timed:
+        if len(self.seconds) < UNTIMED + fewest_timed:
             raise SystemExit(f"These records fill only {len(self.seconds)} updates. Set RECORDS to longer ones.")
-        speed = sum(self.tokens[_UNTIMED:]) / sum(self.seconds[_UNTIMED:])
+        speed = sum(self.tokens[UNTIMED:]) / sum(self.seconds[UNTIMED:])
         memory = {"peak_bytes": self.memory.peak_bytes, "rss_bytes": peak_rss_bytes()}
         return {"tokens_per_s": speed, "warmup_s": self.seconds[0], "check": check} | memory
 
@@ -62,7 +62,7 @@ class _Meter:
 def first_records(work: Any, bundle: ModelBundle) -> Samples:
     settings = DataSettings("text", path=work.records, val_fraction=0)
     records = build_data(settings, bundle.interface, work.length, 0, Supervised()).train
-    return Subset(records, range(work.batch * (work.steps + _UNTIMED)))
+    return Subset(records, range(work.batch * (work.steps + UNTIMED)))
 
 
 def _rows_an_update(work: Any, records: Samples) -> int:
@@ -74,7 +74,7 @@ def with_optforge(work: Any, packs: bool, overrides: list[str]) -> dict[str, Any
     bundle = build_model(ModelSettings("hf", work.model), half=bool(work.half))
     samples = first_records(work, bundle)
     size = work.batch
-    meter = _Meter(work.device)
+    meter = Meter(work.device)
     if packs:
         size = _rows_an_update(work, samples)
         samples = PackedRows(samples, bundle.interface, work.length)
@@ -123,7 +123,7 @@ def with_trl(
         if not pads:
             settings |= {"per_device_train_batch_size": 1, "gradient_accumulation_steps": rows_an_update}
         settings["model_init_kwargs"] = {"dtype": work.half if work.half and work.lora else torch.float32}
-    meter = _Meter(work.device)
+    meter = Meter(work.device)
     update = ExitStack()
     learned = []
 

@@ -1,7 +1,7 @@
 """scripts/compare_peers: optforge's speed and memory beside transformers, Accelerate, Fabric and a hand-tuned loop.
 
 Each suite is a function that takes the number of rounds, prints its figures, and returns its targets. Most run a `Race`
-of the contenders in contenders.py. The suites that fine-tune are in fine_tuning.py and family_races.py.
+of the contenders in contenders.py. The suites that fine-tune are in fine_tuning.py and *_races.py.
 """
 
 import argparse
@@ -13,7 +13,7 @@ from dataclasses import replace
 import torch
 
 import optforge
-from benchmarks import family_races, fine_tuning
+from benchmarks import family_races, fine_tuning, method_races
 from benchmarks.contenders import Work
 from benchmarks.gpu_families import gpu_families, gpu_mixture
 from benchmarks.gpu_fine_tuning import gpu_fine_tune
@@ -258,6 +258,7 @@ CPU_SUITES = _by_name(
     long_sequences,
     *fine_tuning.SUITES,
     *family_races.SUITES,
+    *method_races.SUITES,
 )
 GPU_SUITES = _by_name(
     gpu_train, gpu_lora, gpu_fine_tune, gpu_large, gpu_published, gpu_mixture, gpu_families, gpu_decode, gpu_graphs

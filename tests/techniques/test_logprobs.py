@@ -9,6 +9,7 @@ import torch
 from torch.nn import functional as F
 
 import optforge
+from optforge.integrations import with_recipe
 from optforge.kernels import linear_cross_entropy as chunked_loss
 from optforge.kernels.linear_logprobs import chunked_logprobs
 from optforge.kernels.logit_transform import LogitTransform
@@ -121,6 +122,29 @@ def test_a_loop_gets_the_kind_of_logits_that_it_uses():
                 run.backward(loss_fn(logits, labels))
             run.update()
     assert are_plain == [False, True, True, False]
+
+
+@pytest.mark.thorough
+def test_in_the_loss_of_a_trainer_of_trl(tmp_path):
+    trl = pytest.importorskip("trl")
+    datasets = pytest.importorskip("datasets")
+    families.publish(tmp_path, "gemma2")
+    data = datasets.Dataset.from_dict({"input_ids": [list(range(start, start + 12)) for start in range(4)]})
+
+    def trained(logprobs_of, wrap):
+        class OwnLoss(trl.SFTTrainer):
+            def compute_loss(self, model, inputs, *_, **__):
+                return sequence_loss(logprobs_of)(model(input_ids=inputs["input_ids"]), inputs["labels"])
+
+        settings = {"max_steps": 2, "optim": "sgd", "learning_rate": 0.1, "bf16": False, "use_cpu": True}
+        config = trl.SFTConfig(tmp_path, save_strategy="no", report_to="none", gradient_checkpointing=False, **settings)
+        trainer = wrap(OwnLoss)(str(tmp_path), config, train_dataset=data)
+        trainer.train()
+        return trainer.model.state_dict()
+
+    with no_logits(), mock.patch.object(F, "cross_entropy", side_effect=AssertionError("The logits were real.")):
+        found = trained(optforge.token_logprobs, lambda trainer: with_recipe(trainer, recipe_of()))
+    torch.testing.assert_close(found, trained(plain_logprobs, lambda trainer: trainer))
 
 
 two_ranks = OnRanks(2)
