@@ -35,6 +35,7 @@ from optforge.models.source_loading import (
 )
 from optforge.models.tokenizer import load_tokenizer
 from optforge.recipe.settings import ModelSettings
+from optforge.runtime.quiet import no_logging
 from optforge.techniques.huggingface import text_config
 
 if TYPE_CHECKING:
@@ -45,7 +46,10 @@ _SINGLE_LABEL = "single_label_classification"
 
 def import_transformers() -> ModuleType:
     """Imports transformers on first use, because that takes seconds and the built-in models do not need it."""
-    import transformers
+    # The models of transformers import torchao, for which torch logs two warnings that no user can act on.
+    with no_logging():
+        import transformers
+        import transformers.modeling_utils
 
     transformers.logging.disable_progress_bar()
     return transformers
