@@ -1,6 +1,7 @@
 """QLoRA on a published mixture, from the command line: it loads, resumes, exports and generates."""
 
 import json
+import re
 from pathlib import Path
 from unittest import mock
 
@@ -36,9 +37,10 @@ def manifest_of(results):
 @pytest.mark.parametrize(
     "family", [name if name == "gpt_oss" else pytest.param(name, marks=pytest.mark.thorough) for name in MIXTURES]
 )
-def test_from_training_to_a_merged_model(tmp_path, family):
+def test_from_training_to_a_merged_model(tmp_path, family, capsys):
     settings = tuning(tmp_path, family)
     whole = good_job(tmp_path / "whole", *settings)
+    assert re.search(r"Not quantized: .*embed_tokens", capsys.readouterr().out)
     stacks = [
         each for key, each in manifest_of(whole)["base"]["weights"].items() if key.endswith("base_layer.down_proj")
     ]
