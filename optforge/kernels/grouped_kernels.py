@@ -33,19 +33,18 @@ def multiply_groups(
     Args:
         result: Where the products go, as (rows, outputs).
         rows: The rows of all groups, as (rows, inputs).
-        weights: One contiguous matrix for each group from `first_group` on, in the dtype of `rows`.
+        weights: One matrix for each group from `first_group` on, in the dtype of `rows`.
         ends: The row at which each of all the groups ends.
         is_transposed: Whether a matrix is (inputs, outputs). Otherwise it is (outputs, inputs).
         first_group: The group that `weights[0]` belongs to.
         adds: Whether the products are added to what `result` holds.
     """
-    arguments = (result, rows, weights, ends, first_group, is_transposed, adds)
     sizes = (_example_size(rows.shape[1]), _example_size(result.shape[1]))
     if ends.is_cuda and PRODUCT.passes(rows.device, (rows.dtype, len(ends), *sizes, is_transposed, adds)):
         with torch.cuda.device(rows.device):  # Triton launches on the current device.
-            _product_on_gpu(*arguments)
+            _product_on_gpu(result, rows, weights.contiguous(), ends, first_group, is_transposed, adds)
     else:
-        _product_in_turn(*arguments)
+        _product_in_turn(result, rows, weights, ends, first_group, is_transposed, adds)
 
 
 def sum_outer_products(result: Tensor, left: Tensor, right: Tensor, ends: Tensor) -> None:

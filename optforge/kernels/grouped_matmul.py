@@ -141,7 +141,7 @@ def _base_product(rows: Tensor, weights: Tensor, ends: Tensor, is_transposed: bo
 
     result = rows.new_empty(len(rows), columns if is_transposed else weights.shape[1])
     if weights.dtype == rows.dtype:
-        multiply_groups(result, rows, weights.contiguous(), ends, is_transposed=is_transposed)
+        multiply_groups(result, rows, weights, ends, is_transposed=is_transposed)
         return result
 
     at_once = groups_converted_at_once(weights.shape[1] * columns, rows.device.type)

@@ -58,7 +58,8 @@ def fused_in(outcome):
 def test_a_family_trains_as_in_a_plain_loop(family, used):
     outcome = family_training(family).check()
     assert fused_in(outcome) == used == FAMILIES[family][0]
-    assert set(outcome.applied.get("not_fused", ())) == ({"norm"} if family == "cohere" else set())
+    left_alone = {"cohere": {"norm"}, "gpt_oss": {"gated_mlp"}}  # gpt-oss's experts clamp their features.
+    assert set(outcome.applied.get("not_fused", ())) == left_alone.get(family, set())
 
 
 def dtypes_of_outputs(training, *overrides):
