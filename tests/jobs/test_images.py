@@ -86,7 +86,8 @@ def test_so_does_one_that_is_split_or_streamed(tmp_path, published, data, family
     assert_as_plain(results, family, published(family), trains_vision="train_vision" in overrides)
 
 
-@pytest.mark.parametrize("streaming", [pytest.param(False, marks=pytest.mark.thorough), True])
+@pytest.mark.thorough
+@pytest.mark.parametrize("streaming", [False, True])
 def test_a_job_validates_generates_and_resumes_exactly(tmp_path, published, data, streaming):
     shown = data.parent / "pictures" / "0-0.png"
     common = (*fine_tune(published("llava"), data), f"data.val_path={data}", f"data.streaming={streaming}")
