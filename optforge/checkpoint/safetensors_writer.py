@@ -73,7 +73,7 @@ def write_model_files(groups: list[TensorGroup], folder: Path) -> None:
         write_file(groups, folder / SINGLE_FILE)
         return
 
-    file_of_key = {}
+    file_of_key: dict[str, str] = {}
     for number, shard in enumerate(shards, start=1):
         name = f"model-{number:05d}-of-{len(shards):05d}.safetensors"
         write_file(shard, folder / name)

@@ -9,6 +9,7 @@ import pickle
 import re
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError
@@ -68,8 +69,9 @@ def note_adapter(bundle: ModelBundle, settings: ModelSettings) -> None:
 
 def adapter_rows(bundle: ModelBundle, tensors: dict[str, Tensor]) -> int:
     """Returns how many rows the embedding has in the adapter, or 0 if that leaves it to the base."""
-    embedding = bundle.model.get_input_embeddings().weight
-    names = {name for name, weight in bundle.model.named_parameters(remove_duplicate=False) if weight is embedding}
+    model: Any = bundle.model
+    embedding = model.get_input_embeddings().weight
+    names = {name for name, weight in model.named_parameters(remove_duplicate=False) if weight is embedding}
     return next((len(tensor) for key, tensor in tensors.items() if without_peft_wrappers(key) in names), 0)
 
 

@@ -13,7 +13,7 @@ import math
 import warnings
 from collections import Counter
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from safetensors.torch import save_file
@@ -177,7 +177,7 @@ def _save_as_published(bundle: ModelBundle, folder: Path, dtype: torch.dtype | N
     groups = published_groups(bundle, dtype)
     write_model_files(groups, folder)
 
-    config = bundle.model.config
+    config: Any = bundle.model.config
     config.architectures = [type(bundle.model).__name__]
     elements: Counter[torch.dtype] = Counter()
     for group in groups:

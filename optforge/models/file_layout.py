@@ -33,8 +33,8 @@ def export_dtypes(bundle: ModelBundle, dtype: torch.dtype | None) -> dict[str, t
             continue
         source_dtype = bundle.source.dtypes.get(name, tensor.dtype)
         is_fp32_buffer = source_dtype == torch.float32 and not isinstance(tensor, torch.nn.Parameter)
-        keeps_dtype = dtype is None or is_fp32_buffer or not tensor.is_floating_point()
-        dtypes[name] = source_dtype if keeps_dtype else dtype
+        keeps_dtype = is_fp32_buffer or not tensor.is_floating_point()
+        dtypes[name] = source_dtype if dtype is None or keeps_dtype else dtype
     return dtypes
 
 

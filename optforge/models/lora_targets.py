@@ -140,7 +140,7 @@ def _never_called(model: nn.Module) -> Iterator[nn.Module]:
 
 def _with_tied_weights(model: nn.Module) -> list[nn.Module]:
     """Returns the linear layers that share their weight with another. Adapters on them could not be merged."""
-    uses = Counter(weight for module in model.modules() for weight in module.parameters(recurse=False))
+    uses: Counter[Tensor] = Counter(weight for module in model.modules() for weight in module.parameters(recurse=False))
     return [module for module in model.modules() if isinstance(module, nn.Linear) and uses[module.weight] > 1]
 
 

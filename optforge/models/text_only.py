@@ -79,5 +79,5 @@ def fit_to_published_class(bundle: ModelBundle, tensors: dict[str, Tensor], conf
     config["auto_mapping"] = {"base_model_class": type(published).__name__, "parent_library": "transformers"}
 
 
-def _name_of(part: nn.Module, model: nn.Module) -> str:
+def _name_of(part: nn.Module | None, model: nn.Module) -> str:
     return next(name for name, module in model.named_modules() if module is part)

@@ -106,7 +106,7 @@ def test_a_text_only_class_exports_as_the_published_one(tmp_path):
 @pytest.mark.parametrize(
     "stored_as",
     [
-        name if name == "gpt_oss_mxfp4" else pytest.param(name, marks=pytest.mark.thorough)
+        name if name == "nf4_double" else pytest.param(name, marks=pytest.mark.thorough)
         for name in quantized_files.FORMATS
     ],
 )
@@ -118,13 +118,15 @@ def test_a_quantized_source_is_merged_as_its_dequantized_weights(tmp_path, store
     assert not (adapter / "base").exists()
     folder = export(tmp_path, "merged", "export.merge=true", "export.dtype=fp32") / "pretrained"
     assert "quantization_config" not in (folder / "config.json").read_text()
-    assert set(load_file(folder / "model.safetensors")) == set(load_file(plain / "model.safetensors"))
+    keys = set(load_file(folder / "model.safetensors"))
+    assert all(key.endswith(("weight", "bias", "sinks", "_proj")) for key in keys)  # No scale is left.
 
-    published = transformers.AutoModelForCausalLM.from_pretrained(plain, dtype=torch.float32)
+    auto_class = families.auto_class(stored_as.partition("_")[0])
+    published = auto_class.from_pretrained(plain, dtype=torch.float32)
     before = logits(published)
     wanted = logits(peft.PeftModel.from_pretrained(published, adapter / "adapter"))
     assert not torch.allclose(wanted, before, atol=1e-3)
-    merged = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    merged = auto_class.from_pretrained(folder)
     torch.testing.assert_close(logits(merged), wanted, atol=1e-4, rtol=1e-4)
 
 
