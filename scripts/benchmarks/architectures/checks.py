@@ -5,8 +5,8 @@ compares that with the plain loop's weights. A check raises `Refused` if optforg
 `Mismatch` if it does the job wrongly.
 """
 
+import functools
 import json
-import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +34,7 @@ _TRAINING = (
     "precision=fp32",
     "data.val_fraction=0",
 )
+_SCRATCH = "/scratch-folder"  # This stands for the real folder while a config is composed.
 
 Weights = dict[str, Tensor]
 
@@ -57,6 +58,7 @@ class Checks:
         self.auto_class = auto_class
         self.scratch = scratch
         self.records = scratch / "records.jsonl"
+        self.jobs = 0
         plain_loop.write_records(self.records)
 
     def default(self) -> dict[str, Any]:
@@ -108,13 +110,16 @@ class Checks:
         return self._job(*model, "data=text", f"data.path={self.records}", *_TRAINING, *overrides)
 
     def _export(self, checkpoint: Path | str, *overrides: str) -> Path:
-        folder = Path(tempfile.mkdtemp(dir=self.scratch), "export")
+        folder = self.scratch / f"export-{self.jobs}"
         self._job("task=export", f"model.weights={checkpoint}", f"export.dir={folder}", *overrides)
         return folder
 
     def _job(self, *overrides: str) -> dict[str, Any]:
-        folder = Path(tempfile.mkdtemp(dir=self.scratch))
-        config = OmegaConf.to_container(compose_config("config", ["logger=none", *overrides]), resolve=True)
+        folder = self.scratch / f"job-{self.jobs}"
+        folder.mkdir()
+        self.jobs += 1
+        anywhere = tuple(override.replace(str(self.scratch), _SCRATCH) for override in overrides)
+        config = json.loads(_composed(anywhere).replace(_SCRATCH, str(self.scratch)))
         run_job({**config, "choices": {}}, folder, Origin(list(overrides)))
         results = json.loads((folder / "results.json").read_text())
         if results["status"] == "refused":
@@ -128,6 +133,12 @@ class Checks:
         if report["missing_keys"] and folder != self.published:
             raise Mismatch(f"The export lacks {min(report['missing_keys'])}.")
         return model
+
+
+@functools.cache
+def _composed(overrides: tuple[str, ...]) -> str:
+    """Returns a job's config as JSON. Hydra takes as long as a tiny model's job does, so each is composed once."""
+    return json.dumps(OmegaConf.to_container(compose_config("config", ["logger=none", *overrides]), resolve=True))
 
 
 def _trained_weights(model: Any) -> Weights:

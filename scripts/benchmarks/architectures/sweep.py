@@ -7,6 +7,7 @@ in. Each architecture gets a process of its own, so that a crash or a leftover c
 import argparse
 import contextlib
 import functools
+import gc
 import io
 import multiprocessing
 import tempfile
@@ -105,6 +106,11 @@ def main() -> None:
             parser.error(f"transformers {transformers.__version__} has no causal or image-text type '{model_type}'")
     if options.page and (options.model_types or len(set(options.checks)) < len(CHECKS)):
         parser.error("--page needs every architecture and every check")
+
+    # The forked processes inherit the imports and the composed configs of this first run.
+    if len(options.model_types) != 1:
+        check_architecture("llama", options.checks)
+    gc.freeze()
 
     rows = []
     check = functools.partial(_check_apart, checks=options.checks)
