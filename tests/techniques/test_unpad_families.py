@@ -118,6 +118,20 @@ def test_other_architectures_are_unpadded_and_packed(model_type):
         assert was_unpadded(outcome)
 
 
+@thorough
+def test_sparse_attention_gets_its_records_apart():
+    """An indexer breaks ties by the number of keys, so only the records alone can be the reference."""
+    sparse = Training(lambda: shrunk_model("deepseek_v32"), lambda: [packed_batch(0)], builtin.token_loss)
+    model, optimizer, _ = sparse.build()
+    for record in records(0):
+        loss = F.cross_entropy(model(record[None]).logits[0, :-1], record[1:], reduction="sum")
+        (loss / (sum(LENGTHS) - len(LENGTHS))).backward()
+    optimizer.step()
+    outcome = sparse.under()
+    torch.testing.assert_close(dict(outcome.weights), dict(model.state_dict()), atol=1e-4, rtol=0)
+    assert was_unpadded(outcome) and "varlen_attention" not in outcome.applied.get("not_fused", {})
+
+
 def test_packed_rows_with_a_cache_are_refused():
     inputs, target = packed_batch(0)
     with training("llama", loss_fn=builtin.token_loss).start() as run, pytest.raises(RecipeError, match="gets a cache"):

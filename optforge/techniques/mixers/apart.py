@@ -21,6 +21,7 @@ class MaskForm(NamedTuple):
     dtype: torch.dtype
     attended: float  # the entry for a key that the query attends to
     hidden: float  # the entry for any other
+    counts_tokens: bool = False  # Sparse attention gets no dense mask, but 0, 1, ..., length in each row.
 
 
 _SDPA_MASK = MaskForm("attention_mask", torch.bool, attended=True, hidden=False)
@@ -88,6 +89,8 @@ def _mask_for(group: Group, varlen_mask: Any, form: MaskForm | None) -> Tensor |
     form = form or _SDPA_MASK
     rows, length = group.shape
     device = tensors_in(varlen_mask)[0].device
+    if form.counts_tokens:
+        return torch.arange(length + 1, dtype=form.dtype, device=device).repeat(rows, 1)
 
     keys = torch.arange(length, device=device)
     queries = keys[:, None]

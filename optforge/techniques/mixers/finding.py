@@ -173,6 +173,9 @@ def _describe(module: nn.Module, call: _Call) -> Mixer:
             first_query = value[0, 0, 0].tolist()
             mask_form = MaskForm(name, value.dtype, attended=first_query[0], hidden=first_query[-1])
             break
+        if isinstance(value, Tensor) and value.shape == (1, _LENGTH + 1) and not value.is_floating_point():
+            mask_form = MaskForm(name, value.dtype, attended=0, hidden=0, counts_tokens=True)
+            break
     is_causal = not _reaches(module, call.arguments, changed=_LAST_TOKENS, watched=_FIRST_TOKENS)
     return Mixer(is_told=False, is_causal=is_causal, mask_form=mask_form)
 
