@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from optforge.data.notes import Notes
 from optforge.data.read import files, hub_datasets
@@ -143,7 +143,7 @@ class SourceReader:
             records = read_csv(file, source.encoding, self._notes, cursor, source.dialects[str(file)])
         else:
             records = read_arrow(file, cursor)
-        folder = file.parent
+        folder = cast(File, file.parent)
         return (record._replace(folder=folder) for record in records if not record.is_empty)
 
     def _rows_of_table(self) -> Iterator[Unit]:

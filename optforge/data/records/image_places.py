@@ -31,8 +31,10 @@ _PLACE = re.compile(f"{IMAGE}|{PLACEHOLDER}")
 _PART_TYPES = ("image", "image_url", "input_image", "image_path", "image_pil")
 _VERTEX_PARTS = ("inlineData", "inline_data", "fileData", "file_data")
 # The keys under which an object holds an image, or another such object. Embedded bytes win over the path beside them.
-_HOLDERS = ("bytes", "data", "base64", *_PART_TYPES, *_VERTEX_PARTS, "source", "s3Location")
-_HOLDERS += ("url", "uri", "fileUri", "file_uri", "path", "value")
+_HOLDERS = (
+    *("bytes", "data", "base64", *_PART_TYPES, *_VERTEX_PARTS, "source", "s3Location"),
+    *("url", "uri", "fileUri", "file_uri", "path", "value"),
+)
 
 
 class StoredImage(NamedTuple):
