@@ -30,6 +30,9 @@ from optforge.kernels.grouped_kernels import group_edges, multiply_groups, sum_o
 from optforge.kernels.quantize import QuantizedLayout
 from optforge.runtime.devices import machine_of
 
+OLDEST_CAPABILITY = (8, 0)
+"""Triton uses the tensor cores only from the A100 on."""
+
 _ALIGNMENT = 8  # torch's grouped kernel takes only weights whose two sizes are multiples of this.
 _KERNEL_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 # A CPU keeps this many values in its cache. On a GPU, fewer would leave multiprocessors idle.
@@ -77,9 +80,9 @@ def grouped_linear(
 
 @torch.compiler.assume_constant_result
 def reads_ends_on_device(device: torch.device, dtype: torch.dtype) -> bool:
-    """Whether this GPU has a grouped matmul for `dtype`. Triton uses the tensor cores only from the A100 on."""
-    major, _ = machine_of(device).capability
-    return major >= 8 and dtype in _KERNEL_DTYPES and importlib.util.find_spec("triton") is not None
+    """Whether this GPU has a grouped matmul for `dtype`."""
+    is_recent = machine_of(device).capability >= OLDEST_CAPABILITY
+    return is_recent and dtype in _KERNEL_DTYPES and importlib.util.find_spec("triton") is not None
 
 
 def groups_converted_at_once(elements_of_a_group: int, device_type: str) -> int:

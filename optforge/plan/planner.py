@@ -14,6 +14,7 @@ from optforge.errors import RecipeError, suggest
 from optforge.estimate.estimator import Estimator, HardwareSource
 from optforge.estimate.trace_cache import coupling_of, traced_step
 from optforge.estimate.workload import Batch, Shape, Workload
+from optforge.kernels.grouped_matmul import OLDEST_CAPABILITY
 from optforge.plan.candidates import Candidate, Plan
 from optforge.plan.evaluator import Evaluator
 from optforge.plan.gpus import compare_gpus
@@ -146,12 +147,14 @@ def make_plan(
         coupling = None if recipe.allow_resplit else coupling_of(workload)
         all_fixed = {*fixed, *keys_set_in(recipe)}
         space = Space(recipe, all_fixed, workload.batch_size, settings.allow_lossy, keeps_split=bool(coupling))
-        space = _with_facts_of_model(space, workload)
 
         if settings.hardware == "all":
+            space = _with_facts_of_model(space, workload, captures_experts=False)  # Some of the GPUs cannot.
             result = compare_gpus(workload, replace(space, is_survey=True), settings, mode, steps, show)
         else:
             estimator = Estimator(workload, hardware, mode, device, settings.memory_limit_gb)
+            captures_experts = estimator.hardware.capability >= OLDEST_CAPABILITY
+            space = _with_facts_of_model(space, workload, captures_experts)
             result = _plan_for_one_device(Evaluator(estimator, space, ranks, steps, show), settings, show)
 
     if not coupling:
@@ -218,18 +221,26 @@ def _check_settings(settings: PlanSettings, hardware: HardwareSource) -> None:
         raise RecipeError("plan.measure starts ranks of its own. Call it from a single process.")
 
 
-def _with_facts_of_model(space: Space, workload: Workload) -> Space:
-    """Adds the model's size, and whether its step can be captured, as far as a plain trace shows them."""
+def _with_facts_of_model(space: Space, workload: Workload, captures_experts: bool) -> Space:
+    """Adds the model's size, and whether its step can be captured, as far as a plain trace shows them.
+
+    `captures_experts` says whether the device has a grouped matmul that does not wait for the host.
+    """
     size = None
     can_capture = False
     # A user's function may need the real weights. Whatever else is wrong will show in the search.
     with suppress(Exception):
         samples = min(2, workload.batch_size)
-        traced = traced_step(workload, Recipe(fusion=Fusion("none")), Machine(False), Shape(samples))
+        # Unfused, experts have shapes that follow the routing, and PEFT computes their full gradients.
+        traced = traced_step(workload, Recipe(fusion=Fusion("none", experts=True)), Machine(False), Shape(samples))
+        if "experts" in traced.fusions:
+            as_run = Recipe(fusion=Fusion("none", experts=True, lora=space.base.fusion.lora))
+            traced = traced_step(workload, as_run, Machine(False), Shape(samples))
         size = _model_size(traced, samples, workload)
         optimizer = workload.optimizer([nn.Parameter(torch.zeros(2, 2))])
         check_capturable(optimizer, bool(space.base.fusion.optimizer))
-        can_capture = not traced.tests_values
+        experts_would_wait = "experts" in traced.fusions and not (captures_experts and space.base.fusion.experts)
+        can_capture = not traced.tests_values and not experts_would_wait
     return replace(space, size=size, can_capture=can_capture)
 
 

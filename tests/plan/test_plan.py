@@ -92,13 +92,17 @@ def test_recipes_that_measure_alike_are_timed_again_in_turn(monkeypatch):
     assert unsplit < split < 10_000 and far_behind == 20_000
 
 
-def test_a_mixture_of_experts_is_planned_with_no_graph_where_it_would_wait():
+@pytest.mark.parametrize(
+    ("hardware", "precision", "has_graph"),
+    [("a100", "bf16", True), pytest.param("t4", "fp16", False, marks=pytest.mark.thorough)],
+)
+def test_a_mixture_of_experts_is_planned_with_no_graph_where_it_would_wait(hardware, precision, has_graph):
     def mixture():
         return decoder("qwen3_moe", num_experts=4, num_experts_per_tok=2, moe_intermediate_size=16)
 
-    options = {"optimizer": torch.optim.AdamW, "loss_fn": logits_loss, "hardware": "a100"}
-    found = optforge.plan(mixture, lambda: token_batches(1)[0], recipe_of("precision=bf16"), **options)
-    assert found.candidates and not any(each.recipe.cuda_graphs.is_on for each in found.candidates)
+    options = {"optimizer": torch.optim.AdamW, "loss_fn": logits_loss, "hardware": hardware}
+    found = optforge.plan(mixture, lambda: token_batches(1)[0], recipe_of(f"precision={precision}"), **options)
+    assert found.candidates and any(each.recipe.cuda_graphs.is_on for each in found.candidates) == has_graph
 
 
 def test_only_as_many_blocks_as_needed_are_checkpointed():

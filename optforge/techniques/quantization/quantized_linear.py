@@ -84,7 +84,7 @@ def quantized_layouts(model: nn.Module, settings: Quantization) -> dict[str, Qua
             raise RecipeError(f"quantization.skip: '{pattern}' is part of no linear layer's name. Drop it.")
 
     bits = 4 if settings.in_4_bits else 8
-    uses = Counter(weight for module in model.modules() for weight in module.parameters(recurse=False))
+    uses: Counter[Tensor] = Counter(weight for module in model.modules() for weight in module.parameters(recurse=False))
     layouts = {}
     for name, weight in weights.items():
         is_tied = uses[weight] != 1
