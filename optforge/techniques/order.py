@@ -12,6 +12,7 @@ from optforge.techniques.fusions.layers.technique import LAYER_FUSIONS
 from optforge.techniques.fusions.switches import FUSION
 from optforge.techniques.graphs import CUDA_GRAPHS
 from optforge.techniques.hub_kernels import HUB_KERNELS
+from optforge.techniques.mixers.technique import MIXER_KERNELS
 from optforge.techniques.precision.casting import PRECISION
 from optforge.techniques.precision.float8 import FLOAT8
 from optforge.techniques.quantization.quantized_linear import QUANTIZATION
@@ -29,6 +30,7 @@ TECHNIQUES = (
     FLOAT8,
     EXPERTS,
     LAYER_FUSIONS,  # It has to know which layers are quantized or in float8.
+    MIXER_KERNELS,
     PRECISION,
     ATTENTION,
     # This copies the model, which must not be checkpointed or compiled yet.

@@ -18,7 +18,6 @@ from optforge.kernels import private
 from optforge.runtime.quiet import no_logging
 from optforge.techniques.mixers.records import Records
 from optforge.techniques.mixers.told_kernels import stand_in_for
-from optforge.techniques.patches import Patches
 
 
 class StandIn(NamedTuple):
@@ -31,14 +30,6 @@ class StandIn(NamedTuple):
 
 
 _known: dict[type[nn.Module], list[StandIn]] = {}
-
-
-def use_stand_ins(model: nn.Module, patches: Patches) -> bool:
-    """Has the stand-ins in place whenever the model runs. Returns whether it has a layer that calls one."""
-    stand_ins = stand_ins_in(model)
-    if stand_ins:
-        patches.scopes.append(lambda: standing_in(stand_ins))
-    return bool(stand_ins)
 
 
 def stand_ins_in(model: nn.Module) -> list[StandIn]:

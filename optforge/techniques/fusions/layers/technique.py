@@ -4,8 +4,6 @@ from optforge.techniques.fusions.layers.gated_mlp import fuse_gated_mlps
 from optforge.techniques.fusions.layers.lora import fuse_lora
 from optforge.techniques.fusions.layers.norm import fuse_norms
 from optforge.techniques.fusions.layers.rotary import fuse_rotary
-from optforge.techniques.huggingface import drop_generation_cache
-from optforge.techniques.mixers.stand_ins import use_stand_ins
 from optforge.techniques.technique import Technique, Transformed
 
 
@@ -19,9 +17,6 @@ def _apply(target: Transformed) -> None:
         fuse_rotary(target)
     if switches.gated_mlp:
         fuse_gated_mlps(target)
-    if switches.mixers and use_stand_ins(target.model, target.patches):
-        drop_generation_cache(target.model, target.patches)  # The kernel returns no state for a cache to keep.
-        target.note_fusion("mixers")
     if switches.lora:
         fuse_lora(target)  # It comes last, since it wraps the MLP's forward method that the one before replaces.
 
