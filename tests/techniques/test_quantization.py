@@ -153,6 +153,13 @@ def test_refusals_name_the_fix(extra, fix):
         Training().start("quantization=nf4", extra)
 
 
+def test_the_weight_that_a_mamba_layer_reads_directly_is_left_alone():
+    config = transformers.MambaConfig(vocab_size=32, hidden_size=16, num_hidden_layers=1)
+    model = transformers.MambaForCausalLM(config).requires_grad_(False)
+    layers = {name.split(".")[-2] for name in quantized_layouts(model, Quantization("nf4"))}
+    assert layers == {"in_proj", "x_proj", "out_proj"}
+
+
 def tuning(folder, kind="pairs", dtype=torch.bfloat16):
     data = save_records(folder / "data.jsonl", records_for(kind))
     return *save_base(folder / "base", "llama", dtype), *data, *TRAINING, "model.lora=2"

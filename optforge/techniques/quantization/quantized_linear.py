@@ -125,11 +125,15 @@ def _other_matrices(model: nn.Module, quantized: dict[str, QuantizedLayout]) -> 
 
 
 def _linear_weights(model: nn.Module) -> dict[str, Any]:
-    """Returns the weights of the plain linear layers other than the vocabulary head, by name."""
+    """Returns the weights of the plain linear layers that can be quantized, by name."""
     head = output_head(model)
+    # A Mamba layer multiplies by the weight of its time step's projection without calling that layer.
+    time_steps = {getattr(module, "dt_proj", None) for module in model.modules() if hasattr(module, "A_log")}
     weights = {}
     for name, module in model.named_modules():
-        if module is not head and (type(module) is nn.Linear or is_transposed_linear(module)):
+        if module is head or module in time_steps:
+            continue
+        if type(module) is nn.Linear or is_transposed_linear(module):
             weights[f"{name}.weight".lstrip(".")] = module.weight
     return weights
 
