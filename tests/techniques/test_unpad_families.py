@@ -93,6 +93,18 @@ def test_packed_records_train_as_they_do_apart(name):
     assert was_unpadded(assert_packed_trains_as_apart(name))
 
 
+@pytest.mark.parametrize("with_mask", [False, True])
+def test_the_padding_at_the_end_of_packed_rows_is_not_computed(with_mask):
+    inputs, target = packed_batch(0)
+    if not with_mask:
+        del inputs["attention_mask"]
+    packed = training("gemma3", lambda _: (inputs, target), steps=1, loss_fn=builtin.token_loss)
+    with Operators() as seen:
+        outcome = packed.under()
+    outcome.assert_equals(training("gemma3", shifted_batch, steps=1, loss_fn=builtin.token_loss).plain(), 1e-4)
+    assert max(op.inputs[0].shape[0] for op in seen.ops if op.base == "record_attention") <= sum(LENGTHS) + 1
+
+
 @pytest.mark.parametrize("name", ["gemma3", pytest.param("gpt_oss", marks=thorough)])
 def test_packed_records_stay_apart_without_the_fusion(name):
     assert "unpad" not in assert_packed_trains_as_apart(name, "fusion=none").applied["fusions"]

@@ -32,6 +32,8 @@ from optforge.techniques.unpad.varlen_masks import deferred_masks_in, with_masks
 Forward = Callable[..., Any]
 Arguments = dict[str, Any]
 
+_FULL_ENOUGH = 0.9  # Packed rows with a larger share of real tokens keep their shape.
+
 
 class DecoderCalls:
     """Runs the calls of one model's decoder.
@@ -63,7 +65,7 @@ class DecoderCalls:
             return self._run_as_given(batch, forward, arguments)
         if isinstance(rows, Packed):
             self._target.note_fusion("unpad")
-            return self._run_rows(rows, forward, arguments)
+            return self._run_rows(self._without_row_ends(batch, rows) or rows, forward, arguments)
 
         if not batch.reads_only_labelled:
             loss_reads_padding = self._padding_reads.loss_reads(rows.form)
@@ -124,6 +126,21 @@ class DecoderCalls:
         if reason := self._why_padded(batch, rows, arguments):
             self._obstacles.latest = reason
             return None
+        return rows
+
+    def _without_row_ends(self, batch: HostBatch, packed: Packed) -> Padded | None:
+        """Returns packed rows without the padding at their ends, if that saves enough and their shape may vary."""
+        recipe = self._target.recipe
+        if batch.real is None or batch.labelled is None or batch.host_positions is None:
+            return None
+        if not batch.has_padding or batch.real.mean() > _FULL_ENOUGH or not batch.reads_only_labelled:
+            return None
+        if recipe.compile_mode.is_on or users_hook(self._modules) or (batch.labelled & ~batch.real).any():
+            return None
+        rows = Padded(batch.real, packed_positions=batch.host_positions)
+        if rows.form != "right" or self._obstacles.to_varlen("right", packed.longest):
+            return None
+        batch.is_in_one_row = True
         return rows
 
     def _why_padded(self, batch: HostBatch, rows: Padded, arguments: Arguments) -> str | None:

@@ -78,7 +78,9 @@ class BatchReader:
 
         batch.labelled, batch.has_known_loss = self._read_labels(inputs, target, loss_fn, shape)
         has_only_tokens = mask is None and "position_ids" not in named and batch.has_only_text
-        if has_only_tokens and batch.labelled is not None and batch.has_known_loss and loss_fn is not None:
+        batch.packed = self.packing_of(inputs)
+        may_infer_padding = has_only_tokens or (mask is None and batch.packed is not None and batch.has_only_text)
+        if may_infer_padding and batch.labelled is not None and batch.has_known_loss and loss_fn is not None:
             # Attention is causal, so whatever follows a row's last label cannot change the loss. It counts as padding.
             batch.real = np.maximum.accumulate(batch.labelled[:, ::-1], 1)[:, ::-1]
 
@@ -92,7 +94,6 @@ class BatchReader:
         has_no_mask = mask is None or (host_mask is not None and host_mask.all())
         counts_up = "position_ids" not in named or (positions is not None and (np.diff(positions) == 1).all())
         batch.is_full = bool(has_no_mask and counts_up)
-        batch.packed = self.packing_of(inputs)
         batch.has_packed_rows = "position_ids" in named and self._packed_batches.was_packed
         if not self._assumed:
             batch.host_positions = positions

@@ -15,8 +15,9 @@ Two kinds of token may follow the real ones in that row:
 - *Filler* rounds the row's length up, by 6% at most, so that kernels and compiled graphs meet few shapes. Its outputs
   are dropped.
 
-A packed batch keeps its shape. It only gets cu_seqlens, which follow from its position_ids. So does a full batch,
-with one record in each row, if the model would otherwise make a dense mask for its window or for eager attention.
+A packed batch keeps its shape, unless much of it is padding. It only gets cu_seqlens, which follow from its
+position_ids. So does a full batch, with one record in each row, if the model would otherwise make a dense mask for its
+window or for eager attention.
 """
 
 import functools
@@ -82,6 +83,7 @@ class Padded:
 
     real: np.ndarray  # (batch, length), true for a token and false for padding
     runs_leading_pads: bool = True
+    packed_positions: np.ndarray | None = None  # the position_ids, if the rows are packed and end in padding
 
     @property
     def form(self) -> Form:
@@ -93,7 +95,15 @@ class Padded:
     @property
     def longest(self) -> int:
         """The number of tokens in the longest record."""
-        return int(self.real.sum(1).max())
+        return int(self.lengths.max())
+
+    @property
+    def lengths(self) -> np.ndarray:
+        """The number of tokens in each record."""
+        if self.packed_positions is None:
+            return self.real.sum(1)
+        begins_record = np.diff(self.packed_positions, prepend=self.packed_positions[:, :1]) != 1
+        return np.diff(np.flatnonzero(begins_record[self.real]), append=self.real.sum())
 
     @property
     def leading_pads(self) -> np.ndarray:
@@ -118,7 +128,7 @@ class Padded:
         That tail is split into several short records, since the longest record sizes the kernel's workspace for all.
         Their number follows from the batch size alone, so that a compiled block meets one shape of cu_seqlens.
         """
-        record_ends = self.real.sum(1).cumsum()
+        record_ends = self.lengths.cumsum()
         real_tokens = record_ends[-1]
         tail_records = len(self.real) // SIZES_AN_OCTAVE + 1
         tail_ends = real_tokens + (total - real_tokens) * np.arange(1, tail_records + 1) // tail_records
