@@ -31,6 +31,8 @@ from optforge.runtime.scattered import gathered
 from optforge.runtime.trees import map_tensors, tensors_in
 from optforge.runtime.world import World
 from optforge.techniques.blocks import find_blocks
+from optforge.techniques.experts import group_all_experts
+from optforge.techniques.experts.adapters import adapter_wrappers
 from optforge.techniques.huggingface import drop_generation_cache, pretrained_parts
 from optforge.techniques.patches import Patches
 from optforge.techniques.unpad.decoder import decoder_of
@@ -86,6 +88,8 @@ class ModelParallelParityCheck:
         model = self._copy.model
         patches = Patches()  # They are never undone, since the copy is thrown away.
         drop_generation_cache(model, patches)
+        if adapter_wrappers(model):  # PEFT would build a full delta of the experts, of many GiB.
+            group_all_experts(model, patches)
         for part in pretrained_parts(model):
             if part.config._attn_implementation not in ("eager", "sdpa"):  # The others need a GPU.
                 part.config._attn_implementation = "eager"
