@@ -90,6 +90,7 @@ def workload_of(job: Job) -> tuple[Workload, Interface]:
         workload.lengths = Lengths.of(real_samples, job.seq_len, job.data.pack, can_unpad, method.rows_per_sample)
         workload.take_real = functools.partial(_first_samples, real_samples)
         if real_samples.has_images:
+            workload.has_images = True
             workload.notes += (
                 "The tokens of images are counted as text, and the time and the activations of the vision tower are "
                 "left out.",

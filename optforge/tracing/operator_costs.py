@@ -20,7 +20,7 @@ from optforge.tracing.varlen_costs import varlen_sizes
 
 COLLECTIVE = "optforge.collective.default"  # the operator that stands for a collective of the model-parallel ranks
 ARITHMETIC = ("matmul", "attention", "convolution", "recurrent")  # how the kinds start that arithmetic may bound
-MATMULS = ("mm", "addmm", "addmm_", "bmm", "baddbmm", "mv", "addmv")
+MATMULS = ("mm", "addmm", "addmm_", "bmm", "baddbmm", "baddbmm_", "mv", "addmv")
 
 _GROUPED_MATMULS = ("_grouped_mm", "grouped_product", "grouped_outer_product")
 _WITHOUT_KERNEL = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "_local_scalar_dense")
@@ -127,6 +127,9 @@ def work_of(op: Op, tf32: bool = False) -> Work:
 
     if name in MATMULS:
         return _matmul(op, _unit_of(matmul_factors(op)[0], tf32), moved_bytes)
+    if name == "linalg_solve_triangular":  # It has half the arithmetic of a matmul by the same square matrix.
+        size = inputs[0].shape[-1]
+        return Work("matmul_fp32", "fp32", size * outputs[0].numel, moved_bytes, size, outputs[0].numel)
     if name in _GROUPED_MATMULS:
         return _grouped_matmul(op, _unit_of(inputs[0], tf32), moved_bytes)
     if name.startswith("_scaled_dot_product") or varlen_sizes(op):

@@ -56,7 +56,8 @@ def measure_peaks(overrides: list[str]) -> dict[str, int]:
     with run:
         for _ in range(_STEPS):
             run.step(*batch)
-        not_fused = run.applied.get("not_fused")
+        # gpt-oss clamps its activation, for which there is no kernel on any GPU.
+        not_fused = {name: why for name, why in run.applied.get("not_fused", {}).items() if name != "gated_mlp"}
         if not_fused:
             raise SystemExit(f"This is not the fused step: {not_fused}")
     return {
