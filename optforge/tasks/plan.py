@@ -43,9 +43,9 @@ def run_task(context: Context) -> None:
 
     fixed_keys = keys_named_in(context.arguments)
     if isinstance(workload.options.loss_fn, MethodLoss):  # No pipeline's schedule has room for its extra passes.
-        fixed_keys = {*fixed_keys, "pipeline"}
+        fixed_keys |= {"pipeline"}
     if workload.has_images:  # These two need the same layers to run for every micro-batch, and a tower may not.
-        fixed_keys = {*fixed_keys, "pipeline", "cuda_graphs"}
+        fixed_keys |= {"pipeline", "cuda_graphs"}
     plan = make_plan(
         workload, job.recipe, fixed_keys, job.plan, job.hardware, ranks, steps, job.estimate.mode, job.device
     )
