@@ -102,7 +102,11 @@ def with_trl(work: Any, pads: bool) -> dict[str, Any]:
         quiet = {"save_strategy": "no", "report_to": "none", "disable_tqdm": True}
         config = trl.DPOConfig(folder, num_train_epochs=1, **settings, **quiet)
         data = datasets.Dataset.from_list(records)
-        OnTokens(bundle.model, args=config, train_dataset=data, callbacks=[Timing()]).train()
+        tokenizer = transformers.AutoTokenizer.from_pretrained(work.model)
+        tokenizer.pad_token = tokenizer.pad_token or tokenizer.convert_ids_to_tokens(0)
+        OnTokens(
+            bundle.model, args=config, train_dataset=data, processing_class=tokenizer, callbacks=[Timing()]
+        ).train()
     return _figures(meter, work, pairs)
 
 

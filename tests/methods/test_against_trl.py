@@ -8,9 +8,12 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from benchmarks.contenders import Work
+from benchmarks.dpo_contenders import train_dpo
 
 from optforge.models.build import build_model
 from optforge.recipe.settings import ModelSettings
+from tests.data_helpers import json_lines, written
 from tests.methods import preferences
 from tests.methods.preferences import JUDGED, PAIRS, RATE, STEPS, assert_same_training, train
 
@@ -108,7 +111,7 @@ def test_on_one_rank_in_uneven_micro_batches(tmp_path, published, name, lora):
 @pytest.mark.parametrize(
     ("name", "lora", "layout"),
     [
-        ("kto", True, "sharding=full"),
+        thorough("kto", True, "sharding=full"),
         thorough("sigmoid", True, "sharding=full"),
         thorough("sigmoid", False, "sharding=full"),
         thorough("sigmoid", True, "sharding=zero3"),
@@ -123,3 +126,14 @@ def test_on_one_rank_in_uneven_micro_batches(tmp_path, published, name, lora):
 )
 def test_on_two_ranks(tmp_path, published, name, lora, layout):
     check(tmp_path, published, name, lora, layout, "ranks=2", "micro_batch=1")
+
+
+@pytest.mark.thorough
+def test_the_contenders_of_the_race_train_alike(tmp_path, published):
+    pairs = written(tmp_path / "twice.jsonl", json_lines(2 * PAIRS))
+    work = Work(str(published / "model"), 2, 128, steps=2, records=str(pairs), lora=True, method="dpo")
+    ours = train_dpo(work, "optforge", [])["check"]
+    assert ours[-1] < ours[0]
+    with warnings.catch_warnings(action="ignore"):
+        for name in ("TRL, one pair at a time", "TRL, padded batches"):
+            assert train_dpo(work, name, [])["check"] == pytest.approx(ours, rel=1e-5)

@@ -158,6 +158,7 @@ def test_a_refusal_names_the_override_that_works(tmp_path, published, method, ov
     assert results["status"] == "refused" and message in results["reason"]
 
 
+@pytest.mark.thorough
 def test_the_reference_is_the_same_in_each_way_of_getting_it(tmp_path, published, capsys):
     switched_off = train(tmp_path / "off", published, "dpo", LORA)
     assert "The reference scores" not in capsys.readouterr().out
@@ -212,7 +213,8 @@ def test_a_mix_has_a_reference_and_an_accuracy(tmp_path, published):
     assert 0 <= results["metrics"]["val_accuracy"] <= 1
 
 
-@pytest.mark.parametrize("adapters", [(), thorough((LORA,))])
+@pytest.mark.thorough
+@pytest.mark.parametrize("adapters", [(), (LORA,)])
 def test_an_exported_reward_model_gives_the_rewards_of_its_training(tmp_path, published, adapters):
     trained = train(tmp_path / "job", published, "reward", f"data.val_path={published / 'pairs.jsonl'}", *adapters)
     folder = tmp_path / "export"
@@ -240,6 +242,7 @@ def test_verify_passes(tmp_path, published, method, overrides):
     assert train(tmp_path, published, method, "task=verify", "micro_batch=3", *overrides)["verify"]["ok"]
 
 
+@pytest.mark.thorough
 def test_an_estimate_has_the_pass_of_the_reference(tmp_path, published):
     def step_time(name, *overrides):
         results = train(tmp_path / name, published, "dpo", "task=estimate", "hardware=h100", LORA, *overrides)

@@ -6,6 +6,7 @@ from unittest import mock
 
 import pytest
 import torch
+import transformers
 from torch.nn import functional as F
 
 import optforge
@@ -138,7 +139,8 @@ def test_in_the_loss_of_a_trainer_of_trl(tmp_path):
 
         settings = {"max_steps": 2, "optim": "sgd", "learning_rate": 0.1, "bf16": False, "use_cpu": True}
         config = trl.SFTConfig(tmp_path, save_strategy="no", report_to="none", gradient_checkpointing=False, **settings)
-        trainer = wrap(OwnLoss)(str(tmp_path), config, train_dataset=data)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path, pad_token="~", eos_token="~")
+        trainer = wrap(OwnLoss)(str(tmp_path), config, train_dataset=data, processing_class=tokenizer)
         trainer.train()
         return trainer.model.state_dict()
 

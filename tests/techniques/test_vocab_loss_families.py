@@ -7,7 +7,7 @@ from optforge.techniques.fusions import vocab_loss
 from tests import families, image_families
 from tests.helpers import Training, good_job
 
-IN_CI = ("gemma4", "llama4", "qwen3_moe")
+IN_CI = ("gemma4", "qwen3_moe")
 
 
 def marked(names):
