@@ -57,8 +57,10 @@ class JobOnRank(Protocol):
     job: Job
     folder: Path
     world: World
-    emit: Emit
     resumed: Checkpoint | None
+
+    @property
+    def emit(self) -> Emit: ...
 
     @property
     def stored_weights(self) -> Checkpoint | None: ...

@@ -25,7 +25,7 @@ class _Carried(NamedTuple):
     """One of the lazy logits among a call's outputs. It is no output itself."""
 
     lazy: LazyLogits
-    index: int  # among the tensors of the output
+    place: int  # among the tensors of the output
 
 
 def call_with_lazy_outputs(
