@@ -26,6 +26,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from optforge.kernels.attention_sinks import gradient_of_sinks, output_with_sinks
+from optforge.kernels.higher_order import differentiable_gradients
 from optforge.runtime import private_attention
 
 _CPU_TILE = 192  # From this many queries on, the CPU's flash kernel works in larger blocks.
@@ -75,6 +76,7 @@ def reference_attention(
     softcap: float | None,
     scale: float,
     dropout: float = 0.0,
+    is_unfused: bool = False,
 ) -> Tensor:
     """The plain reference, which also has dropout. Autograd keeps the weights of every tile for its backward pass."""
     outputs = []
@@ -82,7 +84,7 @@ def reference_attention(
         queries = _view(query, tile.queries)
         keys = _view(key, tile.keys)
         values = _view(value, tile.keys)
-        if sinks is None and softcap is None:
+        if sinks is None and softcap is None and not is_unfused:
             is_causal = tile.allowed is None
             output = _TORCH_ATTENTION(
                 queries, keys, values, tile.allowed, dropout, is_causal=is_causal, scale=scale, enable_gqa=True
@@ -96,6 +98,17 @@ def reference_attention(
             output = _grouped_matmul(weights.to(values.dtype), values)
         outputs.append(output[0].transpose(0, 1))
     return torch.cat(outputs)
+
+
+def gradients_with_graph(
+    operands: list[Tensor | None], grad_output: Tensor, visibility: Visibility, softcap: float | None, scale: float
+) -> list[Tensor | None]:
+    """Returns the gradients of the query, the key, the value and the sinks, for a backward pass with `create_graph`."""
+
+    def plain(query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None) -> Tensor:
+        return reference_attention(query, key, value, sinks, visibility, softcap, scale, is_unfused=True)
+
+    return differentiable_gradients(plain, operands, grad_output)
 
 
 # The tiles.
@@ -318,6 +331,12 @@ def _save_for_backward(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, 
 
 def _gradients(ctx: Any, grad_output: Tensor, grad_log_sum_exp: Tensor) -> tuple[Tensor | None, ...]:
     query, key, value, output, log_sum_exp, cu_seqlens, groups, sinks = ctx.saved_tensors
+    if torch.is_grad_enabled():
+        max_seqlen, window, window_limits_groups, softcap, scale = ctx.settings
+        visibility = Visibility(cu_seqlens, groups, max_seqlen, window, window_limits_groups)
+        with_graph = gradients_with_graph([query, key, value, sinks], grad_output, visibility, softcap, scale)
+        return *with_graph, None, None, *[None] * len(ctx.settings)
+
     gradients = _backward(grad_output, query, key, value, output, log_sum_exp, cu_seqlens, groups, *ctx.settings)
     grad_sinks = None
     if sinks is not None and ctx.needs_input_grad[3]:

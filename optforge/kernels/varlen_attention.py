@@ -26,7 +26,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from optforge.kernels.attention_sinks import gradient_of_sinks, output_with_sinks
-from optforge.kernels.tiled_attention import Visibility, reference_attention, tiled_attention
+from optforge.kernels.tiled_attention import Visibility, gradients_with_graph, reference_attention, tiled_attention
 from optforge.runtime import private, private_attention
 from optforge.runtime.devices import traced_capability
 from optforge.runtime.private_attention import VarlenCall
@@ -213,6 +213,13 @@ class _GpuAttention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         *saved, sinks = ctx.saved_tensors
+        max_seqlen, window, dropout, scale = ctx.settings
+        if torch.is_grad_enabled() and not dropout:
+            query, key, value, cu_seqlens = saved[:4]
+            visibility = Visibility(cu_seqlens, None, max_seqlen, window, False)
+            with_graph = gradients_with_graph([query, key, value, sinks], grad_output, visibility, None, scale)
+            return *with_graph, None, None, None, None, None, None
+
         kernel = private_attention.flash_backward if ctx.uses_flash else private_attention.efficient_backward
         grad_query, grad_key, grad_value = kernel([grad_output, *saved], VarlenCall(*ctx.settings))
         grad_sinks = None

@@ -127,7 +127,7 @@ def efficient_forward(query: Tensor, key: Tensor, value: Tensor, cu_seqlens: Ten
 def efficient_backward(tensors: list[Tensor], call: VarlenCall) -> list[Tensor]:
     """Does what `flash_backward` does, for `efficient_forward`."""
     lacks_values = torch.compiler.is_compiling() or tensors[0].is_cpu  # Only an estimate's trace comes here on a CPU.
-    backward = _opaque_efficient_backward if lacks_values else _efficient_backward
+    backward: Any = _opaque_efficient_backward if lacks_values else _efficient_backward
     return backward(*tensors, call.max_seqlen, call.window, call.dropout, call.scale)
 
 

@@ -106,7 +106,7 @@ def _candidates(decoder: nn.Module) -> dict[str, nn.Module]:
     return candidates
 
 
-def _kind_of(module: nn.Module) -> Hashable:
+def _kind_of(module: nn.Module) -> tuple[Any, ...]:
     classes = tuple(type(part) for part in module.modules())
     shapes = tuple(weight.shape for weight in module.parameters())
     switches = tuple((name, value) for name, value in vars(module).items() if isinstance(value, bool | str))
@@ -219,7 +219,7 @@ def _reaches(
     after = call_with(module.forward, other_arguments | (told or {}))
     for first, second in zip(tensors_in(before), tensors_in(after), strict=True):
         if _is_by_token(first):
-            expected = first[:, watched].cfloat()
+            expected = first[:, watched].to(torch.complex64)
             if (expected - second[:, watched]).abs().max() > _ROUNDING * expected.abs().max():
                 return True
     return False

@@ -89,7 +89,7 @@ def _get_interface(implementation: str, default: AttentionFunction) -> Attention
 
 
 def _attend(function: AttentionFunction, module: nn.Module, *args: Any, **options: Any) -> tuple[Tensor, Tensor | None]:
-    mask = args[3] if len(args) > 3 else options.get("attention_mask")
+    mask: Any = args[3] if len(args) > 3 else options.get("attention_mask")
     if not is_varlen_mask(mask):
         return function(module, *args, **options)
 

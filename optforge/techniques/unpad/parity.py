@@ -16,7 +16,7 @@ import math
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -181,7 +181,7 @@ class UnpadParityCheck:
         assert isinstance(self._copy, ModelCopy)
         decoder = Decoder(self._copy.model, self._decoder.method)
         if decoder.attention != self._decoder.attention:  # The recipe has changed it since the copy was made.
-            decoder.module.set_attn_implementation(self._decoder.attention)
+            cast(Any, decoder.module).set_attn_implementation(self._decoder.attention)
         with Patches() as patches, self._copy.with_random_weights(find_blocks(decoder.module)):
             if adapter_wrappers(decoder.module):  # PEFT would build a full delta of the experts, of many GiB.
                 group_all_experts(decoder.module, patches)
