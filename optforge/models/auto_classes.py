@@ -7,6 +7,7 @@ adapter has to use. Qwen3.5 shows the difference:
     AutoModelForCausalLM          Qwen3_5ForCausalLM                model.layers.0...                  with no tower
 """
 
+import inspect
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import nn
@@ -95,6 +96,8 @@ def auto_class_of(config: "PreTrainedConfig", objective: Objective, settings: Mo
     chosen = next((name for name, model_class in built.items() if model_class is published), next(iter(built)))
     if objective != "image":
         _check_reads_text(built[chosen], settings)
+    if objective == "causal":
+        _check_predicts_next_token(built[chosen], settings)
     return getattr(transformers, chosen)
 
 
@@ -159,4 +162,14 @@ def _check_reads_text(model_class: Any, settings: ModelSettings) -> None:
         raise RecipeError(
             f"{model}, which starts from {main_input} and not from text, and the built-in jobs have no data of that "
             "form. Train it with model=custom and data=custom, or with apply_recipe."
+        )
+
+
+def _check_predicts_next_token(model_class: Any, settings: ModelSettings) -> None:
+    """Refuses a model whose logits are for a second sequence, such as the canvas of a diffusion model."""
+    if "decoder_input_ids" in inspect.signature(model_class.forward).parameters:
+        raise RecipeError(
+            f"{settings.name} is a {model_class.__name__}, whose logits are for its decoder_input_ids and not for the "
+            "next token of its input. Set model.head=seq2seq if it is an encoder-decoder. Otherwise train it with "
+            "model=custom and data=custom, or with apply_recipe."
         )

@@ -91,6 +91,14 @@ def test_whisper_is_refused_because_it_reads_audio(tmp_path):
         assert "reads or writes audio" in results["reason"]
 
 
+def test_a_diffusion_model_is_refused_because_it_predicts_no_next_token(tmp_path):
+    config = transformers.DiffusionGemmaConfig(architectures=["DiffusionGemmaForBlockDiffusion"])
+    config.save_pretrained(tmp_path / "base")
+    results = job(tmp_path / "job", "model=hf", f"model.name={tmp_path / 'base'}")
+    assert results["status"] == "refused"
+    assert "not for the next token" in results["reason"]
+
+
 @pytest.mark.parametrize("name", in_ci(["qwen3_moe", "gemma3", "qwen3_5", "llama4", "deepseek_v3"]))
 def test_qlora_block_by_block_trains_as_on_the_whole_model(tmp_path, name):
     base = families.publish(tmp_path / "base", name, torch.bfloat16)
