@@ -25,6 +25,8 @@ from benchmarks.architectures.table import CHECKS, Outcome, Row, page, summary
 from optforge.models.tokenizer import load_tokenizer
 from optforge.runtime.devices import usable_cores
 
+_UNPADDED = {"yes": "unpadded", "by record": "by record", "no": "padded"}
+
 
 def check_architecture(model_type: str, checks: list[str]) -> Row:
     """Builds one architecture and runs `checks` on it."""
@@ -54,8 +56,8 @@ def check_architecture(model_type: str, checks: list[str]) -> Row:
             else:
                 row.outcomes[check] = Outcome("exact")
                 row.fusions.update(applied["fusions"])
-                if check == "default":
-                    row.is_unpadded = "unpad" in applied["fusions"]
+                if check == "default" and "unpad" in applied["fusions"]:
+                    row.unpadded = "by record" if "varlen_attention" in applied["not_fused"] else "yes"
     return row
 
 
@@ -87,7 +89,7 @@ def _print_row(row: Row, verbose: bool) -> None:
         print(f"{row.model_type}: not built. {row.not_built.splitlines()[0]}", flush=True)
         return
     outcomes = ", ".join(f"{check} {outcome.kind}" for check, outcome in row.outcomes.items())
-    print(f"{row.model_type}: {'unpadded' if row.is_unpadded else 'not unpadded'}, {outcomes}", flush=True)
+    print(f"{row.model_type}: {_UNPADDED[row.unpadded]}, {outcomes}", flush=True)
     for check, outcome in row.outcomes.items():
         if outcome.detail:
             print(f"  {check}: {outcome.detail if verbose else outcome.last_line()}", flush=True)

@@ -32,7 +32,7 @@ class Row:
     is_causal: bool
     takes_images: bool
     not_built: str = ""
-    is_unpadded: bool = False
+    unpadded: Literal["yes", "by record", "no"] = "no"
     outcomes: dict[str, Outcome] = field(default_factory=dict)
     fusions: set[str] = field(default_factory=set)
 
@@ -52,9 +52,13 @@ def summary(rows: list[Row]) -> str:
     }
     for kind, of_kind in kinds.items():
         if of_kind:
-            unpadded = sum(row.is_unpadded for row in of_kind)
+            unpadded = sum(row.unpadded == "yes" for row in of_kind)
+            by_record = sum(row.unpadded == "by record" for row in of_kind)
             share = unpadded / len(of_kind)
-            sentences.append(f"Of {len(of_kind)} {kind} architectures, {unpadded} run unpadded ({share:.0%}).")
+            sentences.append(
+                f"Of {len(of_kind)} {kind} architectures, {unpadded} run unpadded ({share:.0%}), and {by_record} more "
+                "run by record."
+            )
     failing = sum(row.fails for row in built)
     sentences.append(f"A check fails for {failing or 'none'} of the {len(built)} architectures.")
     return " ".join(sentences)
@@ -74,11 +78,13 @@ def page(rows: list[Row]) -> str:
         "Each job saves a checkpoint, which is exported and then loaded by transformers or PEFT alone. A job is "
         "**exact** if its update is within 0.1% of that of a plain loop, which runs each record by itself. A job that "
         "is **refused** says why when you start it. The last column has the fusions that took effect.",
+        "An unpadded model runs a batch as one row of its real tokens. One that runs **by record** has a [decoder "
+        "that cannot share a row](unpadding.md#decoders-that-cannot-share-a-row), and is called several times.",
     ]
     lines = ["| `model_type` | images | unpadded | default | packed | QLoRA | fusions |", "|---" * 7 + "|"]
     for row in rows:
         if not row.not_built:
-            cells = [f"`{row.model_type}`", "yes" if row.takes_images else "", "yes" if row.is_unpadded else "no"]
+            cells = [f"`{row.model_type}`", "yes" if row.takes_images else "", row.unpadded]
             cells += [row.outcomes[check].kind for check in CHECKS]
             cells.append(", ".join(name for name in _FUSIONS if name in row.fusions))
             lines.append(f"| {' | '.join(cells)} |")
