@@ -21,7 +21,7 @@ from optforge.checkpoint.published.weights import PublishedWeights
 from optforge.errors import RecipeError, suggest
 from optforge.interface import Interface, Objective
 from optforge.losses.builtin import class_loss, seq2seq_loss, token_and_balancing_loss, token_loss
-from optforge.models import hub
+from optforge.models import hub, quirks
 from optforge.models.auto_classes import auto_class_of, objective_of
 from optforge.models.bundle import ModelBundle
 from optforge.models.classes import set_labels
@@ -68,6 +68,8 @@ def build_hf(settings: ModelSettings, half: bool = False) -> ModelBundle:
     published_padding = getattr(config.get_text_config(), "pad_token_id", None)
     change_config(config, settings.config)
     objective = objective_of(config, settings)
+    if objective == "causal":
+        quirks.make_attention_causal(config, name)
     quantization = quantization_of(published_config)
     if quantization and settings.pretrained:
         check_can_dequantize(quantization)
@@ -184,6 +186,8 @@ def bundle_of(
         interface = Interface("image", classes=config.num_labels, class_ids=class_ids, image_size=image_size)
         return ModelBundle(model.train(), interface, class_loss)
 
+    quirks.supply_token_types(model)
+    quirks.let_gradients_into_reversible_layers(model)
     # A multimodal model has these settings in the config of its language model.
     of_text = text_config(model)
     if objective == "classification" and getattr(of_text, "pad_token_id", None) is None:
@@ -219,6 +223,8 @@ def bundle_of(
 def _context_length(model: "PreTrainedModel") -> int | None:
     """Returns the most tokens that a sample can have, if the model has such a limit."""
     positions = getattr(text_config(model), "max_position_embeddings", None)
+    if positions is not None and positions <= 0:  # XLNet says -1 for no limit.
+        return None
     embeddings = getattr(model.base_model, "embeddings", None)
     position_table = getattr(embeddings, "position_embeddings", None)
     padding_index = getattr(position_table, "padding_idx", None)

@@ -56,7 +56,13 @@ def causal_part(model: nn.Module) -> Any:
 def output_head(model: nn.Module | None) -> nn.Module | None:
     """Returns the vocabulary head of a model that names one in transformers' way, as optforge's own models do too."""
     get_head = getattr(model, "get_output_embeddings", None)
-    return None if get_head is None else get_head()
+    head = None if get_head is None else get_head()
+    if head is None and model is not None and get_head is not None:
+        # A multimodal model may name no head, and leave that to the complete language model inside it.
+        parts = pretrained_parts(model)
+        nested = _nested_language_model(parts[0]) if parts else None
+        return None if nested is None else nested.get_output_embeddings()
+    return head
 
 
 def initialise(model: Any, module: nn.Module) -> None:

@@ -5,6 +5,7 @@ technique only chooses the weights and patches their layers. Each weight is quan
 device, so the full model never has to fit there. quantized_experts.py does the same for the experts of a mixture.
 """
 
+import copy
 import functools
 import re
 from collections import Counter
@@ -13,9 +14,11 @@ from contextlib import contextmanager
 from types import MethodType
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from optforge.errors import RecipeError, first_line
+from optforge.kernels.private import outside_the_step
 from optforge.kernels.quantize import QuantizedLayout, torchao_quantization
 from optforge.kernels.quantized_matmul import quantized_linear
 from optforge.recipe.options.quantization import Quantization
@@ -31,8 +34,10 @@ from optforge.techniques.huggingface import (
     without_peft_wrappers,
 )
 from optforge.techniques.patches import Forward, forward_of
+from optforge.techniques.quantization.direct_reads import weights_read_directly
 from optforge.techniques.quantization.quantized_experts import run_experts_quantized, stacked_weights
 from optforge.techniques.technique import Technique, Transformed
+from optforge.tracing.parity import agrees_elementwise, outcome_of, random_values
 
 # What torch says when code multiplies by the int8 tensor as if it were the weight.
 _ERRORS_OF_A_DIRECT_READ = re.compile(r"\bChar\b|signed char|int8|shapes cannot be multiplied")
@@ -73,8 +78,8 @@ QUANTIZATION = Technique("quantization", _apply)
 def quantized_layouts(model: nn.Module, settings: Quantization) -> dict[str, QuantizedLayout]:
     """Returns the layout of each weight that `settings` quantizes, by the weight's name.
 
-    Those are the frozen weights of plain linear layers and of experts. The vocabulary head, tied weights, adapters and
-    whatever `quantization.skip` names stay as they are.
+    Those are the frozen weights of plain linear layers and of experts. The vocabulary head, tied weights, adapters,
+    weights that the model reads by itself and whatever `quantization.skip` names stay as they are.
     """
     if not settings.is_on:
         return {}
@@ -85,10 +90,11 @@ def quantized_layouts(model: nn.Module, settings: Quantization) -> dict[str, Qua
 
     bits = 4 if settings.in_4_bits else 8
     uses: Counter[Tensor] = Counter(weight for module in model.modules() for weight in module.parameters(recurse=False))
+    read_directly = weights_read_directly(model)
     layouts = {}
     for name, weight in weights.items():
         is_tied = uses[weight] != 1
-        if is_tied or weight.requires_grad or not weight.is_floating_point():
+        if is_tied or weight in read_directly or weight.requires_grad or not weight.is_floating_point():
             continue
         if is_added_by_peft(name) or any(names_part(pattern, name) for pattern in settings.skip):
             continue
@@ -127,15 +133,31 @@ def _other_matrices(model: nn.Module, quantized: dict[str, QuantizedLayout]) -> 
 def _linear_weights(model: nn.Module) -> dict[str, Any]:
     """Returns the weights of the plain linear layers that can be quantized, by name."""
     head = output_head(model)
-    # A Mamba layer multiplies by the weight of its time step's projection without calling that layer.
-    time_steps = {getattr(module, "dt_proj", None) for module in model.modules() if hasattr(module, "A_log")}
     weights = {}
     for name, module in model.named_modules():
-        if module is head or module in time_steps:
+        if module is head:
             continue
-        if type(module) is nn.Linear or is_transposed_linear(module):
+        if type(module) is nn.Linear or is_transposed_linear(module) or _is_linear_written_out(module):
             weights[f"{name}.weight".lstrip(".")] = module.weight
     return weights
+
+
+def _is_linear_written_out(module: nn.Module) -> bool:
+    """Whether this is a family's own subclass of `nn.Linear` that computes the same, as Falcon's layers do."""
+    if not isinstance(module, nn.Linear) or not type(module).__module__.startswith("transformers"):
+        return False
+    if {name for name, _ in module.named_parameters()} - {"weight", "bias"}:
+        return False
+    with outside_the_step():
+        weight, bias, input = random_values(6, 4), random_values(6), random_values(2, 3, 4)
+
+        def output_in(dtype: torch.dtype) -> Any:
+            small = copy.copy(module)
+            vars(small).update(weight=weight.to(dtype), bias=bias.to(dtype))
+            return outcome_of(type(module).forward, small, input.to(dtype))
+
+        keeps_dtype = getattr(output_in(torch.bfloat16), "dtype", None) == torch.bfloat16
+        return keeps_dtype and agrees_elementwise(output_in(torch.float32), input @ weight.T + bias)
 
 
 def _check_tensor_parallel_layer(name: str, layer: nn.Module, blocks: list[nn.Module]) -> None:

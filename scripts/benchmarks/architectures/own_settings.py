@@ -1,7 +1,8 @@
 """What shrinking.py cannot find out by itself, for single architectures.
 
-A setting is here for one of three reasons. The default config has no value for it, or it has to agree with a size that
-was shrunk, or the few layers that are left would not include every kind of layer without it.
+A setting is here for one of four reasons. The default config has no value for it, or it has to agree with a size that
+was shrunk, or the few layers that are left would not include every kind of layer without it, or the model is causal
+only with it.
 """
 
 from typing import Any
@@ -95,6 +96,8 @@ OWN_SETTINGS: dict[str, dict[str, Any]] = {
     "recurrent_gemma": {"num_hidden_layers": 3},
     "reformer": {"axial_pos_embds": False, "attn_layers": ["local", "local"]},
     "step3p7": {"text_config": {"sliding_window": 8}},
+    "xlm": {"causal": True},
+    "xlnet": {"attn_type": "uni"},
     "xmod": {"default_language": "en_XX"},
     "zamba": _ZAMBA,
     "zamba2": {**_ZAMBA, "mamba_headdim": 16, "hybrid_layer_ids": [1, 2]},

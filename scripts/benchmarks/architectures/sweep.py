@@ -57,7 +57,7 @@ def check_architecture(model_type: str, checks: list[str]) -> Row:
                 row.outcomes[check] = Outcome("exact")
                 row.fusions.update(applied["fusions"])
                 if check == "default" and "unpad" in applied["fusions"]:
-                    row.unpadded = "by record" if "varlen_attention" in applied["not_fused"] else "yes"
+                    row.unpadded = "by record" if "varlen_attention" in applied.get("not_fused", {}) else "yes"
     return row
 
 
@@ -65,8 +65,10 @@ def _publish(model_type: str, folder: Path) -> None:
     """Saves the shrunk model with a tokenizer. It raises if transformers alone cannot load it and train it on text."""
     shrinking.shrunk_model(model_type).save_pretrained(folder)
     load_tokenizer(None).with_template(plain_loop.TEMPLATE).save(folder)
-    model = shrinking.auto_class(model_type).from_pretrained(folder).train()
-    logits, _ = plain_loop.answer_logits(model, plain_loop.RECORDS[0])
+    model, report = shrinking.auto_class(model_type).from_pretrained(folder, output_loading_info=True)
+    if report["unexpected_keys"] and report["missing_keys"]:
+        raise ValueError("transformers does not load the weights that it has saved for this type.")
+    logits, _ = plain_loop.answer_logits(model.train(), plain_loop.RECORDS[0])
     logits.sum().backward()
 
 

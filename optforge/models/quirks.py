@@ -1,0 +1,67 @@
+"""What a few transformers families need before they train on text as all the others do."""
+
+import inspect
+import re
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from optforge.batches.media import holds_pixels
+from optforge.errors import RecipeError
+from optforge.techniques.huggingface import pretrained_parts
+
+# A family names the input in the error that it raises, and nowhere else.
+_DEMAND_FOR_TOKEN_TYPES = re.compile(r"`(\w*token_type_ids)` is required as a model input when training")
+# For each setting with which a language model attends both ways, these are that value and the causal one.
+_DIRECTIONS = {"attn_type": ("bi", "uni"), "causal": (False, True)}
+
+
+def make_attention_causal(config: Any, name: str) -> None:
+    """Prepares a config for next-token training, and refuses one whose tokens would see the ones after them."""
+    for key, (both_ways, causal) in _DIRECTIONS.items():
+        if getattr(config, key, None) == both_ways:
+            raise RecipeError(
+                f"{name} attends both ways, so each token would see the one that it has to predict. "
+                f"Add +model.config.{key}={str(causal).lower()}, or choose another model.head."
+            )
+    # Block-sparse attention is not causal. BigBird swaps its layers for full ones on a short input, or else fails.
+    if getattr(config, "attention_type", None) == "block_sparse":
+        config.attention_type = "original_full"
+
+
+def supply_token_types(model: nn.Module) -> None:
+    """Marks every token of a batch without images as text, for a model that does not train without being told."""
+    for part in pretrained_parts(model):
+        code = getattr(inspect.unwrap(type(part).forward), "__code__", None)
+        for constant in getattr(code, "co_consts", ()):
+            if isinstance(constant, str) and (demand := _DEMAND_FOR_TOKEN_TYPES.match(constant)):
+                part.register_forward_pre_hook(_TextTokenTypes(demand[1]), with_kwargs=True)
+
+
+class _TextTokenTypes:
+    """A forward pre-hook that passes zeros as the input `name`."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        given = {name for name, value in kwargs.items() if value is not None}
+        input_ids = args[0] if args else kwargs.get("input_ids")
+        if not module.training or input_ids is None or self.name in given or any(map(holds_pixels, given)):
+            return None
+        return args, kwargs | {self.name: torch.zeros_like(input_ids)}
+
+
+def let_gradients_into_reversible_layers(model: nn.Module) -> None:
+    """Lets reversible layers train when the embedding before them is frozen, as it is under LoRA.
+
+    They run inside one autograd function, which is not given their weights. So autograd calls its backward pass only if
+    its input needs a gradient.
+    """
+    if any(hasattr(module, "backward_pass") for module in model.modules()):
+        pretrained_parts(model)[0].get_input_embeddings().register_forward_hook(_needing_gradient)
+
+
+def _needing_gradient(module: nn.Module, args: Any, output: Tensor) -> Tensor:
+    return output.requires_grad_() if torch.is_grad_enabled() else output
