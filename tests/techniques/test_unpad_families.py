@@ -114,7 +114,7 @@ def test_packed_records_stay_apart_without_the_fusion(name):
     "model_type",
     [
         "smolvlm",  # It makes a cache for its decoder.
-        pytest.param("roberta", marks=thorough),  # Its positions start at two.
+        pytest.param("bloom", marks=thorough),  # Its whole decoder is given its records apart.
         pytest.param("llama4_text", marks=thorough),
         pytest.param("gemma4_unified", marks=thorough),
     ],

@@ -1,6 +1,6 @@
 """Calls code that knows nothing of records on groups of them (records.py), and joins its outputs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -70,10 +70,16 @@ def split_arguments(arguments: Arguments, regrouping: Regrouping, mask_form: Mas
     return calls
 
 
-def join_outputs(outputs: list[Any], regrouping: Regrouping) -> Any:
-    """Returns the output for all the records together, from that of each group."""
+def join_outputs(outputs: list[Any], regrouping: Regrouping, weights: Iterable[Tensor] = ()) -> Any:
+    """Returns the output for all the records together, from that of each group.
+
+    A layer may return one of its own `weights`, such as a bias that its block adds later. That is handed on as it is.
+    """
+    weight_ids = {id(weight) for weight in weights}
     by_group = [tensors_in(output) for output in outputs]
-    joined: list[Any] = [regrouping.join(tensors) for tensors in zip(*by_group, strict=True)]
+    joined: list[Any] = []
+    for tensors in zip(*by_group, strict=True):
+        joined.append(tensors[0] if id(tensors[0]) in weight_ids else regrouping.join(tensors))
     return with_tensors(outputs[0], joined)
 
 

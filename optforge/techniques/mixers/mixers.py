@@ -140,7 +140,7 @@ class Mixers:
             regrouping = self._regrouping(records.lengths, inputs, most_padding)
             calls = split_arguments(arguments, regrouping, mixer.mask_form)
             outputs = [call_with(functools.partial(plain, module), call) for call in calls]
-            return join_outputs(outputs, regrouping)
+            return join_outputs(outputs, regrouping, module.parameters())
 
         def forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
             if self._records is None:

@@ -1,8 +1,8 @@
 """The last resort of unpadding: the whole decoder is given its records apart.
 
-Some decoders cannot run on a row of several records, whatever their layers are told. They number the positions by
-themselves, or build their position bias from the 2D mask, or attend both ways. Such a decoder runs as it is, once for
-each group of records of a similar length (records.py).
+Some decoders cannot run on a row of several records, whatever their layers are told. They build their position bias
+from the 2D mask, or share compressed keys between their layers. Such a decoder runs as it is, once for each group of
+records of a similar length (records.py).
 
 Each block is then called several times, and how often depends on the batch. So this does not suit ranks that have to
 gather a block's weights together.

@@ -90,6 +90,8 @@ class HostBatch:
         logits_to_keep = arguments.get("logits_to_keep", 0)  # Gemma 4's decoder then drops the earlier tokens itself.
         if not is_this_batch or isinstance(logits_to_keep, Tensor) or logits_to_keep:
             return False
+        if "encoder_hidden_states" in arguments:  # These belong to other tokens, even if they have the batch's shape.
+            return False
 
         # Any other tensor has to be a scalar, or to have an entry for each token or for each column.
         batch, length = self.shape

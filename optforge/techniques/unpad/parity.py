@@ -6,7 +6,8 @@ the decoder (tracing/parity.py) runs three records of 5, 8 and 3 tokens both way
 check needs no collective, and every rank reaches the same answer.
 
 If varlen attention alone is not enough, the layers that mix positions in another way are looked for (mixers/), and the
-check is made again with those kept apart. If that fails too, the attention modules join them.
+check is made again with those kept apart. If that fails too, the attention modules join them. Each attempt is also made
+with the other ways in which the decoder might number its tokens (numbering.py).
 """
 
 import contextvars
@@ -37,6 +38,7 @@ from optforge.techniques.patches import Patches
 from optforge.techniques.unpad.attention import AttentionCall, attend_by_record, scales_by_column, watching_attention
 from optforge.techniques.unpad.decoder import Decoder
 from optforge.techniques.unpad.kernel_checks import USUAL_HEAD_SIZES, Feature, HeadSizes
+from optforge.techniques.unpad.numbering import CountedTokens, Numbering, numberings_for
 from optforge.techniques.unpad.rows import Apart, Callee, Form, Full, Packed, Padded, Rows
 from optforge.techniques.unpad.shared_prefixes import SharedPrefixes
 from optforge.techniques.unpad.varlen_masks import UnsupportedAttentionError
@@ -67,6 +69,7 @@ class UnpadParityCheck:
     Attributes:
         needs_positions: Whether a layer reads a token's index in the row, and so has to be told its position.
         mixers: The layers that have to be kept apart, once a padded or a packed form has passed its check.
+        numbering: How the decoder numbers its tokens, if not by position_ids from zero. It is found with `mixers`.
         features: What the layers add to causal attention, as far as the checks have run.
         longest_record: The most tokens that a record may have. It is finite for a window that is in no mask.
     """
@@ -74,6 +77,7 @@ class UnpadParityCheck:
     def __init__(self, decoder: Decoder) -> None:
         self.needs_positions = any(scales_by_column(module) for module in decoder.module.modules())
         self.mixers: dict[str, Mixer] = {}
+        self.numbering: Numbering | None = None
         self._has_sought_mixers = False
         self.features: set[Feature] = set()
         self.longest_record = math.inf
@@ -89,7 +93,7 @@ class UnpadParityCheck:
     def callee(self, decoder: Decoder, forward: Callable[..., Any], mixers: Mixers | None) -> Callee:
         """Returns the decoder or its copy in the form in which rows call it."""
         source = type(decoder.module).__module__ if decoder.is_from_transformers else None
-        return Callee(forward, self.needs_positions, mixers, source)
+        return Callee(forward, self.needs_positions, mixers, source, self.numbering, decoder.module)
 
     def mismatch_with_varlen(self, form: Form) -> Mismatch | None:
         """Returns why varlen attention would change the outputs for a batch of this `form`, or None if it would not."""
@@ -133,8 +137,7 @@ class UnpadParityCheck:
 
     def _seek_mixers(self) -> None:
         """Keeps the fewest layers apart with which a batch that is padded on the right passes its check."""
-        check = functools.partial(self._padded_and_unpadded, form="right")
-        self._results["right"] = self._run_check(check)
+        self._results["right"] = self._seek_numbering()
         for with_attention in (False, True):
             if self._results["right"] is None:
                 return
@@ -145,10 +148,24 @@ class UnpadParityCheck:
                     self.mixers = find_mixers(decoder.module, run, also)
             except Exception:  # The model's own code may raise anything, and the first mismatch stands.
                 continue
-            if self.mixers and self._run_check(check) is None:
+            if self.mixers and self._seek_numbering() is None:
                 self._results["right"] = None
                 return
             self.mixers = {}
+
+    def _seek_numbering(self) -> Mismatch | None:
+        """Keeps the first numbering that passes with padding on the right, or returns the mismatch without one."""
+        assert isinstance(self._copy, ModelCopy)
+        check = functools.partial(self._padded_and_unpadded, form="right")
+        mismatch = self._run_check(check)
+        if mismatch is None:
+            return None
+        for numbering in numberings_for(self._copy.model, find_blocks(self._copy.model)):
+            self.numbering = numbering
+            if self._run_check(check) is None:
+                return None
+        self.numbering = None
+        return mismatch
 
     def _check(self, name: str, run_both_ways: Callable[[Decoder], _Outputs]) -> Mismatch | None:
         if isinstance(self._copy, Mismatch):
@@ -187,9 +204,16 @@ class UnpadParityCheck:
                 group_all_experts(decoder.module, patches)
             yield decoder
 
+    def _tokens(self) -> Tensor:
+        """Returns random tokens. If the numbering skips pads, a record holds one, so that this is checked too."""
+        tokens = _random_tokens()
+        if isinstance(self.numbering, CountedTokens):
+            tokens[1, 4] = self.numbering.pad_id
+        return tokens
+
     def _padded_and_unpadded(self, decoder: Decoder, form: Form) -> _Outputs:
         rows = _padded_rows(form)
-        inputs = {"input_ids": _random_tokens(), "attention_mask": torch.from_numpy(rows.real).long()}
+        inputs = {"input_ids": self._tokens(), "attention_mask": torch.from_numpy(rows.real).long()}
         padded = _hidden_states(decoder.call(**inputs, **decoder.without_cache))
         unpadded = self._with_varlen(decoder, rows, inputs)
         return _Outputs(padded[rows.computed], unpadded[rows.computed])
@@ -204,7 +228,7 @@ class UnpadParityCheck:
         return _Outputs(padded[rows.real], shared[rows.real])
 
     def _alone_and_packed_with_varlen(self, decoder: Decoder) -> _Outputs:
-        tokens = _random_tokens()
+        tokens = self._tokens()
         return _Outputs(_each_alone(decoder, tokens), self._with_varlen(decoder, _PACKED, _packed_row(tokens)))
 
     def _full_with_and_without_varlen(self, decoder: Decoder) -> _Outputs:

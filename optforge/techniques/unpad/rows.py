@@ -27,7 +27,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from optforge.kernels.sizes import SIZES_AN_OCTAVE, rounded_up
 from optforge.kernels.varlen_attention import SharedTokens, VarlenMask, is_varlen_mask, varlen_mask
@@ -37,6 +37,7 @@ from optforge.techniques.attention.private_mask_making import handing_on_to_spar
 from optforge.techniques.mixers.mixers import Mixers
 from optforge.techniques.mixers.records import Records
 from optforge.techniques.mixers.whole_decoder import call_by_record
+from optforge.techniques.unpad.numbering import Numbering
 from optforge.techniques.unpad.varlen_masks import VarlenMasks, offsets_of_records
 
 # Each form of batch has its own parity check. The first three say where its padding is.
@@ -52,6 +53,18 @@ class Callee(NamedTuple):
     source: str | None = (
         None  # the Python module of a transformers decoder. optforge's GPT makes no masks, and has none.
     )
+    numbering: Numbering | None = None  # how it numbers its tokens, if not by position_ids that count from zero
+    module: nn.Module | None = None  # the decoder, in which `numbering` looks its tables up
+
+    def numbered(
+        self, arguments: Mapping[str, Any], as_rows: Callable[[Tensor], Tensor], is_packed: bool = False
+    ) -> "Callee":
+        """Returns the decoder for one call, in which each token has the position that it has in the batch's shape."""
+        if self.numbering is None or self.module is None:
+            return self
+        positions = self.numbering.positions(tokens_of(arguments), arguments.get("position_ids"), is_packed)
+        forward = functools.partial(self.numbering.call, self.module, self.forward, as_rows(positions))
+        return self._replace(forward=forward)
 
     def run(
         self,
@@ -171,6 +184,7 @@ class Padded:
                 return pads.index_copy(0, indices[: len(kept)], tensor[: len(kept)])
 
         row = in_one_row(arguments, unpad, columns=indices % length)
+        decoder = decoder.numbered(arguments, unpad, is_packed=self.packed_positions is not None)
         return map_tensors(repad, decoder.run(row, mask, records, unpad))
 
 
@@ -191,6 +205,7 @@ class Packed:
         positions = arguments["position_ids"]
         begins_record = (positions.diff(prepend=positions[:, :1]) != 1).flatten()
         mask = varlen_mask(offsets_of_records(begins_record, self.records), min(self.longest, positions.shape[1]))
+        decoder = decoder.numbered(arguments, _unchanged, is_packed=True)
         return decoder.run(arguments, mask, Records(mask[0, 0, 0], self.lengths), _unchanged)
 
 

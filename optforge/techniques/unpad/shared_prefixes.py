@@ -77,7 +77,7 @@ class SharedPrefixes:
             return tensor.index_select(0, on_device_places)
 
         one_row = in_one_row(arguments, unpad, columns=indices % length)
-        output = decoder.run(one_row, mask, None, unpad, SharedTokens(expand, compact))
+        output = decoder.numbered(arguments, unpad).run(one_row, mask, None, unpad, SharedTokens(expand, compact))
         # A shared token may have a label in each of its rows, which a sequence's shard could not be scored against.
         return map_tensors(repad, gathered(output))
 
