@@ -48,9 +48,22 @@ def causal_part(model: nn.Module) -> Any:
     if any(cls.__name__.endswith(("ForCausalLM", "LMHeadModel")) for cls in type(outermost).__mro__):
         return outermost
     generates_from_text = outermost.can_generate() and outermost.main_input_name == "input_ids"
-    if generates_from_text and _nested_language_model(outermost) is not None:
+    if generates_from_text and (_is_listed_as_causal(outermost) or _nested_language_model(outermost) is not None):
         return outermost
     return None
+
+
+def _is_listed_as_causal(model: Any) -> bool:
+    """Whether an Auto class for language models builds this one, whatever its name is."""
+    auto_models = sys.modules.get("transformers.models.auto.modeling_auto")
+    tables = ("MODEL_FOR_CAUSAL_LM_MAPPING_NAMES", "MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES")
+    names = {getattr(auto_models, table, {}).get(model.config.model_type) for table in tables}
+    return any(cls.__name__ in names for cls in type(model).__mro__)
+
+
+def has_reversible_layers(model: nn.Module) -> bool:
+    """Whether the model's layers recompute their inputs in a backward pass of their own, as in Reformer."""
+    return any(hasattr(module, "backward_pass") for module in model.modules())
 
 
 def output_head(model: nn.Module | None) -> nn.Module | None:
@@ -124,7 +137,8 @@ def text_decoder(model: nn.Module) -> Any:
     A multimodal model calls it with `inputs_embeds`, into which it has put the features of the images.
     """
     causal = causal_part(model)
-    if causal is None:
+    # No technique that wraps a decoder's forward pass would reach the recomputation in reversible layers.
+    if causal is None or has_reversible_layers(causal):
         return None
     owner = language_model(causal)
     head = output_head(causal)

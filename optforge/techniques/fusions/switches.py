@@ -17,6 +17,7 @@ from optforge.techniques.cpu.heap import keep_freed_memory
 from optforge.techniques.cpu.matmul import speed_up_cpu_matmuls, use_training_kernels
 from optforge.techniques.cpu.prepacked import prepack_weights
 from optforge.techniques.cpu.streamed_linear import stream_weights
+from optforge.techniques.fusions.own_heads import OwnHeadLoss, find_own_head
 from optforge.techniques.fusions.vocab_loss import VocabularyLoss, find_vocabulary_head
 from optforge.techniques.huggingface import causal_part, is_spelled_out_gelu, output_head
 from optforge.techniques.technique import Technique, Transformed
@@ -111,6 +112,8 @@ def _chunk_vocabulary_loss(target: Transformed) -> None:
         head = find_vocabulary_head(target.model)
         if head is not None:
             target.vocabulary_loss = VocabularyLoss(head, target)
+        elif own_head := find_own_head(target.model):
+            target.vocabulary_loss = OwnHeadLoss(own_head, target)
     if target.vocabulary_loss is None and causal_part(target.model) is not None:
         head_class = type(output_head(causal_part(target.model))).__name__
         reason = f"the vocabulary head, a {head_class}, is adapted, patched or sharded otherwise than by its words"

@@ -41,11 +41,11 @@ from optforge.runtime.world import tracing_alone
 from optforge.techniques.autocast import matmul_dtype
 from optforge.techniques.cpu.matmul import addmm_needs_scratch
 from optforge.techniques.huggingface import causal_part, output_head, pretrained_parts
-from optforge.techniques.patches import forward_of
+from optforge.techniques.patches import Forward, forward_of
 from optforge.techniques.precision.mixed_dtypes import without_dtype_casts
 from optforge.techniques.technique import Transformed
 
-_MULTIPLICATIONS = (Tensor.mul, Tensor.__mul__, torch.mul)
+MULTIPLICATIONS = (Tensor.mul, Tensor.__mul__, torch.mul)
 _DIVISIONS = (Tensor.div, Tensor.__truediv__, torch.div)
 _TANHS = (torch.tanh, Tensor.tanh)
 
@@ -96,11 +96,15 @@ class VocabularyLoss:
             if deferral.scored_head is not self and not self.is_lazy_outside_loss:
                 deferral.eager_heads.add(self)
                 return plain(module, hidden)
-            return Projection(self, deferral, hidden, module.weight, module.bias).output()
+            return self.lazy_output(module, plain, deferral, hidden)
 
         target.patches.set_forward(head, forward)
         if self.compiled:
             private.never_trace(LazyLogits)
+
+    def lazy_output(self, head: nn.Linear, plain: Forward, deferral: "Deferral", hidden: Tensor) -> Tensor:
+        """Returns what stands for `plain(head, hidden)`."""
+        return Projection(self, deferral, hidden, head.weight, head.bias).output()
 
     def deferring(self) -> AbstractContextManager[None]:
         """Returns the context for the model's call and the run's own loss, whose cross-entropy is fused."""
@@ -389,10 +393,10 @@ def _extended_transform(
     if func in _TANHS:
         return transform._replace(after=1.0) if transform.after is None else None
 
-    is_scaling = func in _MULTIPLICATIONS or func in _DIVISIONS
+    is_scaling = func in MULTIPLICATIONS or func in _DIVISIONS
     if not is_scaling or len(args) != 1 or type(args[0]) not in (int, float) or args[0] == 0:
         return None
-    factor = args[0] if func in _MULTIPLICATIONS else args[0] ** -1
+    factor = args[0] if func in MULTIPLICATIONS else args[0] ** -1
     if transform.after is None:
         return transform._replace(before=transform.before * factor)
     return transform._replace(after=transform.after * factor)

@@ -81,6 +81,7 @@ class Checks:
         # B starts at zero, so the first step leaves A as it began. The first checkpoint thus gives the whole start.
         start = self._export(first, "export.base=trained")
         plain = peft.PeftModel.from_pretrained(self._load(start / "base"), start / "adapter", is_trainable=True)
+        plain.enable_input_require_grads()  # Reformer's reversible layers get no gradients without it.
         with torch.no_grad():
             for name, weight in plain.named_parameters():
                 if "lora_B" in name:

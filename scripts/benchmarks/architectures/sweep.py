@@ -63,6 +63,8 @@ def check_architecture(model_type: str, checks: list[str]) -> Row:
 
 def _publish(model_type: str, folder: Path) -> None:
     """Saves the shrunk model with a tokenizer. It raises if transformers alone cannot load it and train it on text."""
+    if model_type in shrinking.IMAGE_TEXT and shrinking.shrunk_config(model_type).is_encoder_decoder:
+        raise ValueError("It is an encoder-decoder, and the plain loop is for causal models.")
     shrinking.shrunk_model(model_type).save_pretrained(folder)
     load_tokenizer(None).with_template(plain_loop.TEMPLATE).save(folder)
     model, report = shrinking.auto_class(model_type).from_pretrained(folder, output_loading_info=True)
