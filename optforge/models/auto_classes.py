@@ -89,6 +89,11 @@ def auto_class_of(config: "PreTrainedConfig", objective: Objective, settings: Mo
     if not built:
         _check_needs_no_own_code(config, settings)
         _check_reads_text(published, settings)
+        if objective == "seq2seq" and config.is_encoder_decoder and hasattr(config, "vision_config"):
+            raise RecipeError(
+                f"{settings.name} is an encoder-decoder for images, and the built-in jobs show images only to causal "
+                "models. Train it with model=custom and data=custom, or with apply_recipe."
+            )
         raise RecipeError(
             f"transformers has no {objective} model of the type '{config.model_type}', which {settings.name} is. "
             "Choose another model.head, or name a class with model.auto_class."

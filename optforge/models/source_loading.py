@@ -17,6 +17,7 @@ from optforge.checkpoint.published.weights import PublishedWeights
 from optforge.errors import RecipeError
 from optforge.interface import Objective
 from optforge.parallel.stored_weights import Stored
+from optforge.runtime import private
 from optforge.techniques.blocks import find_blocks
 from optforge.techniques.huggingface import initialise
 
@@ -32,14 +33,19 @@ def weights_on_meta() -> Iterator[None]:
 
     Unlike under `torch.device("meta")`, buffers stay real: no file holds those that a model computes as it is built.
     """
+    recurrent_layers = set()
 
     def to_meta(module: nn.Module, name: str, weight: nn.Parameter) -> Any:
+        if isinstance(module, nn.RNNBase):
+            recurrent_layers.add(module)
         # None keeps the parameter as it is, and with it any tie.
         return None if weight.is_meta else nn.Parameter(weight.to("meta"), weight.requires_grad)
 
     # Some modules draw a weight before they register it. With the state put back, adapters start as they would have.
     with torch.random.fork_rng([]), nn.modules.module.register_module_parameter_registration_hook(to_meta):
         yield
+    for layer in recurrent_layers:
+        private.allow_swapping_weights(layer)
 
 
 def match_files(

@@ -729,3 +729,12 @@ def keep_samplers(trainer: Any) -> None:
     argument of `Trainer`, which a strategy can reach only through `_accelerator_connector`.
     """
     trainer._accelerator_connector.use_distributed_sampler = False
+
+
+def allow_swapping_weights(recurrent: nn.RNNBase) -> None:
+    """Makes a recurrent layer's weak references to its weights strong, since `torch.utils.swap_tensors` refuses those.
+
+    The layer calls them only to notice that a weight has been replaced.
+    """
+    references: list[Any] = [lambda weight=weight: weight for weight in recurrent._flat_weights]
+    recurrent._flat_weight_refs = references

@@ -37,6 +37,7 @@ _ZAMBA |= {"attention_hidden_size": 128, "attention_head_dim": 32}
 OWN_SETTINGS: dict[str, dict[str, Any]] = {
     "apertus1p5": {"image_token_offset": 320, "audio_token_offset": 384, "text_config": {"vocab_size": 448}},
     "bamba": {"attn_layer_indices": [1]},
+    "blenderbot": {"max_position_embeddings": 256},  # The packed row is longer than its 128.
     "chameleon": _IMAGE_WORDS,
     "cohere_compass": {"text_config": _COMPASS},
     "cohere_compass_text": _COMPASS,
