@@ -20,6 +20,7 @@ from optforge.errors import RecipeError, first_line
 from optforge.models import hub
 from optforge.models.bundle import ModelBundle
 from optforge.models.partial import names_in_modules_to_save
+from optforge.models.private_adapter_keys import AdapterKeys
 from optforge.models.source import EXPORT_NOTES, note_generation, read_json
 from optforge.models.text_only import has_text_only_class
 from optforge.recipe.settings import ModelSettings
@@ -79,10 +80,11 @@ def load_adapter(bundle: ModelBundle, tensors: dict[str, Tensor], folder: str) -
     """Loads the adapter's tensors into the model, which PEFT has wrapped with the adapter's settings."""
     import peft
 
-    model = bundle.model
+    model: Any = bundle.model
     # With a grown embedding in `modules_to_save`, PEFT saves the wrapper's original and copy beside what it loads.
     tensors = {key: tensor for key, tensor in tensors.items() if not _INSIDE_A_WRAPPER.search(key)}
     _make_room_for_full_weights(bundle, tensors)
+    tensors = AdapterKeys(model.get_base_model()).respelled(tensors)
     fix = "Give the model that it was trained on as model.name, with the adapter as model.adapter."
     try:
         unmatched = peft.set_peft_model_state_dict(model, tensors)

@@ -21,12 +21,14 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from optforge.checkpoint.safetensors_writer import METADATA
+from optforge.errors import RecipeError
 from optforge.models import exporters
 from optforge.models.adapter_folder import WEIGHTS_FILE
 from optforge.models.bundle import ModelBundle
 from optforge.models.gpt import Gpt
 from optforge.models.gpt2 import transformers_name
 from optforge.models.partial import names_in_modules_to_save
+from optforge.models.private_adapter_keys import AdapterKeys
 from optforge.models.text_only import fit_to_published_class
 from optforge.models.trained_weights import remove_adapters, weights_of
 from optforge.parallel.stored_weights import Stored
@@ -95,6 +97,7 @@ def export_adapter(
 
     remove_adapters(bundle)
     fit_to_published_class(bundle, tensors, config)
+    tensors = _under_loadable_keys(bundle, tensors)
     if has_changed_base or bundle.source.name is None:
         if not exporters.save_pretrained(bundle, folder / "base", dtype):
             exporters.save_plain(bundle, folder / "base", dtype)
@@ -128,6 +131,18 @@ def export_adapter(
     if bundle.interface.processor is not None:
         bundle.interface.processor.save(adapter_folder)
     return written
+
+
+def _under_loadable_keys(bundle: ModelBundle, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """Refuses an adapter of which PEFT would load only a part."""
+    keys = AdapterKeys(bundle.model)
+    for key in tensors:
+        if keys.spelling(key) is None:
+            raise RecipeError(
+                f"PEFT cannot load {key.removeprefix(PEFT_PREFIX)}, since transformers renames that layer as it loads. "
+                "Export with export.merge=true, or train without an adapter on that layer."
+            )
+    return keys.respelled(tensors)
 
 
 def _is_causal_lm(bundle: ModelBundle) -> bool:

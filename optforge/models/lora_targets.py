@@ -27,6 +27,7 @@ from torch import Tensor, nn
 from optforge.checkpoint.reader import Checkpoint
 from optforge.errors import RecipeError
 from optforge.models.identity import has_adapters
+from optforge.models.private_adapter_keys import AdapterKeys
 from optforge.recipe.defaults import PEFT_ALPHA, PEFT_RANK
 from optforge.techniques.blocks import find_blocks
 from optforge.techniques.huggingface import causal_part, is_transposed_linear, output_head, towers
@@ -68,7 +69,8 @@ def with_default_targets(
     names = {module: name for name, module in model.named_modules()}
     adaptable = _adaptable_modules(model, train_vision)
 
-    linear_layers = [module for module in adaptable if is_projection(module)]
+    keys = AdapterKeys(model)
+    linear_layers = [module for module in adaptable if is_projection(module) and keys.can_load(names[module])]
     experts = [module for module in adaptable if _stacked_weights(module)]
     expert_lists = [module for module in adaptable if _is_list_of_experts(names[module], module)]
     if not rank:
