@@ -15,7 +15,7 @@ from torch import Tensor
 from optforge.batches.media import media_in
 from optforge.data.read.image_files import ImageFile, decode_image
 from optforge.errors import RecipeError, first_line
-from optforge.interface import Processor
+from optforge.interface import IGNORE, Processor
 
 
 class ChatImages(NamedTuple):
@@ -86,6 +86,21 @@ def with_images(
             value[~is_real] = 0
         inputs[name] = value
     return inputs
+
+
+def with_causal_answers(inputs: dict[str, Any], labels: Tensor) -> dict[str, Any]:
+    """Ends the prefix of a prefix language model, such as PaliGemma, where a row's first answer begins.
+
+    Its processor is known by the labels that it makes. It has taken the whole chat for the prefix, whose tokens have
+    the type 0 and see each other both ways. An answer among them would be read, and not predicted.
+    """
+    if "labels" not in inputs or "token_type_ids" not in inputs:
+        return inputs
+    predicts_answer = (labels != IGNORE).long()
+    # The labels are shifted, so the first token that has one is the last of the prefix.
+    follows_prefix = predicts_answer.cumsum(1) - predicts_answer > 0
+    without_labels = {name: value for name, value in inputs.items() if name != "labels"}
+    return without_labels | {"token_type_ids": follows_prefix.long()}
 
 
 def _sources_of_tokens(chat: ChatImages | None, width: int) -> np.ndarray:

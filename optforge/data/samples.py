@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from optforge.data.image_batches import ChatImages, with_images
+from optforge.data.image_batches import ChatImages, with_causal_answers, with_images
 from optforge.data.stats import Counts
 from optforge.errors import RecipeError
 from optforge.interface import IGNORE, Interface
@@ -96,6 +96,7 @@ class Collator:
         if any(images):
             assert self.interface.processor is not None
             inputs = with_images(inputs, images, [len(sample.ids) for sample in samples], self.interface.processor)
+            inputs = with_causal_answers(inputs, target)
         return inputs, target
 
 

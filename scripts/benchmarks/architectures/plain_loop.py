@@ -41,6 +41,8 @@ def answer_logits(model: Any, record: dict[str, str]) -> tuple[Tensor, Tensor]:
     base = model.get_base_model() if hasattr(model, "peft_config") else model
     if "mm_token_type_ids" in inspect.signature(base.forward).parameters:
         inputs["mm_token_type_ids"] = torch.zeros_like(ids)
+    if base.config.model_type == "paligemma":  # Without this, its tokens see the later ones, and so the answer.
+        inputs["token_type_ids"] = torch.ones_like(ids)
     return model(**inputs).logits[0, len(prompt) - 1 :], torch.tensor(answer)
 
 
