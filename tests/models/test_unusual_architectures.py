@@ -101,3 +101,14 @@ def test_a_recurrent_layer_on_the_meta_device_can_be_given_its_weights():
 def test_it_trains_as_a_plain_loop_does(model_type, check):
     outcome = check_architecture(model_type, [check]).outcomes[check]
     assert outcome.kind == "exact", outcome.detail
+
+
+@pytest.mark.parametrize(
+    ("model_type", "reason"),
+    [("reformer", "reversible layers"), pytest.param("prophetnet", "was tried", marks=pytest.mark.thorough)],
+)
+def test_a_model_that_has_to_keep_its_padding_says_why(model_type, reason):
+    labels = TOKENS + 1
+    labels[0, 4:] = -100
+    training = Training(lambda: shrunk_model(model_type).train(), lambda: [(TOKENS, labels)], builtin.token_loss)
+    assert reason in training.check(atol=1e-4).applied["ran_padded"]

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from optforge.runtime.trees import tensors_in
 from optforge.techniques.mixers.apart import as_arguments, call_with, join_outputs, split_arguments
 from optforge.techniques.mixers.records import Regrouping, group_records, padding_worth_a_call
 
@@ -40,4 +41,11 @@ def call_by_record(
             given = call.get("attention_mask")
             call["attention_mask"] = is_real if given is None else given * is_real
         outputs.append(call_with(decoder, call))
-    return join_outputs(outputs, regrouping)
+    joined = join_outputs(outputs, regrouping)
+    if _count_hidden_states(joined) < _count_hidden_states(outputs[0]):  # ProphetNet has several for each token.
+        raise ValueError("The decoder gives hidden states that are not one for each token.")
+    return joined
+
+
+def _count_hidden_states(output: Any) -> int:
+    return sum(tensor.ndim == 3 for tensor in tensors_in(output))

@@ -1,7 +1,7 @@
 """Says what the recipe, the model or the GPU has against running a batch with varlen attention."""
 
 from optforge.techniques.attention.private_mask_making import MASKED_IMPLEMENTATIONS
-from optforge.techniques.huggingface import causal_part
+from optforge.techniques.huggingface import causal_part, has_reversible_layers
 from optforge.techniques.technique import Transformed
 from optforge.techniques.unpad.decoder import Decoder
 from optforge.techniques.unpad.kernel_checks import Feature, dropout_mismatch, kernel_mismatch
@@ -47,6 +47,8 @@ class Obstacles:
         name = self.model_name
         decoder = self.decoder
         parity_check = self.parity_check
+        if decoder is None and has_reversible_layers(self._target.model):
+            return f"{name} has reversible layers, which run the batch again in a backward pass of their own"
         if decoder is None or parity_check is None:
             return f"{name} is neither a causal transformers model nor optforge's GPT"
         if not recipe.fusion.unpad:

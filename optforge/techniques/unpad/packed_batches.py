@@ -17,7 +17,7 @@ from optforge.tracing.parity import Mismatch
 
 # Reading a batch that is on the GPU is a host sync. After this many, later batches are taken to be like the last one.
 _MOST_DEVICE_READS = 3
-_NO_DECODER = Mismatch("it is no causal transformers model and not optforge's GPT")
+_NO_DECODER = Mismatch("it is no causal transformers model with a plain decoder, and not optforge's GPT")
 
 
 class PackedBatches:

@@ -42,6 +42,7 @@ class BatchReader:
         self._is_on = bool(self._recipe.fusion.unpad)
 
         causal_model = causal_part(model)
+        self._lacks_decoder = causal_model is not None and obstacles.decoder is None
         is_classifier = causal_model is None and bool(pretrained_parts(model))
         self._shifts_own_labels = obstacles.decoder is not None and not is_classifier
         # A subclass or a wrapper of the user's may compute any loss from the labels.
@@ -83,6 +84,8 @@ class BatchReader:
         if may_infer_padding and batch.labelled is not None and batch.has_known_loss and loss_fn is not None:
             # Attention is causal, so whatever follows a row's last label cannot change the loss. It counts as padding.
             batch.real = np.maximum.accumulate(batch.labelled[:, ::-1], 1)[:, ::-1]
+            if self._is_on and self._lacks_decoder and batch.has_padding:
+                self._obstacles.allow_varlen("right", 0)
 
         # Other inputs, such as images, may differ between rows whose tokens are the same.
         may_share = getattr(loss_fn, "shares_prefixes", False) and names <= {"input_ids", "attention_mask"}
