@@ -161,7 +161,8 @@ def test_splits_by_name_and_by_the_dataset_card(tmp_path, recwarn):
     ids=["unbalanced", "stray", "quoted", "one column", "commas"],
 )
 def test_tsv(tmp_path, content, texts):
-    assert [fields["text"] for _, fields in read_csv(written(tmp_path / "a.tsv", content), None, Notes())] == texts
+    records = read_csv(written(tmp_path / "a.tsv", content), None, Notes())
+    assert [record.values["text"] for record in records] == texts
 
 
 @pytest.mark.parametrize(
@@ -214,7 +215,7 @@ def test_json_does_not_depend_on_where_a_chunk_ends(tmp_path, monkeypatch, size)
     monkeypatch.setattr(files, "_CHUNK", size)
     records = [{"text": "😀" * n, "n": -1.5e10, "more": [True, None, {"a": "\\"}]} for n in range(9)]
     for text in (json.dumps(records, indent=1), "".join(json.dumps(record) + "\n" for record in records)):
-        assert [fields for _, fields in read_json(written(tmp_path / "a.json", text), None)] == records
+        assert [record.values for record in read_json(written(tmp_path / "a.json", text), None)] == records
 
 
 def _under_a_cap(path, answers):

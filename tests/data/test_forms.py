@@ -93,7 +93,7 @@ def test_a_form_of_another_tool(tmp_path, name):
 
 @pytest.mark.parametrize("name", PREFERENCES)
 def test_preferences_are_refused_with_advice_that_works(tmp_path, name):
-    with pytest.raises(RecipeError, match=r"Set data\.preferred=true"):
+    with pytest.raises(RecipeError, match=r"Use method=dpo .* or data\.preferred=true"):
         read(tmp_path, PREFERENCES[name])
     assert read(tmp_path, PREFERENCES[name], preferred=True) == [BLUE]
 
