@@ -18,7 +18,7 @@ def test_a_family_trains_and_exports_as_a_plain_loop_does(name, tmp_path):
     checks = checks_of(name, tmp_path)
     by_default = checks.default()
     assert {"unpad", "vocab_loss"} <= set(by_default["fusions"])
-    assert "varlen_attention" not in by_default["not_fused"]
+    assert "varlen_attention" not in by_default.get("not_fused", {})
     assert {"unpad", "vocab_loss"} <= set(checks.packed()["fusions"])
     assert {"unpad", "vocab_loss", "lora"} <= set(checks.qlora()["fusions"])
 
