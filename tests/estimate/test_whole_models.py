@@ -210,7 +210,8 @@ def test_real_lengths_count(tmp_path):
     )
     assert unpadded["tokens_per_s"] > 2 * padded["tokens_per_s"]
     assert unpadded["breakdown"]["activations"] < 0.2 * padded["breakdown"]["activations"]
-    assert packed["peak_active_bytes"] == pytest.approx(padded["peak_active_bytes"], rel=0.05)
+    # A packed row has 1,024 tokens, and a padded one as many as the longest record, which are about 910.
+    assert 1.05 < packed["peak_active_bytes"] / padded["peak_active_bytes"] < 1024 / 910
     assert packed["step_time_ms"] > 5 * unpadded["step_time_ms"] and packed["tokens_per_s"] > 3 * padded["tokens_per_s"]
 
 
