@@ -19,7 +19,10 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
 
 
-@pytest.mark.parametrize("name", ["python.md", "verify.md", "checkpoints.md", "estimate.md", "plan.md"])
+SLOW_PAGES = [pytest.param(name, marks=pytest.mark.thorough) for name in ("verify.md", "estimate.md", "plan.md")]
+
+
+@pytest.mark.parametrize("name", ["python.md", "checkpoints.md", *SLOW_PAGES])
 def test_python_examples(tmp_path, name):
     examples = [block for block in blocks(ROOT / "docs" / name, "python") if not block.startswith("# app.py")]
     (tmp_path / "example.py").write_text("\n".join(examples))

@@ -33,7 +33,8 @@ from tests.helpers import (
     token_loss,
 )
 
-two, three = OnRanks(2), OnRanks(3)
+two = OnRanks(2, thorough_values=["interleaved", "offload", "zero3_offload", "bf16_true"])
+three = OnRanks(3)
 
 
 class Marking(nn.LayerNorm):

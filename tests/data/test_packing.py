@@ -13,6 +13,7 @@ from tests.helpers import ROOT, SMALL, final_weights, good_job, job, main
 
 ALPACA = ROOT.parent / "shared/data/sft/alpaca_en_demo.json"
 RECORDS = [{"prompt": f"{n}:", "completion": "x" * (n * 5 % 9 + 1)} for n in range(40)]
+LONGEST = 12  # A batch of all the records in `file` is padded to this many tokens.
 
 
 @pytest.fixture
@@ -73,7 +74,7 @@ def test_a_bench_reports_real_tokens(tmp_path, file):
     settings = "data=text", f"data.path={file}", "data.val_fraction=0", "bench.train_batches=[40]", "bench.repeats=1"
     metrics = good_job(tmp_path, "task=bench", *SMALL, *settings, "bench.decode_batches=[]")["metrics"]
     assert metrics["real_tokens_per_s"] == metrics["train_real_tokens_per_s"]["40"]
-    real_share = dataset(file, seq_len=16).counts.tokens / (40 * 16)
+    real_share = dataset(file, seq_len=16).counts.tokens / (40 * LONGEST)
     assert metrics["real_tokens_per_s"] / metrics["tokens_per_s"] == pytest.approx(real_share)
 
 
@@ -82,6 +83,6 @@ def test_a_job_counts_real_and_learned_tokens(tmp_path, file):
     done = main(tmp_path, "-m", *SMALL, *settings, "seed=0,1")
     metrics, (counts,) = done.jobs[0]["metrics"], done.jobs[0]["data"]["sources"]
     assert metrics["learned_tokens"] == counts["learned_tokens"]
-    assert metrics["real_tokens_per_s"] / metrics["tokens_per_s"] == pytest.approx(counts["tokens"] / (40 * 16))
+    assert metrics["real_tokens_per_s"] / metrics["tokens_per_s"] == pytest.approx(counts["tokens"] / (40 * LONGEST))
     assert any("real tokens/s" in line and "speed-up" in line for line in done.output.splitlines())
     assert done.jobs[0]["config"]["objective"] == "tokens_per_s"

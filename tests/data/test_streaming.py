@@ -221,6 +221,7 @@ def mix(folder):
         pytest.param("data.streaming=true data.pack=true", marks=pytest.mark.thorough),
     ],
 )
+@pytest.mark.thorough
 def test_a_mix_has_its_shares_and_resumes_exactly(tmp_path, options):
     common = mix(tmp_path), "seq_len=24", *options.split()
     whole = text_job(tmp_path / "whole", *common, "steps=12")
@@ -285,6 +286,7 @@ def test_a_job_stops_early_and_saves(tmp_path):
 
 
 @pytest.mark.parametrize("layout", ["sharding=none", "sharding=full"])
+@pytest.mark.thorough
 def test_samples_are_shown_and_change_nothing(tmp_path, layout):
     common = *SMALL[:-1], layout, "eval_every=2", "model.dropout=0.1", "generate.new_tokens=4", "generate.temperature=1"
     done = main(tmp_path, *common, "generate.at_eval=true", "generate.prompts=[One,Two]")

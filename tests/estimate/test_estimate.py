@@ -49,10 +49,10 @@ def on_gpu(*overrides, ranks=1, work=LARGE_GPT, hardware="h100", mode="learned")
     [
         ("fusion=none", 1),
         ("precision=bf16 checkpointing=selective micro_batch=3", 1),
-        ("sharding=ddp", 2),
-        ("sharding=full", 2),
+        pytest.param("sharding=ddp", 2, marks=pytest.mark.thorough),
+        pytest.param("sharding=full", 2, marks=pytest.mark.thorough),
         ("precision=bf16 sharding=full", 2),
-        ("pipeline=1f1b", 2),
+        pytest.param("pipeline=1f1b", 2, marks=pytest.mark.thorough),
     ],
 )
 def test_the_peak_is_that_of_a_real_step(overrides, ranks, monkeypatch):

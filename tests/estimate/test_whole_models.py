@@ -146,6 +146,7 @@ def test_what_a_layers_hook_runs_belongs_to_that_layer():
 
 
 @pytest.mark.parametrize("key", ["tensor_parallel", thorough("context_parallel")])
+@pytest.mark.thorough
 def test_the_peak_of_ranks_that_share_samples_is_that_of_a_real_step(key, monkeypatch):
     monkeypatch.setitem(measure.__globals__, "_TIMED_MS", 0)
     work, recipe = workload(length=256), recipe_of(f"{key}=2")

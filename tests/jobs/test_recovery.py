@@ -119,7 +119,7 @@ def undisturbed(tmp_path_factory):
     [
         ("SIGKILL", "Rank 1 was killed by SIGKILL"),
         pytest.param("raise", "Rank 1 raised KeyError", marks=pytest.mark.thorough),
-        ("SIGSTOP", "stopped answering"),
+        pytest.param("SIGSTOP", "stopped answering", marks=pytest.mark.thorough),
     ],
 )
 def test_the_agent_restarts_from_the_last_checkpoint(undisturbed, tmp_path, fault, reason):

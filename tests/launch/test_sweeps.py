@@ -31,6 +31,7 @@ def grid(tmp_path_factory):
     return main(tmp_path_factory.mktemp("grid"), *SMALL[:-1], *arguments)
 
 
+@pytest.mark.thorough
 def test_each_job_runs_once_on_its_own_ranks(grid):
     assert [job["status"] for job in grid.jobs] == ["ok"] * 3 + ["refused"] * 3
     assert [job["applied"]["backend"] for job in grid.jobs[:3]] == ["single", "fsdp2", "deepspeed"]

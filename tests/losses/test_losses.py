@@ -56,6 +56,7 @@ def check_evaluation(training, *overrides):
 
 
 @pytest.mark.parametrize("name", LOSSES)
+@pytest.mark.thorough
 def test_padding_that_comes_after_the_checks(name):
     tagging(name, PADDED_LATE if name in hand_losses.PER_SEQUENCE else HARD).check("micro_batch=2")
 

@@ -93,6 +93,7 @@ JOBS = [own_causal, causal, experts, masked, seq2seq, classification, images, im
 
 @pytest.mark.parametrize(("micro_batch", "rule"), [(4, "whole batch"), (3, "mean, by the stated count")])
 @pytest.mark.parametrize("settings_of", JOBS)
+@pytest.mark.thorough
 def test_every_built_in_job_trains_and_validates_without_the_reader(no_graph, tmp_path, settings_of, micro_batch, rule):
     results = good_job(tmp_path / "job", *settings_of(tmp_path), *FEW, f"micro_batch={micro_batch}")
     assert results["metrics"]["loss"] > 0 and results["metrics"]["val_loss"] > 0

@@ -25,7 +25,7 @@ from tests.helpers import (
 )
 from tests.models.test_exported_models import save_base
 
-two = OnRanks(2)
+two = OnRanks(2, thorough_values=["frozen", "sharding=zero2", "zero3"])
 STEPS = ("steps=2", "seq_len=16", "batch_size=4", "eval_batches=1", "data=synthetic", "optimizer.lr=0.01")
 PARTS = {"lora": {"lora": 2}, "frozen": {"freeze": ("embed_tokens", "mlp")}, "meta": {"freeze": ("mlp",), "meta": True}}
 

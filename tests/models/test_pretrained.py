@@ -25,7 +25,11 @@ from optforge.tasks import verify
 from tests.helpers import OnRanks, Training, good_job, job, share, small_gpt, token_batches
 
 # The oldest transformers that optforge supports has only the deprecated name.
-two = OnRanks(2, usual_warnings=["`gradient_checkpointing_enable` is deprecated"], thorough_values=["zero3"])
+two = OnRanks(
+    2,
+    usual_warnings=["`gradient_checkpointing_enable` is deprecated"],
+    thorough_values=["zero3", "gpt2", "resnet", "smollm2", "distilbert masked"],
+)
 SIZES = {"vocab_size": 67, "hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2}
 TINY = {
     "gpt2": lambda: transformers.GPT2LMHeadModel(

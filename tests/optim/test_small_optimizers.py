@@ -27,7 +27,8 @@ from tests.helpers import (
     token_batches,
 )
 
-three, four = OnRanks(3), OnRanks(4)
+three = OnRanks(3, thorough_values=["ddp"])
+four = OnRanks(4)
 KINDS = {
     "8bit": Training(optimizer=lambda weights: AdamW8bit(weights, 1e-2, eps=1e-4, weight_decay=0.1)),
     "muon": Training(optimizer=lambda model: Muon(model, 1e-2, eps=1e-4), by_model=True),
@@ -121,6 +122,7 @@ def each_matrix_is_orthogonalized_once(sharding):
 
 
 @pytest.mark.parametrize("name", ["adamw_8bit", "muon"])
+@pytest.mark.thorough
 def test_a_job_resumes_at_another_number_of_ranks(tmp_path, name):
     common = *SMALL, f"optimizer={name}", "schedule=constant", "optimizer.eps=1e-4"
     whole = good_job(tmp_path / "whole", *common)

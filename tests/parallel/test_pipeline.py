@@ -36,7 +36,8 @@ from tests.helpers import (
 from tests.offline_wandb import read_run
 
 SCHEDULES = ["gpipe", "1f1b", "interleaved", "zero_bubble"]
-two, four = OnRanks(2), OnRanks(4)
+two = OnRanks(2, thorough_values=["selective", "bf16_true", "fp16_true", "lstm", "sequential", "gpt2"])
+four = OnRanks(4)
 
 
 def gpt(layers=5, **changes):
@@ -365,6 +366,7 @@ def test_the_partition_is_the_best_there_is(seed):
     assert worst == best and (best == math.inf or (worst_of(bounds), len(bounds)) == (best, runs + 1))
 
 
+@pytest.mark.thorough
 def test_the_command_line_reports_the_stages_and_draws_them(tmp_path):
     settings = (*SMALL, "steps=6", "batch_size=8")
     done = main(tmp_path, *settings, "pipeline=1f1b", "pipeline.stages=2", "profile=true", "logger=wandb")
@@ -380,6 +382,7 @@ def test_the_command_line_reports_the_stages_and_draws_them(tmp_path):
 
 
 @pytest.mark.parametrize("task", ["evaluate", "bench", "verify"])
+@pytest.mark.thorough
 def test_the_other_tasks(tmp_path, task):
     bench = ("bench.train_batches=[4]", "bench.decode_batches=[]", "bench.repeats=2")
     results = good_job(tmp_path, *SMALL, *bench, f"task={task}", "pipeline=gpipe")

@@ -22,8 +22,9 @@ from tests.helpers import (
     token_loss,
 )
 
-two = OnRanks(2, thorough_values=["hybrid", "zero2_offload"])  # On two ranks, hybrid is one replica, as full is.
-three = OnRanks(3)
+# On two ranks, hybrid is one replica, as full is.
+two = OnRanks(2, thorough_values=["hybrid", "zero1", "zero2_offload", "zero3_offload", "half"])
+three = OnRanks(3, thorough_values=["zero1", "zero2"])
 four = OnRanks(4)
 
 

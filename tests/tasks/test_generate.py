@@ -75,6 +75,7 @@ def test_a_seed_repeats_a_sample_and_the_text_is_streamed(tmp_path, capsys):
 
 
 @pytest.mark.parametrize("model", [["model=gpt2"], ["model=hf", "model.name=openai-community/gpt2"]], ids=["own", "hf"])
+@pytest.mark.thorough
 def test_greedy_gpt2_tokens_equal_those_of_transformers(tmp_path, model):
     from transformers import AutoModelForCausalLM, AutoTokenizer
 

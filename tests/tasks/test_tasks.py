@@ -89,6 +89,7 @@ def test_flops_are_counted_for_attention_and_lstm():
 
 
 @needs_wikitext
+@pytest.mark.thorough
 def test_pretrained_gpt2_has_the_reference_loss(tmp_path):
     data = ("data=text", f"data.val_path={WIKITEXT / 'test.txt'}", "seq_len=1024", "batch_size=1", "eval_batches=8")
     assert good_job(tmp_path, "task=evaluate", "model=gpt2", *data)["metrics"]["val_loss"] == pytest.approx(

@@ -9,7 +9,7 @@ from optforge.runtime import private
 from tests.helpers import OnRanks, Training, sgd, small_gpt, token_batches, token_loss
 from tests.training.test_any_model import Block, Stack, normalised, regression
 
-two = OnRanks(2)
+two = OnRanks(2, thorough_values=["zero3"])
 
 
 @two.case(["full", "zero3", "zero2", "ddp"], thorough=lambda name: name in ("zero2", "ddp"))

@@ -48,6 +48,7 @@ def test_no_value_of_the_routing_is_read(family):
 @pytest.mark.parametrize(
     "family", ["qwen3_moe", *(pytest.param(name, marks=pytest.mark.thorough) for name in ("mixtral", "gpt_oss"))]
 )
+@pytest.mark.thorough
 def test_a_block_compiles_as_one_graph(family):
     applied = experts(family).check("compile_mode=default", atol=3e-5).applied
     assert applied["blocks_compiled"] == 2 and not applied["graph_breaks"]

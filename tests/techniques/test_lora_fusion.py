@@ -166,6 +166,7 @@ def test_checkpointing(checkpointing):
 @pytest.mark.parametrize(
     "overrides", ["quantization=nf4 checkpointing=selective", pytest.param("", marks=pytest.mark.thorough)]
 )
+@pytest.mark.thorough
 def test_compiled(overrides, monkeypatch):
     from optforge.kernels import lora_compiled
 

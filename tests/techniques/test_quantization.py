@@ -165,6 +165,7 @@ def tuning(folder, kind="pairs", dtype=torch.bfloat16):
     return *save_base(folder / "base", "llama", dtype), *data, *TRAINING, "model.lora=2"
 
 
+@pytest.mark.thorough
 def test_qlora_from_training_to_both_exports(tmp_path):
     settings = *tuning(tmp_path), "quantization=nf4", "schedule=constant"
     whole = good_job(tmp_path / "whole", *settings)

@@ -205,6 +205,7 @@ def test_a_kernel_that_drops_other_weights_in_its_backward_pass_is_found(monkeyp
     assert "dropout" in check().reason
 
 
+@pytest.mark.thorough
 def test_compile_meets_few_shapes():
     training = padded("ours", batches=functools.partial(padded_batches, steps=12))
     outcome = training.check("compile_mode=default", atol=1e-4)

@@ -11,7 +11,7 @@ from optforge import RecipeError
 from tests.helpers import BACK_ENDS, OnRanks, Training, share, small_gpt, token_batches, token_loss, vector_batches
 from tests.training.test_any_model import Stack, regression
 
-two = OnRanks(2)
+two = OnRanks(2, thorough_values=["zero1"])  # ZeRO-1 runs nearly the same code as ZeRO-2.
 
 
 def long_and_short():

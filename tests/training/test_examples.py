@@ -10,7 +10,8 @@ from torch.nn import functional as F
 from docs.examples import dpo, ema, gan, grpo, muon
 from tests.helpers import ROOT, OnRanks, command, recipe_of, shared_folder
 
-one, two = OnRanks(1), OnRanks(2)
+one = OnRanks(1, thorough_values=["ddp"])
+two = OnRanks(2, thorough_values=["ddp", "zero3"])
 
 
 def descend(optimizer, loss):

@@ -30,7 +30,7 @@ from tests.helpers import (
     token_loss,
 )
 
-two = OnRanks(2)
+two = OnRanks(2, thorough_values=["sharding=ddp"])
 close = lambda ours, theirs: torch.testing.assert_close(ours, theirs, atol=1e-5, rtol=0)  # noqa: E731
 
 
@@ -111,6 +111,7 @@ def verify_takes_several_optimizers(layout):
     assert verdict.ok, str(verdict)
 
 
+@pytest.mark.thorough
 def test_micro_batch_auto_takes_several_optimizers():
     with start_with_two("micro_batch=auto") as run, warnings.catch_warnings(action="error"):
         run.step(*token_batches()[0])
