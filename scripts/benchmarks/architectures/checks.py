@@ -19,6 +19,7 @@ from benchmarks.architectures import plain_loop
 from optforge.launch.run_job import run_job
 from optforge.recipe.loading import compose_config
 from optforge.reporting.results import Origin
+from optforge.techniques.huggingface import has_reversible_layers
 
 # The distance from the plain loop's weights, as a share of how far those have moved.
 _TOLERANCE = 1e-3
@@ -81,7 +82,8 @@ class Checks:
         # B starts at zero, so the first step leaves A as it began. The first checkpoint thus gives the whole start.
         start = self._export(first, "export.base=trained")
         plain = peft.PeftModel.from_pretrained(self._load(start / "base"), start / "adapter", is_trainable=True)
-        plain.enable_input_require_grads()  # Reformer's reversible layers get no gradients without it.
+        if has_reversible_layers(plain):
+            plain.enable_input_require_grads()  # They get no gradients without it.
         with torch.no_grad():
             for name, weight in plain.named_parameters():
                 if "lora_B" in name:
