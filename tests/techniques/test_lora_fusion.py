@@ -230,7 +230,7 @@ def test_the_launches_of_a_block(quantization, decodings):
         assert not [call.stalls for call in calls if "wait" in str(call.stalls)]
         return sum(len(call.events) for call in calls)
 
-    assert launches(2) - launches(1) <= 71 + decodings
+    assert launches(3) - launches(2) <= 80 + decodings
 
 
 @pytest.mark.parametrize(

@@ -92,8 +92,10 @@ def _print_row(row: Row, verbose: bool) -> None:
     if row.not_built:
         print(f"{row.model_type}: not built. {row.not_built.splitlines()[0]}", flush=True)
         return
-    outcomes = ", ".join(f"{check} {outcome.kind}" for check, outcome in row.outcomes.items())
-    print(f"{row.model_type}: {_UNPADDED[row.unpadded]}, {outcomes}", flush=True)
+    findings = [f"{check} {outcome.kind}" for check, outcome in row.outcomes.items()]
+    if "default exact" in findings:  # Only that check shows whether the model is unpadded.
+        findings.insert(0, _UNPADDED[row.unpadded])
+    print(f"{row.model_type}: {', '.join(findings)}", flush=True)
     for check, outcome in row.outcomes.items():
         if outcome.detail:
             print(f"  {check}: {outcome.detail if verbose else outcome.last_line()}", flush=True)
