@@ -11,6 +11,11 @@ from benchmarks.architectures.shrinking import WINDOW
 CHECKS = ("default", "packed", "qlora")
 _FUSIONS = ("vocab_loss", "norm", "rotary", "gated_mlp", "lora", "experts")
 _PAGE_WIDTH = 140
+# The page gives a cause only while that architecture fails.
+_KNOWN_CAUSES = {
+    "prophetnet": "its logits change with the padding in transformers itself. It gives the update of a plain loop on "
+    "the same padded batch.",
+}
 
 
 class Outcome(NamedTuple):
@@ -81,6 +86,9 @@ def page(rows: list[Row]) -> str:
         "An unpadded model runs a batch as one row of its real tokens. One that runs **by record** has a [decoder "
         "that cannot share a row](unpadding.md#decoders-that-cannot-share-a-row), and is called several times.",
     ]
+    for row in rows:
+        if row.fails and row.model_type in _KNOWN_CAUSES:
+            paragraphs.append(f"`{row.model_type}` fails because {_KNOWN_CAUSES[row.model_type]}")
     lines = ["| `model_type` | images | unpadded | default | packed | QLoRA | fusions |", "|---" * 7 + "|"]
     for row in rows:
         if not row.not_built:
