@@ -50,7 +50,8 @@ class ArgumentState:
             return
         if isinstance(value, list | dict):
             self._containers[id(value)] = value
-        for item in value.values() if isinstance(value, dict) else value:
+        items = value.values() if isinstance(value, dict) else value
+        for item in items:
             self._collect(item, depth + 1)
 
     def _present_contents(self) -> list[list[Any]]:

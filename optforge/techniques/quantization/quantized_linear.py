@@ -149,7 +149,9 @@ def _is_linear_written_out(module: nn.Module) -> bool:
     if {name for name, _ in module.named_parameters()} - {"weight", "bias"}:
         return False
     with outside_the_step():
-        weight, bias, input = random_values(6, 4), random_values(6), random_values(2, 3, 4)
+        weight = random_values(6, 4)
+        bias = random_values(6)
+        input = random_values(2, 3, 4)
 
         def output_in(dtype: torch.dtype) -> Any:
             small = copy.copy(module)
