@@ -313,6 +313,11 @@ class OnRanks:
                 self.failures[pending[min(len(finished), len(pending) - 1)]] = error
 
 
+def in_ci(values, *kept):
+    """Returns `values` as a test's parameters, of which all but `kept` are marked `thorough`."""
+    return [value if value in kept else pytest.param(value, marks=pytest.mark.thorough) for value in values]
+
+
 def warns_if(condition, match):
     """Expects a warning on the ranks, or in the variants of a case, for which `condition` holds."""
     return pytest.warns(UserWarning, match=match) if condition else contextlib.nullcontext()

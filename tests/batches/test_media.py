@@ -9,16 +9,12 @@ from optforge.batches.micro_batches import SlicedBatch
 from optforge.training.token_split import SplitByTokens
 from tests import image_families
 from tests.families import IMAGE, VIDEO
-from tests.helpers import OnRanks, Outcome, Training, rank, ranks
+from tests.helpers import OnRanks, Outcome, Training, in_ci, rank, ranks
 
 FAMILIES = ("gemma3", "gemma4", "qwen3_vl", "qwen2_5_vl", "qwen3_5", "mistral3", "llama4", "llava")
 COUNTS = (2, 0, 1, 1)
 TOKENS = {"image": IMAGE}
 two = OnRanks(2)
-
-
-def in_ci(*names):
-    return [pytest.param(name, marks=() if name in names else pytest.mark.thorough) for name in FAMILIES]
 
 
 def training(family, counts=COUNTS):
@@ -84,7 +80,7 @@ def test_a_batch_that_was_truncated_inside_an_image_is_refused():
         SlicedBatch(inputs, None, TOKENS)
 
 
-@pytest.mark.parametrize("family", in_ci("qwen3_vl"))
+@pytest.mark.parametrize("family", in_ci(FAMILIES, "qwen3_vl"))
 def test_micro_batches_give_the_weights_of_one_batch(family):
     assert media_tokens_of(image_families.build(family))["image"] == IMAGE
     applied = training(family).check("micro_batch=1", atol=2e-5).applied

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 from optforge.techniques.huggingface import tower_weights
 from tests import image_families
-from tests.helpers import final_weights, good_job, job, main
+from tests.helpers import final_weights, good_job, in_ci, job, main
 from tests.image_families import as_processed, chats, chats_file, picture
 from tests.tiny_pretrained import fine_tune
 
@@ -17,10 +17,6 @@ FAMILIES = ("gemma3", "gemma4", "qwen3_vl", "qwen2_5_vl", "qwen3_5", "mistral3",
 RATE = 0.005  # Gemma 4 does not scale its attention scores, and at a higher rate it multiplies rounding errors.
 PLAIN = ("optimizer=sgd", f"optimizer.lr={RATE}", "optimizer.momentum=0", "optimizer.weight_decay=0", "clip_norm=null")
 PLAIN += ("schedule=constant", "schedule.warmup=0", "data.val_fraction=0", "steps=2", "batch_size=4")
-
-
-def in_ci(*names):
-    return [pytest.param(name, marks=() if name in names else pytest.mark.thorough) for name in FAMILIES]
 
 
 @pytest.fixture(scope="module")
@@ -64,7 +60,7 @@ def assert_as_plain(results, family, folder, trains_vision=False):
     torch.testing.assert_close(trained, {key: weights[key] for key in trained}, atol=4e-6, rtol=0)
 
 
-@pytest.mark.parametrize("family", in_ci("gemma3"))
+@pytest.mark.parametrize("family", in_ci(FAMILIES, "gemma3"))
 def test_a_fine_tune_gives_the_weights_of_a_plain_loop(tmp_path, published, data, family):
     results = good_job(tmp_path, *fine_tune(published(family), data), *PLAIN)
     assert_as_plain(results, family, published(family))
@@ -102,7 +98,7 @@ def test_a_job_validates_generates_and_resumes_exactly(tmp_path, published, data
     torch.testing.assert_close(final_weights(resumed), final_weights(whole), atol=0, rtol=0)
 
 
-@pytest.mark.parametrize("family", in_ci("qwen3_vl"))
+@pytest.mark.parametrize("family", in_ci(FAMILIES, "qwen3_vl"))
 def test_generating_gives_the_tokens_of_transformers(tmp_path, published, data, family):
     files = [data.parent / "pictures" / name for name in ("0-0.png", "0-1.png", "2-0.png")]
     arguments = ("task=generate", "model=hf", f"model.name={published(family)}", "generate.new_tokens=5")

@@ -12,16 +12,12 @@ from optforge.models.tokenizer import load_tokenizer
 from optforge.recipe.settings import ModelSettings
 from optforge.techniques.huggingface import text_decoder, tower_weights
 from tests import families, image_families
-from tests.helpers import ROOT, final_weights, good_job, job
+from tests.helpers import ROOT, final_weights, good_job, in_ci, job
 from tests.quantized_files import FORMATS, publish_dequantized, publish_quantized
 from tests.tiny_pretrained import TEMPLATE, fine_tune, sums
 
 OLDER = ROOT / "tests/fixtures/multimodal_jobs"
 SHORT = ("steps=2", "batch_size=2", "optimizer=sgd", "optimizer.lr=0.01", "clip_norm=null", "schedule=constant")
-
-
-def in_ci(values, *kept):
-    return [value if value in kept else pytest.param(value, marks=pytest.mark.thorough) for value in values]
 
 
 def publish_with_towers(folder, name):

@@ -13,7 +13,7 @@ from optforge.runtime.trees import tensors_in
 from optforge.techniques.quantization.quantized_linear import describe_quantization, quantized_layouts
 from tests import families
 from tests.families import MIXTURES
-from tests.helpers import OnRanks, Training
+from tests.helpers import OnRanks, Training, in_ci
 
 two = OnRanks(2)
 STACKS = ["experts.gate_up_proj", "experts.down_proj"]
@@ -59,10 +59,6 @@ def stacks_in(model):
     return {name: weight for name, weight in model.named_parameters() if ".experts." in name and weight.ndim == 3}
 
 
-def in_ci(*names):
-    return [name if name in names else pytest.param(name, marks=pytest.mark.thorough) for name in MIXTURES]
-
-
 class Results(TorchDispatchMode):
     """Notes each operator that is no view, with the shapes of its results."""
 
@@ -77,7 +73,7 @@ class Results(TorchDispatchMode):
         return result
 
 
-@pytest.mark.parametrize("family", in_ci("llama4", "gpt_oss"))
+@pytest.mark.parametrize("family", in_ci(MIXTURES, "llama4", "gpt_oss"))
 def test_lora_trains_as_peft_does_and_makes_nothing_as_large_as_the_experts(family):
     case = lora(family)
     applied = case.check().applied
@@ -90,7 +86,7 @@ def test_lora_trains_as_peft_does_and_makes_nothing_as_large_as_the_experts(fami
     assert stack_shapes and not stack_shapes & made
 
 
-@pytest.mark.parametrize("family", in_ci("qwen3_moe", "gpt_oss"))
+@pytest.mark.parametrize("family", in_ci(MIXTURES, "qwen3_moe", "gpt_oss"))
 def test_qlora_trains_as_peft_does_on_the_rounded_weights(family):
     lora(family).under("quantization=nf4").assert_equals(lora(family, "nf4").plain())
     with lora(family).start("quantization=nf4") as run:
