@@ -9,7 +9,6 @@ copy of its weight, in the layout that the matmul reads fastest:
 The model's own weights stay as they are. Only fp32 is merged, since a half precision would round a small update away.
 """
 
-import ctypes
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -18,16 +17,13 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
-from optforge.kernels.cpu.few_rows import PANEL, PackedLinear, few_rows_kernels
 from optforge.kernels.private import has_hooks
 from optforge.runtime import private
-from optforge.techniques.cpu.onednn import has_avx512
 from optforge.techniques.fusions.layers.peft_layers import is_lora_linear, plain_adapter
 from optforge.techniques.huggingface import is_transposed_linear
 from optforge.techniques.patches import Patches
 
 _MOST_WEIGHTS = 2**30  # The copies of a larger model would take more than 4 GiB.
-_FEWEST_WEIGHTS_FOR_OWN_KERNEL = 2**24  # A smaller model would not earn back the second that building it takes.
 
 
 def can_merge_weights(model: nn.Module, device: torch.device) -> bool:
@@ -41,10 +37,8 @@ def can_merge_weights(model: nn.Module, device: torch.device) -> bool:
 @contextmanager
 def merged_weights(model: nn.Module, rows: int) -> Iterator[None]:
     """In this context the linear layers use copies of their present weights, laid out for `rows` sequences."""
-    is_large = sum(map(torch.numel, model.parameters())) >= _FEWEST_WEIGHTS_FOR_OWN_KERNEL
-    kernels = few_rows_kernels() if is_large and not has_avx512() else None
     with Patches() as patches, torch.no_grad():
-        _patch_layers_in(model, functools.partial(_use_copy, rows, kernels, patches))
+        _patch_layers_in(model, functools.partial(_use_copy, rows, patches))
         yield
 
 
@@ -72,17 +66,10 @@ def _matrix_of(layer: nn.Module) -> Tensor:
     return weight.t() if is_transposed_linear(layer) else weight
 
 
-def _use_copy(
-    rows: int, kernels: ctypes.CDLL | None, patches: Patches, layer: nn.Module, weight: Tensor, bias: Tensor | None
-) -> None:
-    linear: Callable[[Tensor], Tensor]
-    if kernels is not None and len(weight) % PANEL == 0:
-        linear = PackedLinear(kernels, weight, bias)
-    else:
-        prepacked = private.onednn_prepack(weight.contiguous(), rows)
-        linear = functools.partial(private.onednn_linear, weight=prepacked, bias=bias)
+def _use_copy(rows: int, patches: Patches, layer: nn.Module, weight: Tensor, bias: Tensor | None) -> None:
+    prepacked = private.onednn_prepack(weight.contiguous(), rows)
 
     def forward(_: nn.Module, inputs: Tensor) -> Tensor:
-        return linear(inputs)
+        return private.onednn_linear(inputs, prepacked, bias)
 
     patches.set_forward(layer, forward)

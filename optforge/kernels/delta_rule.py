@@ -11,7 +11,7 @@ Queries and keys are first scaled to length 1, and queries then by 1 / sqrt(key 
 
 Without the flash-linear-attention package, `transformers` leaves this to autograd, which keeps some fifteen fp32
 tensors of the values' size, and it cannot keep records apart. Here the backward pass is written out, and only the
-inputs are kept. delta_rule_chunks.py has the arithmetic for any device, and cpu/delta_rule.py a faster one for a CPU.
+inputs are kept. delta_rule_chunks.py has the arithmetic.
 """
 
 from typing import Any
@@ -20,10 +20,8 @@ import torch
 from torch import Tensor
 
 from optforge.kernels import delta_rule_chunks
-from optforge.kernels.cpu import delta_rule as on_cpu
 from optforge.kernels.delta_rule_chunks import NORM_EPS
 from optforge.kernels.higher_order import differentiable_gradients
-from optforge.runtime.devices import runs_as_gpu
 
 
 def gated_delta_rule(
@@ -40,10 +38,6 @@ def gated_delta_rule(
         seq_idx: The number of each token's record, as (batch, length). It never falls along a row. Without it, each
             row is one record.
     """
-    has_one_length = query.shape[:2] == value.shape[:2] and log_decay.shape == beta.shape == value.shape[:3]
-    if not has_one_length or query.shape != key.shape or value.shape[2] % key.shape[2]:
-        shapes = [tuple(tensor.shape) for tensor in (query, key, value, log_decay, beta)]
-        raise ValueError(f"The gated delta rule got tensors whose shapes do not fit each other: {shapes}.")
     if seq_idx is None:
         seq_idx = torch.zeros(query.shape[:2], dtype=torch.int32, device=query.device)
     return _DeltaRule.apply(query, key, value, log_decay, beta, seq_idx)
@@ -86,7 +80,7 @@ class _DeltaRule(torch.autograd.Function):
     ) -> Tensor:
         operands = [query, key, value, log_decay, beta]
         ctx.save_for_backward(*operands, seq_idx)
-        forward = _forward_operator if _runs_as_operator(operands) else delta_rule_chunks.forward
+        forward = _forward_operator if _runs_as_operator() else delta_rule_chunks.forward
         return forward(operands, seq_idx)
 
     @staticmethod
@@ -98,27 +92,16 @@ class _DeltaRule(torch.autograd.Function):
                 return plain_gated_delta_rule(query, key, value, log_decay, beta, seq_idx)
 
             return *differentiable_gradients(plain, operands, upstream), None
-        backward = _backward_operator if _runs_as_operator(operands) else delta_rule_chunks.backward
+        backward = _backward_operator if _runs_as_operator() else delta_rule_chunks.backward
         return *backward(upstream, operands, seq_idx), None
 
 
-def _runs_as_operator(operands: list[Tensor]) -> bool:
+def _runs_as_operator() -> bool:
     """The compiler would unroll the loop over the chunks anew for each length, so it gets one opaque operator.
 
-    A trace, whose tensors have no memory, must not enter the CPU's kernel either. But the operators of the chunks stay
-    visible to it, so that an estimate has their time and their memory.
+    Otherwise the single operators stay visible, so that an estimate sees their time and their memory.
     """
-    return torch.compiler.is_compiling() or (not runs_as_gpu(operands[0]) and on_cpu.suits(operands))
-
-
-def _forward(operands: list[Tensor], seq_idx: Tensor) -> Tensor:
-    forward = on_cpu.forward if on_cpu.suits(operands) else delta_rule_chunks.forward
-    return forward(operands, seq_idx)
-
-
-def _backward(upstream: Tensor, operands: list[Tensor], seq_idx: Tensor) -> list[Tensor]:
-    backward = on_cpu.backward if on_cpu.suits(operands) else delta_rule_chunks.backward
-    return backward(upstream, operands, seq_idx)
+    return torch.compiler.is_compiling()
 
 
 def _empty_output(operands: list[Tensor], seq_idx: Tensor) -> Tensor:
@@ -130,7 +113,9 @@ def _empty_gradients(upstream: Tensor, operands: list[Tensor], seq_idx: Tensor) 
     return [operand.new_empty(operand.shape) for operand in operands]
 
 
-_forward_operator = torch.library.custom_op("optforge::delta_rule", _forward, mutates_args=())
-_backward_operator = torch.library.custom_op("optforge::delta_rule_backward", _backward, mutates_args=())
+_forward_operator = torch.library.custom_op("optforge::delta_rule", delta_rule_chunks.forward, mutates_args=())
+_backward_operator = torch.library.custom_op(
+    "optforge::delta_rule_backward", delta_rule_chunks.backward, mutates_args=()
+)
 _forward_operator.register_fake(_empty_output)
 _backward_operator.register_fake(_empty_gradients)

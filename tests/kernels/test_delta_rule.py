@@ -4,8 +4,6 @@ import pytest
 import torch
 
 from optforge.kernels.causal_conv import causal_conv, plain_causal_conv
-from optforge.kernels.cpu import delta_rule as cpu_delta_rule
-from optforge.kernels.cpu.training import training_kernels
 from optforge.kernels.delta_rule import gated_delta_rule, plain_gated_delta_rule
 
 # Records begin inside a chunk of 64, at its first and at its last token, and one spans three chunks.
@@ -38,7 +36,7 @@ def assert_all_close(found, expected, tolerance):
         torch.testing.assert_close(one, other, rtol=0, atol=tolerance * other.abs().max().item())
 
 
-@pytest.mark.parametrize(("on_cpu_kernel", "in_records"), [(False, True), (False, False), (True, True)])
+@pytest.mark.parametrize("in_records", [True, False])
 @pytest.mark.parametrize(
     ("settings", "tolerance"),
     [
@@ -47,11 +45,8 @@ def assert_all_close(found, expected, tolerance):
         ({"dtype": torch.bfloat16}, 2e-2),
     ],
 )
-def test_the_delta_rule_equals_its_reference(settings, tolerance, on_cpu_kernel, in_records):
-    inputs = operands(**settings, key_size=32, value_size=64) if on_cpu_kernel else operands(**settings)
-    if on_cpu_kernel and training_kernels() is None:
-        pytest.skip("this machine cannot build the CPU's kernels")
-    assert cpu_delta_rule.suits(inputs) == on_cpu_kernel
+def test_the_delta_rule_equals_its_reference(settings, tolerance, in_records):
+    inputs = operands(**settings)
     seq_idx = record_numbers() if in_records else None
     found = output_and_gradients(gated_delta_rule, inputs, seq_idx)
     assert_all_close(found, output_and_gradients(plain_gated_delta_rule, inputs, seq_idx), tolerance)
