@@ -33,7 +33,8 @@ def test_gelu():
 
 @pytest.mark.parametrize("tokens_first", [False, True])
 @pytest.mark.parametrize(
-    ("length", "size", "key_heads", "scale"), [(192, 64, 4, None), (251, 128, 2, 0.2), (240, 256, 1, None)]
+    ("length", "size", "key_heads", "scale"),
+    [(192, 64, 4, None), (193, 64, 2, None), (251, 128, 2, 0.2), (240, 256, 1, None)],
 )
 def test_attention(length, size, key_heads, scale, tokens_first):
     torch.manual_seed(0)

@@ -84,6 +84,7 @@ struct Heads {
 struct Sizes {
   long batch, heads, key_heads, length, size;
   long padded() const { return (length + kBlock - 1) / kBlock * kBlock; }
+  long rows_from(long first) const { return std::min(kBlock, (length - first + kTileRows - 1) / kTileRows * kTileRows); }
 };
 
 // A thread's own matrix. Its rows start on cache lines, and not all in one set of the cache.
@@ -123,9 +124,9 @@ struct Scratch {
 };
 
 // The scores of a block of queries for the keys up to `end`, its last. Those of later keys are -inf.
-void score(Scratch& queries, Scratch& keys_t, Scratch& scores, long end) {
-  multiply<false>(queries.plain(), keys_t.data, keys_t.stride, scores.data, scores.stride, kBlock, end, keys_t.rows);
-  for (long row = 0; row < kBlock; row++) {
+void score(Scratch& queries, Scratch& keys_t, Scratch& scores, long rows, long end) {
+  multiply<false>(queries.plain(), keys_t.data, keys_t.stride, scores.data, scores.stride, rows, end, keys_t.rows);
+  for (long row = 0; row < rows; row++) {
     std::fill(scores.row(row) + end - kBlock + row + 1, scores.row(row) + end, -INFINITY);
   }
 }
@@ -165,9 +166,10 @@ extern "C" void attention(const Forward* tensors, const Sizes* shape, float scal
       values.read(t.value, batch, head / group, 0, sizes);
       for (long first = 0, end = kBlock; first < padded; first = end, end += kBlock) {
         queries.read(t.query, batch, head, first, sizes);
-        score(queries, keys_t, scores, end);
+        const long rows = sizes.rows_from(first);
+        score(queries, keys_t, scores, rows, end);
         float totals[kBlock];
-        for (long row = 0; row < kBlock; row++) {
+        for (long row = 0; row < rows; row++) {
           float* line = scores.row(row);
           Vector tops = at(line), sums = {};
           for (long i = kLanes; i < end; i += kLanes) tops = at(line + i) > tops ? at(line + i) : tops;
@@ -178,8 +180,8 @@ extern "C" void attention(const Forward* tensors, const Sizes* shape, float scal
           const float log_sum = top * scale + std::log(totals[row]);
           if (first + row < sizes.length) *t.log_sum.row(batch, head, first + row) = log_sum;
         }
-        multiply<false>(scores.plain(), values.data, values.stride, mixed.data, mixed.stride, kBlock, size, end);
-        for (long row = 0; row < kBlock; row++) {
+        multiply<false>(scores.plain(), values.data, values.stride, mixed.data, mixed.stride, rows, size, end);
+        for (long row = 0; row < rows; row++) {
           for (long i = 0; i < size; i += kLanes) at(mixed.row(row) + i) *= 1 / totals[row];
         }
         mixed.write(t.out, batch, head, first, sizes);
@@ -189,7 +191,7 @@ extern "C" void attention(const Forward* tensors, const Sizes* shape, float scal
 }
 
 struct Backward : Forward {
-  Heads d_out, d_query, d_key, d_value;
+  Heads d_out, d_query, d_key, d_value;  // All have one head for each head of the query.
 };
 
 extern "C" void attention_backward(const Backward* tensors, const Sizes* shape, float scale, int threads) {
@@ -203,41 +205,39 @@ extern "C" void attention_backward(const Backward* tensors, const Sizes* shape, 
     Scratch queries(kBlock, size), d_queries(kBlock, size), mixed(kBlock, size), d_mixed(kBlock, size);
     const long stride = keys.stride;  // of every matrix whose rows are tokens
 #pragma omp for schedule(dynamic)
-    for (long task = 0; task < sizes.batch * sizes.key_heads; task++) {
-      const long batch = task / sizes.key_heads, key_head = task % sizes.key_heads;
-      keys.read(t.value, batch, key_head, 0, sizes);
+    for (long task = 0; task < sizes.batch * sizes.heads; task++) {
+      const long batch = task / sizes.heads, head = task % sizes.heads;
+      keys.read(t.value, batch, head / group, 0, sizes);
       values_t.transpose(keys);
-      keys.read(t.key, batch, key_head, 0, sizes);
+      keys.read(t.key, batch, head / group, 0, sizes);
       keys_t.transpose(keys);
       d_keys.clear();
       d_values.clear();
-      for (long head = key_head * group; head < (key_head + 1) * group; head++) {
-        for (long first = 0, end = kBlock; first < padded; first = end, end += kBlock) {
-          queries.read(t.query, batch, head, first, sizes);
-          mixed.read(t.out, batch, head, first, sizes);
-          d_mixed.read(t.d_out, batch, head, first, sizes);
-          score(queries, keys_t, shares, end);
-          multiply<false>(d_mixed.plain(), values_t.data, values_t.stride, d_scores.data, d_scores.stride, kBlock, end,
-                          size);
-          for (long row = 0; row < kBlock; row++) {
-            const float log_sum = first + row < sizes.length ? *t.log_sum.row(batch, head, first + row) : 0;
-            Vector products = {};
-            for (long i = 0; i < size; i += kLanes) products += at(mixed.row(row) + i) * at(d_mixed.row(row) + i);
-            const float mean = sum_of(products);
-            float *share = shares.row(row), *d_score = d_scores.row(row);
-            for (long i = 0; i < end; i += kLanes) {
-              at(share + i) = exponential(at(share + i) * scale - log_sum);
-              at(d_score + i) = at(share + i) * (at(d_score + i) - mean) * scale;
-            }
+      for (long first = 0, end = kBlock; first < padded; first = end, end += kBlock) {
+        queries.read(t.query, batch, head, first, sizes);
+        mixed.read(t.out, batch, head, first, sizes);
+        d_mixed.read(t.d_out, batch, head, first, sizes);
+        const long rows = sizes.rows_from(first);
+        score(queries, keys_t, shares, rows, end);
+        multiply<false>(d_mixed.plain(), values_t.data, values_t.stride, d_scores.data, d_scores.stride, rows, end, size);
+        for (long row = 0; row < rows; row++) {
+          const float log_sum = first + row < sizes.length ? *t.log_sum.row(batch, head, first + row) : 0;
+          Vector products = {};
+          for (long i = 0; i < size; i += kLanes) products += at(mixed.row(row) + i) * at(d_mixed.row(row) + i);
+          const float mean = sum_of(products);
+          float *share = shares.row(row), *d_score = d_scores.row(row);
+          for (long i = 0; i < end; i += kLanes) {
+            at(share + i) = exponential(at(share + i) * scale - log_sum);
+            at(d_score + i) = at(share + i) * (at(d_score + i) - mean) * scale;
           }
-          multiply<true>(shares.transposed(), d_mixed.data, stride, d_values.data, stride, end, size, kBlock);
-          multiply<true>(d_scores.transposed(), queries.data, stride, d_keys.data, stride, end, size, kBlock);
-          multiply<false>(d_scores.plain(), keys.data, stride, d_queries.data, stride, kBlock, size, end);
-          d_queries.write(t.d_query, batch, head, first, sizes);
         }
+        multiply<true>(shares.transposed(), d_mixed.data, stride, d_values.data, stride, end, size, rows);
+        multiply<true>(d_scores.transposed(), queries.data, stride, d_keys.data, stride, end, size, rows);
+        multiply<false>(d_scores.plain(), keys.data, stride, d_queries.data, stride, rows, size, end);
+        d_queries.write(t.d_query, batch, head, first, sizes);
       }
-      d_keys.write(t.d_key, batch, key_head, 0, sizes);
-      d_values.write(t.d_value, batch, key_head, 0, sizes);
+      d_keys.write(t.d_key, batch, head, 0, sizes);
+      d_values.write(t.d_value, batch, head, 0, sizes);
     }
   }
 }

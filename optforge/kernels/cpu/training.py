@@ -21,7 +21,6 @@ ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
 _LANES = 16  # The GELU kernel takes only complete vectors of this many floats.
 _HEAD_SIZES = (64, 128, 256)
 _LENGTHS = range(192, 1025)  # Shorter sequences gain nothing, and longer ones outgrow the cache.
-_BLOCK = 64  # The attention kernel pads a length to a multiple of this.
 
 
 @functools.cache
@@ -93,9 +92,13 @@ def _attention_backward(
     if log_sum_exp.shape != query.shape[:3] or log_sum_exp.dtype != torch.float32:
         return None
     # As in torch's own kernel, each gradient lies in memory as (batch, length, heads, size).
-    gradients = tuple(each.new_empty(each.transpose(1, 2).shape).transpose(1, 2) for each in (query, key, value))
-    _call("attention_backward", query, key, (value, output, log_sum_exp, d_output, *gradients), scale)
-    return gradients
+    d_query, d_key, d_value = (query.new_empty(query.transpose(1, 2).shape).transpose(1, 2) for _ in range(3))
+    _call("attention_backward", query, key, (value, output, log_sum_exp, d_output, d_query, d_key, d_value), scale)
+    if key.shape == query.shape:
+        return d_query, d_key, d_value
+    # The threads share out the query's heads, since a few key heads would leave some of them idle.
+    by_group = (each.transpose(1, 2).unflatten(2, (key.shape[1], -1)) for each in (d_key, d_value))
+    return d_query, *(each.sum(3).transpose(1, 2) for each in by_group)
 
 
 def _is_plain_causal(dropout_p: float, is_causal: bool, mask: Tensor | None, scale: float | None) -> bool:
@@ -113,8 +116,7 @@ def _suits(query: Tensor, key: Tensor, value: Tensor) -> bool:
     key_heads = key.shape[1]
     if key.shape != (batch, key_heads, length, size) or heads % key_heads:
         return False
-    padding = -length % _BLOCK
-    is_faster = size in _HEAD_SIZES and length in _LENGTHS and padding <= length // 8
+    is_faster = size in _HEAD_SIZES and length in _LENGTHS
     return is_faster and training_kernels() is not None
 
 
