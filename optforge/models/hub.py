@@ -3,6 +3,7 @@
 In each function, `name` is a hub id or the path of a folder, and `revision` is a branch, tag or commit on the hub.
 """
 
+import functools
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -55,16 +56,27 @@ def fetch(name: str, file: str, revision: str | None) -> Path | None:
         path = Path(name, file)
         return path if path.exists() else None
 
+    from huggingface_hub.errors import LocalEntryNotFoundError
+
+    try:
+        return _download(name, file, revision)
+    except LocalEntryNotFoundError:
+        # The hub cannot be reached, and the file is not in the cache. Only config.json is known to exist.
+        if file == "config.json":
+            raise
+        return None
+
+
+@functools.cache
+def _download(name: str, file: str, revision: str | None) -> Path | None:
+    """Asks the hub once in each process, since even a file that is in its cache costs a request."""
     from huggingface_hub import hf_hub_download
     from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
     try:
         return Path(hf_hub_download(name, file, revision=revision))
     except LocalEntryNotFoundError:
-        # The hub cannot be reached, and the file is not in the cache. Only config.json is known to exist.
-        if file == "config.json":
-            raise
-        return None
+        raise  # This is no answer of the hub's, so it is not kept.
     except EntryNotFoundError:
         return None
 

@@ -5,6 +5,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import huggingface_hub
 import pytest
 import torch
 import transformers
@@ -239,6 +240,23 @@ def test_revision_and_tokenizer_are_passed_on(monkeypatch):
     bundle = build_model(ModelSettings("hf", name="openai-community/gpt2", revision="some-branch", **settings))
     assert asked[0] == {"revision": "some-branch", "trust_remote_code": False}
     assert bundle.interface.tokenizer().vocab_size == 32100
+
+
+def test_the_hub_is_asked_once_for_each_file_unless_it_gave_no_answer(monkeypatch):
+    asked = []
+
+    def download(name, file, revision):
+        asked.append(file)
+        if len(asked) == 1:
+            raise huggingface_hub.errors.LocalEntryNotFoundError("The hub cannot be reached.")
+        if file == "absent.json":
+            raise huggingface_hub.errors.EntryNotFoundError(file)
+        return file
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    found = [hub.fetch("owner/asked-once", file, None) for file in ["present.json", "absent.json"] * 3]
+    assert found == [None, None, Path("present.json"), None, Path("present.json"), None]
+    assert asked == ["present.json", "absent.json", "present.json"]
 
 
 def test_a_missing_extra_gives_the_install_command(tmp_path, monkeypatch):
