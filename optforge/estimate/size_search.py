@@ -11,13 +11,13 @@ def largest_fitting(excess: Callable[[int], float], first: int, most: int, slope
     """Returns the largest size up to `most` whose excess is not positive, or 0 if there is none.
 
     Memory grows with the size, and nearly in a line. So each guess is where the line through the last two tries crosses
-    zero. Every fourth guess bisects, which bounds the tries where the growth is far from a line.
+    zero. Every few guesses it bisects, which bounds the tries where the growth is far from a line.
 
     Args:
         excess: Gives the bytes by which a size is too large. It must not fall as the size grows.
         first: The size to try first.
         most: The largest size of interest.
-        slope: About how many bytes each further unit of size takes, for the second guess. 0 if that is not known.
+        slope: About how many bytes each further unit of size takes, until two tries show it. 0 if that is not known.
     """
     largest_that_fits = 0
     smallest_too_large = most + 1
@@ -32,13 +32,18 @@ def largest_fitting(excess: Callable[[int], float], first: int, most: int, slope
         else:
             smallest_too_large = size
 
-        guess = (largest_that_fits + smallest_too_large) // 2
-        if previous is None and slope > 0:
-            guess = math.floor(size - over / slope)
-        elif previous is not None and tries % _TRIES_PER_BISECTION != 0:
+        growth = slope
+        if previous is not None:
             previous_size, previous_over = previous
-            if over != previous_over:
-                guess = int(size - over * (size - previous_size) / (over - previous_over))
+            measured = (over - previous_over) / (size - previous_size)
+            if measured > 0:  # The allocator's rounding can hide the growth between two neighbouring sizes.
+                growth = measured
+        # While no size has been too large, the middle is far off, so the line gets more tries.
+        tries_per_bisection = _TRIES_PER_BISECTION if smallest_too_large <= most else 2 * _TRIES_PER_BISECTION
+        if growth > 0 and tries % tries_per_bisection != 0:
+            guess = math.floor(size - over / growth)
+        else:
+            guess = (largest_that_fits + smallest_too_large) // 2
         previous = (size, over)
         size = max(largest_that_fits + 1, min(guess, smallest_too_large - 1, _MOST_GROWTH * size))
     return largest_that_fits

@@ -30,6 +30,7 @@ from optforge.reporting.events import Event, EventFile
 from optforge.reporting.report import Report
 from optforge.reporting.results import Origin
 from optforge.reporting.secrets import hiding
+from optforge.runtime.start_up import skip_collection_at_exit
 from optforge.tasks.compare import run_comparison
 
 
@@ -164,6 +165,8 @@ def _run_in_this_process(job: Job, report: Report) -> None:
 
     if under_torchrun():
         _broadcast_folder(job, report.folder)
+    if job.predicts:
+        skip_collection_at_exit()
     logger = LoggerSettings("none") if job.task == "inspect" else job.logger
     report.open(logger, job.log_every)
     events_of_other_ranks = EventFile(report.folder)

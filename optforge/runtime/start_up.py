@@ -1,10 +1,11 @@
-"""Puts off Python's full garbage collections until a job has started.
+"""Puts off Python's full garbage collections until a job has started, and spares a prediction the last one.
 
 Importing torch and transformers and building a model make a million objects that all stay. Python looks through every
 one of them each time that their number has grown by a quarter, which takes two seconds of a fine-tune's start. Young
 objects are collected as usual meanwhile, and `gc.collect()` still collects everything.
 """
 
+import atexit
 import gc
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -27,3 +28,11 @@ def starting_up() -> Iterator[None]:
 def note_started() -> None:
     """Lets Python collect as usual again, since the garbage of a long training may hold tensors."""
     _until_started.close()
+
+
+def skip_collection_at_exit() -> None:
+    """Saves the second that Python takes to collect everything as it exits.
+
+    A file that only garbage still holds is then not flushed, so this is not for a job that runs a user's training.
+    """
+    atexit.register(gc.freeze)

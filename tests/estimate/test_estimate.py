@@ -298,3 +298,11 @@ def test_the_largest_fitting_size_is_that_of_brute_force(excess):
     tried = []
     found = largest_fitting(lambda n: tried.append(n) or excess(n), 8, 1000)
     assert found == max((n for n in range(1, 1001) if excess(n) <= 0), default=0) and len(tried) < 25
+
+
+def test_a_dip_in_memory_does_not_send_the_search_far_off():
+    """The allocator may reserve less for a size than for the one before it."""
+    excesses = {6: -1.4, 7: -1.9}
+    tried = []
+    assert largest_fitting(lambda n: tried.append(n) or excesses.get(n, 0.5 * n - 5.2), 6, 4096, slope=1) == 10
+    assert max(tried) < 20
