@@ -99,6 +99,7 @@ def build_hf(settings: ModelSettings, half: bool = False) -> ModelBundle:
             if not settings.meta:
                 read_weights(model, published.weights)
         else:
+            random_state = torch.get_rng_state()
             model, loading_info = auto_class.from_pretrained(
                 name,
                 config=config,
@@ -109,6 +110,9 @@ def build_hf(settings: ModelSettings, half: bool = False) -> ModelBundle:
                 output_loading_info=True,
             )
             new_weights = _weights_not_loaded(loading_info)
+            if not new_weights:
+                # Qwen3.5 draws values that it then loads over. Adapters have to start as they do with `model.meta`.
+                torch.set_rng_state(random_state)
             if stored:
                 published = PublishedWeights(model, files)
                 check_has_no_codes(model, published, name)

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from optforge.parallel.model_parallel.parity import ModelParallelParityCheck
 from tests import families
 from tests.helpers import good_job
 
@@ -35,3 +36,16 @@ def test_qlora_is_estimated_with_quantized_weights(tmp_path, family):
 def test_a_mixture_with_lora_is_estimated_on_two_ranks(tmp_path, family, layout):
     estimate = estimated(tmp_path, family, "model.lora=8", "precision=bf16", "ranks=2", layout)
     assert estimate["time_breakdown_ms"]["network"] > 0
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", pytest.param("lfm2", marks=pytest.mark.thorough)])
+def test_a_hybrid_is_estimated_with_its_whole_sequence_on_each_tensor_rank(tmp_path, monkeypatch, family):
+    """That is the layout which the parity check of a real run finds."""
+    layouts = []
+    likely_layout = ModelParallelParityCheck.likely_layout
+    monkeypatch.setattr(
+        ModelParallelParityCheck, "likely_layout", lambda *args: layouts.append(likely_layout(*args)) or layouts[-1]
+    )
+    estimate = estimated(tmp_path, family, "ranks=2", "tensor_parallel=2")
+    assert estimate["time_breakdown_ms"]["network"] > 0
+    assert layouts and not any(layout.sequence_parallel for layout in layouts)

@@ -179,6 +179,8 @@ def model_parallel(family, layout, lora):
     applied = case.check(layout, *(["checkpointing=full"] if lora else [])).applied
     if layout == TENSOR and family in MIXTURES and family not in HYBRIDS:
         assert applied["tensor_parallel"]["sequence_cut"], applied["tensor_parallel"]
+    if layout == TENSOR and family in HYBRIDS:  # An estimate counts on this.
+        assert not applied["tensor_parallel"]["sequence_cut"]
     if layout == CONTEXT:
         assert applied["context_parallel"]["modules_on_whole_sequences"] == SEES_EVERY_POSITION.get(family, [])
 

@@ -132,7 +132,7 @@ def padded_batches_and_the_models_own_loss(layout, family, unpad):
     applied = (
         Training(lambda: decoder(family), lambda: labelled_batches(padded=True), None).check(layout, unpad).applied
     )
-    assert ("unpad" in applied["fusions"]) == ("true" in unpad and family == "llama")
+    assert ("unpad" in applied["fusions"]) == ("true" in unpad)
 
 
 def packed_batches():

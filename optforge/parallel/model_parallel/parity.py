@@ -111,7 +111,7 @@ class ModelParallelParityCheck:
         raise self._refusal(last_mismatch)
 
     def likely_layout(self, arguments: Arguments | None = None) -> SequenceLayout:
-        """Returns the layout that `find_layout` would try first. This is for an estimate, which has no other ranks."""
+        """Returns the layout that `find_layout` is likely to find. This is for an estimate, which has no other ranks."""
         observed = PlainPassObserver()
         if self._split.context.size > 1:
             with Patches() as patches, self._ulysses.patched(), torch.no_grad():
@@ -122,6 +122,8 @@ class ModelParallelParityCheck:
                 raise self._refusal(Mismatch("its blocks have convolutions"))
 
         candidates = self._candidates(observed)
+        if mixers_in(self._blocks):  # A convolution needs the positions next to a rank's own.
+            candidates = [layout for layout in candidates if not layout.sequence_parallel]
         if not candidates:
             raise self._refusal(_NO_ATTENTION)
         return candidates[0]
