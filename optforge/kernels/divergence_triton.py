@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 
 _LOGITS_AT_ONCE = 2048
-_LOGITS_A_WARP = 256
+_LOGITS_A_WARP = 128  # With twice as many, one variant spills registers on the newest GPUs.
 
 
 def launch(
