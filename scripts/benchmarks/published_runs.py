@@ -130,6 +130,8 @@ def _on_one_gpu(run: Run) -> tuple[Workload, optforge.Recipe]:
         if hasattr(model, "base_model") and not hasattr(model, "get_decoder"):
             # These runs are rebuilt on their own transformers 4, where not every model has this method yet.
             type(model).get_decoder = lambda self: self.base_model
+        if hasattr(model, "base_model") and not hasattr(model.base_model, "input_modalities"):
+            model.base_model.input_modalities = "text"  # Nor does a model there say what it reads.
         return model.half() if run["precision"] == "fp16" else model
 
     def take(count: int) -> tuple[Any, Any]:
