@@ -68,7 +68,7 @@ def test_each_family_of_experts_matches_the_loop_and_never_waits_in_bf16(family)
     with case.start("precision=bf16") as run, run.autocast():
         layer = run.model.model.layers[0].mlp
         hidden = torch.randn(2, 16, 32, device="cuda")
-        layer(hidden)  # a kernel is checked on its first use, which does wait
+        layer(hidden)[0].sum().backward()  # a kernel is checked on its first use, which does wait
         with never_waiting():
             layer(hidden)[0].sum().backward()
     assert not case.under("precision=bf16", "compile_mode=default").applied["graph_breaks"]
