@@ -145,7 +145,8 @@ def test_no_gradient_is_summed_by_atomics_in_half_precision():
 )
 def test_a_step_with_adapters_is_captured(family, overrides):
     """The replays get other tokens than the capture did, so their experts get other numbers of rows."""
-    training = lora(family, device="cuda", steps=4, **({"num_hidden_layers": 1} if family == "qwen3_moe" else {}))
+    steps = 5 if "precision=fp16" in overrides else 4  # fp16 takes a third warm-up.
+    training = lora(family, device="cuda", steps=steps, **({"num_hidden_layers": 1} if family == "qwen3_moe" else {}))
     captured = training.under(*overrides, "cuda_graphs=step")
     assert captured.applied["replays"] > 1
     assert captured.update_error(training.under(*overrides), training.start_weights()) < 0.01
