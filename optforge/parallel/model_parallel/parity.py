@@ -111,7 +111,7 @@ class ModelParallelParityCheck:
         raise self._refusal(last_mismatch)
 
     def likely_layout(self, arguments: Arguments | None = None) -> SequenceLayout:
-        """Returns the layout that `find_layout` is likely to find. This is for an estimate, which has no other ranks."""
+        """Returns the layout that `find_layout` is likely to find, for an estimate, which has no other ranks."""
         observed = PlainPassObserver()
         if self._split.context.size > 1:
             with Patches() as patches, self._ulysses.patched(), torch.no_grad():
