@@ -277,7 +277,8 @@ def _score_chunks(
         del logits, d_logits  # Otherwise two chunks' logits would exist at once.
 
     if d_weight is not None:
-        d_weight = d_weight[:own_words]
+        # Autograd adds a tied embedding's gradient into this one in place, unless it is a view of another tensor.
+        d_weight = d_weight[:own_words].detach()
     if d_bias is not None:
         d_bias = d_bias[:own_words]
     return torch.where(is_labelled, torch.cat(losses_by_chunk), 0), Gradients(d_hidden, d_weight, d_bias)

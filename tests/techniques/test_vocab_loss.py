@@ -168,6 +168,16 @@ def test_it_never_waits_for_the_gpu():
     assert operands[1].grad.dtype == torch.bfloat16
 
 
+def test_a_tied_embeddings_gradient_is_added_into_the_heads():
+    table = torch.randn(40, 8, requires_grad=True)
+    tokens = torch.randint(40, (20,))
+    options = dataclasses.replace(BF16_MEAN, dtype=torch.float32)
+    loss = chunked_loss.chunked_cross_entropy(F.embedding(tokens, table), table, None, tokens, options)
+    address_of_heads = loss.grad_fn.gradients.weight.data_ptr()
+    loss.backward()
+    assert table.grad.data_ptr() == address_of_heads
+
+
 def test_second_derivatives():
     def between(step, model, _):
         with_gradient_penalty.weight = lambda: model.ln_f.weight
