@@ -38,6 +38,10 @@ def gated_delta_rule(
         seq_idx: The number of each token's record, as (batch, length). It never falls along a row. Without it, each
             row is one record.
     """
+    has_one_length = query.shape[:2] == value.shape[:2] and log_decay.shape == beta.shape == value.shape[:3]
+    if not has_one_length or query.shape != key.shape or value.shape[2] % key.shape[2]:
+        shapes = [tuple(tensor.shape) for tensor in (query, key, value, log_decay, beta)]
+        raise ValueError(f"The gated delta rule got tensors whose shapes do not fit each other: {shapes}.")
     if seq_idx is None:
         seq_idx = torch.zeros(query.shape[:2], dtype=torch.int32, device=query.device)
     return _DeltaRule.apply(query, key, value, log_decay, beta, seq_idx)

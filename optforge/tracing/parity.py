@@ -34,7 +34,7 @@ from optforge.tracing.weightless import lacks_values, weightless_copy
 MODEL_TOLERANCE = 1e-3  # for the fp32 output of a whole model, as a share of its largest value
 _LAYER_TOLERANCE = 1e-5  # for each element of the fp32 output of one layer
 _LONGEST_ERROR = 160  # the characters of an exception's message that a mismatch quotes
-_MOST_WEIGHTS_RUN = 2**24  # Past this many weights, only a block of a new kind runs.
+_MOST_WEIGHTS_RUN = 2**26  # Past this many weights, only a block of a new kind runs.
 _EXPERT_OFFSET = 4  # This many elements keep each expert's matrix aligned to 16 bytes.
 
 
