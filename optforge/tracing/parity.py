@@ -29,6 +29,7 @@ from optforge.errors import first_line
 from optforge.runtime import private
 from optforge.runtime.quiet import no_logging
 from optforge.runtime.trees import tensors_in
+from optforge.tracing.block_kinds import block_kinds
 from optforge.tracing.weightless import lacks_values, weightless_copy
 
 MODEL_TOLERANCE = 1e-3  # for the fp32 output of a whole model, as a share of its largest value
@@ -78,7 +79,7 @@ class ModelCopy:
         weightless = {tensor: tensor.data for tensor in tensors if tensor.is_floating_point() and lacks_values(tensor)}
         for module in model.modules():
             private.drop_forward_hooks(module)  # The user's hooks would take the check for a real batch.
-        _skip_repeated_blocks(blocks)
+        _skip_repeated_blocks(blocks, getattr(model, "config", None))
         with (
             torch.random.fork_rng(devices=[]),
             torch.no_grad(),
@@ -187,7 +188,7 @@ def _random_like(tensor: Tensor) -> Tensor:
     return values.as_strided(tensor.shape, (1,) * tensor.ndim)
 
 
-def _skip_repeated_blocks(blocks: Sequence[nn.Module]) -> None:
+def _skip_repeated_blocks(blocks: Sequence[nn.Module], config: Any) -> None:
     """Bounds the time of a check on a large model. A skipped block returns the output of the last block that ran."""
     last_output = None
 
@@ -200,12 +201,10 @@ def _skip_repeated_blocks(blocks: Sequence[nn.Module]) -> None:
 
     seen_kinds = set()
     weight_count = 0
-    for block in blocks:
-        classes = tuple(type(module) for module in block.modules())
-        shapes = tuple(weight.shape for weight in block.parameters())
+    for block, kind in zip(blocks, block_kinds(blocks, config), strict=True):
         weight_count += sum(weight.numel() for weight in block.parameters())
-        if (classes, shapes) in seen_kinds and weight_count > _MOST_WEIGHTS_RUN:
+        if kind in seen_kinds and weight_count > _MOST_WEIGHTS_RUN:
             block.forward = repeat_output
         else:
             block.register_forward_hook(remember_output)
-        seen_kinds.add((classes, shapes))
+        seen_kinds.add(kind)
