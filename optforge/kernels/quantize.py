@@ -22,7 +22,7 @@ from optforge.kernels.formats import BLOCK, NF4_LEVELS, blocks_in
 from optforge.runtime.quiet import no_logging
 from optforge.runtime.world import tracing_alone
 
-_ELEMENTS_AT_ONCE = {"cpu": 2**17, "cuda": 2**20}  # Each element takes a few floats of scratch memory.
+_ELEMENTS_AT_ONCE = {"cpu": 2**19, "cuda": 2**20}  # Each element takes a few floats of scratch memory.
 # nf4's levels have four decimals, so every point halfway between two of them is a multiple of one over this.
 _NF4_GRID = 20_000
 _BYTES_OF_A_SCALE = 2

@@ -11,6 +11,9 @@ from pathlib import Path
 
 from optforge.errors import RecipeError, first_line
 
+# The commit that each (name, revision) had when this process fetched the first of its files.
+_commits: dict[tuple[str, str | None], str] = {}
+
 
 def location(name: str, key: str = "model.name") -> str:
     """Returns the expanded path if `name` is a folder, and otherwise `name` as a hub id.
@@ -69,16 +72,22 @@ def fetch(name: str, file: str, revision: str | None) -> Path | None:
 
 @functools.cache
 def _download(name: str, file: str, revision: str | None) -> Path | None:
-    """Asks the hub once in each process, since even a file that is in its cache costs a request."""
+    """Asks the hub about a file once in each process, and takes all of a model's files from one commit.
+
+    A cached file costs a request if it is named by its branch, and none if it is named by its commit.
+    """
     from huggingface_hub import hf_hub_download
     from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
     try:
-        return Path(hf_hub_download(name, file, revision=revision))
+        path = Path(hf_hub_download(name, file, revision=_commits.get((name, revision), revision)))
     except LocalEntryNotFoundError:
         raise  # This is no answer of the hub's, so it is not kept.
     except EntryNotFoundError:
         return None
+    snapshot = path.parents[file.count("/")]  # The hub's cache keeps a file at snapshots/<commit>/<file>.
+    _commits.setdefault((name, revision), snapshot.name)
+    return path
 
 
 def files_of(name: str, revision: str | None, ignored: list[str]) -> list[Path]:

@@ -84,14 +84,14 @@ def _repeated_blocks(parent: nn.Module, allow_plain_layers: bool) -> list[nn.Mod
 
     by_class = defaultdict(list)
     for child in children:
-        if _weight_shapes(child):
+        if _has_weights(child):
             by_class[type(child)].append(child)
 
     found = []
     for siblings in by_class.values():
-        is_composite = any(_weight_shapes(part) for part in siblings[0].children())
+        is_composite = any(_has_weights(part) for part in siblings[0].children())
         is_eligible = _has_forward(siblings[0]) and (is_composite or (allow_plain_layers and in_list))
-        some_are_alike = len({_weight_shapes(sibling) for sibling in siblings}) < len(siblings)
+        some_are_alike = in_list and len({_weight_shapes(sibling) for sibling in siblings}) < len(siblings)
         for module in siblings:
             inner_blocks = _repeated_blocks(module, allow_plain_layers)
             if not is_eligible:
@@ -122,6 +122,10 @@ def _callable_parts(module: nn.Module) -> Iterator[nn.Module]:
 
 def _has_forward(module: nn.Module) -> bool:
     return type(module).forward is not nn.Module.forward
+
+
+def _has_weights(module: nn.Module) -> bool:
+    return next(module.parameters(), None) is not None
 
 
 def _weight_shapes(module: nn.Module) -> tuple[tuple[int, ...], ...]:

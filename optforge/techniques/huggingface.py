@@ -43,15 +43,22 @@ def pretrained_parts(model: nn.Module) -> list[Any]:
     return [module for module in model.modules() if isinstance(module, base_class)]
 
 
+def outermost_part(model: nn.Module) -> Any:
+    """Returns the first of the `pretrained_parts` without looking through the others, or None if there is none."""
+    base_class = pretrained_model_class()
+    if base_class is None:
+        return None
+    return next((module for module in model.modules() if isinstance(module, base_class)), None)
+
+
 def causal_part(model: nn.Module) -> Any:
     """Returns the outermost transformers model in `model` if it predicts each next token, and otherwise None.
 
     That is a `LlamaForCausalLM`, and also a `Gemma3ForConditionalGeneration`, which may be shown images with its text.
     """
-    parts = pretrained_parts(model)
-    if not parts:
+    outermost = outermost_part(model)
+    if outermost is None:
         return None
-    outermost = parts[0]
     if getattr(outermost.config, "is_encoder_decoder", False):
         return None
     if any(cls.__name__.endswith(("ForCausalLM", "LMHeadModel")) for cls in type(outermost).__mro__):
@@ -133,11 +140,11 @@ def language_model(model: nn.Module) -> Any:
 
     For a model of text alone that is the outermost one. It is None if `model` has no transformers model.
     """
-    parts = pretrained_parts(model)
-    if not parts:
+    outermost = outermost_part(model)
+    if outermost is None:
         return None
-    nested = _nested_language_model(parts[0])
-    return parts[0] if nested is None else nested
+    nested = _nested_language_model(outermost)
+    return outermost if nested is None else nested
 
 
 def text_decoder(model: nn.Module) -> Any:
@@ -175,6 +182,8 @@ def towers(model: nn.Module) -> dict[str, nn.Module]:
     None of them is inside another. The result is empty for a model of text alone.
     """
     found = {part for part in _beside_language_model(model) if isinstance(part, nn.Module)}
+    if not found:
+        return {}
     return {name: module for name, module in model.named_modules() if module in found}
 
 
@@ -184,7 +193,7 @@ def tower_weights(model: nn.Module) -> set[nn.Parameter]:
     for part in _beside_language_model(model):
         weights.update(part.parameters() if isinstance(part, nn.Module) else [part])
     if weights:
-        weights -= set(pretrained_parts(model)[0].get_input_embeddings().parameters())
+        weights -= set(outermost_part(model).get_input_embeddings().parameters())
     return weights
 
 
@@ -206,16 +215,15 @@ def _nested_language_model(outermost: Any) -> Any:
 
 def _beside_language_model(model: nn.Module) -> list[nn.Module | nn.Parameter]:
     """Returns the modules and loose weights of a multimodal model that are neither its language model nor its head."""
-    parts = pretrained_parts(model)
-    if not parts:
+    outermost = outermost_part(model)
+    if outermost is None:
         return []
-    outermost = parts[0]
     nested = _nested_language_model(outermost)
     if nested is None:
         # A few causal models keep a tower among the layers of their decoder. It is known by what it reads.
         if causal_part(outermost) is None:
             return []
-        others = [part for part in parts[1:] if "text" not in part.input_modalities]
+        others = [part for part in pretrained_parts(model)[1:] if "text" not in part.input_modalities]
         return [part for part in others if not any(part in pretrained_parts(other)[1:] for other in others)]
 
     beside: list[nn.Module | nn.Parameter] = []

@@ -1,7 +1,7 @@
 """Tells which of a model's blocks do the same thing, so that a parity check may run one for all of them.
 
-Equal classes and weight shapes are not enough. In Qwen2 the later blocks may have a sliding window, and in SmolLM3 every
-fourth has no rotary embedding. A model keeps such a setting in one of two places, and both count here:
+Equal classes and weight shapes are not enough. In Qwen2 the later blocks may have a sliding window, and in SmolLM3
+every fourth has no rotary embedding. A model keeps such a setting in one of two places, and both count here:
 
 - in an attribute of a module inside the block, such as `self_attn.sliding_window`;
 - in a list of its config that has an entry for each block, such as `layer_types`.

@@ -242,21 +242,24 @@ def test_revision_and_tokenizer_are_passed_on(monkeypatch):
     assert bundle.interface.tokenizer().vocab_size == 32100
 
 
-def test_the_hub_is_asked_once_for_each_file_unless_it_gave_no_answer(monkeypatch):
+def test_the_hub_is_asked_once_for_each_file_and_then_by_commit(monkeypatch):
     asked = []
 
     def download(name, file, revision):
-        asked.append(file)
+        asked.append((file, revision))
         if len(asked) == 1:
             raise huggingface_hub.errors.LocalEntryNotFoundError("The hub cannot be reached.")
         if file == "absent.json":
             raise huggingface_hub.errors.EntryNotFoundError(file)
-        return file
+        return f"snapshots/abc/{file}"
 
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
     found = [hub.fetch("owner/asked-once", file, None) for file in ["present.json", "absent.json"] * 3]
-    assert found == [None, None, Path("present.json"), None, Path("present.json"), None]
-    assert asked == ["present.json", "absent.json", "present.json"]
+    present = Path("snapshots/abc/present.json")
+    assert found == [None, None, present, None, present, None]
+    assert asked == [("present.json", None), ("absent.json", None), ("present.json", None)]
+    hub.fetch("owner/asked-once", "folder/later.json", None)
+    assert asked[-1] == ("folder/later.json", "abc")
 
 
 def test_a_missing_extra_gives_the_install_command(tmp_path, monkeypatch):
