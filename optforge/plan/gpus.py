@@ -6,31 +6,30 @@ from dataclasses import replace
 
 from optforge.errors import RecipeError
 from optforge.estimate.estimator import Estimator
-from optforge.estimate.result import MARGIN
-from optforge.estimate.size_search import largest_fitting
 from optforge.estimate.workload import Workload
 from optforge.plan.candidates import Candidate, GpuChoice, Plan
 from optforge.plan.evaluator import Evaluator
+from optforge.plan.largest_batch import LargestBatches
 from optforge.plan.remedies import MOST_RANKS, any_that_fits
 from optforge.plan.search import fastest, smallest
 from optforge.plan.space import Space, varied
 from optforge.recipe.hardware import Hardware, hardware_table
-from optforge.recipe.layout import Layout
 from optforge.recipe.recipe import check_hardware
 from optforge.recipe.settings import PlanSettings
 from optforge.reporting.progress import Show
-
-_LARGEST_MICRO_BATCH = 4096
-_BLOCKS_IN_TEMPORARIES = 2  # about, in units of what one block saves for the backward pass
 
 
 def compare_gpus(workload: Workload, space: Space, settings: PlanSettings, mode: str, steps: int, show: Show) -> Plan:
     """Plans for each built-in GPU. The cheapest comes first, or without prices the fastest on the fewest GPUs."""
     choices: list[GpuChoice] = []
+    largest_batches = LargestBatches()
     for done, gpu in enumerate(hardware_table().values()):
         estimator = Estimator(workload, gpu, mode, limit_gb=settings.memory_limit_gb)
         show_for_gpu = functools.partial(_show_among_gpus, show, gpu.name, done)
-        choices.append(_choose(estimator, space, settings, steps, show_for_gpu))
+        choice = _choose(estimator, space, settings, steps, show_for_gpu)
+        if choice.best:
+            choice = replace(choice, largest_batch=largest_batches.of(estimator, choice.best))
+        choices.append(choice)
 
     fitting = [choice for choice in choices if choice.best]
     if not fitting:
@@ -103,14 +102,8 @@ def _choose(estimator: Estimator, space: Space, settings: PlanSettings, steps: i
         best = found[0]
         hours = best.run_s(steps) / 3600
         price = settings.prices.get(gpu.name)
-        return GpuChoice(
-            gpu.name,
-            best,
-            largest_batch=_largest_batch(estimator, best),
-            hours=hours,
-            cost=None if price is None else price * ranks * hours,
-            note=_what_it_lacks(gpu),
-        )
+        cost = None if price is None else price * ranks * hours
+        return GpuChoice(gpu.name, best, hours=hours, cost=cost, note=_what_it_lacks(gpu))
     return GpuChoice(gpu.name, note=f"Not on {counts[-1]}, the most that share this batch evenly.")
 
 
@@ -138,26 +131,3 @@ def _counts_to_try(gpu: Hardware, batch_size: int) -> list[int]:
     """Returns the numbers of GPUs that divide the batch, and are within one node or fill all of their nodes."""
     divisors = [count for count in range(1, min(batch_size, MOST_RANKS) + 1) if batch_size % count == 0]
     return [count for count in divisors if count <= gpu.gpus_per_node or count % gpu.gpus_per_node == 0]
-
-
-def _largest_batch(estimator: Estimator, best: Candidate) -> int | None:
-    """Returns the largest global batch that fits with no accumulation, if the recipe is purely data parallel."""
-    if Layout.of(best.recipe, best.ranks).data_ranks < best.ranks:
-        return None
-    workload = estimator.workload
-    unsplit = replace(best.recipe, micro_batch=None, memory_limit_gb=None)
-
-    def excess(samples_per_rank: int) -> float:
-        larger = estimator.with_batch(samples_per_rank * best.ranks)
-        return larger.excess_bytes(larger.step(unsplit, best.ranks))
-
-    # The first guess fills the spare memory with the activations of further samples.
-    known = estimator.step(best.recipe, best.ranks)
-    replay = (known.fullest or known.simulation.traced).replay
-    saved_bytes = replay.saved_bytes
-    bytes_per_sample = max(1, (sum(saved_bytes) + _BLOCKS_IN_TEMPORARIES * max(saved_bytes)) / known.samples)
-    spare_bytes = (1 - MARGIN) * best.estimate.capacity_bytes - best.needed_bytes
-    guess = known.samples + int(spare_bytes / bytes_per_sample)
-
-    most = workload.batch_size if workload.options.split_fn else _LARGEST_MICRO_BATCH  # such a batch cannot grow
-    return best.ranks * largest_fitting(excess, min(guess, most), most, bytes_per_sample)

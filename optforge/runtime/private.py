@@ -397,17 +397,33 @@ def fake_tensor_mode() -> Iterator[None]:
     """
     from torch._subclasses import fake_tensor
 
-    # Making a mode takes longer than most calls in it, so each thread keeps one. Its callers cache their results.
-    if not hasattr(_of_this_thread, "fake_mode"):
-        _of_this_thread.fake_mode = fake_tensor.FakeTensorMode(allow_non_fake_inputs=True)
-        _of_this_thread.fake_mode.cache_enabled = False
     was_disabled = fake_tensor.log.disabled
     fake_tensor.log.disabled = True
     try:
-        with _of_this_thread.fake_mode:
+        with _fake_mode():
             yield
     finally:
         fake_tensor.log.disabled = was_disabled
+
+
+def fake_on_cpu(on_meta: Tensor) -> Tensor:
+    """Returns a CPU tensor for `fake_tensor_mode` with the layout of a meta tensor. Call it outside that mode.
+
+    `FakeTensor` is exported only from `torch._subclasses`. `torch.empty` in the mode takes much longer.
+    """
+    from torch._subclasses import fake_tensor
+
+    return fake_tensor.FakeTensor(_fake_mode(), on_meta, torch.device("cpu"))
+
+
+def _fake_mode() -> Any:
+    """Making a mode takes longer than most calls in it, so each thread keeps one. Its callers cache their results."""
+    from torch._subclasses import fake_tensor
+
+    if not hasattr(_of_this_thread, "fake_mode"):
+        _of_this_thread.fake_mode = fake_tensor.FakeTensorMode(allow_non_fake_inputs=True)
+        _of_this_thread.fake_mode.cache_enabled = False
+    return _of_this_thread.fake_mode
 
 
 def value_dependent_errors() -> tuple[type[Exception], ...]:

@@ -238,9 +238,9 @@ def _call_on_fake_tensors(
         return _faked_calls[key]
 
     try:
+        fake_args = thawed(frozen_args, _fake)
+        fake_kwargs = {keyword: thawed(value, _fake) for keyword, value in frozen_kwargs}
         with private.fake_tensor_mode():
-            fake_args = thawed(frozen_args, _empty)
-            fake_kwargs = {keyword: thawed(value, _empty) for keyword, value in frozen_kwargs}
             result = operator(*fake_args, **fake_kwargs)
     except Exception as error:
         if may_fail:
@@ -262,8 +262,9 @@ def _call_on_fake_tensors(
     return _faked_calls[key]
 
 
-def _empty(spec: Spec) -> Tensor:
-    return torch.empty_strided(spec.shape, spec.strides, dtype=spec.dtype, device="cpu")
+def _fake(spec: Spec) -> Tensor:
+    on_meta = torch.empty_strided(spec.shape, spec.strides, dtype=spec.dtype, device="meta")
+    return private.fake_on_cpu(on_meta)
 
 
 def _tensors_in(values: Iterable[Any]) -> list[Tensor]:

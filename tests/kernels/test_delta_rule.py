@@ -75,3 +75,16 @@ def test_the_convolution_equals_its_reference(dilation):
     inputs = [torch.randn(shape, requires_grad=True) for shape in ((*seq_idx.shape, 16), (16, 4), (16,))]
     found = output_and_gradients(causal_conv, inputs, seq_idx, 9, dilation)
     assert_all_close(found, output_and_gradients(plain_causal_conv, inputs, seq_idx, dilation), 1e-5)
+
+
+@pytest.mark.parametrize("shortened", range(5))
+def test_the_delta_rule_refuses_operands_of_different_lengths(shortened):
+    inputs = operands()
+    inputs[shortened] = inputs[shortened][:, :-1]
+    with pytest.raises(ValueError, match="shapes do not fit each other"):
+        gated_delta_rule(*inputs)
+
+
+def test_the_delta_rule_refuses_heads_that_the_key_heads_do_not_divide():
+    with pytest.raises(ValueError, match="shapes do not fit each other"):
+        gated_delta_rule(*operands(key_heads=3, heads=4))

@@ -97,6 +97,14 @@ def test_fake_tensors_and_subclasses():
         assert refusing.shape == (2,)
 
 
+def test_a_fake_tensor_has_the_layout_of_its_meta_tensor_and_is_on_the_cpu():
+    fake = private.fake_on_cpu(torch.empty_strided((2**20, 2**30), (1, 2**20), dtype=torch.bfloat16, device="meta"))
+    with private.fake_tensor_mode():
+        doubled = fake * 2
+    assert (doubled.shape, doubled.stride()) == ((2**20, 2**30), (1, 2**20))
+    assert (doubled.device.type, doubled.dtype) == ("cpu", torch.bfloat16)
+
+
 def test_allocations_are_listed_with_their_addresses():
     with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
         address = torch.empty(100).data_ptr()
