@@ -162,6 +162,20 @@ def memory_limited_to(limit_bytes):
         torch.cuda.set_per_process_memory_fraction(1.0)
 
 
+@contextlib.contextmanager
+def room_for_only(nbytes):
+    """The garbage of earlier tests, and the gaps between their tensors, would be room beyond the limit."""
+    gc.collect()
+    torch.cuda.empty_cache()
+    reserved, fillers = torch.cuda.memory_reserved(), []
+    while torch.cuda.memory_reserved() == reserved:
+        fillers.append(torch.empty(2**21, dtype=torch.uint8, device="cuda"))
+    fillers.pop()
+    torch.cuda.empty_cache()
+    with memory_limited_to(torch.cuda.memory_reserved() + nbytes):
+        yield
+
+
 def test_a_short_last_batch_fits_beside_a_graph_that_fills_the_gpu():
     batches = [*token_batches(4, 32, 1024), *token_batches(1, 31, 1024)]
     training = on_gpu(model=lambda: small_gpt(context=1024, width=512), batches=lambda: batches)
@@ -205,14 +219,6 @@ def test_a_resumed_job_follows_the_unbroken_one(tmp_path, graphs):
 def test_auto_halves_when_the_gpu_is_fuller_than_it_should_be():
     training = on_gpu(batches=lambda: token_batches(2, 64, 128), model=lambda: small_gpt(context=128, width=64))
     expected = training.plain()
-    gc.collect()
-    torch.cuda.empty_cache()
-    # The gaps between tensors that earlier tests have left would be room beyond the limit, so they are filled.
-    reserved, fillers = torch.cuda.memory_reserved(), []
-    while torch.cuda.memory_reserved() == reserved:
-        fillers.append(torch.empty(2**21, dtype=torch.uint8, device="cuda"))
-    fillers.pop()
-    torch.cuda.empty_cache()
-    with memory_limited_to(torch.cuda.memory_reserved() + 80 * 2**20), pytest.warns(UserWarning, match="out of memory"):
+    with room_for_only(80 * 2**20), pytest.warns(UserWarning, match="out of memory"):
         outcome = training.under("micro_batch=auto", "fusion.unpad=false")
     outcome.assert_equals(expected)

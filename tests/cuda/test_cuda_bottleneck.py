@@ -7,7 +7,7 @@ import torch
 
 from optforge.jobs.step_split import split_step
 from optforge.jobs.step_timer import StepTimer
-from tests.cuda.test_cuda import DDP_TIMED_STEPS, memory_limited_to
+from tests.cuda.test_cuda import DDP_TIMED_STEPS, room_for_only
 from tests.helpers import OnRanks, Training, good_job, job, never_waiting, rank, share
 from tests.planted import DATA, MODEL
 from tests.simulated_gpu import installed_gpu, observing
@@ -87,8 +87,7 @@ def test_a_slow_data_set_outruns_the_default_workers(tmp_path):
 
 def test_out_of_memory_gives_the_sizes_and_a_command_that_fits(tmp_path):
     too_large = ("steps=1", "seq_len=128", "batch_size=64", "model.layers=4", "model.width=64", "eval_batches=0")
-    torch.cuda.empty_cache()
-    with memory_limited_to(torch.cuda.memory_reserved() + 160 * 2**20):
+    with room_for_only(160 * 2**20):
         failed = job(tmp_path / "failed", *too_large, "data=synthetic", "save.final=false")
         assert failed["status"] == "out_of_memory"
         for part in ("when it asked for", "activations", "parameters", "This fits"):
