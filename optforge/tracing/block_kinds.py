@@ -32,7 +32,7 @@ def block_kinds(blocks: Sequence[nn.Module], config: Any = None) -> list[Hashabl
     depths = _keys_of_depths(settings)
     kinds: list[Hashable] = []
     for block, of_block in zip(blocks, settings, strict=True):
-        classes = tuple(type(module) for module in block.modules())
+        classes: tuple[object, ...] = tuple(type(module) for module in block.modules())
         shapes = tuple(weight.shape for weight in block.parameters())
         values = frozenset(item for item in of_block.items() if item[0] not in depths)
         kinds.append((classes, shapes, values))

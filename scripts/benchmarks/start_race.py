@@ -5,7 +5,8 @@ first batch count too. That step has two short records, and so is a small part o
 fills the caches first.
 
 optforge runs the README's command, with its quantization and its W&B run. TRL gets neither: it needs bitsandbytes to
-quantize, and logs nowhere by default. The variable RECORDS names a file of instructions with their outputs.
+quantize, and logs nowhere by default. The target is for that command. A third side, optforge without quantization,
+shows what the quantization costs. The variable RECORDS names a file of instructions with their outputs.
 """
 
 import json
@@ -45,15 +46,16 @@ lora = LoraConfig(r=16, target_modules="all-linear")
 SFTTrainer("{SMOL}", config, train_dataset=chats, peft_config=lora, callbacks=[FirstStep()]).train()
 """
 
-_README = f"model.name={SMOL} model.lora=16 quantization=nf4 data.path=chats.json"
+_FINE_TUNE = f"model.name={SMOL} model.lora=16 data.path=chats.json batch_size={_BATCH_SIZE}"
 COMMANDS = {
-    "optforge": [sys.executable, "-m", "optforge", *_README.split(), f"batch_size={_BATCH_SIZE}"],
+    "optforge": [sys.executable, "-m", "optforge", *_FINE_TUNE.split(), "quantization=nf4"],
+    "optforge, not quantized": [sys.executable, "-m", "optforge", *_FINE_TUNE.split()],
     "TRL": [sys.executable, "-c", _TRL_PROGRAM],
 }
 
 
 def write_chats(folder: Path) -> None:
-    """Writes the shortest records as chats.json, so that the two first batches are alike whatever their order."""
+    """Writes the shortest records as chats.json, so that the first batches are alike whatever their order."""
     records = json.loads(Path(str(records_work(lora=True).records)).read_bytes())
     chats = []
     for record in records:
@@ -84,7 +86,7 @@ def seconds_to_first_step(command: list[str], folder: Path) -> float:
 
 
 def trl_start(rounds: int) -> list[Target]:
-    """Times both sides from their launch to their first step, with their data and their model cached."""
+    """Times each side from their launch to their first step, with their data and their model cached."""
     seconds: dict[str, list[float]] = {label: [] for label in COMMANDS}
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)

@@ -64,7 +64,9 @@ def fuse_norms(target: Transformed) -> None:
 
 def _looks_like_norm(module: nn.Module) -> bool:
     """Whether it has an epsilon and at most one vector. torch's own norms are left out, since they have kernels."""
-    if list(module.children()) or list(module.buffers()) or type(module).forward.__module__.startswith("torch."):
+    if list(module.children()):
+        return False
+    if list(module.buffers()) or type(module).forward.__module__.startswith("torch."):
         return False
     weights = list(module.parameters())
     if len(weights) > 1 or any(weight.ndim != 1 for weight in weights):
