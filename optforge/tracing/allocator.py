@@ -66,7 +66,7 @@ class CachingAllocator:
 
     def take(self, nbytes: int, stream: str = "") -> Block:
         """Allocates a block. It carries on past the capacity, so that the peaks say how much is missing."""
-        size = max(_BLOCK_MULTIPLE, _round_up(nbytes, _BLOCK_MULTIPLE))
+        size = _round_up(nbytes, _BLOCK_MULTIPLE) or _BLOCK_MULTIPLE
         is_small = size <= _LARGEST_SMALL_BLOCK
         pool = self._pools[stream, is_small]
         best_fit = bisect.bisect_left(pool, (size,))
@@ -86,7 +86,8 @@ class CachingAllocator:
 
         block.in_use = True
         self.active += block.size
-        self.peak_active = max(self.peak_active, self.active)
+        if self.active > self.peak_active:
+            self.peak_active = self.active
         return block
 
     def give(self, block: Block) -> None:

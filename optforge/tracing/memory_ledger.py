@@ -13,7 +13,7 @@ Here `peak()` is 130 bytes at position 2, and `bytes_by_role(2)` is {"activation
 
 import itertools
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Hashable
 from typing import NamedTuple
 
@@ -87,23 +87,23 @@ class MemoryLedger:
 
     def peak(self) -> Peak:
         """Returns the most bytes that were live at once, without the allocator's rounding and caching."""
-        totals = list(itertools.accumulate((entry.nbytes for entry in self.entries), initial=0))
+        totals = list(itertools.accumulate([entry.nbytes for entry in self.entries], initial=0))
         most = max(totals)
         entries_after_peak = totals[::-1].index(most)
         return Peak(most, len(self.entries) - entries_after_peak)
 
     def bytes_by_role(self, position: int) -> dict[str, int]:
         """Returns the bytes that are live at `position` for each role, the largest first."""
-        totals: Counter[str] = Counter()
-        for entry in self.entries[:position]:
-            totals[entry.role] += entry.nbytes
+        totals: dict[str, int] = defaultdict(int)
+        for _, nbytes, role, _, _ in self.entries[:position]:
+            totals[role] += nbytes
         return _largest_first(totals)
 
     def bytes_by_owner(self, position: int) -> dict[str, int]:
         """Returns the bytes that are live at `position` for each owner, the largest first."""
-        totals: Counter[str] = Counter()
-        for entry in self.entries[:position]:
-            totals[entry.owner] += entry.nbytes
+        totals: dict[str, int] = defaultdict(int)
+        for _, nbytes, _, owner, _ in self.entries[:position]:
+            totals[owner] += nbytes
         return _largest_first(totals)
 
     def through_allocator(self, capacity: float = math.inf, expandable: bool = False) -> CachingAllocator:
@@ -118,5 +118,5 @@ class MemoryLedger:
         return allocator
 
 
-def _largest_first(totals: Counter[str]) -> dict[str, int]:
-    return {name: nbytes for name, nbytes in totals.most_common() if nbytes}
+def _largest_first(totals: dict[str, int]) -> dict[str, int]:
+    return {name: nbytes for name, nbytes in Counter(totals).most_common() if nbytes}

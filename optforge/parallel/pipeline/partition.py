@@ -52,7 +52,11 @@ def partition(items: int, runs: int, cuts: Collection[int], measure: Measure) ->
         for cut in cuts:
             if first < cut < items:
                 size = measure(run, first, cut)
+                if size > best.largest:
+                    continue
                 rest = best_from(run + 1, cut)
+                if rest.largest > best.largest:
+                    continue
                 candidate = _Candidate(max(size, rest.largest), size**2 + rest.sum_of_squares, (first, *rest.edges))
                 best = min(best, candidate)
         return best
