@@ -40,6 +40,7 @@ _EXIT_WAIT_S = 60
 class _ProcessState:
     restarts: int = 0  # The ranks agree on this count when they meet.
     failed: bool = False
+    opened_for_itself: bool = False  # Whether optforge has opened the default group, for this process alone.
 
 
 _state = _ProcessState()
@@ -57,6 +58,11 @@ def launched_ranks() -> int:
     if dist.is_initialized():
         return dist.get_world_size()
     return int(os.environ.get("WORLD_SIZE", 1))
+
+
+def ranks_are_running() -> bool:
+    """Returns whether the user or a launcher has set up ranks. A group that optforge has opened for itself is none."""
+    return launched_ranks() > 1 or (dist.is_initialized() and not _state.opened_for_itself)
 
 
 def loopback_environment() -> dict[str, str]:
@@ -208,6 +214,7 @@ class World:
 def close_process_group() -> None:
     """Destroys the default process group and all others, if there are any."""
     _groups.clear()
+    _state.opened_for_itself = False
     if dist.is_initialized():
         dist.destroy_process_group()
 
@@ -300,6 +307,7 @@ def _open_process_group(device: torch.device) -> None:
     if "WORLD_SIZE" not in os.environ:
         os.environ.update(loopback_environment())
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1, timeout=timeout)
+        _state.opened_for_itself = True
     else:
         try:
             store, rank, size = next(dist.rendezvous("env://"))

@@ -19,7 +19,7 @@ from optforge.runtime.devices import machine_of, pick_device, threads_of
 from optforge.runtime.launcher import default_ranks, launch
 from optforge.runtime.phases import phase
 from optforge.runtime.quiet import no_logging
-from optforge.runtime.world import World, launched_ranks
+from optforge.runtime.world import World, launched_ranks, ranks_are_running
 from optforge.techniques.blocks import Blocks
 from optforge.training.model_options import LossFn, ModelOptions, TensorPlan
 from optforge.training.validation import check_are_functions, made_batch
@@ -156,7 +156,7 @@ def verify(
     chosen_device = pick_device(device)
     check_hardware(recipe, machine_of(chosen_device))
 
-    are_running = torch.distributed.is_initialized() or launched_ranks() > 1
+    are_running = ranks_are_running()
     if are_running and ranks not in (None, launched_ranks()):
         raise RecipeError(f"ranks={ranks}, but {launched_ranks()} are running. Leave ranks out.")
     rank_count = launched_ranks() if are_running else ranks or default_ranks(recipe, chosen_device)

@@ -9,7 +9,7 @@ import optforge
 from optforge.kernels import linear_cross_entropy as chunked_loss
 from optforge.parallel import backend as base
 from optforge.parallel.data import dtensors, fsdp
-from optforge.runtime.world import World, close_process_group
+from optforge.runtime.world import World, close_process_group, loopback_environment
 from optforge.techniques.technique import Technique
 from optforge.training import assembly
 from optforge.training.model_options import ModelOptions
@@ -36,8 +36,23 @@ def verify_regression(model, *overrides, loss_fn=F.mse_loss, **options):
 
 @pytest.fixture(autouse=True)
 def _no_group_left_open():
+    close_process_group()
     yield
     close_process_group()
+
+
+def test_it_starts_its_ranks_after_a_sharded_run_on_one_rank():
+    assert verify_gpt("sharding=full").ok
+    assert torch.distributed.is_initialized()  # optforge keeps the group that it has opened for that one rank.
+    assert verify_gpt("pipeline=gpipe", ranks=None).ok
+
+
+def test_it_keeps_to_a_group_that_the_user_has_opened(monkeypatch):
+    for key, value in loopback_environment().items():
+        monkeypatch.setenv(key, value)
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    with pytest.raises(optforge.RecipeError, match="ranks=2, but 1 are running"):
+        verify_gpt("sharding=full", ranks=2)
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16", "bf16_true"])
