@@ -76,6 +76,9 @@ class Feed(ABC):
     def tell(self) -> None:
         """Warns of what has come up in the data since the last call. Every rank has to call it."""
 
+    def end_workers(self) -> None:  # noqa: B027
+        """Ends the processes that make the batches. A stream has none."""
+
     @abstractmethod
     def _next(self) -> TrainingBatch: ...
 
@@ -106,10 +109,14 @@ class IndexedFeed(Feed):
     def tell(self) -> None:
         """The data was read, and its warnings were given, before the training began."""
 
-    def end_workers_after_error(self, error_class: type[BaseException] | None, *_: object) -> None:
+    def end_workers(self) -> None:
         """Lets go of the loader. The garbage collector would close its pipes in any order, and print errors."""
+        self._batches = iter(())
+
+    def end_workers_after_error(self, error_class: type[BaseException] | None, *_: object) -> None:
+        """After a good training the workers stay until their processor time has been read."""
         if error_class is not None:
-            self._batches = iter(())
+            self.end_workers()
 
     def _next(self) -> TrainingBatch:
         samples = self.samples

@@ -45,6 +45,7 @@ def run_task(context: Context) -> None:
         set_up_s = time.perf_counter() - started
 
         was_interrupted = loop.run_all()
+        closing.callback(loop.feed.end_workers)
 
         metrics = loop.summary(set_up_s)
         rank_times = context.world.gather(loop.timer.times())
