@@ -72,7 +72,7 @@ def fetch(name: str, file: str, revision: str | None) -> Path | None:
 
 @functools.cache
 def _download(name: str, file: str, revision: str | None) -> Path | None:
-    """Asks the hub about a file once in each process, and takes all of a model's files from one commit.
+    """Asks the hub about a file once in each process, and names later files by the commit of the first.
 
     A cached file costs a request if it is named by its branch, and none if it is named by its commit.
     """

@@ -19,7 +19,7 @@ _BLOCKS_IN_TEMPORARIES = 2  # about, in units of what one block saves for the ba
 
 
 class LargestBatches:
-    """The searches for one workload. What they remember changes only which sizes are tried."""
+    """The searches for one workload. What they remember gives the first guess, and every answer is traced."""
 
     def __init__(self) -> None:
         # For a recipe and a number of ranks, this has the peak bytes of each size that was tried.

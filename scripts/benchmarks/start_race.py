@@ -86,7 +86,7 @@ def seconds_to_first_step(command: list[str], folder: Path) -> float:
 
 
 def trl_start(rounds: int) -> list[Target]:
-    """Times each side from their launch to their first step, with their data and their model cached."""
+    """Times each side from its launch to its first step, with the data and the model cached."""
     seconds: dict[str, list[float]] = {label: [] for label in COMMANDS}
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)

@@ -64,7 +64,7 @@ def fuse_norms(target: Transformed) -> None:
 
 def _looks_like_norm(module: nn.Module) -> bool:
     """Whether it has an epsilon and at most one vector. torch's own norms are left out, since they have kernels."""
-    if list(module.children()):
+    if list(module.children()):  # This comes first, since listing the buffers walks every module inside.
         return False
     if list(module.buffers()) or type(module).forward.__module__.startswith("torch."):
         return False
